@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo fashion test lint bench
+
+demo: .venv/with-data
+	$(BIN)/python examples/digits.py
+
+fashion: .venv/with-data
+	$(BIN)/python examples/fashion_mnist.py $(DATA)
+
+test: .venv/with-dev
+	$(BIN)/pytest -n auto
+
+lint: .venv/with-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/with-peers
+	$(BIN)/python -m benchmarks.compare
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# Installs the package with one of its extras, again whenever the dependencies change.
+.venv/with-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@

@@ -1,0 +1,1 @@
+"""Derivatives: tapes, tangents, and one VJP rule for each op."""

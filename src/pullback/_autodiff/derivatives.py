@@ -1,0 +1,150 @@
+"""The differential operators."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from pullback._autodiff.mirror import Mirror
+from pullback._autodiff.tangent import tangent_of
+from pullback._autodiff.tape import Tape
+from pullback._errors import ArgumentTypeError, DtypeError, ShapeError, warn
+from pullback._graph import ops
+from pullback._graph.node import Node
+from pullback._tensor import pending, trees
+from pullback._tensor.context import context
+from pullback._tensor.creation import asarray, ones_like, zeros
+from pullback._tensor.tensor import Tensor, apply
+
+Tree = TypeVar("Tree")
+
+
+def value_with_pullback(
+    function: Callable[..., Any], *arguments: Any
+) -> tuple[Any, Callable[[Any], Any]]:
+    """Return `function(*arguments)` and its pullback.
+
+    The pullback takes a seed in the shape of the value, and returns the gradient: one for one
+    argument, or a tuple for several. It may be called any number of times.
+    """
+    if not arguments:
+        raise ArgumentTypeError("Pass the function's arguments after it, as in gradient(f, x).")
+    if context.is_outermost:
+        # In a hand-written loop one step ends here, and each step is then the same program.
+        pending.evaluate([tensor._node for tensor in trees.leaves(arguments).values()])
+    mirror = Mirror(arguments)
+    try:
+        value, pullback = differentiate(lambda: function(*mirror.arguments), mirror.arguments)
+    finally:
+        mirror.write_back()
+    return value, pullback if len(arguments) > 1 else lambda seed: pullback(seed)[0]
+
+
+def value_with_gradient(
+    function: Callable[..., Any], *arguments: Any, has_aux: bool = False
+) -> tuple[Any, Any]:
+    """Return the scalar `function(*arguments)` and its gradient.
+
+    A gradient has the structure of its argument, with None for integers, buffers and frozen
+    parameters. With `has_aux`, the function and so the value is `(scalar, anything)`.
+    """
+    extra = []
+
+    def scalar(*values: Any) -> Tensor:
+        value = function(*values)
+        if has_aux:
+            if not isinstance(value, tuple | list) or len(value) != 2:
+                raise ArgumentTypeError("With has_aux=True the function must return a pair.")
+            extra.append(value[1])
+            value = value[0]
+        return as_objective(value)
+
+    value, pullback = value_with_pullback(scalar, *arguments)
+    return (value, extra[0]) if has_aux else value, pullback(ones_like(value))
+
+
+def gradient(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Return the gradient of the scalar `function(*arguments)`. It nests to any order."""
+    return value_with_gradient(function, *arguments)[1]
+
+
+def without_derivative(tree: Tree) -> Tree:
+    """Return the same values, as constants for every derivative."""
+    return trees.map_leaves(lambda tensor: apply(ops.without_derivative, tensor), tree)
+
+
+def as_objective(value: Any) -> Tensor:
+    """Check that a value is a scalar that can have a gradient."""
+    if not isinstance(value, Tensor | float | int | np.number):
+        raise ArgumentTypeError(
+            f"A gradient needs a scalar tensor, but got a {type(value).__name__}.",
+            hint="To return more beside it, use value_with_gradient(..., has_aux=True).",
+        )
+    tensor = value if isinstance(value, Tensor) else asarray(float(value))
+    if tensor.shape:
+        raise ShapeError(
+            f"A gradient needs a value of shape (), but got {tensor.shape}.",
+            hint="Take its sum or mean, or use value_with_pullback.",
+        )
+    if tensor.dtype.kind != "f":
+        raise DtypeError(f"A gradient needs a float value, but got {tensor.dtype}.")
+    return tensor
+
+
+def differentiate(function: Callable[[], Any], tree: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """Return `function()` and its pullback to the parameters of `tree`, however it reaches them."""
+    tape = Tape()
+    watched = [
+        (tensor, tensor._node, tape.watch(tensor))
+        for tensor in trees.leaves(tree).values()
+        if tensor._is_parameter
+    ]
+    inputs = {tensor: node for tensor, _, node in watched}
+    try:
+        for tensor, _, node in watched:
+            tensor._node = node
+        with tape.recording():
+            value = function()
+        # Copies, since the caller may change the value before it calls the pullback.
+        outputs = trees.map_leaves(operator.pos, value)
+    finally:
+        for tensor, original, node in watched:
+            if tensor._node is node:
+                tensor._node = original
+    if tape.adopted:
+        tensors = trees.leaves(tree).values()
+        inputs |= {x: x._node for x in tensors if x._node in tape.adopted and x._is_parameter}
+
+    def pullback(seed: Any) -> Any:
+        cotangents = tape.backward(_seeds(outputs, seed))
+        if inputs and not any(node in cotangents for node in inputs.values()):
+            warn("This value does not depend on the arguments, so its gradient is zero.")
+        gradients = {
+            id(x): +cotangents[node] if node in cotangents else zeros(node.shape, dtype=node.dtype)
+            for x, node in inputs.items()
+        }
+        return tangent_of(tree, gradients)
+
+    return value, pullback
+
+
+def _seeds(output: Any, seed: Any) -> list[tuple[Node, Tensor]]:
+    """Pair outputs with seeds. An output that is returned twice gets both, and None is zero."""
+    if seed is None:
+        return []
+    if isinstance(output, Tensor):
+        tensor = asarray(seed, dtype=output.dtype)
+        if tensor.shape != output.shape:
+            raise ShapeError(
+                f"A value of shape {output.shape} cannot take a seed of {tensor.shape}."
+            )
+        return [(output._node, tensor)]
+    outputs, seeds = trees.children(output), trees.children(seed)
+    if isinstance(output, tuple) and isinstance(seed, tuple | list):
+        outputs, seeds = dict(enumerate(output)), dict(enumerate(seed))
+    if outputs.keys() != seeds.keys():
+        raise ShapeError(
+            f"The value has the parts {list(outputs)}, but the seed has {list(seeds)}."
+        )
+    return [pair for key in outputs for pair in _seeds(outputs[key], seeds[key])]

@@ -1,0 +1,1 @@
+"""Back ends, each of which turns a graph into something that runs."""

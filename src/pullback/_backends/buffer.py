@@ -1,0 +1,87 @@
+"""Computed values in host memory.
+
+A buffer is written once. Its memory returns to a pool when the last reference goes, so a steady
+training loop asks the system for nothing and takes no page faults.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from pullback import _machine
+from pullback._graph.types import Array, TensorType
+
+ALIGNMENT = 64
+# The pool is emptied when it holds this much more than is in use.
+_SLACK = 64 * 2**20
+
+
+class Block(NamedTuple):
+    """Memory that starts on a cache line, so that no vector straddles two."""
+
+    memory: Array
+    address: int
+
+    @staticmethod
+    def allocate(size: int) -> Block:
+        _machine.require_memory(size + _pool.in_use, "This step, with the tensors that exist,")
+        memory = np.empty(size + ALIGNMENT, np.uint8)
+        address = memory.ctypes.data
+        skip = -address % ALIGNMENT
+        return Block(memory[skip : skip + size], address + skip)
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.blocks: defaultdict[int, list[Block]] = defaultdict(list)
+        self.in_use = self.idle = 0
+
+    def take(self, size: int) -> Block:
+        try:
+            block = self.blocks[size].pop()
+            self.idle -= size
+        except IndexError:
+            block = Block.allocate(size)
+        self.in_use += size
+        return block
+
+    def give(self, block: Block) -> None:
+        size = len(block.memory)
+        self.blocks[size].append(block)
+        self.in_use -= size
+        self.idle += size
+        if self.idle > self.in_use + _SLACK:
+            self.blocks.clear()
+            self.idle = 0
+
+
+_pool = _Pool()
+
+
+class Buffer:
+    """The elements of one tensor, in row-major order."""
+
+    __slots__ = ("block", "type")
+    _give_back = _pool.give  # Globals may be gone when the interpreter's last buffers go.
+
+    def __init__(self, type: TensorType) -> None:
+        self.block = _pool.take(math.prod(type.shape) * type.dtype.itemsize)
+        self.type = type
+
+    @staticmethod
+    def copy_of(array: Array) -> Buffer:
+        buffer = Buffer(TensorType(array.shape, array.dtype))
+        buffer.view()[...] = array
+        return buffer
+
+    def view(self) -> Array:
+        """Return the elements without a copy. They are valid only while this buffer is held."""
+        return np.ndarray(self.type.shape, self.type.dtype, self.block.memory)
+
+    def __del__(self) -> None:
+        if hasattr(self, "block"):  # It has none if the allocation failed.
+            self._give_back(self.block)

@@ -1,0 +1,1 @@
+from pullback._backends.reference import prepare as prepare

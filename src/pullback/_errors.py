@@ -1,0 +1,56 @@
+"""Errors and warnings, which say what is wrong, where, and how to mend it."""
+
+import warnings
+
+from pullback._source import Source, here
+
+
+class PullbackError(Exception):
+    """The base of Pullback's errors. Each also derives from the built-in that it resembles."""
+
+    def __init__(self, message: str, *, hint: str = "", source: Source | None = None) -> None:
+        super().__init__(message)
+        self.place = str(source or here())
+        self.hint = hint
+
+    def __str__(self) -> str:
+        return "\n  ".join(filter(None, [self.args[0], f"at {self.place}", self.hint]))
+
+
+class ShapeError(PullbackError, ValueError):
+    """Shapes that do not fit an operation or each other."""
+
+
+class DtypeError(PullbackError, TypeError):
+    """A dtype that an operation does not take."""
+
+
+class IndexRangeError(PullbackError, IndexError):
+    """An index, label or axis outside its range."""
+
+
+class ArgumentError(PullbackError, ValueError):
+    """An argument or setting with an impossible value."""
+
+
+class ArgumentTypeError(PullbackError, TypeError):
+    """An argument of the wrong kind."""
+
+
+class OutOfMemoryError(PullbackError, MemoryError):
+    """A tensor or a step that the machine's memory cannot hold."""
+
+
+class ReplayError(PullbackError, RuntimeError):
+    """A compiled function that depends on something that its guards cannot see."""
+
+
+class PullbackWarning(UserWarning):
+    """Something that is slower than it could be, or probably not what was meant."""
+
+
+def warn(message: str, source: Source | None = None) -> None:
+    """Issue a warning at the user's line."""
+    source = source or here()
+    text = f"{message}\n  at {source}"
+    warnings.warn_explicit(text, PullbackWarning, source.code.co_filename, source.line)

@@ -1,0 +1,1 @@
+"""The one intermediate representation: nodes, graphs, op schemas and passes."""

@@ -1,0 +1,53 @@
+"""Bounds checks.
+
+A program never stops at a bad index. It clamps it, and also returns the lowest and the highest
+index of each check. If one is out of range, the caller throws the results away.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from pullback._errors import IndexRangeError
+from pullback._graph import ops
+from pullback._graph.graph import Graph
+from pullback._graph.node import Node
+from pullback._graph.passes import inlining
+
+
+def checks_in(nodes: Sequence[Node]) -> Iterator[tuple[Node, Node]]:
+    """Yield each check, with the one of `nodes` that is it or calls it."""
+    for node in nodes:
+        if node.op is ops.call:
+            yield from ((check, node) for check, _ in checks_in(node["graph"].nodes))
+        elif _is_check(node):
+            yield node, node
+
+
+def inline_with_checks(graph: Graph) -> Graph:
+    """Inline every call, and add two outputs for each check, in the order of `checks_in`."""
+    bounds: list[Node] = []
+
+    def copy(node: Node, inputs: list[Node]) -> Node:
+        if _is_check(node):
+            axes = tuple(range(len(node.shape)))
+            bounds.extend([ops.min(inputs[0], axes=axes), ops.max(inputs[0], axes=axes)])
+        return node.with_inputs(tuple(inputs))
+
+    outputs = graph.evaluate(graph.parameters, inlining(copy))
+    return Graph.between(graph.parameters, outputs + bounds)
+
+
+def valid_range(check: Node) -> range:
+    return range(-check["size"] if check["noun"] == "index" else 0, check["size"])
+
+
+def failure(check: Node, index: int) -> IndexRangeError:
+    allowed = valid_range(check)
+    return IndexRangeError(
+        f"{check['noun'].capitalize()} {index} is out of range: it must be from "
+        f"{allowed.start} to {allowed.stop - 1}.",
+        source=check.source,
+    )
+
+
+def _is_check(node: Node) -> bool:
+    return node.op is ops.checked_index and node.type.size > 0

@@ -1,0 +1,127 @@
+"""Graphs, and the outlines by which they are recognised without being built."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from pullback._graph.node import Node, op
+from pullback._graph.types import TensorType
+
+
+@op
+def parameter(*, type: TensorType) -> TensorType:
+    """A value that comes from outside: an input of a graph, or data."""
+    return type
+
+
+def uncomputed(roots: Iterable[Node], boundary: Container[Node] = ()) -> list[Node]:
+    """Return the nodes that must run to compute `roots`, in the order in which they were made."""
+    found: set[Node] = set()
+    stack = list(roots)
+    while stack:
+        node = stack.pop()
+        if node.value is None and node not in found and node not in boundary:
+            found.add(node)
+            stack += node.inputs
+    return sorted(found, key=attrgetter("serial"))
+
+
+class Outline(NamedTuple):
+    """Some nodes, and what they read from outside.
+
+    Two outlines have equal keys when they compute the same function of their inputs. Values and
+    source lines are no part of the key.
+    """
+
+    inputs: list[Node]
+    nodes: Sequence[Node]
+    outputs: Sequence[Node]
+    key: Hashable
+
+
+def outline(nodes: Sequence[Node], outputs: Sequence[Node], first: Sequence[Node] = ()) -> Outline:
+    """Describe `nodes`. Its inputs are `first`, then the others in order of use."""
+    inputs = list(first)
+    numbers = {node: ~position for position, node in enumerate(first)}
+    key: list[Any] = []
+
+    def number_input(node: Node) -> int:
+        numbers[node] = number = ~len(inputs)
+        inputs.append(node)
+        return number
+
+    for position, node in enumerate(nodes, 1):
+        key += node.op, node.attributes
+        for operand in node.inputs:
+            key.append(numbers.get(operand) or number_input(operand))
+        numbers[node] = position
+    key.append(tuple([numbers.get(node) or number_input(node) for node in outputs]))
+    key += [node.type for node in inputs]
+    return Outline(inputs, nodes, outputs, tuple(key))
+
+
+class _Structure:
+    """Stands for an outline's key, so that graphs hash and compare in constant time."""
+
+
+_structures: weakref.WeakValueDictionary[Hashable, _Structure] = weakref.WeakValueDictionary()
+
+
+class Graph:
+    """A pure function from `parameters` to `outputs`. Graphs of one structure are equal."""
+
+    def __init__(self, outline: Outline) -> None:
+        self.parameters = [parameter(type=node.type) for node in outline.inputs]
+        copies = dict(zip(outline.inputs, self.parameters, strict=True))
+        for node in outline.nodes:
+            copies[node] = node.with_inputs(tuple([copies[operand] for operand in node.inputs]))
+        self.nodes = [copies[node] for node in outline.nodes]
+        self.outputs = [copies[node] for node in outline.outputs]
+        # What transformations have made of this graph. It carries this graph's source lines.
+        self.derived: dict[Hashable, Any] = {}
+        self._structure = _structures.setdefault(outline.key, _Structure())
+
+    @staticmethod
+    def between(parameters: Sequence[Node], outputs: Sequence[Node]) -> Graph:
+        """Return the graph of what `outputs` need, which leaves dead code behind."""
+        return Graph(outline(uncomputed(outputs, set(parameters)), outputs, parameters))
+
+    def evaluate(
+        self, arguments: Sequence[Any], rule: Callable[[Node, list[Any]], Any]
+    ) -> list[Any]:
+        """Give each node the value `rule(node, its inputs' values)`, and return the outputs'."""
+        values = dict(zip(self.parameters, arguments, strict=True))
+        last_reader = {operand: node for node in self.nodes for operand in node.inputs}
+        for output in self.outputs:
+            last_reader.pop(output, None)
+        for node in self.nodes:
+            values[node] = rule(node, [values[operand] for operand in node.inputs])
+            for operand in node.inputs:
+                if last_reader.get(operand) is node:
+                    values.pop(operand, None)
+        return [values[node] for node in self.outputs]
+
+    def rewrite(self, rule: Callable[[Node, list[Any]], Any]) -> Graph:
+        """Return the graph with each node replaced by `rule(node, its replaced inputs)`."""
+        return Graph.between(self.parameters, self.evaluate(self.parameters, rule))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Graph) and self._structure is other._structure
+
+    def __hash__(self) -> int:
+        return id(self._structure)
+
+    def __repr__(self) -> str:
+        return f"<graph of {len(self.nodes)} nodes>"
+
+    def __str__(self) -> str:
+        names = {node: f"v{number}" for number, node in enumerate(self.parameters + self.nodes)}
+        lines = [f"graph({', '.join(f'{names[node]}: {node.type}' for node in self.parameters)}):"]
+        for node in self.nodes:
+            arguments = [names[operand] for operand in node.inputs]
+            arguments += [f"{name}={value!r}" for name, value in node.attributes]
+            lines.append(f"  {names[node]}: {node.type} = {node.op.name}({', '.join(arguments)})")
+        return "\n".join([*lines, f"  return {', '.join(names[node] for node in self.outputs)}"])

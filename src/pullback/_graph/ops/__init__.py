@@ -1,0 +1,75 @@
+"""Every op, by family. Each other table of rules is split into the same families."""
+
+from pullback._graph.graph import parameter
+from pullback._graph.ops.contraction import (
+    Geometry,
+    convolution,
+    convolution_input_gradient,
+    convolution_weight_gradient,
+    matmul,
+)
+from pullback._graph.ops.control import call, result
+from pullback._graph.ops.elementwise import (
+    absolute,
+    add,
+    bitwise_and,
+    bitwise_invert,
+    bitwise_or,
+    bitwise_xor,
+    ceil,
+    chain,
+    convert,
+    cos,
+    divide,
+    equal,
+    erf,
+    exp,
+    expm1,
+    floor,
+    floor_divide,
+    identity,
+    left_shift,
+    less,
+    less_equal,
+    log,
+    log1p,
+    maximum,
+    minimum,
+    multiply,
+    negative,
+    not_equal,
+    power,
+    remainder,
+    right_shift,
+    round,
+    sign,
+    sin,
+    sqrt,
+    subtract,
+    tanh,
+    threefry,
+    trunc,
+    where,
+    without_derivative,
+)
+from pullback._graph.ops.indexing import checked_index, gather, scatter, scatter_add
+from pullback._graph.ops.reduction import argmax, log_softmax, max, min, softmax, sum
+from pullback._graph.ops.shape import (
+    broadcast,
+    concatenate,
+    constant,
+    filled,
+    iota,
+    pad,
+    reshape,
+    slice,
+    transpose,
+)
+from pullback._graph.ops.window import (
+    Window,
+    max_pool,
+    max_pool_pick,
+    max_pool_spread,
+    overlap_add,
+    windows,
+)

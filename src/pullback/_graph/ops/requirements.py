@@ -1,0 +1,46 @@
+"""Checks that the schemas share."""
+
+from collections.abc import Sequence
+
+from pullback._errors import DtypeError, ShapeError
+from pullback._graph.types import Shape, TensorType
+
+# Sets of NumPy's dtype kinds.
+FLOATS, INTEGERS, NUMBERS, BITS, ANY = "f", "iu", "iuf", "biu", "biuf"
+_WORDS = {FLOATS: "floats", INTEGERS: "integers", NUMBERS: "numbers", BITS: "integers or booleans"}
+
+
+def listed(items: Sequence[object]) -> str:
+    return " and ".join(map(str, items))
+
+
+def require_dtype(name: str, kinds: str, *inputs: TensorType) -> None:
+    """Require one dtype for all inputs, of one of the given kinds."""
+    if any(x.dtype != inputs[0].dtype for x in inputs):
+        raise DtypeError(f"{name} needs one dtype, but got {listed(inputs)}.")
+    if inputs[0].dtype.kind not in kinds:
+        raise DtypeError(f"{name} takes {_WORDS[kinds]}, but got {listed(inputs)}.")
+
+
+def require_shape(name: str, x: TensorType, shape: Shape) -> None:
+    if x.shape != shape:
+        raise ShapeError(f"{name} expects shape {shape}, but got {x.shape}.")
+
+
+def require_axes(name: str, x: TensorType, axes: Sequence[int]) -> None:
+    if len(set(axes)) < len(axes) or not all(0 <= axis < len(x.shape) for axis in axes):
+        raise ShapeError(f"{name} needs distinct axes of shape {x.shape}, but got {tuple(axes)}.")
+
+
+def require_sizes(shape: Shape) -> None:
+    if any(size < 0 for size in shape):
+        raise ShapeError(f"A shape cannot have a negative size, but got {shape}.")
+
+
+def broadcast_shapes(name: str, *shapes: Shape) -> Shape:
+    rank = max(map(len, shapes), default=0)
+    aligned = [(1,) * (rank - len(shape)) + shape for shape in shapes]
+    choices = [set(sizes) - {1} for sizes in zip(*aligned, strict=True)]
+    if any(len(sizes) > 1 for sizes in choices):
+        raise ShapeError(f"{name} cannot broadcast shapes {listed(shapes)} together.")
+    return tuple(max(sizes, default=1) for sizes in choices)

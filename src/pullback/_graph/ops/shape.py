@@ -1,0 +1,98 @@
+"""Ops that make, move or rearrange elements without arithmetic."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from pullback._errors import ShapeError
+from pullback._graph.node import Node, op
+from pullback._graph.ops.requirements import (
+    ANY,
+    broadcast_shapes,
+    listed,
+    require_axes,
+    require_dtype,
+    require_shape,
+    require_sizes,
+)
+from pullback._graph.types import Dtype, Shape, TensorType, int64
+
+
+@op
+def constant(*, bits: bytes, dtype: Dtype, shape: Shape) -> TensorType:
+    """One number everywhere. It is held as bytes, so that NaN equals NaN and -0 is not 0."""
+    require_sizes(shape)
+    return TensorType(shape, dtype)
+
+
+def filled(value: Any, dtype: Dtype, shape: Shape = ()) -> Node:
+    return constant(bits=np.asarray(value, dtype).tobytes(), dtype=dtype, shape=shape)
+
+
+@op
+def iota(*, shape: Shape) -> TensorType:
+    """0, 1, 2 and so on, in row-major order."""
+    require_sizes(shape)
+    return TensorType(shape, int64)
+
+
+@op
+def reshape(x: TensorType, *, shape: Shape) -> TensorType:
+    require_sizes(shape)
+    if math.prod(shape) != x.size:
+        raise ShapeError(f"Cannot reshape {x.shape}, which has {x.size} elements, to {shape}.")
+    return TensorType(shape, x.dtype)
+
+
+@op
+def transpose(x: TensorType, *, axes: Shape) -> TensorType:
+    if sorted(axes) != list(range(len(x.shape))):
+        raise ShapeError(f"{axes} is not an order of the axes of shape {x.shape}.")
+    return TensorType(tuple(x.shape[axis] for axis in axes), x.dtype)
+
+
+@op
+def broadcast(x: TensorType, *, shape: Shape) -> TensorType:
+    require_sizes(shape)
+    if broadcast_shapes("broadcast_to", x.shape, shape) != shape:
+        raise ShapeError(f"Cannot broadcast shape {x.shape} to {shape}.")
+    return TensorType(shape, x.dtype)
+
+
+@op
+def slice(x: TensorType, *, ranges: tuple[range, ...]) -> TensorType:
+    """The elements at the given positions of each axis."""
+    _require_within(ranges, x.shape)
+    return TensorType(tuple(map(len, ranges)), x.dtype)
+
+
+@op
+def pad(x: TensorType, fill: TensorType, *, ranges: tuple[range, ...], shape: Shape) -> TensorType:
+    """The inverse of `slice`: `x` at the given positions of `shape`, and `fill` elsewhere."""
+    require_dtype("pad", ANY, x, fill)
+    require_shape("pad", fill, ())
+    require_shape("pad", x, tuple(map(len, ranges)))
+    _require_within(ranges, shape)
+    return TensorType(shape, x.dtype)
+
+
+@op
+def concatenate(*parts: TensorType, axis: int) -> TensorType:
+    require_dtype("concat", ANY, *parts)
+    shapes = [part.shape for part in parts]
+    require_axes("concat", parts[0], [axis])
+    if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
+        raise ShapeError(f"Cannot join shapes {listed(shapes)} along axis {axis}.")
+    size = sum(shape[axis] for shape in shapes)
+    return TensorType((*shapes[0][:axis], size, *shapes[0][axis + 1 :]), parts[0].dtype)
+
+
+def _require_within(ranges: tuple[range, ...], shape: Shape) -> None:
+    require_sizes(shape)
+    if len(ranges) != len(shape) or not all(
+        0 <= positions[0] < size and 0 <= positions[-1] < size
+        for positions, size in zip(ranges, shape, strict=True)
+        if positions
+    ):
+        raise ShapeError(f"{ranges} does not lie within shape {shape}.")

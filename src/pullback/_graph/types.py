@@ -1,0 +1,41 @@
+"""The static type of a value: its shape and dtype."""
+
+import math
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Shape: TypeAlias = tuple[int, ...]
+Dtype: TypeAlias = np.dtype[Any]
+Array: TypeAlias = NDArray[Any]
+
+boolean = np.dtype("bool")
+int8, int16, int32, int64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
+uint8, uint16, uint32, uint64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
+float32, float64 = np.dtype("float32"), np.dtype("float64")
+
+DTYPES = (boolean, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float32, float64)
+
+
+class TensorType(NamedTuple):
+    shape: Shape
+    dtype: Dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {self.shape}"
+
+
+def extremes(dtype: Dtype) -> tuple[float, float]:
+    """Return the lowest and the highest value of a dtype."""
+    if dtype.kind == "f":
+        return -math.inf, math.inf
+    return (False, True) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)

@@ -1,0 +1,65 @@
+"""Where in the user's program something happened."""
+
+import contextlib
+import copy
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from types import CodeType
+from typing import NamedTuple
+
+import numpy as np
+
+# The user's line is the innermost one outside of these.
+_NOT_THE_USER = (
+    os.path.dirname(__file__) + os.sep,
+    os.path.dirname(np.__file__) + os.sep,
+    contextlib.__file__,
+    copy.__file__,
+)
+
+
+class Source(NamedTuple):
+    """An instruction of the user's code, and the path of the module that was running."""
+
+    code: CodeType
+    offset: int
+    module_path: str = ""
+
+    @property
+    def line(self) -> int:
+        lines = (line for start, end, line in self.code.co_lines() if start <= self.offset < end)
+        return next(lines, None) or self.code.co_firstlineno
+
+    def __str__(self) -> str:
+        place = f"{self.code.co_filename.removeprefix(os.getcwd() + os.sep)}:{self.line}"
+        return f"{place}, in {self.module_path}" if self.module_path else place
+
+
+class _Scope(threading.local):
+    source: Source | None = None
+    module_path = ""
+
+
+scope = _Scope()
+
+
+def here() -> Source:
+    """Return the user's innermost running line."""
+    if scope.source is not None:
+        return scope.source
+    frame = sys._getframe(1)
+    while frame.f_code.co_filename.startswith(_NOT_THE_USER) and (caller := frame.f_back):
+        frame = caller
+    return Source(frame.f_code, frame.f_lasti, scope.module_path)
+
+
+@contextlib.contextmanager
+def attributed_to(source: Source) -> Iterator[None]:
+    """Make derived work, such as a derivative, speak of the line that it derives from."""
+    previous, scope.source = scope.source, source
+    try:
+        yield
+    finally:
+        scope.source = previous

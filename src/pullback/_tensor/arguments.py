@@ -1,0 +1,49 @@
+"""Reading the sizes and axes that users pass."""
+
+import operator
+from typing import Any
+
+from pullback._errors import ArgumentError, ArgumentTypeError, IndexRangeError, ShapeError
+from pullback._graph.types import Shape
+
+
+def as_integer(value: Any, name: str, least: int | None = None) -> int:
+    try:
+        integer = operator.index(value)
+    except TypeError:
+        raise ArgumentTypeError(f"{name} must be an integer, not {value!r}.") from None
+    if least is not None and integer < least:
+        raise ArgumentError(f"{name} must be at least {least}, not {integer}.")
+    return integer
+
+
+def as_integers(values: Any, name: str) -> Shape:
+    """Accept one integer or a sequence of them."""
+    each = values if isinstance(values, tuple | list | range) else [values]
+    return tuple([as_integer(value, name) for value in each])
+
+
+def as_shape(sizes: Any) -> Shape:
+    return as_integers(sizes, "A size")
+
+
+def as_axis(axis: Any, shape: Shape, extra: int = 0) -> int:
+    """Return an axis counted from the start. `extra` axes are about to be added to `shape`."""
+    axis, rank = as_integer(axis, "An axis"), len(shape) + extra
+    if not -rank <= axis < rank:
+        raise AxisError(f"Axis {axis} is out of range for shape {shape}.")
+    return int(axis % rank)
+
+
+def as_axes(axes: Any, shape: Shape, extra: int = 0) -> Shape:
+    """Like `as_axis`, for several. None means all."""
+    if axes is None:
+        return tuple(range(len(shape)))
+    result = tuple([as_axis(axis, shape, extra) for axis in as_integers(axes, "An axis")])
+    if len(set(result)) < len(result):
+        raise ShapeError(f"Axes {axes} name an axis of shape {shape} twice.")
+    return result
+
+
+class AxisError(IndexRangeError, ValueError):
+    """Both an `IndexError` and a `ValueError`, as NumPy's is."""

@@ -1,0 +1,230 @@
+"""One traced call, and the recording from which later calls are replayed."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from pullback._graph import ops
+from pullback._graph.graph import Graph, outline, uncomputed
+from pullback._graph.node import Node, next_serial
+from pullback._source import Source, here
+from pullback._tensor import trees
+from pullback._tensor.compilation.survey import Survey, is_immutable
+from pullback._tensor.context import context, rebind
+from pullback._tensor.tensor import Tensor, call, wrap
+
+
+@dataclasses.dataclass(frozen=True)
+class Refusal:
+    """Why a trace cannot be replayed: the function `reason`, at `source`."""
+
+    reason: str
+    source: Source
+
+
+class _Reference:
+    """In a template, stands for one of a call's tensors or one of its survey's values."""
+
+    def __init__(self, position: int, is_tensor: bool) -> None:
+        self.position, self.is_tensor = position, is_tensor
+
+    def __repr__(self) -> str:
+        return f"{'tensor' if self.is_tensor else 'value'} {self.position}"
+
+
+@dataclasses.dataclass
+class Recording:
+    """What a call does, in terms of its tensors.
+
+    These are numbered: the survey's, then `hidden`, then those from `hosts`, then the outputs.
+    """
+
+    graph: Graph
+    surveyed: int
+    hidden: list[Tensor]  # Captured tensors that no survey meets, then constants.
+    captured: list[tuple[Tensor, Any]]  # The former, with their types.
+    hosts: list[Callable[[], Tensor]]
+    operands: list[int]
+    writes: list[tuple[int, int]]  # Tensors changed in place, with their new values.
+    assigned: list[int]  # Places of the survey that were given another object.
+    template: Any  # The result, then the values for `assigned`.
+    pinned: list[Any]
+
+    def fits(self, survey: Survey) -> bool:
+        return all(
+            tensor._node.type == type and id(tensor) not in survey.positions
+            for tensor, type in self.captured
+        )
+
+    def first_difference(self, other: "Recording") -> Source | None:
+        """Return the line of the first op that differs in another trace of the same call."""
+        for ours, theirs, our_inputs, their_inputs in zip(
+            self.graph.nodes, other.graph.nodes, self._inputs(), other._inputs(), strict=False
+        ):
+            if (ours.op, ours.attributes, our_inputs) != (
+                theirs.op,
+                theirs.attributes,
+                their_inputs,
+            ):
+                return theirs.source
+        return None if self._summary() == other._summary() else here()
+
+    def _operand_values(self) -> list[Any]:
+        """Describe each operand: a constant by its value, and any other by which tensor it is."""
+        described: dict[int, Any] = {
+            number: tensor._node.value.view().tobytes()
+            for number, tensor in enumerate(self.hidden, self.surveyed)
+            if number >= self.surveyed + len(self.captured)
+        }
+        described |= {n: id(x) for n, (x, _) in enumerate(self.captured, self.surveyed)}
+        return [described.get(number, number) for number in self.operands]
+
+    def _inputs(self) -> list[list[Any]]:
+        values = dict(zip(self.graph.parameters, self._operand_values(), strict=True))
+        return [[values.get(operand) for operand in node.inputs] for node in self.graph.nodes]
+
+    def _summary(self) -> tuple[Any, ...]:
+        leaves: list[Any] = []
+        trees.transform(self.template, lambda leaf: leaves.append(repr(leaf)), {})
+        return self.graph, self._operand_values(), self.writes, self.assigned, leaves
+
+    def replay(
+        self, survey: Survey, from_hosts: list[Tensor] | None = None
+    ) -> tuple[Any, list[Node]]:
+        """Return the call's result, and the nodes of everything that it made."""
+        if from_hosts is None:
+            from_hosts = [function() for function in self.hosts]
+        tensors = survey.tensors + self.hidden + from_hosts
+        outputs = call(self.graph, [tensors[number]._node for number in self.operands])
+        tensors += outputs
+        for target, value in self.writes:
+            rebind(tensors[target], tensors[value]._node)
+
+        def fill(leaf: Any) -> Any:
+            if not isinstance(leaf, _Reference):
+                return leaf
+            return (tensors if leaf.is_tensor else survey.values)[leaf.position]
+
+        result, *values = trees.transform(self.template, fill, {})
+        for position, value in zip(self.assigned, values, strict=True):
+            survey.assign(position, value)
+        return result, [output._node for output in outputs]
+
+
+class Trace:
+    """Watches one call run on its real tensors.
+
+    Each tensor from before the call is seen through a placeholder of its own, which marks the edge
+    of the graph. The ops are ordinary pending work, so a call that cannot be replayed is just done.
+    """
+
+    def __init__(self) -> None:
+        self.refusal: Refusal | None = None
+        self.hosts: list[Callable[[], Tensor]] = []
+        self.from_hosts: list[Tensor] = []
+        self._start = next_serial()
+        self._seen: dict[int, tuple[Tensor, Node, Node]] = {}
+
+    def see(self, tensor: Tensor) -> Node:
+        node = tensor._node
+        if id(tensor) in self._seen:
+            _, original, placeholder = self._seen[id(tensor)]
+            return placeholder if node is original else node
+        return node if node.serial > self._start else self._capture(tensor)
+
+    def refuse(self, reason: str) -> None:
+        self.refusal = self.refusal or Refusal(reason, here())
+
+    def from_host(self, function: Callable[[], Tensor]) -> Tensor:
+        with context.changed(trace=None):
+            tensor = function()
+        self.hosts.append(function)
+        self.from_hosts.append(tensor)
+        self._capture(tensor)
+        return tensor
+
+    def changed(self) -> list[Tensor]:
+        """Return the tensors from before the call that it changed in place."""
+        return [x for x, *before in self._seen.values() if x._node not in before]
+
+    def record(self, result: Any, before: Survey, after: Survey) -> Recording | None:
+        """Return the call's recording, and undo its changes so that a replay can make them."""
+        assigned = _reassigned(before, after)
+        references: list[tuple[_Reference, Tensor]] = []
+
+        def refer(leaf: Any) -> Any:
+            if isinstance(leaf, Tensor):
+                self.see(leaf)
+                if id(leaf) not in self._seen and (type(leaf) is not Tensor or leaf._frozen):
+                    self.refuse("makes a buffer or a frozen tensor")
+                references.append((_Reference(-1, is_tensor=True), leaf))
+                return references[-1][0]
+            if not is_immutable(leaf):
+                self.refuse(f"returns or stores a new {type(leaf).__name__}")
+            return leaf
+
+        existing = {
+            identity: _Reference(position, is_tensor=False)
+            for identity, position in before.positions.items()
+            if not isinstance(before.values[position], Tensor)
+        }
+        kept = (result, *[after.values[position] for position in assigned])
+        template = trees.transform(kept, refer, existing)
+        if self.refusal:
+            return None
+
+        changed = self.changed()
+        fresh = [tensor for _, tensor in references if id(tensor) not in self._seen]
+        outputs = [tensor._node for tensor in changed + fresh]
+        owners = {placeholder: tensor for tensor, _, placeholder in self._seen.values()}
+        work = outline(uncomputed(outputs, owners), outputs)
+        constants = {node: wrap(node) for node in work.inputs if node not in owners}
+        provided = set(map(id, before.tensors + self.from_hosts))
+        captured = [tensor for tensor in owners.values() if id(tensor) not in provided]
+        hidden = captured + list(constants.values())
+        inputs = before.tensors + hidden + self.from_hosts
+        number = {id(tensor): position for position, tensor in enumerate(inputs)}
+        made = dict(zip(map(id, changed + fresh), itertools.count(len(inputs))))
+        for reference, tensor in references:
+            reference.position = (number if id(tensor) in self._seen else made)[id(tensor)]
+        for tensor, original, _ in self._seen.values():
+            tensor._node = original
+        return Recording(
+            Graph(work),
+            len(before.tensors),
+            hidden,
+            [(tensor, tensor._node.type) for tensor in captured],
+            self.hosts,
+            [number[id((owners if node in owners else constants)[node])] for node in work.inputs],
+            [(number[id(tensor)], made[id(tensor)]) for tensor in changed],
+            assigned,
+            template,
+            before.pinned,
+        )
+
+    def _capture(self, tensor: Tensor) -> Node:
+        placeholder = ops.identity(tensor._node)
+        for tape in context.tapes:
+            tape.record(placeholder, [placeholder])
+        self._seen[id(tensor)] = tensor, tensor._node, placeholder
+        return placeholder
+
+
+def from_host(function: Callable[[], Tensor]) -> Tensor:
+    """Return `function()`. Inside a compiled function it is not traced, but run at every call."""
+    tensor: Tensor = function() if context.trace is None else context.trace.from_host(function)
+    return tensor
+
+
+def _reassigned(before: Survey, after: Survey) -> list[int]:
+    """Return the outermost places that hold another tensor or container than they did."""
+    inside: set[int] = set()
+    outermost = []
+    for position, (old, new) in enumerate(zip(before.values, after.values, strict=True)):
+        if before.places[position][0] in inside:
+            inside.add(position)
+        elif old is not new and not is_immutable(new):
+            inside.add(position)
+            outermost.append(position)
+    return outermost

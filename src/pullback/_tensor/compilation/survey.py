@@ -1,0 +1,197 @@
+"""The guards of a compiled function: a survey of all the Python state that it can reach.
+
+A survey walks the arguments, then the function's closure, defaults and the globals that it names,
+and on through containers, objects and the user's other functions. Each thing met leaves a token.
+Calls with equal tokens trace to the same graph, and the tensors met are its operands.
+"""
+
+import collections
+import enum
+import functools
+import random
+from collections.abc import Callable, Hashable, Iterator
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from pullback._tensor import dtypes, trees
+from pullback._tensor.compilation.user_code import is_users, names_in
+from pullback._tensor.tensor import Tensor
+
+_PLAIN = {type(None), type(...), bool, int, str, bytes, range}
+_VALUES = (np.dtype, np.generic, enum.Enum, complex, frozenset, int, float, str)
+_NEVER_TRACED = {"__init__", "__new__", "__init_subclass__", "__repr__", "__str__", "__del__"}
+
+# What stands for a value in the guards, and the values within it.
+_Reading = tuple[Hashable, dict[Any, Any]]
+
+
+def is_immutable(value: Any) -> bool:
+    return type(value) in _PLAIN or isinstance(value, (*_VALUES, type))
+
+
+class Survey:
+    """`names` are the attributes that the user's code is known to name. A survey adds to them.
+
+    `values`, `tokens` and `places` run in parallel. A place is the owner's position and a key.
+    """
+
+    def __init__(self, roots: dict[str, Any], names: set[str]) -> None:
+        self._names = names
+        known = -1
+        while known != len(names):  # A new name may matter to an object that was met earlier.
+            known = len(names)
+            self.values: list[Any] = []
+            self.tokens: list[Hashable] = []
+            self.places: list[tuple[int, Any]] = []
+            self.positions: dict[int, int] = {}
+            self.tensors: list[Tensor] = []
+            self.codes: list[CodeType] = []
+            # Objects that are guarded by their id, which must not be reused.
+            self.pinned: list[Any] = []
+            self._visit(-1, {**roots, "the default float": dtypes.default_float()})
+
+    def path(self, position: int) -> str:
+        """Name a value as the user's code does, from the innermost function that reaches it."""
+        owner, key = self.places[position]
+        if owner < 0 or isinstance(self.values[owner], FunctionType):
+            return str(key)
+        indexed = isinstance(self.values[owner], dict | list | tuple | collections.deque)
+        return f"{self.path(owner)}[{key!r}]" if indexed else f"{self.path(owner)}.{key}"
+
+    def first_difference(self, tokens: list[Hashable]) -> int | None:
+        pairs = enumerate(zip(self.tokens, tokens, strict=False))
+        return next((position for position, (ours, theirs) in pairs if ours != theirs), None)
+
+    def assign(self, position: int, value: Any) -> None:
+        """Put a value in the place of the one that was met at `position`."""
+        owner_position, key = self.places[position]
+        owner = self.values[owner_position]
+        if not isinstance(owner, FunctionType):
+            trees.set_child(owner, key, value)
+        elif owner.__closure__ and key in owner.__code__.co_freevars:
+            owner.__closure__[owner.__code__.co_freevars.index(key)].cell_contents = value
+        else:
+            owner.__globals__[key] = value
+
+    def _visit(self, owner: int, items: dict[Any, Any]) -> None:
+        values, tokens, places, positions = self.values, self.tokens, self.places, self.positions
+        for key, value in items.items():
+            position = len(values)
+            kind: Any = type(value)
+            values.append(value)
+            places.append((owner, key))
+            if kind in _PLAIN:
+                tokens.append((kind, value))
+            elif kind is float:
+                tokens.append((kind, value.hex()))
+            elif kind is not tuple and positions.setdefault(id(value), position) != position:
+                tokens.append(positions[id(value)])
+            elif isinstance(value, Tensor):
+                tokens.append((kind, value._node.type, value._frozen))
+                self.tensors.append(value)
+            else:
+                token, within = _reader_for(kind)(self, value)
+                tokens.append((kind, token, *within))
+                if within:
+                    self._visit(position, within)
+
+    def _container(self, value: Any) -> _Reading:
+        within = trees.children(value)
+        if type(value) not in (tuple, list, dict) and is_users(type(value).__module__):
+            within["__class__"] = type(value)
+        return None, within
+
+    def _function(self, function: FunctionType) -> _Reading:
+        code, within = function.__code__, {}
+        if is_users(function.__globals__.get("__name__")):
+            self.codes.append(code)
+            global_names, attributes = names_in(code)
+            self._names |= attributes
+            namespace = function.__globals__
+            within = {name: namespace[name] for name in global_names if name in namespace}
+            if function.__defaults__:
+                within["__defaults__"] = function.__defaults__
+            if function.__kwdefaults__:
+                within["__kwdefaults__"] = function.__kwdefaults__
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            try:  # noqa: SIM105, because `suppress` is slow and this runs at every call.
+                within[name] = cell.cell_contents
+            except ValueError:  # Not yet assigned.
+                pass
+        return (code, id(function.__globals__)), within
+
+    def _class(self, kind: type) -> _Reading:
+        """The methods and class attributes that the user's code, Python or a library may use."""
+        within = {}
+        libraries = [base for base in kind.__mro__ if not is_users(base.__module__)]
+        for base in kind.__mro__:
+            for name, value in vars(base).items() if base not in libraries else ():
+                implied = name.startswith("__") or any(name in vars(each) for each in libraries)
+                used = name in self._names or (implied and isinstance(value, FunctionType))
+                if used and name not in _NEVER_TRACED:
+                    within[name if name not in within else f"{base.__name__}.{name}"] = value
+        return kind, within
+
+    def _module(self, module: ModuleType) -> _Reading:
+        return module, self._named_attributes(module) if is_users(module.__name__) else {}
+
+    def _object(self, value: Any) -> _Reading:
+        """Of an object that is not a tree, only the attributes that the user's code names count."""
+        kind, within = type(value), self._named_attributes(value)
+        if hasattr(kind, "_guarded"):
+            within |= value._guarded()
+        if is_users(kind.__module__):
+            within["__class__"] = kind
+        structural = kind is SimpleNamespace or all(
+            is_users(base.__module__) for base in kind.__mro__[:-1]
+        )
+        if structural and kind is not object:
+            return None, within
+        self.pinned.append(value)
+        return id(value), within
+
+    def _named_attributes(self, value: Any) -> dict[str, Any]:
+        namespace = getattr(value, "__dict__", {})
+        within = {name: namespace[name] for name in sorted(self._names.intersection(namespace))}
+        for base in type(value).__mro__:
+            slots = sorted(self._names.intersection(vars(base).get("__slots__", ())))
+            within |= {name: getattr(value, name) for name in slots if hasattr(value, name)}
+        return within
+
+
+def _attributes(*names: str) -> Callable[[Survey, Any], _Reading]:
+    return lambda _, value: (None, {name: getattr(value, name) for name in names})
+
+
+def _content(token: Callable[[Any], Hashable]) -> Callable[[Survey, Any], _Reading]:
+    return lambda _, value: (token(value), {})
+
+
+@functools.lru_cache(maxsize=1024)
+def _reader_for(kind: type) -> Callable[[Survey, Any], _Reading]:
+    if trees.readers[kind]:
+        return Survey._container
+    readers: list[tuple[Any, Callable[[Survey, Any], _Reading]]] = [
+        (FunctionType, Survey._function),
+        (type, Survey._class),
+        (ModuleType, Survey._module),
+        (MethodType, _attributes("__func__", "__self__")),
+        ((staticmethod, classmethod), _attributes("__func__")),
+        (property, _attributes("fget", "fset")),
+        (functools.partial, _attributes("func", "args", "keywords")),
+        (slice, _attributes("start", "stop", "step")),
+        (collections.deque, lambda _, value: (None, dict(enumerate(value)))),
+        (_VALUES, _content(repr)),
+        (set, _content(frozenset)),
+        (bytearray, _content(bytes)),
+        (np.ndarray, _content(lambda array: (array.dtype, array.shape, array.tobytes()))),
+        (np.random.Generator, _content(lambda source: repr(source.bit_generator.state))),
+        (np.random.RandomState, _content(lambda source: repr(source.get_state()))),
+        (random.SystemRandom, _content(lambda _: object())),
+        (random.Random, _content(lambda source: source.getstate())),
+        # Its position cannot be seen, so it counts as changed by every call.
+        (Iterator, _content(lambda _: object())),
+    ]
+    return next((reader for base, reader in readers if issubclass(kind, base)), Survey._object)

@@ -1,0 +1,94 @@
+"""What each thread is in the middle of, and the handles through which it sees nodes."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from pullback import _settings
+from pullback._graph.node import Node
+
+
+class Handle:
+    """A mutable reference to an immutable node."""
+
+    __slots__ = ("__weakref__", "_node")
+    _node: Node
+
+
+class Rebinding(NamedTuple):
+    handle: weakref.ref[Handle]
+    before: Node
+    after: Node
+
+
+class Recorder(Protocol):
+    """A differentiation in progress."""
+
+    def record(self, node: Node, results: Sequence[Node]) -> None: ...
+
+    def adopt(self, node: Node) -> None: ...
+
+
+class Tracer(Protocol):
+    """A compiled function that is being traced."""
+
+    def see(self, handle: Any) -> Node: ...
+
+    def refuse(self, reason: str) -> None: ...
+
+    def from_host(self, function: Any) -> Any: ...
+
+
+class Context(threading.local):
+    def __init__(self) -> None:
+        self.eager = _settings.starts_eager()
+        # Inside a run even a small read compiles, so that NumPy's rounding never feeds a step.
+        self.always_compile = False
+        self.in_step = False
+        # Python numbers are inputs of a program, so that changing one recompiles nothing. In
+        # derivative and update rules they never change, and are constants.
+        self.numbers_are_constants = False
+        self.pending: list[weakref.ref[Handle]] = []
+        self.journal: list[Rebinding] = []
+        self.tapes: tuple[Recorder, ...] = ()
+        self.trace: Tracer | None = None
+        self.compilations: dict[Any, Any] = {}
+
+    @property
+    def is_outermost(self) -> bool:
+        return not (self.in_step or self.tapes or self.trace)
+
+    @contextlib.contextmanager
+    def changed(self, **fields: Any) -> Iterator[None]:
+        previous = {name: getattr(self, name) for name in fields}
+        vars(self).update(fields)
+        try:
+            yield
+        finally:
+            vars(self).update(previous)
+
+
+context = Context()
+
+
+def node_of(handle: Handle) -> Node:
+    """Return a handle's node. All uses go through here, so that a trace learns what it captures."""
+    return handle._node if context.trace is None else context.trace.see(handle)
+
+
+def rebind(handle: Handle, node: Node) -> None:
+    """Point a handle at another node, in a way that a failure can undo."""
+    if context.trace is not None:
+        context.trace.see(handle)
+    if node.value is None or context.in_step:
+        reference = weakref.ref(handle)
+        context.journal.append(Rebinding(reference, handle._node, node))
+        context.pending.append(reference)
+    handle._node = node
+
+
+def eager() -> contextlib.AbstractContextManager[None]:
+    """Inside this block, run each op at once on NumPy. Compiled functions run as plain Python."""
+    return context.changed(eager=True)

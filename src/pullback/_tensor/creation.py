@@ -1,0 +1,172 @@
+"""Making tensors, and bringing operands to one dtype."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from pullback import _machine
+from pullback._errors import ArgumentError, DtypeError, ShapeError
+from pullback._graph import ops
+from pullback._graph.ops.requirements import listed
+from pullback._graph.types import Dtype, float64, int64
+from pullback._tensor import dtypes
+from pullback._tensor.arguments import as_integer, as_shape
+from pullback._tensor.context import context, node_of
+from pullback._tensor.tensor import Operand, Tensor, apply, from_array, wrap
+
+
+def asarray(obj: Any, /, *, dtype: Any = None, copy: bool | None = None) -> Tensor:
+    """Return `obj` as a tensor. An array keeps its dtype; Python floats make the default float."""
+    if isinstance(obj, Tensor):
+        return astype(obj, obj.dtype if dtype is None else dtype, copy=bool(copy))
+    if _holds_tensors(obj):
+        return asarray(_stacked(obj), dtype=dtype)
+    try:
+        array = np.asarray(obj)
+    except ValueError as error:
+        raise ShapeError(f"These nested sequences have no one shape: {error}") from None
+    if dtype is None:
+        from_python = isinstance(obj, float | list | tuple) and not isinstance(obj, np.generic)
+        dtype = float if from_python and array.dtype == float64 else array.dtype
+    dtype = dtypes.as_dtype(dtype)
+    _machine.require_memory(array.size * dtype.itemsize, f"A tensor of {dtype} {array.shape}")
+    if array.dtype == dtype:
+        return from_array(array)
+    try:
+        with np.errstate(all="ignore"):
+            return from_array(np.asarray(obj, dtype))
+    except (OverflowError, TypeError, ValueError) as error:
+        raise DtypeError(f"Cannot make a tensor of {dtype}: {error}") from None
+
+
+def astype(x: Tensor, dtype: Any, /, *, copy: bool = True) -> Tensor:
+    """Convert to `dtype`. A float becomes an integer by truncation, and saturates."""
+    x, dtype = as_tensor(x), dtypes.as_dtype(dtype)
+    if x.dtype != dtype:
+        return apply(ops.convert, x, dtype=dtype)
+    return wrap(node_of(x)) if copy else x
+
+
+def full(shape: Any, fill_value: Operand, *, dtype: Any = None) -> Tensor:
+    return apply(ops.broadcast, asarray(fill_value, dtype=dtype), shape=as_shape(shape))
+
+
+def zeros(shape: Any, *, dtype: Any = None) -> Tensor:
+    return constant(0, dtypes.as_dtype(float if dtype is None else dtype), as_shape(shape))
+
+
+def ones(shape: Any, *, dtype: Any = None) -> Tensor:
+    return constant(1, dtypes.as_dtype(float if dtype is None else dtype), as_shape(shape))
+
+
+def full_like(x: Operand, /, fill_value: Operand, *, dtype: Any = None) -> Tensor:
+    x = as_tensor(x)
+    return full(x.shape, fill_value, dtype=x.dtype if dtype is None else dtype)
+
+
+def zeros_like(x: Operand, /, *, dtype: Any = None) -> Tensor:
+    x = as_tensor(x)
+    return zeros(x.shape, dtype=x.dtype if dtype is None else dtype)
+
+
+def ones_like(x: Operand, /, *, dtype: Any = None) -> Tensor:
+    x = as_tensor(x)
+    return ones(x.shape, dtype=x.dtype if dtype is None else dtype)
+
+
+def arange(
+    start: float, /, stop: float | None = None, step: float = 1, *, dtype: Any = None
+) -> Tensor:
+    """Return `start`, `start + step` and so on, up to but without `stop`."""
+    start, stop = (0, start) if stop is None else (start, stop)
+    if step == 0 or not math.isfinite((stop - start) / step):
+        raise ArgumentError(f"arange cannot go from {start} to {stop} in steps of {step}.")
+    whole = all(isinstance(each, int | np.integer) for each in (start, stop, step))
+    count = len(range(int(start), int(stop), int(step))) if whole else (stop - start) / step
+    values = astype(apply(ops.iota, shape=(max(0, math.ceil(count)),)), int64 if whole else float64)
+    if (start, step) != (0, 1):
+        values = values * step + start
+    return astype(values, (int64 if whole else float) if dtype is None else dtype)
+
+
+def linspace(
+    start: float, stop: float, /, num: int, *, dtype: Any = None, endpoint: bool = True
+) -> Tensor:
+    num = as_integer(num, "num", least=0)
+    share = arange(num, dtype=float64) / max(1, num - endpoint)
+    return astype(start * (1 - share) + stop * share, float if dtype is None else dtype)
+
+
+def eye(n_rows: int, n_cols: int | None = None, /, *, k: int = 0, dtype: Any = None) -> Tensor:
+    rows = apply(ops.iota, shape=as_shape((n_rows, 1)))
+    columns = apply(ops.iota, shape=as_shape(n_rows if n_cols is None else n_cols))
+    return astype(rows + k == columns, float if dtype is None else dtype)
+
+
+def constant(value: float, dtype: Dtype, shape: tuple[int, ...] = ()) -> Tensor:
+    """Return a number that is part of the program, where any other number is an input to it."""
+    return apply(ops.constant, bits=np.asarray(value, dtype).tobytes(), dtype=dtype, shape=shape)
+
+
+def as_tensor(value: Operand) -> Tensor:
+    return value if isinstance(value, Tensor) else asarray(value)
+
+
+def as_float(value: Operand) -> Tensor:
+    x = as_tensor(value)
+    return x if x.dtype.kind == "f" else astype(x, float)
+
+
+def promote(*operands: Operand) -> list[Tensor]:
+    """Return the operands as tensors of one dtype. NumPy's scalars count as Python numbers."""
+    values = [
+        each.item()
+        if isinstance(each, np.generic)
+        else each
+        if isinstance(each, Tensor | int | float | complex)
+        else asarray(each)
+        for each in operands
+    ]
+    tensors = [each for each in values if isinstance(each, Tensor)]
+    numbers = [each for each in values if not isinstance(each, Tensor)]
+    dtype = tensors[0].dtype if tensors else dtypes.dtype_of_number(numbers[0])
+    for tensor in tensors:
+        if (common := dtypes.promoted(dtype, tensor.dtype)) is None:
+            types = listed([each._node.type for each in tensors])
+            raise DtypeError(f"No dtype holds both {types}.", hint="Convert one with astype.")
+        dtype = common
+    for number in numbers:
+        dtype = dtypes.with_number(dtype, number)
+    return [_in_dtype(each, dtype) for each in values]
+
+
+def stored_as(value: Operand, dtype: Dtype) -> Tensor:
+    """Convert a value that is about to be stored in a tensor, unless that would change its kind."""
+    if isinstance(value, int | float) and dtypes.with_number(dtype, value) == dtype:
+        return _in_dtype(value, dtype)
+    value = asarray(value, dtype=dtype) if dtype.kind == "f" else as_tensor(value)
+    if value.dtype.kind == "f" != dtype.kind or dtype.kind == "b" != value.dtype.kind:
+        raise DtypeError(
+            f"Cannot store {value._node.type} in a tensor of {dtype}.",
+            hint="Convert one of them with astype.",
+        )
+    return _in_dtype(value, dtype)
+
+
+def _in_dtype(value: Any, dtype: Dtype) -> Tensor:
+    if isinstance(value, Tensor):
+        return value if value.dtype == dtype else apply(ops.convert, value, dtype=dtype)
+    return constant(value, dtype) if context.numbers_are_constants else asarray(value, dtype=dtype)
+
+
+def _holds_tensors(obj: Any, depth: int = 0) -> bool:
+    if not isinstance(obj, list | tuple) or depth > 64:
+        return isinstance(obj, Tensor)
+    kinds = set(map(type, obj))
+    return not kinds <= {int, float, bool} and any(_holds_tensors(x, depth + 1) for x in obj)
+
+
+def _stacked(items: Any) -> Tensor:
+    parts = [apply(ops.reshape, x, shape=(1, *x.shape)) for x in promote(*items)]
+    return apply(ops.concatenate, *parts, axis=0)

@@ -1,0 +1,140 @@
+"""Functions of each element by itself. Operands are promoted and broadcast."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from pullback._graph import ops
+from pullback._graph.node import Op
+from pullback._graph.types import boolean
+from pullback._tensor.creation import as_float, as_tensor, astype, constant, promote
+from pullback._tensor.tensor import Operand, Tensor, apply
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _named(function: Function, name: str, description: str) -> Function:
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"Return {description}, element by element."
+    return function
+
+
+def _unary(
+    name: str, op: Op, description: str, prepare: Callable[[Operand], Tensor] = as_float
+) -> Callable[[Operand], Tensor]:
+    def function(x: Operand, /) -> Tensor:
+        return apply(op, prepare(x))
+
+    return _named(function, name, description)
+
+
+def _rounding(op: Op, description: str) -> Callable[[Operand], Tensor]:
+    def function(x: Operand, /) -> Tensor:
+        x = as_tensor(x)
+        return apply(op, x) if x.dtype.kind == "f" else +x
+
+    return _named(function, op.name, description)
+
+
+def _binary(
+    name: str, op: Op, description: str, prepare: Callable[[Operand], Tensor] = as_tensor
+) -> Callable[[Operand, Operand], Tensor]:
+    def function(x1: Operand, x2: Operand, /) -> Tensor:
+        return apply(op, *map(prepare, promote(x1, x2)))
+
+    return _named(function, name, description)
+
+
+def _as_boolean(x: Operand) -> Tensor:
+    return astype(as_tensor(x), boolean, copy=False)
+
+
+negative = _unary("negative", ops.negative, "`-x`", as_tensor)
+abs = _unary("abs", ops.absolute, "the absolute value", as_tensor)
+sign = _unary("sign", ops.sign, "-1, 0 or 1", as_tensor)
+sqrt = _unary("sqrt", ops.sqrt, "the square root")
+exp = _unary("exp", ops.exp, "`e ** x`")
+expm1 = _unary("expm1", ops.expm1, "`exp(x) - 1`, accurate near zero")
+log = _unary("log", ops.log, "the natural logarithm")
+log1p = _unary("log1p", ops.log1p, "`log(1 + x)`, accurate near zero")
+tanh = _unary("tanh", ops.tanh, "the hyperbolic tangent")
+erf = _unary("erf", ops.erf, "the error function")
+sin = _unary("sin", ops.sin, "the sine")
+cos = _unary("cos", ops.cos, "the cosine")
+bitwise_invert = _unary("bitwise_invert", ops.bitwise_invert, "`~x`", as_tensor)
+logical_not = _unary("logical_not", ops.bitwise_invert, "`not x`", _as_boolean)
+
+floor = _rounding(ops.floor, "the greatest integer that is not above `x`")
+ceil = _rounding(ops.ceil, "the least integer that is not below `x`")
+round = _rounding(ops.round, "the nearest integer, and the even one of two")
+trunc = _rounding(ops.trunc, "the integer part")
+
+add = _binary("add", ops.add, "`x1 + x2`")
+subtract = _binary("subtract", ops.subtract, "`x1 - x2`")
+multiply = _binary("multiply", ops.multiply, "`x1 * x2`")
+divide = _binary("divide", ops.divide, "`x1 / x2`", as_float)
+floor_divide = _binary("floor_divide", ops.floor_divide, "`x1 // x2`")
+remainder = _binary("remainder", ops.remainder, "`x1 % x2`")
+maximum = _binary("maximum", ops.maximum, "the greater, or NaN if either is")
+minimum = _binary("minimum", ops.minimum, "the lesser, or NaN if either is")
+equal = _binary("equal", ops.equal, "`x1 == x2`")
+not_equal = _binary("not_equal", ops.not_equal, "`x1 != x2`")
+less = _binary("less", ops.less, "`x1 < x2`")
+less_equal = _binary("less_equal", ops.less_equal, "`x1 <= x2`")
+bitwise_and = _binary("bitwise_and", ops.bitwise_and, "`x1 & x2`")
+bitwise_or = _binary("bitwise_or", ops.bitwise_or, "`x1 | x2`")
+bitwise_xor = _binary("bitwise_xor", ops.bitwise_xor, "`x1 ^ x2`")
+bitwise_left_shift = _binary("bitwise_left_shift", ops.left_shift, "`x1 << x2`")
+bitwise_right_shift = _binary("bitwise_right_shift", ops.right_shift, "`x1 >> x2`")
+logical_and = _binary("logical_and", ops.bitwise_and, "`x1 and x2`", _as_boolean)
+logical_or = _binary("logical_or", ops.bitwise_or, "`x1 or x2`", _as_boolean)
+logical_xor = _binary("logical_xor", ops.bitwise_xor, "whether just one is true", _as_boolean)
+
+
+def greater(x1: Operand, x2: Operand, /) -> Tensor:
+    return less(x2, x1)
+
+
+def greater_equal(x1: Operand, x2: Operand, /) -> Tensor:
+    return less_equal(x2, x1)
+
+
+def pow(x1: Operand, x2: Operand, /) -> Tensor:
+    """Return `x1 ** x2`, element by element."""
+    if type(x2) is int and 2 <= x2 <= 4:
+        return functools.reduce(multiply, [promote(x1, x2)[0]] * x2)
+    return apply(ops.power, *promote(x1, x2))
+
+
+def square(x: Operand, /) -> Tensor:
+    return multiply(x, x)
+
+
+def isnan(x: Operand, /) -> Tensor:
+    return not_equal(x, x)
+
+
+def isinf(x: Operand, /) -> Tensor:
+    x = as_float(x)
+    return abs(x) == constant(math.inf, x.dtype)
+
+
+def isfinite(x: Operand, /) -> Tensor:
+    x = as_float(x)
+    return abs(x) < constant(math.inf, x.dtype)
+
+
+def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor:
+    """Return `x1` where `condition` holds, else `x2`. The side not taken spoils no gradient."""
+    return apply(ops.where, as_tensor(condition), *promote(x1, x2))
+
+
+def clip(x: Operand, /, min: "Operand | None" = None, max: "Operand | None" = None) -> Tensor:
+    """Limit `x` to the range from `min` to `max`. At a bound itself the gradient goes to `x`."""
+    x = +as_tensor(x)
+    if min is not None:
+        x = where(less(x, min) | isnan(min), min, x)
+    if max is not None:
+        x = where(less(max, x) | isnan(max), max, x)
+    return x

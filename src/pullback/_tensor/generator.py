@@ -1,0 +1,47 @@
+"""The state of the counter-based random generator."""
+
+import contextlib
+import secrets
+import threading
+from collections.abc import Iterator
+
+from pullback._graph import ops
+from pullback._graph.types import uint64
+from pullback._tensor.creation import asarray, constant
+from pullback._tensor.tensor import Tensor, apply, assign
+from pullback._tensor.trees import Struct
+
+
+class Generator(Struct):
+    """A key, and a count of the draws made with it. Each draw's key is a function of the two."""
+
+    def __init__(self, key: int) -> None:
+        self.key = asarray(key % 2**64, dtype=uint64)
+        self.draws = asarray(0, dtype=uint64)
+
+    def restart(self, key: int) -> None:
+        fresh = Generator(key)
+        assign(self.key, fresh.key)
+        assign(self.draws, fresh.draws)
+
+    def next_key(self) -> Tensor:
+        key = apply(ops.threefry, self.key, self.draws)
+        self.draws += constant(1, uint64)
+        return key
+
+
+class _Current(threading.local):
+    generator = Generator(secrets.randbits(64))
+
+
+current = _Current()
+
+
+@contextlib.contextmanager
+def keyed(key: int) -> Iterator[None]:
+    """Inside this block, this thread draws from a generator of its own."""
+    previous, current.generator = current.generator, Generator(key)
+    try:
+        yield
+    finally:
+        current.generator = previous

@@ -1,0 +1,191 @@
+"""Reading and replacing parts of a tensor, by NumPy's rules."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from pullback._errors import ArgumentError, DtypeError, IndexRangeError, ShapeError
+from pullback._graph import ops
+from pullback._graph.ops.requirements import broadcast_shapes
+from pullback._graph.types import Shape, boolean, int64
+from pullback._tensor.arguments import as_axis, as_integer
+from pullback._tensor.creation import arange, as_tensor, asarray, constant, stored_as
+from pullback._tensor.elementwise import where
+from pullback._tensor.shape import broadcast_to, moveaxis, reshape
+from pullback._tensor.tensor import Operand, Tensor, apply
+
+
+def select(x: Tensor, key: Any) -> Tensor:
+    """Return `x[key]`."""
+    selection = _Selection(x.shape, key)
+    region = selection.region_of(x)
+    if not selection.arrays:
+        return region
+    rows = apply(ops.gather, selection.as_rows(region), selection.row_numbers())
+    return moveaxis(rows, range(len(selection.array_shape)), selection.result_axes)
+
+
+def replaced(x: Tensor, key: Any, value: Operand) -> Tensor:
+    """Return what `x` becomes after `x[key] = value`."""
+    value = stored_as(value, x.dtype)
+    if _is_mask(key) and key.shape == x.shape[: key.ndim] and value.ndim <= x.ndim - key.ndim:
+        # This needs no count of the true elements, and so no read.
+        mask = reshape(key, key.shape + (1,) * (x.ndim - key.ndim))
+        return where(mask, _fitted(value, x.shape), x)
+    selection = _Selection(x.shape, key)
+    region = _fitted(value, selection.result_shape())
+    if selection.arrays:
+        updates = moveaxis(region, selection.result_axes, range(len(selection.array_shape)))
+        old = selection.as_rows(selection.region_of(x))
+        region = selection.from_rows(apply(ops.scatter, old, selection.row_numbers(), updates))
+    region = reshape(region, tuple(map(len, selection.ranges)))
+    if selection.is_whole:
+        return region
+    place = {"ranges": selection.ranges, "shape": x.shape}
+    inside = apply(ops.pad, constant(1, boolean, region.shape), constant(0, boolean), **place)
+    return where(inside, apply(ops.pad, region, constant(0, x.dtype), **place), x)
+
+
+def take(x: Operand, indices: Operand, /, *, axis: int | None = None) -> Tensor:
+    """Return the elements at `indices` along an axis. With None, `x` is flattened first."""
+    x = as_tensor(x)
+    if axis is None:
+        x, axis = reshape(x, x.size), 0
+    return x[*[slice(None)] * as_axis(axis, x.shape), as_tensor(indices)]
+
+
+def take_along_axis(x: Operand, indices: Operand, /, *, axis: int = -1) -> Tensor:
+    """Like `take`, but with indices of its own for each place on the other axes."""
+    x, indices = as_tensor(x), as_tensor(indices)
+    if x.ndim != indices.ndim:
+        raise ShapeError(f"Indices of shape {indices.shape} need as many axes as {x.shape} has.")
+    key = [
+        reshape(arange(size), [size if other == place else 1 for other in range(x.ndim)])
+        for place, size in enumerate(x.shape)
+    ]
+    key[as_axis(axis, x.shape)] = indices
+    return x[tuple(key)]
+
+
+def checked(indices: Tensor, size: int, noun: str = "index") -> Tensor:
+    """Return int64 indices, counted from the start, that raise when computed if out of range."""
+    return apply(ops.checked_index, indices, size=size, noun=noun)
+
+
+class _Selection:
+    """A key, as a plain slice that leaves a region, and index arrays on some axes of that."""
+
+    def __init__(self, shape: Shape, key: Any) -> None:
+        self.arrays: dict[int, Tensor] = {}
+        self.region_shape: list[int] = []
+        ranges: list[range] = []
+        items, adjacent = _expanded(key, shape)
+        first_array = None
+        for item in items:
+            if item is None:
+                self.region_shape.append(1)
+                continue
+            size = shape[len(ranges)]
+            if first_array is None and not isinstance(item, slice):
+                first_array = len(self.region_shape)
+            if isinstance(item, Tensor):
+                self.arrays[len(self.region_shape)] = checked(item, size)
+            ranges.append(_positions(item, size, shape))
+            if not isinstance(item, int):
+                self.region_shape.append(len(ranges[-1]))
+        self.ranges = tuple(ranges)
+        self.is_whole = self.ranges == tuple(map(range, shape))
+        self.array_shape = broadcast_shapes("Indexing", *(x.shape for x in self.arrays.values()))
+        self.rest = [n for axis, n in enumerate(self.region_shape) if axis not in self.arrays]
+        # The arrays' axes stand where the arrays did if those were together, and otherwise first.
+        start = first_array if adjacent and first_array else 0
+        self.result_axes = range(start, start + len(self.array_shape))
+
+    def result_shape(self) -> Shape:
+        start = self.result_axes.start
+        return (*self.rest[:start], *self.array_shape, *self.rest[start:])
+
+    def region_of(self, x: Tensor) -> Tensor:
+        sliced = x if self.is_whole else apply(ops.slice, x, ranges=self.ranges)
+        return reshape(sliced, self.region_shape)
+
+    def as_rows(self, region: Tensor) -> Tensor:
+        """Bring the indexed axes to the front, as one."""
+        rows = math.prod(self.region_shape[axis] for axis in self.arrays)
+        moved = moveaxis(region, list(self.arrays), range(len(self.arrays)))
+        return reshape(moved, (rows, *self.rest))
+
+    def from_rows(self, rows: Tensor) -> Tensor:
+        moved = reshape(rows, [self.region_shape[axis] for axis in self.arrays] + self.rest)
+        return moveaxis(moved, range(len(self.arrays)), list(self.arrays))
+
+    def row_numbers(self) -> Tensor:
+        (_, numbers), *others = self.arrays.items()
+        for axis, indices in others:
+            numbers = numbers * constant(self.region_shape[axis], int64) + indices
+        return numbers
+
+
+def _expanded(key: Any, shape: Shape) -> tuple[list[Any], bool]:
+    """Return None or one item for each axis, and whether the arrays and integers are together."""
+    items = [_item(each) for each in (key if isinstance(key, tuple) else (key,))]
+    places = [place for place, item in enumerate(items) if isinstance(item, int | Tensor)]
+    used = sum(
+        item.ndim if _is_mask(item) else item is not None and item is not ... for item in items
+    )
+    ellipses = sum(item is ... for item in items)
+    if used > len(shape) or ellipses > 1:
+        problem = "more than one ellipsis" if ellipses > 1 else f"{used} axes"
+        raise IndexRangeError(f"This index has {problem}, but the shape is {shape}.")
+    expanded: list[Any] = []
+    for item in items if ellipses else [*items, ...]:
+        if item is ...:
+            expanded += [slice(None)] * (len(shape) - used)
+        elif _is_mask(item):
+            axis = sum(each is not None for each in expanded)
+            if not item.shape or item.shape != shape[axis : axis + item.ndim]:
+                raise IndexRangeError(f"A mask of shape {item.shape} does not fit shape {shape}.")
+            expanded += map(asarray, np.nonzero(np.asarray(item)))
+        else:
+            expanded.append(item)
+    return expanded, not places or places[-1] - places[0] == len(places) - 1
+
+
+def _item(item: Any) -> Any:
+    if item is None or item is ... or isinstance(item, slice):
+        return item
+    if isinstance(item, int | np.integer) and not isinstance(item, bool):
+        return int(item)
+    if isinstance(item, list) and not item:
+        return asarray(item, dtype=int64)
+    if isinstance(item, Tensor | np.ndarray | list | tuple | range):
+        return as_tensor(item)
+    raise DtypeError(f"A tensor cannot be indexed by {item!r}.")
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.dtype == boolean
+
+
+def _positions(item: Any, size: int, shape: Shape) -> range:
+    if isinstance(item, Tensor):
+        return range(size)
+    if isinstance(item, int):
+        if not -size <= item < size:
+            raise IndexRangeError(
+                f"Index {item} is out of range for an axis of size {size} in shape {shape}."
+            )
+        return range(item % size, item % size + 1)
+    bounds = [item.start, item.stop, item.step]
+    start, stop, step = (n if n is None else as_integer(n, "A slice's bound") for n in bounds)
+    if step == 0:
+        raise ArgumentError("A slice's step cannot be zero.")
+    return range(size)[start:stop:step]
+
+
+def _fitted(value: Tensor, shape: Shape) -> Tensor:
+    extra = value.shape[: max(0, value.ndim - len(shape))]
+    if extra and math.prod(extra) == 1:
+        value = reshape(value, value.shape[len(extra) :])
+    return broadcast_to(value, shape)

@@ -1,0 +1,154 @@
+"""Running pending work, and undoing what depended on it if it fails."""
+
+import contextlib
+import math
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+
+from pullback._backends import programs
+from pullback._backends.buffer import Buffer
+from pullback._errors import IndexRangeError
+from pullback._graph import checks, ops
+from pullback._graph.graph import Graph, Outline, outline, uncomputed
+from pullback._graph.node import Node
+from pullback._tensor import notices
+from pullback._tensor.context import Handle, context, node_of
+
+MOST_PENDING = 8192
+# Compiling pays when NumPy would touch this many elements, plus so many for each node.
+_HEAVY, _HEAVY_PER_NODE = 2**22, 2**13
+
+# Storing a value unlinks a node, which must not happen while another thread walks the links.
+_links = threading.RLock()
+
+
+def barrier() -> None:
+    """Run all pending work now, as one program."""
+    if context.trace is None:
+        evaluate(_held())
+
+
+def read(handle: Handle) -> Buffer:
+    """Return a handle's value, running only what it depends on."""
+    if context.trace is not None:
+        context.trace.refuse("reads a tensor's value")
+    node = node_of(handle)
+    if node.value is None:
+        evaluate([node])
+    value: Buffer = node.value
+    return value
+
+
+def evaluate(roots: Sequence[Node], compiled: bool = False) -> None:
+    """Compute `roots`. Whatever else is still needed of the work on the way is kept too."""
+    held = _held()
+    with _links:
+        work = _outline(roots, held)
+        if not work.nodes:
+            return
+        compiled = not context.eager and (compiled or context.always_compile or _is_heavy(work))
+        cache = programs.compiled if compiled else programs.interpreted
+        found = cache.find(work) or Graph(work)
+        inputs = [node.value for node in work.inputs]
+    if isinstance(found, Graph):
+        found = cache.add(work, found)
+        if compiled:
+            notices.count_compilation(work)
+    try:
+        values = found(inputs)
+    except programs.FailedChecks as failed:
+        raise _abandon(work, failed.indices) from None
+    with _links:
+        for node, value in zip(work.outputs, values, strict=True):
+            node.value, node.inputs = value, ()
+    if context.journal and not context.in_step:
+        done = set(work.nodes)
+        context.journal[:] = [entry for entry in context.journal if entry.after not in done]
+
+
+@contextlib.contextmanager
+def step() -> Iterator[None]:
+    """Run the block's work as one program. If anything fails, no tensor has changed."""
+    start, outer = len(context.journal), context.in_step
+    earlier = {id(reference): reference for reference in context.pending}
+    context.in_step = True
+    try:
+        yield
+        barrier()
+    except BaseException:
+        # What the step left unfinished runs only if someone reads it.
+        context.pending[:] = [each for each in context.pending if id(each) in earlier]
+        while len(context.journal) > start:
+            entry = context.journal.pop()
+            if (handle := entry.handle()) is not None:
+                handle._node = entry.before
+        raise
+    finally:
+        context.in_step = outer
+    if not outer:
+        context.journal.clear()
+
+
+def own_step() -> contextlib.AbstractContextManager[None]:
+    """Like `step`, unless this is already part of a step, a trace or a derivative."""
+    return step() if context.is_outermost else contextlib.nullcontext()
+
+
+def _held() -> list[Node]:
+    """Return the pending nodes that live tensors hold, and forget the other tensors."""
+    handles = [handle for reference in context.pending if (handle := reference()) is not None]
+    live = {id(handle): handle for handle in handles if handle._node.value is None}
+    context.pending[:] = map(weakref.ref, live.values())
+    return [handle._node for handle in live.values()]
+
+
+def _outline(roots: Sequence[Node], held: list[Node]) -> Outline:
+    nodes = uncomputed(roots)
+    running, needed = set(nodes), {*roots, *held}
+    for later in uncomputed(held, running):
+        if later.op is ops.result and later.inputs[0] in running:
+            nodes.append(later)
+            needed.add(later)
+        else:
+            needed.update(later.inputs)
+    return outline(nodes, [node for node in nodes if node in needed])
+
+
+def _is_heavy(work: Outline) -> bool:
+    elements = sum(node.type.size for node in work.inputs)
+    for node in work.nodes:
+        if node.op is ops.call:
+            return True
+        elements += node.type.size + _multiplications(node) // 8
+    return elements > _HEAVY + _HEAVY_PER_NODE * len(work.nodes)
+
+
+def _multiplications(node: Node) -> int:
+    if node.op is ops.matmul:
+        return node.type.size * node.inputs[0].shape[-1]
+    if node.op is ops.convolution:
+        return node.type.size * math.prod(node.inputs[1].shape[:-1])
+    return 0
+
+
+def _abandon(work: Outline, bad_indices: dict[int, int]) -> IndexRangeError:
+    """Undo the changes that depend on failed checks, and return the first check's error."""
+    found = list(checks.checks_in(work.nodes))
+    spoilt = {found[position][1] for position in bad_indices}
+    for node in uncomputed([*work.outputs, *_held()]):
+        if not spoilt.isdisjoint(node.inputs):
+            spoilt.add(node)
+    for entry in reversed(context.journal):
+        if (handle := entry.handle()) is not None and handle._node in spoilt:
+            handle._node = entry.before
+    if not context.in_step:
+        context.journal[:] = [entry for entry in context.journal if entry.after not in spoilt]
+    # A spoilt tensor raises again if it is read, but does not hold up barriers.
+    context.pending[:] = [
+        reference
+        for reference in context.pending
+        if (handle := reference()) is not None and handle._node not in spoilt
+    ]
+    first = min(bad_indices)
+    return checks.failure(found[first][0], bad_indices[first])

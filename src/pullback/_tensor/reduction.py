@@ -1,0 +1,86 @@
+"""Functions that combine the elements along some axes, or along all when `axis` is None."""
+
+import math
+from typing import Any
+
+from pullback._graph import ops
+from pullback._graph.node import Op
+from pullback._graph.types import boolean, int64, uint64
+from pullback._tensor.arguments import as_axes, as_axis
+from pullback._tensor.creation import as_float, as_tensor, astype, constant
+from pullback._tensor.elementwise import sqrt, square
+from pullback._tensor.shape import expand_dims, reshape
+from pullback._tensor.tensor import Axes, Operand, Tensor, apply
+
+
+def sum(x: Operand, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    """Return the sum. Integers and booleans are added in 64 bits unless `dtype` says otherwise."""
+    x = as_tensor(x)
+    if dtype is None:
+        dtype = {"f": x.dtype, "u": uint64}.get(x.dtype.kind, int64)
+    return _reduce(ops.sum, astype(x, dtype, copy=False), axis, keepdims)
+
+
+def max(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return the greatest element. Ties share its gradient evenly."""
+    return _reduce(ops.max, as_tensor(x), axis, keepdims)
+
+
+def min(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return the least element. Ties share its gradient evenly."""
+    return _reduce(ops.min, as_tensor(x), axis, keepdims)
+
+
+def mean(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    x = as_float(x)
+    return sum(x, axis=axis, keepdims=keepdims) / constant(_count(x, axis), x.dtype)
+
+
+def var(
+    x: Operand, /, *, axis: Axes = None, correction: float = 0, keepdims: bool = False
+) -> Tensor:
+    """Return the squared deviations' sum, divided by their count less `correction`."""
+    x = as_float(x)
+    total = sum(square(x - mean(x, axis=axis, keepdims=True)), axis=axis, keepdims=keepdims)
+    freedom = _count(x, axis) - correction
+    return total / constant(freedom if freedom > 0 else math.nan, x.dtype)
+
+
+def std(
+    x: Operand, /, *, axis: Axes = None, correction: float = 0, keepdims: bool = False
+) -> Tensor:
+    return sqrt(var(x, axis=axis, correction=correction, keepdims=keepdims))
+
+
+def any(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return astype(sum(astype(as_tensor(x), boolean), axis=axis, keepdims=keepdims), boolean)
+
+
+def all(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return ~any(~astype(as_tensor(x), boolean), axis=axis, keepdims=keepdims)
+
+
+def argmax(x: Operand, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """Return the position of the first greatest element, or of the first NaN."""
+    x = as_tensor(x)
+    if axis is None:
+        position = apply(ops.argmax, reshape(x, x.size), axis=0)
+    else:
+        position = apply(ops.argmax, x, axis=as_axis(axis, x.shape))
+    return expand_dims(position, as_axes(axis, x.shape)) if keepdims else position
+
+
+def argmin(x: Operand, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """Return the position of the first least element, or of the first NaN."""
+    x = as_tensor(x)
+    return argmax(-x if x.dtype.kind == "f" else ~x, axis=axis, keepdims=keepdims)
+
+
+def _reduce(op: Op, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    axes = tuple(sorted(as_axes(axis, x.shape)))
+    result = apply(op, x, axes=axes)
+    return expand_dims(result, axes) if keepdims else result
+
+
+def _count(x: Tensor, axis: Axes) -> int:
+    return math.prod(x.shape[each] for each in as_axes(axis, x.shape))

@@ -1,0 +1,95 @@
+"""Functions that rearrange elements."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from pullback._errors import ShapeError
+from pullback._graph import ops
+from pullback._graph.ops.requirements import listed
+from pullback._tensor.arguments import as_axes, as_axis, as_shape
+from pullback._tensor.creation import as_tensor, promote
+from pullback._tensor.tensor import Axes, Operand, Tensor, apply
+
+
+def reshape(x: Operand, /, shape: Any) -> Tensor:
+    """Return the same elements in another shape. One size may be -1, for whatever is left."""
+    x, shape = as_tensor(x), as_shape(shape)
+    if -1 in shape:
+        rest = -math.prod(shape)
+        if shape.count(-1) > 1 or rest <= 0 or x.size % rest:
+            raise ShapeError(f"Cannot reshape {x.shape}, which has {x.size} elements, to {shape}.")
+        shape = tuple(x.size // rest if size == -1 else size for size in shape)
+    return +x if shape == x.shape else apply(ops.reshape, x, shape=shape)
+
+
+def permute_dims(x: Operand, /, axes: Sequence[int]) -> Tensor:
+    x = as_tensor(x)
+    axes = as_axes(axes, x.shape)
+    return +x if axes == tuple(range(x.ndim)) else apply(ops.transpose, x, axes=axes)
+
+
+def moveaxis(
+    x: Operand, source: int | Sequence[int], destination: int | Sequence[int], /
+) -> Tensor:
+    x = as_tensor(x)
+    sources, destinations = as_axes(source, x.shape), as_axes(destination, x.shape)
+    if len(sources) != len(destinations):
+        raise ShapeError(f"Cannot move axes {source} of shape {x.shape} to {destination}.")
+    order = [axis for axis in range(x.ndim) if axis not in sources]
+    for place, axis in sorted(zip(destinations, sources, strict=True)):
+        order.insert(place, axis)
+    return permute_dims(x, order)
+
+
+def matrix_transpose(x: Operand, /) -> Tensor:
+    return moveaxis(x, -1, -2)
+
+
+def broadcast_to(x: Operand, /, shape: Any) -> Tensor:
+    x, shape = as_tensor(x), as_shape(shape)
+    return +x if shape == x.shape else apply(ops.broadcast, x, shape=shape)
+
+
+def expand_dims(x: Operand, /, axis: int | Sequence[int] = 0) -> Tensor:
+    x = as_tensor(x)
+    axes, sizes = as_axes(axis, x.shape, extra=len(as_shape(axis))), iter(x.shape)
+    return reshape(x, [1 if place in axes else next(sizes) for place in range(x.ndim + len(axes))])
+
+
+def squeeze(x: Operand, /, axis: Axes = None) -> Tensor:
+    """Drop the given axes of size 1, or all of them."""
+    x = as_tensor(x)
+    axes = as_axes(axis, x.shape)
+    if axis is not None and any(x.shape[each] != 1 for each in axes):
+        raise ShapeError(f"Cannot squeeze axis {axis} of shape {x.shape}: its size is not 1.")
+    return reshape(x, [n for place, n in enumerate(x.shape) if n != 1 or place not in axes])
+
+
+def flip(x: Operand, /, *, axis: Axes = None) -> Tensor:
+    x = as_tensor(x)
+    axes = as_axes(axis, x.shape)
+    ranges = tuple(range(n)[:: -1 if place in axes else 1] for place, n in enumerate(x.shape))
+    return apply(ops.slice, x, ranges=ranges)
+
+
+def concat(arrays: Sequence[Operand], /, *, axis: int | None = 0) -> Tensor:
+    """Join tensors along an axis that they have. With None they are flattened first."""
+    parts = _parts(arrays)
+    if axis is None:
+        parts, axis = [reshape(part, part.size) for part in parts], 0
+    return apply(ops.concatenate, *parts, axis=as_axis(axis, parts[0].shape))
+
+
+def stack(arrays: Sequence[Operand], /, *, axis: int = 0) -> Tensor:
+    """Join tensors of one shape along a new axis."""
+    parts = _parts(arrays)
+    if len(shapes := list(dict.fromkeys(part.shape for part in parts))) > 1:
+        raise ShapeError(f"Cannot stack shapes {listed(shapes)}.")
+    return concat([expand_dims(part, axis) for part in parts], axis=axis)
+
+
+def _parts(arrays: Sequence[Operand]) -> list[Tensor]:
+    if len(arrays) == 0:
+        raise ShapeError("There are no tensors to join.")
+    return promote(*arrays)

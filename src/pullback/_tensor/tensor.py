@@ -1,0 +1,308 @@
+"""The `Tensor` class, and how an op is applied to tensors."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+from pullback import _machine
+from pullback._backends.buffer import Buffer
+from pullback._errors import ArgumentError, ArgumentTypeError, DtypeError, ShapeError
+from pullback._graph import ops
+from pullback._graph.graph import Graph
+from pullback._graph.node import Node, Op
+from pullback._graph.types import Array, Dtype, Shape
+from pullback._source import here
+from pullback._tensor import pending
+from pullback._tensor.context import Handle, context, node_of, rebind
+
+Operand: TypeAlias = "Tensor | Array | np.generic | float | Sequence[Any]"
+Axes: TypeAlias = int | Sequence[int] | None
+
+MOST_AXES = 32
+
+
+def _operator(name: str) -> tuple[Callable[[Tensor, Operand], Tensor], ...]:
+    """Return the methods for `x + y`, `y + x` and `x += y`, by the name of the function."""
+
+    def function(x: Operand, y: Operand) -> Tensor:
+        if not all(isinstance(each, _OPERAND_TYPES) for each in (x, y)):
+            return NotImplemented  # type: ignore[no-any-return]
+        result: Tensor = getattr(contraction if name == "matmul" else elementwise, name)(x, y)
+        return result
+
+    def in_place(x: Tensor, y: Operand) -> Tensor:
+        result = function(x, y)
+        return result if result is NotImplemented else assign(x, result)
+
+    return function, lambda x, y: function(y, x), in_place
+
+
+class Tensor(Handle):
+    """An n-dimensional array, computed when its value is first needed.
+
+    `x[i] = v` and `x += v` change this one object, and are differentiable. A slice is a value of
+    its own, never a view. Make tensors with `pb.asarray`, `pb.zeros` and the like.
+    """
+
+    __slots__ = ("_frozen",)
+    __array_priority__ = 100  # Makes `array + tensor` a tensor.
+    _frozen: bool
+
+    def __init__(self, value: Operand) -> None:
+        self._node = node_of(creation.asarray(value))
+        self._frozen = False
+        context.pending.append(weakref.ref(self))
+
+    @property
+    def shape(self) -> Shape:
+        return self._node.type.shape
+
+    @property
+    def dtype(self) -> Dtype:
+        return self._node.type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._node.type.shape)
+
+    @property
+    def size(self) -> int:
+        return self._node.type.size
+
+    @property
+    def _is_parameter(self) -> bool:
+        return not self._frozen and self._node.type.dtype.kind == "f"
+
+    @property
+    def T(self) -> Tensor:
+        return shape.permute_dims(self, tuple(reversed(range(self.ndim))))
+
+    @property
+    def mT(self) -> Tensor:
+        return shape.matrix_transpose(self)
+
+    __add__, __radd__, __iadd__ = _operator("add")
+    __sub__, __rsub__, __isub__ = _operator("subtract")
+    __mul__, __rmul__, __imul__ = _operator("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operator("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operator("floor_divide")
+    __mod__, __rmod__, __imod__ = _operator("remainder")
+    __pow__, __rpow__, __ipow__ = _operator("pow")
+    __matmul__, __rmatmul__, __imatmul__ = _operator("matmul")
+    __and__, __rand__, __iand__ = _operator("bitwise_and")
+    __or__, __ror__, __ior__ = _operator("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _operator("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _operator("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operator("bitwise_right_shift")
+    __lt__, __gt__ = _operator("less")[:2]
+    __le__, __ge__ = _operator("less_equal")[:2]
+    __eq__ = _operator("equal")[0]  # type: ignore[assignment]
+    __ne__ = _operator("not_equal")[0]  # type: ignore[assignment]
+    __hash__ = Handle.__hash__
+
+    def __neg__(self) -> Tensor:
+        return elementwise.negative(self)
+
+    def __pos__(self) -> Tensor:
+        return wrap(node_of(self))
+
+    def __abs__(self) -> Tensor:
+        return elementwise.abs(self)
+
+    def __invert__(self) -> Tensor:
+        return elementwise.bitwise_invert(self)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return indexing.select(self, key)
+
+    def __setitem__(self, key: Any, value: Operand) -> None:
+        assign(self, indexing.replaced(self, key, value))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise ArgumentTypeError("A tensor of shape () has no length.")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[row] for row in range(len(self)))
+
+    def astype(self, dtype: Any) -> Tensor:
+        return creation.astype(self, dtype)
+
+    def reshape(self, *sizes: Any) -> Tensor:
+        return shape.reshape(self, sizes[0] if len(sizes) == 1 else sizes)
+
+    def squeeze(self, axis: Axes = None) -> Tensor:
+        return shape.squeeze(self, axis)
+
+    def sum(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return reduction.sum(self, axis=axis, keepdims=keepdims)
+
+    def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return reduction.mean(self, axis=axis, keepdims=keepdims)
+
+    def var(self, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
+        return reduction.var(self, axis=axis, correction=correction, keepdims=keepdims)
+
+    def std(self, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
+        return reduction.std(self, axis=axis, correction=correction, keepdims=keepdims)
+
+    def max(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return reduction.max(self, axis=axis, keepdims=keepdims)
+
+    def min(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return reduction.min(self, axis=axis, keepdims=keepdims)
+
+    def any(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return reduction.any(self, axis=axis, keepdims=keepdims)
+
+    def all(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return reduction.all(self, axis=axis, keepdims=keepdims)
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        return reduction.argmax(self, axis=axis, keepdims=keepdims)
+
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        return reduction.argmin(self, axis=axis, keepdims=keepdims)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ArgumentError("A tensor's value can be read only as a copy.")
+        buffer = pending.read(self)
+        return np.array(buffer.view(), dtype)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """Let NumPy's functions read the value, instead of calling methods of the same name."""
+
+        def read(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(map(read, value))
+            return value.__array__() if isinstance(value, Tensor) else value
+
+        return function(*read(args), **{name: read(value) for name, value in kwargs.items()})
+
+    def item(self) -> Any:
+        """Return the one element as a Python number."""
+        if self.size != 1:
+            raise ShapeError(
+                f"A tensor of shape {self.shape} is not one number.",
+                hint="Reduce it first, with any(), all(), sum() or mean().",
+            )
+        return self.__array__().item()
+
+    def tolist(self) -> Any:
+        return self.__array__().tolist()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __index__(self) -> int:
+        if self.dtype.kind not in "iu" or self.shape:
+            raise DtypeError(f"Expected one integer, but got {self._node.type}.")
+        return int(self)
+
+    def __format__(self, specification: str) -> str:
+        return format(self.item(), specification) if specification else str(self)
+
+    def __repr__(self) -> str:
+        prefix = f"{type(self).__name__}("
+        elements = np.array2string(self.__array__(), separator=", ", prefix=prefix)
+        return f"{prefix}{elements}, dtype={self.dtype})"
+
+    def __copy__(self) -> Self:
+        duplicate = type(self)(self)
+        duplicate._frozen = self._frozen
+        return duplicate
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self.__copy__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.__array__(),), (None, {"_frozen": self._frozen})
+
+
+_OPERAND_TYPES = (Tensor, int, float, complex, np.ndarray, np.generic, list, tuple)
+
+
+def wrap(node: Node) -> Tensor:
+    tensor = Tensor.__new__(Tensor)
+    tensor._node, tensor._frozen = node, False
+    if node.value is None:
+        context.pending.append(weakref.ref(tensor))
+    return tensor
+
+
+def from_array(array: Array) -> Tensor:
+    """Return a tensor that holds a copy of an array, which must have one of our dtypes."""
+    _require_axes(array.shape)
+    buffer = Buffer.copy_of(array)
+    node = Node(ops.parameter, (), (), buffer.type, here())
+    node.value = buffer
+    return wrap(node)
+
+
+def apply(op: Op, *inputs: Tensor, **attributes: Any) -> Tensor:
+    node = op(*map(node_of, inputs), **attributes)
+    _require_axes(node.shape)
+    if (size := node.type.nbytes) > _machine.memory():
+        _machine.require_memory(size, f"A tensor of {node.type}")
+    return _added(node, [node])[0]
+
+
+def call(graph: Graph, operands: Sequence[Node]) -> list[Tensor]:
+    """Apply a whole graph as one op. The operands must have its parameters' types."""
+    source = here()
+    node = Node(ops.call, tuple(operands), (("graph", graph),), ops.control.NO_SINGLE_VALUE, source)
+    if (selections := graph.derived.get(ops.result)) is None:
+        selections = graph.derived[ops.result] = [
+            ((("index", index), ("type", output.type)), output.type)
+            for index, output in enumerate(graph.outputs)
+        ]
+    return _added(
+        node, [Node(ops.result, (node,), which, type, source) for which, type in selections]
+    )
+
+
+def assign(target: Tensor, value: Tensor) -> Tensor:
+    """Change `target` in place. It keeps its shape and dtype."""
+    if value.shape != target.shape:
+        raise ShapeError(f"A tensor of shape {target.shape} cannot become {value.shape} in place.")
+    rebind(target, node_of(creation.stored_as(value, target.dtype)))
+    return target
+
+
+def _added(node: Node, results: list[Node]) -> list[Tensor]:
+    for tape in context.tapes:
+        tape.record(node, results)
+    tensors = [wrap(result) for result in results]
+    if context.trace is None:
+        if context.eager:
+            pending.evaluate(results)
+        elif len(context.pending) > pending.MOST_PENDING:
+            pending.barrier()
+    return tensors
+
+
+def _require_axes(sizes: Shape) -> None:
+    if len(sizes) > MOST_AXES:
+        raise ShapeError(f"A tensor may have up to {MOST_AXES} axes, not {len(sizes)}.")
+
+
+from pullback._tensor import (  # noqa: E402
+    contraction,
+    creation,
+    elementwise,
+    indexing,
+    reduction,
+    shape,
+)

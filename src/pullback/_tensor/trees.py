@@ -1,0 +1,180 @@
+"""Trees: tensors nested in lists, tuples, dicts, named tuples, dataclasses and modules."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from pullback._errors import ArgumentError
+from pullback._tensor.tensor import Tensor
+
+Tree = TypeVar("Tree")
+Items = Iterable[tuple[Any, Any]]
+
+
+class Struct:
+    """A base for classes whose attributes are all part of the tree."""
+
+
+def _attributes(value: Any) -> Items:
+    items: Items = vars(value).items()
+    return items
+
+
+def _fields(value: Any) -> Items:
+    if hasattr(value, "__dict__"):
+        return _attributes(value)
+    return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+
+
+class _Readers(dict[type, Callable[[Any], Items] | None]):
+    def __missing__(self, kind: type) -> Callable[[Any], Items] | None:
+        reader: Callable[[Any], Items] | None = None
+        if issubclass(kind, Struct):
+            reader = _attributes
+        elif issubclass(kind, dict):
+            reader = kind.items
+        elif issubclass(kind, tuple) and hasattr(kind, "_fields"):
+            reader = lambda value: zip(value._fields, value, strict=True)  # noqa: E731
+        elif issubclass(kind, list | tuple):
+            reader = enumerate
+        elif dataclasses.is_dataclass(kind):
+            reader = _fields
+        self[kind] = reader
+        return reader
+
+
+# For each class, the function that gives an instance's keys and children, or None for a leaf.
+readers = _Readers()
+
+
+def children(value: Any) -> dict[Any, Any]:
+    reader = readers[type(value)]
+    return dict(reader(value)) if reader else {}
+
+
+def set_child(owner: Any, key: Any, child: Any) -> None:
+    if isinstance(owner, dict | list):
+        owner[key] = child
+    else:
+        object.__setattr__(owner, key, child)
+
+
+def like_tuple(original: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
+    result: tuple[Any, ...] = getattr(original, "_make", type(original))(items)
+    return result
+
+
+def shallow_copy(value: Any) -> Any:
+    if isinstance(value, Struct):  # Several times faster than `copy.copy`.
+        duplicate = object.__new__(type(value))
+        vars(duplicate).update(vars(value))
+        return duplicate
+    return copy.copy(value)
+
+
+def transform(tree: Any, leaf: Callable[[Any], Any], done: dict[int, Any]) -> Any:
+    """Copy a tree, with `leaf(value)` in place of each value that is not a container.
+
+    `done` maps the ids of tensors and mutable containers to their replacements. It keeps ties and
+    cycles, and an entry made in advance replaces that object as a whole.
+    """
+    if id(tree) in done:
+        return done[id(tree)]
+    reader = readers[type(tree)]
+    if reader is None:
+        result = leaf(tree)
+        if isinstance(tree, Tensor):
+            done[id(tree)] = result
+    elif isinstance(tree, tuple):
+        result = like_tuple(tree, [transform(child, leaf, done) for child in tree])
+    else:
+        result = done[id(tree)] = shallow_copy(tree)
+        for key, child in reader(tree):
+            set_child(result, key, transform(child, leaf, done))
+    return result
+
+
+def walk(tree: Any, wanted: type[Tree]) -> dict[str, Tree]:
+    """Return each object of a class in the tree, once, under the first path that reaches it."""
+    found: dict[str, Tree] = {}
+    seen: set[int] = set()
+
+    def visit(prefix: str, items: Items) -> None:
+        for key, value in items:
+            reader, is_wanted = readers[type(value)], isinstance(value, wanted)
+            if (reader or is_wanted) and id(value) not in seen:
+                seen.add(id(value))
+                path = f"{prefix}.{key}" if prefix else str(key)
+                if is_wanted and found.setdefault(path, value) is not value:
+                    raise ArgumentError(
+                        f"Two different values of this tree have the path {path!r}."
+                    )
+                if reader:
+                    visit(path, reader(value))
+
+    visit("", [("", tree)])
+    return found
+
+
+def leaves(tree: Any) -> dict[str, Tensor]:
+    """Return every tensor of a tree by its path, such as "blocks.0.weight".
+
+    Buffers and frozen parameters are included. A tensor that two paths reach is listed once.
+    """
+    return walk(tree, Tensor)
+
+
+def counterparts(tree: Any, other: Any) -> list[tuple[str, Tensor, Any]]:
+    """Pair each tensor of `tree`, once, with what `other` holds at its path.
+
+    None in `other` stands for a whole branch, as it does in a gradient.
+    """
+    pairs: list[tuple[str, Tensor, Any]] = []
+    seen: set[int] = set()
+
+    def visit(path: str, value: Any, counterpart: Any) -> None:
+        if counterpart is None or id(value) in seen:
+            return
+        if isinstance(value, Tensor):
+            seen.add(id(value))
+            pairs.append((path, value, counterpart))
+        elif reader := readers[type(value)]:
+            seen.add(id(value))
+            theirs = children(counterpart)
+            for key, child in reader(value):
+                place = f"{path}.{key}" if path else str(key)
+                if key in theirs:
+                    visit(place, child, theirs.pop(key))
+                elif leaves(child):
+                    raise ArgumentError(f"The trees differ: only the first has {place!r}.")
+            for key, child in theirs.items():
+                if leaves(child):
+                    place = f"{path}.{key}" if path else str(key)
+                    raise ArgumentError(f"The trees differ: the first lacks {place!r}.")
+
+    visit("", tree, other)
+    return pairs
+
+
+def map_leaves(function: Callable[..., Any], tree: Tree, *others: Any) -> Tree:
+    """Return a copy of `tree` with `function(tensor, *its counterparts)` in place of each tensor.
+
+    Ties are kept. Where another tree holds None, as a gradient does for a buffer, the tensor is
+    copied unchanged.
+    """
+    matches = [{id(x): match for _, x, match in counterparts(tree, other)} for other in others]
+
+    def leaf(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if not all(id(value) in each for each in matches):
+            return copy.copy(value)
+        result = function(value, *[each[id(value)] for each in matches])
+        if isinstance(result, Tensor) and (type(value) is not Tensor or value._frozen):
+            result = type(value)(result)
+            result._frozen = value._frozen
+        return result
+
+    mapped: Tree = transform(tree, leaf, {})
+    return mapped

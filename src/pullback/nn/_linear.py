@@ -1,0 +1,45 @@
+"""Layers that multiply by a matrix."""
+
+from pullback._errors import ShapeError
+from pullback._tensor.arguments import as_integer
+from pullback._tensor.creation import as_tensor
+from pullback._tensor.tensor import Operand, Tensor
+from pullback.nn._deferred import Deferred, sized
+from pullback.nn._module import Module
+
+
+class Linear(Module):
+    """`x @ weight + bias` on the last axis. `weight` is `(in_features, out_features)`.
+
+    With None for `in_features`, the layer is sized by its first input.
+    """
+
+    def __init__(self, in_features: int | None, out_features: int, bias: bool = True) -> None:
+        self.out_features = as_integer(out_features, "out_features", least=0)
+        self.weight: Tensor | Deferred = Deferred()
+        self.bias: Tensor | Deferred | None = Deferred() if bias else None
+        if in_features is not None:
+            self._size(as_integer(in_features, "in_features", least=0))
+
+    @property
+    def in_features(self) -> int | None:
+        return self.weight.shape[0] if isinstance(self.weight, Tensor) else None
+
+    def __call__(self, x: Operand) -> Tensor:
+        x = as_tensor(x)
+        if not x.shape or self.in_features not in (None, x.shape[-1]):
+            raise ShapeError(
+                f"Linear's weight is {(self.in_features, self.out_features)}, so it expects "
+                f"{self.in_features or 'its'} features on the last axis, but the input is {x.shape}.",
+                hint="Linear(None, ...) takes its size from its first input.",
+            )
+        weight, bias = self._size(x.shape[-1])
+        return x @ weight if bias is None else x @ weight + bias
+
+    def _size(self, features: int) -> tuple[Tensor, Tensor | None]:
+        self.weight = sized(self.weight, (features, self.out_features), features)
+        self.bias = None if self.bias is None else sized(self.bias, (self.out_features,), features)
+        return self.weight, self.bias
+
+    def _settings(self) -> str:
+        return f"{self.in_features}, {self.out_features}" + ", bias=False" * (self.bias is None)

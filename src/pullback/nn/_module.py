@@ -1,0 +1,136 @@
+"""The base of all layers and models."""
+
+import functools
+import textwrap
+import threading
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+
+from pullback._errors import ArgumentTypeError
+from pullback._source import scope
+from pullback._tensor import trees
+from pullback._tensor.context import context, node_of, rebind
+from pullback._tensor.creation import asarray
+from pullback._tensor.tensor import Tensor
+from pullback.nn._deferred import Deferred
+
+
+class Buffer(Tensor):
+    """State of a module that is saved but not trained, such as a running mean.
+
+    It reads as a tensor. Assigning to its attribute changes its value, and it stays a buffer.
+    """
+
+    __slots__ = ()
+
+    @property
+    def _is_parameter(self) -> bool:
+        return False
+
+
+class Module(trees.Struct):
+    """A layer or a model. Set attributes in `__init__`, and compute in `__call__`.
+
+    Every float tensor among the attributes, at any depth, is trained unless it is a `Buffer`.
+    """
+
+    training = True
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "__call__" in vars(cls):
+            cls.__call__ = _with_path(vars(cls)["__call__"])  # type: ignore[method-assign]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise ArgumentTypeError(
+            f"{type(self).__name__} does not define __call__.",
+            hint="Rename `forward` to `__call__`." if hasattr(self, "forward") else "",
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        old = vars(self).get(name)
+        if isinstance(old, Buffer) and isinstance(value, _VALUES) and not isinstance(value, Buffer):
+            dtype = None if isinstance(value, Tensor) else old.dtype
+            rebind(old, node_of(asarray(value, dtype=dtype)))
+            return
+        if context.tapes and not isinstance(old, Tensor):
+            for tensor in trees.leaves(value).values():
+                for tape in context.tapes if tensor._is_parameter else ():
+                    tape.adopt(node_of(tensor))
+        super().__setattr__(name, value)
+
+    def train(self, mode: bool = True) -> Self:
+        """Put this module and all within it in training mode, or in evaluation mode."""
+        for module in trees.walk(self, Module).values():
+            module.training = mode
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def freeze(self) -> Self:
+        """Stop training these parameters. Running statistics go on until `eval()`."""
+        return self._set_frozen(True)
+
+    def unfreeze(self) -> Self:
+        return self._set_frozen(False)
+
+    def _set_frozen(self, frozen: bool) -> Self:
+        for tensor in trees.leaves(self).values():
+            tensor._frozen = frozen
+        for deferred in trees.walk(self, Deferred).values():
+            deferred.frozen = frozen
+        return self
+
+    def _settings(self) -> str:
+        """The text between the brackets of a layer's `repr`."""
+        return ""
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{name}: {getattr(child, '__name__', None) or repr(child)}\n"
+            for name, child in vars(self).items()
+            if callable(child) or trees.walk(child, Module)
+        ]
+        inside = "\n" + textwrap.indent("".join(lines), "  ") if lines else ""
+        return f"{type(self).__name__}({self._settings()}{inside})"
+
+
+_VALUES = (Tensor, np.ndarray, np.generic, int, float)
+
+
+class _Running(threading.local):
+    module: Module | None = None
+
+
+_running = _Running()
+
+
+def _with_path(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Let the ops that a module makes know its path, for errors and profiles."""
+
+    @functools.wraps(call)
+    def __call__(self: Module, *args: Any, **kwargs: Any) -> Any:
+        owner, path = _running.module, scope.module_path
+        try:
+            if owner is not self:
+                scope.module_path = "model" if owner is None else f"{path}.{_name(owner, self)}"
+                _running.module = self
+            return call(self, *args, **kwargs)
+        finally:
+            _running.module, scope.module_path = owner, path
+
+    return __call__
+
+
+def _name(owner: Module, module: Module) -> str:
+    for name, child in vars(owner).items():
+        if child is module:
+            return name
+        if not isinstance(child, Module):
+            for key, item in trees.children(child).items():
+                if item is module:
+                    return f"{name}.{key}"
+    return type(module).__name__

@@ -1,0 +1,53 @@
+"""Reading the arguments that convolution and pooling layers share."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from pullback._errors import ArgumentError, ShapeError
+from pullback._graph.ops import Window
+from pullback._graph.types import Shape
+from pullback._tensor.arguments import as_integer, as_integers
+from pullback._tensor.tensor import Tensor
+
+Sizes: TypeAlias = int | Sequence[int]
+
+_SPACE = {1: "length", 2: "height, width", 3: "depth, height, width"}
+
+
+def for_each_axis(sizes: Sizes, rank: int, name: str, least: int = 1) -> Shape:
+    each = as_integers(sizes, name)
+    if len(each) not in (1, rank):
+        raise ArgumentError(f"{name} must be one integer or {rank}, not {sizes!r}.")
+    return tuple(as_integer(size, name, least) for size in each) * (rank // len(each))
+
+
+def as_padding(padding: Sizes | str, rank: int) -> Shape | str:
+    if not isinstance(padding, str):
+        return for_each_axis(padding, rank, "padding", least=0)
+    if padding not in ("same", "valid"):
+        raise ArgumentError(f'padding must be "same", "valid" or integers, not {padding!r}.')
+    return padding
+
+
+def windows_over(
+    x: Tensor, layer: str, sizes: Shape, strides: Shape, dilations: Shape, padding: Shape | str
+) -> tuple[Window, ...]:
+    """Place a layer's window on each spatial axis of `x`.
+
+    "same" gives one output for each stride, and puts an odd element of padding at the end.
+    """
+    if x.ndim != len(sizes) + 2:
+        raise ShapeError(
+            f"{layer} expects (batch, {_SPACE[len(sizes)]}, channels), but the input is {x.shape}.",
+            hint="For one channel, use x[..., None]." if x.ndim == len(sizes) + 1 else "",
+        )
+    windows = []
+    for axis, window in enumerate(map(Window, sizes, strides, dilations)):
+        length = x.shape[1 + axis]
+        if isinstance(padding, str):
+            reach = (length - 1) // window.stride * window.stride + window.span
+            total = max(0, reach - length) if padding == "same" else 0
+        else:
+            total = 2 * padding[axis]
+        windows.append(window._replace(before=total // 2, after=total - total // 2))
+    return tuple(windows)

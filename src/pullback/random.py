@@ -1,0 +1,99 @@
+"""Random tensors, from a counter-based generator.
+
+Each draw is a pure function of a key and a count of the draws before it. Both are tensors, so
+random code compiles and replays like any other, and gives the same integers on every back end.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from pullback._errors import ArgumentError, DtypeError
+from pullback._graph import ops
+from pullback._graph.types import Dtype, Shape, float32, int32, int64, uint64
+from pullback._tensor import dtypes
+from pullback._tensor.arguments import as_integer, as_shape
+from pullback._tensor.creation import as_float, asarray, astype, constant
+from pullback._tensor.elementwise import cos, log, sqrt, where
+from pullback._tensor.generator import current
+from pullback._tensor.reduction import argmax
+from pullback._tensor.tensor import Operand, Tensor, apply
+
+__all__ = ["bernoulli", "categorical", "integers", "normal", "permutation", "seed", "uniform"]
+
+
+def seed(seed: int) -> None:
+    """Restart the generator. It also decides new layers' weights and new loaders' order."""
+    current.generator.restart(as_integer(seed, "A seed"))
+
+
+def uniform(
+    shape: Any = (), low: Operand = 0.0, high: Operand = 1.0, *, dtype: Any = None
+) -> Tensor:
+    """Return floats spread evenly from `low` up to `high`."""
+    dtype = _float_dtype(dtype)
+    low, high = asarray(low, dtype=dtype), asarray(high, dtype=dtype)
+    return low + (high - low) * _fractions(as_shape(shape), dtype)
+
+
+def normal(
+    shape: Any = (), mean: Operand = 0.0, std: Operand = 1.0, *, dtype: Any = None
+) -> Tensor:
+    """Return normally distributed floats."""
+    shape, dtype = as_shape(shape), _float_dtype(dtype)
+    radius = sqrt(constant(-2, dtype) * log(constant(1, dtype) - _fractions(shape, dtype)))
+    angle = constant(math.tau, dtype) * _fractions(shape, dtype)
+    return asarray(mean, dtype=dtype) + asarray(std, dtype=dtype) * (radius * cos(angle))
+
+
+def integers(low: int, high: int | None = None, shape: Any = (), *, dtype: Any = int64) -> Tensor:
+    """Return integers from `low` up to but without `high`, or from 0 up to `low`."""
+    low, high = (0, low) if high is None else (low, high)
+    low, high, dtype = as_integer(low, "low"), as_integer(high, "high"), dtypes.as_dtype(dtype)
+    if dtype.kind not in "iu":
+        raise DtypeError(f"integers cannot make {dtype}.")
+    if not 0 < high - low < 2**64:
+        raise ArgumentError(f"Cannot draw integers from {low} up to {high}.")
+    first, _ = asarray(low, dtype=dtype), asarray(high - 1, dtype=dtype)  # Both must fit the dtype.
+    return astype(_bits(as_shape(shape)) % (high - low), dtype) + first
+
+
+def bernoulli(p: Operand = 0.5, shape: Any = None) -> Tensor:
+    """Return booleans that are true with probability `p`, in its shape unless one is given."""
+    p = as_float(p)
+    return _fractions(p.shape if shape is None else as_shape(shape), p.dtype) < p
+
+
+def categorical(logits: Operand, *, axis: int = -1) -> Tensor:
+    """Draw a class along `axis`, with the probabilities `softmax(logits)`."""
+    logits = as_float(logits)
+    fractions = _fractions(logits.shape, logits.dtype)
+    # A fraction of zero would make a possible class tie with the impossible ones.
+    fractions = where(astype(fractions, bool), fractions, constant(2**-60, logits.dtype))
+    return argmax(logits - log(-log(fractions)), axis=axis)
+
+
+def permutation(n: int) -> Tensor:
+    """Return the integers below `n` in a random order. They are sorted on the host."""
+    keys = np.asarray(_bits((as_integer(n, "n", least=0),)))
+    return asarray(np.argsort(keys, kind="stable"))
+
+
+def _bits(shape: Shape) -> Tensor:
+    counters = astype(apply(ops.iota, shape=shape), uint64)
+    return apply(ops.threefry, current.generator.next_key(), counters)
+
+
+def _fractions(shape: Shape, dtype: Dtype) -> Tensor:
+    """Return floats from 0 up to but without 1. They are exact, so equal on every back end."""
+    digits, whole = (24, int32) if dtype == float32 else (53, int64)
+    top = astype(_bits(shape) >> constant(64 - digits, uint64), whole)
+    return astype(top, dtype) * constant(2.0**-digits, dtype)
+
+
+def _float_dtype(dtype: Any) -> Dtype:
+    chosen = dtypes.as_dtype(float if dtype is None else dtype)
+    if chosen.kind != "f":
+        raise DtypeError(f"This distribution makes floats, not {chosen}.")
+    return chosen
