@@ -52,12 +52,16 @@ class Loader:
         return whole + (rest > 0 and not self.drop_last)
 
     def __iter__(self) -> Iterator[Any]:
+        self.epoch += 1
+        return self.batches(self.epoch - 1)
+
+    def batches(self, epoch: int, start: int = 0) -> Iterator[Any]:
+        """Yield one epoch's batches from batch number `start` on, and leave `epoch` as it is."""
         order = np.arange(len(self._arrays[0]))
         if self.shuffle:
-            np.random.default_rng([self.seed % 2**64, self.epoch]).shuffle(order)
-        self.epoch += 1
-        for start in range(0, len(self) * self.batch_size, self.batch_size):
-            rows = order[start : start + self.batch_size]
+            np.random.default_rng([self.seed % 2**64, epoch]).shuffle(order)
+        for number in range(start, len(self)):
+            rows = order[number * self.batch_size : (number + 1) * self.batch_size]
             fields = [self._tensor(array[rows]) for array in self._arrays]
             if isinstance(self._source, dict):
                 yield dict(zip(self._source, fields, strict=True))
