@@ -41,6 +41,14 @@ class OutOfMemoryError(PullbackError, MemoryError):
     """A tensor or a step that the machine's memory cannot hold."""
 
 
+class NotFiniteError(PullbackError, FloatingPointError):
+    """A NaN or an infinity in a value that must be finite."""
+
+
+class MissingExtraError(PullbackError, ImportError):
+    """A feature whose optional packages are not installed."""
+
+
 class ReplayError(PullbackError, RuntimeError):
     """A compiled function that depends on something that its guards cannot see."""
 

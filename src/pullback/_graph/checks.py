@@ -6,11 +6,14 @@ index of each check. If one is out of range, the caller throws the results away.
 
 from collections.abc import Iterator, Sequence
 
-from pullback._errors import IndexRangeError
+from pullback._errors import IndexRangeError, NotFiniteError, PullbackError
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node
 from pullback._graph.passes import inlining
+
+# Starts the noun of a check whose "index" is 1 where a value is not finite, for a size of 1.
+FINITE = "finite "
 
 
 def checks_in(nodes: Sequence[Node]) -> Iterator[tuple[Node, Node]]:
@@ -40,7 +43,10 @@ def valid_range(check: Node) -> range:
     return range(-check["size"] if check["noun"] == "index" else 0, check["size"])
 
 
-def failure(check: Node, index: int) -> IndexRangeError:
+def failure(check: Node, index: int) -> PullbackError:
+    if check["noun"].startswith(FINITE):
+        what = check["noun"].removeprefix(FINITE)
+        return NotFiniteError(f"The {what} is NaN or infinite.", source=check.source)
     allowed = valid_range(check)
     return IndexRangeError(
         f"{check['noun'].capitalize()} {index} is out of range: it must be from "

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from pullback._backends import programs
 from pullback._backends.buffer import Buffer
-from pullback._errors import IndexRangeError
+from pullback._errors import PullbackError
 from pullback._graph import checks, ops
 from pullback._graph.graph import Graph, Outline, outline, uncomputed
 from pullback._graph.node import Node
@@ -132,7 +132,7 @@ def _multiplications(node: Node) -> int:
     return 0
 
 
-def _abandon(work: Outline, bad_indices: dict[int, int]) -> IndexRangeError:
+def _abandon(work: Outline, bad_indices: dict[int, int]) -> PullbackError:
     """Undo the changes that depend on failed checks, and return the first check's error."""
     found = list(checks.checks_in(work.nodes))
     spoilt = {found[position][1] for position in bad_indices}

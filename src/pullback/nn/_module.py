@@ -1,9 +1,10 @@
 """The base of all layers and models."""
 
+import contextlib
 import functools
 import textwrap
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -103,9 +104,20 @@ _VALUES = (Tensor, np.ndarray, np.generic, int, float)
 
 class _Running(threading.local):
     module: Module | None = None
+    observer: Callable[[Module, Any], None] | None = None
 
 
 _running = _Running()
+
+
+@contextlib.contextmanager
+def observed_by(observer: Callable[[Module, Any], None]) -> Iterator[None]:
+    """Inside this block, pass each module that is called, and its result, to `observer`."""
+    previous, _running.observer = _running.observer, observer
+    try:
+        yield
+    finally:
+        _running.observer = previous
 
 
 def _with_path(call: Callable[..., Any]) -> Callable[..., Any]:
@@ -118,7 +130,10 @@ def _with_path(call: Callable[..., Any]) -> Callable[..., Any]:
             if owner is not self:
                 scope.module_path = "model" if owner is None else f"{path}.{_name(owner, self)}"
                 _running.module = self
-            return call(self, *args, **kwargs)
+            result = call(self, *args, **kwargs)
+            if _running.observer is not None:
+                _running.observer(self, result)
+            return result
         finally:
             _running.module, scope.module_path = owner, path
 
