@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import pullback as pb
+from pullback._tensor.context import context
 
 # Tests share compiled kernels with each other, but leave the user's own cache alone.
 os.environ.setdefault(
@@ -14,6 +15,8 @@ os.environ.setdefault(
 
 @pytest.fixture(autouse=True)
 def fresh_state():
-    pb.random.seed(0)
-    yield
+    # One test's unfinished work and count of compilations must not reach the next.
+    with context.changed(pending=[], journal=[], compilations={}):
+        pb.random.seed(0)
+        yield
     pb.set_default_float(pb.float32)
