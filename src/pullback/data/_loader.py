@@ -1,23 +1,47 @@
 """The loader, which cuts a source into batches of tensors."""
 
-from collections.abc import Iterator
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import numpy as np
 
-from pullback._errors import ArgumentError, ShapeError
+from pullback._errors import ArgumentError, ArgumentTypeError, DtypeError, warn
 from pullback._graph.types import Array
-from pullback._tensor import generator
+from pullback._tensor import dtypes, generator
 from pullback._tensor.arguments import as_integer
-from pullback._tensor.creation import asarray
-from pullback._tensor.tensor import Tensor
+from pullback._tensor.context import eager
+from pullback.data import _randomness, _workers
+from pullback.data._collate import Collate, stack
+from pullback.data._errors import DataError
+from pullback.data._fields import as_batch_tensor, map_arrays
+from pullback.data._randomness import SharedGenerator, key_of, shared_generators
+from pullback.data._sources import Arrays, Stream, as_source
+from pullback.data._stream import StreamPass
+from pullback.data._table import Table
+
+# One batch to load: each sample's index and, for a stream, the item that was read there.
+Job = list[tuple[int, Any]]
 
 
 class Loader:
-    """Batches from an array, or from a tuple or dict of arrays, with one sample in each row.
+    """Batches of tensors from arrays, an indexable data set, or a stream.
 
-    Each pass is the next epoch, and its shuffle is a function of `seed` and `epoch` alone. Floats
-    arrive as the default float unless `dtype` says otherwise.
+    Each pass is the next epoch. Its shuffle, and whatever each sample draws at random, are
+    functions of `seed`, the epoch and the sample's index.
+
+    Args:
+        source: An array or a tuple or dict of arrays, with one sample in each row; anything with
+            `__len__` and `__getitem__`; or any other iterable, which is a stream.
+        seed: Drawn from `pb.random` if None.
+        drop_last: Leave out a last batch that is short.
+        workers: How many processes load batches ahead of their use. Arrays need none, and get none.
+        threads: Make the workers threads instead.
+        prefetch: How many batches each worker may be ahead.
+        collate: Joins a list of samples into a batch of arrays. By default they are stacked.
+        dtype: The dtype that floats arrive in. By default it is the default float.
     """
 
     def __init__(
@@ -27,47 +51,153 @@ class Loader:
         shuffle: bool = False,
         seed: int | None = None,
         drop_last: bool = False,
+        workers: int = 0,
         *,
+        threads: bool = False,
+        prefetch: int = 2,
+        collate: Collate | None = None,
         dtype: Any = None,
     ) -> None:
         self.batch_size = as_integer(batch_size, "batch_size", least=1)
-        self.shuffle, self.drop_last, self.dtype = shuffle, drop_last, dtype
-        self.seed = int(generator.current.generator.next_key()) if seed is None else seed
+        self.workers = as_integer(workers, "workers", least=0)
+        self.prefetch = as_integer(prefetch, "prefetch", least=1)
+        self.shuffle, self.drop_last, self.threads = shuffle, drop_last, threads
+        self.collate, self.dtype = collate, dtype
+        if collate is not None and not callable(collate):
+            raise ArgumentTypeError(f"collate must be a function, not {collate!r}.")
+        if dtype is not None and dtypes.as_dtype(dtype).kind != "f":
+            raise DtypeError(f"A loader's dtype is for floats, so it cannot be {np.dtype(dtype)}.")
+        self._source = source = as_source(source)
+        if isinstance(source, Table):
+            self._source = Arrays({name: source[name] for name in source.columns})
+        if isinstance(source, Stream):
+            if shuffle:
+                raise ArgumentError(
+                    "A stream has no indices, so it cannot be shuffled.",
+                    hint="Shuffle inside its __iter__, or pass list(stream).",
+                )
+        elif len(self) == 0:
+            raise self._no_batches(f"The source has {len(source)} samples")
+        self.seed = as_integer(
+            int(generator.current.generator.next_key()) if seed is None else seed, "seed"
+        )
         self.epoch = 0
-        self._source = source
-        fields = source.values() if isinstance(source, dict) else source
-        self._arrays = [
-            np.asarray(x) for x in (fields if isinstance(source, tuple | dict) else [source])
-        ]
-        shapes = [array.shape for array in self._arrays]
-        if not shapes or () in shapes:
-            raise ArgumentError("A loader needs arrays with one sample in each row.")
-        if len({shape[0] for shape in shapes}) > 1:
-            raise ShapeError(
-                f"The arrays differ in their number of rows: their shapes are {shapes}."
-            )
+        self._pass: StreamPass | None = None
 
     def __len__(self) -> int:
-        whole, rest = divmod(len(self._arrays[0]), self.batch_size)
+        if isinstance(self._source, Stream):
+            raise ArgumentTypeError("A loader over a stream has no length.")
+        whole, rest = divmod(len(self._source), self.batch_size)
         return whole + (rest > 0 and not self.drop_last)
+
+    def __bool__(self) -> bool:
+        return True  # Without this, `if loader` would ask a stream for its length.
 
     def __iter__(self) -> Iterator[Any]:
         self.epoch += 1
         return self.batches(self.epoch - 1)
 
-    def batches(self, epoch: int, start: int = 0) -> Iterator[Any]:
-        """Yield one epoch's batches from batch number `start` on, and leave `epoch` as it is."""
-        order = np.arange(len(self._arrays[0]))
-        if self.shuffle:
-            np.random.default_rng([self.seed % 2**64, epoch]).shuffle(order)
-        for number in range(start, len(self)):
-            rows = order[number * self.batch_size : (number + 1) * self.batch_size]
-            fields = [self._tensor(array[rows]) for array in self._arrays]
-            if isinstance(self._source, dict):
-                yield dict(zip(self._source, fields, strict=True))
-            else:
-                yield tuple(fields) if isinstance(self._source, tuple) else fields[0]
+    def batches(self, epoch: int, start: int = 0) -> Generator[Any]:
+        """Yield one epoch's batches from batch number `start` on, and leave `self.epoch` as it is.
 
-    def _tensor(self, array: Array) -> Tensor:
-        floats = float if self.dtype is None else self.dtype
-        return asarray(array, dtype=floats if array.dtype.kind == "f" else None)
+        Earlier samples are not loaded, though a stream is read up to there. Closing or dropping
+        the iterator stops its workers.
+        """
+        key = key_of(self.seed, as_integer(epoch, "epoch", least=0))
+        start = as_integer(start, "start", least=0)
+        floats = dtypes.as_dtype(float if self.dtype is None else self.dtype)
+        as_tensor = functools.partial(as_batch_tensor, floats)
+        source = self._source
+        if isinstance(source, Arrays) and source.are_numbers and self.collate is None:
+            for rows in self._rows(key, start):
+                yield source.gather(rows, as_tensor)
+            return
+        if isinstance(source, Stream):
+            jobs = self._stream_jobs(key, start)
+        else:
+            jobs = ([(index, index) for index in rows.tolist()] for rows in self._rows(key, start))
+        with contextlib.closing(self._loaded(key, jobs)) as batches:
+            for batch in batches:
+                yield map_arrays(as_tensor, batch)
+
+    def _rows(self, key: int, start: int) -> Iterator[Array]:
+        order = np.arange(len(self._source))
+        if self.shuffle:
+            np.random.default_rng(key).shuffle(order)
+        for number in range(start, len(self)):
+            yield order[number * self.batch_size : (number + 1) * self.batch_size]
+
+    def _stream_jobs(self, key: int, start: int) -> Iterator[Job]:
+        items, reading = self._source.items, self._pass
+        one_shot = isinstance(items, Iterator)
+        if not (one_shot and start and reading and reading.key == key):
+            kept = self.workers * self.prefetch + 2
+            reading = self._pass = StreamPass(items, key, self.batch_size, kept)
+        for number, chunk in reading.chunks(start):
+            if len(chunk) == self.batch_size or not self.drop_last:
+                yield list(enumerate(chunk, number * self.batch_size))
+            elif number == 0:
+                raise self._no_batches(f"The stream has {len(chunk)} samples")
+        if reading.is_empty:
+            raise DataError(
+                "The stream is empty in this epoch.",
+                hint="A generator can be read only once. For several epochs, pass an object whose "
+                "__iter__ starts afresh.",
+            )
+
+    def _loaded(self, key: int, jobs: Iterator[Job]) -> Generator[Any]:
+        load = functools.partial(self._load, key, shared_generators())
+        ahead = self.workers * self.prefetch
+        if self.workers and not self.threads:
+            yield from _workers.in_processes(load, jobs, self.workers, ahead)
+        elif self.workers:
+            # Threads cannot seed what they share with the training loop. The first batch is
+            # loaded here, to find out whether samples need that.
+            drew: list[bool] = []
+            yield from (load(job, drew.append) for job in itertools.islice(jobs, 1))
+            if any(drew):
+                warn(
+                    "This loader runs without its threads, because its samples draw from a global "
+                    "generator such as `random` or `np.random`. Use processes, or pb.random."
+                )
+                yield from map(load, jobs)
+            else:
+                load = functools.partial(self._load, key, [])
+                yield from _workers.in_threads(load, jobs, self.workers, ahead)
+        else:
+            yield from map(load, jobs)
+
+    def _load(
+        self,
+        key: int,
+        shared: list[SharedGenerator],
+        job: Job,
+        observe: Callable[[bool], None] | None = None,
+    ) -> Any:
+        """Return a batch of NumPy arrays. `observe` is told of each use of `shared`."""
+
+        def call(function: Callable[[Any], Any], argument: Any, what: str) -> Any:
+            own_key = key_of(key, what)
+            try:
+                with _randomness.keyed(own_key, shared):
+                    result = function(argument)
+            except Exception as error:
+                error.add_note(f"The loader was at {what}.")
+                raise
+            if observe:
+                observe(_randomness.has_drawn(shared, own_key))
+            return result
+
+        source = self._source
+        fetch = source.transformed if isinstance(source, Stream) else source.__getitem__
+        # On NumPy, a transform's tensor ops give the same bits in every thread and process.
+        with _randomness.preserved(shared), eager():
+            samples = [call(fetch, item, f"sample {index}") for index, item in job]
+            batch = call(
+                self.collate or stack, samples, f"the batch that begins with sample {job[0][0]}"
+            )
+            return map_arrays(np.array if self.collate else np.asarray, batch)
+
+    def _no_batches(self, count: str) -> DataError:
+        dropped = f" of {self.batch_size} with drop_last=True" if self.drop_last else ""
+        return DataError(f"{count}, which makes no batch{dropped}.")

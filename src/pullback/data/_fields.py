@@ -1,0 +1,57 @@
+"""The fields of samples and batches, and how they get from the host into tensors."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from pullback._backends.buffer import Buffer
+from pullback._graph import ops
+from pullback._graph.node import Node
+from pullback._graph.types import Array, Dtype, TensorType
+from pullback._source import here
+from pullback._tensor import dtypes
+from pullback._tensor.tensor import Tensor, wrap
+from pullback._tensor.trees import like_tuple
+
+
+def has_fields(value: Any) -> bool:
+    return isinstance(value, tuple | Mapping)
+
+
+def fields_of(value: Any) -> dict[Any, Any]:
+    """Return the items of a tuple or mapping. Anything else is its own only field."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    return dict(enumerate(value)) if isinstance(value, tuple) else {0: value}
+
+
+def with_fields(like: Any, fields: list[Any]) -> Any:
+    if isinstance(like, tuple):
+        return like_tuple(like, fields)
+    return dict(zip(like, fields, strict=True)) if isinstance(like, Mapping) else fields[0]
+
+
+def map_arrays(function: Callable[[Array], Any], batch: Any) -> Any:
+    """Apply `function` to each array of numbers, whichever library it is from."""
+    if has_fields(batch):
+        return with_fields(batch, [map_arrays(function, x) for x in fields_of(batch).values()])
+    if isinstance(batch, list):
+        return [map_arrays(function, each) for each in batch]
+    if hasattr(batch, "__array__") and holds_numbers(array := np.asarray(batch)):
+        return function(array)
+    return batch
+
+
+def holds_numbers(field: Any) -> bool:
+    return isinstance(field, np.ndarray) and field.dtype.kind in "biuf"
+
+
+def as_batch_tensor(floats: Dtype, array: Array) -> Tensor:
+    """Like `asarray`, but the conversion to `floats` happens in the one copy."""
+    dtype = floats if array.dtype.kind == "f" else dtypes.as_dtype(array.dtype)
+    buffer = Buffer(TensorType(array.shape, dtype))
+    buffer.view()[...] = array
+    node = Node(ops.parameter, (), (), buffer.type, here())
+    node.value = buffer
+    return wrap(node)

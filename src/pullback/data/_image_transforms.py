@@ -1,0 +1,183 @@
+"""Transforms of one image of shape (height, width, channels) or (height, width), for `map`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pullback._errors import ArgumentError, ArgumentTypeError, ShapeError
+from pullback._graph.types import Array
+from pullback._tensor.arguments import as_integer, as_integers
+from pullback.data._errors import import_extra
+from pullback.data._fields import has_fields, holds_numbers
+from pullback.data._randomness import transform_generator
+
+Size = int | tuple[int, int]
+
+
+class Resize:
+    """Scale the shorter side to `size`, or both sides to `(height, width)`, bilinearly."""
+
+    def __init__(self, size: Size) -> None:
+        self.size = _as_size(size)
+        self.keeps_ratio = not isinstance(size, Sequence)
+
+    def __call__(self, image: Any) -> Array:
+        pixels = _as_image(image)
+        height, width = pixels.shape[:2]
+        if not self.keeps_ratio:
+            return _resized(pixels, *self.size)
+        side, shorter = self.size[0], min(height, width)
+        return _resized(pixels, height * side // shorter, width * side // shorter)
+
+
+class CenterCrop:
+    """Cut out the middle."""
+
+    def __init__(self, size: Size) -> None:
+        self.size = _as_size(size)
+
+    def __call__(self, image: Any) -> Array:
+        pixels = _as_image(image)
+        spare_rows, spare_columns = _spare(pixels, self.size)
+        return _cut(pixels, spare_rows // 2, spare_columns // 2, self.size)
+
+
+class RandomCrop:
+    """Cut out a random part, after adding `padding` zeros on each side."""
+
+    def __init__(self, size: Size, padding: int = 0) -> None:
+        self.size, self.padding = _as_size(size), as_integer(padding, "padding", least=0)
+
+    def __call__(self, image: Any) -> Array:
+        pixels = _as_image(image)
+        if self.padding:
+            pixels = np.pad(pixels, [(self.padding,) * 2] * 2 + [(0, 0)] * (pixels.ndim - 2))
+        return _cut_at_random(pixels, self.size)
+
+
+class RandomResizedCrop:
+    """Cut out a random part and resize it to `size`.
+
+    The part's share of the area lies within `scale`, and its width over its height within `ratio`,
+    as far as the image's own sides allow.
+    """
+
+    def __init__(
+        self,
+        size: Size,
+        scale: tuple[float, float] = (0.08, 1.0),
+        ratio: tuple[float, float] = (3 / 4, 4 / 3),
+    ) -> None:
+        self.size, self.scale, self.ratio = _as_size(size), scale, ratio
+        if np.shape(scale) != (2,) or not 0 < scale[0] <= scale[1] <= 1:
+            raise ArgumentError(f"scale must be (low, high), above 0 and up to 1, not {scale}.")
+        if np.shape(ratio) != (2,) or not 0 < ratio[0] <= ratio[1] < math.inf:
+            raise ArgumentError(f"ratio must be (low, high), above 0, not {ratio}.")
+
+    def __call__(self, image: Any) -> Array:
+        pixels, generator = _as_image(image), transform_generator()
+        area = pixels.shape[0] * pixels.shape[1] * generator.uniform(*self.scale)
+        ratio = math.exp(generator.uniform(math.log(self.ratio[0]), math.log(self.ratio[1])))
+        height = min(math.sqrt(area / ratio), pixels.shape[0], pixels.shape[1] / ratio)
+        part = max(1, round(height)), max(1, round(height * ratio))
+        return _resized(_cut_at_random(pixels, part), *self.size)
+
+
+class _RandomFlip:
+    _axis: int
+
+    def __init__(self, p: float = 0.5) -> None:
+        if not 0 <= p <= 1:
+            raise ArgumentError(f"p must be from 0 to 1, not {p}.")
+        self.p = p
+
+    def __call__(self, image: Any) -> Array:
+        pixels = _as_image(image)
+        return np.flip(pixels, self._axis) if transform_generator().random() < self.p else pixels
+
+
+class RandomHorizontalFlip(_RandomFlip):
+    """Swap left and right with probability `p`."""
+
+    _axis = 1
+
+
+class RandomVerticalFlip(_RandomFlip):
+    """Swap top and bottom with probability `p`."""
+
+    _axis = 0
+
+
+class Normalize:
+    """Return `(image - mean) / std`. Each is one number, or one for each channel."""
+
+    def __init__(self, mean: float | Sequence[float], std: float | Sequence[float]) -> None:
+        self.mean, self.std = np.array(mean, np.float32), np.array(std, np.float32)
+        if not (np.isfinite(self.mean).all() and (self.std > 0).all()):
+            raise ArgumentError(f"mean must be finite and std above 0, not {mean} and {std}.")
+
+    def __call__(self, image: Any) -> Array:
+        pixels = _as_image(image)
+        channels = np.atleast_3d(pixels).shape[2]
+        if not {self.mean.size, self.std.size} <= {1, channels}:
+            raise ShapeError(
+                f"Normalize has {self.mean.size} means and {self.std.size} deviations, but the "
+                f"image has shape {pixels.shape}.",
+                hint="Images are channels-last here.",
+            )
+        normal: Array = (pixels - self.mean) / self.std
+        return normal
+
+
+def _as_size(size: Size) -> tuple[int, int]:
+    sides = as_integers(size, "size")
+    if len(sides) not in (1, 2) or min(sides) < 1:
+        raise ArgumentError(f"size must be a positive number or (height, width), not {size}.")
+    return sides[0], sides[-1]
+
+
+def _as_image(image: Any) -> Array:
+    if has_fields(image):
+        raise ArgumentTypeError(
+            "An image transform takes an image, but was given a sample with several fields.",
+            hint="Say which one is the image: data.map(source, transform, field=0).",
+        )
+    pixels = np.asarray(image)
+    if pixels.ndim not in (2, 3) or not pixels.size or not holds_numbers(pixels):
+        raise ShapeError(
+            f"An image is numbers of shape (height, width, channels), not {pixels.dtype} of shape "
+            f"{pixels.shape}."
+        )
+    return pixels
+
+
+def _spare(pixels: Array, size: tuple[int, int]) -> tuple[int, int]:
+    rows, columns = pixels.shape[0] - size[0], pixels.shape[1] - size[1]
+    if min(rows, columns) < 0:
+        raise ShapeError(
+            f"Cannot crop {size} from an image of shape {pixels.shape}.",
+            hint="Put data.Resize first. Images are channels-last here.",
+        )
+    return rows, columns
+
+
+def _cut(pixels: Array, top: int, left: int, size: tuple[int, int]) -> Array:
+    return pixels[top : top + size[0], left : left + size[1]]
+
+
+def _cut_at_random(pixels: Array, size: tuple[int, int]) -> Array:
+    (rows, columns), generator = _spare(pixels, size), transform_generator()
+    return _cut(pixels, generator.randint(0, rows), generator.randint(0, columns), size)
+
+
+def _resized(pixels: Array, height: int, width: int) -> Array:
+    pillow = import_extra("PIL.Image", "Resizing images")
+    # Pillow holds floats only in images of one channel.
+    planes = [
+        pillow.fromarray(plane).resize((width, height), pillow.Resampling.BILINEAR)
+        for plane in np.moveaxis(np.atleast_3d(pixels), -1, 0).astype(np.float32, order="C")
+    ]
+    resized = np.stack(planes, axis=-1).reshape(height, width, *pixels.shape[2:])
+    return (resized if pixels.dtype.kind == "f" else np.rint(resized)).astype(pixels.dtype)

@@ -1,0 +1,199 @@
+"""The kinds of source, and how to map, split and subset them."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pullback._errors import ArgumentError, ArgumentTypeError, ShapeError
+from pullback._graph.types import Array
+from pullback._tensor.arguments import as_integer
+from pullback.data._fields import fields_of, holds_numbers, with_fields
+from pullback.data._randomness import key_of
+from pullback.data._rows import as_rows
+from pullback.data._table import Table
+
+Transform = Callable[[Any], Any]
+
+
+class Arrays:
+    """An array, or a tuple or dict of them, with one sample in each row."""
+
+    def __init__(self, source: Any) -> None:
+        fields = fields_of(source)
+        self._structure = with_fields(source, [None] * len(fields))
+        self._fields = [_as_field(field) for field in fields.values()]
+        self.are_numbers = all(holds_numbers(field) for field in self._fields)
+        if not self._fields:
+            raise ArgumentError("The source is empty: it needs arrays with a sample in each row.")
+        if len(set(lengths := [len(field) for field in self._fields])) > 1:
+            raise ShapeError(f"The arrays differ in their number of rows: they have {lengths}.")
+
+    def __len__(self) -> int:
+        return len(self._fields[0])
+
+    def __getitem__(self, index: int) -> Any:
+        row = [field[index] for field in self._fields]
+        # A row is a view, through which a transform that works in place would change the source.
+        return with_fields(
+            self._structure, [each.copy() if isinstance(each, np.ndarray) else each for each in row]
+        )
+
+    def gather(self, rows: Array, convert: Transform = lambda field: field) -> Any:
+        return with_fields(
+            self._structure,
+            [
+                convert(field[rows]) if isinstance(field, np.ndarray) else Subset(field, rows)
+                for field in self._fields
+            ],
+        )
+
+
+def _as_field(field: Any) -> Any:
+    if hasattr(field, "columns") and not isinstance(field, Table):
+        field = Table(field)  # A data frame: its empty cells would otherwise become NaN.
+    if hasattr(field, "__array__"):
+        field = np.asarray(field)
+    elif isinstance(field, list | range) and all(isinstance(each, int | float) for each in field):
+        field = np.array(field)
+    if not is_indexable(field) or isinstance(field, str) or getattr(field, "ndim", 1) == 0:
+        raise ArgumentTypeError(f"Expected an array with a sample in each row, not {field!r}.")
+    return field
+
+
+class Subset:
+    def __init__(self, source: Any, rows: Array) -> None:
+        self._source, self._rows = source, rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._source[int(self._rows[index])]
+
+
+class Mapped:
+    def __init__(self, source: Any, transform: Transform) -> None:
+        self._source, self._transform = source, transform
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._transform(self._source[index])
+
+
+class Stream:
+    """An iterable and its transforms, kept apart because only the transforms can run in workers."""
+
+    def __init__(self, items: Iterable[Any], transforms: Sequence[Transform] = ()) -> None:
+        self.items, self.transforms = items, transforms
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self.transformed(item) for item in self.items)
+
+    def transformed(self, item: Any) -> Any:
+        for transform in self.transforms:
+            item = transform(item)
+        return item
+
+
+def is_indexable(source: Any) -> bool:
+    return hasattr(source, "__len__") and hasattr(source, "__getitem__")
+
+
+def as_source(source: Any) -> Any:
+    """Return a `Stream`, or something that has a length and gives a sample for an index."""
+    if isinstance(source, Stream | Table):
+        return source
+    if isinstance(source, str | bytes) or hasattr(source, "__fspath__"):
+        raise ArgumentTypeError(
+            f"{source!r} is a path or a text, not a source of samples.",
+            hint="Open it with data.Table or data.ImageFolder.",
+        )
+    if hasattr(source, "columns") and hasattr(source, "__array__"):
+        return Table(source)
+    if isinstance(source, tuple | Mapping) or hasattr(source, "__array__"):
+        return Arrays(source)
+    if is_indexable(source):
+        return source
+    if isinstance(source, Iterable):
+        return Stream(source)
+    raise ArgumentTypeError(
+        f"Cannot take samples from a {type(source).__name__}.",
+        hint="Pass arrays, an object with __len__ and __getitem__, or one with __iter__.",
+    )
+
+
+def map(source: Any, *transforms: Transform, field: int | str | None = None) -> Any:
+    """Return a source whose samples go through each of `transforms` as they are loaded.
+
+    A transform takes a sample and returns one; the items of a tuple or dict are its fields. With
+    `field`, a position or a key, it takes and returns only that field.
+    """
+    source = as_source(source)
+    for transform in transforms:
+        if not callable(transform):
+            raise ArgumentTypeError(f"A transform must be a function, not {transform!r}.")
+        whole = transform if field is None else _on_field(transform, field)
+        if isinstance(source, Stream):
+            source = Stream(source.items, [*source.transforms, whole])
+        else:
+            source = Mapped(source, whole)
+    return source
+
+
+def _on_field(transform: Transform, field: int | str) -> Transform:
+    def apply(sample: Any) -> Any:
+        fields = fields_of(sample)
+        if field not in fields:
+            raise ArgumentError(f"The sample has no field {field!r}, only {list(fields)}.")
+        return with_fields(sample, list({**fields, field: transform(fields[field])}.values()))
+
+    return apply
+
+
+def subset(source: Any, rows: Any) -> Any:
+    """Return the samples that `rows` picks: a slice, a sequence of indices, or a boolean mask.
+
+    Arrays give arrays and a table gives a table. Any other data set gives a view of itself.
+    """
+    source = _indexable(source)
+    rows = as_rows(rows, len(source))
+    if isinstance(source, Arrays):
+        return source.gather(rows)
+    return source[rows] if isinstance(source, Table) else Subset(source, rows)
+
+
+def split(source: Any, sizes: Sequence[float], *, seed: int = 0) -> list[Any]:
+    """Deal the samples at random into parts, whose `sizes` are counts or fractions that sum to 1.
+
+    The parts depend on nothing but `seed` and the length, so a restarted script gets the same ones.
+    """
+    source = _indexable(source)
+    total, given = len(source), np.asarray(sizes)
+    if given.ndim != 1 or given.dtype.kind not in "iuf" or not (given > 0).all():
+        raise ArgumentError(f"sizes must list positive sizes, such as [0.8, 0.2], not {sizes!r}.")
+    ends = np.cumsum(given)
+    if given.dtype.kind == "f" and math.isclose(given.sum(), 1):
+        ends = np.rint(ends * total).astype(int)
+    elif given.dtype.kind == "f" or given.sum() != total:
+        raise ArgumentError(
+            f"The sizes {given.tolist()} must sum to 1, or be counts that sum to {total}."
+        )
+    order = np.random.default_rng(key_of(as_integer(seed, "seed"), "split")).permutation(total)
+    parts = np.split(order, ends[:-1])
+    if not all(len(part) for part in parts):
+        raise ArgumentError(f"Splitting {total} samples as {given.tolist()} leaves a part empty.")
+    return [subset(source, np.sort(part)) for part in parts]
+
+
+def _indexable(source: Any) -> Any:
+    source = as_source(source)
+    if isinstance(source, Stream):
+        raise ArgumentTypeError(
+            "A stream has no length and no indices, so samples cannot be picked from it.",
+            hint="If it fits in memory, pass list(stream).",
+        )
+    return source

@@ -1,0 +1,59 @@
+"""Reading a stream, one batch's items at a time."""
+
+import collections
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pullback._tensor import generator
+from pullback._tensor.context import eager
+from pullback.data import _randomness
+from pullback.data._errors import DataError
+
+
+class StreamPass:
+    """One epoch's pass over an iterable.
+
+    The iterable has generators of its own, seeded once, so it may also seed them itself. The
+    latest chunks are kept: workers read ahead, and a one-shot iterator cannot give them again.
+    """
+
+    def __init__(self, items: Iterable[Any], key: int, size: int, kept: int) -> None:
+        self.key = key
+        self._items = itertools.chain.from_iterable([items])  # Puts off the call of `__iter__`.
+        self._size, self._count = size, 0
+        self._latest: collections.deque[list[Any]] = collections.deque(maxlen=kept)
+        self._own = generator.Generator(key)
+        self._shared = _randomness.shared_generators()
+        with _randomness.preserved(self._shared):
+            _randomness.seed_all(self._shared, key)
+            self._states = [each.get_state() for each in self._shared]
+
+    def chunks(self, start: int) -> Iterator[tuple[int, list[Any]]]:
+        """Yield the number and the items of each batch from `start` on."""
+        if start < self._count - len(self._latest):
+            raise DataError(
+                f"A one-shot iterator that is at batch {self._count} cannot go back to {start}."
+            )
+        for number in itertools.count(start):
+            while self._count <= number:
+                if not (chunk := self._read()):
+                    return
+                self._latest.append(chunk)
+                self._count += 1
+            yield number, self._latest[number - self._count]
+
+    @property
+    def is_empty(self) -> bool:
+        return self._count == 0
+
+    def _read(self) -> list[Any]:
+        with _randomness.preserved(self._shared), eager():
+            for each, state in zip(self._shared, self._states, strict=True):
+                each.set_state(state)
+            previous, generator.current.generator = generator.current.generator, self._own
+            try:
+                return list(itertools.islice(self._items, self._size))
+            finally:
+                generator.current.generator = previous
+                self._states = [each.get_state() for each in self._shared]

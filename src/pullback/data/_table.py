@@ -1,0 +1,240 @@
+"""Tables: named columns of numbers or text."""
+
+from __future__ import annotations
+
+import difflib
+import operator
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from pullback import _machine
+from pullback._errors import ArgumentError, ArgumentTypeError
+from pullback._graph.types import Array
+from pullback._tensor import dtypes
+from pullback._tensor.arguments import as_integer
+from pullback.data import _column
+from pullback.data._column import Column, Origin
+from pullback.data._csv import read_csv
+from pullback.data._database import read_frame, read_parquet
+from pullback.data._errors import ColumnError, DataError, MissingFileError
+from pullback.data._rows import as_rows
+
+
+class Table:
+    """Named columns in memory, from a CSV or Parquet file, a data frame, or a dict of columns.
+
+    A table never changes: each method returns another. A missing or non-numeric cell is an error
+    that names its column and row, raised when the cell is used.
+
+        table["age"]            # one column, as an array of numbers
+        table[["age", "pay"]]   # a table of some columns
+        table[:100]             # a table of some rows; also by indices or a boolean mask
+        table[7]                # one row, as a dict
+        np.asarray(table)       # floats of shape (rows, columns)
+
+    The options are for CSV files. All but the encoding are found out if they are None.
+
+    Args:
+        delimiter: The character between cells.
+        decimal: "." or ",".
+        header: The number of the row that names the columns, from 1.
+        names: Names for the columns. Unless `header` is given too, the first row is data.
+        encoding: Any that Python knows. By default it is UTF-8.
+    """
+
+    _columns: dict[str, Column]
+
+    def __init__(
+        self,
+        source: Any,
+        *,
+        delimiter: str | None = None,
+        decimal: str | None = None,
+        header: int | None = None,
+        names: Sequence[str] | None = None,
+        encoding: str | None = None,
+    ) -> None:
+        given: dict[str, Any] = {
+            "delimiter": delimiter,
+            "decimal": decimal,
+            "header": None if header is None else as_integer(header, "header", least=1),
+            "names": None if names is None else _as_names(names),
+            "encoding": encoding,
+        }
+        options = {name: value for name, value in given.items() if value is not None}
+        path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
+        if path and (path.is_dir() or not path.exists()):
+            raise MissingFileError(f"There is no file at {source}.")
+        if path and path.suffix.lower() not in (".parquet", ".pq"):
+            self._columns = read_csv(path, **options)
+        elif options:
+            raise ArgumentError(f"Only a CSV file takes {', '.join(options)}.")
+        elif path:
+            self._columns = read_parquet(path)
+        elif isinstance(source, Table):
+            self._columns = source._columns
+        elif isinstance(source, Mapping) and source:
+            origin = Origin.of("the table", operator.length_hint(next(iter(source.values()))))
+            self._columns = {str(name): Column.of(x, name, origin) for name, x in source.items()}
+        elif hasattr(source, "columns"):
+            self._columns = read_frame(source)
+        else:
+            raise ArgumentTypeError(
+                f"A table needs a path, a data frame or a dict of columns, not {source!r:.80}."
+            )
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self._columns)
+
+    def __len__(self) -> int:
+        return len(next(iter(self._columns.values())).numbers)
+
+    def __repr__(self) -> str:
+        return f"Table({len(self)} rows, columns={self.columns})"
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._columns
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str):
+            return self._column(key).as_numbers(key)
+        if isinstance(key, int | np.integer):
+            row = int(as_rows([key], len(self))[0]) % len(self)
+            one = slice(row, row + 1)
+            return {name: each.values(name, one).item() for name, each in self._columns.items()}
+        if isinstance(key, list | tuple) and key and all(isinstance(x, str) for x in key):
+            return _table({name: self._column(name) for name in key})
+        return _table(_column.take(self._columns, as_rows(key, len(self))))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        columns = [self[name] for name in self._columns]
+        floats = dtypes.default_float() if dtype is None else dtype
+        return np.stack(columns, axis=1, dtype=floats, casting="unsafe")
+
+    def text(self, name: str) -> Array:
+        """Return a column as an array of strings."""
+        return self._column(name).as_text(name)
+
+    def drop(self, *names: str) -> Table:
+        """Return the table without these columns."""
+        for name in names:
+            self._column(name)
+        return _table({name: each for name, each in self._columns.items() if name not in names})
+
+    def rename(self, names: Mapping[str, str]) -> Table:
+        """Return the table with new names for some columns, given as `{old: new}`."""
+        for name in names:
+            self._column(name)
+        renamed = {names.get(name, name): each for name, each in self._columns.items()}
+        if len(renamed) < len(self._columns):
+            raise ArgumentError(f"Renaming by {dict(names)} gives two columns the same name.")
+        return _table(renamed)
+
+    def assign(self, /, **columns: Any) -> Table:
+        """Add or replace columns. Each is an array, or a function of the table that returns one."""
+        table, origin = self, Origin.of("the table that it was assigned to", len(self))
+        for name, values in columns.items():
+            column = Column.of(values(table) if callable(values) else values, name, origin)
+            table = _table({**table._columns, name: column})
+        return table
+
+    def categories(self, name: str) -> list[Any]:
+        """Return a column's distinct values, sorted."""
+        return sorted(set(self._column(name).values(name).tolist()))
+
+    def encode(self, name: str, categories: Sequence[Any] | None = None) -> Table:
+        """Replace each value of a column by its position in `categories`, by default its own."""
+        categories = self.categories(name) if categories is None else categories
+        codes = {category: code for code, category in enumerate(categories)}
+        values = self._column(name).values(name).tolist()
+        for row, value in enumerate(values):
+            if value not in codes:
+                raise DataError(
+                    f"Column {name!r} holds {value!r} in {self._columns[name].origin.place(row)}, "
+                    f"which is not among {list(codes)!r:.200}."
+                )
+        return self.assign(**{name: np.array([codes[value] for value in values], np.int64)})
+
+    def drop_missing(self, *names: str) -> Table:
+        """Return the rows that have a value in these columns, or else in all of them."""
+        missing = [self._column(name).missing() for name in names or self._columns]
+        return _table(_column.take(self._columns, np.flatnonzero(~np.any(missing, axis=0))))
+
+    def fill_missing(self, value: float | str, *names: str) -> Table:
+        """Put `value` in the missing cells of these columns, or else of all of its kind."""
+        is_text = isinstance(value, str)
+        if not is_text and not (np.ndim(value) == 0 and value is not None and np.isfinite(value)):
+            raise ArgumentError(f"Cells are filled with a finite number or a text, not {value!r}.")
+        chosen = names or [name for name, each in self._columns.items() if each.is_text == is_text]
+        filled = {name: self._column(name).filled(value, name) for name in chosen}
+        return _table({**self._columns, **filled})
+
+    def join(
+        self, other: Table, on: str | Sequence[str], how: Literal["inner", "left"] = "inner"
+    ) -> Table:
+        """Extend each row by each row of `other` that is equal in the columns `on`.
+
+        Rows keep their order. One without a match is left out, unless `how` is "left".
+        """
+        if how not in ("inner", "left"):
+            raise ArgumentError(f"how must be 'inner' or 'left', not {how!r}.")
+        other, on = Table(other), _as_names(on)
+        as_text = [self._column(name).is_text | other._column(name).is_text for name in on]
+        added = {name: each for name, each in other._columns.items() if name not in on}
+        if both := [name for name in added if name in self]:
+            raise DataError(f"Both tables have the columns {both}.", hint="Drop or rename them.")
+        matches: dict[Any, list[int]] = {}
+        for row, key in enumerate(other._keys(on, as_text)):
+            matches.setdefault(key, []).append(row)
+        unmatched = [len(other)] if how == "left" else []
+        found = [matches.get(key, unmatched) for key in self._keys(on, as_text)]
+        counts = np.array([len(rows) for rows in found], np.int64)
+        size = 16 * int(counts.sum()) * (len(self._columns) + len(added))
+        _machine.require_memory(size, f"This join, of {counts.sum():,} rows,")
+        ours = np.repeat(np.arange(len(self)), counts)
+        theirs = np.fromiter((row for rows in found for row in rows), np.int64)
+        added = _column.take(_column.with_empty_row(added), theirs)
+        return _table({**_column.take(self._columns, ours), **added})
+
+    def concat(self, *others: Table) -> Table:
+        """Return this table's rows and then the others'. Columns are matched by name."""
+        tables = [Table(each)._columns for each in (self, *others)]
+        for table in tables:
+            if differing := sorted(table.keys() ^ self._columns.keys()):
+                raise DataError(f"Only some of the tables have the columns {differing}.")
+        return _table(_column.concatenate(tables))
+
+    def _keys(self, names: list[str], as_text: list[bool]) -> Iterable[tuple[Any, ...]]:
+        columns = [
+            self.text(name) if text else self[name]
+            for name, text in zip(names, as_text, strict=True)
+        ]
+        return zip(*[column.tolist() for column in columns], strict=True)
+
+    def _column(self, name: str) -> Column:
+        if name not in self._columns:
+            close = difflib.get_close_matches(str(name), self._columns, n=1)
+            raise ColumnError(
+                f"There is no column {name!r}. The columns are {self.columns!r:.400}.",
+                hint=f"Did you mean {close[0]!r}?" if close else "",
+            )
+        return self._columns[name]
+
+
+def _table(columns: dict[str, Column]) -> Table:
+    if not columns:
+        raise ArgumentError("A table needs at least one column.")
+    table = Table.__new__(Table)
+    table._columns = columns
+    return table
+
+
+def _as_names(names: str | Sequence[str]) -> list[str]:
+    if not (listed := [names] if isinstance(names, str) else list(names)):
+        raise ArgumentError("Name at least one column.")
+    return listed
