@@ -26,24 +26,42 @@ class Event(enum.StrEnum):
     ON_ERROR = enum.auto()
 
 
-class CancelStep(Exception):
+class Cancel(Exception):
+    """Skips the rest of a scope. That scope's `after_` event still fires."""
+
+
+class CancelStep(Cancel):
     """Skip this update."""
 
 
-class CancelBatch(Exception):
+class CancelBatch(Cancel):
     """Skip the rest of this batch."""
 
 
-class CancelEpoch(Exception):
+class CancelEpoch(Cancel):
     """Skip the rest of this epoch."""
 
 
-class CancelFit(Exception):
+class CancelFit(Cancel):
     """Stop training."""
 
 
+class Order(enum.IntEnum):
+    """When a callback's turn comes within an event. Equals keep the order of their list."""
+
+    REPORTS = enum.auto()
+    EDITS = enum.auto()
+    READS = enum.auto()
+    SNAPSHOTS = enum.auto()
+
+
 class Callback:
-    """Define methods named after events, such as `after_loss(self, learner)`."""
+    """Define methods named after events, such as `after_loss(self, learner)`.
+
+    Attributes go into snapshots, unless their names start with an underscore.
+    """
+
+    order: int = Order.EDITS
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

@@ -1,0 +1,121 @@
+"""Reported values, and their means over an epoch."""
+
+import functools
+import numbers
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pullback._errors import ArgumentTypeError
+from pullback._graph import ops
+from pullback._graph.types import float64
+from pullback._tensor.compilation.compiled import compile
+from pullback._tensor.compilation.recording import from_host
+from pullback._tensor.context import context, node_of, rebind
+from pullback._tensor.creation import as_tensor, asarray, astype
+from pullback._tensor.shape import stack
+from pullback._tensor.tensor import Tensor, apply, from_array
+
+
+class _Listener(threading.local):
+    receive: Callable[[str, Tensor | float], None] | None = None
+
+
+listener = _Listener()
+
+
+def report(**values: Any) -> None:
+    """Add values to this epoch's row of the history, as means over samples.
+
+    Call it from anywhere, inside a compiled model too. An array counts as its mean. Outside a run
+    it does nothing.
+    """
+    for name, value in values.items():
+        if not isinstance(value, Tensor | numbers.Real | np.bool_ | np.ndarray):
+            raise ArgumentTypeError(f"{name} must be a number or a tensor, not {value!r}.")
+        if context.trace is not None:
+            # Python does not run in a replay, so the program fills a box that the host hands it.
+            rebind(from_host(functools.partial(_new_box, name)), node_of(_scalar(value)))
+        elif listener.receive:
+            is_tensor = isinstance(value, Tensor)
+            listener.receive(name, _scalar(value) if is_tensor else float(np.mean(value)))
+
+
+def _new_box(name: str) -> Tensor:
+    box = from_array(np.array(np.nan))
+    if listener.receive:
+        listener.receive(name, box)
+    return box
+
+
+def _scalar(value: Any) -> Tensor:
+    tensor = astype(asarray(value, dtype=None if isinstance(value, Tensor) else float64), float64)
+    return apply(ops.without_derivative, tensor.mean() if tensor.shape else tensor)
+
+
+def weighted(mean: Any, weight: Tensor | int) -> Tensor:
+    """Return `[mean * weight, weight]`, which adds up over batches to a true mean."""
+    mean, weight = astype(as_tensor(mean), float64), asarray(weight, dtype=float64)
+    # With `chain`, a mean over nothing adds zero even if it is NaN.
+    return stack([apply(ops.chain, weight, mean), weight])
+
+
+@compile
+def _all_weighted(values: list[Tensor], weight: int) -> list[Tensor]:
+    return [weighted(value, weight) for value in values]
+
+
+class Sums(NamedTuple):
+    """An epoch's sums so far. Adding gives new sums, so a failed step can keep the old ones."""
+
+    # A tensor's `[total, weight]`, or an accumulating metric's own sums.
+    tensors: Mapping[str, Any] = {}
+    # Python numbers are added up on the host, so that reporting one changes no program.
+    numbers: Mapping[str, tuple[float, float]] = {}
+
+    def plus(self, increments: Mapping[str, Any]) -> "Sums":
+        return Sums(_added(self.tensors, increments), self.numbers)
+
+    def plus_reports(self, reports: Sequence[tuple[str, Tensor | float]], weight: int) -> "Sums":
+        numbers, names, tensors = dict(self.numbers), [], []
+        for name, value in reports:
+            if isinstance(value, Tensor):
+                names.append(name)
+                tensors.append(value)
+            else:
+                total, count = numbers.get(name, (0.0, 0))
+                numbers[name] = total + value * weight, count + weight
+        sums = Sums(self.tensors, numbers)
+        for name, pair in zip(names, _all_weighted(tensors, weight) if names else (), strict=True):
+            sums = sums.plus({name: pair})
+        return sums
+
+    def means(self, metrics: Sequence[Any] = ()) -> dict[str, float]:
+        """Read the sums. `metrics` are those that may turn their own sums into a result."""
+        results = {metric.name: metric.result for metric in metrics if hasattr(metric, "sums")}
+        means = {}
+        for name in {**self.tensors, **self.numbers}:
+            sums = self.tensors.get(name, (0.0, 0.0))
+            if not isinstance(sums, dict):
+                total, weight = np.asarray(sums) + self.numbers.get(name, 0.0)
+                means[name] = float(total / weight) if weight else 0.0
+            elif result := results.get(name.partition("/")[2]):
+                means[name] = float(result({key: np.asarray(x) for key, x in sums.items()}))
+        return means
+
+
+def _added(sums: Mapping[str, Any], increments: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(sums)
+    for name, increment in increments.items():
+        if isinstance(increment, dict):
+            result[name] = _added(sums.get(name, {}), increment)
+        else:
+            result[name] = (sums[name] if name in sums else zeros_as_data(increment)) + increment
+    return result
+
+
+def zeros_as_data(like: Tensor) -> Tensor:
+    """Zeros that are an input of the program, so that a first step is like any other."""
+    return from_array(np.zeros(like.shape, like.dtype))

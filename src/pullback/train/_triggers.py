@@ -1,0 +1,136 @@
+"""Triggers, which say when. Each is asked after every batch and after every epoch."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import time
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from pullback._errors import ArgumentError, ArgumentTypeError
+from pullback._tensor.arguments import as_integer
+from pullback.train._events import Callback, Event, Order
+
+if TYPE_CHECKING:
+    from pullback.train._run import Run
+
+Trigger: TypeAlias = Callable[[Event, Any], bool]
+
+
+class SavedTrigger:
+    """The base of the built-in triggers. Their public attributes go into snapshots."""
+
+    def __call__(self, event: Event, run: Run) -> bool:
+        raise NotImplementedError
+
+
+class Every(SavedTrigger):
+    """Fires every so many steps, epochs or seconds. Given several, it fires for each."""
+
+    def __init__(
+        self, *, steps: int | None = None, epochs: int | None = None, seconds: float | None = None
+    ) -> None:
+        if steps is None and epochs is None and seconds is None:
+            raise ArgumentError("Every needs steps=, epochs= or seconds=.")
+        if seconds is not None and not (isinstance(seconds, numbers.Real) and seconds > 0):
+            raise ArgumentError(f"seconds must be a positive number, not {seconds!r}.")
+        self.steps = None if steps is None else as_integer(steps, "steps", least=1)
+        self.epochs = None if epochs is None else as_integer(epochs, "epochs", least=1)
+        self.seconds = seconds
+        self._fired_at = -math.inf
+
+    def __call__(self, event: Event, run: Run) -> bool:
+        fires = bool(
+            (self.steps and any(step % self.steps == 0 for step in run._new_steps))
+            or (self.epochs and event is Event.AFTER_EPOCH and run.epoch % self.epochs == 0)
+            or (self.seconds and self._waited(run) >= self.seconds)
+        )
+        if fires:
+            self._fired_at = time.monotonic()
+        return fires
+
+    def _waited(self, run: Run) -> float:
+        return time.monotonic() - max(self._fired_at, run._started_at)
+
+
+class At(SavedTrigger):
+    """Fires at the listed steps, and after the listed epochs."""
+
+    def __init__(
+        self, *, steps: int | Iterable[int] = (), epochs: int | Iterable[int] = ()
+    ) -> None:
+        self.steps, self.epochs = _points(steps, "steps"), _points(epochs, "epochs")
+
+    def __call__(self, event: Event, run: Run) -> bool:
+        return any(step in self.steps for step in run._new_steps) or (
+            event is Event.AFTER_EPOCH and run.epoch in self.epochs
+        )
+
+
+class Once(SavedTrigger):
+    """Fires after the first batch that it sees, and never again, even after a restart."""
+
+    def __init__(self) -> None:
+        self.has_fired = False
+
+    def __call__(self, event: Event, run: Run) -> bool:
+        fires, self.has_fired = not self.has_fired, True
+        return fires
+
+
+class Best(SavedTrigger):
+    """Fires after an epoch in which a column of the history is better than ever before."""
+
+    def __init__(self, key: str, mode: str = "min") -> None:
+        if mode not in ("min", "max"):
+            raise ArgumentError(f'mode must be "min" or "max", not {mode!r}.')
+        self.key, self.mode = key, mode
+
+    def __call__(self, event: Event, run: Run) -> bool:
+        if event is not Event.AFTER_EPOCH:
+            return False
+        sign = 1 if self.mode == "min" else -1
+        *earlier, latest = [sign * row.get(self.key, math.nan) for row in run.history]
+        columns = dict.fromkeys(name for row in run.history for name in row)
+        if self.key not in columns and not run._was_cut_short:
+            raise ArgumentError(f"The history has no {self.key!r}, only {', '.join(columns)}.")
+        return not (math.isnan(latest) or any(value <= latest for value in earlier))
+
+
+def as_trigger(trigger: Any) -> Trigger:
+    """Check that a value is a trigger: a function of `(event, run)` that says whether to fire."""
+    if not callable(trigger) or isinstance(trigger, type):
+        raise ArgumentTypeError(
+            f"Expected a trigger, but got {trigger!r}.",
+            hint="Use one such as train.Every(steps=100), or a function of (event, learner).",
+        )
+    checked: Trigger = trigger
+    return checked
+
+
+def when(trigger: Trigger, action: Callable[[Any], Any]) -> Callback:
+    """Return a callback that calls `action(learner)` each time the trigger fires."""
+    if not callable(action):
+        raise ArgumentTypeError(f"The action must be a function of the learner, not {action!r}.")
+    return When(trigger, action)
+
+
+class When(Callback):
+    order = Order.EDITS
+
+    def __init__(self, trigger: Trigger, action: Callable[[Any], Any]) -> None:
+        self.trigger, self._action = as_trigger(trigger), action
+
+    def after_batch(self, run: Run) -> None:
+        if run.training and self.trigger(Event.AFTER_BATCH, run):
+            self._action(run)
+
+    def after_epoch(self, run: Run) -> None:
+        if self.trigger(Event.AFTER_EPOCH, run):
+            self._action(run)
+
+
+def _points(points: int | Iterable[int], name: str) -> list[int]:
+    listed = points if isinstance(points, Iterable) else [points]
+    return sorted({as_integer(point, name, least=1) for point in listed})
