@@ -1,6 +1,27 @@
 import pytest
 
+from pullback._backends import cpu, programs
+from pullback._backends.cpu.target import Target, host
 
-@pytest.fixture
-def target():
+
+def targets():
+    """The host, and the host made to use the vectors of other processors."""
+    found = {"host": host()}
+    if {"+avx2", "+fma"} <= set(host().features.split(",")):
+        found["avx2"] = Target.describe(host().triple, "haswell", "+avx,+avx2,+fma")
+    else:
+        found["avx2-shaped"] = host()._replace(vector_bytes=32, registers=16)
+    if host().vector_bytes != 64:
+        found["avx512-shaped"] = host()._replace(vector_bytes=64, registers=32, has_masks=True)
+    if host().vector_bytes != 16:
+        found["neon-shaped"] = host()._replace(vector_bytes=16, registers=32, has_masks=False)
+    return found
+
+
+@pytest.fixture(params=targets())
+def target(request, monkeypatch):
     """The processor that native code is generated for."""
+    chosen = targets()[request.param]
+    monkeypatch.setattr(cpu, "prepare", lambda graph: cpu.Executable(graph, chosen))
+    monkeypatch.setattr(programs, "compiled", programs.ProgramCache(native=True))
+    return chosen

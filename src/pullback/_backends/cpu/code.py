@@ -1,0 +1,345 @@
+"""The vocabulary that kernels are written in. Only this file knows LLVM's instructions.
+
+It writes LLVM's text directly, which is several times faster than building it from objects, and
+makes the text the key of the cache. No instruction carries a fast-math flag, so LLVM may neither
+reorder nor contract arithmetic.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from pullback._backends.cpu.target import Target
+from pullback._graph.types import Dtype, boolean, int32, int64, uint8
+
+Number: TypeAlias = "Value | float"
+Index: TypeAlias = "Value | int"
+
+ENTRY_POINT = "ENTRY_POINT"
+_POINTER = np.dtype(object)
+# For floats, for signed integers, and for unsigned integers and booleans.
+_INSTRUCTIONS = {
+    "+": ("fadd", "add", "add"),
+    "-": ("fsub", "sub", "sub"),
+    "*": ("fmul", "mul", "mul"),
+    "/": ("fdiv", "sdiv", "udiv"),
+    "%": ("", "srem", "urem"),
+    "&": ("", "and", "and"),
+    "|": ("", "or", "or"),
+    "^": ("", "xor", "xor"),
+    "<<": ("", "shl", "shl"),
+    ">>": ("", "ashr", "lshr"),
+    "==": ("fcmp oeq", "icmp eq", "icmp eq"),
+    "!=": ("fcmp une", "icmp ne", "icmp ne"),
+    "<": ("fcmp olt", "icmp slt", "icmp ult"),
+    "<=": ("fcmp ole", "icmp sle", "icmp ule"),
+}
+
+
+def _type(dtype: Dtype, lanes: int = 1) -> str:
+    special = {"b1": "i1", "f4": "float", "f8": "double", f"O{_POINTER.itemsize}": "ptr"}
+    element = special.get(f"{dtype.kind}{dtype.itemsize}", f"i{8 * dtype.itemsize}")
+    return element if lanes == 1 else f"<{lanes} x {element}>"
+
+
+def _suffix(value: Value) -> str:
+    element = f"{'f' if value.dtype.kind == 'f' else 'i'}{8 * value.dtype.itemsize}"
+    return element if value.lanes == 1 else f"v{value.lanes}{element}"
+
+
+def _operator(symbol: str) -> tuple[Callable[[Value, Number], Value], ...]:
+    return (lambda a, b: a.code.binary(symbol, a, b), lambda a, b: a.code.binary(symbol, b, a))
+
+
+class Value:
+    """A number or a vector in a register. `/` and `%` on integers truncate, as in C."""
+
+    __slots__ = ("code", "dtype", "lanes", "name")
+
+    def __init__(self, code: Code, name: str, dtype: Dtype, lanes: int) -> None:
+        self.code, self.name, self.dtype, self.lanes = code, name, dtype, lanes
+
+    __add__, __radd__ = _operator("+")
+    __sub__, __rsub__ = _operator("-")
+    __mul__, __rmul__ = _operator("*")
+    __truediv__, __rtruediv__ = _operator("/")
+    __mod__ = _operator("%")[0]
+    __and__ = _operator("&")[0]
+    __or__ = _operator("|")[0]
+    __xor__ = _operator("^")[0]
+    __lshift__ = _operator("<<")[0]
+    __rshift__ = _operator(">>")[0]
+    __lt__, __gt__ = _operator("<")
+    __le__, __ge__ = _operator("<=")
+    equals = _operator("==")[0]
+    differs = _operator("!=")[0]
+
+    def __invert__(self) -> Value:
+        return self ^ -1
+
+    def __neg__(self) -> Value:
+        if self.dtype.kind != "f":
+            return 0 - self
+        return self.code.instruction(f"fneg {self}", self.dtype, self.lanes)
+
+    @property
+    def type(self) -> str:
+        return _type(self.dtype, self.lanes)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+
+class Variable:
+    """A value that a loop changes."""
+
+    def __init__(self, initial: Value) -> None:
+        self._like = initial
+        self._slot = initial.code.reserve(initial.type)
+        self.set(initial)
+
+    def get(self) -> Value:
+        like = self._like
+        return like.code.instruction(f"load {like.type}, {self._slot}", like.dtype, like.lanes)
+
+    def set(self, value: Value) -> None:
+        value.code.statement(f"store {value.code.splat(value, self._like.lanes)}, {self._slot}")
+
+
+class Code:
+    """One kernel: a function that does the units of work from `begin` up to `end`."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.begin, self.end = Value(self, "%begin", int64, 1), Value(self, "%end", int64, 1)
+        self._slots: list[str] = []
+        self._lines: list[str] = []
+        self._declarations: dict[str, None] = {}
+
+    def text(self) -> str:
+        width = 8 * self.target.vector_bytes
+        return "\n".join([
+            *self._declarations,
+            f"define void @{ENTRY_POINT}(ptr %bases, ptr %places, i64 %begin, i64 %end) nounwind "
+            f'"min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" {{',
+            *self._slots,
+            *self._lines,
+            "ret void\n}",
+        ])  # fmt: skip
+
+    def statement(self, text: str) -> None:
+        self._lines.append(text)
+
+    def instruction(self, text: str, dtype: Dtype, lanes: int = 1) -> Value:
+        name = f"%v{len(self._lines)}"
+        self._lines.append(f"{name} = {text}")
+        return Value(self, name, dtype, lanes)
+
+    def reserve(self, type: str) -> Value:
+        self._slots.append(f"%s{len(self._slots)} = alloca {type}")
+        return Value(self, f"%s{len(self._slots) - 1}", _POINTER, 1)
+
+    # Arithmetic
+
+    def constant(self, number: Any, dtype: Dtype, lanes: int = 1) -> Value:
+        if dtype.kind == "f":
+            text = "0x" + struct.pack(">d", float(dtype.type(number))).hex()
+        else:
+            text = ("true" if number else "false") if dtype == boolean else str(int(number))
+        return Value(self, text if lanes == 1 else f"splat ({_type(dtype)} {text})", dtype, lanes)
+
+    def sequence(self, numbers: Sequence[int], dtype: Dtype) -> Value:
+        elements = ", ".join(str(self.constant(number, dtype)) for number in numbers)
+        return Value(self, f"<{elements}>", dtype, len(numbers))
+
+    def splat(self, value: Value, lanes: int) -> Value:
+        if value.lanes == lanes:
+            return value
+        if not value.name.startswith("%"):
+            return Value(self, f"splat ({value})", value.dtype, lanes)
+        empty = f"{_type(value.dtype, lanes)} poison"
+        first = self.instruction(f"insertelement {empty}, {value}, i64 0", value.dtype, lanes)
+        return self.shuffle(first, [0] * lanes)
+
+    def shuffle(self, value: Value, lanes: Sequence[int]) -> Value:
+        """Return the given lanes of a vector."""
+        if len(lanes) == 1:
+            return self.instruction(f"extractelement {value}, i64 {lanes[0]}", value.dtype)
+        text = f"shufflevector {value}, {value.type} poison, {self.sequence(lanes, int32)}"
+        return self.instruction(text, value.dtype, len(lanes))
+
+    def alike(self, *numbers: Number, lanes: int = 1) -> list[Value]:
+        """Give Python numbers the dtype of the values, and all the same count of lanes."""
+        values = [each for each in numbers if isinstance(each, Value)]
+        dtype, lanes = values[0].dtype, max(lanes, *(each.lanes for each in values))
+        return [
+            self.splat(x, lanes) if isinstance(x, Value) else self.constant(x, dtype, lanes)
+            for x in numbers
+        ]
+
+    def binary(self, symbol: str, a: Number, b: Number) -> Value:
+        a, b = self.alike(a, b)
+        name = _INSTRUCTIONS[symbol][{"f": 0, "i": 1}.get(a.dtype.kind, 2)]
+        return self.instruction(
+            f"{name} {a}, {b.name}", boolean if "cmp" in name else a.dtype, a.lanes
+        )
+
+    def select(self, condition: Value, a: Number, b: Number) -> Value:
+        a, b = self.alike(a, b, lanes=condition.lanes)
+        text = f"select {self.splat(condition, a.lanes)}, {a}, {b}"
+        return self.instruction(text, a.dtype, a.lanes)
+
+    def clamp(self, x: Value, low: Number, high: Number) -> Value:
+        """NaN stays NaN."""
+        return self.select(x < low, low, self.select(x > high, high, x))
+
+    def multiply_add(self, a: Number, b: Number, c: Number) -> Value:
+        a, b, c = self.alike(a, b, c)
+        fused = a.dtype.kind == "f" and self.target.has_fused_multiply_add
+        return self.intrinsic("fma", a, b, c) if fused else a * b + c
+
+    def intrinsic(self, name: str, *numbers: Number) -> Value:
+        values = self.alike(*numbers)
+        return self._call(f"llvm.{name}.{_suffix(values[0])}", values[0], values)
+
+    def library(self, name: str, *numbers: Number) -> Value:
+        """Call a function of the C maths library on each lane."""
+        values = self.alike(*numbers)
+        name, like = name + "f" * (values[0].dtype.itemsize == 4), values[0]
+        # As a built-in, `pow(x, 0.5)` would be rewritten only where the exponent is a constant.
+        if like.lanes == 1:
+            return self._call(name, like, values, "nobuiltin")
+        result = Variable(like)
+        with self.loop(0, like.lanes) as lane:
+            place = self.alike(lane, self.begin)[0]
+            scalars = [self.instruction(f"extractelement {x}, {place}", x.dtype) for x in values]
+            scalar = self._call(name, scalars[0], scalars, "nobuiltin")
+            text = f"insertelement {result.get()}, {scalar}, {place}"
+            result.set(self.instruction(text, like.dtype, like.lanes))
+        return result.get()
+
+    def convert(self, x: Value, dtype: Dtype) -> Value:
+        source, like = x.dtype, Value(self, "", dtype, x.lanes)
+        if dtype == boolean:
+            return x.differs(0)
+        if source.kind == "f" and dtype.kind != "f":
+            name = (
+                f"llvm.fpto{'si' if dtype.kind == 'i' else 'ui'}.sat.{_suffix(like)}.{_suffix(x)}"
+            )
+            return self._call(name, like, [x])
+        if like.type == x.type:
+            return Value(self, x.name, dtype, x.lanes)
+        if source.kind == "f":
+            name = "fpext" if dtype.itemsize > source.itemsize else "fptrunc"
+        elif dtype.kind == "f":
+            name = "sitofp" if source.kind == "i" else "uitofp"
+        else:
+            name = (
+                "trunc"
+                if dtype.itemsize < source.itemsize
+                else "sext"
+                if source.kind == "i"
+                else "zext"
+            )
+        return self.instruction(f"{name} {x} to {like.type}", dtype, x.lanes)
+
+    def reinterpret(self, x: Value, dtype: Dtype) -> Value:
+        return self.instruction(f"bitcast {x} to {_type(dtype, x.lanes)}", dtype, x.lanes)
+
+    def _call(
+        self, name: str, like: Value | None, arguments: Sequence[Value], flags: str = ""
+    ) -> Value:
+        returns, types = like.type if like else "void", ", ".join(x.type for x in arguments)
+        self._declarations[f"declare {returns} @{name}({types}) {flags}"] = None
+        text = f"call {returns} @{name}({', '.join(map(str, arguments))})"
+        if like is None:
+            self.statement(text)
+            return arguments[0]
+        return self.instruction(text, like.dtype, like.lanes)
+
+    # Memory. An access of `count` lanes, out of a vector's `lanes`, touches nothing beyond them.
+
+    def argument(self, number: int) -> Value:
+        """Return the kernel's n-th pointer. Its place is the number of a base, and an offset."""
+        places, bases = Value(self, "%places", _POINTER, 1), Value(self, "%bases", _POINTER, 1)
+        base, offset = (self.load(self.at(places, 2 * number + n, int64), int64) for n in (0, 1))
+        start = self.instruction(f"load ptr, {self.at(bases, base, int64)}", _POINTER)
+        return self.at(start, offset, uint8)
+
+    def at(self, pointer: Value, index: Index, dtype: Dtype) -> Value:
+        """Return the address of an element, or a vector of addresses for a vector of indices."""
+        if not isinstance(index, Value):
+            if index == 0:
+                return pointer
+            index = self.constant(index, int64)
+        text = f"getelementptr i{8 * dtype.itemsize}, {pointer}, {index}"
+        return self.instruction(text, _POINTER, max(pointer.lanes, index.lanes))
+
+    def load(self, pointer: Value, dtype: Dtype, lanes: int = 1, count: int = 1) -> Value:
+        if dtype == boolean:
+            return self.load(pointer, uint8, lanes, count).differs(0)
+        like = self.constant(0, dtype, lanes)
+        if pointer.lanes > 1 or (count < lanes and self.target.has_masks):
+            arguments = [
+                pointer,
+                self.constant(dtype.itemsize, int32),
+                self.mask(lanes, count),
+                like,
+            ]
+            return self._call(self._masked("gather", "load", like, pointer), like, arguments)
+        text = f"load {_type(dtype, count)}, {pointer}, align {dtype.itemsize}"
+        value = self.instruction(text, dtype, count)
+        if count in (1, lanes):
+            return self.splat(value, lanes)
+        return self.shuffle(value, [min(lane, count - 1) for lane in range(lanes)])
+
+    def store(self, value: Value, pointer: Value, count: int = 1) -> None:
+        value = self.convert(value, uint8) if value.dtype == boolean else value
+        size = value.dtype.itemsize
+        if pointer.lanes > 1 or (count < value.lanes and self.target.has_masks):
+            arguments = [value, pointer, self.constant(size, int32), self.mask(value.lanes, count)]
+            self._call(self._masked("scatter", "store", value, pointer), None, arguments)
+        else:
+            value = value if count == value.lanes else self.shuffle(value, range(count))
+            self.statement(f"store {value}, {pointer}, align {size}")
+
+    def mask(self, lanes: int, count: int) -> Value:
+        return self.sequence([lane < count for lane in range(lanes)], boolean)
+
+    @staticmethod
+    def _masked(scattered: str, contiguous: str, value: Value, pointer: Value) -> str:
+        if pointer.lanes > 1:
+            return f"llvm.masked.{scattered}.{_suffix(value)}.v{pointer.lanes}p0"
+        return f"llvm.masked.{contiguous}.{_suffix(value)}.p0"
+
+    # Control
+
+    @contextlib.contextmanager
+    def loop(self, start: Index, stop: Index) -> Iterator[Index]:
+        """Run the block for each index from `start` up to `stop`, which must be greater."""
+        if isinstance(start, int) and stop == start + 1:
+            yield start
+            return
+        counter = Variable(self.alike(start, self.begin)[0])
+        label = f"loop{len(self._lines)}"
+        self.statement(f"br label %{label}\n{label}:")
+        yield (index := counter.get())
+        counter.set(following := index + 1)
+        self.statement(f"br {following < stop}, label %{label}, label %{label}.end\n{label}.end:")
+
+    def either(
+        self, condition: Value | bool, then: Callable[[], None], otherwise: Callable[[], None]
+    ) -> None:
+        if isinstance(condition, bool):
+            return then() if condition else otherwise()
+        label = f"if{len(self._lines)}"
+        self.statement(f"br {condition}, label %{label}, label %{label}.else\n{label}:")
+        then()
+        self.statement(f"br label %{label}.end\n{label}.else:")
+        otherwise()
+        self.statement(f"br label %{label}.end\n{label}.end:")

@@ -1,0 +1,88 @@
+"""What the two emitters share: the kernel that they make, and how they cut work into units."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from pullback._backends.cpu.code import Code, Index, Value
+from pullback._backends.cpu.terms import Storage
+
+
+class Kernel(NamedTuple):
+    """A function over `units` of work, which may be done in any order and on any thread."""
+
+    text: str
+    arguments: list[tuple[Storage, int]]  # Each is a storage, and an offset in elements.
+    units: int
+    cycles: float  # A rough guess, to decide whether to share the work.
+
+
+class Blocks(NamedTuple):
+    """A nest of loops, cut into `count` blocks.
+
+    A block fixes the loops before `depth`, and takes `step` turns of the loop at `depth`.
+    """
+
+    sizes: Sequence[int]
+    depth: int
+    step: int
+
+    @staticmethod
+    def of(sizes: Sequence[int], turns: float) -> Blocks:
+        """Cut into even blocks of at most about `turns` of the innermost loop."""
+        depth = len(sizes) - 1
+        while depth > 0 and sizes[depth] <= turns:
+            turns /= sizes[depth]
+            depth -= 1
+        pieces = math.ceil(sizes[depth] / max(1, int(turns)))
+        return Blocks(sizes, depth, math.ceil(sizes[depth] / pieces))
+
+    @property
+    def pieces(self) -> int:
+        return math.ceil(self.sizes[self.depth] / self.step)
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return math.prod(self.sizes[: self.depth]) * self.pieces
+
+    def ranges(self, code: Code, block: Index) -> list[tuple[Index, Index | None]]:
+        """Return each loop's start and stop. A loop that the block fixes has no stop."""
+        *fixed, piece = digits_of(block, [*self.sizes[: self.depth], self.pieces])
+        size, start = self.sizes[self.depth], piece * self.step
+        stop = start + self.step
+        if size % self.step and isinstance(stop, Value):
+            stop = code.select(stop < size, stop, size)
+        inner = [(0, size) for size in self.sizes[self.depth + 1 :]]
+        return [*((index, None) for index in fixed), (start, stop), *inner]
+
+
+def digits_of(number: Index, sizes: Sequence[int]) -> list[Index]:
+    """Return the indices of the loops of `sizes` at their n-th turn."""
+    digits: list[Index] = []
+    for depth, size in reversed(list(enumerate(sizes))):
+        if size == 1 or not isinstance(number, Value):
+            digits.append(0)
+        elif math.prod(sizes[:depth]) == 1:
+            digits.append(number)
+        else:
+            quotient = number / size
+            digits.append(number - quotient * size)
+            number = quotient
+    return digits[::-1]
+
+
+def advance(position: Index, index: Index, stride: int) -> Index:
+    if stride == 0 or (isinstance(index, int) and index == 0):
+        return position
+    distance = index if stride == 1 else index * stride
+    return distance if isinstance(position, int) and position == 0 else position + distance
+
+
+def with_edge(code: Code, index: Index, size: int, step: int, body: Callable[[int], None]) -> None:
+    """Emit `body(step)`, or `body` of what is left over when `index` is the last, short piece."""
+    whole, rest = divmod(size, step)
+    code.either(
+        index < whole if whole and rest else bool(whole), lambda: body(step), lambda: body(rest)
+    )

@@ -1,0 +1,157 @@
+"""From a graph to a list of kernels, by deciding which values are stored and which are fused.
+
+Each node becomes a term. An elementwise op or a view only extends its inputs' terms, so it costs
+nothing until something needs it in memory.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+from pullback._backends.cpu import views
+from pullback._backends.cpu.layout import Layout, common_sizes
+from pullback._backends.cpu.loops import Loop
+from pullback._backends.cpu.rules import elementwise
+from pullback._backends.cpu.target import Target
+from pullback._backends.cpu.terms import Storage, Term, layouts, members
+from pullback._backends.cpu.tiles import Contraction
+from pullback._graph import ops
+from pullback._graph.graph import Graph
+from pullback._graph.node import Node, Op
+from pullback._graph.types import Shape
+
+Step: TypeAlias = Loop | Contraction
+
+MOST_FUSED = 96
+_CHEAP = 4
+
+
+class Lowering:
+    """`rules` map each op that is not elementwise to `rule(lowering, node, **attributes)`."""
+
+    def __init__(
+        self, graph: Graph, target: Target, rules: Mapping[Op, Callable[..., Any]]
+    ) -> None:
+        self.target = target
+        self.steps: list[Step] = []
+        self.inputs = [Storage(node.type.size, node.dtype) for node in graph.parameters]
+        self._terms = {
+            x: each.whole() for x, each in zip(graph.parameters, self.inputs, strict=True)
+        }
+        self._copies: dict[tuple[Term, int], Term] = {}
+        self._readers: defaultdict[Node, set[Node]] = defaultdict(set)
+        # The memory of a `pad` whose input has already been stored in it.
+        self.padded: dict[Node, Storage] = {}
+        for node in graph.nodes:
+            for operand in node.inputs:
+                self._readers[operand].add(node)
+
+        results = set(graph.outputs)
+        for node in graph.nodes:
+            if node.op in elementwise.rules:
+                self._terms[node] = self._elementwise(node)
+            else:
+                self._terms[node] = rules[node.op](self, node, **dict(node.attributes))
+            term, is_shared = self.term(node), len(self._readers[node]) > 1
+            if (
+                node in results
+                or len(term.below) > MOST_FUSED
+                or (is_shared and not _is_cheap(term, node.shape))
+            ):
+                self.load(node)
+        self.outputs = self._distinct_outputs(graph)
+
+    def term(self, node: Node) -> Term:
+        term = self._terms[node]
+        return self._copies.get((term, node.type.size), term)
+
+    def load(self, node: Node) -> Term:
+        """Return a node's value as a load, with any layout."""
+        term = self.term(node)
+        if term.is_load:
+            return term
+        pads = [x for x in self._readers[node] if x.op is ops.pad and x.inputs[0] is node]
+        if len(pads) != 1 or any(positions.step != 1 for positions in pads[0]["ranges"]):
+            return self.store(term, node.shape)
+        # Putting it straight into its padded form spares a copy.
+        (pad,) = pads
+        self.padded[pad] = Storage(pad.type.size, pad.dtype)
+        inside = self.part(self.padded[pad].whole(), pad.shape, pad["ranges"])
+        self.write(inside, term, node.shape)
+        self._copies[term, node.type.size] = inside
+        return inside
+
+    def store(self, term: Term, shape: Shape) -> Term:
+        """Return a term as a contiguous load, of which every view can be taken."""
+        size = math.prod(shape)
+        if term.is_load and term.place[1].digits == Layout.contiguous(size).digits:
+            return term
+        self._copies[term, size] = copy = Storage(size, term.dtype).whole()
+        self.write(copy, term, shape)
+        return copy
+
+    def write(self, destination: Term, term: Term, shape: Shape, **how: Any) -> None:
+        """Add a loop that stores a term. `how` is for `Loop`."""
+        loop = Loop(math.prod(shape), {destination: term}, **how)
+        if loop.size:
+            if loop.sizes() is None:
+                loop.stores[destination] = self.store(term, shape)
+            self.steps.append(loop)
+
+    def view(self, term: Term, shape: Shape, view: views.View) -> Term:
+        """Return a view of a term. If its layouts do not allow that, it is stored first."""
+        moved = {layout: views.viewed(layout, shape, view) for layout in layouts([term])}
+        possible = {old: new for old, new in moved.items() if new}
+        if len(possible) < len(moved) or common_sizes(possible.values()) is None:
+            return self.view(self.store(term, shape), shape, view)
+        return term.rebuilt(possible.__getitem__)
+
+    def part(self, term: Term, shape: Shape, ranges: tuple[range, ...]) -> Term:
+        return self.view(term, shape, views.sliced(ranges, shape))
+
+    def spread(self, term: Term, shape: Shape, wider: Shape) -> Term:
+        """Broadcast a term. One that is dear to compute is stored, not computed again and again."""
+        if math.prod(shape) == math.prod(wider):
+            return term
+        term = term if _is_cheap(term, shape) else self.store(term, shape)
+        return self.view(term, shape, views.broadcast(wider))
+
+    def _elementwise(self, node: Node) -> Term:
+        inputs = [self.spread(self.term(x), x.shape, node.shape) for x in node.inputs]
+        if common_sizes(layouts(inputs)) is None:
+            stored = [self.store(self.term(x), x.shape) for x in node.inputs]
+            inputs = [
+                self.spread(t, x.shape, node.shape)
+                for t, x in zip(stored, node.inputs, strict=True)
+            ]
+        return Term.of(node.op, node.dtype, tuple(inputs))
+
+    def _distinct_outputs(self, graph: Graph) -> list[Storage]:
+        """Give each output memory of its own, which is all of a storage."""
+        outputs, taken = [], set(self.inputs)
+        for node in graph.outputs:
+            term = self.term(node)
+            if (
+                term.storage in taken
+                or not term.storage
+                or term is not term.storage.whole()
+                or term.storage.size != node.type.size
+            ):
+                copy = Storage(node.type.size, node.dtype).whole()
+                self.write(copy, term, node.shape)
+                term = copy
+            outputs.append(term.place[0])
+            taken.add(outputs[-1])
+        return outputs
+
+
+def _is_cheap(term: Term, shape: Shape) -> bool:
+    """Whether computing a term again costs about as little as loading it would."""
+    if term.is_load:
+        return True
+    parts, size = members([term]), math.prod(shape)
+    large = sum(
+        each.storage is not None and 1 < each.place[1].distinct >= size / 2 for each in parts
+    )
+    return large <= 1 and sum(map(elementwise.cost, parts)) <= _CHEAP

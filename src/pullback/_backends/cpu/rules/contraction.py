@@ -1,0 +1,162 @@
+"""Products of matrices whose axes may each span several loops."""
+
+import copy
+import math
+
+from pullback._backends.cpu import views
+from pullback._backends.cpu.layout import Digit, Layout, common_sizes
+from pullback._backends.cpu.lowering import Lowering
+from pullback._backends.cpu.rules.reduction import along, largest_divisor
+from pullback._backends.cpu.terms import Storage, Term
+from pullback._backends.cpu.tiles import Axis, Contraction, Tile, best_tile
+from pullback._graph import ops
+from pullback._graph.node import Node, RuleTable
+from pullback._graph.types import Shape
+
+rules, expansions = RuleTable(), RuleTable()
+
+# A matmul that is summed in one go.
+product = copy.copy(ops.matmul)
+product.name = "product"
+
+_SHORTEST_SUM, _MOST_PARTIAL_ELEMENTS = 512, 2**19
+_TRANSPOSE_CYCLES = 1.5
+_SWAP = views.transposed((0, 2, 1))
+
+
+def most_parts(length: int, outputs: int) -> int:
+    """Into how many sums a long one with few outputs is cut, for threads and for accuracy."""
+    parts = min(length // _SHORTEST_SUM, _MOST_PARTIAL_ELEMENTS // outputs)
+    return parts if parts >= 4 else 1
+
+
+def product_in_parts(left: Node, right: Node, parts: int) -> Node:
+    """Return `left @ right`, as the sum of the products of equal parts of the summed axis."""
+    if parts == 1:
+        return product(left, right)
+    *batch, rows, length = left.shape
+    rank = len(batch)
+    left = ops.reshape(left, shape=(*batch, rows, parts, length // parts))
+    left = ops.transpose(left, axes=(*range(rank), rank + 1, rank, rank + 2))
+    right = ops.reshape(right, shape=(*batch, parts, length // parts, right.shape[-1]))
+    return ops.sum(product(left, right), axes=(rank,))
+
+
+@expansions.of(ops.matmul)
+def _matmul(left: Node, right: Node) -> Node:
+    result, (*batch, _, length) = product(left, right), left.shape
+    if length == 0:
+        return ops.filled(0, left.dtype, result.shape)
+    if result.shape[-1] == 1:  # A tile would have one lane.
+        products = ops.multiply(left, ops.reshape(right, shape=(*batch, 1, length)))
+        return ops.reshape(ops.sum(products, axes=(len(batch) + 1,)), shape=result.shape)
+    most = most_parts(length, result.type.size)
+    parts = largest_divisor(length, most)
+    if parts > most // 4:
+        return product_in_parts(left, right, parts)
+    pieces = range(length - length % most), range(length - length % most, length)
+    body, rest = ((along(left, len(batch) + 1, x), along(right, len(batch), x)) for x in pieces)
+    return ops.add(product_in_parts(*body, most), product(*rest))
+
+
+@rules.of(product)
+def _product(lowering: Lowering, node: Node) -> Term:
+    batch, (rows, columns) = math.prod(node.shape[:-2]), node.shape[-2:]
+    length = node.inputs[0].shape[-1]
+    left = _Matrices(lowering, lowering.load(node.inputs[0]), (batch, rows, length))
+    right = _Matrices(lowering, lowering.load(node.inputs[1]), (batch, length, columns))
+    # The transposed product has the same bits, and may need less to be rearranged.
+    swapped = _cycles(right.transposed(), left.transposed()) + _TRANSPOSE_CYCLES * rows * columns
+    if swapped < _cycles(left, right):
+        out = _multiply(lowering, right.transposed(), left.transposed())
+        return lowering.view(out, (batch, columns, rows), _SWAP)
+    return _multiply(lowering, left, right)
+
+
+class _Matrices:
+    """A load of shape `(batch, rows, columns)`, with the layout of each of those axes."""
+
+    def __init__(self, lowering: Lowering, load: Term, shape: Shape) -> None:
+        if load.place[1].by_axis(shape) is None:
+            load = lowering.store(load, shape)
+        self.lowering, self.load, self.shape = lowering, load, shape
+        self.batch, self.rows, self.columns = map(Layout.of, load.place[1].by_axis(shape) or ())
+
+    def transposed(self) -> "_Matrices":
+        load = self.lowering.view(self.load, self.shape, _SWAP)
+        return _Matrices(self.lowering, load, (self.shape[0], self.shape[2], self.shape[1]))
+
+    @property
+    def has_contiguous_rows(self) -> bool:
+        return self.columns == Layout.contiguous(self.shape[2])
+
+
+def _tile(left: _Matrices, columns: int) -> Tile:
+    rows = tuple(Axis(size, left=stride) for size, stride in left.rows.digits) or (Axis(1),)
+    return best_tile(rows, columns, left.load.dtype, left.lowering.target)
+
+
+def _cycles(left: _Matrices, right: _Matrices) -> float:
+    _, length, columns = right.shape
+    rearranging = 0 if right.has_contiguous_rows else _TRANSPOSE_CYCLES * columns
+    return length * (_tile(left, columns).cycles + rearranging)
+
+
+def _multiply(lowering: Lowering, left: _Matrices, right: _Matrices) -> Term:
+    (batch, rows, length), columns = left.shape, right.shape[2]
+    tile, dtype = _tile(left, columns), left.load.dtype
+    load, panel_stride, batches, summed = right.load, tile.width, right.batch, right.rows
+    # Rows that lie far apart crowd into few sets of the cache, which matters if they are reused.
+    far_apart = rows >= 64 and any(
+        abs(x.stride) * dtype.itemsize >= 2048 for x in summed.digits[-1:]
+    )
+    fit = all(
+        common_sizes(pair) is not None for pair in [(left.batch, batches), (left.columns, summed)]
+    )
+    if far_apart or not fit or not right.has_contiguous_rows:
+        load, panel_stride = _packed(lowering, right, tile.width), length * tile.width
+        batches = Layout.of([Digit(batch, load.place[0].size // batch)])
+        summed = Layout.of([Digit(length, tile.width)])
+    out = Storage(batch * rows * columns, dtype).whole()
+    lowering.steps.append(
+        Contraction(
+            left.load,
+            load,
+            out,
+            batch=_axes(
+                left=left.batch, right=batches, out=Layout.of([Digit(batch, rows * columns)])
+            ),
+            rows=_axes(left=left.rows, out=Layout.of([Digit(rows, columns)])),
+            summed=_axes(left=left.columns, right=summed),
+            columns=columns,
+            panel_stride=panel_stride,
+            tile=tile,
+        )
+    )
+    return out
+
+
+def _axes(**layouts: Layout) -> list[Axis]:
+    sizes = common_sizes(layouts.values()) or ()
+    strides = {operand: layout.strides(sizes) for operand, layout in layouts.items()}
+    axes = [
+        Axis(size, **{name: x[n] for name, x in strides.items()}) for n, size in enumerate(sizes)
+    ]
+    return axes or [Axis(1)]
+
+
+def _packed(lowering: Lowering, right: _Matrices, width: int) -> Term:
+    """Copy to `(batch, panel, row, column within the panel)`."""
+    batch, length, columns = right.shape
+    storage = Storage(batch * math.ceil(columns / width) * length * width, right.load.dtype)
+    edge = columns - columns % width
+    for part in filter(None, [range(edge), range(edge, columns)]):
+        across = min(width, len(part))
+        shape = batch, length, len(part) // across, across
+        source = lowering.part(right.load, right.shape, (range(batch), range(length), part))
+        source = lowering.view(source, shape, views.transposed((0, 2, 1, 3)))
+        shape = batch, shape[2], length, across
+        strides = storage.size // batch, length * width, width, 1
+        layout = Layout.of(map(Digit, shape, strides), offset=part.start * length)
+        lowering.write(storage.seen_through(layout), source, shape)
+    return storage.whole()

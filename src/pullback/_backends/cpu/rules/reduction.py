@@ -1,0 +1,61 @@
+"""Reductions. Long ones go in stages, which threads can share and which lose less to rounding."""
+
+import functools
+
+from pullback._backends.cpu.layout import Layout
+from pullback._backends.cpu.lowering import Lowering
+from pullback._backends.cpu.terms import Storage, Term
+from pullback._graph import ops
+from pullback._graph.node import Node, Op, RuleTable
+from pullback._graph.types import Shape
+
+rules, expansions = RuleTable(), RuleTable()
+
+# The most elements that one stage joins, when they lie side by side and when they lie apart.
+_ALONG, _ACROSS = 8192, 256
+_COMBINES = {ops.sum: ops.add, ops.max: ops.maximum, ops.min: ops.minimum}
+
+
+def largest_divisor(number: int, most: int) -> int:
+    return next(each for each in range(max(1, min(number, most)), 0, -1) if number % each == 0)
+
+
+def along(x: Node, axis: int, positions: range) -> Node:
+    ranges = tuple(positions if n == axis else range(size) for n, size in enumerate(x.shape))
+    return ops.slice(x, ranges=ranges)
+
+
+def _in_stages(op: Op, x: Node, *, axes: Shape) -> Node | None:
+    if x.type.size == 0:
+        return ops.filled(0, x.dtype, op(x, axes=axes).shape)
+    last = max((axis for axis, size in enumerate(x.shape) if size > 1), default=0)
+    most, inner = _ALONG if last in axes else _ACROSS, 1
+    for axis in sorted(axes, reverse=True):
+        if inner * x.shape[axis] > most:
+            break
+        inner *= x.shape[axis]
+    else:
+        return None
+    size, room = x.shape[axis], most // inner
+    chunk = largest_divisor(size, room)
+    if inner * chunk < most // 16:  # No divisor is of use, so a remainder is reduced by itself.
+        parts = range(size - size % room), range(size - size % room, size)
+        return _COMBINES[op](*(op(along(x, axis, part), axes=axes) for part in parts))
+    x = ops.reshape(x, shape=(*x.shape[:axis], size // chunk, chunk, *x.shape[axis + 1 :]))
+    partial = op(x, axes=tuple(each + 1 for each in axes if each >= axis))
+    return op(partial, axes=tuple(each for each in axes if each <= axis))
+
+
+def _reduce(lowering: Lowering, node: Node, *, axes: Shape) -> Term:
+    (x,), storage = node.inputs, Storage(node.type.size, node.dtype)
+    kept = [axis for axis in range(len(x.shape)) if axis not in axes]
+    destination = storage.seen_through(Layout.counting(x.shape, kept))
+    serial, combine = Layout.counting(x.shape, axes), _COMBINES[node.op]
+    lowering.write(
+        destination, lowering.term(x), x.shape, serial=serial, combine=combine, reduces=True
+    )
+    return storage.whole()
+
+
+for _op in _COMBINES:
+    rules[_op], expansions[_op] = _reduce, functools.partial(_in_stages, _op)

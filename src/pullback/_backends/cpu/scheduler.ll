@@ -1,0 +1,147 @@
+; Runs a program's phases, each a kernel whose units are shared out as tasks.
+;
+; The team's three counters only ever grow. A thread owns a task once it has raised `claimed`, which
+; it may do while that is below `offered`. The phase cannot end before that task is `done`, so the
+; fields that describe it hold still. A phase waits for its tasks and never for a worker, so a
+; worker that the system has put to sleep between tasks holds nobody up.
+
+%Phase = type { ptr, ptr, i64, i64 }  ; kernel, places, units, tasks
+; claimed, offered, the phase's first task, phase, bases; then, on lines apart, done and running
+%Team = type { i64, i64, i64, ptr, ptr, [11 x i64], i64, [15 x i64], i64 }
+
+declare i32 @sched_yield()
+
+; With no phases, this serves the team until it has been idle for a while. With no team, it runs
+; the phases alone.
+define void @ENTRY_POINT(ptr %team, ptr %bases, ptr %phases, i64 %count) nounwind {
+  %is_worker = icmp eq ptr %phases, null
+  br i1 %is_worker, label %worker, label %caller
+worker:
+  call void @serve(ptr %team)
+  ret void
+caller:
+  call void @run(ptr %team, ptr %bases, ptr %phases, i64 %count)
+  ret void
+}
+
+define private void @run(ptr %team, ptr %bases, ptr %phases, i64 %count) nounwind {
+entry:
+  %has_team = icmp ne ptr %team, null
+  br label %next
+next:
+  %number = phi i64 [0, %entry], [%following, %alone], [%following, %together]
+  %following = add i64 %number, 1
+  %more = icmp ult i64 %number, %count
+  br i1 %more, label %choose, label %finished
+choose:
+  %phase = getelementptr %Phase, ptr %phases, i64 %number
+  %tasks.at = getelementptr %Phase, ptr %phase, i64 0, i32 3
+  %tasks = load i64, ptr %tasks.at
+  %several = icmp ugt i64 %tasks, 1
+  %shared = and i1 %several, %has_team
+  br i1 %shared, label %together, label %alone
+alone:
+  call void @perform(ptr %phase, ptr %bases, i64 0, i64 1)
+  br label %next
+together:
+  call void @share(ptr %team, ptr %phase, ptr %bases, i64 %tasks)
+  br label %next
+finished:
+  ret void
+}
+
+define private void @share(ptr %team, ptr %phase, ptr %bases, i64 %tasks) nounwind {
+entry:
+  %offered.at = getelementptr %Team, ptr %team, i64 0, i32 1
+  %first.at = getelementptr %Team, ptr %team, i64 0, i32 2
+  %phase.at = getelementptr %Team, ptr %team, i64 0, i32 3
+  %bases.at = getelementptr %Team, ptr %team, i64 0, i32 4
+  %done.at = getelementptr %Team, ptr %team, i64 0, i32 6
+  %first = load atomic i64, ptr %offered.at monotonic, align 8
+  store i64 %first, ptr %first.at
+  store ptr %phase, ptr %phase.at
+  store ptr %bases, ptr %bases.at
+  %offered = add i64 %first, %tasks
+  store atomic i64 %offered, ptr %offered.at release, align 8
+  br label %work
+work:
+  %turn = phi i64 [0, %entry], [%next_turn, %wait]
+  %next_turn = call i64 @help(ptr %team, i64 %turn)
+  br label %wait
+wait:
+  %done = load atomic i64, ptr %done.at acquire, align 8
+  %all = icmp eq i64 %done, %offered
+  br i1 %all, label %finished, label %work
+finished:
+  ret void
+}
+
+define private void @serve(ptr %team) nounwind {
+entry:
+  %running.at = getelementptr %Team, ptr %team, i64 0, i32 8
+  br label %work
+work:
+  %turn = phi i64 [0, %entry], [%next_turn, %work]
+  %next_turn = call i64 @help(ptr %team, i64 %turn)
+  %running = load atomic i64, ptr %running.at monotonic, align 8
+  %is_running = icmp ne i64 %running, 0
+  %is_patient = icmp ult i64 %next_turn, 131072
+  %stays = or i1 %is_running, %is_patient
+  br i1 %stays, label %work, label %finished
+finished:
+  ret void
+}
+
+; Do one task if there is one, and return for how many turns this thread has now been idle.
+define private i64 @help(ptr %team, i64 %turn) nounwind {
+entry:
+  %offered.at = getelementptr %Team, ptr %team, i64 0, i32 1
+  %claimed = load atomic i64, ptr %team monotonic, align 8
+  %offered = load atomic i64, ptr %offered.at acquire, align 8
+  %any = icmp ult i64 %claimed, %offered
+  br i1 %any, label %claim, label %idle
+claim:
+  %raised = add i64 %claimed, 1
+  %attempt = cmpxchg ptr %team, i64 %claimed, i64 %raised acquire monotonic
+  %won = extractvalue { i64, i1 } %attempt, 1
+  br i1 %won, label %task, label %busy
+task:
+  %first.at = getelementptr %Team, ptr %team, i64 0, i32 2
+  %phase.at = getelementptr %Team, ptr %team, i64 0, i32 3
+  %bases.at = getelementptr %Team, ptr %team, i64 0, i32 4
+  %done.at = getelementptr %Team, ptr %team, i64 0, i32 6
+  %first = load i64, ptr %first.at
+  %phase = load ptr, ptr %phase.at
+  %bases = load ptr, ptr %bases.at
+  %number = sub i64 %claimed, %first
+  %tasks = sub i64 %offered, %first
+  call void @perform(ptr %phase, ptr %bases, i64 %number, i64 %tasks)
+  atomicrmw add ptr %done.at, i64 1 release
+  br label %busy
+busy:
+  ret i64 0
+idle:
+  %next_turn = add i64 %turn, 1
+  %within = and i64 %next_turn, 63
+  %yields = icmp eq i64 %within, 0
+  br i1 %yields, label %yield, label %waited
+yield:
+  call i32 @sched_yield()
+  br label %waited
+waited:
+  ret i64 %next_turn
+}
+
+define private void @perform(ptr %phase, ptr %bases, i64 %number, i64 %tasks) nounwind {
+  %places.at = getelementptr %Phase, ptr %phase, i64 0, i32 1
+  %units.at = getelementptr %Phase, ptr %phase, i64 0, i32 2
+  %kernel = load ptr, ptr %phase
+  %places = load ptr, ptr %places.at
+  %units = load i64, ptr %units.at
+  %before = mul i64 %number, %units
+  %after = add i64 %before, %units
+  %begin = udiv i64 %before, %tasks
+  %end = udiv i64 %after, %tasks
+  call void %kernel(ptr %bases, ptr %places, i64 %begin, i64 %end)
+  ret void
+}

@@ -1,0 +1,65 @@
+"""The thread pool. Workers spin in native code while work is near, and otherwise sleep here."""
+
+import ctypes
+import functools
+import os
+import threading
+from collections.abc import Callable
+from importlib import resources
+
+from pullback import _machine, _settings
+from pullback._backends.buffer import Block
+from pullback._backends.cpu.machine_code import address_of
+from pullback._backends.cpu.target import host
+
+# The size of `%Team` in scheduler.ll, and where its `running` flag is.
+_TEAM_BYTES, _RUNNING = 264, 256
+
+
+@functools.cache
+def _scheduler() -> Callable[[int | None, bytes | None, int | None, int], None]:
+    text = resources.files(__package__).joinpath("scheduler.ll").read_text(encoding="utf-8")
+    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, ctypes.c_int64)
+    return signature(address_of(text, host()))
+
+
+class Team:
+    """The calling thread and `size - 1` workers."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._state = Block.allocate(_TEAM_BYTES)
+        self._state.memory[:] = 0
+        self._in_use = threading.Lock()
+        self._alarms = [threading.Event() for _ in range(size - 1)]
+        for alarm in self._alarms:
+            threading.Thread(target=self._serve, args=[alarm], name="pullback", daemon=True).start()
+
+    def run(self, bases: bytes, phases: int, count: int, shares_work: bool) -> None:
+        """Run a program in one native call, which releases the GIL."""
+        scheduler = _scheduler()
+        # A second caller works alone. That gives the same bits.
+        if not shares_work or self._in_use.locked():
+            return scheduler(None, bases, phases, count)
+        with self._in_use:
+            try:
+                self._state.memory[_RUNNING] = 1
+                for alarm in self._alarms:
+                    if not alarm.is_set():
+                        alarm.set()
+                scheduler(self._state.address, bases, phases, count)
+            finally:
+                self._state.memory[_RUNNING] = 0
+
+    def _serve(self, alarm: threading.Event) -> None:
+        while alarm.wait():
+            alarm.clear()
+            _scheduler()(self._state.address, None, None, 0)
+
+
+@functools.cache
+def team() -> Team:
+    return Team(_settings.threads() or _machine.cores())
+
+
+os.register_at_fork(after_in_child=team.cache_clear)  # A child inherits no threads.

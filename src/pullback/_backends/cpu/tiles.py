@@ -1,0 +1,186 @@
+"""The contraction emitter: `out = left @ right`, one register tile at a time.
+
+A matmul, a convolution and both of its gradients differ only in the strides of their loops. Each
+output is summed in the order of the summed axes, so no choice made here changes a bit.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pullback._backends.cpu.code import Code, Index, Value, Variable
+from pullback._backends.cpu.kernel import Blocks, Kernel, advance, digits_of, with_edge
+from pullback._backends.cpu.target import Target
+from pullback._backends.cpu.terms import Term
+from pullback._graph.types import Dtype
+
+# A unit of work is up to this many rows by one panel of columns. It takes the summed axes in
+# blocks, so that its part of `right` stays in the second-level cache.
+_MOST_ROWS, _LEAST_ROWS, _PANEL_BYTES = 96, 24, 128 * 1024
+_ENOUGH_UNITS = 32
+
+
+class Axis(NamedTuple):
+    """A loop, and how many elements one turn of it advances in each operand."""
+
+    size: int
+    left: int = 0
+    right: int = 0
+    out: int = 0
+
+
+class Tile(NamedTuple):
+    cycles: float  # For one turn of the summed axes, over all rows and columns.
+    axis: int  # Which of the row axes it runs along.
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+
+@functools.lru_cache(maxsize=1024)
+def best_tile(rows: tuple[Axis, ...], columns: int, dtype: Dtype, target: Target) -> Tile:
+    """Return the tile that covers the output in the fewest cycles, edges included."""
+    lanes = min(target.vector_bytes // max(4, dtype.itemsize), 1 << (columns - 1).bit_length())
+    row_count, vector_count = math.prod(axis.size for axis in rows), math.ceil(columns / lanes)
+
+    def cycles(height: int, vectors: int) -> float:
+        # A turn waits for its multiplications, its loads, their latency, or the cache.
+        return max(height * vectors, height + vectors, 8, 4 * vectors) + (height + vectors) / 4 + 1
+
+    candidates = []
+    for number, axis in enumerate(rows):
+        # Rows that are a multiple of a page apart compete for one set of the cache.
+        tallest = 6 if axis.left * dtype.itemsize % 4096 == 0 else 14
+        for vectors in range(1, min(4, vector_count) + 1):
+            fitting = (target.registers - vectors - 1) // vectors
+            for height in range(1, min(axis.size, fitting, tallest) + 1):
+                total = sum(
+                    down * across * cycles(piece_height, piece_vectors)
+                    for piece_height, down in _pieces(axis.size, height)
+                    for piece_vectors, across in _pieces(vector_count, vectors)
+                )
+                total *= row_count / axis.size * (1 if number == len(rows) - 1 else 1.1)
+                candidates.append(Tile(total, number, height, vectors, lanes))
+    return min(candidates)
+
+
+def _pieces(size: int, step: int) -> list[tuple[int, int]]:
+    """Return the size and the count of the whole pieces, then of the edge piece."""
+    return [piece for piece in [(step, size // step), (size % step, 1)] if all(piece)]
+
+
+@dataclasses.dataclass
+class Contraction:
+    """The operands are loads, of which only the starts matter: the axes hold the strides.
+
+    Columns are contiguous in `out`, and in each panel of `tile.width` columns of `right`.
+    """
+
+    left: Term
+    right: Term
+    out: Term
+    batch: Sequence[Axis]
+    rows: Sequence[Axis]
+    summed: Sequence[Axis]
+    columns: int
+    panel_stride: int
+    tile: Tile
+
+    @property
+    def terms(self) -> list[Term]:
+        return [self.left, self.right, self.out]
+
+    def emit(self, target: Target) -> Kernel:
+        code, tile, dtype = Code(target), self.tile, self.out.dtype
+        along = self.rows[tile.axis]
+        steps = Axis(
+            math.ceil(along.size / tile.rows), along.left * tile.rows, 0, along.out * tile.rows
+        )
+        tiles = [*self.rows[: tile.axis], *self.rows[tile.axis + 1 :], steps]
+        panels = Axis(math.ceil(self.columns / tile.width), 0, self.panel_stride, tile.width)
+        others = _turns([*self.batch, panels])
+        height = _turns(self.rows) * others / _ENOUGH_UNITS
+        height = min(_MOST_ROWS, max(height, _LEAST_ROWS if others * _turns(self.rows) > 96 else 1))
+        row_blocks = Blocks.of([_turns(tiles)], height / tile.rows)
+        depth = _PANEL_BYTES / (tile.width * dtype.itemsize)
+        summed_blocks = Blocks.of([axis.size for axis in self.summed], depth)
+        units = [*self.batch, Axis(row_blocks.count), panels]
+
+        starts = [code.argument(number) for number in range(3)]
+        with code.loop(code.begin, code.end) as unit:
+            *_, row_block, panel = indices = digits_of(unit, [axis.size for axis in units])
+            corner = _moved(code, starts, units, indices, dtype)
+            ((first, stop),) = row_blocks.ranges(code, row_block)
+            assert stop is not None
+            with code.loop(0, summed_blocks.count) as block, code.loop(first, stop) as number:
+                indices = digits_of(number, [axis.size for axis in tiles])
+                pointers = _moved(code, corner, tiles, indices, dtype)
+                emit = functools.partial(self._tile, code, pointers, summed_blocks, block)
+                with_edge(code, indices[-1], along.size, tile.rows, lambda rows: with_edge(
+                    code, panel, self.columns, tile.width, lambda columns: emit(rows, columns)
+                ))  # fmt: skip
+        arguments = [(storage, layout.offset) for storage, layout in (x.place for x in self.terms)]
+        cycles = tile.cycles * _turns([*self.batch, *self.summed])
+        return Kernel(code.text(), arguments, _turns(units), cycles)
+
+    def _tile(
+        self,
+        code: Code,
+        pointers: list[Value],
+        blocks: Blocks,
+        block: Index,
+        rows: int,
+        columns: int,
+    ) -> None:
+        dtype, lanes, along = self.out.dtype, self.tile.lanes, self.rows[self.tile.axis]
+        counts = {start: min(lanes, columns - start) for start in range(0, columns, lanes)}
+        cells = [(row, start) for row in range(rows) for start in counts]
+        sums = {cell: Variable(code.constant(0, dtype, lanes)) for cell in cells}
+
+        def output(row: int, start: int) -> Value:
+            return code.at(pointers[2], row * along.out + start, dtype)
+
+        def resume() -> None:
+            for (row, start), total in sums.items():
+                total.set(code.load(output(row, start), dtype, lanes, counts[start]))
+
+        code.either(block > 0, resume, lambda: None)
+        with contextlib.ExitStack() as nest:
+            left, right, _ = pointers
+            for axis, (first, stop) in zip(self.summed, blocks.ranges(code, block), strict=True):
+                index = first if stop is None else nest.enter_context(code.loop(first, stop))
+                left, right = _moved(code, [left, right], [axis], [index], dtype)
+            vectors = {
+                start: code.load(code.at(right, start, dtype), dtype, lanes, count)
+                for start, count in counts.items()
+            }
+            for row in range(rows):
+                number = code.splat(code.load(code.at(left, row * along.left, dtype), dtype), lanes)
+                for start, vector in vectors.items():
+                    total = sums[row, start]
+                    total.set(code.multiply_add(number, vector, total.get()))
+        for (row, start), total in sums.items():
+            code.store(total.get(), output(row, start), counts[start])
+
+
+def _turns(axes: Sequence[Axis]) -> int:
+    return math.prod(axis.size for axis in axes)
+
+
+def _moved(
+    code: Code, pointers: list[Value], axes: Sequence[Axis], indices: Sequence[Index], dtype: Dtype
+) -> list[Value]:
+    moved = []
+    for operand, pointer in enumerate(pointers, 1):
+        position: Index = 0
+        for axis, index in zip(axes, indices, strict=True):
+            position = advance(position, index, axis[operand])
+        moved.append(code.at(pointer, position, dtype))
+    return moved
