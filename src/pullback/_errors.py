@@ -53,6 +53,26 @@ class ReplayError(PullbackError, RuntimeError):
     """A compiled function that depends on something that its guards cannot see."""
 
 
+class StorageError(PullbackError, OSError):
+    """A file or folder that cannot be read or written."""
+
+
+class FolderInUseError(StorageError, RuntimeError):
+    """A folder that another run has locked."""
+
+
+class FormatError(PullbackError, ValueError):
+    """A file of another kind, or of a newer version, than this release reads."""
+
+
+class DamagedFileError(FormatError):
+    """A file that is cut short or does not match its checksum."""
+
+
+class ResumeError(PullbackError, ValueError):
+    """A snapshot that does not fit the run that would resume from it."""
+
+
 class PullbackWarning(UserWarning):
     """Something that is slower than it could be, or probably not what was meant."""
 

@@ -55,6 +55,8 @@ class Context(threading.local):
         self.tapes: tuple[Recorder, ...] = ()
         self.trace: Tracer | None = None
         self.compilations: dict[Any, Any] = {}
+        # A loss that may ignore labels adds how many it counted, for the learner's means.
+        self.label_counts: list[Any] | None = None
 
     @property
     def is_outermost(self) -> bool:

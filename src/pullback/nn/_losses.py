@@ -3,6 +3,7 @@
 from pullback._errors import DtypeError, ShapeError
 from pullback._graph import ops
 from pullback._graph.types import int64
+from pullback._tensor.context import context
 from pullback._tensor.creation import arange, as_float, as_tensor, astype, constant, promote
 from pullback._tensor.elementwise import maximum, square, where
 from pullback._tensor.indexing import checked
@@ -38,7 +39,10 @@ def cross_entropy(logits: Operand, labels: Operand, *, ignore_index: int = -100)
     labels = checked(where(counted, labels, constant(0, int64)), classes, "label")
     chosen = (labels[..., None] == arange(classes)) & counted[..., None]
     total = where(chosen, -log_probabilities, constant(0, logits.dtype)).sum()
-    return total / maximum(counted.sum(), constant(1, int64))
+    count = counted.sum()
+    if context.label_counts is not None:
+        context.label_counts.append(count)
+    return total / maximum(count, constant(1, int64))
 
 
 def mse_loss(predictions: Operand, targets: Operand) -> Tensor:
