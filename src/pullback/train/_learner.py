@@ -1,120 +1,251 @@
 """The learner: a training loop whose every part a callback may change."""
 
 import contextlib
-import functools
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from pullback._autodiff.derivatives import as_objective, differentiate
-from pullback._errors import ArgumentError
-from pullback._graph.types import float64
-from pullback._tensor import pending
+from pullback._errors import ArgumentError, ArgumentTypeError
+from pullback._tensor.arguments import as_integer
 from pullback._tensor.compilation.compiled import compile
-from pullback._tensor.context import context
-from pullback._tensor.creation import asarray, astype, ones_like
-from pullback._tensor.tensor import Tensor
+from pullback._tensor.creation import ones_like
+from pullback._tensor.tensor import Tensor, from_array
 from pullback.optim import Optimizer
-from pullback.train._events import CancelBatch, CancelEpoch, CancelFit, CancelStep, Event
+from pullback.train import _batches, _calls, _modes
+from pullback.train._accumulation import Window
+from pullback.train._dispatch import Dispatcher
+from pullback.train._events import CancelEpoch, CancelFit, CancelStep, Event
+from pullback.train._outputs import Outputs
+from pullback.train._place import Place, Request
+from pullback.train._run import Run
 
-_CANCELS = {"fit": CancelFit, "epoch": CancelEpoch, "batch": CancelBatch, "step": CancelStep}
+
+def _object(name: str) -> Any:
+    return property(
+        lambda run: run.objects[name], lambda run, value: run.objects.__setitem__(name, value)
+    )
 
 
-class Learner:
-    """Trains a model. Each batch, with whatever callbacks add to it, is one compiled program."""
+class Learner(Run):
+    """Trains a model. Each batch, with whatever callbacks add to it, is one compiled program.
+
+    The last item of a tuple batch is the targets, as is the item `targets` of a dict. The rest goes
+    to the model. With `loss=None` the model returns the loss. An update is made after every
+    `accumulate` batches. The other arguments are those of `Run`.
+    """
+
+    model: Any = _object("model")
+    optimizer: Optimizer = _object("optimizer")
 
     def __init__(
         self,
         model: Any,
         optimizer: Optimizer,
-        loss: Callable[..., Tensor],
-        train: Iterable[Any],
+        loss: Callable[..., Tensor] | None = None,
+        train: Iterable[Any] | None = None,
         valid: Iterable[Any] | None = None,
-        metrics: Sequence[Callable[..., Tensor]] = (),
+        metrics: Sequence[Any] = (),
         callbacks: Sequence[Any] = (),
+        run_dir: str | os.PathLike[str] | None = None,
+        *,
+        accumulate: int = 1,
+        targets: str = "label",
         progress: bool = True,
+        resume: bool = True,
+        strict: bool = True,
     ) -> None:
-        self.model, self.optimizer, self.loss_function = model, optimizer, loss
-        self.train, self.valid = train, valid
-        self.metrics, self.callbacks = list(metrics), list(callbacks)
-        self.step = self.epoch = 0
-        self.training = False
-        self.history: list[dict[str, float]] = []
+        if not callable(model) or isinstance(model, type):
+            raise ArgumentTypeError(f"The model must be an instance to call, not {model!r}.")
+        if not hasattr(optimizer, "update") or isinstance(optimizer, type):
+            raise ArgumentTypeError(f"Expected an optimizer like optim.Adam(), not {optimizer!r}.")
+        if loss is not None and not callable(loss):
+            raise ArgumentTypeError(f"loss must be a function of (outputs, targets), not {loss!r}.")
+        objects = {"model": model, "optimizer": optimizer}
+        super().__init__(
+            objects, run_dir, callbacks=callbacks, progress=progress, resume=resume, strict=strict
+        )
+        self.loss_function, self.metrics = loss, _calls.checked_metrics(metrics)
+        self.train = None if train is None else _batches.checked_source(train, "train")
+        self.valid = None if valid is None else _batches.checked_source(valid, "valid")
+        self.accumulate = as_integer(accumulate, "accumulate", least=1)
         self.inputs: Any = None
         self.targets: Any = None
         self.outputs: Any = None
         self.loss: Any = None
         self.grads: Any = None
-        self._call_model, self._call_loss = compile(_model), compile(_loss)
+        self._targets_key = targets
+        self._label_count: Tensor | None = None
+        self._outputs: Outputs | None = None  # Set while predicting.
+        self._call_model, self._call_loss = compile(_calls.call_model), compile(_calls.call_loss)
+        self._call_model_for_loss = compile(_calls.call_model_for_loss)
+        self._call_metrics = compile(_calls.measure)
 
-    def fit(self, epochs: int) -> None:
-        """Train until `epochs` epochs are finished."""
-        with context.changed(always_compile=True, compilations={}), self._scope("fit"):
-            while self.epoch < epochs:
-                with self._scope("epoch"):
-                    with self._scope("train"):
-                        row = self._pass(self.train, "train/", training=True)
-                    if self.valid is not None:
-                        with self._scope("validate"):
-                            row |= self._pass(self.valid, "valid/", training=False)
-                    self.epoch += 1
-                    self.history.append({"epoch": self.epoch, "step": self.step, **row})
+    def fit(
+        self,
+        epochs: int | None = None,
+        *,
+        steps: int | None = None,
+        more_epochs: int | None = None,
+        resume: bool | None = None,
+        strict: bool | None = None,
+    ) -> None:
+        """Train until epoch `epochs` or update `steps`, or for `more_epochs` from here."""
+        if self.train is None:
+            raise ArgumentError("There is no data to train on.", hint="Pass train= to the Learner.")
+        if self.training:  # An epoch may be under way, and the model evaluated in between.
+            _modes.start_training(self.model)
+        for _ in self._session(Request(epochs, steps, more_epochs).checked(), resume, strict):
+            pass
 
-    def _pass(self, batches: Iterable[Any], prefix: str, training: bool) -> dict[str, float]:
-        self.training = training
-        self.model.train(training)
-        names = ["loss", *(metric.__name__ for metric in self.metrics)]
-        sums, count = [asarray(0.0, dtype=float64) for _ in names], 0
-        for *inputs, self.targets in batches:
-            self.inputs = inputs[0] if len(inputs) == 1 else tuple(inputs)
-            with pending.step(), self._scope("batch"):
-                self._train_batch() if training else self._forward()
-                values = [metric(self.outputs, self.targets) for metric in self.metrics]
-                for total, value in zip(sums, [self.loss, *values], strict=True):
-                    total += astype(value, float64) * len(self.targets)
-                count += len(self.targets)
-        if not count:
-            raise ArgumentError("The loader gave no batches.")
-        return {
-            prefix + name: float(total) / count for name, total in zip(names, sums, strict=True)
-        }
+    def evaluate(self, loader: Iterable[Any] | None = None) -> dict[str, float]:
+        """Return the mean loss, metrics and reports over a loader, by default `valid`."""
+        means = self._pass_apart(self.valid if loader is None else loader, None)
+        return {name.removeprefix("valid/"): mean for name, mean in means.items()}
+
+    def predict(self, loader: Iterable[Any]) -> Any:
+        """Return the model's outputs for a loader, joined. Its batches need no labels."""
+        self._pass_apart(loader, outputs := Outputs())
+        return outputs.joined()
+
+    def _passes(self) -> Iterator[Any]:
+        assert self.train is not None
+        yield from self._pass(self.train, training=True)
+        if self.valid is not None:
+            yield from self._pass(self.valid, training=False)
+            self._restore_modes()
+
+    def _work(self, batch: Any) -> Iterable[Any]:
+        self._unpack(batch)
+        self._emit(Event.BEFORE_BATCH)
+        self._samples = _batches.samples_in((self.inputs, self.targets)) or 1
+        try:
+            if self.training:
+                self._train_batch()
+            elif self._outputs is None:
+                self._forward()
+                self._measure()
+            else:
+                self.outputs = self._call_model(self.model, self.inputs)
+                self._emit(Event.AFTER_FORWARD)
+                self._outputs.add(self.outputs)
+        except CancelFit:
+            self.batch += 1  # What it has done is kept, so a later fit must not do it again.
+            raise
+        return ()
 
     def _train_batch(self) -> None:
         loss, pullback = differentiate(self._forward, self.model)
+        self._measure()
         self.grads = pullback(ones_like(loss))
         self._emit(Event.AFTER_BACKWARD)
-        with self._scope("step"):
-            self.optimizer.update(self.model, self.grads)
-            self.step += 1
+        place = self._place
+        if self.accumulate > 1 or place.window.batches:
+            weight = self._label_count
+            weight = from_array(np.array(self._samples)) if weight is None else weight
+            place.window = place.window.plus(self.model, self.grads, weight)
+            if place.window.batches < self.accumulate and self.batch + 1 != self.batch_count:
+                return
+        self._update()
 
     def _forward(self) -> Tensor:
-        inputs = self.inputs if isinstance(self.inputs, tuple) else (self.inputs,)
-        self.outputs = self._call_model(self.model, inputs)
-        self._emit(Event.AFTER_FORWARD)
-        self.loss = self._call_loss(self.loss_function, self.outputs, self.targets)
+        if self.loss_function is None:
+            self.outputs, self._label_count = self._call_model_for_loss(
+                self.model, self.inputs, self.targets, self._targets_key
+            )
+            self._emit(Event.AFTER_FORWARD)
+            self.loss = self.outputs
+        else:
+            self.outputs = self._call_model(self.model, self.inputs)
+            self._emit(Event.AFTER_FORWARD)
+            self.loss, self._label_count = self._call_loss(
+                self.loss_function, self.outputs, self._required_targets()
+            )
         self._emit(Event.AFTER_LOSS)
         return as_objective(self.loss)
 
-    @contextlib.contextmanager
-    def _scope(self, name: str) -> Iterator[None]:
-        with contextlib.suppress(*filter(None, [_CANCELS.get(name)])):
-            self._emit(Event(f"before_{name}"))
-            yield
-        self._emit(Event(f"after_{name}"))
+    def _update(self) -> None:
+        if (window := self._place.window).batches:
+            self.grads, self._place.window = window.mean(self.model), Window()
+        with contextlib.suppress(CancelStep):
+            self._emit(Event.BEFORE_STEP)
+            self.optimizer.update(self.model, self.grads)
+            self._place.step += 1
+        self._emit(Event.AFTER_STEP)
 
-    def _emit(self, event: Event) -> None:
-        for callback in self.callbacks:
-            handler = (
-                functools.partial(callback, event)
-                if callable(callback)
-                else getattr(callback, event, None)
+    def _measure(self) -> None:
+        weight = self._samples if self._label_count is None else self._label_count
+        sums = self._call_metrics(self.metrics, self.loss, self.outputs, self.targets, weight)
+        named = {self._prefix + name: each for name, each in sums.items()}
+        self._place.sums = self._place.sums.plus(named)
+
+    def _unpack(self, batch: Any) -> None:
+        has_targets, place = True, self._place
+        if self._outputs is not None and isinstance(batch, tuple | list):
+            known = place.input_count
+            has_targets = (
+                len(batch) > known if known else _calls.accepts(self.model, (*batch[:-1],))
             )
-            if handler:
-                handler(self)
+        self.inputs, self.targets = _batches.split(batch, self._targets_key, has_targets)
+        self.outputs = self.loss = self.grads = None
+        if self.training:
+            place.input_count = len(self.inputs) if isinstance(self.inputs, tuple) else 1
 
+    def _required_targets(self) -> Any:
+        if self.targets is None:
+            raise ArgumentError(
+                f"The batch has no {self._targets_key!r} to use as targets, only {[*self.inputs]}."
+                if isinstance(self.inputs, dict)
+                else "The batch has one item, so there are no targets for the loss.",
+                hint="Give (inputs, targets), or name a dict's item with Learner(targets=...).",
+            )
+        return self.targets
 
-def _model(model: Any, inputs: tuple[Any, ...]) -> Any:
-    return model(*inputs)
+    def _open_pass(self, source: Iterable[Any], training: bool) -> None:
+        super()._open_pass(source, training)
+        if training:
+            _modes.start_training(self.model)
+        else:
+            self._place.modes = self._place.modes or _modes.of(self.model)
+            _modes.evaluate(self.model)
 
+    def _restore_modes(self) -> None:
+        _modes.restore(self.model, self._place.modes or {})
+        self._place.modes = None
 
-def _loss(loss_function: Callable[..., Tensor], outputs: Any, targets: Any) -> Tensor:
-    return loss_function(outputs, targets)
+    def _close_pass(self) -> None:
+        if self.training and self._place.window.batches:  # A stream ends without notice.
+            with self._one_program(), contextlib.suppress(CancelStep):
+                self._update()
+
+    def _close_epoch(self) -> None:
+        self._restore_modes()
+        self._place.window = Window()
+        super()._close_epoch()
+
+    def _pass_apart(self, loader: Any, outputs: Outputs | None) -> dict[str, float]:
+        """Validate beside the run, which may be in the middle of anything, and leave it so."""
+        source, attributes = _batches.checked_source(loader, "The loader"), vars(self).copy()
+        # A callback that evaluates does not hear of it, or it might evaluate again without end.
+        self.callbacks = [x for x in self._own_callbacks() if x is not self._dispatcher.speaker]
+        self._dispatcher, self._reader = Dispatcher(self.callbacks), _batches.Reader()
+        self._place = Place(
+            self.step, self.epoch, checked_step=self.step, input_count=self._place.input_count
+        )
+        self._reports, self._outputs, self._is_fitting = [], outputs, False
+        try:
+            with self._active(), contextlib.suppress(CancelEpoch, CancelFit):
+                for _ in self._pass(source, training=False):
+                    pass
+            return self._place.sums.means(self.metrics)
+        finally:
+            self._restore_modes()
+            vars(self).update(attributes)
+
+    def _sources(self) -> dict[str, Any]:
+        return {"train": self.train, "valid": self.valid}
+
+    def _stateful(self) -> list[Any]:
+        return [*self.callbacks, self.optimizer]

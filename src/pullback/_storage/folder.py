@@ -1,0 +1,177 @@
+"""A folder whose files appear whole or not at all, on a disk or in an object store."""
+
+import contextlib
+import functools
+import itertools
+import os
+import secrets
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from pullback._errors import ArgumentError, ArgumentTypeError, FolderInUseError, StorageError
+
+_UNFINISHED = ".unfinished"
+_LOCK = ".lock"
+
+
+class Folder:
+    """A path or an fsspec URL. Of a store it needs only put, get, list and delete."""
+
+    def __init__(self, url: str | os.PathLike[str]) -> None:
+        if not isinstance(url, str | os.PathLike) or not os.fspath(url):
+            raise ArgumentTypeError(f"A folder is a path or a URL, not {url!r}.")
+        self.url = os.fspath(url).rstrip("/") or "/"
+        self.local_path: Path | None = None
+        if "://" not in self.url or self.url.startswith(("file://", "local://")):
+            self.local_path = Path(self.url.rpartition("://")[2]).expanduser().absolute()
+
+    def write(self, name: str, data: bytes) -> None:
+        """Create or replace a file."""
+        if self.local_path:
+            self.write_with(name, lambda path: path.write_bytes(data))
+        else:
+            with self._doing("write", name):
+                self._store.pipe_file(self._path(name), data)
+
+    def write_with(self, name: str, fill: Callable[[Path], object]) -> None:
+        """Create or replace a file with what `fill` writes to a path, so none is in memory."""
+        import tempfile
+
+        with self._doing("write", name):
+            if self.local_path:
+                _replace(self.local_path / name, fill)
+                return
+            with tempfile.TemporaryDirectory() as scratch:
+                fill(path := Path(scratch) / "file")
+                self._store.put_file(str(path), self._path(name))
+
+    def read(self, name: str) -> bytes | None:
+        """Return a file's content, or None if there is no such file."""
+        with self._doing("read", name), contextlib.suppress(FileNotFoundError):
+            return bytes(self._store.cat_file(self._path(name)))
+        return None
+
+    def names(self, inside: str = "") -> list[str]:
+        """List the whole files directly in a subfolder."""
+        with self._doing("list", inside), contextlib.suppress(FileNotFoundError):
+            self._store.invalidate_cache()
+            paths = self._store.ls(self._path(inside), detail=False)
+            names = [path.rstrip("/").rpartition("/")[2] for path in paths]
+            return sorted(name for name in names if not name.endswith((_UNFINISHED, _LOCK)))
+        return []
+
+    def remove(self, name: str) -> None:
+        with self._doing("remove", name), contextlib.suppress(FileNotFoundError):
+            self._store.rm_file(self._path(name))
+
+    def move_aside(self, names: list[str], aside: str) -> None:
+        """Move files and subfolders into a new subfolder: `aside-1`, or `aside-2` and so on."""
+        taken = self.names()
+        target = next(x for n in itertools.count(1) if (x := f"{aside}-{n}") not in taken)
+        for name in names:
+            with self._doing("move", name):
+                if self.local_path:
+                    (self.local_path / target).mkdir(exist_ok=True)
+                    (self.local_path / name).rename(self.local_path / target / name)
+                    continue
+                paths = self._store.find(self._path(name))
+                files = [path.removeprefix(self._path("")).lstrip("/") for path in paths]
+                for file in files:
+                    self.write(f"{target}/{file}", self.read(file) or b"")
+                for file in sorted(files):  # Oldest first, so that a crash leaves the newest.
+                    self.remove(file)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other processes out, and clear away what a crash has left half written.
+
+        The system drops the lock when its holder dies. An object store has no such lock, so there
+        it keeps out only the processes of this machine and user.
+        """
+        import hashlib
+        import tempfile
+
+        import filelock
+
+        digest = hashlib.sha256(f"{Path.home()} {self.url}".encode()).hexdigest()[:24]
+        elsewhere = Path(tempfile.gettempdir()) / f"pullback-{digest}{_LOCK}"
+        lock = filelock.FileLock(self.local_path / _LOCK if self.local_path else elsewhere)
+        with self._doing("use"):
+            if self.local_path:
+                self.local_path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire(blocking=False)
+            except filelock.Timeout:
+                raise FolderInUseError(
+                    f"{self.url} is locked: another run is using it.",
+                    hint="Wait for that run to end, or choose another folder.",
+                ) from None
+        try:
+            for pattern in (f".*{_UNFINISHED}", f"*/.*{_UNFINISHED}") if self.local_path else ():
+                for leftover in self.local_path.glob(pattern) if self.local_path else ():
+                    _discard(leftover)
+            yield
+        finally:
+            lock.release()
+
+    def __repr__(self) -> str:
+        return f"Folder({self.url!r})"
+
+    @functools.cached_property
+    def _location(self) -> tuple[Any, str]:
+        import fsspec
+
+        try:
+            if self.local_path:
+                return fsspec.filesystem("file"), self.local_path.as_posix()
+            store, root = fsspec.url_to_fs(self.url)
+        except (ImportError, ValueError) as error:
+            raise ArgumentError(f"Cannot open {self.url}: {error}") from error
+        return store, root
+
+    @property
+    def _store(self) -> Any:
+        return self._location[0]
+
+    def _path(self, name: str) -> str:
+        return f"{self._location[1]}/{name}".rstrip("/")
+
+    @contextlib.contextmanager
+    def _doing(self, verb: str, name: str = "") -> Iterator[None]:
+        try:
+            yield
+        except StorageError:
+            raise
+        except OSError as error:
+            failure = StorageError(f"Cannot {verb} {self.url}/{name}: {error}")
+            failure.errno = error.errno
+            raise failure from error
+
+
+def _replace(path: Path, fill: Callable[[Path], object]) -> None:
+    """Write, sync and rename. A folder holds the draft, with any drafts that `fill` makes of it."""
+    scratch = path.with_name(f".{secrets.token_hex(6)}{_UNFINISHED}")
+    scratch.mkdir(parents=True)
+    try:
+        fill(draft := scratch / "draft")
+        _sync(draft, os.O_RDWR)
+        os.replace(draft, path)
+    finally:
+        _discard(scratch)
+    with contextlib.suppress(OSError):  # Not every system can sync a folder.
+        _sync(path.parent, os.O_RDONLY)
+
+
+def _sync(path: Path, mode: int) -> None:
+    descriptor = os.open(path, mode)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _discard(scratch: Path) -> None:
+    import shutil
+
+    shutil.rmtree(scratch, ignore_errors=True)

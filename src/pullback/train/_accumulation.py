@@ -1,0 +1,50 @@
+"""The gradients of the batches since the last update."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pullback._autodiff.tangent import tangent_of
+from pullback._tensor import trees
+from pullback._tensor.compilation.compiled import compile
+from pullback._tensor.creation import as_tensor, astype
+from pullback._tensor.elementwise import maximum
+from pullback._tensor.tensor import Tensor, from_array
+from pullback.train._reports import zeros_as_data
+
+
+class Window(NamedTuple):
+    """Weighted sums of gradients by path. Adding gives a new window, as it does for `Sums`."""
+
+    totals: Mapping[str, Tensor] = {}
+    weight: Tensor | None = None
+    batches: int = 0
+
+    def plus(self, model: Any, grads: Any, weight: Tensor) -> "Window":
+        new = {path: as_tensor(grad) for path, _, grad in trees.counterparts(model, grads)}
+        old = {
+            path: self.totals[path] if path in self.totals else zeros_as_data(grad)
+            for path, grad in new.items()
+        }
+        so_far = from_array(np.array(0)) if self.weight is None else self.weight
+        totals = {**self.totals, **_plus(old, new, weight)}
+        return Window(totals, so_far + weight, self.batches + 1)
+
+    def mean(self, model: Any) -> Any:
+        """Return the mean gradient, in the shape of the model."""
+        assert self.weight is not None
+        means, leaves = _divided(self.totals, self.weight), trees.leaves(model)
+        return tangent_of(
+            model, {id(x): means[path] for path, x in leaves.items() if path in means}
+        )
+
+
+@compile
+def _plus(totals: dict[str, Tensor], grads: dict[str, Tensor], weight: Tensor) -> dict[str, Tensor]:
+    return {path: totals[path] + astype(weight, x.dtype) * x for path, x in grads.items()}
+
+
+@compile
+def _divided(totals: Mapping[str, Tensor], weight: Tensor) -> dict[str, Tensor]:
+    return {path: x / astype(maximum(weight, 1), x.dtype) for path, x in totals.items()}

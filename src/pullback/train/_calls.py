@@ -1,0 +1,90 @@
+"""The compiled parts of a learner's batch: the model, the loss and the metrics."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pullback._errors import ArgumentError, ArgumentTypeError, ShapeError
+from pullback._tensor.context import context
+from pullback._tensor.creation import as_tensor, astype
+from pullback._tensor.tensor import Tensor
+from pullback.train._reports import weighted
+
+
+def call_model(model: Any, inputs: Any) -> Any:
+    if isinstance(inputs, dict):
+        return model(**inputs)
+    return model(*inputs) if isinstance(inputs, tuple) else model(inputs)
+
+
+def call_loss(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Tensor | None]:
+    """Return a loss, and how many labels it counted if it is one that may ignore some."""
+    counts: list[Tensor] = []
+    with context.changed(label_counts=counts):
+        loss = function(*arguments)
+    return loss, counts[0] if counts else None
+
+
+def call_model_for_loss(model: Any, inputs: Any, targets: Any, key: str) -> tuple[Any, Any]:
+    """A model that returns its own loss is given the targets too, if it takes them."""
+    if targets is not None:
+        if isinstance(inputs, dict):
+            whole: Any = {**inputs, key: targets}
+        else:
+            whole = (*inputs, targets) if isinstance(inputs, tuple) else (inputs, targets)
+        inputs = whole if accepts(model, whole) else inputs
+    return call_loss(call_model, model, inputs)
+
+
+def accepts(model: Any, inputs: Any) -> bool:
+    try:
+        call_model(inspect.signature(model).bind, inputs)
+    except TypeError:
+        return False
+    return True
+
+
+def measure(
+    metrics: Sequence[Any], loss: Tensor, outputs: Any, targets: Any, weight: Tensor | int
+) -> dict[str, Any]:
+    """Return what one batch adds to the sums of the loss and of each metric."""
+    sums: dict[str, Any] = {"loss": weighted(loss, weight)}
+    for metric in metrics:
+        name = name_of(metric)
+        if hasattr(metric, "sums"):
+            sums[name] = {key: _widened(x) for key, x in metric.sums(outputs, targets).items()}
+        elif (mean := as_tensor(metric(outputs, targets))).shape:
+            raise ShapeError(
+                f"The metric {name} must give a batch's mean, not {mean.shape} values."
+            )
+        else:
+            sums[name] = weighted(mean, weight)
+    return sums
+
+
+def name_of(metric: Any) -> str:
+    function = getattr(metric, "func", metric)
+    name = getattr(metric, "name", None) or getattr(function, "__name__", type(metric).__name__)
+    return str(name)
+
+
+def checked_metrics(metrics: Any) -> list[Any]:
+    if not isinstance(metrics, list | tuple):
+        raise ArgumentTypeError(f"metrics must be a list, not {metrics!r}.")
+    names = ["loss"]
+    for metric in metrics:
+        if isinstance(metric, type) or not (callable(metric) or hasattr(metric, "sums")):
+            raise ArgumentTypeError(
+                f"A metric is a function of (outputs, targets) or an instance, not {metric!r}."
+            )
+        if (name := name_of(metric)) in names:
+            raise ArgumentError(
+                f"Two columns would be named {name!r}.", hint="Give the metrics different names."
+            )
+        names.append(name)
+    return list(metrics)
+
+
+def _widened(value: Any) -> Tensor:
+    tensor = as_tensor(value)
+    return astype(tensor, "float64" if tensor.dtype.kind == "f" else "int64")

@@ -1,0 +1,71 @@
+"""Handing each event to the callbacks that listen to it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pullback._errors import ArgumentTypeError
+from pullback.train._events import Callback, Cancel, CancelFit, Event, Order
+
+
+class Dispatcher:
+    """Follows a list of callbacks, which may change at any time."""
+
+    def __init__(self, callbacks: Sequence[Any]) -> None:
+        self.speaker: Any = None  # The callback that is running, or that has just raised.
+        self._index(callbacks)
+
+    def emit(self, event: Event, run: Any) -> None:
+        """Call the event's handlers in order, up to the first that raises."""
+        for callback, handler in self._listening(event, run):
+            self.speaker = callback
+            handler(run)
+        self.speaker = None
+
+    def announce(self, event: Event, run: Any) -> None:
+        """Call every handler, and only then raise what they raised.
+
+        The event tells of something that is done and will not be done again, so the log must hear
+        of it even if an earlier callback stops the run.
+        """
+        raised: list[BaseException] = []
+        for callback, handler in self._listening(event, run):
+            self.speaker = callback
+            try:
+                handler(run)
+                run._collect_reports()  # For the callbacks that read, which come later.
+            except BaseException as error:
+                raised.append(error)
+        self.speaker = None
+        if raised:
+            raise min(raised, key=lambda x: (isinstance(x, Cancel), not isinstance(x, CancelFit)))
+
+    def _listening(self, event: Event, run: Any) -> list[tuple[Any, Callable[[Any], Any]]]:
+        if list(map(id, run.callbacks)) != self._identities:
+            self._index(run.callbacks)
+        return self._handlers[event]
+
+    def _index(self, callbacks: Sequence[Any]) -> None:
+        # Holding the callbacks keeps their ids from being used again.
+        self._ordered = sorted(callbacks, key=lambda each: getattr(each, "order", Order.EDITS))
+        found = [(callback, _handlers_of(callback)) for callback in self._ordered]
+        self._handlers = {
+            event: [(callback, own[event]) for callback, own in found if event in own]
+            for event in Event
+        }
+        self._identities = list(map(id, callbacks))
+
+
+def _handlers_of(callback: Any) -> dict[Event, Callable[[Any], Any]]:
+    if isinstance(callback, type):
+        raise ArgumentTypeError(
+            f"The callback {callback.__name__} is a class.", hint=f"Pass {callback.__name__}()."
+        )
+    methods = {event: getattr(callback, event) for event in Event if hasattr(callback, event)}
+    if callable(callback) and not methods:
+        return {event: functools.partial(callback, event) for event in Event}
+    if not methods and not isinstance(callback, Callback):
+        raise ArgumentTypeError(
+            f"A callback is a train.Callback or a function of (event, learner), not {callback!r}."
+        )
+    return methods

@@ -1,0 +1,75 @@
+"""Where a run stands, and where it is going."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from pullback._errors import ArgumentError
+from pullback._tensor.arguments import as_integer
+from pullback.train._accumulation import Window
+from pullback.train._events import Event
+from pullback.train._reports import Sums
+
+
+class Goal(NamedTuple):
+    """The epoch and the step at which a fit ends, whichever comes first."""
+
+    epochs: int | None = None
+    steps: int | None = None
+
+
+class Request(NamedTuple):
+    """The arguments of one call of `fit`."""
+
+    epochs: int | None
+    steps: int | None
+    more_epochs: int | None
+
+    def checked(self) -> "Request":
+        if self == (None, None, None):
+            raise ArgumentError("Say how long to train, with epochs=, steps= or more_epochs=.")
+        if self.epochs is not None and self.more_epochs is not None:
+            raise ArgumentError("Give either epochs= or more_epochs=, not both.")
+        pairs = self._asdict().items()
+        return Request(*[x if x is None else as_integer(x, name, least=0) for name, x in pairs])
+
+    def goal(self, epoch: int) -> Goal:
+        epochs = self.epochs if self.more_epochs is None else epoch + self.more_epochs
+        return Goal(epochs, self.steps)
+
+
+@dataclasses.dataclass
+class Place:
+    """All that the loop itself remembers. Its values are replaced and never changed in place."""
+
+    step: int = 0
+    epoch: int = 0
+    batch: int = 0
+    batch_count: int | None = None
+    training: bool = False
+    fired: tuple[str, ...] = ()  # This epoch's events so far, other than those of its batches.
+    checked_step: int = 0  # Triggers have been asked about the steps up to this one.
+    sums: Sums = dataclasses.field(default_factory=Sums)
+    window: Window = dataclasses.field(default_factory=Window)
+    generators: Any = None  # The random state at the start of this pass.
+    modes: dict[str, bool] | None = None  # In validation, each module's mode before it.
+    input_count: int | None = None  # How many inputs the model was last trained on.
+
+    @property
+    def position(self) -> tuple[Any, ...]:
+        return self.epoch, self.step, self.batch, self.fired
+
+    def has_reached(self, goal: Goal) -> bool:
+        if goal.epochs is not None and self.epoch >= goal.epochs:
+            return True
+        # An epoch whose training is complete gets its validation and its row.
+        is_trained = Event.AFTER_TRAIN in self.fired or (
+            Event.BEFORE_TRAIN in self.fired and self.batch == self.batch_count
+        )
+        return goal.steps is not None and self.step >= goal.steps and not is_trained
+
+
+def placed(name: str) -> Any:
+    """Return a property of a run that lives in its place."""
+    return property(
+        lambda run: getattr(run._place, name), lambda run, value: setattr(run._place, name, value)
+    )

@@ -1,0 +1,199 @@
+"""Putting described state back into live objects, in place wherever they still exist."""
+
+import collections
+import dataclasses
+import enum
+import functools
+import pathlib
+import random
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from pullback._errors import ResumeError, warn
+from pullback._tensor import trees
+from pullback._tensor.context import rebind
+from pullback._tensor.creation import asarray
+from pullback._tensor.tensor import Tensor
+from pullback.nn import Buffer
+from pullback.nn._deferred import Deferred
+from pullback.train._resume.capture import COLLECTIONS, attributes_of, class_name
+
+ABSENT: Any = object()  # There is no value at this place.
+KEEP: Any = object()  # As a pin: the live value stays.
+
+
+class Restoration:
+    """Nothing live changes until `apply`, so an error on the way loses nothing.
+
+    `pins` overrides the description at some paths, with a plain value or with `KEEP`.
+    """
+
+    def __init__(
+        self,
+        run: Any,
+        values: Mapping[str, Any],
+        code: Mapping[str, Any],
+        pins: Mapping[str, Any],
+    ) -> None:
+        self._values, self._code, self._pins = values, code, pins
+        self._made: dict[str, Any] = {"": run}
+        self._claimed: set[int] = set()
+        self._changes: list[Callable[[], object]] = []
+
+    def apply(self) -> None:
+        for change in self._changes:
+            change()
+
+    def value(self, saved: Any, live: Any, path: str) -> Any:
+        """Return what belongs at `path`: `live` itself, to be changed in place, or a new value."""
+        if path in self._pins:
+            if self._pins[path] is KEEP or isinstance(self._pins[path], dict):
+                return live
+            saved = _with_plain_value(saved, self._pins[path], live)
+        if saved is ABSENT or not isinstance(saved, dict):
+            return saved
+        match saved:
+            case {"same": name}:
+                return self._made.get(name, live)
+            case {"tensor": name}:
+                self._made[name] = self._tensor(saved, live, path)
+                return self._made[name]
+            case {"array": name}:
+                self._made[name] = self._array(self._values[name], live)
+                return self._made[name]
+            case {"attributes": _}:
+                return self._object(saved, live, path)
+            case {"dict": pairs}:
+                return self._dict(saved["id"], pairs, live, path)
+            case {"script": name}:
+                live = self._code.get(saved["id"], live)
+                if live is ABSENT or live is None or isinstance(live, int | float):
+                    warn(f"{path} was set to `{name}` during the run. Code is not restored.")
+                self._made[saved["id"]] = live
+                return live
+        if tag := next((tag for tag in COLLECTIONS if tag in saved), None):
+            return self._collection(saved, tag, live, path)
+        return self._other(saved, live, path)
+
+    def _tensor(self, saved: dict[str, Any], live: Any, path: str) -> Tensor:
+        kind, value = Buffer if saved["buffer"] else Tensor, asarray(self._values[saved["tensor"]])
+        frozen = self._pins.get(f"{path}.frozen", saved["frozen"])
+        if frozen is KEEP:
+            frozen = getattr(live, "_frozen", getattr(live, "frozen", saved["frozen"]))
+        tensor: Tensor = live if self._claim(live, Tensor) else kind(value)
+        self._changes.append(lambda: rebind(tensor, value._node))
+        self._changes.append(lambda: setattr(tensor, "_frozen", frozen))
+        return tensor
+
+    def _array(self, array: Any, live: Any) -> Any:
+        fits = self._claim(live, np.ndarray) and live.flags.writeable
+        if not (fits and (live.shape, live.dtype) == (array.shape, array.dtype)):
+            return array.copy()
+        self._changes.append(lambda: np.copyto(live, array))
+        return live
+
+    def _object(self, saved: dict[str, Any], live: Any, path: str) -> Any:
+        attributes = attributes_of(live)
+        is_alike = type(live).__name__ == saved["class"].replace(":", ".").rpartition(".")[2]
+        if attributes is None or not is_alike or not self._claim(live, object):
+            kind = self._class(saved["class"], path, (trees.Struct, Deferred))
+            live, attributes = object.__new__(kind), {}
+        self._made[saved["id"]] = live
+        restored = self._children(saved["attributes"], attributes, path)
+        for key in attributes.keys() - restored.keys():
+            self._changes.append(functools.partial(object.__delattr__, live, key))
+        for key, child in restored.items():
+            if child is not attributes.get(key, ABSENT):
+                self._changes.append(functools.partial(object.__setattr__, live, key, child))
+        return live
+
+    def _dict(self, name: str, pairs: list[Any], live: Any, path: str) -> Any:
+        target = self._made[name] = live if self._claim(live, dict) else {}
+        saved = {self.value(key, ABSENT, ""): child for key, child in pairs}
+        restored = self._children(saved, target, path)
+        self._changes += [target.clear, lambda: target.update(restored)]
+        return target
+
+    def _collection(self, saved: dict[str, Any], tag: str, live: Any, path: str) -> Any:
+        kind = COLLECTIONS[tag]
+        present = dict(enumerate(live)) if isinstance(live, kind) else {}
+        items = list(self._children(dict(enumerate(saved[tag])), present, path).values())
+        if "class" in saved:
+            return self._class(saved["class"], path, (tuple,))(*items)
+        if kind is tuple:
+            return tuple(items)
+        fresh = collections.deque(maxlen=saved.get("maxlen")) if tag == "deque" else kind()
+        target = self._made[saved.get("id", path)] = live if self._claim(live, kind) else fresh
+        fill = target.update if tag == "set" else target.extend
+        self._changes += [target.clear, lambda: fill(items)]
+        return target
+
+    def _children(self, saved: dict[Any, Any], live: dict[Any, Any], path: str) -> dict[Any, Any]:
+        values = {
+            key: self.value(saved.get(key, ABSENT), live.get(key, ABSENT), f"{path}.{key}")
+            for key in {**saved, **live}
+        }
+        return {key: value for key, value in values.items() if value is not ABSENT}
+
+    def _other(self, saved: dict[str, Any], live: Any, path: str) -> Any:
+        match saved:
+            case {"number": number, "dtype": dtype}:
+                return np.dtype(dtype).type(number)
+            case {"member": name, "class": kind}:
+                return self._class(kind, path, (enum.Enum,))[name]
+            case {"path": text}:
+                return pathlib.Path(text)
+            case {"bytes": text}:
+                return bytes.fromhex(text)
+        ((tag, description),) = saved.items()
+        state = self.value(description, ABSENT, "")
+        if tag == "numpy generator":
+            name = dict(description["dict"])["bit_generator"]
+            bits = self._class(f"numpy.random:{name}", path, (np.random.BitGenerator,))
+            fits = isinstance(getattr(live, "bit_generator", None), bits)
+            source = live if fits else np.random.Generator(bits())
+            self._changes.append(lambda: setattr(source.bit_generator, "state", state))
+        elif tag == "numpy random state":
+            source = live if isinstance(live, np.random.RandomState) else np.random.RandomState()
+            self._changes.append(lambda: source.set_state(state))
+        else:
+            source = live if isinstance(live, random.Random) else random.Random()
+            self._changes.append(lambda: source.setstate(state))
+        return source
+
+    def _claim(self, live: Any, kind: type) -> bool:
+        """Whether `live` can take a saved value. One object cannot take two."""
+        if not isinstance(live, kind) or id(live) in self._claimed:
+            return False
+        self._claimed.add(id(live))
+        return True
+
+    def _class(self, name: str, path: str, bases: tuple[type, ...]) -> Any:
+        """Find a class that holds only data, among those that exist. Nothing is imported."""
+        module, _, qualified = name.partition(":")
+        found: Any = sys.modules.get(module)
+        for part in qualified.split("."):
+            found = getattr(found, "__dict__", {}).get(part)
+        kind = self._code.get(name, found)
+        if isinstance(kind, type):
+            is_data = trees.Struct in bases and dataclasses.is_dataclass(kind)
+            if is_data or issubclass(kind, bases):
+                return kind
+        raise ResumeError(
+            f"The snapshot has a {qualified} at {path}, which cannot be made from saved values.",
+            hint="Make it in the script, before `fit`.",
+        )
+
+
+def _with_plain_value(saved: Any, plain: Any, live: Any) -> Any:
+    """Describe a setting's value, in the kind of container or number that holds it."""
+    if isinstance(plain, list):
+        tag = next((tag for tag, kind in COLLECTIONS.items() if isinstance(live, kind)), "list")
+        return {tag: plain} | (
+            {"class": class_name(type(live))} if hasattr(live, "_fields") else {}
+        )
+    tags = [tag for tag in ("number", "member", "path") if isinstance(saved, dict) and tag in saved]
+    return {**saved, tags[0]: plain} if tags and plain is not None else plain

@@ -1,0 +1,120 @@
+"""The whole state of a run."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from pullback._tensor import trees
+from pullback.optim import Optimizer
+from pullback.train._accumulation import Window
+from pullback.train._batches import is_loader
+from pullback.train._place import Place
+from pullback.train._reports import Sums
+from pullback.train._resume import generators
+from pullback.train._resume.capture import Capture, attributes_of, public
+from pullback.train._resume.restore import ABSENT, Restoration
+
+if TYPE_CHECKING:
+    from pullback.train._run import Run
+
+PARTS = ("objects", "callbacks", "seeds", "progress")
+
+
+class State:
+    """A run as it is now. Tensors are immutable values, so this copies none."""
+
+    def __init__(
+        self, run: Run, parts: Collection[str] = PARTS, only: Sequence[str] | None = None
+    ) -> None:
+        capture = Capture(run, is_strict=run.folder is not None)
+        self.values, self.settings, self.code = capture.values, capture.settings, capture.code
+        self.description = {
+            part: {
+                name: capture.describe(value, _path(part, name), watch=part in PARTS[:2])
+                for name, value in _live(run, part).items()
+                if only is None or name in only
+            }
+            for part in parts
+        }
+
+
+def restore(
+    run: Run,
+    description: Mapping[str, Mapping[str, Any]],
+    values: Mapping[str, Any],
+    code: Mapping[str, Any],
+    pins: Mapping[str, Any],
+) -> None:
+    """Put the described parts back, all or nothing."""
+    restoration, restored = Restoration(run, values, code, pins), {}
+    lives = {part: _live(run, part) for part in PARTS[:3] if part in description}
+    for part, live in lives.items():
+        restored[part] = {
+            name: restoration.value(saved, live[name], _path(part, name))
+            for name, saved in description[part].items()
+            if name in live
+        }
+    progress = {k: restoration.value(x, ABSENT, "") for k, x in description["progress"].items()}
+    restoration.apply()
+
+    run.objects.update(restored["objects"])
+    callbacks = _callbacks(run)
+    for name, attributes in restored.get("callbacks", {}).items():
+        if isinstance(attributes, dict):
+            vars(callbacks[name]).update(attributes)
+    for name, seed in restored.get("seeds", {}).items():
+        run._sources()[name].seed = seed
+    run.history[:] = progress.pop("history")
+    generators.restore(progress.pop("random"))
+    progress |= {"sums": Sums(**progress["sums"]), "window": Window(**progress["window"])}
+    run._place = Place(**progress)
+
+
+def forget_parameters(run: Run, paths: Collection[str]) -> None:
+    """Drop what optimizers and accumulation hold for parameters that have changed."""
+
+    def has_changed(key: str) -> bool:
+        return any(f"{name}.{key}" in paths for name in owners)
+
+    owners = [*run.objects, *trees.walk(run.objects, trees.Struct)]
+    for optimizer in trees.walk(run.objects, Optimizer).values():
+        for key in list(filter(has_changed, optimizer.state)):
+            del optimizer.state[key]
+    window = run._place.window
+    totals = {key: total for key, total in window.totals.items() if not has_changed(key)}
+    run._place.window = window._replace(totals=totals)
+
+
+def _path(part: str, name: str) -> str:
+    return name if part == "objects" else f"{part}.{name}"
+
+
+def _live(run: Run, part: str) -> Mapping[str, Any]:
+    if part == "objects":
+        return run.objects
+    if part == "callbacks":  # One that is not a `Callback` is saved as a dict of its attributes.
+        named = _callbacks(run).items()
+        return {name: public(x) if attributes_of(x) is None else x for name, x in named}
+    if part == "seeds":
+        return {name: source.seed for name, source in run._sources().items() if is_loader(source)}
+    place = run._place
+    return vars(place) | {
+        "sums": place.sums._asdict(),
+        "window": place.window._asdict(),
+        "fired": tuple(map(str, place.fired)),
+        "history": run.history,
+        "random": generators.capture(),
+    }
+
+
+def _callbacks(run: Run) -> dict[str, Any]:
+    """Name callbacks by their classes, so that adding one does not disturb the others."""
+    counts: collections.Counter[str] = collections.Counter()
+    named = {}
+    for callback in run.callbacks:
+        if hasattr(callback, "__dict__") and not hasattr(callback, "__name__"):
+            counts[name := type(callback).__name__] += 1
+            named[name if counts[name] == 1 else f"{name}#{counts[name]}"] = callback
+    return named

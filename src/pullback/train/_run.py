@@ -1,0 +1,178 @@
+"""A run: callbacks, reports, snapshots and resume around a loop that is written by hand."""
+
+import contextlib
+import copy
+import os
+import time
+import weakref
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from pullback._errors import ArgumentError, ArgumentTypeError
+from pullback._storage.folder import Folder
+from pullback._tensor.context import context
+from pullback.train import _batches
+from pullback.train._dispatch import Dispatcher
+from pullback.train._events import Cancel, CancelEpoch, CancelFit, Event
+from pullback.train._loop import Loop
+from pullback.train._place import Request
+from pullback.train._reporters import default_reporters
+from pullback.train._reports import listener
+from pullback.train._resume import state
+from pullback.train._resume.keeper import Keeper
+from pullback.train._signals import Signals
+
+
+class Run(Loop):
+    """Gives a hand-written loop callbacks, triggers, reports, snapshots and resume.
+
+    `objects` names all that is to be saved: models, optimizers and other trees. `run_dir` is a
+    path or an fsspec URL. With `resume=False` an old run there is moved aside, and with
+    `strict=False` a changed model takes the saved values that still fit it.
+    """
+
+    def __init__(
+        self,
+        objects: Mapping[str, Any],
+        run_dir: str | os.PathLike[str] | None = None,
+        *,
+        callbacks: Sequence[Any] = (),
+        progress: bool = True,
+        resume: bool = True,
+        strict: bool = True,
+    ) -> None:
+        if not isinstance(objects, Mapping) or not all(isinstance(key, str) for key in objects):
+            raise ArgumentTypeError(
+                'Name the objects of a run, as in Run({"model": model, "optimizer": optimizer}).'
+            )
+        if not isinstance(callbacks, list | tuple):
+            raise ArgumentTypeError(f"callbacks must be a list, not {callbacks!r}.")
+        self.objects = dict(objects)
+        self.folder = None if run_dir is None else Folder(run_dir)
+        self.error: BaseException | None = None
+        self._reporters = default_reporters(self.folder is not None, progress, callbacks)
+        super().__init__([*callbacks, *self._reporters])
+        self._keeper = Keeper(self, resume=resume, strict=strict, is_quiet=not progress)
+        self._signals = Signals()
+        self._source: Iterable[Any] = ()
+        self._open_loop: weakref.ref[Generator[Any, None, None]] | None = None
+        self._is_fitting = False
+        self._started_at = time.monotonic()
+
+    def batches(
+        self,
+        loader: Iterable[Any],
+        epochs: int | None = None,
+        *,
+        steps: int | None = None,
+        more_epochs: int | None = None,
+    ) -> Iterator[Any]:
+        """Yield batches until epoch `epochs` or step `steps`, from where the run stands.
+
+        The body of the loop runs as one program. After a `break` or an exception there, the batch
+        counts as not done, and no snapshot is taken of it.
+        """
+        request = Request(epochs, steps, more_epochs).checked()
+        earlier = self._open_loop and self._open_loop()
+        if earlier and not earlier.gi_running:  # type: ignore[attr-defined]
+            earlier.close()
+        self._source = _batches.checked_source(loader, "The loader")
+        self._open_loop = weakref.ref(loop := self._session(request))
+        return loop
+
+    @contextlib.contextmanager
+    def isolated(self) -> Iterator[None]:
+        """Train inside this block for a trial. Nothing is written, and afterwards all is as before.
+
+        The exception is the attributes of callbacks, which may hold what the trial found.
+        """
+        attributes, objects = vars(self).copy(), dict(self.objects)
+        self._place, self._reports = copy.copy(self._place), []
+        self.callbacks = self._own_callbacks()
+        self.folder, self._is_fitting, self._signals = None, False, Signals()
+        self._keeper, self._dispatcher = Keeper(self), Dispatcher(self.callbacks)
+        self._keeper.is_trial = True
+        before = state.State(self, ["objects", "progress"])
+        try:
+            yield
+        finally:
+            vars(self).update(attributes)
+            self.objects.update(objects)
+            state.restore(self, before.description, before.values, before.code, pins={})
+            self._place = attributes["_place"]
+
+    def _session(
+        self, request: Request, resume: bool | None = None, strict: bool | None = None
+    ) -> Generator[Any, None, None]:
+        """One call of `fit` or `batches`."""
+        if self._is_fitting:
+            raise ArgumentError(
+                "This run is already training.", hint="For a trial, use `with learner.isolated():`."
+            )
+        with self._keeper.opened(request, resume, strict) as goal:
+            if goal is None:
+                return
+            self.goal, self._started_at, self._is_fitting = goal, time.monotonic(), True
+            try:
+                with self._signals.deferred(), self._active():
+                    yield from self._fit_and_keep()
+            finally:
+                self._is_fitting = False
+
+    def _fit_and_keep(self) -> Iterator[Any]:
+        try:
+            yield from self._fit()
+            with contextlib.suppress(CancelFit, CancelEpoch):
+                self._announce(Event.AFTER_FIT)
+        except GeneratorExit:  # The loop was left somewhere in its body, so the state is not whole.
+            with contextlib.suppress(Cancel):
+                self._announce(Event.AFTER_FIT)
+            raise
+        except BaseException as error:
+            self._fail(error)
+            raise
+        self._keeper.finish()
+
+    def _fail(self, error: BaseException) -> None:
+        """Save what can be saved and tell the callbacks, without hiding the error."""
+        steps = [] if self._signals.was_forced else [self._keeper.rescue]
+        self.error = error
+        for step in [*steps, lambda: self._announce(Event.ON_ERROR)]:
+            try:
+                step()
+            except Cancel:
+                pass
+            except Exception as another:
+                error.add_note(f"While stopping, this happened too: {another!r}")
+        self.error = None
+
+    @contextlib.contextmanager
+    def _active(self) -> Iterator[None]:
+        previous, listener.receive = listener.receive, self._receive_report
+        try:
+            with context.changed(always_compile=True, compilations={}):
+                yield
+        finally:
+            listener.receive = previous
+
+    def _rest(self) -> None:
+        if self._is_fitting:
+            self._keeper.rest()
+            if self._signals.waiting:
+                self._keeper.rescue()
+                self._signals.deliver()
+
+    def _passes(self) -> Iterator[Any]:
+        return self._pass(self._source, training=True)
+
+    def _work(self, batch: Any) -> Iterable[Any]:
+        self._samples = _batches.samples_in(batch) or 1
+        self._emit(Event.BEFORE_BATCH)
+        yield batch
+        self.step += 1
+
+    def _sources(self) -> dict[str, Any]:
+        return {"train": self._source}
+
+    def _own_callbacks(self) -> list[Any]:
+        return [x for x in self.callbacks if not any(x is each for each in self._reporters)]

@@ -1,0 +1,46 @@
+"""Putting off Ctrl-C and SIGTERM until the run is between two steps."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+
+class Signals:
+    def __init__(self) -> None:
+        self.waiting: int | None = None
+        self.was_forced = False  # A second signal does not wait, so the state may be torn.
+        self._previous: dict[int, Any] = {}
+
+    @contextlib.contextmanager
+    def deferred(self) -> Iterator[None]:
+        self.waiting, self.was_forced, self._previous = None, False, {}
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    self._previous[number] = signal.signal(number, self._receive)
+        try:
+            yield
+        finally:
+            for number, handler in self._previous.items():
+                if signal.getsignal(number) == self._receive:
+                    signal.signal(number, handler)
+        self.deliver()
+
+    def deliver(self) -> None:
+        """Do what the waiting signal would have done, but by an exception instead of a kill."""
+        number, self.waiting = self.waiting, None
+        if number is None:
+            return
+        if not callable(handler := self._previous[number]):
+            raise SystemExit(128 + number)
+        handler(number, None)
+
+    def _receive(self, number: int, frame: FrameType | None) -> None:
+        # A scheduler may repeat SIGTERM; only a person at the keyboard means "now".
+        is_urgent, self.waiting = self.waiting is not None and number == signal.SIGINT, number
+        if is_urgent:
+            self.was_forced = True
+            self.deliver()
