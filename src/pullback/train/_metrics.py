@@ -1,14 +1,194 @@
-"""Metrics: functions of a batch's outputs and targets that give its mean."""
+"""Metrics: functions that give a batch's mean, and objects that add up sums over a whole pass.
 
-from pullback._errors import ShapeError
-from pullback._tensor.creation import as_tensor
+Those for classification take logits with the classes on the last axis, or one logit a sample for
+two classes. Targets are class numbers, or probabilities in the shape of the logits. As in
+`cross_entropy`, a label of -100 is left out.
+"""
+
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+
+from pullback._errors import ArgumentError, DtypeError, ShapeError
+from pullback._graph.types import Array, float64, int64
+from pullback._tensor.arguments import as_integer
+from pullback._tensor.creation import arange, as_float, as_tensor, astype, constant, zeros_like
+from pullback._tensor.elementwise import isnan, maximum, where
+from pullback._tensor.indexing import checked
+from pullback._tensor.shape import stack
 from pullback._tensor.tensor import Operand, Tensor
+from pullback.nn import cross_entropy
+
+_IGNORED = -100
 
 
 def accuracy(outputs: Operand, targets: Operand) -> Tensor:
-    """The share of samples whose greatest output, on the last axis, is that of their label."""
-    outputs, targets = as_tensor(outputs), as_tensor(targets)
-    labels = targets.argmax(-1) if targets.shape == outputs.shape else targets
-    if labels.shape != outputs.shape[:-1]:
-        raise ShapeError(f"Outputs of shape {outputs.shape} do not fit labels of {targets.shape}.")
-    return (outputs.argmax(-1) == labels).mean()
+    """The share of samples whose greatest output is that of their label."""
+    logits, labels, counted = _classification(outputs, targets)
+    return _share(logits.argmax(-1) == labels, counted)
+
+
+def top_k_accuracy(k: int) -> Callable[[Operand, Operand], Tensor]:
+    """Return the metric "top_5_accuracy", for a `k` of 5: the share of labels in the top `k`.
+
+    Of equal outputs, the earlier class comes first.
+    """
+    k = as_integer(k, "k", least=1)
+
+    def metric(outputs: Operand, targets: Operand) -> Tensor:
+        logits, labels, counted = _classification(outputs, targets)
+        classes, labels = arange(logits.shape[-1]), labels[..., None]
+        own = where(classes == labels, logits, 0).sum(-1, keepdims=True)
+        ahead = (logits > own) | ((logits == own) & (classes < labels))
+        return _share((ahead.sum(-1) < k) & ~isnan(logits).any(-1), counted)
+
+    metric.__name__ = f"top_{k}_accuracy"
+    return metric
+
+
+def mean_absolute_error(outputs: Operand, targets: Operand) -> Tensor:
+    """The mean of `abs(outputs - targets)`."""
+    outputs, targets = as_float(outputs), as_tensor(targets)
+    _require_one_shape(outputs, targets, "mean_absolute_error")
+    return abs(outputs - targets).mean()
+
+
+class Perplexity:
+    """`exp` of the mean cross-entropy over all the counted labels of a pass."""
+
+    name = "perplexity"
+
+    def sums(self, outputs: Operand, targets: Operand) -> dict[str, Tensor]:
+        logits, labels, counted = _classification(outputs, targets)
+        count = counted.sum()
+        mean = cross_entropy(logits, where(counted, labels, _IGNORED))
+        return {"loss": astype(mean, float64) * count, "count": count}
+
+    def result(self, sums: dict[str, Array]) -> float:
+        with np.errstate(all="ignore"):
+            return float(np.exp(sums["loss"] / sums["count"]))
+
+
+class _ClassScore:
+    _title: str
+
+    def __init__(
+        self,
+        average: Literal["binary", "macro", "micro", "weighted"] | None = None,
+        *,
+        multilabel: bool = False,
+    ) -> None:
+        """`average` is as in scikit-learn: by default "binary" for two classes, else "macro".
+
+        With `multilabel`, each output is the logit of its own yes-or-no target.
+        """
+        if average not in (None, "binary", "macro", "micro", "weighted"):
+            raise ArgumentError(
+                f'average must be "binary", "macro", "micro" or "weighted", not {average!r}.'
+            )
+        if multilabel and average == "binary":
+            raise ArgumentError('With multilabel=True, average cannot be "binary".')
+        self.average = average or ("macro" if multilabel else None)
+        self.multilabel = multilabel
+        self.name = f"{average}_{self._title}" if average else self._title
+
+    def sums(self, outputs: Operand, targets: Operand) -> dict[str, Tensor]:
+        """Count, for each class, the samples that were predicted to have it, have it, and both."""
+        if self.multilabel:
+            logits, targets = as_tensor(outputs), as_tensor(targets)
+            _require_one_shape(logits, targets, self.name)
+            predicted, actual = logits > 0, targets > 0.5
+        else:
+            logits, labels, counted = _classification(outputs, targets)
+            classes = arange(logits.shape[-1])
+            if self.average == "binary" and len(classes) != 2:
+                raise ShapeError(f"{self.name} needs 2 classes, but there are {len(classes)}.")
+            predicted = (logits.argmax(-1)[..., None] == classes) & counted[..., None]
+            actual = (labels[..., None] == classes) & counted[..., None]
+        parts = {"hits": predicted & actual, "predicted": predicted, "actual": actual}
+        return {name: part.reshape(-1, logits.shape[-1]).sum(0) for name, part in parts.items()}
+
+    def result(self, sums: dict[str, Array]) -> float:
+        hits, predicted, actual = sums["hits"], sums["predicted"], sums["actual"]
+        totals = self._denominator(predicted, actual)
+        average = self.average or ("binary" if len(hits) == 2 else "macro")
+        weights = {
+            "binary": np.arange(len(hits)) == 1,
+            "macro": (predicted + actual > 0) | self.multilabel,
+            "micro": totals,
+            "weighted": actual,
+        }[average]
+        scores = np.divide(hits, totals, out=np.zeros(len(hits)), where=totals > 0)
+        return float(np.average(scores, weights=weights)) if weights.any() else 0.0
+
+    def _denominator(self, predicted: Array, actual: Array) -> Array:
+        raise NotImplementedError
+
+
+class Precision(_ClassScore):
+    """Of the samples predicted to have a class, the share that have it."""
+
+    _title = "precision"
+
+    def _denominator(self, predicted: Array, actual: Array) -> Array:
+        return predicted
+
+
+class Recall(_ClassScore):
+    """Of the samples that have a class, the share predicted to have it."""
+
+    _title = "recall"
+
+    def _denominator(self, predicted: Array, actual: Array) -> Array:
+        return actual
+
+
+class F1(_ClassScore):
+    """The harmonic mean of precision and recall."""
+
+    _title = "f1"
+
+    def _denominator(self, predicted: Array, actual: Array) -> Array:
+        return np.asarray((predicted + actual) / 2)
+
+
+def _classification(outputs: Operand, targets: Operand) -> tuple[Tensor, Tensor, Tensor]:
+    """Return logits for two or more classes, valid class numbers, and which of these count."""
+    logits, labels = as_float(outputs), as_tensor(targets)
+    misfit = f"Outputs of shape {logits.shape} do not fit labels of {labels.shape}."
+    if logits.shape[-1:] == (1,) and labels.shape == logits.shape[:-1]:
+        logits = logits[..., 0]
+        is_binary = True
+    else:
+        is_binary = labels.shape == logits.shape and (logits.ndim <= 1 or logits.shape[-1] == 1)
+    if is_binary:
+        logits = stack([zeros_like(logits), logits], axis=-1)
+        if labels.dtype.kind == "f":
+            labels = where(labels == _IGNORED, _IGNORED, astype(labels > 0.5, int64))
+    elif labels.shape == logits.shape:
+        labels = labels.argmax(-1)
+    if not logits.ndim or labels.shape != logits.shape[:-1]:
+        raise ShapeError(misfit, hint="The classes are on the last axis.")
+    if labels.dtype.kind == "f":
+        raise DtypeError(
+            f"Class numbers must be integers, not {labels.dtype}.",
+            hint="Use labels.astype(pb.int64).",
+        )
+    labels = astype(labels, int64)
+    counted = labels != constant(_IGNORED, int64)
+    labels = checked(where(counted, labels, constant(0, int64)), logits.shape[-1], "label")
+    return logits, labels, counted
+
+
+def _share(hits: Tensor, counted: Tensor) -> Tensor:
+    return (hits & counted).sum() / maximum(counted.sum(), constant(1, int64))
+
+
+def _require_one_shape(outputs: Tensor, targets: Tensor, name: str) -> None:
+    if outputs.shape != targets.shape:
+        raise ShapeError(
+            f"{name} needs one shape, but the outputs are {outputs.shape} and the targets "
+            f"{targets.shape}.",
+            hint="Reshape one of them: broadcasting would compare every pair.",
+        )

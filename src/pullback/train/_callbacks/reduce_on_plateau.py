@@ -1,0 +1,49 @@
+from typing import Any
+
+from pullback._errors import ArgumentError
+from pullback._tensor.arguments import as_integer
+from pullback.optim import Optimizer
+from pullback.train._callbacks.arguments import as_number, part_of
+from pullback.train._callbacks.watcher import Mode, Watcher
+
+
+class ReduceOnPlateau(Watcher):
+    """Multiply the learning rate by `factor` at every `patience`-th check without a new best.
+
+    It goes no lower than `min_lr`. In a plain `Run`, pass the `optimizer`.
+    """
+
+    def __init__(
+        self,
+        name: str = "valid/loss",
+        patience: int = 10,
+        mode: Mode = "min",
+        min_delta: float = 0,
+        *,
+        factor: float = 0.1,
+        min_lr: float = 0,
+        optimizer: Optimizer | None = None,
+    ) -> None:
+        super().__init__(name, mode, min_delta)
+        self.patience = as_integer(patience, "patience", least=1)
+        self.factor = as_number(factor, "factor", high=1)
+        self.min_lr = as_number(min_lr, "min_lr", may_be_low=True)
+        self._optimizer = optimizer
+
+    def before_fit(self, run: Any) -> None:
+        self._optimizer_of(run)
+
+    def after_epoch(self, run: Any) -> None:
+        if self._check(run) and self.waited >= self.patience:
+            optimizer, self.waited = self._optimizer_of(run), 0
+            rate = float(optimizer.lr)
+            optimizer.lr = min(rate, max(rate * self.factor, self.min_lr))
+
+    def _optimizer_of(self, run: Any) -> Any:
+        optimizer = self._optimizer or part_of(run, "optimizer", self, "Pass optimizer=.")
+        if callable(optimizer.lr):
+            raise ArgumentError(
+                "ReduceOnPlateau sets the learning rate, but here it follows a schedule.",
+                hint="Give the optimizer a number, or leave out the callback.",
+            )
+        return optimizer

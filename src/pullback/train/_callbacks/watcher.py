@@ -1,0 +1,57 @@
+"""What the callbacks that watch one value of `history` share."""
+
+import math
+from typing import Any, Literal
+
+from pullback._errors import ArgumentError, ArgumentTypeError
+from pullback.train._callbacks.arguments import as_number
+from pullback.train._events import Callback
+
+Mode = Literal["min", "max"]
+
+
+class Watcher(Callback):
+    """Checks a value after each epoch. It is a new best if it beats the old one by `min_delta`."""
+
+    def __init__(self, name: str, mode: Mode, min_delta: float) -> None:
+        if not isinstance(name, str):
+            raise ArgumentTypeError(f'name must be a string such as "valid/loss", not {name!r}.')
+        if mode not in ("min", "max"):
+            raise ArgumentError(f'mode must be "min" or "max", not {mode!r}.')
+        self.name, self.mode = name, mode
+        self.min_delta = as_number(min_delta, "min_delta", may_be_low=True)
+        self.watched = [name, mode]  # What `best` is the best of.
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget the best value, and the checks since."""
+        self.best: float | None = None
+        self.waited = 0
+
+    def _check(self, run: Any) -> bool:
+        """Look at the newest row. Return whether it held the value."""
+        self._follow_settings()
+        if self.name not in run.history[-1]:
+            if not run._was_cut_short:
+                self._require_known(run.history)
+            return False
+        value, sign = run.history[-1][self.name], 1 if self.mode == "min" else -1
+        bar = math.inf if self.best is None else sign * self.best - self.min_delta
+        if sign * value < bar:
+            self.best, self.waited = value, 0
+        else:
+            self.waited += 1
+        return True
+
+    def _follow_settings(self) -> None:
+        if list(self.watched) != [self.name, self.mode]:
+            self.watched = [self.name, self.mode]
+            self.reset()
+
+    def _require_known(self, history: list[dict[str, float]]) -> None:
+        """A value may be missing now and then, but not always."""
+        if not any(self.name in row for row in history):
+            raise ArgumentError(
+                f"{type(self).__name__} watches {self.name!r}, which the history does not have.",
+                hint=f"It has {', '.join(history[-1])}.",
+            )

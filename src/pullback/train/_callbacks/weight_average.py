@@ -1,0 +1,80 @@
+from typing import Any, TypeVar
+
+import numpy as np
+
+from pullback._graph.types import float64
+from pullback._tensor import pending, trees
+from pullback._tensor.compilation.compiled import compile
+from pullback._tensor.creation import asarray, astype
+from pullback._tensor.tensor import Tensor, assign, from_array
+from pullback.train._callbacks.arguments import as_number
+from pullback.train._events import Callback
+
+Tree = TypeVar("Tree")
+
+
+class WeightAverage(Callback):
+    """Keep an exponential moving average (EMA) of the weights, and validate with it.
+
+    The weights of `k` updates ago count `decay ** k`, and those from before the first update do
+    not count. Buffers are not averaged. In a plain `Run`, call `update` yourself.
+    """
+
+    def __init__(self, decay: float = 0.999, *, validate: bool = True) -> None:
+        self.decay = as_number(decay, "decay", high=1, may_be_low=True)
+        self.validate = validate
+        self.averages: dict[str, Tensor] = {}
+        self.updates = from_array(np.array(0.0))  # A tensor, so that a failed step undoes it too.
+        self._advance = compile(_advance)
+        self._step_before: int | None = None
+        self._set_aside: list[tuple[Tensor, Tensor, Tensor]] = []
+
+    def update(self, model: Any) -> None:
+        """Count the present weights into the average."""
+        with pending.own_step():
+            self._advance(self._pairs(model), self.updates, asarray(self.decay, dtype=float64))
+
+    def averaged(self, model: Tree) -> Tree:
+        """Return a copy of `model` that has the averaged weights."""
+        chosen = {id(x): self.averages.get(path, x) for path, x in trees.leaves(model).items()}
+        return trees.map_leaves(lambda x: +chosen[id(x)], model)
+
+    def before_step(self, learner: Any) -> None:
+        self._pairs(learner.model)  # New averages start from weights that no failure can spoil.
+        self._step_before = learner.step
+
+    def after_step(self, learner: Any) -> None:
+        before, self._step_before = self._step_before, None
+        if before is not None and learner.step > before:  # Otherwise the step was cancelled.
+            self.update(learner.model)
+
+    def before_batch(self, learner: Any) -> None:
+        # Only for the forward pass, so that a failure undoes it and no snapshot ever meets it.
+        self._put_back(learner)
+        if self.validate and self.averages and not learner.training:
+            for average, weight in self._pairs(learner.model):
+                self._set_aside.append((weight, +weight, average))
+                assign(weight, average)
+
+    def _put_back(self, learner: Any) -> None:
+        for weight, own, average in self._set_aside:
+            if weight._node is average._node:
+                assign(weight, own)
+        self._set_aside = []
+
+    # The later events are for a batch that is cancelled before its forward pass.
+    after_forward = after_batch = after_epoch = after_fit = _put_back
+
+    def _pairs(self, model: Any) -> list[tuple[Tensor, Tensor]]:
+        weights = trees.leaves(model)
+        for path, weight in weights.items():
+            if path not in self.averages and weight._is_parameter:
+                self.averages[path] = +weight
+        return [(self.averages[path], x) for path, x in weights.items() if path in self.averages]
+
+
+def _advance(pairs: list[tuple[Tensor, Tensor]], updates: Tensor, decay: Tensor) -> None:
+    updates += 1
+    rate = (1 - decay) / (1 - decay**updates)
+    for average, weight in pairs:
+        average += astype(rate, weight.dtype) * (weight - average)

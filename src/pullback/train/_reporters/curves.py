@@ -1,0 +1,57 @@
+"""The plot of `history`."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from pullback.train._reporters import plots
+from pullback.train._reporters.history import HistoryFile, chosen_names, require_names
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_COLORS = {"train": "C0", "valid": "C1"}
+
+
+class Curves(HistoryFile):
+    """Draw `curves.png` in the run folder, with "train/x" and "valid/x" in one panel.
+
+    `names` are the values to draw. The default is all of them.
+    """
+
+    def __init__(self, names: Sequence[str] | None = None) -> None:
+        self._names = require_names(names, "names")
+        self._drawn: list[dict[str, float]] = []
+
+    def before_fit(self, run: Any) -> None:
+        super().before_fit(run)
+        self._drawn = []
+
+    def _write(self, run: Any) -> None:
+        if run.history != self._drawn and (names := chosen_names(run.history, self._names)):
+            run.folder.write("curves.png", plots.as_png(draw(run.history, names)))
+            self._drawn = [dict(row) for row in run.history]
+
+
+def draw(history: Sequence[Mapping[str, float]], names: list[str]) -> "Figure":
+    from matplotlib.ticker import MaxNLocator
+
+    groups: dict[str, dict[str, str]] = {}
+    for name in names:
+        phase, _, rest = name.partition("/")
+        phase, title = (phase, rest) if phase in _COLORS and rest else ("", name)
+        groups.setdefault(title, {})[name] = _COLORS.get(phase, "C2")
+    # Fits that end within an epoch leave several rows with one epoch number.
+    counter = "epoch" if len({row["epoch"] for row in history}) == len(history) else "step"
+    panels = plots.panels(list(groups), counter)
+    for axes, colors in zip(panels, groups.values(), strict=True):
+        for name, color in colors.items():
+            rows = [row for row in history if name in row]
+            axes.plot(
+                [row[counter] for row in rows],
+                [row[name] for row in rows],
+                color=color,
+                marker="." if len(rows) <= 50 else "",
+            )
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+        plots.add_legend(axes, list(colors))
+    return plots.figure_of(panels[0])

@@ -1,0 +1,56 @@
+"""What the reporters of `history` share."""
+
+from collections.abc import Mapping, Sequence
+from time import monotonic
+from typing import Any
+
+from pullback._errors import ArgumentTypeError
+from pullback.train._events import Callback, Order
+
+COUNTERS = ("epoch", "step")
+
+# A write that takes longer than this is followed by a pause of so many times the excess.
+_FREE_SECONDS, _PAUSE_FACTOR = 0.05, 50
+
+
+def require_names(names: Sequence[str] | None, what: str) -> list[str] | None:
+    if names is None:
+        return None
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise ArgumentTypeError(f"{what} must be a list of names, not {names!r}.")
+    return list(names)
+
+
+def chosen_names(rows: Sequence[Mapping[str, float]], wanted: list[str] | None) -> list[str]:
+    """Return the `wanted` names, or else all that the rows have, without the counters."""
+    names = [name for row in rows for name in row] if wanted is None else wanted
+    return [name for name in dict.fromkeys(names) if name not in COUNTERS]
+
+
+class HistoryFile(Callback):
+    """A file of the run folder that is written whole, from `history`.
+
+    So it needs no append, and after a resume no row is lost or doubled. If writing is slow beside
+    an epoch, some epochs are skipped, but never the end of a fit.
+    """
+
+    order = Order.READS
+    needs_folder = True
+    _due = 0.0
+
+    def before_fit(self, run: Any) -> None:
+        self._due = 0.0
+
+    def after_epoch(self, run: Any) -> None:
+        if run.folder is not None and (start := monotonic()) >= self._due:
+            self._write(run)
+            self._due = start + _PAUSE_FACTOR * (monotonic() - start - _FREE_SECONDS)
+
+    def after_fit(self, run: Any) -> None:
+        if run.folder is not None:
+            self._write(run)
+
+    on_error = after_fit
+
+    def _write(self, run: Any) -> None:
+        raise NotImplementedError

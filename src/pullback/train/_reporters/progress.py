@@ -1,0 +1,96 @@
+"""The line that shows where a run is, how fast it goes, and how long it has left."""
+
+from time import monotonic
+from typing import Any
+
+from pullback.train._events import Callback, Order
+from pullback.train._reporters import text
+from pullback.train._reporters.displays import Display, Line, open_display
+
+
+class Progress(Callback):
+    order = Order.READS
+
+    def __init__(self) -> None:
+        self._display: Display | None = None
+
+    def before_fit(self, run: Any) -> None:
+        self._close()
+        self._display = open_display()
+        self._due = monotonic() + self._display.interval
+        # Clocks start after a first batch, which also pays for compiling.
+        self._fit_start: tuple[float, tuple[int, int, int]] | None = None
+        self._pass_start = (0.0, 0)
+        self._pass: tuple[int, bool] | None = None
+        self._training_batches = 0
+        self._epoch_length: int | None = None
+        self._deadline: float | None = None
+
+    def after_batch(self, run: Any) -> None:
+        if self._display is None:
+            return
+        now = monotonic()
+        if self._pass != (run.epoch, run.training):
+            self._pass, self._pass_start = (run.epoch, run.training), (now, run.batch)
+            self._fit_start = self._fit_start or (now, (run.epoch, run.batch, run.step))
+            if run.training:  # A stream is probably as long as it was in the last epoch.
+                self._epoch_length = run.batch_count or self._training_batches or None
+        if run.training:
+            self._training_batches = run.batch
+        if now >= self._due and run.batch > self._pass_start[1] - (run.batch_count == 1):
+            self._due = now + self._display.interval
+            self._display.show(self._line(run, now))
+
+    def after_fit(self, run: Any) -> None:
+        self._close()
+
+    on_error = after_fit
+
+    def _close(self) -> None:
+        if self._display is not None:
+            self._display.close()
+            self._display = None
+
+    def _line(self, run: Any, now: float) -> Line:
+        title = f"epoch {_out_of(run.epoch + 1, run.goal.epochs)}"
+        if run.goal.steps is not None:
+            title += f" step {_out_of(run.step, run.goal.steps)}"
+        title += " train" if run.training else " valid"
+        details = [_out_of(run.batch, run.batch_count)]
+        started, first = self._pass_start
+        pace = (now - started) / (run.batch - first) if run.batch > first else 0.0
+        if run.training:
+            self._deadline = self._estimate_end(run, now)
+        if self._deadline is not None:
+            this_pass = 0 if run.training else pace * ((run.batch_count or 0) - run.batch)
+            details.append(f"{text.duration(max(self._deadline - now, this_pass, 0))} left")
+        if pace:
+            details.append(_rate(pace))
+        recent = {name.rpartition("/")[2]: value for name, value in run.recent().items()}
+        fraction = min(1.0, run.batch / run.batch_count) if run.batch_count else None
+        return Line(title, fraction, details + text.named_numbers(recent))
+
+    def _estimate_end(self, run: Any, now: float) -> float | None:
+        """Go on at this fit's mean speed, validation included, to the nearer of its goals."""
+        assert self._fit_start
+        started, (epoch, batch, step) = self._fit_start
+        courses: list[tuple[float, float, int | None]] = [(step, run.step, run.goal.steps)]
+        if length := self._epoch_length:
+            position = run.epoch + min(1, run.batch / length)
+            courses.append((epoch + batch / length, position, run.goal.epochs))
+        ends = [
+            now + (now - started) * (goal - position) / (position - origin)
+            for origin, position, goal in courses
+            if goal is not None and position > origin
+        ]
+        return min(ends, default=None)
+
+
+def _out_of(count: int, total: int | None) -> str:
+    return str(count) if total is None else f"{count:>{len(str(total))}}/{total}"
+
+
+def _rate(pace: float) -> str:
+    if pace > 1:
+        return f"{pace:.1f} s/batch"
+    return f"{1 / pace:.{1 if pace > 0.1 else 0}f} batch/s"

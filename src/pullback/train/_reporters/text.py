@@ -1,0 +1,24 @@
+"""Numbers, durations and users' names as short text."""
+
+from collections.abc import Mapping
+
+
+def number(value: float) -> str:
+    if isinstance(value, int):
+        return str(value)
+    return f"{value:.4f}" if value == 0 or 0.01 <= abs(value) < 1000 else f"{value:.2e}"
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which a terminal would obey."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def named_numbers(values: Mapping[str, float]) -> list[str]:
+    return [f"{printable(name)} {number(value)}" for name, value in values.items()]
