@@ -1,5 +1,14 @@
 """The training loop, its callbacks and its metrics."""
 
+from pullback.train._callbacks.clipping import ClipGradients
+from pullback.train._callbacks.early_stopping import EarlyStopping
+from pullback.train._callbacks.keep_best import KeepBest
+from pullback.train._callbacks.mixup import MixUp
+from pullback.train._callbacks.rate_search import find_learning_rate
+from pullback.train._callbacks.reduce_on_plateau import ReduceOnPlateau
+from pullback.train._callbacks.statistics import Statistics
+from pullback.train._callbacks.stop_on_nan import StopOnNaN
+from pullback.train._callbacks.weight_average import WeightAverage
 from pullback.train._events import (
     Callback,
     CancelBatch,
@@ -10,13 +19,26 @@ from pullback.train._events import (
     Order,
 )
 from pullback.train._learner import Learner
-from pullback.train._metrics import accuracy
+from pullback.train._metrics import (
+    F1,
+    Perplexity,
+    Precision,
+    Recall,
+    accuracy,
+    mean_absolute_error,
+    top_k_accuracy,
+)
+from pullback.train._reporters.curves import Curves
+from pullback.train._reporters.table import PrintedTable
+from pullback.train._reporters.tensorboard import TensorBoard
+from pullback.train._reporters.webhook import Webhook
 from pullback.train._reports import report
 from pullback.train._resume.snapshots import Snapshots
 from pullback.train._run import Run
 from pullback.train._triggers import At, Best, Every, Once, when
 
 __all__ = [
+    "F1",
     "At",
     "Best",
     "Callback",
@@ -24,14 +46,32 @@ __all__ = [
     "CancelEpoch",
     "CancelFit",
     "CancelStep",
+    "ClipGradients",
+    "Curves",
+    "EarlyStopping",
     "Event",
     "Every",
+    "KeepBest",
     "Learner",
+    "MixUp",
     "Once",
     "Order",
+    "Perplexity",
+    "Precision",
+    "PrintedTable",
+    "Recall",
+    "ReduceOnPlateau",
     "Run",
     "Snapshots",
+    "Statistics",
+    "StopOnNaN",
+    "TensorBoard",
+    "Webhook",
+    "WeightAverage",
     "accuracy",
+    "find_learning_rate",
+    "mean_absolute_error",
     "report",
+    "top_k_accuracy",
     "when",
 ]

@@ -22,13 +22,15 @@ class MixUp(Callback):
 
     def __init__(self, alpha: float = 0.4) -> None:
         self.alpha = as_number(alpha, "alpha")
-        self.seed = int(random.integers(2**62))
+        self.seed: int | None = None
         self._draw: tuple[Tensor, Tensor] | None = None
         self._blend, self._change_of_loss = compile(_blend), compile(_change_of_loss)
 
     def before_fit(self, run: Any) -> None:
         if part_of(run, "loss_function", self) is None:
             raise ArgumentError("MixUp needs a loss function, but this learner has loss=None.")
+        if self.seed is None:  # Drawn here, so that a resume does not take it for an edit.
+            self.seed = int(random.integers(2**62))
 
     def before_batch(self, learner: Any) -> None:
         self._draw = None
@@ -38,7 +40,7 @@ class MixUp(Callback):
         if not floats:
             raise ArgumentError("MixUp blends float inputs, but this batch has none.")
         # A function of the place in the run, so that there is no state to lose.
-        source = np.random.default_rng([self.seed, learner.epoch, learner.step, learner.batch])
+        source = np.random.default_rng([self.seed or 0, learner.epoch, learner.step, learner.batch])
         weight = source.beta(self.alpha, self.alpha)
         # A sample outweighs its partner, so that metrics against its own target mean something.
         share = asarray(float(min(weight, 1 - weight)))

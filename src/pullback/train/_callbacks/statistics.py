@@ -8,13 +8,13 @@ from pullback._tensor.creation import astype
 from pullback._tensor.shape import stack
 from pullback._tensor.tensor import Tensor
 from pullback.nn._module import Module, observed_by
-from pullback.train import _generators
 from pullback.train._callbacks.arguments import part_of
 from pullback.train._calls import call_model_for_loss
 from pullback.train._events import Event
 from pullback.train._reporters import plots
 from pullback.train._reporters.history import HistoryFile
 from pullback.train._reports import listener
+from pullback.train._resume import generators
 from pullback.train._triggers import Every, as_trigger
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ class Statistics(HistoryFile):
         targets = learner.targets if learner.loss_function is None else None
         receive, listener.receive = listener.receive, None
         try:
-            with _generators.borrowed(_generators.capture()):
+            with generators.borrowed(generators.capture()):
                 measured = self._measure(
                     model, learner.inputs, targets, learner._targets_key, learner.grads
                 )

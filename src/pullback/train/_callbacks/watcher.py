@@ -20,7 +20,7 @@ class Watcher(Callback):
             raise ArgumentError(f'mode must be "min" or "max", not {mode!r}.')
         self.name, self.mode = name, mode
         self.min_delta = as_number(min_delta, "min_delta", may_be_low=True)
-        self.watched = [name, mode]  # What `best` is the best of.
+        self.watched: list[str] = []  # What `best` is the best of.
         self.reset()
 
     def reset(self) -> None:
@@ -44,7 +44,7 @@ class Watcher(Callback):
         return True
 
     def _follow_settings(self) -> None:
-        if list(self.watched) != [self.name, self.mode]:
+        if self.watched != [self.name, self.mode]:
             self.watched = [self.name, self.mode]
             self.reset()
 

@@ -4,7 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pullback.train._reporters import plots
-from pullback.train._reporters.history import HistoryFile, chosen_names, require_names
+from pullback.train._reporters.history import (
+    HistoryFile,
+    chosen_names,
+    require_names,
+    warn_of_unknown,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,6 +30,10 @@ class Curves(HistoryFile):
     def before_fit(self, run: Any) -> None:
         super().before_fit(run)
         self._drawn = []
+
+    def after_fit(self, run: Any) -> None:
+        super().after_fit(run)
+        warn_of_unknown(run.history, self._names)
 
     def _write(self, run: Any) -> None:
         if run.history != self._drawn and (names := chosen_names(run.history, self._names)):

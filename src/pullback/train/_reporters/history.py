@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from time import monotonic
 from typing import Any
 
-from pullback._errors import ArgumentTypeError
+from pullback._errors import ArgumentTypeError, warn
 from pullback.train._events import Callback, Order
 
 COUNTERS = ("epoch", "step")
@@ -25,6 +25,14 @@ def chosen_names(rows: Sequence[Mapping[str, float]], wanted: list[str] | None) 
     """Return the `wanted` names, or else all that the rows have, without the counters."""
     names = [name for row in rows for name in row] if wanted is None else wanted
     return [name for name in dict.fromkeys(names) if name not in COUNTERS]
+
+
+def warn_of_unknown(history: Sequence[Mapping[str, float]], wanted: list[str] | None) -> None:
+    """Call it when a fit ends, since a value may first appear in any epoch."""
+    known = chosen_names(history, None)
+    for name in chosen_names([], wanted):
+        if history and name not in known:
+            warn(f"The history has no {name!r} to show, only {', '.join(known)}.")
 
 
 class HistoryFile(Callback):

@@ -6,7 +6,7 @@ from typing import Any
 
 from pullback.train._events import Callback, Order
 from pullback.train._reporters import text
-from pullback.train._reporters.history import COUNTERS, chosen_names, require_names
+from pullback.train._reporters.history import COUNTERS, chosen_names, require_names, warn_of_unknown
 
 
 class PrintedTable(Callback):
@@ -49,9 +49,10 @@ class PrintedTable(Callback):
                 sep="  ",
             )
         self._printed = None
+        warn_of_unknown(run.history, self._columns)
 
     def _print(self, cells: list[str]) -> None:
-        widths = [5, 7, *(max(8, len(text.printable(name))) for name in self._header[2:]), 5]
+        widths = [5, 7, *(max(9, len(text.printable(name))) for name in self._header[2:]), 5]
         print("  ".join(map(str.rjust, cells, widths)), flush=True)
 
 

@@ -17,7 +17,7 @@ from pullback.train._resume.store import SUBFOLDER, WHOLE, Snapshot, Store
 if TYPE_CHECKING:
     from pullback.train._run import Run
 
-_RUN_FILES = ("log.jsonl", "curves.png", "tensorboard", SUBFOLDER)
+_RUN_FILES = ("log.jsonl", "curves.png", "statistics.png", "best.safetensors", "tensorboard", SUBFOLDER)
 
 
 class Call(NamedTuple):
