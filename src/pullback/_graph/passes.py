@@ -61,6 +61,8 @@ def simplify(graph: Graph, compute: Callable[[Node, Sequence[Array]], Array]) ->
 def _does_nothing(node: Node) -> bool:
     if node.op in (ops.reshape, ops.broadcast, ops.convert):
         return node.type == node.inputs[0].type
+    if node.op is ops.slice:
+        return bool(node["ranges"] == tuple(map(range, node.inputs[0].shape)))
     return node.op in (ops.identity, ops.without_derivative)
 
 
