@@ -114,7 +114,7 @@ def test_one_column(read):
     [
         ("", "is empty"),
         ("a,b\n", "no rows below its header"),
-        (CLEAN + "4,5,5,oak\n", "Row 5 of .* has 4 cells, but 3 columns"),
+        (CLEAN + "4,5,5,oak\n", "Row 5 of .* has 4 cells, but the header has 3"),
         (CLEAN + "4,5,oak\n" * 300 + "4,5,oak,6,7,8\n", "Row 305 .* 6 cells"),
         ("Trees\n\n" + CLEAN + "\n4\n", "'weight' is empty in row 8"),
         (CLEAN + '4,5,"oak\n5,6,elm\n', "(?s)row 5 .*quote"),

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import pullback as pb
-from pullback import data
+from pullback import data, nn, optim, train
 
 WORKERS = [{}, {"workers": 2}, {"workers": 2, "threads": True}]
 every_kind = pytest.mark.parametrize("workers", WORKERS, ids=["none", "processes", "threads"])
@@ -107,6 +107,14 @@ def test_a_stream_of_7_gives_3_batches_in_each_epoch_and_has_no_length(workers):
     assert loader
     with pytest.raises(TypeError, match="no length"):
         len(loader)
+
+
+def test_a_learner_makes_6_updates_and_2_validations_of_a_stream_of_7_in_2_epochs():
+    stream = Repeatable(lambda: (([1.0], [2.0]) for _ in range(7)))
+    loaders = {"train": data.Loader(stream, 3), "valid": data.Loader(stream, 3)}
+    learner = train.Learner(nn.Linear(1, 1), optim.SGD(lr=0.1), loss=nn.mse_loss, **loaders)
+    learner.fit(epochs=2)
+    assert [(row["step"], "valid/loss" in row) for row in learner.history] == [(3, True), (6, True)]
 
 
 @every_kind

@@ -61,6 +61,15 @@ def test_missing_cells_can_be_dropped_or_filled_but_mistakes_cannot():
         data.Table({"x": [1, "2o", 3]}).drop_missing().fill_missing(0)["x"]
 
 
+def test_a_filling_that_the_dtype_cannot_hold_widens_it():
+    table = data.Table({"x": np.ma.array([1, 2], np.uint8, mask=[False, True])})
+    assert table.fill_missing(-1)["x"].tolist() == [1, -1]
+
+
+def test_a_data_frame_keeps_names_that_differ_in_case():
+    assert data.Table(pd.DataFrame({"x": [1], "X": [2]}))[0] == {"x": 1, "X": 2}
+
+
 def test_parquet(tmp_path):
     path = tmp_path / "it's [1].parquet"
     rows = "(1, 2.50, 'a', true, DATE '2020-01-02'), (NULL, 3.25, 'b', false, NULL)"
@@ -85,6 +94,11 @@ def test_a_data_frame_with_nullable_and_categorical_columns():
             data.Loader(source, 2)
 
 
+def test_a_loader_of_float64_gets_a_tables_numbers_unrounded():
+    ((inputs,),) = data.Loader((data.Table({"x": [0.1]}),), 1, dtype=pb.float64)
+    assert np.asarray(inputs).tolist() == [[0.1]]
+
+
 def test_a_table_is_a_source_of_dicts_or_one_field_of_a_tuple():
     (batch,) = data.Loader(people.drop("town"), 4)
     assert np.asarray(batch["age"]).tolist() == PEOPLE["age"]
@@ -104,6 +118,8 @@ def test_a_table_is_a_source_of_dicts_or_one_field_of_a_tuple():
         (lambda: people.assign(x=[1, 2, np.nan, 4])["x"], ValueError, "'x' is empty in row 3"),
         (lambda: people.assign(x=[1, np.inf, 3, 4])["x"], ValueError, "'x' holds inf"),
         (lambda: people.encode("town", ["Oslo"]), ValueError, "'Rome' in row 2"),
+        (lambda: data.Table({"x": ["1"]})["x"], ValueError, "stored as text"),
+        (lambda: data.Table(pd.DataFrame(columns=["x", "x"])), ValueError, "same name"),
         (lambda: people.rename({"id": "age"}), ValueError, "same name"),
         (lambda: people.drop(*PEOPLE), ValueError, "at least one column"),
         (lambda: people.fill_missing(np.nan), ValueError, "finite number"),

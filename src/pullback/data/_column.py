@@ -109,7 +109,7 @@ class Column:
         text = None if self.text is None else np.where(missing, str(value), self.text)
         if self.is_text:
             return replace(self, text=text)
-        numbers = np.where(missing, value, self.numbers)
+        numbers = np.where(missing, np.array(value), self.numbers)  # As an array, it widens them.
         return replace(self, numbers=numbers, is_number=self.is_number | missing, text=text)
 
     def _all_text(self, rows: slice = slice(None)) -> Array:
@@ -138,7 +138,10 @@ class Column:
             fault = f"holds {text!r:.80}, which is not a number,"
             mend = f"If it is meant as text, use table.encode({name!r}) or table.drop({name!r})."
             if text and text.lstrip("+-").replace(",", "").replace(".", "").isdecimal():
-                mend = "Save it without thousands separators, or pass decimal=',' or decimal='.'."
+                mend = (
+                    "In a CSV file, remove thousands separators or pass decimal=. If it is stored "
+                    f"as text, convert it with table.text({name!r}).astype(float)."
+                )
         others = np.count_nonzero(~good) - 1
         raise DataError(
             f"Column {name!r} {fault} in {self.origin.place(row)}."

@@ -124,7 +124,7 @@ def _write_evenly(rows: Iterable[Row], width: int, body: Path, path: Path) -> No
         for number, cells in rows:
             if len(cells) > width:
                 raise DataError(
-                    f"Row {number} of {path} has {len(cells)} cells, but {width} columns have names.",
+                    f"Row {number} of {path} has {len(cells)} cells, but the header has {width}.",
                     hint="Put quotes around a cell that holds the delimiter, or name every column.",
                 )
             writer.writerow([number, *cells, *[""] * (width - len(cells))])

@@ -44,7 +44,11 @@ def read_frame(frame: Any) -> dict[str, Column]:
     source = "the data frame"
     with connection(source) as database:
         database.register("frame", frame)
-        return _columns(database.table("frame"), source)
+        columns = _columns(database.table("frame"), source)
+    # DuckDB renames columns that differ only in case, such as x and X.
+    if len(names := dict.fromkeys(map(str, frame.columns))) < len(columns):
+        raise DataError(f"The data frame has columns of the same name: {list(frame.columns)}.")
+    return dict(zip(names, columns.values(), strict=True))
 
 
 def _columns(relation: Any, source: str) -> dict[str, Column]:

@@ -51,9 +51,10 @@ class Arrays:
 
 
 def _as_field(field: Any) -> Any:
-    if hasattr(field, "columns") and not isinstance(field, Table):
-        field = Table(field)  # A data frame: its empty cells would otherwise become NaN.
-    if hasattr(field, "__array__"):
+    if hasattr(field, "columns"):
+        # As a table, a data frame's empty cells are errors and not NaN. The loader rounds.
+        field = np.asarray(Table(field), np.float64)
+    elif hasattr(field, "__array__"):
         field = np.asarray(field)
     elif isinstance(field, list | range) and all(isinstance(each, int | float) for each in field):
         field = np.array(field)
