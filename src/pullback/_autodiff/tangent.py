@@ -69,4 +69,6 @@ def tangent_of(tree: Any, gradients: dict[int, Tensor]) -> Any:
         done[id(value)] = result
         return result
 
-    return visit(tree, in_struct=False)
+    tangent = visit(tree, in_struct=False)
+    del visit  # Its cycle would keep the gradients alive, as extra outputs of the next program.
+    return tangent

@@ -114,6 +114,7 @@ def walk(tree: Any, wanted: type[Tree]) -> dict[str, Tree]:
                     visit(path, reader(value))
 
     visit("", [("", tree)])
+    del visit  # Its cycle would keep the tensors alive, as extra outputs of the next program.
     return found
 
 
@@ -154,6 +155,7 @@ def counterparts(tree: Any, other: Any) -> list[tuple[str, Tensor, Any]]:
                     raise ArgumentError(f"The trees differ: the first lacks {place!r}.")
 
     visit("", tree, other)
+    del visit  # As in `walk`.
     return pairs
 
 
