@@ -53,12 +53,7 @@ class Lowering:
                 self._terms[node] = self._elementwise(node)
             else:
                 self._terms[node] = rules[node.op](self, node, **dict(node.attributes))
-            term, is_shared = self.term(node), len(self._readers[node]) > 1
-            if (
-                node in results
-                or len(term.below) > MOST_FUSED
-                or (is_shared and not _is_cheap(term, node.shape))
-            ):
+            if node in results or self._is_worth_storing(node):
                 self.load(node)
         self.outputs = self._distinct_outputs(graph)
 
@@ -116,6 +111,14 @@ class Lowering:
             return term
         term = term if _is_cheap(term, shape) else self.store(term, shape)
         return self.view(term, shape, views.broadcast(wider))
+
+    def _is_worth_storing(self, node: Node) -> bool:
+        term, readers = self.term(node), self._readers[node]
+        is_broadcast = any(
+            x.op in elementwise.rules and x.type.size > node.type.size for x in readers
+        )
+        is_repeated = len(readers) > 1 or is_broadcast
+        return len(term.below) > MOST_FUSED or (is_repeated and not _is_cheap(term, node.shape))
 
     def _elementwise(self, node: Node) -> Term:
         inputs = [self.spread(self.term(x), x.shape, node.shape) for x in node.inputs]

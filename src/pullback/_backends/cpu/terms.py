@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 from pullback._backends.cpu.layout import Layout
 from pullback._graph import ops
@@ -44,7 +44,7 @@ class Term:
     detail: Any
     below: tuple[Term, ...]
 
-    _known: weakref.WeakValueDictionary[Any, Term] = weakref.WeakValueDictionary()
+    _known: ClassVar[weakref.WeakValueDictionary[Any, Term]] = weakref.WeakValueDictionary()
 
     @staticmethod
     def of(

@@ -1,0 +1,98 @@
+"""What is fused changes the time and the memory, and never a bit of the result."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import pullback as pb
+from pullback import nn
+from pullback._backends import cpu, programs
+from pullback._backends.cpu import executable, memory
+from pullback._backends.cpu.rules import elementwise
+from pullback._backends.cpu.terms import Storage
+from pullback._tensor.context import context
+from tests.samples import COMPUTING
+
+
+@pytest.fixture
+def executables(monkeypatch):
+    """The native programs that the test has compiled."""
+    made, prepare = [], cpu.prepare
+    monkeypatch.setattr(cpu, "prepare", lambda graph: made.append(prepare(graph)) or made[-1])
+    monkeypatch.setattr(programs, "compiled", programs.ProgramCache(native=True))
+    return made
+
+
+def normal(*shape):
+    return pb.asarray(np.random.default_rng(shape).standard_normal(shape, np.float32))
+
+
+def test_every_op_has_a_rule():
+    tables = elementwise.rules, executable.RULES, executable.EXPANSIONS
+    assert [
+        op for op in COMPUTING if not op.decomposition and all(op not in x for x in tables)
+    ] == []
+
+
+@pytest.mark.filterwarnings("ignore:This line has compiled")
+def test_bits_do_not_depend_on_where_the_work_is_cut(target):
+    convolution, x, scale = nn.Conv2d(6, 10, 3, padding=1), normal(5, 12, 14, 6), normal(14, 1)
+    stages = [
+        lambda x: x * scale + 0.3,
+        convolution,
+        lambda x: pb.permute_dims(pb.tanh(x), (0, 3, 2, 1)),
+        lambda x: x.reshape(50, 168),
+        lambda x: x * x - x.mean(1, keepdims=True),
+        lambda x: x.mT @ x,
+        lambda x: nn.log_softmax(x[::-1, 3:].mT),
+        lambda x: x.sum(0),
+    ]
+
+    def run(cuts):
+        y = x
+        with context.changed(always_compile=True):
+            for position, stage in enumerate(stages):
+                y = stage(y)
+                if position in cuts:
+                    pb.barrier()
+            return np.asarray(y).tobytes()
+
+    assert run(cuts=()) == run(cuts=range(8)) == run(cuts=(0, 3, 5)) == run(cuts=(2, 4, 6))
+
+
+def test_ops_and_views_before_a_reduction_are_one_kernel(executables):
+    x, y = normal(48, 32), normal(64, 48)
+    result = pb.compile(lambda x, y: (pb.exp(x.mT) * y[::2] + y[1::2]).sum(0))(x, y)
+    x, y = np.asarray(x), np.asarray(y)
+    np.testing.assert_allclose(result, (np.exp(x.T) * y[::2] + y[1::2]).sum(0), atol=1e-4)
+    assert (len(executables[0].kernels), executables[0].arena_bytes) == (1, 0)
+
+
+def test_results_that_feed_each_other_are_stored_in_one_pass(executables):
+    pb.compile(lambda x: [a := pb.exp(x), b := a * x, a + b])(normal(1000))
+    assert len(executables[0].kernels) == 1
+
+
+def test_a_deep_chain_needs_no_more_memory_than_a_short_one(executables):
+    def chain(x, weight, depth):
+        for _ in range(depth):
+            x = pb.tanh(x @ weight)
+        return x
+
+    for depth in (3, 30):
+        pb.compile(chain)(normal(64, 32), normal(32, 32), depth)
+    assert executables[0].arena_bytes == executables[1].arena_bytes == 2 * 64 * 32 * 4
+
+
+def test_values_that_are_alive_together_never_share_memory():
+    random = np.random.default_rng(0)
+    storages = [Storage(int(size), pb.float32) for size in random.integers(1, 500, 80)]
+    uses = [[storages[n] for n in np.clip(random.integers(-9, 9, 3) + i, 0, 79)] for i in range(80)]
+    offsets, total = memory.plan(uses, outside=())
+    lives = {x: [i for i, used in enumerate(uses) if x in used] for x in offsets}
+    for a, b in itertools.permutations(offsets, 2):
+        if lives[a][0] <= lives[b][0] <= lives[a][-1]:
+            assert offsets[a] + 4 * a.size <= offsets[b] or offsets[b] + 4 * b.size <= offsets[a]
+    assert all(start % 64 == 0 and start + 4 * x.size <= total for x, start in offsets.items())
+    assert total < sum(4 * x.size for x in offsets) / 2

@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+
+import pullback as pb
+from pullback import nn
+from pullback._backends import cpu, programs
+from pullback._backends.cpu import executable, machine_code
+from pullback._backends.cpu.target import Target
+
+AVX512 = "+avx,+avx2,+fma,+avx512f,+avx512bw,+avx512vl"
+# With the number that the ELF standard gives each architecture.
+PROCESSORS = {
+    "neon": (Target.describe("aarch64-unknown-linux-gnu", "generic", "+neon"), 16, 32, 183),
+    "sse": (Target.describe("x86_64-unknown-linux-gnu", "x86-64", "+sse2,-avx"), 16, 16, 62),
+    "avx2": (Target.describe("x86_64-unknown-linux-gnu", "haswell", "+avx,+fma"), 32, 16, 62),
+    "avx512": (Target.describe("x86_64-unknown-linux-gnu", "skylake-avx512", AVX512), 64, 32, 62),
+}
+
+
+@pytest.mark.parametrize("name", PROCESSORS)
+def test_a_gradient_compiles_for_other_processors(name, monkeypatch):
+    target, vector_bytes, registers, architecture = PROCESSORS[name]
+    assert (target.vector_bytes, target.registers) == (vector_bytes, registers)
+    graphs, prepare = [], cpu.prepare
+    monkeypatch.setattr(cpu, "prepare", lambda graph: graphs.append(graph) or prepare(graph))
+    monkeypatch.setattr(programs, "compiled", programs.ProgramCache(native=True))
+    model = nn.Sequential(nn.Conv2d(3, 7, 3), nn.MaxPool2d(2), nn.Flatten(), nn.Dropout())
+
+    def loss(model):
+        return nn.cross_entropy(model(pb.ones((5, 9, 9, 3))), np.arange(5))
+
+    pb.compile(pb.gradient)(loss, model)
+    for kernel in executable.lower(graphs[0], target)[1]:
+        compiled = machine_code.object_code(kernel.text, target)
+        assert (compiled[:4], compiled[18]) == (b"\x7fELF", architecture)
