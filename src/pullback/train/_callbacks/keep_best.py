@@ -3,7 +3,7 @@ from typing import Any
 import numpy as np
 
 from pullback._tensor import trees
-from pullback._tensor.tensor import Tensor, assign
+from pullback._tensor.tensor import Tensor, assign, from_array
 from pullback.train._callbacks.arguments import part_of
 from pullback.train._callbacks.watcher import Mode, Watcher
 from pullback.train._callbacks.weight_average import WeightAverage
@@ -59,7 +59,8 @@ class KeepBest(Watcher):
     def after_fit(self, run: Any) -> None:
         for path, tensor in trees.leaves(self._model_of(run)).items() if self.restore else ():
             if path in self.weights:
-                assign(tensor, self.weights[path])
+                # A copy: sharing a value with an average would make the next step a new program.
+                assign(tensor, from_array(np.asarray(self.weights[path])))
 
     def _model_of(self, run: Any) -> Any:
         return part_of(run, "model", self, "Pass model=.") if self._model is None else self._model

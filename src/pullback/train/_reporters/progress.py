@@ -7,6 +7,8 @@ from pullback.train._events import Callback, Order
 from pullback.train._reporters import text
 from pullback.train._reporters.displays import Display, Line, open_display
 
+_EPOCHS_TIMED = 3
+
 
 class Progress(Callback):
     order = Order.READS
@@ -19,7 +21,7 @@ class Progress(Callback):
         self._display = open_display()
         self._due = monotonic() + self._display.interval
         # Clocks start after a first batch, which also pays for compiling.
-        self._fit_start: tuple[float, tuple[int, int, int]] | None = None
+        self._epoch_starts: list[tuple[float, int, int, int]] = []
         self._pass_start = (0.0, 0)
         self._pass: tuple[int, bool] | None = None
         self._training_batches = 0
@@ -32,12 +34,14 @@ class Progress(Callback):
         now = monotonic()
         if self._pass != (run.epoch, run.training):
             self._pass, self._pass_start = (run.epoch, run.training), (now, run.batch)
-            self._fit_start = self._fit_start or (now, (run.epoch, run.batch, run.step))
-            if run.training:  # A stream is probably as long as it was in the last epoch.
+            if run.training:
+                self._epoch_starts = [*self._epoch_starts, (now, run.epoch, run.batch, run.step)]
+                del self._epoch_starts[:-_EPOCHS_TIMED]
+                # A stream is probably as long as it was in the last epoch.
                 self._epoch_length = run.batch_count or self._training_batches or None
         if run.training:
             self._training_batches = run.batch
-        if now >= self._due and run.batch > self._pass_start[1] - (run.batch_count == 1):
+        if now >= self._due:
             self._due = now + self._display.interval
             self._display.show(self._line(run, now))
 
@@ -71,9 +75,8 @@ class Progress(Callback):
         return Line(title, fraction, details + text.named_numbers(recent))
 
     def _estimate_end(self, run: Any, now: float) -> float | None:
-        """Go on at this fit's mean speed, validation included, to the nearer of its goals."""
-        assert self._fit_start
-        started, (epoch, batch, step) = self._fit_start
+        """Go on at the latest epochs' speed, validation included, to the nearer of the goals."""
+        started, epoch, batch, step = self._epoch_starts[0]
         courses: list[tuple[float, float, int | None]] = [(step, run.step, run.goal.steps)]
         if length := self._epoch_length:
             position = run.epoch + min(1, run.batch / length)
