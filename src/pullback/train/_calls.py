@@ -5,10 +5,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pullback._errors import ArgumentError, ArgumentTypeError, ShapeError
+from pullback._tensor.compilation.compiled import compile
 from pullback._tensor.context import context
 from pullback._tensor.creation import as_tensor, astype
 from pullback._tensor.tensor import Tensor
 from pullback.train._reports import weighted
+
+
+class CompiledCalls:
+    def __init__(self) -> None:
+        self.model, self.loss = compile(call_model), compile(call_loss)
+        self.model_for_loss, self.metrics = compile(call_model_for_loss), compile(measure)
 
 
 def call_model(model: Any, inputs: Any) -> Any:

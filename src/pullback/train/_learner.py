@@ -10,7 +10,6 @@ import numpy as np
 from pullback._autodiff.derivatives import as_objective, differentiate
 from pullback._errors import ArgumentError, ArgumentTypeError
 from pullback._tensor.arguments import as_integer
-from pullback._tensor.compilation.compiled import compile
 from pullback._tensor.creation import ones_like
 from pullback._tensor.tensor import Tensor, from_array
 from pullback.optim import Optimizer
@@ -79,9 +78,7 @@ class Learner(Run):
         self._targets_key = targets
         self._label_count: Tensor | None = None
         self._outputs: Outputs | None = None  # Set while predicting.
-        self._call_model, self._call_loss = compile(_calls.call_model), compile(_calls.call_loss)
-        self._call_model_for_loss = compile(_calls.call_model_for_loss)
-        self._call_metrics = compile(_calls.measure)
+        self._compiled = _calls.CompiledCalls()
 
     def fit(
         self,
@@ -110,6 +107,13 @@ class Learner(Run):
         self._pass_apart(loader, outputs := Outputs())
         return outputs.joined()
 
+    @contextlib.contextmanager
+    def isolated(self) -> Iterator[None]:
+        with super().isolated():
+            # A lazy layer that a trial sizes is sized again later, which is no cause for a notice.
+            self._compiled = _calls.CompiledCalls()
+            yield
+
     def _passes(self) -> Iterator[Any]:
         assert self.train is not None
         yield from self._pass(self.train, training=True)
@@ -128,7 +132,7 @@ class Learner(Run):
                 self._forward()
                 self._measure()
             else:
-                self.outputs = self._call_model(self.model, self.inputs)
+                self.outputs = self._compiled.model(self.model, self.inputs)
                 self._emit(Event.AFTER_FORWARD)
                 self._outputs.add(self.outputs)
         except CancelFit:
@@ -152,15 +156,17 @@ class Learner(Run):
 
     def _forward(self) -> Tensor:
         if self.loss_function is None:
-            self.outputs, self._label_count = self._call_model_for_loss(
+            self.outputs, self._label_count = self._compiled.model_for_loss(
                 self.model, self.inputs, self.targets, self._targets_key
             )
             self._emit(Event.AFTER_FORWARD)
             self.loss = self.outputs
         else:
-            self.outputs = self._call_model(self.model, self.inputs)
+            if self.targets is None and not _calls.accepts(self.model, self.inputs):
+                self._required_targets()  # They are likely among the inputs, by another name.
+            self.outputs = self._compiled.model(self.model, self.inputs)
             self._emit(Event.AFTER_FORWARD)
-            self.loss, self._label_count = self._call_loss(
+            self.loss, self._label_count = self._compiled.loss(
                 self.loss_function, self.outputs, self._required_targets()
             )
         self._emit(Event.AFTER_LOSS)
@@ -177,7 +183,7 @@ class Learner(Run):
 
     def _measure(self) -> None:
         weight = self._samples if self._label_count is None else self._label_count
-        sums = self._call_metrics(self.metrics, self.loss, self.outputs, self.targets, weight)
+        sums = self._compiled.metrics(self.metrics, self.loss, self.outputs, self.targets, weight)
         named = {self._prefix + name: each for name, each in sums.items()}
         self._place.sums = self._place.sums.plus(named)
 

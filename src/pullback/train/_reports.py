@@ -40,7 +40,7 @@ def report(**values: Any) -> None:
             rebind(from_host(functools.partial(_new_box, name)), node_of(_scalar(value)))
         elif listener.receive:
             is_tensor = isinstance(value, Tensor)
-            listener.receive(name, _scalar(value) if is_tensor else float(np.mean(value)))
+            listener.receive(name, _scalar(value) if is_tensor else float(np.asarray(value).mean()))
 
 
 def _new_box(name: str) -> Tensor:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import os
 import time
 import weakref
@@ -137,7 +138,7 @@ class Run(Loop):
         """Save what can be saved and tell the callbacks, without hiding the error."""
         steps = [] if self._signals.was_forced else [self._keeper.rescue]
         self.error = error
-        for step in [*steps, lambda: self._announce(Event.ON_ERROR)]:
+        for step in [*steps, functools.partial(self._announce, Event.ON_ERROR)]:
             try:
                 step()
             except Cancel:

@@ -24,9 +24,9 @@ class Signals:
         try:
             yield
         finally:
-            for number, handler in self._previous.items():
-                if signal.getsignal(number) == self._receive:
-                    signal.signal(number, handler)
+            for taken, handler in self._previous.items():
+                if signal.getsignal(taken) == self._receive:
+                    signal.signal(taken, handler)
         self.deliver()
 
     def deliver(self) -> None:

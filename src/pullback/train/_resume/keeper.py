@@ -17,7 +17,14 @@ from pullback.train._resume.store import SUBFOLDER, WHOLE, Snapshot, Store
 if TYPE_CHECKING:
     from pullback.train._run import Run
 
-_RUN_FILES = ("log.jsonl", "curves.png", "statistics.png", "best.safetensors", "tensorboard", SUBFOLDER)
+_RUN_FILES = (
+    "log.jsonl",
+    "curves.png",
+    "statistics.png",
+    "best.safetensors",
+    "tensorboard",
+    SUBFOLDER,
+)
 
 
 class Call(NamedTuple):
@@ -98,6 +105,9 @@ class Keeper:
         elif is_retry:
             has_work = True
         else:
+            # If the stage before would train on when repeated, a restart must see that it is past.
+            if self._calls and not run._place.has_reached(self._calls[-1].request.goal(run.epoch)):
+                self.request(self._whole())
             self._open(Call(request, request.goal(run.epoch)), live.settings if live else {})
             has_work = not run._place.has_reached(self._calls[-1].goal)
         if has_work:
@@ -121,8 +131,8 @@ class Keeper:
             )
         asked, planned = content["calls"][number]
         is_same, is_last = Request(*asked) == request, number == len(content["calls"]) - 1
-        is_unfinished = is_last and not content["finished"]
-        goal = Goal(*planned) if is_same and is_unfinished else request.goal(content["epoch"])
+        is_continued = is_same and is_last and not content["finished"]
+        goal = Goal(*planned) if is_continued else request.goal(content["epoch"])
         standing = zip(goal, (content["epoch"], content["step"]), strict=True)
         is_behind = any(end is not None and now >= end for end, now in standing)
         is_passed = not is_last and (is_same or is_behind)
@@ -144,7 +154,7 @@ class Keeper:
         del self._calls[number:]
         self._timeline = Timeline(self._timeline.changes[: 2 * number])
         self._open(Call(request, goal), edits.applied_to(initial))
-        has_work = not is_passed and (is_unfinished or not run._place.has_reached(goal))
+        has_work = not is_passed and (is_continued or not run._place.has_reached(goal))
         if has_work and not self._is_quiet:
             print(f"Resuming from {snapshot.name}, at epoch {run.epoch}, step {run.step}.")
         return has_work

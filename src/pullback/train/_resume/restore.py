@@ -118,14 +118,14 @@ class Restoration:
         return target
 
     def _collection(self, saved: dict[str, Any], tag: str, live: Any, path: str) -> Any:
-        kind = COLLECTIONS[tag]
-        present = dict(enumerate(live)) if isinstance(live, kind) else {}
+        kind: Any = COLLECTIONS[tag]
+        present: dict[int, Any] = dict(enumerate(live)) if isinstance(live, kind) else {}
         items = list(self._children(dict(enumerate(saved[tag])), present, path).values())
         if "class" in saved:
             return self._class(saved["class"], path, (tuple,))(*items)
         if kind is tuple:
             return tuple(items)
-        fresh = collections.deque(maxlen=saved.get("maxlen")) if tag == "deque" else kind()
+        fresh: Any = collections.deque(maxlen=saved.get("maxlen")) if tag == "deque" else kind()
         target = self._made[saved.get("id", path)] = live if self._claim(live, kind) else fresh
         fill = target.update if tag == "set" else target.extend
         self._changes += [target.clear, lambda: fill(items)]
@@ -150,6 +150,7 @@ class Restoration:
                 return bytes.fromhex(text)
         ((tag, description),) = saved.items()
         state = self.value(description, ABSENT, "")
+        source: Any
         if tag == "numpy generator":
             name = dict(description["dict"])["bit_generator"]
             bits = self._class(f"numpy.random:{name}", path, (np.random.BitGenerator,))

@@ -79,6 +79,7 @@ class Edits:
                 )
             warn(f"Not all of {snapshot} fits, and these start afresh: {text}.")
         paths = [x for x in self.paths if x in self._live and x in self._initial]
+        paths = [x for x in paths if not x.startswith("callbacks.Snapshots")]  # No bit changes.
         if paths := [x for x in paths if x not in known and x not in self.misfits]:
             text = self._listed(paths, self._initial, "was {} and is now {}")
             warn(f"The script was edited since {snapshot}, and the new values apply: {text}.")

@@ -1,0 +1,190 @@
+import numpy as np
+import pytest
+
+import pullback as pb
+from pullback import train
+from tests.train.toy import at, at_step, batches_of, classifier, outcome, raising, scalar_learner
+
+TRAIN = "before_batch after_forward after_loss after_backward before_step after_step after_batch"
+VALID = "before_batch after_forward after_loss after_batch"
+ALL = f"""before_fit before_epoch before_train {TRAIN} after_train
+    before_validate {VALID} after_validate after_epoch after_fit""".split()
+
+
+def events_of(*callbacks):
+    heard = []
+    listener = lambda event, learner: heard.append(event)  # noqa: E731
+    learner = scalar_learner([2], valid=batches_of([1]), callbacks=[listener, *callbacks])
+    learner.fit(epochs=1)
+    return heard, learner
+
+
+def test_events_fire_in_order():
+    assert events_of()[0] == ALL
+
+
+@pytest.mark.parametrize(
+    ("cancel", "raised_at", "goes_on_at", "steps"),
+    [
+        (train.CancelStep, "before_step", "after_step", 0),
+        (train.CancelStep, "after_backward", "after_batch", 0),
+        (train.CancelStep, "after_step", "after_batch", 1),
+        (train.CancelBatch, "before_batch", "after_batch", 0),
+        (train.CancelBatch, "after_loss", "after_batch", 0),
+        (train.CancelBatch, "after_batch", "after_train", 1),
+        (train.CancelEpoch, "before_epoch", "after_epoch", 0),
+        (train.CancelEpoch, "after_step", "after_epoch", 1),
+        (train.CancelEpoch, "before_validate", "after_epoch", 1),
+        (train.CancelEpoch, "after_epoch", "after_fit", 1),
+        (train.CancelFit, "before_fit", "after_fit", 0),
+        (train.CancelFit, "after_loss", "after_fit", 0),
+        (train.CancelFit, "after_step", "after_fit", 1),
+        (train.CancelFit, "after_epoch", "after_fit", 1),
+    ],
+)
+def test_a_cancel_skips_the_rest_of_its_scope_and_keeps_what_was_done(
+    cancel, raised_at, goes_on_at, steps
+):
+    heard, learner = events_of(raising(cancel, raised_at))
+    assert heard == ALL[: ALL.index(raised_at) + 1] + ALL[ALL.index(goes_on_at) :]
+    assert (learner.step, float(learner.model.w)) == (steps, 1 - 2 * steps)
+
+
+def test_later_callbacks_hear_of_an_epoch_after_which_an_earlier_one_stops():
+    rows = []
+    log = at("after_epoch", lambda learner: rows.append(learner.history[-1]["epoch"]))
+    scalar_learner([1], callbacks=[raising(train.CancelFit, "after_epoch"), log]).fit(epochs=5)
+    assert rows == [1]
+
+
+def test_callbacks_run_by_their_order_and_then_by_their_list():
+    turns = []
+
+    class Named(train.Callback):
+        def __init__(self, name, order):
+            self.name, self.order = name, order
+
+        def before_fit(self, learner):
+            turns.append(self.name)
+
+    orders = {"d": "READS", "b": "EDITS", "a": "REPORTS", "c": "EDITS"}
+    events_of(*[Named(name, train.Order[order]) for name, order in orders.items()])
+    assert turns == ["a", "b", "c", "d"]
+
+
+def test_a_callback_added_during_a_fit_hears_the_next_event():
+    heard = []
+    add = at("after_train", lambda learner: learner.callbacks.append(lambda e, _: heard.append(e)))
+    events_of(add)
+    assert heard == ALL[ALL.index("before_validate") :]
+
+
+def test_a_misspelt_event_is_an_error():
+    with pytest.raises(pb.PullbackError, match="Did you mean after_loss"):
+        type("Typo", (train.Callback,), {"after_los": lambda self, learner: None})
+
+
+@pytest.mark.parametrize("callback", [3, train.Snapshots])
+def test_what_is_no_callback_is_refused(callback):
+    with pytest.raises(TypeError, match="callback"):
+        scalar_learner([1], callbacks=[callback])
+
+
+# From w = 1 on the batch [2] at rate 1, an unchanged step gives 1 - 2.
+@pytest.mark.parametrize(
+    ("event", "name", "change", "weight"),
+    [
+        ("before_batch", "inputs", lambda learner: learner.inputs + 3, 1 - 5),
+        ("after_forward", "outputs", lambda learner: learner.outputs**2, 1 - 8),
+        ("after_loss", "loss", lambda learner: learner.loss + 5 * learner.model.w**2, 1 - 12),
+        ("after_backward", "grads", lambda learner: 0.25 * learner.grads, 1 - 0.5),
+        ("before_step", "grads", lambda learner: -learner.grads, 1 + 2),
+        ("before_batch", "loss_function", lambda _: lambda y, _: 3 * y.sum(), 1 - 6),
+        ("before_step", "optimizer", lambda _: pb.optim.SGD(lr=10), 1 - 20),
+    ],
+)
+def test_the_update_follows_what_a_callback_replaces(event, name, change, weight):
+    callback = at(event, lambda learner: setattr(learner, name, change(learner)))
+    learner = scalar_learner([2], callbacks=[callback])
+    learner.fit(epochs=1)
+    assert float(learner.model.w) == weight
+
+
+class Meddler(train.Callback):
+    def __init__(self):
+        self.weight = 0.0
+
+    def after_loss(self, learner):
+        if learner.training:
+            self.weight += 1e-4
+            learner.loss = learner.loss + self.weight * pb.mean(learner.outputs**2)
+            train.report(weight=self.weight, size=abs(learner.outputs))
+
+    def after_backward(self, learner):
+        learner.grads = (1 - self.weight) * learner.grads
+
+    def before_step(self, learner):
+        learner.optimizer.lr *= 0.99
+
+
+@pytest.mark.parametrize("accumulate", [1, 3])
+def test_a_batch_is_one_program_and_nothing_compiles_after_the_first_epoch(accumulate):
+    learner = classifier(None, Meddler(), accumulate=accumulate)
+    learner.fit(epochs=1)
+    before = pb.counters()
+    learner.fit(epochs=4)
+    after = pb.counters()
+    assert after.compiled_runs - before.compiled_runs == 3 * (10 + 2)
+    assert after.interpreted_runs == before.interpreted_runs
+    assert after.compilations == before.compilations
+
+
+@pytest.mark.parametrize("event", ["after_forward", "after_loss", "after_backward", "after_step"])
+def test_reading_values_within_a_step_changes_no_bit(event):
+    def read(learner):
+        assert np.isfinite(float(learner.outputs.sum()))
+        assert sum(abs(x).sum() for x in pb.leaves([learner.loss, learner.grads]).values()) >= 0
+
+    plain = classifier(None, Meddler())
+    plain.fit(epochs=1)
+    reading = classifier(None, Meddler(), at(event, read))
+    reading.fit(epochs=1)
+    assert outcome(reading) == outcome(plain)
+
+
+@pytest.mark.parametrize(
+    "event", [event for event in dict.fromkeys(ALL) if event not in ("before_fit", "after_fit")]
+)
+def test_after_an_error_at_any_event_another_fit_gives_the_unbroken_result(event):
+    unbroken = classifier(None, Meddler(), accumulate=3)
+    unbroken.fit(epochs=3)
+    errors = []
+    broken = classifier(
+        None,
+        Meddler(),
+        raising(ZeroDivisionError(), event, lambda learner: learner.step >= 5),
+        at("on_error", lambda learner: errors.append(learner.error)),
+        accumulate=3,
+    )
+    with pytest.raises(ZeroDivisionError) as raised:
+        broken.fit(epochs=3)
+    broken.fit(epochs=3)
+    assert errors == [raised.value]
+    assert outcome(broken) == outcome(unbroken)
+
+
+def test_a_bad_label_leaves_the_learner_as_it_was():
+    spoil = at("before_batch", lambda x: setattr(x, "targets", x.targets + 3), at_step(4))
+    unbroken = classifier()
+    unbroken.fit(steps=4)
+    broken = classifier(None, spoil)
+    with pytest.raises(IndexError, match=r"Label \d is out of range"):
+        broken.fit(epochs=1)
+    assert outcome(broken) == outcome(unbroken)
+
+
+def test_an_error_in_on_error_does_not_hide_the_first():
+    callbacks = [raising(KeyError("first"), "after_loss"), raising(OSError("second"), "on_error")]
+    with pytest.raises(KeyError, match="first") as raised:
+        events_of(*callbacks)
+    assert "second" in raised.value.__notes__[0]
