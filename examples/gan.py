@@ -25,10 +25,10 @@ def network(inputs: int, outputs: int) -> nn.Module:
     )
 
 
-def main(epochs: int = 60, run_dir: str = "runs/gan") -> train.Run:
+def main(epochs: int = 100, run_dir: str = "runs/gan") -> train.Run:
     pb.random.seed(0)
     generator, critic = network(NOISE, 2), network(2, 1)
-    optimizers = [optim.Adam(lr=rate, betas=(0.5, 0.9)) for rate in (2e-4, 1e-3)]
+    optimizers = [optim.Adam(lr=rate, betas=(0.5, 0.9)) for rate in (5e-4, 2e-3)]
 
     @pb.compile
     def step(real: pb.Tensor) -> None:
