@@ -74,6 +74,15 @@ def test_results_that_feed_each_other_are_stored_in_one_pass(executables):
     assert len(executables[0].kernels) == 1
 
 
+def test_an_empty_slice_is_both_a_result_and_padded_back():
+    def both(x):
+        empty, pullback = pb.value_with_pullback(lambda x: x[1:], x)
+        return empty, pullback(empty)
+
+    empty, gradient = pb.compile(both)(normal(1))
+    assert (empty.tolist(), gradient.tolist()) == ([], [0])
+
+
 def test_a_deep_chain_needs_no_more_memory_than_a_short_one(executables):
     def chain(x, weight, depth):
         for _ in range(depth):

@@ -67,7 +67,7 @@ class Lowering:
         if term.is_load:
             return term
         pads = [x for x in self._readers[node] if x.op is ops.pad and x.inputs[0] is node]
-        if len(pads) != 1 or any(positions.step != 1 for positions in pads[0]["ranges"]):
+        if len(pads) != 1 or not is_one_block(pads[0]["ranges"]):
             return self.store(term, node.shape)
         # Putting it straight into its padded form spares a copy.
         (pad,) = pads
@@ -147,6 +147,10 @@ class Lowering:
             outputs.append(term.place[0])
             taken.add(outputs[-1])
         return outputs
+
+
+def is_one_block(ranges: tuple[range, ...]) -> bool:
+    return all(positions and positions.step == 1 for positions in ranges)
 
 
 def _is_cheap(term: Term, shape: Shape) -> bool:

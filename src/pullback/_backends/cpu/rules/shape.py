@@ -2,7 +2,7 @@
 
 from pullback._backends.cpu import views
 from pullback._backends.cpu.layout import Layout
-from pullback._backends.cpu.lowering import Lowering
+from pullback._backends.cpu.lowering import Lowering, is_one_block
 from pullback._backends.cpu.terms import Storage, Term
 from pullback._graph import ops
 from pullback._graph.node import Node, RuleTable
@@ -56,7 +56,7 @@ def _pad(lowering: Lowering, node: Node, *, ranges: tuple[range, ...], shape: Sh
             lowering.write(part, lowering.spread(term, term_shape, sizes), sizes)
 
     everything = tuple(map(range, shape))
-    if all(ranges) and all(positions.step == 1 for positions in ranges):
+    if is_one_block(ranges):
         for axis, inside in enumerate(ranges):
             for border in (range(inside.start), range(inside.stop, shape[axis])):
                 write(lowering.term(fill), (), (*ranges[:axis], border, *everything[axis + 1 :]))
