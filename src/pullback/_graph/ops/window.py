@@ -113,9 +113,19 @@ def padded(x: Node, windows: tuple[Window, ...], fill: float = 0) -> Node:
     return x if shape == x.shape else pad(x, filled(fill, x.dtype), ranges=ranges, shape=shape)
 
 
+def added_back(patches: Node, windows: tuple[Window, ...], shape: Shape) -> Node:
+    """Add `(batch, place, within, ..., channels)` into an input of `shape`, less its padding."""
+    ranges, whole = padding_of(shape, windows)
+    for axis, window in enumerate(windows, 1):
+        patches = overlap_add(patches, axis=axis, window=window.unpadded(), length=whole[axis])
+    return slice(patches, ranges=ranges)
+
+
 def _require_possible(window: Window) -> None:
     if min(window[:3]) < 1 or min(window[3:]) < 0:
         raise ShapeError(f"{window} needs positive sizes and padding that is not negative.")
+    if max(window) >= 2**31:
+        raise ShapeError(f"{window} is too large: each number must be below 2**31.")
 
 
 def _patches(x: Node, geometry: tuple[Window, ...], fill: float) -> tuple[Node, Shape]:
@@ -148,7 +158,4 @@ def _max_pool_spread(values: Node, x: Node, *, windows: tuple[Window, ...]) -> N
     places = [size for count in values.shape[1:-1] for size in (count, 1)]
     values = reshape(values, shape=(x.shape[0], *places, x.shape[-1]))
     spread = elementwise.where(_is_first_maximum(x, windows), values, filled(0, x.dtype))
-    ranges, shape = padding_of(x.shape, windows)
-    for axis, window in enumerate(windows, 1):
-        spread = overlap_add(spread, axis=axis, window=window.unpadded(), length=shape[axis])
-    return spread if shape == x.shape else slice(spread, ranges=ranges)
+    return added_back(spread, windows, x.shape)
