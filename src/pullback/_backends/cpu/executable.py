@@ -7,11 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from pullback._backends.buffer import Block, Buffer
-from pullback._backends.cpu import memory, threads
+from pullback._backends.cpu import loops, memory, threads
 from pullback._backends.cpu.kernel import Kernel
 from pullback._backends.cpu.lowering import Lowering
 from pullback._backends.cpu.machine_code import address_of
 from pullback._backends.cpu.merging import merge_loops
+from pullback._backends.cpu.nests import Loop
 from pullback._backends.cpu.rules import (
     contraction,
     convolution,
@@ -56,7 +57,10 @@ _arena = _Arena()
 
 def lower(graph: Graph, target: Target) -> tuple[Lowering, list[Kernel]]:
     lowering = Lowering(simplify(decompose(graph, EXPANSIONS), compute), target, RULES)
-    return lowering, [step.emit(target) for step in merge_loops(lowering.steps, lowering.outputs)]
+    steps = merge_loops(lowering.steps, lowering.outputs)
+    return lowering, [
+        loops.emit(x, target) if isinstance(x, Loop) else x.emit(target) for x in steps
+    ]
 
 
 class Executable:

@@ -20,7 +20,7 @@ class Kernel(NamedTuple):
 
 
 class Blocks(NamedTuple):
-    """A nest of loops, cut into `count` blocks.
+    """A nest of loops, cut into `total` blocks.
 
     A block fixes the loops before `depth`, and takes `step` turns of the loop at `depth`.
     """
@@ -44,7 +44,7 @@ class Blocks(NamedTuple):
         return math.ceil(self.sizes[self.depth] / self.step)
 
     @property
-    def count(self) -> int:  # type: ignore[override]
+    def total(self) -> int:
         return math.prod(self.sizes[: self.depth]) * self.pieces
 
     def ranges(self, code: Code, block: Index) -> list[tuple[Index, Index | None]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import math
 from typing import NamedTuple
@@ -12,106 +11,19 @@ import numpy as np
 
 from pullback._backends.cpu.code import Code, Index, Value, Variable
 from pullback._backends.cpu.kernel import Blocks, Kernel, advance, with_edge
-from pullback._backends.cpu.layout import Layout, common_sizes
+from pullback._backends.cpu.layout import Layout
+from pullback._backends.cpu.nests import Loop, nest
 from pullback._backends.cpu.rules import elementwise
 from pullback._backends.cpu.target import Target
-from pullback._backends.cpu.terms import Term, layouts, members
+from pullback._backends.cpu.terms import Term, members
 from pullback._graph import ops
-from pullback._graph.node import Op
 from pullback._graph.types import extremes, int64
 
 _UNIT_ELEMENTS = 2048
 
 
-@dataclasses.dataclass
-class Loop:
-    """For each of `size` elements, store values in the places that are given as loads.
-
-    Where `serial` has a stride, elements meet the same place, in order. Each is then joined by
-    `combine`, if there is one, to what is there or, if the loop `reduces`, to a running total.
-    """
-
-    size: int
-    stores: dict[Term, Term]
-    serial: Layout | None = None
-    combine: Op | None = None
-    reduces: bool = False
-
-    @property
-    def terms(self) -> list[Term]:
-        return [*self.stores, *self.stores.values()]
-
-    @property
-    def partial_totals(self) -> int:
-        """How many interleaved totals a reduction keeps along its last axis.
-
-        The order of a sum decides its bits, so this follows from shapes alone, never from what
-        happens to be fused or from the processor.
-        """
-        size, stride = self.serial.digits[-1] if self.serial and self.serial.digits else (1, 0)
-        return 1 if not (self.reduces and stride and size >= 8) else 16 if size < 64 else 32
-
-    def sizes(self) -> tuple[int, ...] | None:
-        """Return the sizes of its nest, or None if its terms cannot share one."""
-        sizes = common_sizes([*layouts(self.terms), self.serial or Layout.contiguous(self.size)])
-        if sizes and self.serial and sizes[-1] % self.partial_totals:
-            return sizes if sizes[-1] == self.serial.digits[-1].size else None
-        return sizes
-
-    def emit(self, target: Target) -> Kernel:
-        return _Emitter(self, target).kernel()
-
-
-class _Level(NamedTuple):
-    """One loop of the nest. Each turn does `lanes` of its `size` elements."""
-
-    size: int
-    strides: dict[Layout, int]
-    is_serial: bool
-    lanes: int = 1
-
-    @property
-    def turns(self) -> int:
-        return math.ceil(self.size / self.lanes)
-
-
-def _nest(loop: Loop, target: Target) -> list[_Level]:
-    """Order the loops, parallel ones first, and choose the one that is vectorised."""
-    sizes, terms = loop.sizes(), members(loop.terms)
-    assert sizes is not None
-    strides = {layout: layout.strides(sizes) for layout in layouts(loop.terms)}
-    serial = loop.serial.strides(sizes) if loop.serial else [0] * len(sizes)
-    levels = [
-        _Level(size, {layout: each[n] for layout, each in strides.items()}, serial[n] != 0)
-        for n, size in enumerate(sizes)
-    ]
-    parallel = [level for level in levels if not level.is_serial]
-    ordered = [level for level in levels if level.is_serial]
-    lanes = target.vector_bytes // 4
-    if loop.partial_totals > 1:
-        ordered[-1] = ordered[-1]._replace(lanes=loop.partial_totals)
-    elif parallel:
-
-        def cost(level: _Level) -> float:
-            moved = [
-                (2 if term in loop.stores else 1) * min(lanes, level.size)
-                for term in terms
-                if term.storage and term.layout and level.strides[term.layout] not in (0, 1)
-            ]
-            return (sum(moved) + len(terms) / 2) * math.ceil(level.size / lanes) / level.size
-
-        chosen = min(reversed(parallel), key=cost)
-        parallel = [level for level in parallel if level is not chosen]
-        if loop.reduces and len(terms) < 16:  # More totals at once hide the latency of each.
-            lanes *= next(
-                times for times in (4, 2, 1) if times == 1 or chosen.size % (lanes * times) == 0
-            )
-        # In a transpose, finish the cache lines that a vector has touched before going on.
-        across = [layout for layout, stride in chosen.strides.items() if abs(stride) >= 16]
-        inner = [level for level in parallel if any(level.strides[x] == 1 for x in across)][-1:]
-        parallel = [level for level in parallel if not inner or level is not inner[0]]
-        parallel += [chosen._replace(lanes=min(lanes, 1 << (chosen.size - 1).bit_length())), *inner]
-    return (parallel or [_Level(1, dict.fromkeys(strides, 0), False)]) + ordered
+def emit(loop: Loop, target: Target) -> Kernel:
+    return _Emitter(loop, target).kernel()
 
 
 class _Place(NamedTuple):
@@ -119,12 +31,12 @@ class _Place(NamedTuple):
 
     positions: dict[Layout, Index]
     values: dict[Term, Value]
-    count: int  # type: ignore[assignment]  # How many lanes of a vector are in use.
+    lanes_in_use: int
 
 
 class _Emitter:
     def __init__(self, loop: Loop, target: Target) -> None:
-        self.loop, self.code, self.levels = loop, Code(target), _nest(loop, target)
+        self.loop, self.code, self.levels = loop, Code(target), nest(loop, target)
         self.parallel = sum(not level.is_serial for level in self.levels)
         self.vector = max(self.levels, key=lambda level: level.lanes)
         self.totals: dict[Term, Variable] = {}
@@ -158,7 +70,7 @@ class _Emitter:
             elementwise.cost(term) + 4 * bool(term.storage) for term in members(self.loop.terms)
         )
         cycles = self.loop.size * work / min(self.vector.lanes, 16)
-        return Kernel(code.text(), self.arguments, blocks.count, cycles)
+        return Kernel(code.text(), self.arguments, blocks.total, cycles)
 
     def _descend(self, depth: int, place: _Place) -> None:
         """Emit the loops from `depth` inwards."""
@@ -181,7 +93,7 @@ class _Emitter:
 
                 def body(count: int) -> None:
                     inner = _Place(
-                        positions, place.values, count if level.lanes > 1 else place.count
+                        positions, place.values, count if level.lanes > 1 else place.lanes_in_use
                     )
                     self._descend(depth + 1, self._arrive(depth + 1, inner))
 
@@ -208,7 +120,7 @@ class _Emitter:
         if term.storage:
             pointer, is_vector = self._address(term, place)
             return code.load(
-                pointer, term.dtype, *((self.vector.lanes, place.count) if is_vector else ())
+                pointer, term.dtype, *((self.vector.lanes, place.lanes_in_use) if is_vector else ())
             )
         return elementwise.compute(code, term, [place.values[each] for each in term.inputs])
 
@@ -220,8 +132,8 @@ class _Emitter:
                     value = self._combine(self._compute(destination, place), value)
                 self._store(destination, value, place)
                 continue
-            if self.vector.is_serial and place.count < self.vector.lanes:
-                in_use = self.code.mask(self.vector.lanes, place.count)
+            if self.vector.is_serial and place.lanes_in_use < self.vector.lanes:
+                in_use = self.code.mask(self.vector.lanes, place.lanes_in_use)
                 value = self.code.select(in_use, value, self._neutral(destination))
             total = self.totals[destination]
             total.set(self._combine(total.get(), value))
@@ -229,7 +141,7 @@ class _Emitter:
     def _store(self, destination: Term, value: Value, place: _Place) -> None:
         pointer, is_vector = self._address(destination, place)
         if is_vector:
-            self.code.store(self.code.splat(value, self.vector.lanes), pointer, place.count)
+            self.code.store(self.code.splat(value, self.vector.lanes), pointer, place.lanes_in_use)
         else:
             self.code.store(value, pointer)
 

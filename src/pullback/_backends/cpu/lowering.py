@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from pullback._backends.cpu import views
 from pullback._backends.cpu.layout import Layout, common_sizes
-from pullback._backends.cpu.loops import Loop
+from pullback._backends.cpu.nests import Loop
 from pullback._backends.cpu.rules import elementwise
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage, Term, layouts, members

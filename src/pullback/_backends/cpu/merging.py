@@ -3,8 +3,8 @@
 from collections import defaultdict
 from typing import TypeGuard
 
-from pullback._backends.cpu.loops import Loop
 from pullback._backends.cpu.lowering import MOST_FUSED, Step
+from pullback._backends.cpu.nests import Loop
 from pullback._backends.cpu.terms import Storage, members
 
 

@@ -111,7 +111,7 @@ class Contraction:
         row_blocks = Blocks.of([_turns(tiles)], height / tile.rows)
         depth = _PANEL_BYTES / (tile.width * dtype.itemsize)
         summed_blocks = Blocks.of([axis.size for axis in self.summed], depth)
-        units = [*self.batch, Axis(row_blocks.count), panels]
+        units = [*self.batch, Axis(row_blocks.total), panels]
 
         starts = [code.argument(number) for number in range(3)]
         with code.loop(code.begin, code.end) as unit:
@@ -119,7 +119,7 @@ class Contraction:
             corner = _moved(code, starts, units, indices, dtype)
             ((first, stop),) = row_blocks.ranges(code, row_block)
             assert stop is not None
-            with code.loop(0, summed_blocks.count) as block, code.loop(first, stop) as number:
+            with code.loop(0, summed_blocks.total) as block, code.loop(first, stop) as number:
                 indices = digits_of(number, [axis.size for axis in tiles])
                 pointers = _moved(code, corner, tiles, indices, dtype)
                 emit = functools.partial(self._tile, code, pointers, summed_blocks, block)

@@ -1,0 +1,101 @@
+"""A fused loop, and the nest that it runs as: the order of its loops, and which is a vector."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+from pullback._backends.cpu.layout import Layout, common_sizes
+from pullback._backends.cpu.target import Target
+from pullback._backends.cpu.terms import Term, layouts, members
+from pullback._graph.node import Op
+
+
+@dataclasses.dataclass
+class Loop:
+    """For each of `size` elements, store values in the places that are given as loads.
+
+    Where `serial` has a stride, elements meet the same place, in order. Each is then joined by
+    `combine`, if there is one, to what is there or, if the loop `reduces`, to a running total.
+    """
+
+    size: int
+    stores: dict[Term, Term]
+    serial: Layout | None = None
+    combine: Op | None = None
+    reduces: bool = False
+
+    @property
+    def terms(self) -> list[Term]:
+        return [*self.stores, *self.stores.values()]
+
+    @property
+    def partial_totals(self) -> int:
+        """How many interleaved totals a reduction keeps along its last axis.
+
+        The order of a sum decides its bits, so this follows from shapes alone, never from what
+        happens to be fused or from the processor.
+        """
+        size, stride = self.serial.digits[-1] if self.serial and self.serial.digits else (1, 0)
+        return 1 if not (self.reduces and stride and size >= 8) else 16 if size < 64 else 32
+
+    def sizes(self) -> tuple[int, ...] | None:
+        """Return the sizes of its nest, or None if its terms cannot share one."""
+        sizes = common_sizes([*layouts(self.terms), self.serial or Layout.contiguous(self.size)])
+        if sizes and self.serial and sizes[-1] % self.partial_totals:
+            return sizes if sizes[-1] == self.serial.digits[-1].size else None
+        return sizes
+
+
+class Level(NamedTuple):
+    """One loop of the nest. Each turn does `lanes` of its `size` elements."""
+
+    size: int
+    strides: dict[Layout, int]
+    is_serial: bool
+    lanes: int = 1
+
+    @property
+    def turns(self) -> int:
+        return math.ceil(self.size / self.lanes)
+
+
+def nest(loop: Loop, target: Target) -> list[Level]:
+    """Return the loops from the outermost in: at least one parallel one, then the serial ones."""
+    sizes = loop.sizes()
+    assert sizes is not None
+    strides = {layout: layout.strides(sizes) for layout in layouts(loop.terms)}
+    is_serial = loop.serial.strides(sizes) if loop.serial else [0] * len(sizes)
+    levels = [
+        Level(size, {layout: each[n] for layout, each in strides.items()}, is_serial[n] != 0)
+        for n, size in enumerate(sizes)
+    ]
+    parallel = [level for level in levels if not level.is_serial]
+    serial = [level for level in levels if level.is_serial]
+    if loop.partial_totals > 1:
+        serial[-1] = serial[-1]._replace(lanes=loop.partial_totals)
+    elif parallel:
+        parallel = _vectorised(parallel, loop, target.vector_bytes // 4)
+    return (parallel or [Level(1, dict.fromkeys(strides, 0), False)]) + serial
+
+
+def _vectorised(levels: list[Level], loop: Loop, lanes: int) -> list[Level]:
+    terms = members(loop.terms)
+    # A scattered store costs about two gathered loads.
+    accesses = [(x.place[1], 2 if x in loop.stores else 1) for x in terms if x.storage]
+
+    def cost(level: Level) -> float:
+        scattered = sum(
+            weight for layout, weight in accesses if level.strides[layout] not in (0, 1)
+        )
+        a_turn = scattered * min(lanes, level.size) + len(terms) / 2
+        return a_turn * math.ceil(level.size / lanes) / level.size
+
+    chosen = min(reversed(levels), key=cost)
+    others = [level for level in levels if level is not chosen]
+    if loop.reduces and len(terms) < 16:  # More totals at once hide the latency of each.
+        lanes = max(lanes, math.gcd(4 * lanes, chosen.size))
+    vector = chosen._replace(lanes=min(lanes, 1 << (chosen.size - 1).bit_length()))
+    # In a transpose, finish the cache lines that a vector has touched before going on.
+    across = [layout for layout, stride in chosen.strides.items() if abs(stride) >= 16]
+    inner = [level for level in others if any(level.strides[x] == 1 for x in across)][-1:]
+    return [level for level in others if not inner or level is not inner[0]] + [vector, *inner]
