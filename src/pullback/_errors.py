@@ -1,6 +1,7 @@
 """Errors and warnings, which say what is wrong, where, and how to mend it."""
 
 import warnings
+from typing import Any
 
 from pullback._source import Source, here
 
@@ -77,8 +78,12 @@ class PullbackWarning(UserWarning):
     """Something that is slower than it could be, or probably not what was meant."""
 
 
+_shown: dict[Any, Any] = {}  # Lets Python show a warning once, not at every step of a loop.
+
+
 def warn(message: str, source: Source | None = None) -> None:
     """Issue a warning at the user's line."""
     source = source or here()
     text = f"{message}\n  at {source}"
-    warnings.warn_explicit(text, PullbackWarning, source.code.co_filename, source.line)
+    filename = source.code.co_filename
+    warnings.warn_explicit(text, PullbackWarning, filename, source.line, registry=_shown)

@@ -11,6 +11,7 @@ import numpy as np
 
 from pullback._errors import ArgumentError, DtypeError
 from pullback._graph import ops
+from pullback._graph.ops.requirements import broadcast_shapes
 from pullback._graph.types import Dtype, Shape, float32, int32, int64, uint64
 from pullback._tensor import dtypes
 from pullback._tensor.arguments import as_integer, as_shape
@@ -34,17 +35,19 @@ def uniform(
     """Return floats spread evenly from `low` up to `high`."""
     dtype = _float_dtype(dtype)
     low, high = asarray(low, dtype=dtype), asarray(high, dtype=dtype)
-    return low + (high - low) * _fractions(as_shape(shape), dtype)
+    return low + (high - low) * _fractions(_joint_shape(shape, low, high), dtype)
 
 
 def normal(
     shape: Any = (), mean: Operand = 0.0, std: Operand = 1.0, *, dtype: Any = None
 ) -> Tensor:
     """Return normally distributed floats."""
-    shape, dtype = as_shape(shape), _float_dtype(dtype)
+    dtype = _float_dtype(dtype)
+    mean, std = asarray(mean, dtype=dtype), asarray(std, dtype=dtype)
+    shape = _joint_shape(shape, mean, std)
     radius = sqrt(constant(-2, dtype) * log(constant(1, dtype) - _fractions(shape, dtype)))
     angle = constant(math.tau, dtype) * _fractions(shape, dtype)
-    return asarray(mean, dtype=dtype) + asarray(std, dtype=dtype) * (radius * cos(angle))
+    return mean + std * (radius * cos(angle))
 
 
 def integers(low: int, high: int | None = None, shape: Any = (), *, dtype: Any = int64) -> Tensor:
@@ -62,7 +65,7 @@ def integers(low: int, high: int | None = None, shape: Any = (), *, dtype: Any =
 def bernoulli(p: Operand = 0.5, shape: Any = None) -> Tensor:
     """Return booleans that are true with probability `p`, in its shape unless one is given."""
     p = as_float(p)
-    return _fractions(p.shape if shape is None else as_shape(shape), p.dtype) < p
+    return _fractions(_joint_shape(() if shape is None else shape, p), p.dtype) < p
 
 
 def categorical(logits: Operand, *, axis: int = -1) -> Tensor:
@@ -78,6 +81,11 @@ def permutation(n: int) -> Tensor:
     """Return the integers below `n` in a random order. They are sorted on the host."""
     keys = np.asarray(_bits((as_integer(n, "n", least=0),)))
     return asarray(np.argsort(keys, kind="stable"))
+
+
+def _joint_shape(shape: Any, *parameters: Tensor) -> Shape:
+    """Every element gets a draw of its own, even where only a parameter has that axis."""
+    return broadcast_shapes("A distribution", as_shape(shape), *(x.shape for x in parameters))
 
 
 def _bits(shape: Shape) -> Tensor:

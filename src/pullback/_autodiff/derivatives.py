@@ -28,8 +28,7 @@ def value_with_pullback(
     The pullback takes a seed in the shape of the value, and returns the gradient: one for one
     argument, or a tuple for several. It may be called any number of times.
     """
-    if not arguments:
-        raise ArgumentTypeError("Pass the function's arguments after it, as in gradient(f, x).")
+    _require_call(function, arguments)
     if context.is_outermost:
         # In a hand-written loop one step ends here, and each step is then the same program.
         pending.evaluate([tensor._node for tensor in trees.leaves(arguments).values()])
@@ -49,6 +48,7 @@ def value_with_gradient(
     A gradient has the structure of its argument, with None for integers, buffers and frozen
     parameters. With `has_aux`, the function and so the value is `(scalar, anything)`.
     """
+    _require_call(function, arguments)
     extra = []
 
     def scalar(*values: Any) -> Tensor:
@@ -114,7 +114,8 @@ def differentiate(function: Callable[[], Any], tree: Any) -> tuple[Any, Callable
                 tensor._node = original
     if tape.adopted:
         tensors = trees.leaves(tree).values()
-        inputs |= {x: x._node for x in tensors if x._node in tape.adopted and x._is_parameter}
+        created = {x: x._node for x in tensors if x._node in tape.adopted and x._is_parameter}
+        inputs = created | inputs
 
     def pullback(seed: Any) -> Any:
         cotangents = tape.backward(_seeds(outputs, seed))
@@ -127,6 +128,11 @@ def differentiate(function: Callable[[], Any], tree: Any) -> tuple[Any, Callable
         return tangent_of(tree, gradients)
 
     return value, pullback
+
+
+def _require_call(function: Any, arguments: tuple[Any, ...]) -> None:
+    if not arguments or not callable(function):
+        raise ArgumentTypeError("Pass a function and then its arguments, as in gradient(f, x).")
 
 
 def _seeds(output: Any, seed: Any) -> list[tuple[Node, Tensor]]:

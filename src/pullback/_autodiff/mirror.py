@@ -12,7 +12,6 @@ import numpy as np
 
 from pullback._graph.node import Node
 from pullback._tensor import trees
-from pullback._tensor.compilation.compiled import Compiled
 from pullback._tensor.context import node_of, rebind
 from pullback._tensor.creation import asarray
 from pullback._tensor.tensor import Tensor
@@ -23,12 +22,17 @@ class Mirror:
         self._copies: dict[int, Any] = {}
         self._tensors: list[tuple[Tensor, Tensor, Node]] = []
         self._originals: dict[int, Any] = {}
-        self.arguments = tuple(self._copy(each, in_module=False) for each in arguments)
+        # A tensor that is passed twice is two inputs, each with its own partial derivative.
+        self.arguments = tuple(
+            self._private(each) if isinstance(each, Tensor) else self._copy(each, in_module=False)
+            for each in arguments
+        )
         self._containers = [
             (self._originals[id(copy)], copy)
             for copy in self._copies.values()
             if not isinstance(copy, Tensor)
         ]
+        self._redirected = {id(copy): copy for copy in self._copies.values()} | self._copies
         for _, copy in self._containers:
             for key, child in trees.children(copy).items():
                 if (redirected := self._redirect(child)) is not child:
@@ -51,16 +55,21 @@ class Mirror:
             for key in before.keys() - after.keys():
                 (original if isinstance(original, dict) else vars(original)).pop(key, None)
 
+    def _private(self, tensor: Tensor) -> Tensor:
+        if not tensor._is_parameter:
+            return tensor
+        copy = +tensor
+        self._tensors.append((tensor, copy, copy._node))
+        self._originals[id(copy)] = tensor
+        return copy
+
     def _copy(self, value: Any, in_module: bool) -> Any:
         """Floats and arrays become tensors, except in a module, where they are settings."""
         reader = trees.readers[type(value)]
         if id(value) in self._copies:
             return self._copies[id(value)]
         if isinstance(value, Tensor):
-            if not value._is_parameter:
-                return value
-            copy: Any = +value
-            self._tensors.append((value, copy, copy._node))
+            copy: Any = self._private(value)
         elif reader is None:
             if in_module or not isinstance(value, float | np.floating | np.ndarray):
                 return value
@@ -76,31 +85,23 @@ class Mirror:
         return copy
 
     def _redirect(self, value: Any) -> Any:
-        """Point a module's own methods and closures, such as `lambda x: x * self.w`, at its copy."""
-        if isinstance(value, MethodType) and id(value.__self__) in self._copies:
-            return MethodType(value.__func__, self._copies[id(value.__self__)])
-        if isinstance(value, FunctionType) and value.__closure__:
-            cells = tuple(map(self._redirect_cell, value.__closure__))
-            if any(new is not old for new, old in zip(cells, value.__closure__, strict=True)):
-                function = FunctionType(
-                    value.__code__, value.__globals__, value.__name__, value.__defaults__, cells
-                )
-                function.__kwdefaults__ = value.__kwdefaults__
-                return function
-        if isinstance(value, functools.partial):
-            parts = value.func, value.args, value.keywords
-            function, args, keywords = trees.transform(parts, self._redirect, dict(self._copies))
-            return functools.partial(function, *args, **keywords)
-        if isinstance(value, Compiled):
-            return value.calling(
-                trees.transform(value.function, self._redirect, dict(self._copies))
-            )
-        return value
+        """Point a module's methods and closures, such as `lambda x: x * self.w`, at its copy."""
+        if id(value) in self._redirected or not self._reaches_an_original(value, set()):
+            return self._redirected.get(id(value), value)
+        if isinstance(value, CellType):  # Made first and filled later, as a function may recurse.
+            cell = self._redirected[id(value)] = CellType()
+            cell.cell_contents = self._redirect(value.cell_contents)
+        elif trees.readers[type(value)]:
+            self._redirected[id(value)] = trees.transform(value, self._redirect, self._redirected)
+        else:
+            self._redirected[id(value)] = _rebuilt(value, *map(self._redirect, _parts_of(value)))
+        return self._redirected[id(value)]
 
-    def _redirect_cell(self, cell: CellType) -> CellType:
-        if cell == CellType() or id(cell.cell_contents) not in self._copies:
-            return cell
-        return CellType(self._copies[id(cell.cell_contents)])
+    def _reaches_an_original(self, value: Any, seen: set[int]) -> bool:
+        if id(value) in self._copies or id(value) in seen:
+            return id(value) in self._copies
+        seen.add(id(value))
+        return any(self._reaches_an_original(part, seen) for part in _parts_of(value))
 
     def _restore(self, value: Any) -> Any:
         """Return a value that the function stored, with originals in the place of copies."""
@@ -112,3 +113,27 @@ class Mirror:
         for key, child in trees.children(value).items():
             trees.set_child(value, key, self._restore(child))
         return value
+
+
+def _parts_of(value: Any) -> list[Any]:
+    """Return the values through which a callable, or something that it holds, reaches others."""
+    if isinstance(value, FunctionType):
+        return [value.__defaults__, value.__kwdefaults__, value.__closure__]
+    if isinstance(value, CellType):
+        return [] if value == CellType() else [value.cell_contents]
+    if isinstance(value, MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    return list(trees.children(value).values())
+
+
+def _rebuilt(value: Any, *parts: Any) -> Any:
+    if isinstance(value, MethodType):
+        return MethodType(*parts)
+    if isinstance(value, functools.partial):
+        return functools.partial(parts[0], *parts[1], **parts[2])
+    function = FunctionType(value.__code__, value.__globals__, closure=parts[2])
+    function.__defaults__, function.__kwdefaults__ = parts[:2]
+    vars(function).update(vars(value))
+    return function

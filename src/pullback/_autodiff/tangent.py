@@ -47,28 +47,25 @@ class Tangent(trees.Struct):
 
 def tangent_of(tree: Any, gradients: dict[int, Tensor]) -> Any:
     """Arrange gradients, which are given by the ids of their tensors, in the shape of `tree`."""
-    done: dict[int, Any] = dict(gradients)
+    return _arranged(tree, dict(gradients), in_struct=False)
 
-    def visit(value: Any, in_struct: bool) -> Any:
-        reader = trees.readers[type(value)]
-        if reader is None or id(value) in done:
-            return done.get(id(value))
-        is_struct = not isinstance(value, tuple | list | dict)
-        done[id(value)] = None  # A link back to an owner has no gradient of its own.
-        parts = {key: visit(child, in_struct or is_struct) for key, child in reader(value)}
-        result: Any
-        if is_struct:
-            result = Tangent()
-            vars(result).update(parts)
-        elif in_struct and all(part is None for part in parts.values()):
-            result = None
-        elif isinstance(value, tuple):
-            result = trees.like_tuple(value, parts.values())
-        else:
-            result = parts if isinstance(value, dict) else list(parts.values())
-        done[id(value)] = result
-        return result
 
-    tangent = visit(tree, in_struct=False)
-    del visit  # Its cycle would keep the gradients alive, as extra outputs of the next program.
-    return tangent
+def _arranged(value: Any, done: dict[int, Any], in_struct: bool) -> Any:
+    reader = trees.readers[type(value)]
+    if reader is None or id(value) in done:
+        return done.get(id(value))
+    is_struct = not isinstance(value, tuple | list | dict)
+    done[id(value)] = None  # A link back to an owner has no gradient of its own.
+    parts = {key: _arranged(child, done, in_struct or is_struct) for key, child in reader(value)}
+    result: Any
+    if is_struct:
+        result = Tangent()
+        vars(result).update(parts)
+    elif in_struct and all(part is None for part in parts.values()):
+        result = None
+    elif isinstance(value, tuple):
+        result = trees.like_tuple(value, parts.values())
+    else:
+        result = parts if isinstance(value, dict) else list(parts.values())
+    done[id(value)] = result
+    return result

@@ -51,6 +51,7 @@ class Context(threading.local):
         # derivative and update rules they never change, and are constants.
         self.numbers_are_constants = False
         self.pending: list[weakref.ref[Handle]] = []
+        self.waiting = 0  # How many nodes the last run left uncomputed.
         self.journal: list[Rebinding] = []
         self.tapes: tuple[Recorder, ...] = ()
         self.trace: Tracer | None = None

@@ -1,6 +1,8 @@
 """Making tensors, and bringing operands to one dtype."""
 
 import math
+import reprlib
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -30,6 +32,9 @@ def asarray(obj: Any, /, *, dtype: Any = None, copy: bool | None = None) -> Tens
         from_python = isinstance(obj, float | list | tuple) and not isinstance(obj, np.generic)
         dtype = float if from_python and array.dtype == float64 else array.dtype
     dtype = dtypes.as_dtype(dtype)
+    kind = array.dtype.kind
+    if kind in "cmMSU" or (kind == "O" and not all(isinstance(x, Real) for x in array.flat)):
+        raise DtypeError(f"Cannot make a tensor of {dtype} from {reprlib.repr(obj)}.")
     _machine.require_memory(array.size * dtype.itemsize, f"A tensor of {dtype} {array.shape}")
     if array.dtype == dtype:
         return from_array(array)
@@ -75,15 +80,14 @@ def ones_like(x: Operand, /, *, dtype: Any = None) -> Tensor:
     return ones(x.shape, dtype=x.dtype if dtype is None else dtype)
 
 
-def arange(
-    start: float, /, stop: float | None = None, step: float = 1, *, dtype: Any = None
-) -> Tensor:
+def arange(start: Any, /, stop: Any = None, step: Any = 1, *, dtype: Any = None) -> Tensor:
     """Return `start`, `start + step` and so on, up to but without `stop`."""
-    start, stop = (0, start) if stop is None else (start, stop)
+    bounds = (0, start, step) if stop is None else (start, stop, step)
+    start, stop, step = (x.item() if isinstance(x, Tensor | np.generic) else x for x in bounds)
     if step == 0 or not math.isfinite((stop - start) / step):
         raise ArgumentError(f"arange cannot go from {start} to {stop} in steps of {step}.")
-    whole = all(isinstance(each, int | np.integer) for each in (start, stop, step))
-    count = len(range(int(start), int(stop), int(step))) if whole else (stop - start) / step
+    whole = all(isinstance(each, int) for each in (start, stop, step))
+    count = -((start - stop) // step) if whole else (stop - start) / step
     values = astype(apply(ops.iota, shape=(max(0, math.ceil(count)),)), int64 if whole else float64)
     if (start, step) != (0, 1):
         values = values * step + start
@@ -168,5 +172,8 @@ def _holds_tensors(obj: Any, depth: int = 0) -> bool:
 
 
 def _stacked(items: Any) -> Tensor:
-    parts = [apply(ops.reshape, x, shape=(1, *x.shape)) for x in promote(*items)]
+    parts = promote(*items)
+    if len(shapes := list(dict.fromkeys(part.shape for part in parts))) > 1:
+        raise ShapeError(f"Cannot stack shapes {listed(shapes)}.")
+    parts = [apply(ops.reshape, x, shape=(1, *x.shape)) for x in parts]
     return apply(ops.concatenate, *parts, axis=0)

@@ -61,7 +61,7 @@ def promoted(first: Dtype, second: Dtype) -> Dtype | None:
 
 
 def with_number(dtype: Dtype, number: complex) -> Dtype:
-    """A Python number takes the dtype of the tensor that it meets, unless it is of a higher kind."""
+    """A Python number takes the dtype of the tensor that it meets, unless its kind is higher."""
     if isinstance(number, bool) or (isinstance(number, int) and dtype.kind != "b"):
         return dtype
     return dtype if dtype.kind == "f" and isinstance(number, float) else dtype_of_number(number)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from pullback._graph import ops
 from pullback._graph.node import Op
-from pullback._graph.types import boolean
+from pullback._graph.types import boolean, extremes
 from pullback._tensor.creation import as_float, as_tensor, astype, constant, promote
 from pullback._tensor.tensor import Operand, Tensor, apply
 
@@ -46,6 +46,21 @@ def _binary(
     return _named(function, name, description)
 
 
+def _comparison(name: str, op: Op, description: str) -> Callable[[Operand, Operand], Tensor]:
+    def function(x1: Operand, x2: Operand, /) -> Tensor:
+        return apply(op, *promote(_comparable(x1, x2), _comparable(x2, x1)))
+
+    return _named(function, name, description)
+
+
+def _comparable(number: Operand, other: Operand) -> Operand:
+    """An integer that the other's dtype cannot hold compares as an infinity does."""
+    if type(number) is int and isinstance(other, Tensor) and other.dtype.kind in "iu":
+        lowest, highest = extremes(other.dtype)
+        return -math.inf if number < lowest else math.inf if number > highest else number
+    return number
+
+
 def _as_boolean(x: Operand) -> Tensor:
     return astype(as_tensor(x), boolean, copy=False)
 
@@ -73,15 +88,14 @@ trunc = _rounding(ops.trunc, "the integer part")
 add = _binary("add", ops.add, "`x1 + x2`")
 subtract = _binary("subtract", ops.subtract, "`x1 - x2`")
 multiply = _binary("multiply", ops.multiply, "`x1 * x2`")
-divide = _binary("divide", ops.divide, "`x1 / x2`", as_float)
 floor_divide = _binary("floor_divide", ops.floor_divide, "`x1 // x2`")
 remainder = _binary("remainder", ops.remainder, "`x1 % x2`")
 maximum = _binary("maximum", ops.maximum, "the greater, or NaN if either is")
 minimum = _binary("minimum", ops.minimum, "the lesser, or NaN if either is")
-equal = _binary("equal", ops.equal, "`x1 == x2`")
-not_equal = _binary("not_equal", ops.not_equal, "`x1 != x2`")
-less = _binary("less", ops.less, "`x1 < x2`")
-less_equal = _binary("less_equal", ops.less_equal, "`x1 <= x2`")
+equal = _comparison("equal", ops.equal, "`x1 == x2`")
+not_equal = _comparison("not_equal", ops.not_equal, "`x1 != x2`")
+less = _comparison("less", ops.less, "`x1 < x2`")
+less_equal = _comparison("less_equal", ops.less_equal, "`x1 <= x2`")
 bitwise_and = _binary("bitwise_and", ops.bitwise_and, "`x1 & x2`")
 bitwise_or = _binary("bitwise_or", ops.bitwise_or, "`x1 | x2`")
 bitwise_xor = _binary("bitwise_xor", ops.bitwise_xor, "`x1 ^ x2`")
@@ -90,6 +104,13 @@ bitwise_right_shift = _binary("bitwise_right_shift", ops.right_shift, "`x1 >> x2
 logical_and = _binary("logical_and", ops.bitwise_and, "`x1 and x2`", _as_boolean)
 logical_or = _binary("logical_or", ops.bitwise_or, "`x1 or x2`", _as_boolean)
 logical_xor = _binary("logical_xor", ops.bitwise_xor, "whether just one is true", _as_boolean)
+
+
+def divide(x1: Operand, x2: Operand, /) -> Tensor:
+    """Return `x1 / x2`, element by element. Integers give the default float."""
+    # A number need not fit the dtype of the integers that it meets, as in `pixels / 256`.
+    operands = [float(x) if isinstance(x, int) else x for x in (x1, x2)]
+    return apply(ops.divide, *map(as_float, promote(*operands)))
 
 
 def greater(x1: Operand, x2: Operand, /) -> Tensor:

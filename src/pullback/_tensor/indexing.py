@@ -181,7 +181,11 @@ def _positions(item: Any, size: int, shape: Shape) -> range:
     start, stop, step = (n if n is None else as_integer(n, "A slice's bound") for n in bounds)
     if step == 0:
         raise ArgumentError("A slice's step cannot be zero.")
-    return range(size)[start:stop:step]
+    positions = range(size)[start:stop:step]
+    if len(positions) > 1:
+        return positions
+    # The step no longer matters, and may be too large for a machine word.
+    return range(positions[0], positions[0] + 1) if positions else range(0)
 
 
 def _fitted(value: Tensor, shape: Shape) -> Tensor:

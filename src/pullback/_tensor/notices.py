@@ -15,7 +15,7 @@ _Steps = list[tuple[Op, TensorType, object, Source]]
 
 
 def count_compilation(work: Outline) -> None:
-    place = here()
+    place = str(here())  # One line's offsets change as Python specialises its bytecode.
     steps: _Steps = [(node.op, node.type, node.attributes, node.source) for node in work.nodes]
     count, previous = context.compilations.get(place, (0, []))
     context.compilations[place] = count + 1, steps
@@ -25,6 +25,11 @@ def count_compilation(work: Outline) -> None:
             f"This line has compiled {TOO_MANY} programs. Last, {_difference(previous, steps)}. "
             "Keep shapes to a few sizes, and pass a changing index as a tensor."
         )
+
+
+def consider_explained() -> None:
+    """Give no notice for the running line, which is getting a better one."""
+    context.compilations[str(here())] = TOO_MANY, []
 
 
 def _difference(previous: _Steps, steps: _Steps) -> str:

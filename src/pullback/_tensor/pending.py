@@ -46,7 +46,7 @@ def evaluate(roots: Sequence[Node], compiled: bool = False) -> None:
     with _links:
         work = _outline(roots, held)
         if not work.nodes:
-            return
+            return _prune_journal()
         compiled = not context.eager and (compiled or context.always_compile or _is_heavy(work))
         cache = programs.compiled if compiled else programs.interpreted
         found = cache.find(work) or Graph(work)
@@ -62,22 +62,27 @@ def evaluate(roots: Sequence[Node], compiled: bool = False) -> None:
     with _links:
         for node, value in zip(work.outputs, values, strict=True):
             node.value, node.inputs = value, ()
-    if context.journal and not context.in_step:
-        done = set(work.nodes)
-        context.journal[:] = [entry for entry in context.journal if entry.after not in done]
+    _prune_journal(work.nodes)
 
 
 @contextlib.contextmanager
 def step() -> Iterator[None]:
     """Run the block's work as one program. If anything fails, no tensor has changed."""
+    with undone_by(BaseException):
+        yield
+        barrier()
+
+
+@contextlib.contextmanager
+def undone_by(failures: type[BaseException] | tuple[type[BaseException], ...]) -> Iterator[None]:
+    """Undo the block's changes of tensors if it raises one of `failures`."""
     start, outer = len(context.journal), context.in_step
     earlier = {id(reference): reference for reference in context.pending}
     context.in_step = True
     try:
         yield
-        barrier()
-    except BaseException:
-        # What the step left unfinished runs only if someone reads it.
+    except failures:
+        # What the block left unfinished runs only if someone reads it.
         context.pending[:] = [each for each in context.pending if id(each) in earlier]
         while len(context.journal) > start:
             entry = context.journal.pop()
@@ -86,8 +91,7 @@ def step() -> Iterator[None]:
         raise
     finally:
         context.in_step = outer
-    if not outer:
-        context.journal.clear()
+        _prune_journal()
 
 
 def own_step() -> contextlib.AbstractContextManager[None]:
@@ -103,13 +107,30 @@ def _held() -> list[Node]:
     return [handle._node for handle in live.values()]
 
 
+def _prune_journal(done: Sequence[Node] = ()) -> None:
+    """Forget the changes that can no longer fail, since each holds on to an old value."""
+    if context.journal and not context.in_step:
+        finished = set(done)
+        context.journal[:] = [
+            entry
+            for entry in context.journal
+            if entry.after.value is None
+            and entry.after not in finished
+            and (handle := entry.handle()) is not None
+            and handle._node.value is None
+        ]
+
+
 def _outline(roots: Sequence[Node], held: list[Node]) -> Outline:
     nodes = uncomputed(roots)
     running, needed = set(nodes), {*roots, *held}
-    for later in uncomputed(held, running):
+    waiting = uncomputed(held, running)
+    context.waiting = len(waiting)
+    for later in waiting:
         if later.op is ops.result and later.inputs[0] in running:
             nodes.append(later)
             needed.add(later)
+            context.waiting -= 1
         else:
             needed.update(later.inputs)
     return outline(nodes, [node for node in nodes if node in needed])

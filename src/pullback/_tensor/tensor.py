@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, TypeAlias
@@ -179,8 +181,8 @@ class Tensor(Handle):
         """Let NumPy's functions read the value, instead of calling methods of the same name."""
 
         def read(value: Any) -> Any:
-            if type(value) in (list, tuple):
-                return type(value)(map(read, value))
+            if isinstance(value, list | tuple | collections.deque):
+                return (tuple if isinstance(value, tuple) else list)(map(read, value))
             return value.__array__() if isinstance(value, Tensor) else value
 
         return function(*read(args), **{name: read(value) for name, value in kwargs.items()})
@@ -244,7 +246,7 @@ def wrap(node: Node) -> Tensor:
 
 def from_array(array: Array) -> Tensor:
     """Return a tensor that holds a copy of an array, which must have one of our dtypes."""
-    _require_axes(array.shape)
+    _require_possible(array.shape)
     buffer = Buffer.copy_of(array)
     node = Node(ops.parameter, (), (), buffer.type, here())
     node.value = buffer
@@ -253,7 +255,7 @@ def from_array(array: Array) -> Tensor:
 
 def apply(op: Op, *inputs: Tensor, **attributes: Any) -> Tensor:
     node = op(*map(node_of, inputs), **attributes)
-    _require_axes(node.shape)
+    _require_possible(node.shape)
     if (size := node.type.nbytes) > _machine.memory():
         _machine.require_memory(size, f"A tensor of {node.type}")
     return _added(node, [node])[0]
@@ -288,14 +290,16 @@ def _added(node: Node, results: list[Node]) -> list[Tensor]:
     if context.trace is None:
         if context.eager:
             pending.evaluate(results)
-        elif len(context.pending) > pending.MOST_PENDING:
+        elif len(context.pending) + context.waiting > pending.MOST_PENDING:
             pending.barrier()
     return tensors
 
 
-def _require_axes(sizes: Shape) -> None:
+def _require_possible(sizes: Shape) -> None:
     if len(sizes) > MOST_AXES:
         raise ShapeError(f"A tensor may have up to {MOST_AXES} axes, not {len(sizes)}.")
+    if 0 in sizes and math.prod(filter(None, sizes)) >= 2**56:  # Its strides would overflow.
+        raise ShapeError(f"Shape {sizes} is too large, even though it is empty.")
 
 
 from pullback._tensor import (  # noqa: E402

@@ -1,8 +1,9 @@
 """Trees: tensors nested in lists, tuples, dicts, named tuples, dataclasses and modules."""
 
+import collections
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from pullback._errors import ArgumentError
@@ -54,8 +55,10 @@ def children(value: Any) -> dict[Any, Any]:
 
 
 def set_child(owner: Any, key: Any, child: Any) -> None:
-    if isinstance(owner, dict | list):
+    if isinstance(owner, dict | list | collections.deque):
         owner[key] = child
+    elif isinstance(owner, type):
+        setattr(owner, key, child)
     else:
         object.__setattr__(owner, key, child)
 
@@ -98,24 +101,26 @@ def transform(tree: Any, leaf: Callable[[Any], Any], done: dict[int, Any]) -> An
 def walk(tree: Any, wanted: type[Tree]) -> dict[str, Tree]:
     """Return each object of a class in the tree, once, under the first path that reaches it."""
     found: dict[str, Tree] = {}
-    seen: set[int] = set()
-
-    def visit(prefix: str, items: Items) -> None:
-        for key, value in items:
-            reader, is_wanted = readers[type(value)], isinstance(value, wanted)
-            if (reader or is_wanted) and id(value) not in seen:
-                seen.add(id(value))
-                path = f"{prefix}.{key}" if prefix else str(key)
-                if is_wanted and found.setdefault(path, value) is not value:
-                    raise ArgumentError(
-                        f"Two different values of this tree have the path {path!r}."
-                    )
-                if reader:
-                    visit(path, reader(value))
-
-    visit("", [("", tree)])
-    del visit  # Its cycle would keep the tensors alive, as extra outputs of the next program.
+    _walk("", [("", tree)], wanted, found, set())
     return found
+
+
+# Walks are not recursive closures, whose cycles would keep tensors alive until a collection, as
+# extra outputs of the next program.
+def _walk(prefix: str, items: Items, wanted: type, found: dict[str, Any], seen: set[int]) -> None:
+    for key, value in items:
+        reader, is_wanted = readers[type(value)], isinstance(value, wanted)
+        if (reader or is_wanted) and id(value) not in seen:
+            seen.add(id(value))
+            path = _joined(prefix, key)
+            if is_wanted and found.setdefault(path, value) is not value:
+                raise ArgumentError(f"Two different values of this tree have the path {path!r}.")
+            if reader:
+                _walk(path, reader(value), wanted, found, seen)
+
+
+def _joined(path: str, key: Any) -> str:
+    return f"{path}.{key}" if path else str(key)
 
 
 def leaves(tree: Any) -> dict[str, Tensor]:
@@ -131,32 +136,26 @@ def counterparts(tree: Any, other: Any) -> list[tuple[str, Tensor, Any]]:
 
     None in `other` stands for a whole branch, as it does in a gradient.
     """
-    pairs: list[tuple[str, Tensor, Any]] = []
-    seen: set[int] = set()
+    return list(_pairs("", tree, other, set()))
 
-    def visit(path: str, value: Any, counterpart: Any) -> None:
-        if counterpart is None or id(value) in seen:
-            return
-        if isinstance(value, Tensor):
-            seen.add(id(value))
-            pairs.append((path, value, counterpart))
-        elif reader := readers[type(value)]:
-            seen.add(id(value))
-            theirs = children(counterpart)
-            for key, child in reader(value):
-                place = f"{path}.{key}" if path else str(key)
-                if key in theirs:
-                    visit(place, child, theirs.pop(key))
-                elif leaves(child):
-                    raise ArgumentError(f"The trees differ: only the first has {place!r}.")
-            for key, child in theirs.items():
-                if leaves(child):
-                    place = f"{path}.{key}" if path else str(key)
-                    raise ArgumentError(f"The trees differ: the first lacks {place!r}.")
 
-    visit("", tree, other)
-    del visit  # As in `walk`.
-    return pairs
+def _pairs(path: str, value: Any, other: Any, seen: set[int]) -> Iterator[tuple[str, Tensor, Any]]:
+    if other is None or id(value) in seen:
+        return
+    if isinstance(value, Tensor):
+        seen.add(id(value))
+        yield path, value, other
+    elif reader := readers[type(value)]:
+        seen.add(id(value))
+        theirs = children(other)
+        for key, child in reader(value):
+            if key not in theirs and leaves(child):
+                raise ArgumentError(f"The trees differ: only the first has {_joined(path, key)!r}.")
+            if (counterpart := theirs.pop(key, None)) is not None:
+                yield from _pairs(_joined(path, key), child, counterpart, seen)
+        for key, child in theirs.items():
+            if leaves(child):
+                raise ArgumentError(f"The trees differ: the first lacks {_joined(path, key)!r}.")
 
 
 def map_leaves(function: Callable[..., Any], tree: Tree, *others: Any) -> Tree:

@@ -14,7 +14,7 @@ class Sequential(Module):
         for position, layer in enumerate(layers):
             if isinstance(layer, type) or not callable(layer):
                 raise ArgumentTypeError(
-                    f"Item {position} of a Sequential must be a layer or a function, not {layer!r}.",
+                    f"Sequential's item {position} must be a layer or a function, not {layer!r}.",
                     hint=f"Make one, as in {layer.__name__}()." if isinstance(layer, type) else "",
                 )
             setattr(self, str(position), layer)

@@ -30,7 +30,8 @@ class Linear(Module):
         if not x.shape or self.in_features not in (None, x.shape[-1]):
             raise ShapeError(
                 f"Linear's weight is {(self.in_features, self.out_features)}, so it expects "
-                f"{self.in_features or 'its'} features on the last axis, but the input is {x.shape}.",
+                f"{self.in_features or 'its'} features on the last axis, but the input is "
+                f"{x.shape}.",
                 hint="Linear(None, ...) takes its size from its first input.",
             )
         weight, bias = self._size(x.shape[-1])

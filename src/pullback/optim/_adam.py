@@ -34,7 +34,8 @@ class Adam(Optimizer):
 
     @betas.setter
     def betas(self, betas: tuple[Setting, Setting]) -> None:
-        if len(betas) != 2 or any(isinstance(beta, int | float) and beta >= 1 for beta in betas):
+        is_pair = isinstance(betas, tuple | list) and len(betas) == 2
+        if not is_pair or any(isinstance(beta, int | float) and beta >= 1 for beta in betas):
             raise ArgumentError(f"betas must be two numbers below 1, not {betas}.")
         self.beta1, self.beta2 = betas
 
@@ -45,7 +46,7 @@ class Adam(Optimizer):
         beta1, beta2 = settings.beta1, settings.beta2
         state.steps = state.steps + 1
         rate, scale = settings.lr / (beta1**state.steps - 1), 1 / (1 - beta2**state.steps)
-        grad = grad + settings.weight_decay * parameter
+        grad = self._with_decay(settings, parameter, grad)
         state.mean = beta1 * state.mean + (1 - beta1) * grad
         state.mean_square = beta2 * state.mean_square + (1 - beta2) * grad * grad
         change: Tensor = rate * state.mean / (sqrt(scale * state.mean_square) + settings.eps)

@@ -7,13 +7,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from pullback._errors import ArgumentError, ArgumentTypeError, ShapeError
+from pullback._graph import ops
 from pullback._graph.types import Shape, float64
 from pullback._tensor import pending, trees
 from pullback._tensor.compilation.compiled import compile
 from pullback._tensor.compilation.recording import from_host
 from pullback._tensor.context import context
 from pullback._tensor.creation import as_tensor, astype
-from pullback._tensor.tensor import Tensor, assign, from_array
+from pullback._tensor.tensor import Tensor, apply, assign, from_array
 
 # A number, or a function of the count of updates already made.
 Setting: TypeAlias = float | Tensor | Callable[[int], float]
@@ -28,12 +29,21 @@ class Optimizer:
     lr: Setting
 
     def __init__(self, **settings: Any) -> None:
+        if context.trace is not None:
+            context.trace.refuse("makes an optimizer")
         self._setting_names = tuple(settings)
         vars(self).update(settings)
         self.state: dict[str, dict[str, Tensor]] = {}
         self._updates = from_array(np.array(0))  # A tensor, so that a failed step undoes it too.
         self._compiled = compile(self._update)
         self._values(0)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A replay reads numbers and schedules before it starts, so it would miss this one.
+        is_setting = name in vars(self).get("_setting_names", ())
+        if context.trace is not None and is_setting and not isinstance(value, Tensor):
+            context.trace.refuse(f"sets an optimizer's `{name}`")
+        super().__setattr__(name, value)
 
     @property
     def updates(self) -> int:
@@ -49,6 +59,8 @@ class Optimizer:
                 f"There are no tensors to update in this {type(model).__name__}.",
                 hint="A lazy layer has none until its first use.",
             )
+        if grads is None and any(x._is_parameter for x in trees.leaves(model).values()):
+            raise ArgumentTypeError("update needs the model's gradient, but got None.")
         for path, (parameter, grad) in work.items():
             self._prepare(path, parameter, grad)
         with pending.own_step():
@@ -64,6 +76,10 @@ class Optimizer:
     def _advance(self, settings: Any, state: Any, parameter: Tensor, grad: Tensor) -> Tensor:
         """Return the change of one parameter, and assign the new values of its `state`."""
         raise NotImplementedError
+
+    def _with_decay(self, settings: Any, parameter: Tensor, grad: Tensor) -> Tensor:
+        """Return `grad + weight_decay * parameter`. With no decay, an infinity does no harm."""
+        return grad + apply(ops.chain, settings.weight_decay, parameter)
 
     def _switches(self) -> tuple[Any, ...]:
         """Return the plain values that decide which ops `_advance` makes."""
@@ -98,9 +114,14 @@ class Optimizer:
         for name in self._setting_names:
             setting = getattr(self, name)
             value = 0.0 if isinstance(setting, Tensor) else setting
-            value = value(updates) if callable(value) else value
+            value = (
+                value(updates) if callable(value) and not isinstance(value, trees.Struct) else value
+            )
             if not isinstance(value, int | float | np.number | Tensor):
-                raise ArgumentTypeError(f"{name} must be a number or a schedule, not {value!r}.")
+                raise ArgumentTypeError(
+                    f"{name} must be a number or a schedule, not a {type(value).__name__}.",
+                    hint="An optimizer takes no parameters: pass the model to `update`.",
+                )
             if not 0 <= float(value) < np.inf:
                 raise ArgumentError(f"{name} must be finite and not negative, but is {value}.")
             values.append(float(value))

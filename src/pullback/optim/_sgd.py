@@ -34,7 +34,7 @@ class SGD(Optimizer):
         return {"velocity": shape} if self._has_momentum else {}
 
     def _advance(self, settings: Any, state: Any, parameter: Tensor, grad: Tensor) -> Tensor:
-        grad = grad + settings.weight_decay * parameter
+        grad = self._with_decay(settings, parameter, grad)
         if self._has_momentum:
             state.velocity = settings.momentum * state.velocity + grad
             grad = grad + settings.momentum * state.velocity if self.nesterov else state.velocity

@@ -88,7 +88,8 @@ def _convert(x: Array, *, dtype: Dtype) -> Array:
 def _threefry(key: Array, counter: Array) -> Array:
     keys: list[Array] = [key.astype(np.uint32), (key >> 32).astype(np.uint32)]
     keys.append(keys[0] ^ keys[1] ^ 0x1BD11BDA)
-    low, high = counter.astype(np.uint32) + keys[0], (counter >> 32).astype(np.uint32) + keys[1]
+    low: Array = counter.astype(np.uint32) + keys[0]
+    high: Array = (counter >> 32).astype(np.uint32) + keys[1]
     for block in range(1, 6):
         for bits in (13, 15, 26, 6) if block % 2 else (17, 29, 16, 24):
             low = low + high

@@ -11,15 +11,15 @@ from typing import Any, Generic, ParamSpec, TypeVar, cast
 import numpy as np
 
 from pullback._counters import totals
-from pullback._errors import ArgumentTypeError, ReplayError, warn
+from pullback._errors import ArgumentTypeError, IndexRangeError, NotFiniteError, ReplayError, warn
+from pullback._graph.node import Node
 from pullback._source import Source, here
-from pullback._tensor import pending, trees
+from pullback._tensor import notices, pending, trees
+from pullback._tensor.compilation.arrays import StandIns
 from pullback._tensor.compilation.recording import Recording, Refusal, Trace
 from pullback._tensor.compilation.survey import Survey
 from pullback._tensor.compilation.user_code import line_naming
 from pullback._tensor.context import context
-from pullback._tensor.creation import asarray
-from pullback._tensor.notices import TOO_MANY
 from pullback._tensor.tensor import Tensor
 
 Parameters = ParamSpec("Parameters")
@@ -28,6 +28,8 @@ Result = TypeVar("Result")
 _MOST_RECORDINGS = 64
 # Guards cannot see everything. So the 1st, 8th, 64th... replay is traced instead, and compared.
 _THINNING = 8
+# These undo a call. Any other exception leaves what the uncompiled function would have left.
+_FAILURES = (IndexRangeError, NotFiniteError, ReplayError, MemoryError, KeyboardInterrupt)
 
 
 def compile(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
@@ -59,22 +61,14 @@ class Compiled(Generic[Parameters, Result]):
         self._last_tokens: list[Hashable] = []
         self._traces = 0
         self._has_warned = False
-        self._last_change: str | None = None
+        self._changes = 0  # How many calls in a row have changed guarded state.
 
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        arguments = _without_arrays((args, kwargs))
-        if context.eager or context.trace is not None:
-            return self.function(*arguments[0], **arguments[1])
-        roots = {"function": self.function, "args": arguments[0], "kwargs": arguments[1]}
-        survey = Survey(roots, self._names)
-        entry = self._entries.get(key := tuple(survey.tokens))
-        if entry and isinstance(recording := entry.recording, Recording):
-            if not recording.fits(survey):
-                entry = None
-            elif (calls := entry.calls + 1) < entry.next_check:
-                entry.calls = calls
-                return cast(Result, _finished(*recording.replay(survey)))
-        return cast(Result, _finished(*self._trace(arguments, roots, survey, key, entry)))
+        stand_ins = StandIns()
+        try:
+            return cast(Result, self._call(*map(stand_ins.for_arrays_in, (args, kwargs))))
+        finally:
+            stand_ins.write_back()
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -82,34 +76,54 @@ class Compiled(Generic[Parameters, Result]):
     def __reduce__(self) -> tuple[Any, ...]:
         return Compiled, (self.function,)
 
-    def calling(self, function: Callable[Parameters, Result]) -> "Compiled[Parameters, Result]":
-        """Return a twin that shares this one's recordings, for a copy of its function."""
-        twin = Compiled(function)
+    def __copy__(self) -> "Compiled[Parameters, Result]":
+        """Return a twin that shares the recordings, which hold for any copy of the function."""
+        twin = Compiled(self.function)
         twin._names, twin._entries = self._names, self._entries
         return twin
 
-    def _guarded(self) -> dict[str, Any]:
-        return {"function": self.function}
+    def _call(self, args: Any, kwargs: Any) -> Any:
+        if context.eager or context.trace is not None:
+            return self.function(*args, **kwargs)
+        roots = {"function": self.function, "args": args, "kwargs": kwargs}
+        survey = Survey(roots, self._names)
+        if not context.is_outermost:
+            return self._replay_or_trace(roots, survey)[0]
+        # Outside a step or a derivative, a compiled call is a whole step, and so runs now.
+        try:
+            with pending.undone_by(_FAILURES):
+                result, nodes = self._replay_or_trace(roots, survey)
+                pending.evaluate(nodes, compiled=True)
+        except _FAILURES:
+            survey.restore(Survey(roots, self._names))
+            raise
+        return result
+
+    def _replay_or_trace(self, roots: dict[str, Any], survey: Survey) -> tuple[Any, list[Node]]:
+        """Return the call's result, and the nodes of everything that it made."""
+        entry = self._entries.get(key := tuple(survey.tokens))
+        if entry and isinstance(recording := entry.recording, Recording):
+            if not recording.fits(survey):
+                entry = None
+            elif (calls := entry.calls + 1) < entry.next_check:
+                entry.calls, self._changes = calls, 0
+                return recording.replay(survey)
+        return self._trace(roots, survey, key, entry)
 
     def _trace(
-        self,
-        arguments: Any,
-        roots: dict[str, Any],
-        before: Survey,
-        key: Hashable,
-        entry: _Entry | None,
-    ) -> tuple[Any, Any]:
+        self, roots: dict[str, Any], before: Survey, key: Hashable, entry: _Entry | None
+    ) -> tuple[Any, list[Node]]:
         expected = entry.recording if entry else None
         if not isinstance(expected, Recording):
             totals.traces += 1
         trace, generators = Trace(), _global_generators()
         with context.changed(trace=trace):
-            result = self.function(*arguments[0], **arguments[1])
+            result = self.function(*roots["args"], **roots["kwargs"])
         after = Survey(roots, self._names)
 
         recording = None
         if (position := before.first_difference(after.tokens)) is not None:
-            self._report_change(before, position)
+            self._report_change(before, position, len(after.tensors) > len(before.tensors))
         elif isinstance(expected, Refusal):
             pass
         elif _global_generators() != generators:
@@ -122,6 +136,7 @@ class Compiled(Generic[Parameters, Result]):
             made = [*trees.leaves(result).values(), *trace.changed(), *after.tensors]
             return result, [tensor._node for tensor in made]
 
+        self._changes = 0
         if entry and isinstance(expected, Recording):
             self._check(entry, expected, recording)
         else:
@@ -134,12 +149,13 @@ class Compiled(Generic[Parameters, Result]):
             self._entries.pop(next(iter(self._entries)), None)
         self._traces += 1
         position = survey.first_difference(self._last_tokens)
-        if self._traces >= TOO_MANY and position is not None:
+        if self._traces >= notices.TOO_MANY and position is not None:
             old, new = _describe(self._last_tokens[position]), _describe(survey.tokens[position])
+            change = f"changed from {old} to {new}" if old and new else "changed"
+            notices.consider_explained()
             self._warn(
-                f"has been traced {self._traces} times. Last, `{self._path(survey, position)}` changed"
-                + (f" from {old} to {new}." if old and new else ".")
-                + " Keep shapes to a few sizes, and hold a changing number in a tensor.",
+                f"has been traced {self._traces} times. Last, `{self._path(survey, position)}` "
+                f"{change}. Keep shapes to a few sizes, and hold a changing number in a tensor.",
                 here(),
             )
         self._last_tokens = survey.tokens
@@ -159,13 +175,13 @@ class Compiled(Generic[Parameters, Result]):
             )
         self._refuse(refusal)  # Nothing has been replayed yet, so no answer was wrong.
 
-    def _report_change(self, survey: Survey, position: int) -> None:
-        """A change that happens once creates state, such as a lazy layer's weights."""
-        path = self._path(survey, position)
-        if path == self._last_change:
+    def _report_change(self, survey: Survey, position: int, adds_tensors: bool) -> None:
+        """A first call may set state up, as may the first with each lazy model or optimizer."""
+        self._changes += 1
+        if self._changes >= (notices.TOO_MANY if adds_tensors else 2) and not self._has_warned:
+            path = self._path(survey, position)
             source = line_naming(survey.codes, re.findall(r"\w+", path)[::-1])
             self._refuse(Refusal(f"changes `{path}`", source or here()))
-        self._last_change = path
 
     def _refuse(self, refusal: Refusal) -> None:
         self._warn(f"{refusal.reason}, so it is traced again at every call.", refusal.source)
@@ -190,29 +206,8 @@ class Compiled(Generic[Parameters, Result]):
         return f"The compiled function `{name}`"
 
 
-def _finished(result: Any, nodes: Any) -> Any:
-    """Outside a step or a derivative, a compiled call is a whole step, and so runs now."""
-    if context.is_outermost:
-        pending.evaluate(nodes, compiled=True)
-    return result
-
-
-def _without_arrays(value: Any) -> Any:
-    """Turn arrays into tensors. A container that holds none stays the same object."""
-    if isinstance(value, np.ndarray):
-        return asarray(value)
-    if not isinstance(value, tuple | list | dict):
-        return value
-    items = trees.children(value)
-    converted = {
-        id(child): new
-        for child in items.values()
-        if not isinstance(child, Tensor) and (new := _without_arrays(child)) is not child
-    }
-    if not converted:
-        return value
-    done = {id(child): converted.get(id(child), child) for child in items.values()}
-    return trees.transform(value, lambda leaf: leaf, done)
+# The parameters of a compiled layer are part of any tree that holds it.
+trees.readers[Compiled] = lambda compiled: [("function", compiled.function)]
 
 
 def _global_generators() -> Hashable:

@@ -71,13 +71,13 @@ class Recording:
         return None if self._summary() == other._summary() else here()
 
     def _operand_values(self) -> list[Any]:
-        """Describe each operand: a constant by its value, and any other by which tensor it is."""
+        """Describe each operand: a constant by its value, and any other by where it is from."""
         described: dict[int, Any] = {
             number: tensor._node.value.view().tobytes()
             for number, tensor in enumerate(self.hidden, self.surveyed)
             if number >= self.surveyed + len(self.captured)
         }
-        described |= {n: id(x) for n, (x, _) in enumerate(self.captured, self.surveyed)}
+        described |= {n: x._node for n, (x, _) in enumerate(self.captured, self.surveyed)}
         return [described.get(number, number) for number in self.operands]
 
     def _inputs(self) -> list[list[Any]]:
@@ -137,7 +137,8 @@ class Trace:
         self.refusal = self.refusal or Refusal(reason, here())
 
     def from_host(self, function: Callable[[], Tensor]) -> Tensor:
-        with context.changed(trace=None):
+        # The trace's own ops are out of sight, or too many pending ones would be run.
+        with context.changed(trace=None, pending=[]):
             tensor = function()
         self.hosts.append(function)
         self.from_hosts.append(tensor)
@@ -150,7 +151,7 @@ class Trace:
 
     def record(self, result: Any, before: Survey, after: Survey) -> Recording | None:
         """Return the call's recording, and undo its changes so that a replay can make them."""
-        assigned = _reassigned(before, after)
+        assigned = before.reassigned(after)
         references: list[tuple[_Reference, Tensor]] = []
 
         def refer(leaf: Any) -> Any:
@@ -215,16 +216,3 @@ def from_host(function: Callable[[], Tensor]) -> Tensor:
     """Return `function()`. Inside a compiled function it is not traced, but run at every call."""
     tensor: Tensor = function() if context.trace is None else context.trace.from_host(function)
     return tensor
-
-
-def _reassigned(before: Survey, after: Survey) -> list[int]:
-    """Return the outermost places that hold another tensor or container than they did."""
-    inside: set[int] = set()
-    outermost = []
-    for position, (old, new) in enumerate(zip(before.values, after.values, strict=True)):
-        if before.places[position][0] in inside:
-            inside.add(position)
-        elif old is not new and not is_immutable(new):
-            inside.add(position)
-            outermost.append(position)
-    return outermost

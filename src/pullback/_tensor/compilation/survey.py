@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._tensor import dtypes, trees
+from pullback._tensor import dtypes, generator, trees
 from pullback._tensor.compilation.user_code import is_users, names_in
 from pullback._tensor.tensor import Tensor
 
@@ -28,6 +28,8 @@ _Reading = tuple[Hashable, dict[Any, Any]]
 
 
 def is_immutable(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(is_immutable, value))
     return type(value) in _PLAIN or isinstance(value, (*_VALUES, type))
 
 
@@ -50,7 +52,7 @@ class Survey:
             self.codes: list[CodeType] = []
             # Objects that are guarded by their id, which must not be reused.
             self.pinned: list[Any] = []
-            self._visit(-1, {**roots, "the default float": dtypes.default_float()})
+            self._visit(-1, roots | _ambient())
 
     def path(self, position: int) -> str:
         """Name a value as the user's code does, from the innermost function that reaches it."""
@@ -61,8 +63,29 @@ class Survey:
         return f"{self.path(owner)}[{key!r}]" if indexed else f"{self.path(owner)}.{key}"
 
     def first_difference(self, tokens: list[Hashable]) -> int | None:
-        pairs = enumerate(zip(self.tokens, tokens, strict=False))
-        return next((position for position, (ours, theirs) in pairs if ours != theirs), None)
+        for position, (ours, theirs) in enumerate(zip(self.tokens, tokens, strict=False)):
+            # A dict's keys may be tensors, which `!=` would compare by value.
+            if hash(ours) != hash(theirs) or ours != theirs:
+                return position
+        return None
+
+    def reassigned(self, later: "Survey") -> list[int]:
+        """Return the outermost places that hold another tensor or container in a later survey."""
+        inside: set[int] = set()
+        outermost = []
+        for position, (old, new) in enumerate(zip(self.values, later.values, strict=True)):
+            if self.places[position][0] in inside:
+                inside.add(position)
+            elif old is not new and not is_immutable(new):
+                inside.add(position)
+                outermost.append(position)
+        return outermost
+
+    def restore(self, later: "Survey") -> None:
+        """Put back what has been reassigned, if the structure is still the same."""
+        if self.first_difference(later.tokens) is None:
+            for position in self.reassigned(later):
+                self.assign(position, self.values[position])
 
     def assign(self, position: int, value: Any) -> None:
         """Put a value in the place of the one that was met at `position`."""
@@ -115,6 +138,8 @@ class Survey:
                 within["__defaults__"] = function.__defaults__
             if function.__kwdefaults__:
                 within["__kwdefaults__"] = function.__kwdefaults__
+            if function.__dict__:
+                within["__dict__"] = function.__dict__
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             try:  # noqa: SIM105, because `suppress` is slow and this runs at every call.
                 within[name] = cell.cell_contents
@@ -148,6 +173,8 @@ class Survey:
             is_users(base.__module__) for base in kind.__mro__[:-1]
         )
         if structural and kind is not object:
+            if "__dict__" in self._names:
+                within |= getattr(value, "__dict__", {})
             return None, within
         self.pinned.append(value)
         return id(value), within
@@ -159,6 +186,10 @@ class Survey:
             slots = sorted(self._names.intersection(vars(base).get("__slots__", ())))
             within |= {name: getattr(value, name) for name in slots if hasattr(value, name)}
         return within
+
+
+def _ambient() -> dict[str, Any]:
+    return {"the default float": dtypes.default_float(), "pb.random": generator.current.generator}
 
 
 def _attributes(*names: str) -> Callable[[Survey, Any], _Reading]:

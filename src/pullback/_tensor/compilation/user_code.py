@@ -35,6 +35,8 @@ def names_in(code: CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
     attributes = [name for kind, name in named if kind.endswith(("_ATTR", "_METHOD"))]
     # A string may be on its way to `getattr`.
     attributes += [text for kind, text in named if kind == "LOAD_CONST" and isinstance(text, str)]
+    if "vars" in global_names or "getattr" in global_names:  # These may reach any attribute.
+        attributes.append("__dict__")
     return tuple(dict.fromkeys(global_names)), frozenset(attributes)
 
 
