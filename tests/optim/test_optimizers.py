@@ -1,0 +1,133 @@
+import gc
+import math
+import pickle
+
+import numpy as np
+import pytest
+
+import pullback as pb
+from pullback import nn, optim
+from tests.helpers import assert_close, counting, values_of
+
+START, *GRADS = np.random.default_rng(0).normal(size=(7, 5))
+
+
+def trained(optimizer, dtype):
+    weight = pb.asarray(START, dtype=dtype)
+    for grad in GRADS:
+        optimizer.update({"weight": weight}, {"weight": grad})
+    assert (weight.dtype, optimizer.updates) == (dtype, len(GRADS))
+    return weight
+
+
+@pytest.fixture(params=[(pb.float32, 1e-4), (pb.float64, 1e-12)], ids=["float32", "float64"])
+def precision(request):
+    return request.param
+
+
+@pytest.mark.parametrize(
+    ("momentum", "decay", "nesterov"), [(0, 0, False), (0.9, 0, False), (0.8, 0.1, True)]
+)
+def test_sgd_equals_its_formula(precision, momentum, decay, nesterov):
+    weight, velocity = START, 0
+    for grad in GRADS:
+        grad = grad + decay * weight
+        velocity = momentum * velocity + grad
+        weight = weight - 0.1 * (grad + momentum * velocity if nesterov else velocity)
+    optimizer = optim.SGD(0.1, momentum, weight_decay=decay, nesterov=nesterov)
+    assert_close(trained(optimizer, precision[0]), weight, precision[1])
+
+
+@pytest.mark.parametrize("options", [{}, {"betas": (0, 0.5), "eps": 0.1, "weight_decay": 0.2}])
+def test_adam_equals_its_formula(precision, options):
+    (first, second), eps = options.get("betas", (0.9, 0.999)), options.get("eps", 1e-8)
+    weight, mean, square = START, 0, 0
+    for step, grad in enumerate(GRADS, 1):
+        grad = grad + options.get("weight_decay", 0) * weight
+        mean, square = first * mean + (1 - first) * grad, second * square + (1 - second) * grad**2
+        weight = weight - 0.1 * mean / (1 - first**step) / (
+            np.sqrt(square / (1 - second**step)) + eps
+        )
+    assert_close(trained(optim.Adam(0.1, **options), precision[0]), weight, precision[1])
+
+
+def test_schedule_is_a_function_of_the_updates_already_made():
+    expected = START - sum(0.5**updates * grad for updates, grad in enumerate(GRADS))
+    assert_close(trained(optim.SGD(lambda updates: 0.5**updates), pb.float64), expected, 1e-12)
+
+
+def test_rate_may_be_a_tensor():
+    assert_close(trained(optim.SGD(pb.asarray(0.5)), pb.float32), START - 0.5 * sum(GRADS))
+
+
+def test_tied_weight_is_updated_once():
+    model = [pb.asarray(3.0)] * 2
+    optim.SGD(0.1).update(model, pb.gradient(lambda model: model[0] * model[1], model))
+    assert_close(model[0], 2.4)
+    assert model[0] is model[1]
+
+
+def test_frozen_parameter_has_no_decay_and_starts_afresh_when_unfrozen():
+    model = nn.Sequential(nn.Linear(1, 1, bias=False).freeze(), nn.Linear(1, 1))
+    optimizer, start = optim.Adam(0.1, weight_decay=0.01), float(model[0].weight)
+
+    def step():
+        optimizer.update(model, pb.map_leaves(pb.ones_like, model))
+
+    step(), step()
+    assert float(model[0].weight) == start
+    model.unfreeze()
+    step()
+    assert_close(float(model[0].weight), start - 0.1)
+
+
+@pytest.mark.parametrize("make", [optim.SGD, optim.Adam])
+def test_infinite_parameter_without_a_gradient_stays_infinite(make):
+    mask = pb.asarray([0, -math.inf])
+    make().update(mask, pb.zeros(2))
+    assert mask.tolist() == [0, -math.inf]
+
+
+def test_pickled_optimizer_goes_on_as_the_original():
+    original = [pb.asarray(START)], optim.Adam(0.1)
+    original[1].update(original[0], [GRADS[0]])
+    twin = pickle.loads(pickle.dumps(original))
+    for weights, optimizer in (original, twin):
+        optimizer.update(weights, [GRADS[1]])
+    assert values_of(twin[0]) == values_of(original[0])
+
+
+@pytest.mark.parametrize("prepare", [lambda function: function, pb.compile])
+def test_step_leaves_no_tensor_to_the_garbage_collector(prepare):
+    """One that lingered would be an extra output, and so cause compilations at random times."""
+    model, optimizer = nn.Sequential(nn.Linear(2, 2), nn.relu), optim.Adam()
+
+    @prepare
+    def step(x):
+        optimizer.update(model, 0.5 * pb.gradient(lambda model: model(x).sum(), model))
+
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        for _ in range(4):
+            step(np.ones(2, np.float32))
+        gc.collect()
+        assert sum(isinstance(each, pb.Tensor) for each in gc.garbage) == 0
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+
+
+def test_hand_written_loop_learns_with_one_program_for_each_step():
+    x = np.random.default_rng(1).normal(size=(32, 3)).astype(np.float32)
+    y, model, optimizer = x @ np.float32([[1], [-2], [3]]), nn.Linear(None, 1), optim.SGD(0.2, 0.5)
+
+    def train(steps):
+        for _ in range(steps):
+            optimizer.update(model, pb.gradient(lambda model: nn.mse_loss(model(x), y), model))
+
+    train(2)
+    with counting() as counted:
+        train(50)
+    assert (counted.compilations, counted.compiled_runs, counted.interpreted_runs) == (0, 50, 0)
+    assert_close(model.weight, [[1], [-2], [3]], 1e-3)
