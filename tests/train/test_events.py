@@ -3,7 +3,16 @@ import pytest
 
 import pullback as pb
 from pullback import train
-from tests.train.toy import at, at_step, batches_of, classifier, outcome, raising, scalar_learner
+from tests.train.toy import (
+    at,
+    at_step,
+    batches_of,
+    classifier,
+    fitted,
+    outcome,
+    raising,
+    scalar_learner,
+)
 
 TRAIN = "before_batch after_forward after_loss after_backward before_step after_step after_batch"
 VALID = "before_batch after_forward after_loss after_batch"
@@ -127,16 +136,40 @@ class Meddler(train.Callback):
         learner.optimizer.lr *= 0.99
 
 
+def slow_down(learner):
+    learner.optimizer.lr *= 0.99
+
+
 @pytest.mark.parametrize("accumulate", [1, 3])
-def test_a_batch_is_one_program_and_nothing_compiles_after_the_first_epoch(accumulate):
-    learner = classifier(None, Meddler(), accumulate=accumulate)
+@pytest.mark.parametrize("callback", [Meddler, lambda: train.when(train.Every(steps=1), slow_down)])
+def test_a_batch_is_one_program_and_nothing_compiles_after_the_first_epoch(callback, accumulate):
+    learner = classifier(None, callback(), accumulate=accumulate)
     learner.fit(epochs=1)
     before = pb.counters()
     learner.fit(epochs=4)
     after = pb.counters()
     assert after.compiled_runs - before.compiled_runs == 3 * (10 + 2)
     assert after.interpreted_runs == before.interpreted_runs
-    assert after.compilations == before.compilations
+    assert (after.compilations, after.traces) == (before.compilations, before.traces)
+
+
+def test_listening_within_a_step_changes_no_bit():
+    unobserved = fitted(classifier(), epochs=2)
+    assert outcome(fitted(classifier(None, lambda *_: None), epochs=2)) == outcome(unobserved)
+
+
+def test_a_metric_that_reads_values_gives_one_notice_and_only_it_is_traced_again():
+    def with_numpy(outputs, targets):
+        return np.mean(np.asarray(outputs).argmax(1) == np.asarray(targets))
+
+    learner = classifier(metrics=[with_numpy, train.accuracy], valid=None)
+    with pytest.warns(pb.PullbackWarning, match="reads a tensor's value") as notices:
+        learner.fit(epochs=1)
+    before = pb.counters().traces
+    learner.fit(epochs=2)
+    assert (len(notices), pb.counters().traces - before) == (1, 10)
+    row = learner.history[-1]
+    assert row["train/with_numpy"] == row["train/accuracy"]
 
 
 @pytest.mark.parametrize("event", ["after_forward", "after_loss", "after_backward", "after_step"])

@@ -3,7 +3,16 @@ import pytest
 
 import pullback as pb
 from pullback import data, nn, optim, train
-from tests.train.toy import Scale, at, batches_of, classifier, outcome, samples, scalar_learner
+from tests.train.toy import (
+    Scale,
+    at,
+    batches_of,
+    classifier,
+    network,
+    outcome,
+    samples,
+    scalar_learner,
+)
 
 
 def gradients_at(event, *groups, **options):
@@ -183,6 +192,14 @@ def test_a_callback_may_evaluate_without_disturbing_the_run(event):
     nosy.fit(epochs=1)
     assert outcome(nosy) == outcome(plain)
     assert results[-1]["loss"] == plain.history[0]["valid/loss"]
+
+
+def test_a_long_session_of_many_shapes_and_learners_gives_no_notice(recwarn):
+    learner = classifier()
+    for size in range(1, 11):
+        learner.evaluate(data.Loader(samples(size), size))
+        classifier(model=lambda size=size: network(size), accumulate=2).fit(steps=1)
+    assert not recwarn.list
 
 
 def test_a_part_in_evaluation_mode_stays_so_while_the_rest_trains():

@@ -1,9 +1,11 @@
 import copy
 import dataclasses
 import json
+import multiprocessing
 import random
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -166,6 +168,23 @@ def test_a_second_ctrl_c_stops_at_once(tmp_path):
     assert (learner.step, snapshots_in(tmp_path)) == (3, [])
 
 
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_process_forked_during_a_fit_can_be_terminated():
+    def fork(_):
+        forking = multiprocessing.get_context("fork")
+        started = forking.Event()
+        child = forking.Process(target=lambda: (started.set(), time.sleep(30)))
+        child.start()
+        started.wait(30)
+        child.terminate()
+        child.join()
+        codes.append(child.exitcode)
+
+    codes = []
+    scalar_learner([1], callbacks=[at("after_epoch", fork)]).fit(epochs=1)
+    assert codes == [-signal.SIGTERM]
+
+
 def test_a_fit_outside_the_main_thread_works():
     learner = scalar_learner([1])
     thread = threading.Thread(target=learner.fit, args=[2])
@@ -241,6 +260,45 @@ def test_an_attribute_that_cannot_be_saved_is_an_error_before_training(tmp_path)
     with pytest.raises(TypeError, match=r"(?s)callbacks\.Guarded\.things\.lock.*underscore"):
         learner.fit(epochs=1)
     assert learner.step == 0
+
+
+def test_what_cannot_be_saved_and_appears_later_costs_only_a_warning(tmp_path):
+    class Late(train.Callback):
+        def after_step(self, learner):
+            self.lock = threading.Lock()
+
+    with pytest.warns(pb.PullbackWarning, match=r"Late\.lock is a lock"):
+        classifier(tmp_path, Late()).fit(epochs=1)
+    with pytest.warns(pb.PullbackWarning, match=r"Late\.lock became"):
+        assert fitted(classifier(tmp_path, Late()), epochs=1).step == 10
+
+
+def test_a_changed_accumulation_is_restored_and_replaced_code_is_named(tmp_path):
+    def change(learner):
+        learner.accumulate, learner.loss_function = 2, nn.mse_loss
+
+    scalar_learner([1], callbacks=[train.when(train.Once(), change)], run_dir=tmp_path).fit(1)
+    with pytest.warns(pb.PullbackWarning, match="loss_function became `mse_loss`"):
+        assert fitted(scalar_learner([1], run_dir=tmp_path), epochs=1).accumulate == 2
+
+
+@pytest.mark.parametrize("kill_at", [5, 10, 15])
+def test_the_built_in_callbacks_resume_together(tmp_path, kill_at):
+    def result():
+        callbacks = [
+            train.MixUp(),
+            train.ClipGradients(0.5),
+            train.WeightAverage(0.9),
+            train.KeepBest(),
+            train.ReduceOnPlateau(patience=1),
+            train.EarlyStopping(patience=3),
+            train.Snapshots(train.Every(steps=5), keep=None),
+        ]
+        return outcome(fitted(classifier(tmp_path, *callbacks, metrics=[train.F1()]), epochs=3))
+
+    unbroken = result()
+    lose_snapshots_after(tmp_path, kill_at)
+    assert result() == unbroken
 
 
 def test_the_log_has_no_row_lost_or_doubled(tmp_path):

@@ -7,11 +7,10 @@ import numpy as np
 
 from pullback._autodiff.tangent import tangent_of
 from pullback._tensor import trees
-from pullback._tensor.compilation.compiled import compile
 from pullback._tensor.creation import as_tensor, astype
 from pullback._tensor.elementwise import maximum
 from pullback._tensor.tensor import Tensor, from_array
-from pullback.train._reports import zeros_as_data
+from pullback.train._reports import compile_quietly, zeros_as_data
 
 
 class Window(NamedTuple):
@@ -40,11 +39,11 @@ class Window(NamedTuple):
         )
 
 
-@compile
+@compile_quietly
 def _plus(totals: dict[str, Tensor], grads: dict[str, Tensor], weight: Tensor) -> dict[str, Tensor]:
     return {path: totals[path] + astype(weight, x.dtype) * x for path, x in grads.items()}
 
 
-@compile
+@compile_quietly
 def _divided(totals: Mapping[str, Tensor], weight: Tensor) -> dict[str, Tensor]:
     return {path: x / astype(maximum(weight, 1), x.dtype) for path, x in totals.items()}

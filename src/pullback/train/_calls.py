@@ -4,18 +4,61 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from pullback._autodiff.derivatives import as_objective, differentiate
 from pullback._errors import ArgumentError, ArgumentTypeError, ShapeError
-from pullback._tensor.compilation.compiled import compile
+from pullback._tensor.compilation.compiled import Compiled
 from pullback._tensor.context import context
-from pullback._tensor.creation import as_tensor, astype
+from pullback._tensor.creation import as_tensor, astype, ones_like
 from pullback._tensor.tensor import Tensor
+from pullback.optim import Optimizer
 from pullback.train._reports import weighted
 
 
 class CompiledCalls:
     def __init__(self) -> None:
-        self.model, self.loss = compile(call_model), compile(call_loss)
-        self.model_for_loss, self.metrics = compile(call_model_for_loss), compile(measure)
+        self.model, self.loss = Compiled(call_model), Compiled(call_loss)
+        self.model_for_loss, self.metrics = Compiled(call_model_for_loss), Compiled(measure)
+        self.train_batch = Compiled(train_batch)
+
+    def start_counting(self) -> None:
+        """Many traces deserve a notice within one fit or evaluation, but not over a day of them."""
+        for compiled in vars(self).values():
+            compiled._traces = 0
+
+    def can_do_all_at_once(self) -> bool:
+        """If one part cannot be replayed, the others should be, and the user has been told."""
+        if self.train_batch._has_warned:
+            for part in (self.model, self.loss, self.model_for_loss, self.metrics):
+                part._has_warned = True
+        return not self.train_batch._has_warned
+
+
+def train_batch(
+    model: Any,
+    loss_function: Callable[..., Any] | None,
+    optimizer: Optimizer,
+    metrics: Sequence[Any],
+    inputs: Any,
+    targets: Any,
+    key: str,
+    samples: int,
+) -> tuple[Any, Tensor, Any, dict[str, Any]]:
+    """Make one update. Return the outputs, the loss, the gradient and the batch's sums."""
+    outputs = count = None
+
+    def forward() -> Tensor:
+        nonlocal outputs, count
+        if loss_function is None:
+            outputs, count = call_model_for_loss(model, inputs, targets, key)
+            return as_objective(outputs)
+        outputs = call_model(model, inputs)
+        loss, count = call_loss(loss_function, outputs, targets)
+        return as_objective(loss)
+
+    loss, pullback = differentiate(forward, model)
+    sums = measure(metrics, loss, outputs, targets, samples if count is None else count)
+    optimizer.update(model, grads := pullback(ones_like(loss)))
+    return outputs, loss, grads, sums
 
 
 def call_model(model: Any, inputs: Any) -> Any:

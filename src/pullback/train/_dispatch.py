@@ -40,6 +40,9 @@ class Dispatcher:
         if raised:
             raise min(raised, key=lambda x: (isinstance(x, Cancel), not isinstance(x, CancelFit)))
 
+    def has_listeners(self, events: Sequence[Event], run: Any) -> bool:
+        return bool(self._listening(events[0], run) or any(map(self._handlers.get, events)))
+
     def _listening(self, event: Event, run: Any) -> list[tuple[Any, Callable[[Any], Any]]]:
         if list(map(id, run.callbacks)) != self._identities:
             self._index(run.callbacks)

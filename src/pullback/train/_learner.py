@@ -21,6 +21,8 @@ from pullback.train._outputs import Outputs
 from pullback.train._place import Place, Request
 from pullback.train._run import Run
 
+_WITHIN_A_STEP = Event.AFTER_FORWARD, Event.AFTER_LOSS, Event.AFTER_BACKWARD, Event.BEFORE_STEP
+
 
 def _object(name: str) -> Any:
     return property(
@@ -38,6 +40,7 @@ class Learner(Run):
 
     model: Any = _object("model")
     optimizer: Optimizer = _object("optimizer")
+    _saved_attributes = ("loss_function", "accumulate")
 
     def __init__(
         self,
@@ -92,6 +95,7 @@ class Learner(Run):
         """Train until epoch `epochs` or update `steps`, or for `more_epochs` from here."""
         if self.train is None:
             raise ArgumentError("There is no data to train on.", hint="Pass train= to the Learner.")
+        self._compiled.start_counting()
         if self.training:  # An epoch may be under way, and the model evaluated in between.
             _modes.start_training(self.model)
         for _ in self._session(Request(epochs, steps, more_epochs).checked(), resume, strict):
@@ -126,11 +130,13 @@ class Learner(Run):
         self._emit(Event.BEFORE_BATCH)
         self._samples = _batches.samples_in((self.inputs, self.targets)) or 1
         try:
-            if self.training:
+            if self.training and self._is_unobserved():
+                self._train_batch_at_once()
+            elif self.training:
                 self._train_batch()
             elif self._outputs is None:
                 self._forward()
-                self._measure()
+                self._record(self._measured())
             else:
                 self.outputs = self._compiled.model(self.model, self.inputs)
                 self._emit(Event.AFTER_FORWARD)
@@ -142,7 +148,7 @@ class Learner(Run):
 
     def _train_batch(self) -> None:
         loss, pullback = differentiate(self._forward, self.model)
-        self._measure()
+        self._record(self._measured())
         self.grads = pullback(ones_like(loss))
         self._emit(Event.AFTER_BACKWARD)
         place = self._place
@@ -153,6 +159,26 @@ class Learner(Run):
             if place.window.batches < self.accumulate and self.batch + 1 != self.batch_count:
                 return
         self._update()
+
+    def _is_unobserved(self) -> bool:
+        return (
+            self.accumulate == 1
+            and not self._place.window.batches
+            and not self._dispatcher.has_listeners(_WITHIN_A_STEP, self)
+            and isinstance(self.optimizer, Optimizer)
+            and (self.targets is not None or self.loss_function is None)
+            and self._compiled.can_do_all_at_once()
+        )
+
+    def _train_batch_at_once(self) -> None:
+        """The ops of `_train_batch` for half the Python: one compiled call instead of four."""
+        batch = self.inputs, self.targets, self._targets_key, self._samples
+        self.outputs, self.loss, self.grads, sums = self._compiled.train_batch(
+            self.model, self.loss_function, self.optimizer, self.metrics, *batch
+        )
+        self._record(sums)
+        self._place.step += 1
+        self._emit(Event.AFTER_STEP)
 
     def _forward(self) -> Tensor:
         if self.loss_function is None:
@@ -181,9 +207,11 @@ class Learner(Run):
             self._place.step += 1
         self._emit(Event.AFTER_STEP)
 
-    def _measure(self) -> None:
+    def _measured(self) -> dict[str, Any]:
         weight = self._samples if self._label_count is None else self._label_count
-        sums = self._compiled.metrics(self.metrics, self.loss, self.outputs, self.targets, weight)
+        return self._compiled.metrics(self.metrics, self.loss, self.outputs, self.targets, weight)
+
+    def _record(self, sums: dict[str, Any]) -> None:
         named = {self._prefix + name: each for name, each in sums.items()}
         self._place.sums = self._place.sums.plus(named)
 
@@ -240,6 +268,7 @@ class Learner(Run):
         self._place = Place(
             self.step, self.epoch, checked_step=self.step, input_count=self._place.input_count
         )
+        self._compiled.start_counting()
         self._reports, self._outputs, self._is_fitting = [], outputs, False
         try:
             with self._active(), contextlib.suppress(CancelEpoch, CancelFit):

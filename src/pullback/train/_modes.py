@@ -25,6 +25,7 @@ def start_training(model: Any) -> None:
     if not any(module.training for module in _outermost(model)):
         for module in _outermost(model):
             module.train()
+    restore(model, of(model))  # Validation will set every flag, and that would cost a new trace.
 
 
 def _outermost(model: Any) -> list[Module]:

@@ -11,7 +11,7 @@ import numpy as np
 from pullback._errors import ArgumentTypeError
 from pullback._graph import ops
 from pullback._graph.types import float64
-from pullback._tensor.compilation.compiled import compile
+from pullback._tensor.compilation.compiled import Compiled, Parameters, Result
 from pullback._tensor.compilation.recording import from_host
 from pullback._tensor.context import context, node_of, rebind
 from pullback._tensor.creation import as_tensor, asarray, astype
@@ -62,7 +62,14 @@ def weighted(mean: Any, weight: Tensor | int) -> Tensor:
     return stack([apply(ops.chain, weight, mean), weight])
 
 
-@compile
+def compile_quietly(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Compile a function that all runs share. That it meets many shapes is no fault of a user's."""
+    compiled = Compiled(function)
+    compiled._has_warned = True
+    return compiled
+
+
+@compile_quietly
 def _all_weighted(values: list[Tensor], weight: int) -> list[Tensor]:
     return [weighted(value, weight) for value in values]
 

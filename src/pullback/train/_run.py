@@ -6,7 +6,7 @@ import functools
 import os
 import time
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pullback._errors import ArgumentError, ArgumentTypeError
@@ -31,6 +31,8 @@ class Run(Loop):
     path or an fsspec URL. With `resume=False` an old run there is moved aside, and with
     `strict=False` a changed model takes the saved values that still fit it.
     """
+
+    _saved_attributes: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -136,9 +138,10 @@ class Run(Loop):
 
     def _fail(self, error: BaseException) -> None:
         """Save what can be saved and tell the callbacks, without hiding the error."""
-        steps = [] if self._signals.was_forced else [self._keeper.rescue]
+        steps: list[Callable[[], None]] = [] if self._signals.was_forced else [self._keeper.rescue]
+        steps.append(functools.partial(self._announce, Event.ON_ERROR))
         self.error = error
-        for step in [*steps, functools.partial(self._announce, Event.ON_ERROR)]:
+        for step in steps:
             try:
                 step()
             except Cancel:

@@ -1,6 +1,7 @@
 """Putting off Ctrl-C and SIGTERM until the run is between two steps."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -13,10 +14,12 @@ class Signals:
         self.waiting: int | None = None
         self.was_forced = False  # A second signal does not wait, so the state may be torn.
         self._previous: dict[int, Any] = {}
+        self._process = os.getpid()
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
         self.waiting, self.was_forced, self._previous = None, False, {}
+        self._process = os.getpid()
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
@@ -39,6 +42,10 @@ class Signals:
         handler(number, None)
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() != self._process:  # A forked worker, which has no step to finish.
+            signal.signal(number, self._previous[number])
+            signal.raise_signal(number)
+            return
         # A scheduler may repeat SIGTERM; only a person at the keyboard means "now".
         is_urgent, self.waiting = self.waiting is not None and number == signal.SIGINT, number
         if is_urgent:

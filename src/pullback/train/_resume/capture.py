@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from pullback._errors import ArgumentTypeError
 from pullback._graph.types import DTYPES
 from pullback._tensor import trees
 from pullback._tensor.tensor import Tensor
@@ -48,6 +47,10 @@ def class_name(kind: type) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
 
 
+def name_of_code(value: Any) -> str:
+    return str(getattr(value, "__name__", type(value).__name__))
+
+
 class Capture:
     """`values` are the tensors and arrays that the descriptions name, as they were when met.
 
@@ -55,16 +58,16 @@ class Capture:
     and `{"tensor": type}`, `{"object": class}` or `{"script": name}` for the others.
     """
 
-    def __init__(self, run: Any, is_strict: bool) -> None:
+    def __init__(self, run: Any) -> None:
         self.values: dict[str, Any] = {}
         self.settings: dict[str, Any] = {}
         self.code: dict[str, Any] = {}  # Classes by name, and functions and the like by path.
-        self._is_strict = is_strict
+        self.unsaved: list[str] = []
         self._met: dict[int, tuple[str, Any]] = {id(run): ("", run)}
         self._names: set[str] = set()
 
     def describe(self, value: Any, path: str, watch: bool, must: bool = True) -> Any:
-        """With `watch`, settings are noted. Without `must`, what cannot be saved is left alone."""
+        """With `watch`, settings are noted. Without `must`, nothing counts as `unsaved`."""
         if type(value) in SCALARS:
             return self._noted(value, path, watch)
         if id(value) in self._met:
@@ -144,18 +147,10 @@ class Capture:
             return {"numpy random state": self.describe(value.get_state(legacy=False), path, False)}
         if type(value) is random.Random:
             return {"python generator": self.describe(value.getstate(), path, False)}
-        if (
-            must
-            and self._is_strict
-            and not (callable(value) or isinstance(value, np.dtype | range))
-        ):
-            raise ArgumentTypeError(
-                f"{path} is a {type(value).__name__}, which cannot go into a snapshot.",
-                hint="Keep state in numbers, strings, arrays, tensors and containers of them. "
-                "Start an attribute's name with an underscore to leave it out.",
-            )
+        if must and not (callable(value) or isinstance(value, np.dtype | range)):
+            self.unsaved.append(f"{path} is a {type(value).__name__}, which cannot be saved.")
         # Code, and whatever else the script makes again.
-        name = getattr(value, "__name__", type(value).__name__)
+        name = name_of_code(value)
         self.code[identity := self._name(value, path)] = value
         return {"id": identity, **self._noted({"script": name}, path, watch)}
 

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pullback._errors import ResumeError
+from pullback._errors import ArgumentTypeError, ResumeError, warn
 from pullback.train._place import Goal, Request
 from pullback.train._resume import state
 from pullback.train._resume.restore import KEEP
@@ -24,6 +24,10 @@ _RUN_FILES = (
     "best.safetensors",
     "tensorboard",
     SUBFOLDER,
+)
+_WHAT_IS_SAVED = (
+    "Keep state in numbers, strings, arrays, tensors and containers of them, "
+    "or start the attribute's name with an underscore."
 )
 
 
@@ -98,7 +102,9 @@ class Keeper:
         if self._is_open and not is_retry:
             self._close()
         number = len(self._calls) - is_retry
-        live = state.State(run) if self._store else None  # This checks that all can be saved.
+        live = state.State(run) if self._store else None
+        if live and live.unsaved:
+            raise ArgumentTypeError(live.unsaved[0], hint=_WHAT_IS_SAVED)
         snapshot = self._store.newest() if self._store else None
         if live and snapshot and len(snapshot.content["calls"]) > number:
             has_work = self._resume_from(snapshot, live, number, request, strict)
@@ -178,6 +184,8 @@ class Keeper:
             latest = [self._timeline.change_to(now.settings)] if self._is_open else []
             content |= {"calls": list(self._calls), "finished": not self._is_open}
             content |= {"settings": self._timeline.changes + latest}
+        for problem in now.unsaved:  # It has appeared since the start, and is not worth a run.
+            warn(f"{problem} Snapshots leave it out. {_WHAT_IS_SAVED}")
         content["state"] = now.description
         store.write(series, run.step, content, now.values, snapshots._keep)
 

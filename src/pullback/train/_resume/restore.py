@@ -19,7 +19,7 @@ from pullback._tensor.creation import asarray
 from pullback._tensor.tensor import Tensor
 from pullback.nn import Buffer
 from pullback.nn._deferred import Deferred
-from pullback.train._resume.capture import COLLECTIONS, attributes_of, class_name
+from pullback.train._resume.capture import COLLECTIONS, attributes_of, class_name, name_of_code
 
 ABSENT: Any = object()  # There is no value at this place.
 KEEP: Any = object()  # As a pin: the live value stays.
@@ -70,8 +70,11 @@ class Restoration:
                 return self._dict(saved["id"], pairs, live, path)
             case {"script": name}:
                 live = self._code.get(saved["id"], live)
-                if live is ABSENT or live is None or isinstance(live, int | float):
-                    warn(f"{path} was set to `{name}` during the run. Code is not restored.")
+                if name_of_code(live) != name:
+                    warn(
+                        f"{path} became `{name}` during the run, and a snapshot cannot hold that. "
+                        "Set it again in `before_fit`."
+                    )
                 self._made[saved["id"]] = live
                 return live
         if tag := next((tag for tag in COLLECTIONS if tag in saved), None):

@@ -19,7 +19,8 @@ from pullback.train._resume.restore import ABSENT, Restoration
 if TYPE_CHECKING:
     from pullback.train._run import Run
 
-PARTS = ("objects", "callbacks", "seeds", "progress")
+_FROM_THE_SCRIPT = ("objects", "callbacks", "learner")
+PARTS = (*_FROM_THE_SCRIPT, "seeds", "progress")
 
 
 class State:
@@ -28,11 +29,12 @@ class State:
     def __init__(
         self, run: Run, parts: Collection[str] = PARTS, only: Sequence[str] | None = None
     ) -> None:
-        capture = Capture(run, is_strict=run.folder is not None)
+        capture = Capture(run)
+        self.unsaved = capture.unsaved
         self.values, self.settings, self.code = capture.values, capture.settings, capture.code
         self.description = {
             part: {
-                name: capture.describe(value, _path(part, name), watch=part in PARTS[:2])
+                name: capture.describe(value, _path(part, name), watch=part in _FROM_THE_SCRIPT)
                 for name, value in _live(run, part).items()
                 if only is None or name in only
             }
@@ -49,7 +51,7 @@ def restore(
 ) -> None:
     """Put the described parts back, all or nothing."""
     restoration, restored = Restoration(run, values, code, pins), {}
-    lives = {part: _live(run, part) for part in PARTS[:3] if part in description}
+    lives = {part: _live(run, part) for part in description if part != "progress"}
     for part, live in lives.items():
         restored[part] = {
             name: restoration.value(saved, live[name], _path(part, name))
@@ -60,6 +62,7 @@ def restore(
     restoration.apply()
 
     run.objects.update(restored["objects"])
+    vars(run).update(restored.get("learner", {}))
     callbacks = _callbacks(run)
     for name, attributes in restored.get("callbacks", {}).items():
         if isinstance(attributes, dict):
@@ -97,6 +100,8 @@ def _live(run: Run, part: str) -> Mapping[str, Any]:
     if part == "callbacks":  # One that is not a `Callback` is saved as a dict of its attributes.
         named = _callbacks(run).items()
         return {name: public(x) if attributes_of(x) is None else x for name, x in named}
+    if part == "learner":
+        return {name: getattr(run, name) for name in run._saved_attributes}
     if part == "seeds":
         return {name: source.seed for name, source in run._sources().items() if is_loader(source)}
     place = run._place
