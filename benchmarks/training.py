@@ -77,16 +77,17 @@ def memory_growth() -> float:
     with tempfile.TemporaryDirectory() as folder:
         callbacks = [train.when(train.Every(steps=10_000), measure)]
         small_learner(2000, run_dir=folder, callbacks=callbacks).fit(steps=100_000)
-    return sizes[-1] - sizes[0]
+    return max(sizes) - sizes[0]
 
 
 def main() -> None:
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        growth = memory_growth()  # First, or memory freed from the others could hide a leak.
         step, added = default_callbacks()
         figures = [
             ("Default callbacks, for each step", added, 0.1, "ms"),
             ("Stall for a 100 MB snapshot", snapshot_stall(), 0.1, "s"),
-            ("Memory growth over 100,000 steps", memory_growth(), 20, "MB"),
+            ("Memory growth over 100,000 steps", growth, 20, "MB"),
         ]
     print(f"{'A step of a small MLP, loading included':40}{step:8.3f} ms")
     for name, value, limit, unit in figures:
