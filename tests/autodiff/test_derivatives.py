@@ -191,6 +191,37 @@ def test_changes_of_arguments_reach_the_caller():
     assert "old" not in state
 
 
+def test_floats_in_a_changed_container_go_back_as_they_came_unless_changed():
+    def function(numbers):
+        numbers[1] += numbers[0]
+        return numbers[1]
+
+    numbers = [1.0, 2.0]
+    assert values_of(pb.gradient(function, numbers)) == {"0": 1, "1": 1}
+    assert (type(numbers[0]), float(numbers[1])) == (float, 3)
+
+
+def test_gradient_is_for_the_arguments_as_they_were_passed(gradient):
+    def function(items, table):
+        table["x"] = table["x"].sum()
+        return items.pop(0) * 2 + table["x"] * 3
+
+    result = gradient(function, [pb.ones(()), pb.ones(())], {"x": pb.ones(1)})
+    assert values_of(result) == {"0.0": 2, "0.1": 0, "1.x": [3]}
+
+
+def test_parameter_that_its_module_replaces_keeps_its_gradient(gradient):
+    def function(model):
+        model.weight = model.weight * 2
+        model.remembered = model.weight * 3
+        return model.remembered
+
+    model = nn.Module()
+    model.weight, model.remembered = pb.ones(()), pb.zeros(())
+    assert values_of(gradient(function, model)) == {"weight": 6}
+    assert values_of(model) == {"weight": 2, "remembered": 6}
+
+
 def test_exception_leaves_no_tape_behind():
     x = pb.asarray(2.0)
     with pytest.raises(ZeroDivisionError):

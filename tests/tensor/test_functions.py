@@ -39,6 +39,7 @@ def cases(names, *arrays):
         *cases(f"{ARITHMETIC} {COMPARISONS} {LOGIC}", INTEGERS[:, None], INTEGERS),
         *cases("bitwise_and bitwise_or bitwise_xor", INTEGERS[:, None], INTEGERS),
         *cases("pow bitwise_left_shift bitwise_right_shift", INTEGERS[:, None], INTEGERS[2:]),
+        *cases("add multiply maximum bitwise_xor", INTEGERS[:, None] > 0, INTEGERS > 0),
         *cases("clip", FLOATS[:, None, None], FLOATS[:, None], FLOATS),
     ],
 )
@@ -149,6 +150,8 @@ def test_reductions_at_their_edges():
         "xp.ones_like(x, dtype=xp.int8)",
         "xp.full_like(x, 7)",
         "xp.full((2, 3), True)",
+        "xp.zeros(np.array([2, 3]), dtype=xp.int8)",
+        "xp.asarray([np.ones(2), np.ones(2)])",
         "xp.arange(5)",
         "xp.arange(7, -4, -3)",
         "xp.arange(4, 2)",
@@ -162,9 +165,9 @@ def test_reductions_at_their_edges():
     ],
 )
 def test_rearranging_and_creating_equal_numpys(expression):
-    actual = eval(expression, {"xp": pb, "x": pb.asarray(BLOCK)})
+    actual = eval(expression, {"xp": pb, "np": np, "x": pb.asarray(BLOCK)})
     assert isinstance(actual, pb.Tensor)
-    assert_equal(actual, eval(expression, {"xp": np, "x": BLOCK}))
+    assert_equal(actual, eval(expression, {"xp": np, "np": np, "x": BLOCK}))
 
 
 @pytest.mark.parametrize("left", [(4,), (3, 4), (0, 4), (2, 3, 4), (5, 1, 3, 4)], ids=str)

@@ -34,7 +34,7 @@ def value_with_pullback(
         pending.evaluate([tensor._node for tensor in trees.leaves(arguments).values()])
     mirror = Mirror(arguments)
     try:
-        value, pullback = differentiate(lambda: function(*mirror.arguments), mirror.arguments)
+        value, pullback = differentiate(lambda: function(*mirror.arguments), mirror.as_passed())
     finally:
         mirror.write_back()
     return value, pullback if len(arguments) > 1 else lambda seed: pullback(seed)[0]
@@ -95,11 +95,8 @@ def as_objective(value: Any) -> Tensor:
 def differentiate(function: Callable[[], Any], tree: Any) -> tuple[Any, Callable[[Any], Any]]:
     """Return `function()` and its pullback to the parameters of `tree`, however it reaches them."""
     tape = Tape()
-    watched = [
-        (tensor, tensor._node, tape.watch(tensor))
-        for tensor in trees.leaves(tree).values()
-        if tensor._is_parameter
-    ]
+    parameters = {path: x for path, x in trees.leaves(tree).items() if x._is_parameter}
+    watched = [(tensor, tensor._node, tape.watch(tensor)) for tensor in parameters.values()]
     inputs = {tensor: node for tensor, _, node in watched}
     try:
         for tensor, _, node in watched:
@@ -112,10 +109,14 @@ def differentiate(function: Callable[[], Any], tree: Any) -> tuple[Any, Callable
         for tensor, original, node in watched:
             if tensor._node is node:
                 tensor._node = original
-    if tape.adopted:
-        tensors = trees.leaves(tree).values()
-        created = {x: x._node for x in tensors if x._node in tape.adopted and x._is_parameter}
-        inputs = created | inputs
+    # A tensor that has taken a parameter's place gets its gradient, if the value depends on it.
+    heirs: dict[Tensor, Node] = {}
+    for path, x in trees.leaves(tree).items():
+        if x._is_parameter and x not in inputs:
+            if x._node in tape.adopted:
+                inputs[x] = x._node
+            elif path in parameters and inputs[parameters[path]].type == x._node.type:
+                heirs[x] = inputs[parameters[path]]
 
     def pullback(seed: Any) -> Any:
         cotangents = tape.backward(_seeds(outputs, seed))
@@ -125,6 +126,7 @@ def differentiate(function: Callable[[], Any], tree: Any) -> tuple[Any, Callable
             id(x): +cotangents[node] if node in cotangents else zeros(node.shape, dtype=node.dtype)
             for x, node in inputs.items()
         }
+        gradients |= {id(x): +cotangents[node] for x, node in heirs.items() if node in cotangents}
         return tangent_of(tree, gradients)
 
     return value, pullback

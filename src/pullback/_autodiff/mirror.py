@@ -21,6 +21,7 @@ class Mirror:
     def __init__(self, arguments: tuple[Any, ...]) -> None:
         self._copies: dict[int, Any] = {}
         self._tensors: list[tuple[Tensor, Tensor, Node]] = []
+        self._converted: list[tuple[Tensor, Node]] = []
         self._originals: dict[int, Any] = {}
         # A tensor that is passed twice is two inputs, each with its own partial derivative.
         self.arguments = tuple(
@@ -40,13 +41,26 @@ class Mirror:
                     trees.set_child(copy, key, redirected)
         self._contents = [trees.children(copy) for _, copy in self._containers]
 
+    def as_passed(self) -> tuple[Any, ...]:
+        """Return the arguments in containers that the function cannot change, except modules."""
+        modules = {id(copy): copy for _, copy in self._containers if isinstance(copy, trees.Struct)}
+        arguments: tuple[Any, ...] = trees.transform(self.arguments, lambda leaf: leaf, modules)
+        return arguments
+
     def write_back(self) -> None:
+        # A float that was changed in place goes back as the tensor that it has become.
+        altered = {id(x) for x, node in self._converted if x._node is not node}
+        self._originals = {key: x for key, x in self._originals.items() if key not in altered}
         for original, copy, node in self._tensors:
             if copy._node is not node:
                 rebind(original, node_of(copy))
         for (original, copy), before in zip(self._containers, self._contents, strict=True):
             after = trees.children(copy)
-            changed = [key for key in after if key not in before or after[key] is not before[key]]
+            changed = [
+                key
+                for key, child in after.items()
+                if key not in before or child is not before[key] or id(child) in altered
+            ]
             if isinstance(copy, list) and (changed or len(after) != len(before)):
                 original[:] = map(self._restore, copy)
                 continue
@@ -73,7 +87,10 @@ class Mirror:
         elif reader is None:
             if in_module or not isinstance(value, float | np.floating | np.ndarray):
                 return value
-            return asarray(value)
+            copy = asarray(value)
+            self._converted.append((copy, copy._node))
+            self._originals[id(copy)] = value
+            return copy
         elif isinstance(value, tuple):
             return trees.like_tuple(value, [self._copy(child, in_module) for child in value])
         else:

@@ -3,6 +3,8 @@
 import operator
 from typing import Any
 
+import numpy as np
+
 from pullback._errors import ArgumentError, ArgumentTypeError, IndexRangeError, ShapeError
 from pullback._graph.types import Shape
 
@@ -19,6 +21,7 @@ def as_integer(value: Any, name: str, least: int | None = None) -> int:
 
 def as_integers(values: Any, name: str) -> Shape:
     """Accept one integer or a sequence of them."""
+    values = values.tolist() if isinstance(values, np.ndarray) else values
     each = values if isinstance(values, tuple | list | range) else [values]
     return tuple([as_integer(value, name) for value in each])
 

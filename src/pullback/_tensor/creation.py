@@ -29,8 +29,7 @@ def asarray(obj: Any, /, *, dtype: Any = None, copy: bool | None = None) -> Tens
     except ValueError as error:
         raise ShapeError(f"These nested sequences have no one shape: {error}") from None
     if dtype is None:
-        from_python = isinstance(obj, float | list | tuple) and not isinstance(obj, np.generic)
-        dtype = float if from_python and array.dtype == float64 else array.dtype
+        dtype = float if array.dtype == float64 and not _holds_arrays(obj) else array.dtype
     dtype = dtypes.as_dtype(dtype)
     kind = array.dtype.kind
     if kind in "cmMSU" or (kind == "O" and not all(isinstance(x, Real) for x in array.flat)):
@@ -169,6 +168,13 @@ def _holds_tensors(obj: Any, depth: int = 0) -> bool:
         return isinstance(obj, Tensor)
     kinds = set(map(type, obj))
     return not kinds <= {int, float, bool} and any(_holds_tensors(x, depth + 1) for x in obj)
+
+
+def _holds_arrays(obj: Any) -> bool:
+    """Whether the elements have a dtype of their own, going by the first."""
+    while isinstance(obj, list | tuple) and obj:
+        obj = obj[0]
+    return not isinstance(obj, int | float | list | tuple) or isinstance(obj, np.generic)
 
 
 def _stacked(items: Any) -> Tensor:

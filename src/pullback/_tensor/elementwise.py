@@ -13,6 +13,8 @@ from pullback._tensor.tensor import Operand, Tensor, apply
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_ON_BOOLEANS = {ops.add: ops.bitwise_or, ops.multiply: ops.bitwise_and}
+
 
 def _named(function: Function, name: str, description: str) -> Function:
     function.__name__ = function.__qualname__ = name
@@ -41,7 +43,8 @@ def _binary(
     name: str, op: Op, description: str, prepare: Callable[[Operand], Tensor] = as_tensor
 ) -> Callable[[Operand, Operand], Tensor]:
     def function(x1: Operand, x2: Operand, /) -> Tensor:
-        return apply(op, *map(prepare, promote(x1, x2)))
+        x1, x2 = map(prepare, promote(x1, x2))
+        return apply(_ON_BOOLEANS.get(op, op) if x1.dtype == boolean else op, x1, x2)
 
     return _named(function, name, description)
 
