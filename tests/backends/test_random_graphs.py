@@ -115,7 +115,7 @@ class Builder:
         names = self.made()
         x = names[0] if self.choose([True, True, False]) else self.choose(names)
         shape = self.values[x].shape
-        kinds = [self.unary, self.binary, self.binary, self.reshape, self.broadcast]
+        kinds = [self.unary] * 4 + [self.binary] * 3 + [self.reshape, self.broadcast]
         if shape:
             kinds += [self.transpose, self.slice, self.slice, self.reduce, self.reduce]
             kinds += [self.matmul, self.matmul, self.concat, self.overwrite]
