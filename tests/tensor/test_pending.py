@@ -132,3 +132,13 @@ def test_line_that_keeps_compiling_gets_one_notice_with_the_change():
     (warning,) = caught
     assert "from float32 (7, 11) to float32 (8, 11) at " in str(warning.message)
     assert warning.filename == __file__
+
+
+def test_batches_sliced_from_a_tensor_share_one_program():
+    rows = np.arange(120.0).reshape(40, 3)
+    x, total = pb.asarray(rows), pb.compile(lambda batch: batch.sum())
+    total(x[:4])
+    before = pb.counters().compilations
+    for start in range(0, 40, 4):
+        assert float(total(x[start : start + 4])) == rows[start : start + 4].sum()
+    assert pb.counters().compilations == before

@@ -9,6 +9,7 @@ from pullback._errors import ArgumentError, DtypeError, IndexRangeError, ShapeEr
 from pullback._graph import ops
 from pullback._graph.ops.requirements import broadcast_shapes
 from pullback._graph.types import Shape, boolean, int64
+from pullback._tensor import pending
 from pullback._tensor.arguments import as_axis, as_integer
 from pullback._tensor.creation import arange, as_tensor, asarray, constant, stored_as
 from pullback._tensor.elementwise import where
@@ -107,8 +108,11 @@ class _Selection:
         return (*self.rest[:start], *self.array_shape, *self.rest[start:])
 
     def region_of(self, x: Tensor) -> Tensor:
-        sliced = x if self.is_whole else apply(ops.slice, x, ranges=self.ranges)
-        return reshape(sliced, self.region_shape)
+        if not self.is_whole:
+            x = apply(ops.slice, x, ranges=self.ranges)
+            # Left pending, `x[i : i + 32]` would make a new program of a step for each `i`.
+            pending.copy_if_ready(x._node)
+        return reshape(x, self.region_shape)
 
     def as_rows(self, region: Tensor) -> Tensor:
         """Bring the indexed axes to the front, as one."""

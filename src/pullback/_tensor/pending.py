@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 
-from pullback._backends import programs
+from pullback._backends import programs, reference
 from pullback._backends.buffer import Buffer
 from pullback._errors import PullbackError
 from pullback._graph import checks, ops
@@ -38,6 +38,13 @@ def read(handle: Handle) -> Buffer:
         evaluate([node])
     value: Buffer = node.value
     return value
+
+
+def copy_if_ready(view: Node) -> None:
+    """Give a view of computed data its value at once. Copying rounds nothing."""
+    with _links:
+        if view.value is None and (source := view.inputs[0].value) is not None:
+            view.value, view.inputs = Buffer.copy_of(reference.compute(view, [source.view()])), ()
 
 
 def evaluate(roots: Sequence[Node], compiled: bool = False) -> None:
