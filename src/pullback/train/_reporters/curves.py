@@ -1,5 +1,6 @@
 """The plot of `history`."""
 
+import gc
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -39,6 +40,7 @@ class Curves(HistoryFile):
         if run.history != self._drawn and (names := chosen_names(run.history, self._names)):
             run.folder.write("curves.png", plots.as_png(draw(run.history, names)))
             self._drawn = [dict(row) for row in run.history]
+            gc.collect()  # A figure is megabytes of cycles, which would pile up for many epochs.
 
 
 def draw(history: Sequence[Mapping[str, float]], names: list[str]) -> "Figure":
