@@ -15,7 +15,8 @@ from pullback._graph.types import DTYPES, TensorType, boolean, float32, float64,
 from pullback._tensor.tensor import apply
 
 # These stand for a graph's inputs and for whole graphs, so the tests of `compile` cover them.
-STRUCTURAL = {ops.parameter, ops.call, ops.result}
+# A finite check reaches no back end either, and the tests of `StopOnNaN` cover it.
+STRUCTURAL = {ops.parameter, ops.call, ops.result, ops.checked_finite}
 COMPUTING = [op for op in OPS.values() if op not in STRUCTURAL]
 
 FLOATS = (float32, float64)

@@ -1,7 +1,7 @@
-"""Bounds checks.
+"""Checks of indices and of finite values.
 
-A program never stops at a bad index. It clamps it, and also returns the lowest and the highest
-index of each check. If one is out of range, the caller throws the results away.
+A program never stops at a bad value. It clamps an index, and also returns the lowest and the
+highest reading of each check. If one is out of range, the caller throws the results away.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,9 +11,7 @@ from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node
 from pullback._graph.passes import inlining
-
-# Starts the noun of a check whose "index" is 1 where a value is not finite, for a size of 1.
-FINITE = "finite "
+from pullback._graph.types import int64
 
 
 def checks_in(nodes: Sequence[Node]) -> Iterator[tuple[Node, Node]]:
@@ -31,22 +29,23 @@ def inline_with_checks(graph: Graph) -> Graph:
 
     def copy(node: Node, inputs: list[Node]) -> Node:
         if _is_check(node):
-            axes = tuple(range(len(node.shape)))
-            bounds.extend([ops.min(inputs[0], axes=axes), ops.max(inputs[0], axes=axes)])
-        return node.with_inputs(tuple(inputs))
+            readings, axes = _readings(node, inputs[0]), tuple(range(len(node.shape)))
+            bounds.extend([ops.min(readings, axes=axes), ops.max(readings, axes=axes)])
+        return inputs[0] if node.op is ops.checked_finite else node.with_inputs(tuple(inputs))
 
     outputs = graph.evaluate(graph.parameters, inlining(copy))
     return Graph.between(graph.parameters, outputs + bounds)
 
 
 def valid_range(check: Node) -> range:
+    if check.op is ops.checked_finite:
+        return range(1)
     return range(-check["size"] if check["noun"] == "index" else 0, check["size"])
 
 
 def failure(check: Node, index: int) -> PullbackError:
-    if check["noun"].startswith(FINITE):
-        what = check["noun"].removeprefix(FINITE)
-        return NotFiniteError(f"The {what} is NaN or infinite.", source=check.source)
+    if check.op is ops.checked_finite:
+        return NotFiniteError(f"The {check['noun']} is NaN or infinite.", source=check.source)
     allowed = valid_range(check)
     return IndexRangeError(
         f"{check['noun'].capitalize()} {index} is out of range: it must be from "
@@ -56,4 +55,11 @@ def failure(check: Node, index: int) -> PullbackError:
 
 
 def _is_check(node: Node) -> bool:
-    return node.op is ops.checked_index and node.type.size > 0
+    return node.op in (ops.checked_index, ops.checked_finite) and node.type.size > 0
+
+
+def _readings(check: Node, x: Node) -> Node:
+    """Return the indices themselves, or 1 where a value is not finite and 0 elsewhere."""
+    if check.op is ops.checked_index:
+        return x
+    return ops.convert(ops.not_equal(ops.subtract(x, x), ops.filled(0, x.dtype)), dtype=int64)

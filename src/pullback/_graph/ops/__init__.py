@@ -8,7 +8,7 @@ from pullback._graph.ops.contraction import (
     convolution_weight_gradient,
     matmul,
 )
-from pullback._graph.ops.control import call, result
+from pullback._graph.ops.control import call, checked_finite, result
 from pullback._graph.ops.elementwise import (
     absolute,
     add,
