@@ -16,7 +16,7 @@ from pullback._errors import ArgumentError, ArgumentTypeError, DtypeError, Shape
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node, Op
-from pullback._graph.types import Array, Dtype, Shape
+from pullback._graph.types import Array, Dtype, Shape, TensorType
 from pullback._source import here
 from pullback._tensor import pending
 from pullback._tensor.context import Handle, context, node_of, rebind
@@ -244,10 +244,11 @@ def wrap(node: Node) -> Tensor:
     return tensor
 
 
-def from_array(array: Array) -> Tensor:
-    """Return a tensor that holds a copy of an array, which must have one of our dtypes."""
+def from_array(array: Array, dtype: Dtype | None = None) -> Tensor:
+    """Return a tensor that holds a copy of an array, in its dtype or `dtype`: one of ours."""
     _require_possible(array.shape)
-    buffer = Buffer.copy_of(array)
+    buffer = Buffer(TensorType(array.shape, array.dtype if dtype is None else dtype))
+    buffer.view()[...] = array
     node = Node(ops.parameter, (), (), buffer.type, here())
     node.value = buffer
     return wrap(node)

@@ -1,17 +1,11 @@
-"""The fields of samples and batches, and how they get from the host into tensors."""
+"""The fields of samples and batches."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from pullback._backends.buffer import Buffer
-from pullback._graph import ops
-from pullback._graph.node import Node
-from pullback._graph.types import Array, Dtype, TensorType
-from pullback._source import here
-from pullback._tensor import dtypes
-from pullback._tensor.tensor import Tensor, wrap
+from pullback._graph.types import Array
 from pullback._tensor.trees import like_tuple
 
 
@@ -45,13 +39,3 @@ def map_arrays(function: Callable[[Array], Any], batch: Any) -> Any:
 
 def holds_numbers(field: Any) -> bool:
     return isinstance(field, np.ndarray) and field.dtype.kind in "biuf"
-
-
-def as_batch_tensor(floats: Dtype, array: Array) -> Tensor:
-    """Like `asarray`, but the conversion to `floats` happens in the one copy."""
-    dtype = floats if array.dtype.kind == "f" else dtypes.as_dtype(array.dtype)
-    buffer = Buffer(TensorType(array.shape, dtype))
-    buffer.view()[...] = array
-    node = Node(ops.parameter, (), (), buffer.type, here())
-    node.value = buffer
-    return wrap(node)

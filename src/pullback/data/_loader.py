@@ -13,10 +13,11 @@ from pullback._graph.types import Array
 from pullback._tensor import dtypes, generator
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.context import eager
+from pullback._tensor.tensor import Tensor, from_array
 from pullback.data import _randomness, _workers
 from pullback.data._collate import Collate, stack
 from pullback.data._errors import DataError
-from pullback.data._fields import as_batch_tensor, map_arrays
+from pullback.data._fields import map_arrays
 from pullback.data._randomness import SharedGenerator, key_of, shared_generators
 from pullback.data._sources import Arrays, Stream, as_source
 from pullback.data._stream import StreamPass
@@ -106,7 +107,12 @@ class Loader:
         key = key_of(self.seed, as_integer(epoch, "epoch", least=0))
         start = as_integer(start, "start", least=0)
         floats = dtypes.as_dtype(float if self.dtype is None else self.dtype)
-        as_tensor = functools.partial(as_batch_tensor, floats)
+
+        def as_tensor(array: Array) -> Tensor:
+            return from_array(
+                array, floats if array.dtype.kind == "f" else dtypes.as_dtype(array.dtype)
+            )
+
         source = self._source
         if isinstance(source, Arrays) and source.are_numbers and self.collate is None:
             for rows in self._rows(key, start):
