@@ -60,6 +60,8 @@ class Module(trees.Struct):
             for tensor in trees.leaves(value).values():
                 for tape in context.tapes if tensor._is_parameter else ():
                     tape.adopt(node_of(tensor))
+        if _running.replaced is not None and vars(self).get(name, value) is not value:
+            _running.replaced.append((self, name, old))
         super().__setattr__(name, value)
 
     def train(self, mode: bool = True) -> Self:
@@ -105,6 +107,7 @@ _VALUES = (Tensor, np.ndarray, np.generic, int, float)
 class _Running(threading.local):
     module: Module | None = None
     observer: Callable[[Module, Any], None] | None = None
+    replaced: list[tuple[Module, str, Any]] | None = None
 
 
 _running = _Running()
@@ -118,6 +121,16 @@ def observed_by(observer: Callable[[Module, Any], None]) -> Iterator[None]:
         yield
     finally:
         _running.observer = previous
+
+
+@contextlib.contextmanager
+def noting_replacements(notes: list[tuple[Module, str, Any]]) -> Iterator[None]:
+    """Inside this block, note each attribute of a module that is replaced, with its old value."""
+    previous, _running.replaced = _running.replaced, notes
+    try:
+        yield
+    finally:
+        _running.replaced = previous
 
 
 def _with_path(call: Callable[..., Any]) -> Callable[..., Any]:
