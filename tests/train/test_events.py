@@ -11,6 +11,7 @@ from tests.train.toy import (
     fitted,
     outcome,
     raising,
+    samples,
     scalar_learner,
 )
 
@@ -221,3 +222,64 @@ def test_an_error_in_on_error_does_not_hide_the_first():
     with pytest.raises(KeyError, match="first") as raised:
         events_of(*callbacks)
     assert "second" in raised.value.__notes__[0]
+
+
+def clipped(tree):
+    return pb.map_leaves(lambda x: pb.clip(x, -0.3, 0.3), tree)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda learner: setattr(learner.model[0], "weight", clipped(learner.model[0].weight)),
+        lambda learner: setattr(learner, "model", clipped(learner.model)),
+        lambda learner: setattr(learner.model[2], "p", learner.model[2].p / 2),
+        lambda learner: setattr(learner, "accumulate", learner.accumulate + 1),
+    ],
+    ids=["weight", "model", "setting", "accumulate"],
+)
+@pytest.mark.parametrize("bad_batch", [0, 1])
+def test_a_failed_batch_undoes_what_a_callback_replaced_in_it(change, bad_batch):
+    inputs, labels = samples(8)
+    good = [(inputs[:4], labels[:4]), (inputs[4:], labels[4:])]
+    bad = [(x, y + 3 * (number == bad_batch)) for number, (x, y) in enumerate(good)]
+    unbroken = outcome(fitted(classifier(None, at("after_step", change), train=good), epochs=2))
+    learner = classifier(None, at("after_step", change), train=bad)
+    with pytest.raises(IndexError):
+        learner.fit(epochs=2)
+    learner.train = good
+    assert outcome(fitted(learner, epochs=2)) == unbroken
+
+
+def test_a_stream_s_last_update_can_be_cancelled_as_a_batch():
+    cancel = raising(train.CancelBatch, "before_step")
+    learner = scalar_learner(train=iter(batches_of([1])), accumulate=2, callbacks=[cancel])
+    assert (fitted(learner, epochs=1).step, float(learner.model.w)) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("cancel", "event", "scope"),
+    [(train.CancelBatch, "before_epoch", "batch"), (train.CancelEpoch, "before_fit", "epoch")],
+)
+def test_a_cancel_outside_its_scope_is_named(cancel, event, scope):
+    with pytest.raises(pb.PullbackError, match=f"{cancel.__name__} was raised outside any {scope}"):
+        scalar_learner([1], callbacks=[raising(cancel, event)]).fit(epochs=1)
+
+
+def test_a_validation_that_goes_on_after_a_pause_is_in_evaluation_mode():
+    unbroken = outcome(fitted(classifier(), epochs=1))
+    pause = raising(train.CancelFit, "after_batch", lambda learner: not learner.training)
+    learner = fitted(classifier(None, pause), epochs=1)
+    learner.model.train()
+    assert outcome(fitted(learner, epochs=1)) == unbroken
+
+
+@pytest.mark.parametrize("base", [train.Callback, object])
+@pytest.mark.parametrize("name", ["after_los", "aftr_loss", "afterloss", "After_loss"])
+def test_any_near_miss_of_an_event_is_an_error(base, name):
+    with pytest.raises(ValueError, match="Did you mean after_loss"):
+        scalar_learner([1], callbacks=[type("Mine", (base,), {name: print, "after_fit": print})()])
+
+
+def test_other_methods_of_a_callback_are_its_own_affair():
+    type("Mine", (train.Callback,), dict.fromkeys(["alter_loss", "_after_loss", "step"], print))

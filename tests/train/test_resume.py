@@ -6,6 +6,7 @@ import random
 import signal
 import threading
 import time
+from json import dumps
 
 import numpy as np
 import pytest
@@ -273,13 +274,66 @@ def test_what_cannot_be_saved_and_appears_later_costs_only_a_warning(tmp_path):
         assert fitted(classifier(tmp_path, Late()), epochs=1).step == 10
 
 
-def test_a_changed_accumulation_is_restored_and_replaced_code_is_named(tmp_path):
-    def change(learner):
-        learner.accumulate, learner.loss_function = 2, nn.mse_loss
+def doubled_loss(outputs, targets):
+    return 2 * nn.cross_entropy(outputs, targets)
 
-    scalar_learner([1], callbacks=[train.when(train.Once(), change)], run_dir=tmp_path).fit(1)
-    with pytest.warns(pb.PullbackWarning, match="loss_function became `mse_loss`"):
-        assert fitted(scalar_learner([1], run_dir=tmp_path), epochs=1).accumulate == 2
+
+def new_network():
+    return nn.Sequential(nn.Linear(4, 5), pb.tanh, nn.Linear(5, 6), nn.relu, nn.Linear(6, 3))
+
+
+@pytest.mark.parametrize("kill_at", [10, 13])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda learner: setattr(learner, "accumulate", 2),
+        lambda learner: setattr(learner, "loss_function", doubled_loss),
+        lambda learner: setattr(learner, "optimizer", optim.SGD(0.1, momentum=0.9, nesterov=True)),
+        lambda learner: learner.objects.update(model=new_network(), optimizer=optim.Adam()),
+        lambda learner: vars(learner.train).update(batch_size=8, shuffle=False),
+    ],
+    ids=["accumulate", "loss", "optimizer", "model", "loader"],
+)
+def test_what_a_callback_has_replaced_is_restored(tmp_path, change, kill_at):
+    def result():
+        snapshots = train.Snapshots(train.Every(steps=1, epochs=1), keep=None)
+        learner = classifier(tmp_path, train.when(train.At(epochs=1), change), snapshots)
+        return outcome(fitted(learner, epochs=2))
+
+    unbroken = result()
+    lose_snapshots_after(tmp_path, kill_at)
+    assert result() == unbroken
+
+
+def test_a_callback_may_hold_the_loss_function(tmp_path):
+    class Holder(train.Callback):
+        def after_epoch(self, learner):
+            self.held = learner.loss_function
+
+    classifier(tmp_path, Holder()).fit(epochs=1)
+    learner = fitted(classifier(tmp_path, holder := Holder()), epochs=1)
+    assert holder.held is learner.loss_function is nn.cross_entropy
+
+
+@pytest.mark.parametrize("function", [lambda outputs, targets: outputs.sum(), dumps])
+def test_a_function_that_the_script_does_not_define_by_name_gives_a_warning(tmp_path, function):
+    def result():
+        change = train.when(train.At(epochs=1), lambda x: setattr(x, "loss_function", function))
+        learner = scalar_learner([1], callbacks=[change], run_dir=tmp_path)
+        learner.loss_function = lambda outputs, targets: outputs.mean()
+        return fitted(learner, epochs=1).loss_function
+
+    assert result() is function
+    with pytest.warns(pb.PullbackWarning, match=f"loss_function became `{function.__name__}`"):
+        assert result() is not function
+
+
+def test_an_edited_batch_size_applies_with_a_warning(tmp_path):
+    scalar_learner(train=data.Loader((np.ones(8), np.ones(8)), 4), run_dir=tmp_path).fit(steps=1)
+    learner = scalar_learner(train=data.Loader((np.ones(8), np.ones(8)), 2), run_dir=tmp_path)
+    with pytest.warns(pb.PullbackWarning, match="train.batch_size was 4 and is now 2"):
+        learner.fit(epochs=1)
+    assert (learner.step, learner.batch_count) == (4, 4)
 
 
 @pytest.mark.parametrize("kill_at", [5, 10, 15])

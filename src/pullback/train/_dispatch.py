@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pullback._errors import ArgumentTypeError
-from pullback.train._events import Callback, Cancel, CancelFit, Event, Order
+from pullback.train._events import Callback, Cancel, CancelFit, Event, Order, check_event_names
 
 
 class Dispatcher:
@@ -71,4 +71,6 @@ def _handlers_of(callback: Any) -> dict[Event, Callable[[Any], Any]]:
         raise ArgumentTypeError(
             f"A callback is a train.Callback or a function of (event, learner), not {callback!r}."
         )
+    if not isinstance(callback, Callback):  # A subclass was checked when it was defined.
+        check_event_names(type(callback))
     return methods

@@ -6,6 +6,8 @@ from typing import Any
 
 from pullback._errors import ArgumentError
 
+_ONE_SLIP = 0.92  # How alike a name and an event are when one letter is missing or added.
+
 
 class Event(enum.StrEnum):
     BEFORE_FIT = enum.auto()
@@ -65,11 +67,15 @@ class Callback:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        for name, value in vars(cls).items():
-            if (
-                callable(value)
-                and name.startswith(("before_", "after_", "on_"))
-                and name not in set(Event)
-            ):
-                (nearest,) = difflib.get_close_matches(name, list(Event), n=1, cutoff=0)
-                raise ArgumentError(f"There is no event {name!r}.", hint=f"Did you mean {nearest}?")
+        check_event_names(cls)
+
+
+def check_event_names(kind: type) -> None:
+    """Refuse a public method that looks like an event's handler and is none."""
+    events = list(Event)
+    for name in dir(kind):
+        if name[0] == "_" or name in events or not callable(getattr(kind, name, None)):
+            continue
+        cutoff = 0 if name.startswith(("before_", "after_", "on_")) else _ONE_SLIP
+        for nearest in difflib.get_close_matches(name.lower(), events, n=1, cutoff=cutoff):
+            raise ArgumentError(f"There is no event {name!r}.", hint=f"Did you mean {nearest}?")

@@ -16,7 +16,7 @@ from pullback.optim import Optimizer
 from pullback.train import _batches, _calls, _modes
 from pullback.train._accumulation import Window
 from pullback.train._dispatch import Dispatcher
-from pullback.train._events import CancelEpoch, CancelFit, CancelStep, Event
+from pullback.train._events import CancelBatch, CancelEpoch, CancelFit, CancelStep, Event
 from pullback.train._outputs import Outputs
 from pullback.train._place import Place, Request
 from pullback.train._run import Run
@@ -96,8 +96,10 @@ class Learner(Run):
         if self.train is None:
             raise ArgumentError("There is no data to train on.", hint="Pass train= to the Learner.")
         self._compiled.start_counting()
-        if self.training:  # An epoch may be under way, and the model evaluated in between.
+        if self.training:  # An epoch may be under way, and the mode changed in between.
             _modes.start_training(self.model)
+        elif self._place.modes:
+            _modes.evaluate(self.model)
         for _ in self._session(Request(epochs, steps, more_epochs).checked(), resume, strict):
             pass
 
@@ -251,7 +253,7 @@ class Learner(Run):
 
     def _close_pass(self) -> None:
         if self.training and self._place.window.batches:  # A stream ends without notice.
-            with self._one_program(), contextlib.suppress(CancelStep):
+            with self._one_program(), contextlib.suppress(CancelBatch, CancelStep):
                 self._update()
 
     def _close_epoch(self) -> None:

@@ -1,12 +1,13 @@
 """The order of events, from a fit down to a batch. `Run` and `Learner` supply the batch's work."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pullback._errors import ArgumentError
 from pullback._tensor import pending
 from pullback._tensor.tensor import Tensor
+from pullback.nn._module import noting_replacements
 from pullback.train import _batches
 from pullback.train._dispatch import Dispatcher
 from pullback.train._events import Cancel, CancelBatch, CancelEpoch, CancelFit, CancelStep, Event
@@ -32,9 +33,10 @@ class Loop:
     batch_count: int | None = placed("batch_count")
     training: bool = placed("training")
     metrics: Sequence[Any] = ()
+    _saved_attributes: tuple[str, ...] = ()
 
-    def __init__(self, callbacks: Sequence[Any]) -> None:
-        self.callbacks = list(callbacks)
+    def __init__(self, objects: Mapping[str, Any], callbacks: Sequence[Any]) -> None:
+        self.objects, self.callbacks = dict(objects), list(callbacks)
         self.history: list[dict[str, Any]] = []
         self.goal = Goal()
         self._place, self._reader = Place(), _batches.Reader()
@@ -49,12 +51,20 @@ class Loop:
         return {name: x for name, x in means.items() if name.startswith(_PASSES[self.training][0])}
 
     def _fit(self) -> Iterator[Any]:
-        with contextlib.suppress(CancelFit):
+        try:
             self._emit(Event.BEFORE_FIT)
             self._reports.clear()  # It fires again on resume, so they would count twice.
             while not self._place.has_reached(self.goal):
                 self._rest()
                 yield from self._epoch()
+        except CancelFit:
+            pass
+        except Cancel as stray:
+            name = type(stray).__name__
+            raise ArgumentError(
+                f"{name} was raised outside any {name.removeprefix('Cancel').lower()}.",
+                hint="Raise it in an event of that scope, or raise CancelFit.",
+            ) from stray
 
     def _epoch(self) -> Iterator[Any]:
         self._was_cut_short = True
@@ -76,6 +86,7 @@ class Loop:
                 self._open_pass(source, training)
                 self._begin(before)
                 self._place.generators = generators.capture()
+            self.batch_count = _batches.length_of(source)  # A pause may have changed it.
             yield from self._batches(source)
             self._close_pass()
             self._place.fired += (after,)
@@ -124,15 +135,22 @@ class Loop:
 
     @contextlib.contextmanager
     def _undone_on_failure(self) -> Iterator[None]:
-        """Do for the place, and for attributes of callbacks, what a step does for tensors."""
-        place = vars(self._place).copy()
+        """Do for the place, and for attributes that are replaced, what a step does for tensors."""
+        place, objects = vars(self._place).copy(), self.objects.copy()
+        own = {name: getattr(self, name) for name in self._saved_attributes}
         saved = [(x, vars(x).copy()) for x in self._stateful() if hasattr(x, "__dict__")]
+        replaced: list[tuple[Any, str, Any]] = []
         try:
-            yield
+            with noting_replacements(replaced):
+                yield
         except Cancel:
             raise
         except BaseException:
             vars(self._place).update(place)
+            vars(self).update(own)
+            self.objects.update(objects)
+            for module, name, old in reversed(replaced):
+                vars(module)[name] = old
             self._reports.clear()
             for owner, attributes in saved:
                 if owner is not self._dispatcher.speaker:  # It may have noted that it raised.

@@ -14,7 +14,7 @@ from pullback._storage.folder import Folder
 from pullback._tensor.context import context
 from pullback.train import _batches
 from pullback.train._dispatch import Dispatcher
-from pullback.train._events import Cancel, CancelEpoch, CancelFit, Event
+from pullback.train._events import Cancel, Event
 from pullback.train._loop import Loop
 from pullback.train._place import Request
 from pullback.train._reporters import default_reporters
@@ -32,8 +32,6 @@ class Run(Loop):
     `strict=False` a changed model takes the saved values that still fit it.
     """
 
-    _saved_attributes: tuple[str, ...] = ()
-
     def __init__(
         self,
         objects: Mapping[str, Any],
@@ -50,11 +48,10 @@ class Run(Loop):
             )
         if not isinstance(callbacks, list | tuple):
             raise ArgumentTypeError(f"callbacks must be a list, not {callbacks!r}.")
-        self.objects = dict(objects)
         self.folder = None if run_dir is None else Folder(run_dir)
         self.error: BaseException | None = None
         self._reporters = default_reporters(self.folder is not None, progress, callbacks)
-        super().__init__([*callbacks, *self._reporters])
+        super().__init__(objects, [*callbacks, *self._reporters])
         self._keeper = Keeper(self, resume=resume, strict=strict, is_quiet=not progress)
         self._signals = Signals()
         self._source: Iterable[Any] = ()
@@ -125,7 +122,7 @@ class Run(Loop):
     def _fit_and_keep(self) -> Iterator[Any]:
         try:
             yield from self._fit()
-            with contextlib.suppress(CancelFit, CancelEpoch):
+            with contextlib.suppress(Cancel):
                 self._announce(Event.AFTER_FIT)
         except GeneratorExit:  # The loop was left somewhere in its body, so the state is not whole.
             with contextlib.suppress(Cancel):

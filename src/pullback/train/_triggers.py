@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from pullback._errors import ArgumentError, ArgumentTypeError
 from pullback._tensor.arguments import as_integer
-from pullback.train._events import Callback, Event, Order
+from pullback.train._events import Callback, Event
 
 if TYPE_CHECKING:
     from pullback.train._run import Run
@@ -117,8 +117,6 @@ def when(trigger: Trigger, action: Callable[[Any], Any]) -> Callback:
 
 
 class When(Callback):
-    order = Order.EDITS
-
     def __init__(self, trigger: Trigger, action: Callable[[Any], Any]) -> None:
         self.trigger, self._action = as_trigger(trigger), action
 

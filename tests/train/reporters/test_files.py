@@ -154,3 +154,15 @@ def test_importing_loads_no_library_of_a_reporter():
     heavy = {"matplotlib", "rich", "tensorboardX", "IPython", "urllib.request"}
     code = f"import sys, pullback.train; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_a_callback_may_put_notes_and_tensors_in_a_row(tmp_path, capsys):
+    class Notes(train.Callback):
+        def after_epoch(self, learner):
+            learner.history[-1].update(note="warm", scale=pb.asarray(0.5))
+
+    learner_with(Notes(), train.TensorBoard(), train.PrintedTable(), run_dir=tmp_path).fit(epochs=1)
+    assert capsys.readouterr().out.split()[-3:-1] == ["warm", "0.5000"]
+    assert [(row["note"], row["scale"]) for row in logged(tmp_path)] == [("warm", 0.5)]
+    reader = EventAccumulator(str(tmp_path / "tensorboard"))
+    assert [value for _, value in scalars(reader, "scale")] == [0.5]

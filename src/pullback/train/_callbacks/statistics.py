@@ -10,12 +10,11 @@ from pullback._tensor.tensor import Tensor
 from pullback.nn._module import Module, observed_by
 from pullback.train._callbacks.arguments import part_of
 from pullback.train._calls import call_model_for_loss
-from pullback.train._events import Event
 from pullback.train._reporters import plots
 from pullback.train._reporters.history import HistoryFile
 from pullback.train._reports import listener
 from pullback.train._resume import generators
-from pullback.train._triggers import Every, as_trigger
+from pullback.train._triggers import Every, When
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -26,7 +25,7 @@ _MOST_SAMPLES = 256
 _MOST_LABELS = 10
 
 
-class Statistics(HistoryFile):
+class Statistics(HistoryFile, When):
     """Record the mean, standard deviation and share of zeros of each layer's output, and of each
     parameter and its gradient, whenever `trigger` fires. The default is every 50 steps.
 
@@ -38,7 +37,7 @@ class Statistics(HistoryFile):
     needs_folder = False
 
     def __init__(self, trigger: Any = None) -> None:
-        self.trigger = as_trigger(Every(steps=50) if trigger is None else trigger)
+        super().__init__(Every(steps=50) if trigger is None else trigger, self._sample)
         self.series: dict[str, dict[str, dict[str, list[float]]]] = {kind: {} for kind in _KINDS}
         self.firings = 0
         self.stride = 1
@@ -71,14 +70,9 @@ class Statistics(HistoryFile):
         super().before_fit(run)
         part_of(run, "model", self)
 
-    def after_batch(self, learner: Any) -> None:
-        if learner.training and self.trigger(Event.AFTER_BATCH, learner):
-            self._sample(learner)
-
     def after_epoch(self, learner: Any) -> None:
-        if self.trigger(Event.AFTER_EPOCH, learner):
-            self._sample(learner)
-        super().after_epoch(learner)
+        When.after_epoch(self, learner)
+        HistoryFile.after_epoch(self, learner)
 
     def _sample(self, learner: Any) -> None:
         self.firings += 1

@@ -8,6 +8,7 @@ from pullback.train._reporters import plots
 from pullback.train._reporters.history import (
     HistoryFile,
     chosen_names,
+    numbers_of,
     require_names,
     warn_of_unknown,
 )
@@ -37,9 +38,10 @@ class Curves(HistoryFile):
         warn_of_unknown(run.history, self._names)
 
     def _write(self, run: Any) -> None:
-        if run.history != self._drawn and (names := chosen_names(run.history, self._names)):
-            run.folder.write("curves.png", plots.as_png(draw(run.history, names)))
-            self._drawn = [dict(row) for row in run.history]
+        rows = [numbers_of(row) for row in run.history]
+        if rows != self._drawn and (names := chosen_names(rows, self._names)):
+            run.folder.write("curves.png", plots.as_png(draw(rows, names)))
+            self._drawn = rows
             gc.collect()  # A figure is megabytes of cycles, which would pile up for many epochs.
 
 
@@ -51,14 +53,12 @@ def draw(history: Sequence[Mapping[str, float]], names: list[str]) -> "Figure":
         phase, _, rest = name.partition("/")
         phase, title = (phase, rest) if phase in _COLORS and rest else ("", name)
         groups.setdefault(title, {})[name] = _COLORS.get(phase, "C2")
-    # Fits that end within an epoch leave several rows with one epoch number.
-    counter = "epoch" if len({row["epoch"] for row in history}) == len(history) else "step"
-    panels = plots.panels(list(groups), counter)
+    panels = plots.panels(list(groups), "epoch")
     for axes, colors in zip(panels, groups.values(), strict=True):
         for name, color in colors.items():
             rows = [row for row in history if name in row]
             axes.plot(
-                [row[counter] for row in rows],
+                [row["epoch"] for row in rows],
                 [row[name] for row in rows],
                 color=color,
                 marker="." if len(rows) <= 50 else "",

@@ -27,6 +27,16 @@ def chosen_names(rows: Sequence[Mapping[str, float]], wanted: list[str] | None) 
     return [name for name in dict.fromkeys(names) if name not in COUNTERS]
 
 
+def plain(value: Any) -> Any:
+    """A callback may put a tensor or a NumPy number in a row."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def numbers_of(row: Mapping[str, Any]) -> dict[str, float]:
+    """Leave out what cannot be drawn, such as a callback's note."""
+    return {name: x for name, value in row.items() if isinstance(x := plain(value), int | float)}
+
+
 def warn_of_unknown(history: Sequence[Mapping[str, float]], wanted: list[str] | None) -> None:
     """Call it when a fit ends, since a value may first appear in any epoch."""
     known = chosen_names(history, None)

@@ -4,7 +4,7 @@ import json
 import math
 from typing import Any
 
-from pullback.train._reporters.history import HistoryFile
+from pullback.train._reporters.history import HistoryFile, plain
 
 
 class Log(HistoryFile):
@@ -14,13 +14,13 @@ class Log(HistoryFile):
 
     def _write(self, run: Any) -> None:
         lines = [
-            json.dumps({name: _plain(value) for name, value in row.items()}) + "\n"
+            json.dumps({name: _as_json(value) for name, value in row.items()}) + "\n"
             for row in run.history
         ]
         run.folder.write("log.jsonl", "".join(lines).encode())
 
 
-def _plain(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
     """JSON has no NaN or infinity, so they become null."""
-    value = value.item() if hasattr(value, "item") else value
+    value = plain(value)
     return None if isinstance(value, float) and not math.isfinite(value) else value

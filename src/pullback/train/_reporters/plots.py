@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 _MOST_COLUMNS = 3
 
 
-def panels(titles: list[str], x_label: str, columns: int = _MOST_COLUMNS) -> "list[Axes]":
+def panels(titles: list[str], x_label: str) -> "list[Axes]":
     """Return titled panels of one new figure."""
     from matplotlib.figure import Figure
 
@@ -21,7 +21,7 @@ def panels(titles: list[str], x_label: str, columns: int = _MOST_COLUMNS) -> "li
         def _repr_png_(self) -> bytes:  # A notebook shows it even if pyplot was never imported.
             return as_png(self)
 
-    columns = min(columns, len(titles))
+    columns = min(_MOST_COLUMNS, len(titles))
     rows = math.ceil(len(titles) / columns)
     figure = ShownFigure(figsize=(0.5 + 4.5 * columns, 3.4 * rows), layout="constrained")
     made = [figure.add_subplot(rows, columns, place + 1) for place in range(len(titles))]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pullback._errors import MissingExtraError
-from pullback.train._reporters.history import HistoryFile, chosen_names
+from pullback.train._reporters.history import HistoryFile, chosen_names, numbers_of
 
 _NAME = "tensorboard/events.out.tfevents.pullback"
 
@@ -41,7 +41,7 @@ class TensorBoard(HistoryFile):
     def _write(self, run: Any) -> None:
         self._note_times(run)
         done = len(self._records)
-        self._records += map(_record, run.history[done:], self.times[done:])
+        self._records += map(_record, map(numbers_of, run.history[done:]), self.times[done:])
         data = b"".join(self._records)
         if run.folder.local_path is None:
             run.folder.write(_NAME, data)

@@ -1,11 +1,14 @@
 """Numbers, durations and users' names as short text."""
 
 from collections.abc import Mapping
+from typing import Any
+
+from pullback.train._reporters.history import plain
 
 
-def number(value: float) -> str:
-    if isinstance(value, int):
-        return str(value)
+def number(value: Any) -> str:
+    if not isinstance(value := plain(value), float):
+        return printable(str(value))
     return f"{value:.4f}" if value == 0 or 0.01 <= abs(value) < 1000 else f"{value:.2e}"
 
 

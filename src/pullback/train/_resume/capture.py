@@ -51,6 +51,11 @@ def name_of_code(value: Any) -> str:
     return str(getattr(value, "__name__", type(value).__name__))
 
 
+def qualified_name(value: Any) -> str:
+    """Tell apart, by where they are defined, functions that share a name, as lambdas do."""
+    return str(getattr(value, "__qualname__", type(value).__qualname__))
+
+
 class Capture:
     """`values` are the tensors and arrays that the descriptions name, as they were when met.
 
@@ -150,9 +155,9 @@ class Capture:
         if must and not (callable(value) or isinstance(value, np.dtype | range)):
             self.unsaved.append(f"{path} is a {type(value).__name__}, which cannot be saved.")
         # Code, and whatever else the script makes again.
-        name = name_of_code(value)
         self.code[identity := self._name(value, path)] = value
-        return {"id": identity, **self._noted({"script": name}, path, watch)}
+        noted = self._noted({"script": name_of_code(value)}, path, watch)
+        return {"id": identity, "qualified": qualified_name(value), **noted}
 
     def _noted(self, setting: Any, path: str, watch: bool) -> Any:
         if watch:

@@ -19,7 +19,9 @@ from pullback._tensor.creation import asarray
 from pullback._tensor.tensor import Tensor
 from pullback.nn import Buffer
 from pullback.nn._deferred import Deferred
-from pullback.train._resume.capture import COLLECTIONS, attributes_of, class_name, name_of_code
+from pullback.optim import Optimizer
+from pullback.train._resume.capture import COLLECTIONS, attributes_of, class_name
+from pullback.train._resume.code import find_code
 
 ABSENT: Any = object()  # There is no value at this place.
 KEEP: Any = object()  # As a pin: the live value stays.
@@ -38,7 +40,7 @@ class Restoration:
         code: Mapping[str, Any],
         pins: Mapping[str, Any],
     ) -> None:
-        self._values, self._code, self._pins = values, code, pins
+        self._run, self._values, self._code, self._pins = run, values, code, pins
         self._made: dict[str, Any] = {"": run}
         self._claimed: set[int] = set()
         self._changes: list[Callable[[], object]] = []
@@ -69,14 +71,15 @@ class Restoration:
             case {"dict": pairs}:
                 return self._dict(saved["id"], pairs, live, path)
             case {"script": name}:
-                live = self._code.get(saved["id"], live)
-                if name_of_code(live) != name:
+                found = find_code(saved, self._code.get(saved["id"], live), self._code, self._run)
+                if found is None:
                     warn(
                         f"{path} became `{name}` during the run, and a snapshot cannot hold that. "
                         "Set it again in `before_fit`."
                     )
-                self._made[saved["id"]] = live
-                return live
+                    return live
+                self._made[saved["id"]] = found
+                return found
         if tag := next((tag for tag in COLLECTIONS if tag in saved), None):
             return self._collection(saved, tag, live, path)
         return self._other(saved, live, path)
@@ -102,8 +105,8 @@ class Restoration:
         attributes = attributes_of(live)
         is_alike = type(live).__name__ == saved["class"].replace(":", ".").rpartition(".")[2]
         if attributes is None or not is_alike or not self._claim(live, object):
-            kind = self._class(saved["class"], path, (trees.Struct, Deferred))
-            live, attributes = object.__new__(kind), {}
+            live = self._new(saved["class"], path)
+            attributes = attributes_of(live) or {}
         self._made[saved["id"]] = live
         restored = self._children(saved["attributes"], attributes, path)
         for key in attributes.keys() - restored.keys():
@@ -112,6 +115,15 @@ class Restoration:
             if child is not attributes.get(key, ABSENT):
                 self._changes.append(functools.partial(object.__setattr__, live, key, child))
         return live
+
+    def _new(self, name: str, path: str) -> Any:
+        kind = self._class(name, path, (trees.Struct, Deferred, Optimizer))
+        if not issubclass(kind, Optimizer):
+            return object.__new__(kind)
+        try:
+            return kind()  # Only its constructor makes its private parts.
+        except TypeError:
+            raise _cannot_make(kind.__qualname__, path) from None
 
     def _dict(self, name: str, pairs: list[Any], live: Any, path: str) -> Any:
         target = self._made[name] = live if self._claim(live, dict) else {}
@@ -186,10 +198,14 @@ class Restoration:
             is_data = trees.Struct in bases and dataclasses.is_dataclass(kind)
             if is_data or issubclass(kind, bases):
                 return kind
-        raise ResumeError(
-            f"The snapshot has a {qualified} at {path}, which cannot be made from saved values.",
-            hint="Make it in the script, before `fit`.",
-        )
+        raise _cannot_make(qualified, path)
+
+
+def _cannot_make(name: str, path: str) -> ResumeError:
+    return ResumeError(
+        f"The snapshot has a {name} at {path}, which cannot be made from saved values.",
+        hint="Make it in the script, before `fit`.",
+    )
 
 
 def _with_plain_value(saved: Any, plain: Any, live: Any) -> Any:

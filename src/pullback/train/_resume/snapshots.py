@@ -5,11 +5,11 @@ from typing import Any
 
 from pullback._errors import ArgumentError, ArgumentTypeError
 from pullback._tensor.arguments import as_integer
-from pullback.train._events import Callback, Event, Order
-from pullback.train._triggers import Every, Trigger, as_trigger
+from pullback.train._events import Order
+from pullback.train._triggers import Every, Trigger, When
 
 
-class Snapshots(Callback):
+class Snapshots(When):
     """Takes a snapshot each time the trigger fires, and keeps the newest `keep`, or all for None.
 
     It replaces the default of `run_dir`, which is after each epoch and every ten minutes. One is
@@ -27,17 +27,14 @@ class Snapshots(Callback):
     ) -> None:
         if only is not None and not (isinstance(only, list | tuple) and only):
             raise ArgumentTypeError(f'only must be a list of names like ["model"], not {only!r}.')
-        self.trigger = Every(epochs=1, seconds=600) if trigger is None else as_trigger(trigger)
+        super().__init__(
+            Every(epochs=1, seconds=600) if trigger is None else trigger, self._request
+        )
         self._keep = None if keep is None else as_integer(keep, "keep", least=1)
         self._only = None if only is None else tuple(only)
 
-    def after_batch(self, run: Any) -> None:
-        if run.training and self.trigger(Event.AFTER_BATCH, run):
-            run._keeper.request(self)
-
-    def after_epoch(self, run: Any) -> None:
-        if self.trigger(Event.AFTER_EPOCH, run):
-            run._keeper.request(self)
+    def _request(self, run: Any) -> None:
+        run._keeper.request(self)
 
     def _check(self, run: Any) -> None:
         if run.folder is None:

@@ -19,7 +19,8 @@ from pullback.train._resume.restore import ABSENT, Restoration
 if TYPE_CHECKING:
     from pullback.train._run import Run
 
-_FROM_THE_SCRIPT = ("objects", "callbacks", "learner")
+_FROM_THE_SCRIPT = ("objects", "callbacks", "learner", "loaders")
+_LOADER_SETTINGS = ("batch_size", "shuffle", "drop_last")
 PARTS = (*_FROM_THE_SCRIPT, "seeds", "progress")
 
 
@@ -67,6 +68,8 @@ def restore(
     for name, attributes in restored.get("callbacks", {}).items():
         if isinstance(attributes, dict):
             vars(callbacks[name]).update(attributes)
+    for name, settings in restored.get("loaders", {}).items():
+        vars(run._sources()[name]).update(settings)
     for name, seed in restored.get("seeds", {}).items():
         run._sources()[name].seed = seed
     run.history[:] = progress.pop("history")
@@ -102,8 +105,14 @@ def _live(run: Run, part: str) -> Mapping[str, Any]:
         return {name: public(x) if attributes_of(x) is None else x for name, x in named}
     if part == "learner":
         return {name: getattr(run, name) for name in run._saved_attributes}
+    loaders = {name: source for name, source in run._sources().items() if is_loader(source)}
     if part == "seeds":
-        return {name: source.seed for name, source in run._sources().items() if is_loader(source)}
+        return {name: loader.seed for name, loader in loaders.items()}
+    if part == "loaders":
+        return {
+            name: {key: x for key, x in vars(loader).items() if key in _LOADER_SETTINGS}
+            for name, loader in loaders.items()
+        }
     place = run._place
     return vars(place) | {
         "sums": place.sums._asdict(),
