@@ -142,3 +142,10 @@ def test_batches_sliced_from_a_tensor_share_one_program():
     for start in range(0, 40, 4):
         assert float(total(x[start : start + 4])) == rows[start : start + 4].sum()
     assert pb.counters().compilations == before
+
+
+def test_dlpack_reads_a_value_of_its_own():
+    x = pb.arange(3) * 2
+    exported = np.from_dlpack(x)
+    x += 1
+    assert (exported.tolist(), x.tolist()) == ([0, 2, 4], [1, 3, 5])

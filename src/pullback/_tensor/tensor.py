@@ -177,6 +177,12 @@ class Tensor(Handle):
         buffer = pending.read(self)
         return np.array(buffer.view(), dtype)
 
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.__array__().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
+
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """Let NumPy's functions read the value, instead of calling methods of the same name."""
 
