@@ -46,10 +46,10 @@ class _Arena(threading.local):
 
     block = Block.allocate(0)
 
-    def address(self, size: int) -> int:
+    def at_least(self, size: int) -> Block:
         if len(self.block.memory) < size:
             self.block = Block.allocate(size)
-        return self.block.address
+        return self.block
 
 
 _arena = _Arena()
@@ -90,6 +90,6 @@ class Executable:
     def __call__(self, inputs: Sequence[Buffer]) -> list[Buffer]:
         outputs = [Buffer(type) for type in self._output_types]
         addresses = [buffer.block.address for buffer in (*inputs, *outputs)]
-        bases = self._pack_bases(_arena.address(self.arena_bytes), *addresses)
-        threads.team().run(bases, *self._table)
+        arena = _arena.at_least(self.arena_bytes)  # Held, in case a signal's handler replaces it.
+        threads.team().run(self._pack_bases(arena.address, *addresses), *self._table)
         return outputs
