@@ -78,3 +78,12 @@ def test_recent_gives_the_means_so_far_in_this_pass():
 def test_only_numbers_can_be_reported():
     with pytest.raises(TypeError, match="note must be a number"):
         train.report(note="fine")
+
+
+@pytest.mark.parametrize("name", ["loss", "train/loss", "mean_output"])
+def test_a_report_is_not_blended_into_the_learner_s_own_column(name):
+    reporter = at("after_loss", lambda learner: train.report(**{name: 100.0}))
+    learner = scalar_learner([3], metrics=[mean_output], callbacks=[reporter])
+    with pytest.warns(pb.PullbackWarning, match=f"{name}' is left out"):
+        learner.fit(epochs=1)
+    assert learner.history == [{"epoch": 1, "step": 1, "train/loss": 3, "train/mean_output": 3}]

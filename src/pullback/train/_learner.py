@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pullback._autodiff.derivatives import as_objective, differentiate
-from pullback._errors import ArgumentError, ArgumentTypeError
+from pullback._errors import ArgumentError, ArgumentTypeError, warn
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.creation import ones_like
 from pullback._tensor.tensor import Tensor, from_array
@@ -216,6 +216,13 @@ class Learner(Run):
     def _record(self, sums: dict[str, Any]) -> None:
         named = {self._prefix + name: each for name, each in sums.items()}
         self._place.sums = self._place.sums.plus(named)
+
+    def _receive_report(self, name: str, value: Tensor | float) -> None:
+        own = ("loss", *map(_calls.name_of, self.metrics))
+        if self._prefix and name.removeprefix(self._prefix) in own:
+            warn(f"The report {name!r} is left out: the learner's own column has that name.")
+        else:
+            super()._receive_report(name, value)
 
     def _unpack(self, batch: Any) -> None:
         has_targets, place = True, self._place
