@@ -23,14 +23,14 @@ class CompiledCalls:
     def start_counting(self) -> None:
         """Many traces deserve a notice within one fit or evaluation, but not over a day of them."""
         for compiled in vars(self).values():
-            compiled._traces = 0
+            compiled.explainer.recordings = 0
 
     def can_do_all_at_once(self) -> bool:
         """If one part cannot be replayed, the others should be, and the user has been told."""
-        if self.train_batch._has_warned:
+        if self.train_batch.explainer.is_silent:
             for part in (self.model, self.loss, self.model_for_loss, self.metrics):
-                part._has_warned = True
-        return not self.train_batch._has_warned
+                part.explainer.is_silent = True
+        return not self.train_batch.explainer.is_silent
 
 
 def train_batch(

@@ -65,7 +65,7 @@ def weighted(mean: Any, weight: Tensor | int) -> Tensor:
 def compile_quietly(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Compile a function that all runs share. That it meets many shapes is no fault of a user's."""
     compiled = Compiled(function)
-    compiled._has_warned = True
+    compiled.explainer.is_silent = True
     return compiled
 
 
