@@ -41,14 +41,13 @@ class Lowering:
         }
         self._copies: dict[tuple[Term, int], Term] = {}
         self._readers: defaultdict[Node, set[Node]] = defaultdict(set)
-        # The memory of a `pad` whose input has already been stored in it.
-        self.padded: dict[Node, Storage] = {}
         for node in graph.nodes:
             for operand in node.inputs:
                 self._readers[operand].add(node)
 
         results = set(graph.outputs)
-        for node in graph.nodes:
+        # Constants come first, so that a pad's fill is known when its input is stored.
+        for node in sorted(graph.nodes, key=lambda node: node.op is not ops.constant):
             if node.op in elementwise.rules:
                 self._terms[node] = self._elementwise(node)
             else:
@@ -67,15 +66,27 @@ class Lowering:
         if term.is_load:
             return term
         pads = [x for x in self._readers[node] if x.op is ops.pad and x.inputs[0] is node]
-        if len(pads) != 1 or not is_one_block(pads[0]["ranges"]):
+        if len(pads) != 1 or pads[0].inputs[1] not in self._terms or not node.type.size:
             return self.store(term, node.shape)
         # Putting it straight into its padded form spares a copy.
         (pad,) = pads
-        self.padded[pad] = Storage(pad.type.size, pad.dtype)
-        inside = self.part(self.padded[pad].whole(), pad.shape, pad["ranges"])
-        self.write(inside, term, node.shape)
-        self._copies[term, node.type.size] = inside
+        self._copies[term, node.type.size] = inside = self.part(
+            self.padded(pad), pad.shape, pad["ranges"]
+        )
         return inside
+
+    def padded(self, pad: Node) -> Term:
+        """Return the result of a `pad`, which is written once however often it is asked for."""
+        if pad not in self._terms:
+            (x, fill), ranges, shape = pad.inputs, pad["ranges"], pad.shape
+            whole = Storage(pad.type.size, pad.dtype).whole()
+            for source, region in [*((fill, each) for each in _around(ranges, shape)), (x, ranges)]:
+                if all(region):
+                    sizes = tuple(map(len, region))
+                    values = self.spread(self.term(source), source.shape, sizes)
+                    self.write(self.part(whole, shape, region), values, sizes)
+            self._terms[pad] = whole
+        return self._terms[pad]
 
     def store(self, term: Term, shape: Shape) -> Term:
         """Return a term as a contiguous load, of which every view can be taken."""
@@ -149,16 +160,22 @@ class Lowering:
         return outputs
 
 
-def is_one_block(ranges: tuple[range, ...]) -> bool:
-    return all(positions and positions.step == 1 for positions in ranges)
+def _around(ranges: tuple[range, ...], shape: Shape) -> list[tuple[range, ...]]:
+    """Return regions that cover all of `shape` outside of `ranges`."""
+    everything = tuple(map(range, shape))
+    if not all(positions and positions.step == 1 for positions in ranges):
+        return [everything]
+    return [
+        (*ranges[:axis], border, *everything[axis + 1 :])
+        for axis, inside in enumerate(ranges)
+        for border in (range(inside.start), range(inside.stop, shape[axis]))
+    ]
 
 
 def _is_cheap(term: Term, shape: Shape) -> bool:
-    """Whether computing a term again costs about as little as loading it would."""
-    if term.is_load:
-        return True
+    """Whether computing a term again costs about as little as loading it in order would."""
     parts, size = members([term]), math.prod(shape)
-    large = sum(
-        each.storage is not None and 1 < each.place[1].distinct >= size / 2 for each in parts
-    )
-    return large <= 1 and sum(map(elementwise.cost, parts)) <= _CHEAP
+    loads = [each.place[1] for each in parts if each.storage]
+    large = [layout for layout in loads if 1 < layout.distinct >= size / 2]
+    is_transposed = any(abs(layout.digits[-1].stride) > 1 for layout in large)
+    return len(large) <= 1 and not is_transposed and sum(map(elementwise.cost, parts)) <= _CHEAP

@@ -155,7 +155,8 @@ class Compiled(Generic[Parameters, Result]):
         entry.recording = refusal = Refusal("depends on something that guards cannot see", source)
         if entry.calls > 0:
             raise ReplayError(
-                f"{self.explainer.subject} {refusal.reason}, so its recent results may be out of date.",
+                f"{self.explainer.subject} {refusal.reason}, "
+                "so its recent results may be out of date.",
                 source=source,
                 hint="Pass what changes as an argument.",
             )

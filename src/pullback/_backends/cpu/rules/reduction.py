@@ -1,10 +1,11 @@
 """Reductions. Long ones go in stages, which threads can share and which lose less to rounding."""
 
 import functools
+import itertools
 
-from pullback._backends.cpu.layout import Layout
+from pullback._backends.cpu.layout import Layout, common_sizes
 from pullback._backends.cpu.lowering import Lowering
-from pullback._backends.cpu.terms import Storage, Term
+from pullback._backends.cpu.terms import Storage, Term, layouts
 from pullback._graph import ops
 from pullback._graph.node import Node, Op, RuleTable
 from pullback._graph.types import Shape
@@ -13,6 +14,7 @@ rules, expansions = RuleTable(), RuleTable()
 
 # The most elements that one stage joins, when they lie side by side and when they lie apart.
 _ALONG, _ACROSS = 8192, 256
+_UNROLLED = 4
 _COMBINES = {ops.sum: ops.add, ops.max: ops.maximum, ops.min: ops.minimum}
 
 
@@ -46,8 +48,22 @@ def _in_stages(op: Op, x: Node, *, axes: Shape) -> Node | None:
     return op(partial, axes=tuple(each for each in axes if each <= axis))
 
 
+def _unrolled(lowering: Lowering, term: Term, shape: Shape, axes: Shape, combine: Op) -> Term:
+    """As a term, a very short reduction fuses with what is around it."""
+    choices = [
+        [range(n, n + 1) for n in range(size)] if axis in axes else [range(size)]
+        for axis, size in enumerate(shape)
+    ]
+    parts = [lowering.part(term, shape, ranges) for ranges in itertools.product(*choices)]
+    if common_sizes(layouts(parts)) is None:
+        return _unrolled(lowering, lowering.store(term, shape), shape, axes, combine)
+    return functools.reduce(lambda *pair: Term.of(combine, term.dtype, pair), parts)
+
+
 def _reduce(lowering: Lowering, node: Node, *, axes: Shape) -> Term:
     (x,), storage = node.inputs, Storage(node.type.size, node.dtype)
+    if x.type.size <= _UNROLLED * node.type.size:
+        return _unrolled(lowering, lowering.term(x), x.shape, axes, _COMBINES[node.op])
     kept = [axis for axis in range(len(x.shape)) if axis not in axes]
     destination = storage.seen_through(Layout.counting(x.shape, kept))
     serial, combine = Layout.counting(x.shape, axes), _COMBINES[node.op]

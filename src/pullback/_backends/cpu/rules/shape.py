@@ -2,7 +2,7 @@
 
 from pullback._backends.cpu import views
 from pullback._backends.cpu.layout import Layout
-from pullback._backends.cpu.lowering import Lowering, is_one_block
+from pullback._backends.cpu.lowering import Lowering
 from pullback._backends.cpu.terms import Storage, Term
 from pullback._graph import ops
 from pullback._graph.node import Node, RuleTable
@@ -46,25 +46,7 @@ def _slice(lowering: Lowering, node: Node, *, ranges: tuple[range, ...]) -> Term
 
 @rules.of(ops.pad)
 def _pad(lowering: Lowering, node: Node, *, ranges: tuple[range, ...], shape: Shape) -> Term:
-    x, fill = node.inputs
-    whole = (lowering.padded.get(node) or Storage(node.type.size, node.dtype)).whole()
-
-    def write(term: Term, term_shape: Shape, region: tuple[range, ...]) -> None:
-        if all(region):
-            sizes = tuple(map(len, region))
-            part = lowering.part(whole, shape, region)
-            lowering.write(part, lowering.spread(term, term_shape, sizes), sizes)
-
-    everything = tuple(map(range, shape))
-    if is_one_block(ranges):
-        for axis, inside in enumerate(ranges):
-            for border in (range(inside.start), range(inside.stop, shape[axis])):
-                write(lowering.term(fill), (), (*ranges[:axis], border, *everything[axis + 1 :]))
-    else:
-        write(lowering.term(fill), (), everything)
-    if node not in lowering.padded:
-        write(lowering.term(x), x.shape, ranges)
-    return whole
+    return lowering.padded(node)
 
 
 @rules.of(ops.concatenate)
