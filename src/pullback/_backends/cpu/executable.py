@@ -37,9 +37,6 @@ RULES = {
     for op, rule in family.rules.items()
 }
 
-# Handing a task to another thread costs about a twentieth of this.
-_CYCLES_A_TASK, _MOST_TASKS_A_THREAD = 10_000, 16
-
 
 class _Arena(threading.local):
     """A thread's programs run one at a time, so they share the memory of the largest."""
@@ -79,13 +76,12 @@ class Executable:
             ], np.int64)
             for kernel in self.kernels
         ]  # fmt: skip
-        most = _MOST_TASKS_A_THREAD * threads.team().size if threads.team().size > 1 else 1
-        tasks = [max(1, min(x.units, int(x.cycles // _CYCLES_A_TASK), most)) for x in self.kernels]
+        tasks = [threads.team().tasks_for_each_thread(kernel) for kernel in self.kernels]
         self.phases = np.array([
             (address_of(kernel.text, target), places.ctypes.data, kernel.units, count)
             for kernel, places, count in zip(self.kernels, self._places, tasks, strict=True)
         ], np.uint64)  # fmt: skip
-        self._table = self.phases.ctypes.data, len(self.phases), max(tasks, default=1) > 1
+        self._table = self.phases.ctypes.data, len(self.phases), any(tasks)
 
     def __call__(self, inputs: Sequence[Buffer]) -> list[Buffer]:
         outputs = [Buffer(type) for type in self._output_types]

@@ -1,26 +1,30 @@
 ; Runs a program's phases, each a kernel whose units are shared out as tasks.
 ;
-; The team's three counters only ever grow. A thread owns a task once it has raised `claimed`, which
-; it may do while that is below `offered`. The phase cannot end before that task is `done`, so the
-; fields that describe it hold still. A phase waits for its tasks and never for a worker, so a
-; worker that the system has put to sleep between tasks holds nobody up.
+; Each thread has a queue, and a phase offers the same number of tasks in all of them. A thread
+; empties its own first, so it meets the data that it has just made, and then helps with the others.
+;
+; The counters only ever grow. A thread owns a task once it has raised a queue's count of claims,
+; which it may do while that is below `offered`. The phase cannot end before that task is `done`,
+; so the fields that describe it hold still. A phase waits for its tasks and never for a worker, so
+; a worker that the system has put to sleep between tasks holds nobody up.
 
-%Phase = type { ptr, ptr, i64, i64 }  ; kernel, places, units, tasks
-; claimed, offered, the phase's first task, phase, bases; then, on lines apart, done and running
-%Team = type { i64, i64, i64, ptr, ptr, [11 x i64], i64, [15 x i64], i64 }
+%Phase = type { ptr, ptr, i64, i64 }  ; kernel, places, units, tasks in each queue
+%Counter = type { i64, [15 x i64] }   ; alone in its cache lines
+; size, offered, the phase's first task, phase, bases, running; then done, and each queue's claims
+%Team = type { i64, i64, i64, ptr, ptr, i64, [10 x i64], %Counter, [0 x %Counter] }
 
 declare i32 @sched_yield()
 
-; With no phases, this serves the team until it has been idle for a while. With no team, it runs
-; the phases alone.
-define void @ENTRY_POINT(ptr %team, ptr %bases, ptr %phases, i64 %count) nounwind {
+; With no phases, worker `number` serves the team until it has been idle for a while. Otherwise
+; this runs `number` phases, alone if there is no team.
+define void @ENTRY_POINT(ptr %team, ptr %bases, ptr %phases, i64 %number) nounwind {
   %is_worker = icmp eq ptr %phases, null
   br i1 %is_worker, label %worker, label %caller
 worker:
-  call void @serve(ptr %team)
+  call void @serve(ptr %team, i64 %number)
   ret void
 caller:
-  call void @run(ptr %team, ptr %bases, ptr %phases, i64 %count)
+  call void @run(ptr %team, ptr %bases, ptr %phases, i64 %number)
   ret void
 }
 
@@ -37,8 +41,8 @@ choose:
   %phase = getelementptr %Phase, ptr %phases, i64 %number
   %tasks.at = getelementptr %Phase, ptr %phase, i64 0, i32 3
   %tasks = load i64, ptr %tasks.at
-  %several = icmp ugt i64 %tasks, 1
-  %shared = and i1 %several, %has_team
+  %any = icmp ne i64 %tasks, 0
+  %shared = and i1 %any, %has_team
   br i1 %shared, label %together, label %alone
 alone:
   call void @perform(ptr %phase, ptr %bases, i64 0, i64 1)
@@ -56,33 +60,35 @@ entry:
   %first.at = getelementptr %Team, ptr %team, i64 0, i32 2
   %phase.at = getelementptr %Team, ptr %team, i64 0, i32 3
   %bases.at = getelementptr %Team, ptr %team, i64 0, i32 4
-  %done.at = getelementptr %Team, ptr %team, i64 0, i32 6
+  %done.at = getelementptr %Team, ptr %team, i64 0, i32 7
   %first = load atomic i64, ptr %offered.at monotonic, align 8
   store i64 %first, ptr %first.at
   store ptr %phase, ptr %phase.at
   store ptr %bases, ptr %bases.at
   %offered = add i64 %first, %tasks
+  %size = load i64, ptr %team
+  %goal = mul i64 %offered, %size
   store atomic i64 %offered, ptr %offered.at release, align 8
   br label %work
 work:
   %turn = phi i64 [0, %entry], [%next_turn, %wait]
-  %next_turn = call i64 @help(ptr %team, i64 %turn)
+  %next_turn = call i64 @help(ptr %team, i64 0, i64 %turn)
   br label %wait
 wait:
   %done = load atomic i64, ptr %done.at acquire, align 8
-  %all = icmp eq i64 %done, %offered
+  %all = icmp eq i64 %done, %goal
   br i1 %all, label %finished, label %work
 finished:
   ret void
 }
 
-define private void @serve(ptr %team) nounwind {
+define private void @serve(ptr %team, i64 %own) nounwind {
 entry:
-  %running.at = getelementptr %Team, ptr %team, i64 0, i32 8
+  %running.at = getelementptr %Team, ptr %team, i64 0, i32 5
   br label %work
 work:
   %turn = phi i64 [0, %entry], [%next_turn, %work]
-  %next_turn = call i64 @help(ptr %team, i64 %turn)
+  %next_turn = call i64 @help(ptr %team, i64 %own, i64 %turn)
   %running = load atomic i64, ptr %running.at monotonic, align 8
   %is_running = icmp ne i64 %running, 0
   %is_patient = icmp ult i64 %next_turn, 131072
@@ -93,28 +99,42 @@ finished:
 }
 
 ; Do one task if there is one, and return for how many turns this thread has now been idle.
-define private i64 @help(ptr %team, i64 %turn) nounwind {
+define private i64 @help(ptr %team, i64 %own, i64 %turn) nounwind {
 entry:
   %offered.at = getelementptr %Team, ptr %team, i64 0, i32 1
-  %claimed = load atomic i64, ptr %team monotonic, align 8
   %offered = load atomic i64, ptr %offered.at acquire, align 8
+  %size = load i64, ptr %team
+  br label %look
+look:
+  %queue = phi i64 [%own, %entry], [%next_queue, %empty]
+  %claimed.at = getelementptr %Team, ptr %team, i64 0, i32 8, i64 %queue
+  %claimed = load atomic i64, ptr %claimed.at monotonic, align 8
   %any = icmp ult i64 %claimed, %offered
-  br i1 %any, label %claim, label %idle
+  br i1 %any, label %claim, label %empty
+empty:
+  %beyond = add i64 %queue, 1
+  %wraps = icmp eq i64 %beyond, %size
+  %next_queue = select i1 %wraps, i64 0, i64 %beyond
+  %seen_all = icmp eq i64 %next_queue, %own
+  br i1 %seen_all, label %idle, label %look
 claim:
   %raised = add i64 %claimed, 1
-  %attempt = cmpxchg ptr %team, i64 %claimed, i64 %raised acquire monotonic
+  %attempt = cmpxchg ptr %claimed.at, i64 %claimed, i64 %raised acquire monotonic
   %won = extractvalue { i64, i1 } %attempt, 1
   br i1 %won, label %task, label %busy
 task:
   %first.at = getelementptr %Team, ptr %team, i64 0, i32 2
   %phase.at = getelementptr %Team, ptr %team, i64 0, i32 3
   %bases.at = getelementptr %Team, ptr %team, i64 0, i32 4
-  %done.at = getelementptr %Team, ptr %team, i64 0, i32 6
+  %done.at = getelementptr %Team, ptr %team, i64 0, i32 7
   %first = load i64, ptr %first.at
   %phase = load ptr, ptr %phase.at
   %bases = load ptr, ptr %bases.at
-  %number = sub i64 %claimed, %first
-  %tasks = sub i64 %offered, %first
+  %in_each = sub i64 %offered, %first
+  %in_earlier_queues = mul i64 %queue, %in_each
+  %in_this_queue = sub i64 %claimed, %first
+  %number = add i64 %in_earlier_queues, %in_this_queue
+  %tasks = mul i64 %size, %in_each
   call void @perform(ptr %phase, ptr %bases, i64 %number, i64 %tasks)
   atomicrmw add ptr %done.at, i64 1 release
   br label %busy
@@ -142,6 +162,11 @@ define private void @perform(ptr %phase, ptr %bases, i64 %number, i64 %tasks) no
   %after = add i64 %before, %units
   %begin = udiv i64 %before, %tasks
   %end = udiv i64 %after, %tasks
+  %any = icmp ult i64 %begin, %end
+  br i1 %any, label %work, label %finished
+work:
   call void %kernel(ptr %bases, ptr %places, i64 %begin, i64 %end)
+  br label %finished
+finished:
   ret void
 }

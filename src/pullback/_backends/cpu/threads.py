@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import os
 import threading
 from collections.abc import Callable
@@ -9,11 +10,15 @@ from importlib import resources
 
 from pullback import _machine, _settings
 from pullback._backends.buffer import Block
+from pullback._backends.cpu.kernel import Kernel
 from pullback._backends.cpu.machine_code import address_of
 from pullback._backends.cpu.target import host
 
-# The size of `%Team` in scheduler.ll, and where its `running` flag is.
-_TEAM_BYTES, _RUNNING = 264, 256
+# The size of a `%Counter` in scheduler.ll, and the numbers of two fields of `%Team`.
+_COUNTER_BYTES = 128
+_SIZE, _RUNNING = 0, 5
+# Handing a task to another thread costs about a twentieth of this.
+_CYCLES_A_TASK, _MOST_TASKS_A_THREAD = 10_000, 16
 
 
 @functools.cache
@@ -28,12 +33,21 @@ class Team:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._state = Block.allocate(_TEAM_BYTES)
-        self._state.memory[:] = 0
+        self._state = Block.allocate((2 + size) * _COUNTER_BYTES)
+        self._fields = self._state.memory.view("int64")
+        self._fields[:] = 0
+        self._fields[_SIZE] = size
         self._in_use = threading.Lock()
         self._alarms = [threading.Event() for _ in range(size - 1)]
-        for alarm in self._alarms:
-            threading.Thread(target=self._serve, args=[alarm], name="pullback", daemon=True).start()
+        for each in enumerate(self._alarms, 1):
+            threading.Thread(target=self._serve, args=each, name="pullback", daemon=True).start()
+
+    def tasks_for_each_thread(self, kernel: Kernel) -> int:
+        """Return 0 for a kernel that is not worth sharing."""
+        tasks = min(kernel.units, int(kernel.cycles // _CYCLES_A_TASK))
+        if min(tasks, self.size) < 2:
+            return 0
+        return min(math.ceil(tasks / self.size), _MOST_TASKS_A_THREAD)
 
     def run(self, bases: bytes, phases: int, count: int, shares_work: bool) -> None:
         """Run a program in one native call, which releases the GIL."""
@@ -43,18 +57,18 @@ class Team:
             return scheduler(None, bases, phases, count)
         with self._in_use:
             try:
-                self._state.memory[_RUNNING] = 1
+                self._fields[_RUNNING] = 1
                 for alarm in self._alarms:
                     if not alarm.is_set():
                         alarm.set()
                 scheduler(self._state.address, bases, phases, count)
             finally:
-                self._state.memory[_RUNNING] = 0
+                self._fields[_RUNNING] = 0
 
-    def _serve(self, alarm: threading.Event) -> None:
+    def _serve(self, number: int, alarm: threading.Event) -> None:
         while alarm.wait():
             alarm.clear()
-            _scheduler()(self._state.address, None, None, 0)
+            _scheduler()(self._state.address, None, None, number)
 
 
 @functools.cache
