@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo fashion test lint bench
+.PHONY: demo fashion test lint bench bench-training
 
 demo: .venv/with-data
 	$(BIN)/python examples/digits.py
@@ -20,6 +20,9 @@ lint: .venv/with-dev
 
 bench: .venv/with-peers
 	$(BIN)/python -m benchmarks.compare
+
+bench-training: .venv/with-data
+	$(BIN)/python -m benchmarks.training
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -24,29 +24,29 @@ def small_learner(batches: int, **options) -> train.Learner:
     )
 
 
-def step_milliseconds(**options) -> float:
-    """The mean step of a second epoch. Writes after each epoch are not a cost of each step."""
-    learner, moments = small_learner(2000, **options), []
+def step_milliseconds(learner: train.Learner, steps: int = 100) -> float:
+    """Train on within an epoch, and return the mean step."""
+    moments = []
 
     class Clock(train.Callback):
-        def before_train(self, learner):
+        def after_batch(self, learner):
             moments.append(time.perf_counter())
 
-        after_train = before_train
+    learner.callbacks.append(clock := Clock())
+    learner.fit(steps=learner.step + steps)
+    learner.callbacks.remove(clock)
+    return float(np.diff(moments).mean()) * 1e3
 
-    learner.callbacks.append(Clock())
-    learner.fit(epochs=2)
-    return (moments[3] - moments[2]) / 2000 * 1e3
 
+def default_callbacks(turns: int = 150) -> tuple[float, float]:
+    """A step with no callbacks, and what progress, log, curves and snapshots add to it.
 
-def default_callbacks() -> tuple[float, float]:
-    """A step with no callbacks, and what progress, log, curves and snapshots add to it."""
-    bare, full = [], []
-    for _ in range(7):
-        bare.append(step_milliseconds(progress=False))
-        with tempfile.TemporaryDirectory() as folder:
-            full.append(step_milliseconds(run_dir=folder))
-    return min(bare), min(full) - min(bare)
+    The two learners take short turns, because a machine's speed drifts by more than the difference.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        pair = small_learner(20_000, progress=False), small_learner(20_000, run_dir=folder)
+        bare, full = np.transpose([list(map(step_milliseconds, pair)) for _ in range(turns)])
+    return float(np.median(bare)), float(np.median(full - bare))
 
 
 def snapshot_stall() -> float:
