@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo fashion test lint bench bench-training
+.PHONY: demo fashion test test-peers lint bench bench-training
 
 demo: .venv/with-data
 	$(BIN)/python examples/digits.py
@@ -11,6 +11,9 @@ fashion: .venv/with-data
 
 test: .venv/with-dev
 	$(BIN)/pytest -n auto
+
+test-peers: .venv/with-peers
+	$(BIN)/pytest -n auto tests/peers
 
 lint: .venv/with-dev
 	$(BIN)/ruff check .

@@ -1,234 +1,31 @@
 """Pullback: ordinary, mutable Python, run as one compiled program for each training step."""
 
-from math import e, inf, nan, pi
+# ruff: noqa: F401, F403
+import importlib
+from types import ModuleType
 
 from pullback import _settings, data, nn, optim, random, train
-from pullback._autodiff.derivatives import (
-    gradient,
-    value_with_gradient,
-    value_with_pullback,
-    without_derivative,
-)
 from pullback._counters import counters
 from pullback._errors import DtypeError, PullbackError, PullbackWarning, ShapeError
-from pullback._graph.types import boolean as bool
-from pullback._graph.types import (
-    float32,
-    float64,
-    int8,
-    int16,
-    int32,
-    int64,
-    uint8,
-    uint16,
-    uint32,
-    uint64,
-)
+from pullback._exports.arrays import *
+from pullback._exports.arrays import __dict__ as _arrays
+from pullback._exports.devices import *
+from pullback._exports.graphs import *
+from pullback._exports.linalg import *
+from pullback._exports.types import *
 from pullback._tensor.compilation.compiled import compile
 from pullback._tensor.context import eager
-from pullback._tensor.contraction import matmul
-from pullback._tensor.creation import (
-    arange,
-    asarray,
-    astype,
-    eye,
-    full,
-    full_like,
-    linspace,
-    ones,
-    ones_like,
-    zeros,
-    zeros_like,
-)
-from pullback._tensor.dtypes import set_default_float
-from pullback._tensor.elementwise import (
-    abs,
-    add,
-    bitwise_and,
-    bitwise_invert,
-    bitwise_left_shift,
-    bitwise_or,
-    bitwise_right_shift,
-    bitwise_xor,
-    ceil,
-    clip,
-    cos,
-    divide,
-    equal,
-    erf,
-    exp,
-    expm1,
-    floor,
-    floor_divide,
-    greater,
-    greater_equal,
-    isfinite,
-    isinf,
-    isnan,
-    less,
-    less_equal,
-    log,
-    log1p,
-    logical_and,
-    logical_not,
-    logical_or,
-    logical_xor,
-    maximum,
-    minimum,
-    multiply,
-    negative,
-    not_equal,
-    pow,
-    remainder,
-    round,
-    sign,
-    sin,
-    sqrt,
-    square,
-    subtract,
-    tanh,
-    trunc,
-    where,
-)
-from pullback._tensor.indexing import take, take_along_axis
 from pullback._tensor.pending import barrier
-from pullback._tensor.reduction import all, any, argmax, argmin, max, mean, min, std, sum, var
-from pullback._tensor.shape import (
-    broadcast_to,
-    concat,
-    expand_dims,
-    flip,
-    matrix_transpose,
-    moveaxis,
-    permute_dims,
-    reshape,
-    squeeze,
-    stack,
-)
-from pullback._tensor.tensor import Tensor
 from pullback._tensor.trees import leaves, map_leaves
 
-newaxis = None
+globals().update({name: x for name, x in _arrays.items() if name.startswith("__array")})
 
-__all__ = [
-    "DtypeError",
-    "PullbackError",
-    "PullbackWarning",
-    "ShapeError",
-    "Tensor",
-    "abs",
-    "add",
-    "all",
-    "any",
-    "arange",
-    "argmax",
-    "argmin",
-    "asarray",
-    "astype",
-    "barrier",
-    "bitwise_and",
-    "bitwise_invert",
-    "bitwise_left_shift",
-    "bitwise_or",
-    "bitwise_right_shift",
-    "bitwise_xor",
-    "bool",
-    "broadcast_to",
-    "ceil",
-    "clip",
-    "compile",
-    "concat",
-    "cos",
-    "counters",
-    "data",
-    "divide",
-    "e",
-    "eager",
-    "equal",
-    "erf",
-    "exp",
-    "expand_dims",
-    "expm1",
-    "eye",
-    "flip",
-    "float32",
-    "float64",
-    "floor",
-    "floor_divide",
-    "full",
-    "full_like",
-    "gradient",
-    "greater",
-    "greater_equal",
-    "inf",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "isfinite",
-    "isinf",
-    "isnan",
-    "leaves",
-    "less",
-    "less_equal",
-    "linspace",
-    "log",
-    "log1p",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "map_leaves",
-    "matmul",
-    "matrix_transpose",
-    "max",
-    "maximum",
-    "mean",
-    "min",
-    "minimum",
-    "moveaxis",
-    "multiply",
-    "nan",
-    "negative",
-    "newaxis",
-    "nn",
-    "not_equal",
-    "ones",
-    "ones_like",
-    "optim",
-    "permute_dims",
-    "pi",
-    "pow",
-    "random",
-    "remainder",
-    "reshape",
-    "round",
-    "set_default_float",
-    "sign",
-    "sin",
-    "sqrt",
-    "square",
-    "squeeze",
-    "stack",
-    "std",
-    "subtract",
-    "sum",
-    "take",
-    "take_along_axis",
-    "tanh",
-    "train",
-    "trunc",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-    "value_with_gradient",
-    "value_with_pullback",
-    "var",
-    "where",
-    "without_derivative",
-    "zeros",
-    "zeros_like",
-]
+
+def __getattr__(name: str) -> ModuleType:
+    """Import the less used modules when they are first named."""
+    if name in ("distributed", "graph", "linalg", "onnx", "plan"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 _settings.configure_logging()

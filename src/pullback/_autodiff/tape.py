@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pullback._autodiff.rules import RULES
+from pullback._autodiff.rules.table import JOINT
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node
@@ -12,7 +13,7 @@ from pullback._source import attributed_to
 from pullback._tensor.context import context, node_of
 from pullback._tensor.reduction import sum as sum_of
 from pullback._tensor.shape import reshape
-from pullback._tensor.tensor import Tensor, apply, call, wrap
+from pullback._tensor.tensor import Tensor, apply, apply_several, call, wrap
 
 
 class _Entry(NamedTuple):
@@ -73,6 +74,10 @@ class Tape:
 
 def _through_op(entry: _Entry, seeds: list[Any], wanted: list[int]) -> list[tuple[int, Tensor]]:
     rules, attributes = RULES[entry.node.op], dict(entry.node.attributes)
+    if JOINT in rules:
+        results, inputs = (list(map(_unlisted, nodes)) for nodes in (entry.results, entry.inputs))
+        found = rules[JOINT](seeds, results, inputs, wanted, **attributes)
+        return [(n, _summed_to(found[n], inputs[n].shape)) for n in wanted if n in found]
     values = [seeds[0], *map(_unlisted, (entry.node, *entry.inputs))]
     cotangents = []
     for position in wanted:
@@ -110,7 +115,9 @@ def _vjp_graph(graph: Graph, seeded: Sequence[int], wanted: list[int]) -> tuple[
                 return call(node["graph"], [tensor._node for tensor in inputs])
             if node.op is ops.result:
                 return inputs[0][node["index"]]
-            return apply(node.op, *inputs, **dict(node.attributes))
+            return (apply_several if node.op.has_several_results else apply)(
+                node.op, *inputs, **dict(node.attributes)
+            )
 
     tape = Tape()
     with context.changed(tapes=(), trace=_Symbolic(), pending=[]):

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
-from pullback._graph.types import Dtype, Shape, TensorType
+from pullback._graph.types import Dtype, Shape, TensorType, boolean
 from pullback._source import Source, here
 
 Attributes: TypeAlias = tuple[tuple[str, Any], ...]
@@ -15,6 +15,8 @@ Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 OPS: dict[str, Op] = {}
 next_serial = itertools.count().__next__
+# The type of a node that has several values. A `result` node stands for each of them.
+NO_SINGLE_VALUE = TensorType((), boolean)
 
 
 class Node:
@@ -53,6 +55,13 @@ class Node:
     def __getitem__(self, attribute: str) -> Any:
         return dict(self.attributes)[attribute]
 
+    @property
+    def result_types(self) -> tuple[TensorType, ...]:
+        if not self.op.has_several_results:
+            return (self.type,)
+        types = self.op.schema(*[node.type for node in self.inputs], **dict(self.attributes))
+        return tuple(types)
+
     def with_inputs(self, inputs: tuple[Node, ...]) -> Node:
         """Return the same op on other inputs of the same types."""
         return Node(self.op, inputs, self.attributes, self.type, self.source)
@@ -66,19 +75,29 @@ class Op:
 
     `schema(*input_types, **attributes)` returns the result's type or raises. A composite op also
     has a `decomposition` into simpler ops, for back ends that do not take it whole. An `exact` op
-    gives the same bits on every back end.
+    gives the same bits on every back end. One that is too rare to deserve generated code runs
+    `on_host`, by its NumPy rule. If it `has_several_results`, its schema returns a tuple of types.
     """
 
-    def __init__(self, name: str, schema: Callable[..., TensorType], exact: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        schema: Callable[..., Any],
+        exact: bool = False,
+        *,
+        on_host: bool = False,
+        has_several_results: bool = False,
+    ) -> None:
         self.name = name
         self.schema = functools.lru_cache(maxsize=1024)(schema)
-        self.exact = exact
-        self.decomposition: Callable[..., Node] | None = None
+        self.exact, self.on_host, self.has_several_results = exact, on_host, has_several_results
+        self.decomposition: Callable[..., Any] | None = None
         OPS[name] = self
 
     def __call__(self, *inputs: Node, **attributes: Any) -> Node:
         result = self.schema(*[node.type for node in inputs], **attributes)
-        return Node(self, inputs, tuple(sorted(attributes.items())), result, here())
+        type = NO_SINGLE_VALUE if self.has_several_results else result
+        return Node(self, inputs, tuple(sorted(attributes.items())), type, here())
 
     def decomposes(self, rule: Rule) -> Rule:
         self.decomposition = rule
@@ -91,6 +110,10 @@ class Op:
 def op(schema: Callable[..., TensorType]) -> Op:
     """Declare an op by its schema."""
     return Op(schema.__name__, schema)
+
+
+def op_with_several_results(schema: Callable[..., tuple[TensorType, ...]]) -> Op:
+    return Op(schema.__name__, schema, has_several_results=True)
 
 
 class RuleTable(dict[Op, Callable[..., Any]]):

@@ -17,29 +17,45 @@ _REARRANGING = {ops.reshape, ops.transpose, ops.broadcast, ops.slice, ops.window
 def inlining(make: Callable[[Node, list[Any]], Any]) -> Callable[[Node, list[Any]], Any]:
     """Extend a rule for `Graph.evaluate` so that it reaches through calls."""
 
+    @selecting
     def rule(node: Node, inputs: list[Any]) -> Any:
         if node.op is ops.call:
             return node["graph"].evaluate(inputs, rule)
-        return inputs[0][node["index"]] if node.op is ops.result else make(node, inputs)
+        return make(node, inputs)
 
     return rule
 
 
-def decompose(graph: Graph, expansions: dict[Op, Callable[..., Node | None]]) -> Graph:
+def selecting(make: Callable[[Node, list[Any]], Any]) -> Callable[[Node, list[Any]], Any]:
+    """Extend a rule so that it may give a list for a node that has several results."""
+
+    def rule(node: Node, inputs: list[Any]) -> Any:
+        if node.op is ops.result and isinstance(inputs[0], list):
+            return inputs[0][node["index"]]
+        return make(node, inputs)
+
+    return rule
+
+
+def decompose(graph: Graph, expansions: dict[Op, Callable[..., Any]]) -> Graph:
     """Replace composite ops by primitives.
 
     A back end's own `expansions` are tried first. One that returns None leaves its node alone.
     """
 
-    def expand(node: Node, inputs: list[Node]) -> Node:
+    @selecting
+    def expand(node: Node, inputs: list[Node]) -> Node | list[Node]:
         expansion = expansions.get(node.op, node.op.decomposition)
         with attributed_to(node.source):
             expanded = expansion and expansion(*inputs, **dict(node.attributes))
         if expanded is None:
             return node.with_inputs(tuple(inputs))
         distinct = list(dict.fromkeys(inputs))
-        replacement: Node = Graph.between(distinct, [expanded]).evaluate(distinct, expand)[0]
-        return replacement
+        several = node.op.has_several_results
+        found = Graph.between(distinct, expanded if several else [expanded]).evaluate(
+            distinct, expand
+        )
+        return found if several else found[0]
 
     return graph.rewrite(expand)
 

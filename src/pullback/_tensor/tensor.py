@@ -15,7 +15,7 @@ from pullback._backends.buffer import Buffer
 from pullback._errors import ArgumentError, ArgumentTypeError, DtypeError, ShapeError
 from pullback._graph import ops
 from pullback._graph.graph import Graph
-from pullback._graph.node import Node, Op
+from pullback._graph.node import NO_SINGLE_VALUE, Node, Op
 from pullback._graph.types import Array, Dtype, Shape, TensorType
 from pullback._source import here
 from pullback._tensor import pending
@@ -268,10 +268,18 @@ def apply(op: Op, *inputs: Tensor, **attributes: Any) -> Tensor:
     return _added(node, [node])[0]
 
 
+def apply_several(op: Op, *inputs: Tensor, **attributes: Any) -> list[Tensor]:
+    """Apply an op that has several results."""
+    node = op(*map(node_of, inputs), **attributes)
+    results = ops.results(node)
+    _machine.require_memory(sum(each.type.nbytes for each in results), f"The result of {op.name}")
+    return _added(node, results)
+
+
 def call(graph: Graph, operands: Sequence[Node]) -> list[Tensor]:
     """Apply a whole graph as one op. The operands must have its parameters' types."""
     source = here()
-    node = Node(ops.call, tuple(operands), (("graph", graph),), ops.control.NO_SINGLE_VALUE, source)
+    node = Node(ops.call, tuple(operands), (("graph", graph),), NO_SINGLE_VALUE, source)
     if (selections := graph.derived.get(ops.result)) is None:
         selections = graph.derived[ops.result] = [
             ((("index", index), ("type", output.type)), output.type)

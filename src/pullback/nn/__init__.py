@@ -5,10 +5,10 @@ from pullback.nn._containers import Sequential
 from pullback.nn._convolution import Conv2d
 from pullback.nn._dropout import Dropout
 from pullback.nn._linear import Linear
-from pullback.nn._losses import cross_entropy, mse_loss
 from pullback.nn._module import Buffer, Module
 from pullback.nn._pooling import MaxPool2d
 from pullback.nn._reshaping import Flatten
+from pullback.nn._sequence_exports import *  # noqa: F403
 
 __all__ = [
     "Buffer",
@@ -19,9 +19,7 @@ __all__ = [
     "MaxPool2d",
     "Module",
     "Sequential",
-    "cross_entropy",
     "log_softmax",
-    "mse_loss",
     "relu",
     "softmax",
 ]

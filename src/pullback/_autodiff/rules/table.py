@@ -3,18 +3,23 @@
 A rule is `rule(seed, result, *inputs, **attributes)`, and returns one input's cotangent. It is
 written with tensor ops, so that it can be differentiated in turn. It may leave its cotangent
 broadcast: the tape sums it back to the input's shape.
+
+A joint rule serves an op with several results, or one whose cotangents share their work. It is
+`rule(seeds, results, inputs, wanted, **attributes)`, where a seed of None is zero, and returns
+cotangents by the positions of their inputs. It may leave out those that are zero or not `wanted`.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 from pullback._graph.node import Op, Rule
-from pullback._tensor.tensor import Tensor
 
 # For each op, the rules by input. An input without one, such as an index, has no derivative.
-RULES: dict[Op, dict[int | None, Callable[..., Tensor]]] = {}
+RULES: dict[Op, dict[int | str | None, Callable[..., Any]]] = {}
+JOINT = "joint"
 
 
-def vjp_of(op: Op, input: int | None = 0) -> Callable[[Rule], Rule]:
+def vjp_of(op: Op, input: int | str | None = 0) -> Callable[[Rule], Rule]:
     """Register the rule for one input. With None it serves all, and is told which by `input=`."""
 
     def register(rule: Rule) -> Rule:
@@ -22,6 +27,10 @@ def vjp_of(op: Op, input: int | None = 0) -> Callable[[Rule], Rule]:
         return rule
 
     return register
+
+
+def joint_vjp_of(op: Op) -> Callable[[Rule], Rule]:
+    return vjp_of(op, JOINT)
 
 
 def without_slope(*ops: Op) -> None:

@@ -1,14 +1,21 @@
 """The NumPy interpreter: the debugger's mode, and the oracle for the other back ends."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from pullback._backends.buffer import Buffer
 from pullback._backends.reference import (
+    attention,
+    composite,
     contraction,
+    control,
     elementwise,
+    foreign,
     indexing,
+    linalg,
+    ordering,
     reduction,
     shape,
     window,
@@ -19,14 +26,33 @@ from pullback._graph.types import Array
 
 RULES = {
     op: rule
-    for family in (contraction, elementwise, indexing, reduction, shape, window)
+    for family in (
+        attention,
+        composite,
+        contraction,
+        control,
+        elementwise,
+        foreign,
+        indexing,
+        linalg,
+        ordering,
+        reduction,
+        shape,
+        window,
+    )
     for op, rule in family.rules.items()
 }
 
 
-def compute(node: Node, inputs: Sequence[Array]) -> Array:
+def compute(node: Node, inputs: Sequence[Array]) -> Any:
+    """Return a node's value, or a list if it has several."""
     with np.errstate(all="ignore"):
-        return np.asarray(RULES[node.op](*inputs, **dict(node.attributes)), node.dtype)
+        value = RULES[node.op](*inputs, **dict(node.attributes))
+        if node.op.has_several_results:
+            return [
+                np.asarray(x, type.dtype) for x, type in zip(value, node.result_types, strict=True)
+            ]
+        return np.asarray(value, node.dtype)
 
 
 def prepare(graph: Graph) -> Callable[[Sequence[Buffer]], list[Buffer]]:

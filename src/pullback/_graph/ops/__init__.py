@@ -1,6 +1,16 @@
 """Every op, by family. Each other table of rules is split into the same families."""
 
 from pullback._graph.graph import parameter
+from pullback._graph.ops import (
+    attention,
+    composite,
+    control,
+    custom,
+    foreign,
+    linalg,
+    ordering,
+    placement,
+)
 from pullback._graph.ops.contraction import (
     Geometry,
     convolution,
@@ -8,7 +18,7 @@ from pullback._graph.ops.contraction import (
     convolution_weight_gradient,
     matmul,
 )
-from pullback._graph.ops.control import call, checked_finite, result
+from pullback._graph.ops.control import call, checked_finite, result, results
 from pullback._graph.ops.elementwise import (
     absolute,
     add,

@@ -1,4 +1,4 @@
-"""The one table of sample inputs for every op. Each table of rules is tested from it."""
+"""A sample of an op, and the helpers that make its inputs."""
 
 import dataclasses
 import itertools
@@ -12,12 +12,11 @@ from pullback._graph import ops
 from pullback._graph.node import OPS, Op
 from pullback._graph.ops import Geometry, Window
 from pullback._graph.types import DTYPES, TensorType, boolean, float32, float64, int64, uint64
-from pullback._tensor.tensor import apply
+from pullback._tensor.tensor import apply, apply_several
 
-# These stand for a graph's inputs and for whole graphs, so the tests of `compile` cover them.
-# A finite check reaches no back end either, and the tests of `StopOnNaN` cover it.
-STRUCTURAL = {ops.parameter, ops.call, ops.result, ops.checked_finite}
-COMPUTING = [op for op in OPS.values() if op not in STRUCTURAL]
+# These families hold graphs or Python functions, or reach no back end, and have their own tests.
+STRUCTURAL = {"graph", "control", "custom", "foreign", "placement"}
+COMPUTING = [op for op in OPS.values() if op.schema.__module__.rpartition(".")[2] not in STRUCTURAL]
 
 FLOATS = (float32, float64)
 INTEGERS = tuple(dtype for dtype in DTYPES if dtype.kind in "iu")
@@ -38,7 +37,13 @@ class Sample:
     smooth: bool
 
     def __call__(self, *tensors):
-        return apply(self.op, *(tensors or map(pb.asarray, self.inputs)), **self.attributes)
+        """Return the op's result. Several are flattened and joined, in their common dtype."""
+        inputs = tensors or map(pb.asarray, self.inputs)
+        if not self.op.has_several_results:
+            return apply(self.op, *inputs, **self.attributes)
+        return pb.concat(
+            [y.reshape(-1) for y in apply_several(self.op, *inputs, **self.attributes)]
+        )
 
     def __str__(self):
         parts = [f"{x.dtype} {x.shape}" for x in self.inputs]

@@ -1,0 +1,3 @@
+from pullback._graph.node import RuleTable
+
+rules = RuleTable()

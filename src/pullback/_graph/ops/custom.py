@@ -1,0 +1,1 @@
+"""Functions whose derivative is written by hand."""

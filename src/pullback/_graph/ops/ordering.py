@@ -1,0 +1,1 @@
+"""Ops that follow the order along an axis: sorts, searches and running totals."""

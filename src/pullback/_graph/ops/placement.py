@@ -1,0 +1,1 @@
+"""Ops that cross devices and processes."""
