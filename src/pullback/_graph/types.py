@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple, TypeAlias
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,7 +15,9 @@ boolean = np.dtype("bool")
 int8, int16, int32, int64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
 uint8, uint16, uint32, uint64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
 float32, float64 = np.dtype("float32"), np.dtype("float64")
+float16, bfloat16 = np.dtype("float16"), np.dtype(ml_dtypes.bfloat16)
 
+HALVES = (float16, bfloat16)
 DTYPES = (boolean, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float32, float64)
 
 
@@ -34,8 +37,17 @@ class TensorType(NamedTuple):
         return f"{self.dtype} {self.shape}"
 
 
+def kind_of(dtype: Dtype) -> str:
+    """Return NumPy's letter for a dtype's kind, except that bfloat16 is a float too."""
+    return "f" if dtype.type is ml_dtypes.bfloat16 else dtype.kind
+
+
+def is_float(dtype: Dtype) -> bool:
+    return dtype.kind == "f" or dtype.type is ml_dtypes.bfloat16
+
+
 def extremes(dtype: Dtype) -> tuple[float, float]:
     """Return the lowest and the highest value of a dtype."""
-    if dtype.kind == "f":
+    if is_float(dtype):
         return -math.inf, math.inf
     return (False, True) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
