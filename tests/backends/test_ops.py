@@ -37,7 +37,7 @@ def allowance(sample, expected):
         ]
         with pb.eager():
             return 8 * epsilon * np.asarray(sample(*map(pb.asarray, sizes)))
-    if sample.op in ROUNDING:
+    if sample.op in ROUNDING or sample.op.schema.__module__ == ops.attention.__name__:
         return 8 * epsilon * np.maximum(abs(expected), 1)
     if sample.op.schema.__module__ == ops.elementwise.__name__ and not sample.op.exact:
         return 8 * np.maximum(epsilon * abs(expected), np.finfo(expected.dtype).smallest_subnormal)

@@ -1,1 +1,95 @@
-"""Scaled dot-product attention."""
+"""Scaled dot-product attention.
+
+Queries are `(*batch, queries, width)`, keys `(*batch, keys, width)` and values
+`(*batch, keys, any)`. The optional mask has as many axes, and broadcasts to the scores. A boolean
+one is true where a query may see a key, and a float one is added to the scores. `causal` aligns the
+last query with the last key. A query that sees no key has weights of zero.
+"""
+
+import math
+from typing import Any
+
+from pullback._errors import DtypeError, ShapeError
+from pullback._graph.node import Node, op
+from pullback._graph.ops import contraction, elementwise, reduction
+from pullback._graph.ops.requirements import FLOATS, require_dtype
+from pullback._graph.ops.shape import filled, iota, transpose
+from pullback._graph.types import TensorType, boolean, float32, int32
+
+
+@op
+def attention_weights(
+    q: TensorType, k: TensorType, *masks: TensorType, causal: bool, scale: float
+) -> TensorType:
+    """`softmax(scale * q @ k.mT)` over the keys that each query sees."""
+    require_dtype("attention", FLOATS, q, k)
+    if min(len(q.shape), len(k.shape)) < 2 or (*q.shape[:-2], q.shape[-1]) != (
+        *k.shape[:-2],
+        k.shape[-1],
+    ):
+        raise ShapeError(f"Queries of shape {q.shape} do not fit keys of shape {k.shape}.")
+    if k.shape[-2] == 0:
+        raise ShapeError(f"attention needs at least one key, but the keys are {k.shape}.")
+    shape = (*q.shape[:-1], k.shape[-2])
+    for mask in masks:
+        if mask.dtype not in (boolean, q.dtype):
+            raise DtypeError(
+                f"attention's mask must be boolean or {q.dtype}, not {mask.dtype}.",
+                hint="For a mask of zeros and ones, pass mask != 0.",
+            )
+        if len(mask.shape) != len(shape) or any(
+            size not in (1, whole) for size, whole in zip(mask.shape, shape, strict=True)
+        ):
+            raise ShapeError(
+                f"A mask of shape {mask.shape} does not fit scores of shape {shape}, which is "
+                "(batch, heads, queries, keys).",
+                hint="For a mask of (batch, keys), pass mask[:, None, None].",
+            )
+    return TensorType(shape, q.dtype)
+
+
+@op
+def attention(
+    q: TensorType, k: TensorType, v: TensorType, *masks: TensorType, causal: bool, scale: float
+) -> TensorType:
+    """`attention_weights(q, k, mask) @ v`."""
+    weights = attention_weights.schema(q, k, *masks, causal=causal, scale=scale)
+    require_dtype("attention", FLOATS, q, v)
+    if v.shape[:-1] != k.shape[:-1]:
+        raise ShapeError(f"Values of shape {v.shape} do not fit keys of shape {k.shape}.")
+    return TensorType((*weights.shape[:-1], v.shape[-1]), q.dtype)
+
+
+@attention.decomposes
+def _attention(q: Node, k: Node, v: Node, *masks: Node, **attributes: Any) -> Node:
+    return contraction.matmul(attention_weights(q, k, *masks, **attributes), v)
+
+
+@attention_weights.decomposes
+def _weights(q: Node, k: Node, *masks: Node, causal: bool, scale: float) -> Node:
+    last = len(q.shape) - 1
+    dtype = float32 if q.dtype.itemsize < 4 else q.dtype  # Halves are too coarse for a softmax.
+    zero, one, never = (filled(number, dtype) for number in (0, 1, -math.inf))
+    scores = contraction.matmul(q, transpose(k, axes=(*range(last - 1), last, last - 1)))
+    scores = elementwise.multiply(elementwise.convert(scores, dtype=dtype), filled(scale, dtype))
+    for mask in (*masks, *([_causal_mask(*scores.shape[-2:])] if causal else [])):
+        if mask.dtype == boolean:
+            scores = elementwise.where(mask, scores, never)
+        else:
+            scores = elementwise.add(scores, elementwise.convert(mask, dtype=dtype))
+
+    peak = reduction.keeping_axes(reduction.max, scores, (last,))
+    sees_none = elementwise.equal(peak, never)
+    shares = elementwise.exp(elementwise.subtract(scores, elementwise.where(sees_none, zero, peak)))
+    total = reduction.keeping_axes(reduction.sum, shares, (last,))
+    weights = elementwise.multiply(
+        shares, elementwise.where(sees_none, zero, elementwise.divide(one, total))
+    )
+    return elementwise.convert(weights, dtype=q.dtype)
+
+
+def _causal_mask(queries: int, keys: int) -> Node:
+    rows, columns = (
+        elementwise.convert(iota(shape=shape), dtype=int32) for shape in ((queries, 1), (keys,))
+    )
+    return elementwise.less_equal(columns, elementwise.add(rows, filled(keys - queries, int32)))

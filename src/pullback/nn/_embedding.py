@@ -1,0 +1,66 @@
+"""A table of vectors, one for each token."""
+
+from pullback import random
+from pullback._errors import ArgumentError, ShapeError
+from pullback._graph import ops
+from pullback._tensor.arguments import as_integer
+from pullback._tensor.creation import as_tensor, constant
+from pullback._tensor.elementwise import where
+from pullback._tensor.indexing import checked
+from pullback._tensor.tensor import Operand, Tensor, apply
+from pullback.nn._deferred import Deferred
+from pullback.nn._module import Module
+
+
+class Embedding(Module):
+    """`weight[tokens]`, where `weight` is `(num_embeddings, embedding_dim)`.
+
+    The row `padding_idx` starts as zeros, and looking it up gives it no gradient.
+    """
+
+    def __init__(
+        self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None
+    ) -> None:
+        rows = as_integer(num_embeddings, "num_embeddings", least=1)
+        width = as_integer(embedding_dim, "embedding_dim", least=0)
+        if padding_idx is not None and not -rows <= as_integer(padding_idx, "padding_idx") < rows:
+            raise ArgumentError(f"padding_idx {padding_idx} is not one of the {rows} rows.")
+        self.padding_idx = None if padding_idx is None else int(padding_idx) % rows
+
+        def draw() -> Tensor:
+            weight = random.normal((rows, width))
+            if self.padding_idx is not None:
+                weight[self.padding_idx] = 0
+            return weight
+
+        self.weight = Deferred().initialised(draw)
+
+    @property
+    def num_embeddings(self) -> int:
+        return self.weight.shape[0]
+
+    @property
+    def embedding_dim(self) -> int:
+        return self.weight.shape[1]
+
+    def __call__(self, tokens: Operand) -> Tensor:
+        tokens = checked(as_tensor(tokens), self.num_embeddings, "token")
+        rows = apply(ops.gather, self.weight, tokens)
+        if self.padding_idx is None:
+            return rows
+        is_padding = tokens[..., None] == constant(self.padding_idx, tokens.dtype)
+        return where(is_padding, apply(ops.without_derivative, rows), rows)
+
+    def attend(self, x: Operand) -> Tensor:
+        """`x @ weight.T`: a score for each token, from an output head tied to this table."""
+        x = as_tensor(x)
+        if x.shape[-1:] != (self.embedding_dim,):
+            raise ShapeError(
+                f"Embedding.attend expects {self.embedding_dim} features on the last axis, but "
+                f"the input is {x.shape}."
+            )
+        return x @ self.weight.T
+
+    def _settings(self) -> str:
+        padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
+        return f"{self.num_embeddings}, {self.embedding_dim}{padding}"
