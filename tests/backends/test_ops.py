@@ -19,6 +19,7 @@ SUMMING = {
     ops.overlap_add,
 }
 ROUNDING = {ops.softmax, ops.log_softmax, ops.max_pool_spread}
+COMPOSITE = {ops.attention.__name__, ops.composite.__name__}
 
 
 @pytest.mark.parametrize(
@@ -37,7 +38,7 @@ def allowance(sample, expected):
         ]
         with pb.eager():
             return 8 * epsilon * np.asarray(sample(*map(pb.asarray, sizes)))
-    if sample.op in ROUNDING or sample.op.schema.__module__ == ops.attention.__name__:
+    if sample.op in ROUNDING or sample.op.schema.__module__ in COMPOSITE:
         return 8 * epsilon * np.maximum(abs(expected), 1)
     if sample.op.schema.__module__ == ops.elementwise.__name__ and not sample.op.exact:
         return 8 * np.maximum(epsilon * abs(expected), np.finfo(expected.dtype).smallest_subnormal)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import TypeAlias
 
 from pullback import random
 from pullback._graph.types import Shape
@@ -9,18 +10,28 @@ from pullback._tensor import generator, pending
 from pullback._tensor.context import context
 from pullback._tensor.tensor import Tensor
 
+Pattern: TypeAlias = tuple[int | None, ...]
+
 
 class Deferred:
-    """A parameter to be. Its key is drawn now, so its values do not depend on when it is sized."""
+    """A parameter to be. Its key is drawn now, so its values do not depend on when it is sized.
 
-    def __init__(self) -> None:
+    `shape` is what is known already, with None for each size to come. Loading checks against it.
+    """
+
+    shape: Pattern | None = None
+    is_buffer = False
+
+    def __init__(self, shape: Pattern | None = None, *, is_buffer: bool = False) -> None:
         self.key = int(generator.current.generator.next_key())
-        self.frozen = False
+        self.shape, self.is_buffer, self.frozen = shape, is_buffer, False
 
     def initialised(self, draw: Callable[[], Tensor]) -> Tensor:
         """Return `draw()`, computed at once and outside of every trace and derivative."""
+        from pullback.nn._module import Buffer
+
         with context.changed(trace=None, tapes=()), generator.keyed(self.key):
-            tensor = draw()
+            tensor = Buffer(draw()) if self.is_buffer else draw()
             pending.read(tensor)
         tensor._frozen = self.frozen
         return tensor

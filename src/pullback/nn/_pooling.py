@@ -6,6 +6,7 @@ from pullback._errors import ArgumentError
 from pullback._graph import ops
 from pullback._tensor.creation import as_tensor
 from pullback._tensor.tensor import Operand, Tensor, apply
+from pullback.nn._arguments import require_axes
 from pullback.nn._module import Module
 from pullback.nn._windows import Sizes, as_padding, for_each_axis, windows_over
 
@@ -45,3 +46,12 @@ class MaxPool2d(_MaxPool):
     """
 
     rank = 2
+
+
+class GlobalAvgPool(Module):
+    """The mean over all of space: `(batch, *space, channels)` becomes `(batch, channels)`."""
+
+    def __call__(self, x: Operand) -> Tensor:
+        x = as_tensor(x)
+        require_axes(self, x, 3)
+        return x.mean(range(1, x.ndim - 1))

@@ -1,0 +1,52 @@
+import math
+from collections.abc import Sequence
+
+from pullback._autodiff.rules.elementwise import chain, slopes
+from pullback._autodiff.rules.table import joint_vjp_of, vjp_of
+from pullback._graph.ops import composite
+from pullback._graph.types import Shape
+from pullback._tensor.creation import zeros_like
+from pullback._tensor.elementwise import erf, exp, sqrt
+from pullback._tensor.tensor import Tensor, apply
+
+slopes(composite.sigmoid, lambda y, x: y * (1 - y))
+slopes(composite.softplus, lambda y, x: apply(composite.sigmoid, x))
+
+
+@vjp_of(composite.gelu)
+def _gelu(seed: Tensor, y: Tensor, x: Tensor, *, approximate: bool) -> Tensor:
+    if approximate:
+        linear, cubic = composite.GELU_LINEAR, composite.GELU_CUBIC * (x * x)
+        gate = apply(composite.sigmoid, x * (linear + cubic))
+        density = chain(gate * (1 - gate), linear + 3 * cubic)
+    else:
+        gate = 0.5 + 0.5 * erf(x * math.sqrt(0.5))
+        density = exp(-0.5 * (x * x)) * (1 / math.sqrt(math.tau))
+    return chain(seed, gate + x * density)
+
+
+@joint_vjp_of(composite.normalize)
+def _normalize(
+    seeds: Sequence[Tensor | None],
+    results: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    wanted: Sequence[int],
+    *,
+    axes: Shape,
+    centred: bool,
+    eps: float,
+) -> dict[int, Tensor]:
+    """Two sums that share one pass over memory, and then one pass that writes the cotangent."""
+    (seed, mean_seed, variance_seed), (y, mean, variance), (x,) = seeds, results, inputs
+    share = 1 / max(1, math.prod(x.shape[axis] for axis in axes))
+    cotangent = zeros_like(x)
+    if seed is not None:
+        along = y * (chain(seed, y).sum(axes, keepdims=True) * share)
+        if centred:
+            along = along + seed.sum(axes, keepdims=True) * share
+        cotangent = (seed - along) * (1 / sqrt(variance + eps))
+    if mean_seed is not None and centred:
+        cotangent = cotangent + mean_seed * share
+    if variance_seed is not None:
+        cotangent = cotangent + chain(variance_seed * (2 * share), x - mean)
+    return {0: cotangent}

@@ -1,0 +1,43 @@
+"""Checks of the settings and inputs that many layers share."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+from pullback._errors import ArgumentError, ArgumentTypeError, ShapeError
+from pullback._tensor.tensor import Tensor
+
+
+def as_number(value: Any, name: str, least: float = -math.inf, most: float = math.inf) -> float:
+    if not isinstance(value, Real):
+        raise ArgumentTypeError(f"{name} must be a number, not {value!r}.")
+    if not least <= (number := float(value)) <= most:
+        limits = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise ArgumentError(f"{name} must be {limits}, not {value}.")
+    return number
+
+
+def as_choice(value: Any, name: str, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ArgumentError(
+            f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}."
+        )
+    return value
+
+
+def require_channels(layer: object, x: Tensor, channels: int | None) -> None:
+    if channels not in (None, x.shape[-1]):
+        raise ShapeError(
+            f"{type(layer).__name__} expects {channels} channels on the last axis, but the input "
+            f"is {x.shape}.",
+            hint="Images are channels-last here: use pb.moveaxis(x, 1, -1)."
+            * (x.shape[1] == channels),
+        )
+
+
+def require_axes(layer: object, x: Tensor, least: int) -> None:
+    """Require a batch axis, a channel axis, and `least - 2` or more between them."""
+    if x.ndim < least:
+        layout = "(batch, ..., channels)" if least < 3 else "(batch, *space, channels)"
+        raise ShapeError(f"{type(layer).__name__} expects {layout}, but the input is {x.shape}.")

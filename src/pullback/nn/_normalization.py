@@ -1,0 +1,240 @@
+"""Layers that standardise their input, and then scale and shift it."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from pullback._errors import ArgumentError, ShapeError
+from pullback._graph import ops
+from pullback._graph.ops import composite
+from pullback._graph.types import Shape, float32
+from pullback._tensor.arguments import as_integer, as_integers
+from pullback._tensor.creation import as_float, astype, constant, ones, zeros
+from pullback._tensor.elementwise import sqrt
+from pullback._tensor.tensor import Operand, Tensor, apply, apply_several, assign
+from pullback.nn._arguments import as_number, require_axes, require_channels
+from pullback.nn._deferred import Deferred, Pattern
+from pullback.nn._module import Buffer, Module
+from pullback.nn._windows import Sizes
+
+_STARTS = {"weight": ones, "bias": zeros, "running_mean": zeros, "running_var": ones}
+
+
+class _Norm(Module):
+    """`weight` and `bias` are None where the layer has none."""
+
+    def __init__(self, shape: Pattern, eps: float, weight: bool, bias: bool) -> None:
+        self.eps = as_number(eps, "eps", least=0)
+        self.weight: Any = Deferred(shape) if weight else None
+        self.bias: Any = Deferred(shape) if weight and bias else None
+        self._declared = shape
+
+    @property
+    def _shape(self) -> Pattern:
+        """The shape of the last axes, as given, or as a first input or loaded weights set it."""
+        tensors = [x for name in _STARTS if isinstance(x := vars(self).get(name), Tensor)]
+        return tensors[0].shape if tensors else self._declared
+
+    def _size(self, shape: Pattern) -> None:
+        for name, start in _STARTS.items() if None not in shape else ():
+            if isinstance(deferred := vars(self).get(name), Deferred):
+                setattr(self, name, deferred.initialised(lambda start=start: start(shape)))  # type: ignore[misc]
+
+    def _with_channels(self, x: Operand, least_axes: int) -> Tensor:
+        x = as_float(x)
+        require_axes(self, x, least_axes)
+        require_channels(self, x, self._shape[0])
+        self._size(x.shape[-1:])
+        return x
+
+    def _normalized(self, x: Tensor, axes: Iterable[int], centred: bool = True) -> list[Tensor]:
+        """Return the standardised input, its mean and its variance. Sums take 32 bits or more."""
+        wide = astype(x, float32) if x.dtype.itemsize < 4 else x
+        options = {"axes": tuple(axes), "centred": centred, "eps": float(self.eps)}
+        y, mean, variance = apply_several(composite.normalize, wide, **options)
+        return [astype(y, x.dtype, copy=False), mean, variance]
+
+    def _scaled(self, y: Tensor) -> Tensor:
+        y = y if self.weight is None else y * self.weight
+        return y if self.bias is None else y + self.bias
+
+    def _settings(self) -> str:
+        return f"{self._shape[0] if len(self._shape) == 1 else self._shape}, eps={self.eps}"
+
+
+def _channels(count: int | None, name: str) -> Pattern:
+    return (None if count is None else as_integer(count, name, least=1),)
+
+
+class BatchNorm(_Norm):
+    """Standardise each channel of `(batch, ..., channels)` over all the other axes.
+
+    Training uses the batch's statistics, and moves `running_mean` and `running_var` towards them
+    by `momentum`; with None they are the mean over all batches. Evaluation uses the running ones.
+    """
+
+    def __init__(
+        self,
+        num_features: int | None = None,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+    ) -> None:
+        shape = _channels(num_features, "num_features")
+        super().__init__(shape, eps, affine, affine)
+        self.momentum = None if momentum is None else as_number(momentum, "momentum", 0, 1)
+        self.running_mean: Any = Deferred(shape, is_buffer=True) if track_running_stats else None
+        self.running_var: Any = Deferred(shape, is_buffer=True) if track_running_stats else None
+        if track_running_stats and momentum is None:
+            self.num_batches_tracked: Tensor = Buffer(0)
+        self._size(shape)
+
+    @property
+    def num_features(self) -> int | None:
+        return self._shape[0]
+
+    def __call__(self, x: Operand) -> Tensor:
+        x = self._with_channels(x, least_axes=2)
+        if not self.training and self.running_mean is not None:
+            scale = constant(1, self.running_var.dtype) / sqrt(self.running_var + self.eps)
+            return self._scaled((x - self.running_mean) * scale)
+        if (count := math.prod(x.shape[:-1])) < 2:
+            raise ShapeError(
+                f"BatchNorm needs more than one value a channel, but the input is {x.shape}.",
+                hint="Use model.eval() to predict, or drop_last=True to skip a short last batch.",
+            )
+        y, mean, variance = self._normalized(x, range(x.ndim - 1))
+        if self.running_mean is not None:
+            self._track(mean, variance * constant(count / (count - 1), variance.dtype))
+        return self._scaled(y)
+
+    def _track(self, mean: Tensor, variance: Tensor) -> None:
+        share: Tensor | float | None = self.momentum
+        if share is None:
+            self.num_batches_tracked += 1
+            share = 1 / self.num_batches_tracked
+        for running, seen in ((self.running_mean, mean), (self.running_var, variance)):
+            seen = apply(ops.without_derivative, seen).reshape(running.shape)
+            assign(running, running + share * (seen - running))
+
+
+class GroupNorm(_Norm):
+    """Standardise each sample of `(batch, ..., channels)` over each group of adjacent channels."""
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int | None = None,
+        eps: float = 1e-5,
+        affine: bool = True,
+    ) -> None:
+        self.num_groups = as_integer(num_groups, "num_groups", least=1)
+        super().__init__(_channels(num_channels, "num_channels"), eps, affine, affine)
+        self._size(self._declared)
+
+    @property
+    def num_channels(self) -> int | None:
+        return self._shape[0]
+
+    def __call__(self, x: Operand) -> Tensor:
+        x = self._with_channels(x, least_axes=2)
+        places, width = math.prod(x.shape[1:-1]), x.shape[-1] // self.num_groups
+        y, _, _ = self._normalized(x.reshape(len(x), places, self.num_groups, width), (1, 3))
+        return self._scaled(y.reshape(x.shape))
+
+    def _size(self, shape: Pattern) -> None:
+        if (shape[0] or 0) % self.num_groups:
+            raise ArgumentError(f"{shape[0]} channels do not divide into {self.num_groups} groups.")
+        super()._size(shape)
+
+    def _settings(self) -> str:
+        return f"{self.num_groups}, {super()._settings()}"
+
+
+class InstanceNorm(_Norm):
+    """Standardise each channel of each sample of `(batch, *space, channels)` over its space."""
+
+    def __init__(
+        self, num_features: int | None = None, eps: float = 1e-5, *, affine: bool = False
+    ) -> None:
+        super().__init__(_channels(num_features, "num_features"), eps, affine, affine)
+        self._size(self._declared)
+
+    @property
+    def num_features(self) -> int | None:
+        return self._shape[0]
+
+    def __call__(self, x: Operand) -> Tensor:
+        x = self._with_channels(x, least_axes=3)
+        if math.prod(x.shape[1:-1]) < 2:
+            raise ShapeError(
+                f"InstanceNorm needs more than one place in space, but the input is {x.shape}."
+            )
+        return self._scaled(self._normalized(x, range(1, x.ndim - 1))[0])
+
+
+class _LastAxesNorm(_Norm):
+    _is_centred: bool
+
+    def __init__(self, sizes: Sizes | None, eps: float, weight: bool, bias: bool) -> None:
+        shape: Pattern = (None,) if sizes is None else _sizes(sizes)
+        super().__init__(shape, eps, weight, bias)
+        self._size(shape)
+
+    @property
+    def normalized_shape(self) -> Pattern:
+        return self._shape
+
+    def __call__(self, x: Operand) -> Tensor:
+        x, shape = as_float(x), self._shape
+        last = x.shape[-len(shape) :]
+        if not last or shape not in ((None,), last):
+            is_channels_first = x.ndim > 2 and x.shape[1:2] == shape
+            raise ShapeError(
+                f"{type(self).__name__} expects an input that ends in {shape}, not {x.shape}.",
+                hint="Channels are last here: use pb.moveaxis(x, 1, -1)." * is_channels_first,
+            )
+        self._size(last)
+        axes = range(x.ndim - len(shape), x.ndim)
+        return self._scaled(self._normalized(x, axes, self._is_centred)[0])
+
+
+def _sizes(sizes: Sizes) -> Shape:
+    if not (shape := as_integers(sizes, "normalized_shape")) or min(shape) < 1:
+        raise ArgumentError(f"normalized_shape needs one or more positive sizes, not {sizes!r}.")
+    return shape
+
+
+class LayerNorm(_LastAxesNorm):
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axes."""
+
+    _is_centred = True
+
+    def __init__(
+        self,
+        normalized_shape: Sizes | None = None,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(normalized_shape, eps, elementwise_affine, bias)
+
+
+class RMSNorm(_LastAxesNorm):
+    """`x / sqrt(mean(x ** 2) + eps) * weight`, over the last axes.
+
+    Unless given, `eps` is the gap between 1 and the next float32.
+    """
+
+    _is_centred = False
+
+    def __init__(
+        self,
+        normalized_shape: Sizes | None = None,
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+    ) -> None:
+        super().__init__(
+            normalized_shape, 2**-23 if eps is None else eps, elementwise_affine, False
+        )
