@@ -18,7 +18,7 @@ SUMMING = {
     ops.scatter_add,
     ops.overlap_add,
 }
-ROUNDING = {ops.softmax, ops.log_softmax, ops.max_pool_spread}
+ROUNDING = {ops.logaddexp, ops.softmax, ops.log_softmax, ops.max_pool_spread}
 COMPOSITE = {ops.attention.__name__, ops.composite.__name__}
 
 

@@ -124,12 +124,17 @@ _BROADCASTS = [
 def _unary():
     names = "identity without_derivative negative absolute sign sqrt floor ceil round trunc"
     names += " exp expm1 log log1p tanh erf sin cos bitwise_invert"
+    names += " log2 log10 tan asin acos atan sinh cosh asinh acosh atanh"
+    domains = {
+        **dict.fromkeys([ops.sqrt, ops.log, ops.log1p, ops.log2, ops.log10], (0.2, 2)),
+        **dict.fromkeys([ops.tan, ops.asin, ops.acos, ops.atanh], (-0.9, 0.9)),
+        ops.acosh: (1.2, 3),
+    }
     for op, dtype in itertools.product(map(OPS.get, names.split()), DTYPES):
         if _takes(op, dtype):
             _add(op, np.concatenate([edges(dtype), ordinary(90, dtype, -12, 12)]))
             if dtype.kind == "f":
-                low = 0.2 if op in (ops.sqrt, ops.log, ops.log1p) else -2
-                _add(op, ordinary((3, 5), dtype, low), smooth=True)
+                _add(op, ordinary((3, 5), dtype, *domains.get(op, ())), smooth=True)
     for op, shape in itertools.product((ops.negative, ops.exp), [(), (0,), (1, 1), (2, 0, 3)]):
         _add(op, ordinary(shape, float64), smooth=True)
     for length in STRADDLING:
@@ -140,7 +145,7 @@ def _unary():
 def _binary():
     names = "add subtract multiply divide floor_divide remainder power maximum minimum chain"
     names += " equal not_equal less less_equal bitwise_and bitwise_or bitwise_xor"
-    names += " left_shift right_shift"
+    names += " left_shift right_shift atan2 hypot logaddexp"
     for op, dtype in itertools.product(map(OPS.get, names.split()), DTYPES):
         if _takes(op, dtype, dtype):
             _add(op, *(np.concatenate([x, ordinary(50, dtype)]) for x in _pairs(dtype)))
@@ -175,6 +180,9 @@ def _selection_and_conversion():
             ]
             values += [np.add.outer(powers, [-1, -0.5, 0]).astype(source).flatten()]
         _add(ops.convert, np.concatenate(values), dtype=dtype)
+    for source, dtype in itertools.product(NUMBERS, NUMBERS):
+        if source.itemsize == dtype.itemsize and "i" in (source.kind, dtype.kind):
+            _add(ops.bitcast, edges(source), dtype=dtype)
     _add(ops.convert, ordinary((2, 3), float64), dtype=float64, smooth=True)
 
 

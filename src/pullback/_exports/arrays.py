@@ -19,6 +19,8 @@ from pullback._tensor.creation import (
     arange,
     asarray,
     astype,
+    empty,
+    empty_like,
     eye,
     full,
     full_like,
@@ -31,7 +33,14 @@ from pullback._tensor.creation import (
 from pullback._tensor.dtypes import set_default_float
 from pullback._tensor.elementwise import (
     abs,
+    acos,
+    acosh,
     add,
+    asin,
+    asinh,
+    atan,
+    atan2,
+    atanh,
     bitwise_and,
     bitwise_invert,
     bitwise_left_shift,
@@ -40,7 +49,9 @@ from pullback._tensor.elementwise import (
     bitwise_xor,
     ceil,
     clip,
+    conj,
     cos,
+    cosh,
     divide,
     equal,
     erf,
@@ -50,6 +61,8 @@ from pullback._tensor.elementwise import (
     floor_divide,
     greater,
     greater_equal,
+    hypot,
+    imag,
     isfinite,
     isinf,
     isnan,
@@ -57,6 +70,9 @@ from pullback._tensor.elementwise import (
     less_equal,
     log,
     log1p,
+    log2,
+    log10,
+    logaddexp,
     logical_and,
     logical_not,
     logical_or,
@@ -66,21 +82,44 @@ from pullback._tensor.elementwise import (
     multiply,
     negative,
     not_equal,
+    positive,
     pow,
+    real,
+    reciprocal,
     remainder,
     round,
     sign,
     sin,
+    sinh,
     sqrt,
     square,
     subtract,
+    tan,
     tanh,
     trunc,
     where,
 )
-from pullback._tensor.indexing import take, take_along_axis
-from pullback._tensor.reduction import all, any, argmax, argmin, max, mean, min, std, sum, var
+from pullback._tensor.float_bits import copysign, nextafter, signbit
+from pullback._tensor.indexing import nonzero, take, take_along_axis
+from pullback._tensor.inspection import can_cast, finfo, iinfo, isdtype, result_type
+from pullback._tensor.padding import pad
+from pullback._tensor.patterns import diff, meshgrid, repeat, roll, tile, tril, triu
+from pullback._tensor.reduction import (
+    all,
+    any,
+    argmax,
+    argmin,
+    count_nonzero,
+    max,
+    mean,
+    min,
+    std,
+    sum,
+    var,
+)
 from pullback._tensor.shape import (
+    broadcast_arrays,
+    broadcast_shapes,
     broadcast_to,
     concat,
     expand_dims,
@@ -91,6 +130,7 @@ from pullback._tensor.shape import (
     reshape,
     squeeze,
     stack,
+    unstack,
 )
 from pullback._tensor.tensor import Tensor
 

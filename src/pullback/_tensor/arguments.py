@@ -19,11 +19,11 @@ def as_integer(value: Any, name: str, least: int | None = None) -> int:
     return integer
 
 
-def as_integers(values: Any, name: str) -> Shape:
+def as_integers(values: Any, name: str, least: int | None = None) -> Shape:
     """Accept one integer or a sequence of them."""
     values = values.tolist() if isinstance(values, np.ndarray) else values
     each = values if isinstance(values, tuple | list | range) else [values]
-    return tuple([as_integer(value, name) for value in each])
+    return tuple([as_integer(value, name, least) for value in each])
 
 
 def as_shape(sizes: Any) -> Shape:

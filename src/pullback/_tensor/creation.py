@@ -11,7 +11,7 @@ from pullback import _machine
 from pullback._errors import ArgumentError, DtypeError, ShapeError
 from pullback._graph import ops
 from pullback._graph.ops.requirements import listed
-from pullback._graph.types import Dtype, float64, int64
+from pullback._graph.types import Dtype, float64, int64, is_float, kind_of
 from pullback._tensor import dtypes
 from pullback._tensor.arguments import as_integer, as_shape
 from pullback._tensor.context import context, node_of
@@ -62,6 +62,15 @@ def zeros(shape: Any, *, dtype: Any = None) -> Tensor:
 
 def ones(shape: Any, *, dtype: Any = None) -> Tensor:
     return constant(1, dtypes.as_dtype(float if dtype is None else dtype), as_shape(shape))
+
+
+def empty(shape: Any, *, dtype: Any = None) -> Tensor:
+    """Return zeros, which cost nothing until they are needed."""
+    return zeros(shape, dtype=dtype)
+
+
+def empty_like(x: Operand, /, *, dtype: Any = None) -> Tensor:
+    return zeros_like(x, dtype=dtype)
 
 
 def full_like(x: Operand, /, fill_value: Operand, *, dtype: Any = None) -> Tensor:
@@ -118,7 +127,7 @@ def as_tensor(value: Operand) -> Tensor:
 
 def as_float(value: Operand) -> Tensor:
     x = as_tensor(value)
-    return x if x.dtype.kind == "f" else astype(x, float)
+    return x if is_float(x.dtype) else astype(x, float)
 
 
 def promote(*operands: Operand) -> list[Tensor]:
@@ -133,14 +142,7 @@ def promote(*operands: Operand) -> list[Tensor]:
     ]
     tensors = [each for each in values if isinstance(each, Tensor)]
     numbers = [each for each in values if not isinstance(each, Tensor)]
-    dtype = tensors[0].dtype if tensors else dtypes.dtype_of_number(numbers[0])
-    for tensor in tensors:
-        if (common := dtypes.promoted(dtype, tensor.dtype)) is None:
-            types = listed([each._node.type for each in tensors])
-            raise DtypeError(f"No dtype holds both {types}.", hint="Convert one with astype.")
-        dtype = common
-    for number in numbers:
-        dtype = dtypes.with_number(dtype, number)
+    dtype = dtypes.common([each._node.type for each in tensors], numbers)
     return [_in_dtype(each, dtype) for each in values]
 
 
@@ -148,8 +150,8 @@ def stored_as(value: Operand, dtype: Dtype) -> Tensor:
     """Convert a value that is about to be stored in a tensor, unless that would change its kind."""
     if isinstance(value, int | float) and dtypes.with_number(dtype, value) == dtype:
         return _in_dtype(value, dtype)
-    value = asarray(value, dtype=dtype) if dtype.kind == "f" else as_tensor(value)
-    if value.dtype.kind == "f" != dtype.kind or dtype.kind == "b" != value.dtype.kind:
+    value = asarray(value, dtype=dtype) if is_float(dtype) else as_tensor(value)
+    if kind_of(value.dtype) == "f" != kind_of(dtype) or dtype.kind == "b" != value.dtype.kind:
         raise DtypeError(
             f"Cannot store {value._node.type} in a tensor of {dtype}.",
             hint="Convert one of them with astype.",

@@ -1,12 +1,24 @@
 """Which dtypes there are, and how they combine."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from pullback._errors import DtypeError
-from pullback._graph.types import DTYPES, Dtype, boolean, float32, int64
+from pullback._graph.ops.requirements import listed
+from pullback._graph.types import (
+    DTYPES,
+    HALVES,
+    Dtype,
+    TensorType,
+    boolean,
+    float32,
+    float64,
+    int64,
+    is_float,
+)
 
 _default_float: Dtype = float32
 
@@ -19,8 +31,8 @@ def set_default_float(dtype: Any) -> None:
     """Choose the dtype that Python floats make: `float32`, as at the start, or `float64`."""
     global _default_float
     chosen = as_dtype(dtype)
-    if chosen.kind != "f":
-        raise DtypeError(f"The default float must be a float dtype, not {chosen}.")
+    if chosen not in (float32, float64):
+        raise DtypeError(f"The default float must be float32 or float64, not {chosen}.")
     _default_float = chosen
 
 
@@ -54,14 +66,29 @@ def dtype_of_number(number: complex) -> Dtype:
 @functools.cache
 def promoted(first: Dtype, second: Dtype) -> Dtype | None:
     """The Array API's promotion. Across kinds, as in PyTorch, a float keeps its own width."""
-    if (first.kind == "f") != (second.kind == "f"):
-        return first if first.kind == "f" else second
-    common = np.promote_types(first, second)
-    return None if common.kind == "f" and first.kind != "f" else common
+    if is_float(first) != is_float(second):
+        return as_dtype(first if is_float(first) else second)
+    if first != second and (first in HALVES or second in HALVES):
+        return float64 if float64 in (first, second) else float32
+    dtype = as_dtype(np.promote_types(first, second))
+    return dtype if is_float(dtype) == is_float(first) else None
 
 
 def with_number(dtype: Dtype, number: complex) -> Dtype:
     """A Python number takes the dtype of the tensor that it meets, unless its kind is higher."""
     if isinstance(number, bool) or (isinstance(number, int) and dtype.kind != "b"):
         return dtype
-    return dtype if dtype.kind == "f" and isinstance(number, float) else dtype_of_number(number)
+    return dtype if is_float(dtype) and isinstance(number, float) else dtype_of_number(number)
+
+
+def common(types: Sequence[TensorType | Dtype], numbers: Sequence[complex]) -> Dtype:
+    """Return the dtype in which tensors of these types meet these Python numbers."""
+    dtypes = [each.dtype if isinstance(each, TensorType) else each for each in types]
+    dtype = dtypes[0] if dtypes else dtype_of_number(numbers[0])
+    for other in dtypes:
+        if (both := promoted(dtype, other)) is None:
+            raise DtypeError(
+                f"No dtype holds both {listed(types)}.", hint="Convert one with astype."
+            )
+        dtype = both
+    return functools.reduce(with_number, numbers, dtype)

@@ -7,12 +7,13 @@ from typing import Any, TypeVar
 
 from pullback._graph import ops
 from pullback._graph.node import Op
-from pullback._graph.types import boolean, extremes
-from pullback._tensor.creation import as_float, as_tensor, astype, constant, promote
+from pullback._graph.types import boolean, extremes, is_float, kind_of
+from pullback._tensor.creation import as_float, as_tensor, astype, constant, promote, zeros_like
 from pullback._tensor.tensor import Operand, Tensor, apply
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_BELOW_ALL, _ABOVE_ALL = -math.inf, math.inf
 _ON_BOOLEANS = {ops.add: ops.bitwise_or, ops.multiply: ops.bitwise_and}
 
 
@@ -34,7 +35,7 @@ def _unary(
 def _rounding(op: Op, description: str) -> Callable[[Operand], Tensor]:
     def function(x: Operand, /) -> Tensor:
         x = as_tensor(x)
-        return apply(op, x) if x.dtype.kind == "f" else +x
+        return apply(op, x) if is_float(x.dtype) else +x
 
     return _named(function, op.name, description)
 
@@ -60,7 +61,7 @@ def _comparable(number: Operand, other: Operand) -> Operand:
     """An integer that the other's dtype cannot hold compares as an infinity does."""
     if type(number) is int and isinstance(other, Tensor) and other.dtype.kind in "iu":
         lowest, highest = extremes(other.dtype)
-        return -math.inf if number < lowest else math.inf if number > highest else number
+        return _BELOW_ALL if number < lowest else _ABOVE_ALL if number > highest else number
     return number
 
 
@@ -75,11 +76,22 @@ sqrt = _unary("sqrt", ops.sqrt, "the square root")
 exp = _unary("exp", ops.exp, "`e ** x`")
 expm1 = _unary("expm1", ops.expm1, "`exp(x) - 1`, accurate near zero")
 log = _unary("log", ops.log, "the natural logarithm")
+log2 = _unary("log2", ops.log2, "the logarithm to base 2")
+log10 = _unary("log10", ops.log10, "the logarithm to base 10")
 log1p = _unary("log1p", ops.log1p, "`log(1 + x)`, accurate near zero")
 tanh = _unary("tanh", ops.tanh, "the hyperbolic tangent")
 erf = _unary("erf", ops.erf, "the error function")
 sin = _unary("sin", ops.sin, "the sine")
 cos = _unary("cos", ops.cos, "the cosine")
+tan = _unary("tan", ops.tan, "the tangent")
+asin = _unary("asin", ops.asin, "the inverse sine")
+acos = _unary("acos", ops.acos, "the inverse cosine")
+atan = _unary("atan", ops.atan, "the inverse tangent")
+sinh = _unary("sinh", ops.sinh, "the hyperbolic sine")
+cosh = _unary("cosh", ops.cosh, "the hyperbolic cosine")
+asinh = _unary("asinh", ops.asinh, "the inverse hyperbolic sine")
+acosh = _unary("acosh", ops.acosh, "the inverse hyperbolic cosine")
+atanh = _unary("atanh", ops.atanh, "the inverse hyperbolic tangent")
 bitwise_invert = _unary("bitwise_invert", ops.bitwise_invert, "`~x`", as_tensor)
 logical_not = _unary("logical_not", ops.bitwise_invert, "`not x`", _as_boolean)
 
@@ -93,6 +105,9 @@ subtract = _binary("subtract", ops.subtract, "`x1 - x2`")
 multiply = _binary("multiply", ops.multiply, "`x1 * x2`")
 floor_divide = _binary("floor_divide", ops.floor_divide, "`x1 // x2`")
 remainder = _binary("remainder", ops.remainder, "`x1 % x2`")
+atan2 = _binary("atan2", ops.atan2, "the angle of the point `(x2, x1)`", as_float)
+hypot = _binary("hypot", ops.hypot, "`sqrt(x1**2 + x2**2)`, without overflow", as_float)
+logaddexp = _binary("logaddexp", ops.logaddexp, "`log(exp(x1) + exp(x2))`, stably", as_float)
 maximum = _binary("maximum", ops.maximum, "the greater, or NaN if either is")
 minimum = _binary("minimum", ops.minimum, "the lesser, or NaN if either is")
 equal = _comparison("equal", ops.equal, "`x1 == x2`")
@@ -135,6 +150,30 @@ def square(x: Operand, /) -> Tensor:
     return multiply(x, x)
 
 
+def reciprocal(x: Operand, /) -> Tensor:
+    x = as_float(x)
+    return constant(1, x.dtype) / x
+
+
+def positive(x: Operand, /) -> Tensor:
+    return +as_tensor(x)
+
+
+def real(x: Operand, /) -> Tensor:
+    """Return `x`, since there are no complex dtypes."""
+    return positive(x)
+
+
+def conj(x: Operand, /) -> Tensor:
+    """Return `x`, since there are no complex dtypes."""
+    return positive(x)
+
+
+def imag(x: Operand, /) -> Tensor:
+    """Return zeros, since there are no complex dtypes."""
+    return zeros_like(x)
+
+
 def isnan(x: Operand, /) -> Tensor:
     return not_equal(x, x)
 
@@ -156,9 +195,9 @@ def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor:
 
 def clip(x: Operand, /, min: "Operand | None" = None, max: "Operand | None" = None) -> Tensor:
     """Limit `x` to the range from `min` to `max`. At a bound itself the gradient goes to `x`."""
-    x = +as_tensor(x)
-    if min is not None:
-        x = where(less(x, min) | isnan(min), min, x)
-    if max is not None:
-        x = where(less(max, x) | isnan(max), max, x)
-    return x
+    x = y = +as_tensor(x)
+    if min is not None and _comparable(min, x) is not _BELOW_ALL:
+        y = where(less(y, min) | isnan(min), min, y)
+    if max is not None and _comparable(max, x) is not _ABOVE_ALL:
+        y = where(less(max, y) | isnan(max), max, y)
+    return astype(y, x.dtype) if kind_of(y.dtype) == kind_of(x.dtype) else y

@@ -11,7 +11,7 @@ from pullback._graph.ops.requirements import broadcast_shapes
 from pullback._graph.types import Shape, boolean, int64
 from pullback._tensor import pending
 from pullback._tensor.arguments import as_axis, as_integer
-from pullback._tensor.creation import arange, as_tensor, asarray, constant, stored_as
+from pullback._tensor.creation import arange, as_tensor, asarray, astype, constant, stored_as
 from pullback._tensor.elementwise import where
 from pullback._tensor.shape import broadcast_to, moveaxis, reshape
 from pullback._tensor.tensor import Operand, Tensor, apply
@@ -67,6 +67,17 @@ def take_along_axis(x: Operand, indices: Operand, /, *, axis: int = -1) -> Tenso
     ]
     key[as_axis(axis, x.shape)] = indices
     return x[tuple(key)]
+
+
+def nonzero(x: Operand, /) -> tuple[Tensor, ...]:
+    """Return the positions of the elements that are not zero, as one tensor for each axis.
+
+    This reads `x`, since the result's shape depends on it.
+    """
+    x = as_tensor(x)
+    if not x.ndim:
+        raise ShapeError("A tensor of shape () has no positions.")
+    return tuple(map(asarray, np.nonzero(np.asarray(astype(x, boolean, copy=False)))))
 
 
 def checked(indices: Tensor, size: int, noun: str = "index") -> Tensor:
@@ -150,7 +161,7 @@ def _expanded(key: Any, shape: Shape) -> tuple[list[Any], bool]:
             axis = sum(each is not None for each in expanded)
             if not item.shape or item.shape != shape[axis : axis + item.ndim]:
                 raise IndexRangeError(f"A mask of shape {item.shape} does not fit shape {shape}.")
-            expanded += map(asarray, np.nonzero(np.asarray(item)))
+            expanded += nonzero(item)
         else:
             expanded.append(item)
     return expanded, not places or places[-1] - places[0] == len(places) - 1

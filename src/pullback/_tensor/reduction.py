@@ -5,7 +5,7 @@ from typing import Any
 
 from pullback._graph import ops
 from pullback._graph.node import Op
-from pullback._graph.types import boolean, int64, uint64
+from pullback._graph.types import boolean, int64, is_float, kind_of, uint64
 from pullback._tensor.arguments import as_axes, as_axis
 from pullback._tensor.creation import as_float, as_tensor, astype, constant
 from pullback._tensor.elementwise import sqrt, square
@@ -17,7 +17,7 @@ def sum(x: Operand, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool =
     """Return the sum. Integers and booleans are added in 64 bits unless `dtype` says otherwise."""
     x = as_tensor(x)
     if dtype is None:
-        dtype = {"f": x.dtype, "u": uint64}.get(x.dtype.kind, int64)
+        dtype = {"f": x.dtype, "u": uint64}.get(kind_of(x.dtype), int64)
     return _reduce(ops.sum, astype(x, dtype, copy=False), axis, keepdims)
 
 
@@ -52,8 +52,12 @@ def std(
     return sqrt(var(x, axis=axis, correction=correction, keepdims=keepdims))
 
 
+def count_nonzero(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return sum(astype(as_tensor(x), boolean), axis=axis, keepdims=keepdims)
+
+
 def any(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return astype(sum(astype(as_tensor(x), boolean), axis=axis, keepdims=keepdims), boolean)
+    return astype(count_nonzero(x, axis=axis, keepdims=keepdims), boolean)
 
 
 def all(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
@@ -73,7 +77,7 @@ def argmax(x: Operand, /, *, axis: int | None = None, keepdims: bool = False) ->
 def argmin(x: Operand, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """Return the position of the first least element, or of the first NaN."""
     x = as_tensor(x)
-    return argmax(-x if x.dtype.kind == "f" else ~x, axis=axis, keepdims=keepdims)
+    return argmax(-x if is_float(x.dtype) else ~x, axis=axis, keepdims=keepdims)
 
 
 def _reduce(op: Op, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:

@@ -6,14 +6,19 @@ from typing import Any
 
 from pullback._errors import ShapeError
 from pullback._graph import ops
-from pullback._graph.ops.requirements import listed
+from pullback._graph.ops.requirements import broadcast_shapes as joint_shape
+from pullback._graph.ops.requirements import listed, require_sizes
+from pullback._graph.types import Shape
 from pullback._tensor.arguments import as_axes, as_axis, as_shape
 from pullback._tensor.creation import as_tensor, promote
 from pullback._tensor.tensor import Axes, Operand, Tensor, apply
 
 
-def reshape(x: Operand, /, shape: Any) -> Tensor:
-    """Return the same elements in another shape. One size may be -1, for whatever is left."""
+def reshape(x: Operand, /, shape: Any, *, copy: bool | None = None) -> Tensor:
+    """Return the same elements in another shape. One size may be -1, for whatever is left.
+
+    `copy` changes nothing: no element need move, and the result is always a value of its own.
+    """
     x, shape = as_tensor(x), as_shape(shape)
     if -1 in shape:
         rest = -math.prod(shape)
@@ -49,6 +54,19 @@ def matrix_transpose(x: Operand, /) -> Tensor:
 def broadcast_to(x: Operand, /, shape: Any) -> Tensor:
     x, shape = as_tensor(x), as_shape(shape)
     return +x if shape == x.shape else apply(ops.broadcast, x, shape=shape)
+
+
+def broadcast_shapes(*shapes: Any) -> Shape:
+    sizes = [as_shape(shape) for shape in shapes]
+    for each in sizes:
+        require_sizes(each)
+    return joint_shape("broadcast_shapes", *sizes)
+
+
+def broadcast_arrays(*arrays: Operand) -> tuple[Tensor, ...]:
+    tensors = [as_tensor(x) for x in arrays]
+    shape = joint_shape("broadcast_arrays", *(x.shape for x in tensors))
+    return tuple(broadcast_to(x, shape) for x in tensors)
 
 
 def expand_dims(x: Operand, /, axis: int | Sequence[int] = 0) -> Tensor:
@@ -87,6 +105,19 @@ def stack(arrays: Sequence[Operand], /, *, axis: int = 0) -> Tensor:
     if len(shapes := list(dict.fromkeys(part.shape for part in parts))) > 1:
         raise ShapeError(f"Cannot stack shapes {listed(shapes)}.")
     return concat([expand_dims(part, axis) for part in parts], axis=axis)
+
+
+def unstack(x: Operand, /, *, axis: int = 0) -> tuple[Tensor, ...]:
+    """Return the slices along an axis, without that axis."""
+    x = as_tensor(x)
+    axis = as_axis(axis, x.shape)
+    return tuple(squeeze(along(x, axis, slice(n, n + 1)), axis) for n in range(x.shape[axis]))
+
+
+def along(x: Tensor, axis: int, part: slice) -> Tensor:
+    """Slice one axis, which is counted from the start."""
+    ranges = tuple(range(n)[part] if place == axis else range(n) for place, n in enumerate(x.shape))
+    return apply(ops.slice, x, ranges=ranges)
 
 
 def _parts(arrays: Sequence[Operand]) -> list[Tensor]:

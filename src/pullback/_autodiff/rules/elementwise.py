@@ -6,7 +6,19 @@ from pullback._autodiff.rules.table import vjp_of, without_slope
 from pullback._graph import ops
 from pullback._graph.node import Op
 from pullback._tensor.creation import astype
-from pullback._tensor.elementwise import cos, exp, log, sign, sin, where
+from pullback._tensor.elementwise import (
+    cos,
+    cosh,
+    exp,
+    hypot,
+    isinf,
+    log,
+    sign,
+    sin,
+    sinh,
+    sqrt,
+    where,
+)
 from pullback._tensor.tensor import Tensor, apply
 
 without_slope(
@@ -28,6 +40,7 @@ without_slope(
     ops.left_shift,
     ops.right_shift,
     ops.threefry,
+    ops.bitcast,
 )
 
 
@@ -46,16 +59,45 @@ def _share(wins: Tensor, ties: Tensor, like: Tensor) -> Tensor:
     return where(ties, 0.5, astype(wins, like.dtype))
 
 
+def _over_length(side: Tensor, length: Tensor) -> Tensor:
+    """Zero at the origin, as the slope of `abs` is."""
+    return where(length == 0, 0, side / length)
+
+
+def _weight(a: Tensor, b: Tensor) -> Tensor:
+    """The share of `exp(a)` in `exp(a) + exp(b)`. Equal infinities share evenly."""
+    return 1 / (1 + exp(where(isinf(a) & (a == b), 0, b - a)))
+
+
+def _over_square(side: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    length = hypot(a, b)
+    return _over_length(_over_length(side, length), length)
+
+
 slopes(ops.absolute, lambda y, x: sign(x))
 slopes(ops.sqrt, lambda y, x: 0.5 / y)
 slopes(ops.exp, lambda y, x: y)
 slopes(ops.expm1, lambda y, x: exp(x))
 slopes(ops.log, lambda y, x: 1 / x)
+slopes(ops.log2, lambda y, x: 1 / math.log(2) / x)
+slopes(ops.log10, lambda y, x: 1 / math.log(10) / x)
 slopes(ops.log1p, lambda y, x: 1 / (1 + x))
 slopes(ops.tanh, lambda y, x: 1 - y * y)
 slopes(ops.erf, lambda y, x: 2 / math.sqrt(math.pi) * exp(-x * x))
 slopes(ops.sin, lambda y, x: cos(x))
 slopes(ops.cos, lambda y, x: -sin(x))
+slopes(ops.tan, lambda y, x: 1 + y * y)
+slopes(ops.asin, lambda y, x: 1 / sqrt((1 - x) * (1 + x)))
+slopes(ops.acos, lambda y, x: -1 / sqrt((1 - x) * (1 + x)))
+slopes(ops.atan, lambda y, x: 1 / (1 + x * x))
+slopes(ops.sinh, lambda y, x: cosh(x))
+slopes(ops.cosh, lambda y, x: sinh(x))
+slopes(ops.asinh, lambda y, x: 1 / hypot(x, 1))
+slopes(ops.acosh, lambda y, x: 1 / (sqrt(x - 1) * sqrt(x + 1)))
+slopes(ops.atanh, lambda y, x: 1 / ((1 - x) * (1 + x)))
+slopes(ops.atan2, lambda y, a, b: _over_square(b, a, b), lambda y, a, b: _over_square(-a, a, b))
+slopes(ops.hypot, lambda y, a, b: _over_length(a, y), lambda y, a, b: _over_length(b, y))
+slopes(ops.logaddexp, lambda y, a, b: _weight(a, b), lambda y, a, b: _weight(b, a))
 slopes(ops.multiply, lambda y, a, b: b, lambda y, a, b: a)
 slopes(ops.chain, lambda y, a, b: b, lambda y, a, b: a)
 slopes(ops.divide, lambda y, a, b: 1 / b, lambda y, a, b: -y / b)

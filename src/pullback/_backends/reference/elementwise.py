@@ -26,6 +26,20 @@ rules = RuleTable(
         ops.erf: np.vectorize(math.erf, otypes=[float]),
         ops.sin: np.sin,
         ops.cos: np.cos,
+        ops.tan: np.tan,
+        ops.asin: np.arcsin,
+        ops.acos: np.arccos,
+        ops.atan: np.arctan,
+        ops.sinh: np.sinh,
+        ops.cosh: np.cosh,
+        ops.asinh: np.arcsinh,
+        ops.acosh: np.arccosh,
+        ops.atanh: np.arctanh,
+        ops.log2: np.log2,
+        ops.log10: np.log10,
+        ops.atan2: np.arctan2,
+        ops.hypot: np.hypot,
+        ops.logaddexp: np.logaddexp,
         ops.add: np.add,
         ops.subtract: np.subtract,
         ops.multiply: np.multiply,
@@ -43,6 +57,7 @@ rules = RuleTable(
         ops.left_shift: np.left_shift,
         ops.right_shift: np.right_shift,
         ops.where: np.where,
+        ops.bitcast: lambda x, dtype: x.view(dtype),
     }
 )
 

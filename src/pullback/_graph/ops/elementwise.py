@@ -1,7 +1,9 @@
 """Ops on each element by itself. Their inputs share a dtype and broadcast together."""
 
+import math
+
 from pullback._errors import DtypeError
-from pullback._graph.node import Op
+from pullback._graph.node import Node, Op
 from pullback._graph.ops.requirements import (
     ANY,
     BITS,
@@ -11,6 +13,7 @@ from pullback._graph.ops.requirements import (
     broadcast_shapes,
     require_dtype,
 )
+from pullback._graph.ops.shape import filled
 from pullback._graph.types import Dtype, TensorType, boolean, uint64
 
 
@@ -42,6 +45,12 @@ def _convert(x: TensorType, *, dtype: Dtype) -> TensorType:
     return TensorType(x.shape, dtype)
 
 
+def _bitcast(x: TensorType, *, dtype: Dtype) -> TensorType:
+    if x.dtype.itemsize != dtype.itemsize or boolean in (x.dtype, dtype):
+        raise DtypeError(f"bitcast cannot read {x} as {dtype}.")
+    return TensorType(x.shape, dtype)
+
+
 def _threefry(key: TensorType, counter: TensorType) -> TensorType:
     if key.dtype != uint64 or counter.dtype != uint64:
         raise DtypeError(f"threefry takes uint64, but got {key} and {counter}.")
@@ -61,11 +70,22 @@ trunc = _unary("trunc", FLOATS)
 exp = _unary("exp", FLOATS, exact=False)
 expm1 = _unary("expm1", FLOATS, exact=False)
 log = _unary("log", FLOATS, exact=False)
+log2 = _unary("log2", FLOATS, exact=False)
+log10 = _unary("log10", FLOATS, exact=False)
 log1p = _unary("log1p", FLOATS, exact=False)
 tanh = _unary("tanh", FLOATS, exact=False)
 erf = _unary("erf", FLOATS, exact=False)
 sin = _unary("sin", FLOATS, exact=False)
 cos = _unary("cos", FLOATS, exact=False)
+tan = _unary("tan", FLOATS, exact=False)
+asin = _unary("asin", FLOATS, exact=False)
+acos = _unary("acos", FLOATS, exact=False)
+atan = _unary("atan", FLOATS, exact=False)
+sinh = _unary("sinh", FLOATS, exact=False)
+cosh = _unary("cosh", FLOATS, exact=False)
+asinh = _unary("asinh", FLOATS, exact=False)
+acosh = _unary("acosh", FLOATS, exact=False)
+atanh = _unary("atanh", FLOATS, exact=False)
 
 add = _binary("add", NUMBERS)
 subtract = _binary("subtract", NUMBERS)
@@ -76,6 +96,9 @@ floor_divide = _binary("floor_divide", NUMBERS, exact=False)
 remainder = _binary("remainder", NUMBERS, exact=False)
 # An integer to a negative power is truncated towards zero.
 power = _binary("power", NUMBERS, exact=False)
+atan2 = _binary("atan2", FLOATS, exact=False)
+hypot = _binary("hypot", FLOATS, exact=False)
+logaddexp = _binary("logaddexp", FLOATS, exact=False)
 maximum = _binary("maximum", ANY)
 minimum = _binary("minimum", ANY)
 # The chain rule's product of a cotangent and a slope: zero where the cotangent is zero, even if
@@ -97,5 +120,24 @@ right_shift = _binary("right_shift", INTEGERS)
 where = Op("where", _where, exact=True)
 # A float becomes an integer by truncation. It saturates, and NaN becomes zero.
 convert = Op("convert", _convert, exact=True)
+# The same bits, as another number of the same width.
+bitcast = Op("bitcast", _bitcast, exact=True)
 # The Threefry-2x32 cipher with 20 rounds. The first word of each pair is the low half.
 threefry = Op("threefry", _threefry, exact=True)
+
+
+@hypot.decomposes
+def _hypot(x: Node, y: Node) -> Node:
+    x, y = absolute(x), absolute(y)
+    zero, one, infinity = (filled(value, x.dtype) for value in (0, 1, math.inf))
+    larger = maximum(x, y)
+    ratio = where(equal(larger, zero), zero, divide(minimum(x, y), larger))
+    length = multiply(larger, sqrt(add(one, multiply(ratio, ratio))))
+    return where(bitwise_or(equal(x, infinity), equal(y, infinity)), infinity, length)
+
+
+@logaddexp.decomposes
+def _logaddexp(x: Node, y: Node) -> Node:
+    larger = maximum(x, y)
+    gap = where(equal(x, y), filled(0, x.dtype), subtract(minimum(x, y), larger))
+    return add(larger, log1p(exp(gap)))

@@ -13,6 +13,13 @@ from pullback._graph.types import float32, uint32, uint64
 
 _Rule = Callable[..., Value]
 
+# These have the names of their functions in the C maths library.
+_FROM_LIBRARY = [
+    *(ops.expm1, ops.log1p, ops.log2, ops.log10),
+    *(ops.sin, ops.cos, ops.tan, ops.asin, ops.acos, ops.atan, ops.atan2),
+    *(ops.sinh, ops.cosh, ops.asinh, ops.acosh, ops.atanh),
+]
+
 
 def _plain(function: Callable[..., Any]) -> _Rule:
     return lambda code, *values: function(*values)
@@ -23,7 +30,7 @@ def _intrinsic(name: str) -> _Rule:
 
 
 def _library(name: str) -> _Rule:
-    return lambda code, x: code.library(name, x)
+    return lambda code, *values: code.library(name, *values)
 
 
 def _polynomial(rule: _Rule) -> _Rule:
@@ -56,12 +63,10 @@ rules = RuleTable(
         ops.log: _polynomial(polynomials.log),
         ops.tanh: _polynomial(polynomials.tanh),
         ops.erf: _polynomial(polynomials.erf),
-        ops.expm1: _library("expm1"),
-        ops.log1p: _library("log1p"),
-        ops.sin: _library("sin"),
-        ops.cos: _library("cos"),
+        **{op: _library(op.name) for op in _FROM_LIBRARY},
         ops.where: Code.select,
         ops.convert: Code.convert,
+        ops.bitcast: Code.reinterpret,
         ops.maximum: lambda code, x, y: code.select((x > y) | x.differs(x), x, y),
         ops.minimum: lambda code, x, y: code.select((x < y) | x.differs(x), x, y),
         ops.chain: lambda code, seed, slope: code.select(seed.equals(0), 0, seed * slope),
@@ -76,7 +81,7 @@ _COSTS = {
     **dict.fromkeys([ops.divide, ops.sqrt, ops.gather], 8),
     **dict.fromkeys([ops.exp, ops.log, ops.tanh, ops.erf], 20),
     **dict.fromkeys([ops.threefry, ops.floor_divide, ops.remainder], 80),
-    **dict.fromkeys([ops.expm1, ops.log1p, ops.sin, ops.cos, ops.power], 400),
+    **dict.fromkeys([*_FROM_LIBRARY, ops.power], 400),
 }
 
 
@@ -85,7 +90,8 @@ def cost(term: Term) -> int:
 
 
 def compute(code: Code, term: Term, inputs: list[Value]) -> Value:
-    value: Value = rules[term.op](code, *inputs, *[term.dtype] * (term.op is ops.convert))
+    dtype = [term.dtype] if term.op in (ops.convert, ops.bitcast) else []
+    value: Value = rules[term.op](code, *inputs, *dtype)
     return value
 
 

@@ -1,0 +1,88 @@
+"""Questions about dtypes, and about what this namespace can do."""
+
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from pullback._errors import ArgumentError, DtypeError
+from pullback._graph.types import Dtype, is_float, kind_of
+from pullback._tensor import dtypes
+from pullback._tensor.tensor import Tensor
+
+_KINDS = {
+    "bool": "b",
+    "signed integer": "i",
+    "unsigned integer": "u",
+    "integral": "iu",
+    "real floating": "f",
+    "complex floating": "c",
+    "numeric": "iufc",
+}
+
+
+class FloatInfo(NamedTuple):
+    bits: int
+    eps: float
+    max: float
+    min: float
+    smallest_normal: float
+    dtype: Dtype
+
+
+class IntegerInfo(NamedTuple):
+    bits: int
+    max: int
+    min: int
+    dtype: Dtype
+
+
+def finfo(type: Any, /) -> FloatInfo:
+    """Return the limits of a float dtype, or of a tensor's, as Python numbers."""
+    if not is_float(dtype := _dtype_of(type)):
+        raise DtypeError(f"finfo takes a float dtype, not {dtype}.")
+    limits = ml_dtypes.finfo(dtype)
+    sizes = limits.eps, limits.max, limits.min, limits.smallest_normal
+    eps, highest, lowest, smallest_normal = map(float, sizes)
+    return FloatInfo(limits.bits, eps, highest, lowest, smallest_normal, dtype)
+
+
+def iinfo(type: Any, /) -> IntegerInfo:
+    """Return the limits of an integer dtype, or of a tensor's."""
+    if (dtype := _dtype_of(type)).kind not in "iu":
+        raise DtypeError(f"iinfo takes an integer dtype, not {dtype}.")
+    limits = np.iinfo(dtype)
+    return IntegerInfo(limits.bits, limits.max, limits.min, dtype)
+
+
+def isdtype(dtype: Any, kind: Any) -> bool:
+    """Whether `dtype` is `kind`: a dtype, a name such as "integral", or any of a tuple of them."""
+    dtype = dtypes.as_dtype(dtype)
+    if isinstance(kind, tuple):
+        return any([isdtype(dtype, each) for each in kind])  # noqa: C419 (each must be valid)
+    if not isinstance(kind, str):
+        return bool(dtype == dtypes.as_dtype(kind))
+    if kind not in _KINDS:
+        raise ArgumentError(f"{kind!r} is no kind of dtype. The kinds are {', '.join(_KINDS)}.")
+    return kind_of(dtype) in _KINDS[kind]
+
+
+def result_type(*arrays_and_dtypes: Any) -> Dtype:
+    """Return the dtype that these tensors, dtypes and Python numbers are promoted to."""
+    if not arrays_and_dtypes:
+        raise ArgumentError("result_type needs a tensor or a dtype.")
+    values = [x.item() if isinstance(x, np.generic) else x for x in arrays_and_dtypes]
+    numbers = [x for x in values if isinstance(x, int | float | complex)]
+    others = [_dtype_of(x) for x in values if not isinstance(x, int | float | complex)]
+    return dtypes.common(others, numbers)
+
+
+def can_cast(from_: Any, to: Any, /) -> bool:
+    """Whether promotion takes `from_` to `to`, within booleans, integers or floats."""
+    source, target = _dtype_of(from_), dtypes.as_dtype(to)
+    groups = {kind_of(dtype).replace("u", "i") for dtype in (source, target)}
+    return len(groups) == 1 and dtypes.promoted(source, target) is target
+
+
+def _dtype_of(value: Any) -> Dtype:
+    return dtypes.as_dtype(value.dtype if isinstance(value, Tensor | np.ndarray) else value)

@@ -1,0 +1,85 @@
+"""Adding margins to a tensor."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pullback._errors import ArgumentError, ShapeError
+from pullback._graph import ops
+from pullback._graph.types import int64
+from pullback._tensor.arguments import as_integers
+from pullback._tensor.context import context
+from pullback._tensor.creation import arange, as_tensor, constant, stored_as
+from pullback._tensor.elementwise import clip, minimum
+from pullback._tensor.shape import concat, moveaxis
+from pullback._tensor.tensor import Operand, Tensor, apply
+
+
+def _mirrored(places: Tensor, period: int, far_end: int) -> Tensor:
+    places = places % constant(max(1, period), int64)
+    return minimum(places, far_end - places)
+
+
+# Which element of an axis of `size` each place outside of it copies.
+_SOURCES: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "edge": lambda places, size: clip(places, 0, size - 1),
+    "reflect": lambda places, size: _mirrored(places, 2 * size - 2, 2 * size - 2),
+    "symmetric": lambda places, size: _mirrored(places, 2 * size, 2 * size - 1),
+    "wrap": lambda places, size: places % size,
+}
+
+
+def pad(
+    x: Operand, /, pad_width: Any, mode: str = "constant", *, constant_values: Operand = 0
+) -> Tensor:
+    """Add margins, as `numpy.pad` does.
+
+    `pad_width` is one width, one `(before, after)`, or one such pair for each axis. `mode` is
+    "constant", "edge", "reflect", "symmetric" or "wrap". `constant_values` is one number.
+    """
+    x = as_tensor(x)
+    widths = _widths(pad_width, x)
+    if mode == "constant":
+        return _filled(x, widths, constant_values)
+    if mode not in list(_SOURCES):
+        raise ArgumentError(f"mode must be one of constant, {', '.join(_SOURCES)}, not {mode!r}.")
+    for axis, (before, after) in enumerate(widths):
+        size = x.shape[axis]
+        if before or after:
+            if size == 0:
+                raise ShapeError(f"Axis {axis} of shape {x.shape} has no element to pad with.")
+            start, end = (
+                _margin(x, axis, places, mode)
+                for places in (range(-before, 0), range(size, size + after))
+            )
+            x = concat([start, x, end], axis=axis)
+    return +x
+
+
+def _widths(pad_width: Any, x: Tensor) -> list[tuple[int, ...]]:
+    try:
+        pairs = np.broadcast_to(np.asarray(pad_width), (x.ndim, 2))
+    except ValueError:
+        raise ShapeError(
+            f"Widths {pad_width} do not fit shape {x.shape}.",
+            hint="Give one (before, after) pair for each axis, starting with the first.",
+        ) from None
+    return [as_integers(pair, "A margin's width", least=0) for pair in pairs]
+
+
+def _filled(x: Tensor, widths: list[tuple[int, ...]], value: Operand) -> Tensor:
+    is_zero = type(value) is int and value == 0  # Every dtype has one, booleans too.
+    fill = constant(0, x.dtype) if is_zero else stored_as(value, x.dtype)
+    if fill.shape:
+        raise ShapeError(f"constant_values must be one number, but has shape {fill.shape}.")
+    sizes = list(zip(x.shape, widths, strict=True))
+    ranges = tuple(range(before, before + size) for size, (before, _) in sizes)
+    shape = tuple(before + size + after for size, (before, after) in sizes)
+    return apply(ops.pad, x, fill, ranges=ranges, shape=shape)
+
+
+def _margin(x: Tensor, axis: int, places: range, mode: str) -> Tensor:
+    with context.changed(numbers_are_constants=True):
+        sources = _SOURCES[mode](arange(places.start, places.stop), x.shape[axis])
+    return moveaxis(apply(ops.gather, moveaxis(x, axis, 0), sources), 0, axis)
