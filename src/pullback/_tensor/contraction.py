@@ -1,4 +1,4 @@
-"""Matrix multiplication."""
+"""Products of matrices and of vectors."""
 
 import math
 
@@ -6,7 +6,8 @@ from pullback._errors import ShapeError
 from pullback._graph import ops
 from pullback._graph.ops.requirements import broadcast_shapes
 from pullback._tensor.creation import promote
-from pullback._tensor.shape import broadcast_to, reshape
+from pullback._tensor.reduction import sum
+from pullback._tensor.shape import broadcast_to, moveaxis, reshape
 from pullback._tensor.tensor import Operand, Tensor, apply
 
 
@@ -31,3 +32,12 @@ def matmul(x1: Operand, x2: Operand, /) -> Tensor:
         broadcast_to(right, batch + right.shape[-2:]),
     )
     return reshape(product, batch + left.shape[-2:-1] + right.shape[-1:])
+
+
+def vecdot(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Tensor:
+    """Return the dot products of the vectors along `axis`. The other axes broadcast."""
+    left, right = promote(x1, x2)
+    first, second = moveaxis(left, axis, -1), moveaxis(right, axis, -1)
+    if first.shape[-1] != second.shape[-1]:
+        raise ShapeError(f"Shapes {left.shape} and {right.shape} differ on axis {axis}.")
+    return sum(first * second, axis=-1, dtype=left.dtype)

@@ -1,0 +1,28 @@
+from pullback._autodiff.rules.elementwise import chain
+from pullback._autodiff.rules.table import vjp_of, without_slope
+from pullback._graph.ops import ordering
+from pullback._tensor.cumulative import cumulative_sum, shifted
+from pullback._tensor.shape import flip
+from pullback._tensor.tensor import Tensor
+
+without_slope(ordering.argsort)
+
+
+@vjp_of(ordering.cumulative_sum)
+def _cumulative_sum(seed: Tensor, y: Tensor, x: Tensor, *, axis: int) -> Tensor:
+    return flip(cumulative_sum(flip(seed, axis=axis), axis=axis), axis=axis)
+
+
+@vjp_of(ordering.cumulative_prod)
+def _cumulative_prod(seed: Tensor, y: Tensor, x: Tensor, *, axis: int) -> Tensor:
+    """Dividing by `x` would fail at zeros, so this only multiplies.
+
+    The cotangent of each product is `total[i] = seed[i] + x[i + 1] * total[i + 1]`. Each round
+    doubles the number of seeds that a total has taken in.
+    """
+    total, factor, reach = seed, shifted(x, -1, axis, fill=0), 1
+    while reach < x.shape[axis]:
+        total = total + chain(shifted(total, -reach, axis, fill=0), factor)
+        factor = chain(shifted(factor, -reach, axis, fill=0), factor)
+        reach *= 2
+    return chain(total, shifted(y, 1, axis, fill=1))

@@ -1,3 +1,21 @@
-from pullback._graph.node import RuleTable
+import functools
 
-rules = RuleTable()
+import numpy as np
+
+from pullback._graph.node import RuleTable
+from pullback._graph.ops import ordering
+from pullback._graph.types import Array, is_float
+
+
+def _running(function: np.ufunc, x: Array, *, axis: int) -> Array:
+    # A float32 total that grows by one element at a time soon stops growing.
+    return function.accumulate(x, axis, np.float64 if is_float(x.dtype) else x.dtype)
+
+
+rules = RuleTable(
+    {
+        ordering.argsort: functools.partial(np.argsort, stable=True),
+        ordering.cumulative_sum: functools.partial(_running, np.add),
+        ordering.cumulative_prod: functools.partial(_running, np.multiply),
+    }
+)

@@ -1,0 +1,103 @@
+"""Sorting and searching. NaN counts as greater than every number, and -0 as equal to 0."""
+
+from typing import Any, Literal, NamedTuple
+
+from pullback._errors import ArgumentError, ShapeError
+from pullback._graph import ops
+from pullback._graph.ops import ordering
+from pullback._graph.types import boolean, int64
+from pullback._tensor.arguments import as_axis, as_integer
+from pullback._tensor.creation import as_tensor, constant, promote
+from pullback._tensor.elementwise import isnan, where
+from pullback._tensor.indexing import take_along_axis
+from pullback._tensor.shape import flip, reshape
+from pullback._tensor.tensor import Operand, Tensor, apply
+
+
+class TopKResult(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+def argsort(
+    x: Operand, /, *, axis: int = -1, descending: bool = False, stable: bool = True
+) -> Tensor:
+    """Return the positions that sort `x` along an axis. Equal elements always keep their order."""
+    x = as_tensor(x)
+    axis = as_axis(axis, x.shape)
+    if not descending:
+        return apply(ordering.argsort, x, axis=axis)
+    # Reversing both before and after the sort leaves equal elements in their order.
+    from_end = flip(argsort(flip(x, axis=axis), axis=axis), axis=axis)
+    return constant(x.shape[axis] - 1, int64) - from_end
+
+
+def sort(x: Operand, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
+    """Return `x` sorted along an axis. Each element's gradient goes back to where it came from."""
+    x = as_tensor(x)
+    return take_along_axis(x, argsort(x, axis=axis, descending=descending), axis=axis)
+
+
+def top_k(
+    x: Operand, /, k: int, *, axis: int = -1, mode: Literal["largest", "smallest"] = "largest"
+) -> TopKResult:
+    """Return the `k` largest or smallest elements along an axis, in order, and their positions."""
+    x, k = as_tensor(x), as_integer(k, "k", least=0)
+    axis = as_axis(axis, x.shape)
+    require_choice("mode", mode, "largest", "smallest")
+    if k > x.shape[axis]:
+        raise ShapeError(f"Cannot take {k} elements from axis {axis} of shape {x.shape}.")
+    indices = argsort(x, axis=axis, descending=mode == "largest")[*[slice(None)] * axis, :k]
+    return TopKResult(take_along_axis(x, indices, axis=axis), indices)
+
+
+def searchsorted(
+    x1: Operand,
+    x2: Operand,
+    /,
+    *,
+    side: Literal["left", "right"] = "left",
+    sorter: "Operand | None" = None,
+) -> Tensor:
+    """Return where each element of `x2` would go in the ascending vector `x1`.
+
+    It goes to the given `side` of the elements that equal it. If `x1` is not sorted, `sorter`
+    holds the positions that sort it.
+    """
+    table, values = promote(x1, x2)
+    require_choice("side", side, "left", "right")
+    if table.ndim != 1:
+        raise ShapeError(f"searchsorted searches a vector, but got shape {table.shape}.")
+    if sorter is not None:
+        sorter = as_tensor(sorter)
+        if sorter.shape != table.shape:
+            raise ShapeError(f"A sorter of shape {sorter.shape} does not fit shape {table.shape}.")
+        table = table[sorter]
+    # A binary search. The answer is one of the `candidates` places that begin at `first`.
+    first, candidates = constant(0, int64, values.shape), table.size + 1
+    while candidates > 1:
+        half = candidates // 2
+        met = apply(ops.gather, table, first + constant(half - 1, int64))
+        passes = _precedes(met, values) if side == "left" else ~_precedes(values, met)
+        first = where(passes, first + constant(half, int64), first)
+        candidates -= half
+    return first
+
+
+def isin(x1: Operand, x2: Operand, /, *, invert: bool = False) -> Tensor:
+    """Return whether each element of `x1` equals any of `x2`, or with `invert` none."""
+    values, members = promote(x1, x2)
+    if members.size == 0:
+        return constant(invert, boolean, values.shape)
+    table = sort(reshape(members, members.size))
+    found = apply(ops.gather, table, searchsorted(table, values)) == values
+    return ~found if invert else found
+
+
+def require_choice(name: str, value: Any, *choices: str) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ArgumentError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
+
+
+def _precedes(x: Tensor, y: Tensor) -> Tensor:
+    return (x < y) | (isnan(y) & ~isnan(x))
