@@ -42,7 +42,7 @@ MISTAKES = [
     ("x * 10**400", TypeError, "too large"),
     ("pb.where(x, x, x)", TypeError, "boolean", "float32 (2, 3)"),
     ("x * 1j", TypeError, "complex"),
-    ("x.astype('float16')", TypeError, "float16"),
+    ("x.astype('complex64')", TypeError, "complex64"),
     ("x.astype('nonsense')", TypeError, "nonsense"),
     ("x.sum(2)", IndexError, "2", "(2, 3)"),
     ("x.sum((0, 0))", ValueError, "twice"),

@@ -8,16 +8,18 @@ from typing import Any
 import numpy as np
 
 import pullback as pb
-from pullback._graph import ops
+from pullback._graph import ops, types
 from pullback._graph.node import OPS, Op
 from pullback._graph.ops import Geometry, Window
-from pullback._graph.types import DTYPES, TensorType, boolean, float32, float64, int64, uint64
+from pullback._graph.types import HALVES, TensorType, boolean, float32, float64, int64, uint64
 from pullback._tensor.tensor import apply, apply_several
 
 # These families hold graphs or Python functions, or reach no back end, and have their own tests.
 STRUCTURAL = {"graph", "control", "custom", "foreign", "placement"}
 COMPUTING = [op for op in OPS.values() if op.schema.__module__.rpartition(".")[2] not in STRUCTURAL]
 
+# tests/backends/test_halves.py runs the float32 samples in half precision.
+DTYPES = tuple(dtype for dtype in types.DTYPES if dtype not in HALVES)
 FLOATS = (float32, float64)
 INTEGERS = tuple(dtype for dtype in DTYPES if dtype.kind in "iu")
 NUMBERS = INTEGERS + FLOATS

@@ -1,8 +1,9 @@
 # ruff: noqa: F401
 from math import e, inf, nan, pi
 
-from pullback._graph.types import boolean as bool
 from pullback._graph.types import (
+    bfloat16,
+    float16,
     float32,
     float64,
     int8,
@@ -14,6 +15,7 @@ from pullback._graph.types import (
     uint32,
     uint64,
 )
+from pullback._graph.types import boolean as bool
 from pullback._tensor.contraction import matmul
 from pullback._tensor.creation import (
     arange,

@@ -18,7 +18,8 @@ float32, float64 = np.dtype("float32"), np.dtype("float64")
 float16, bfloat16 = np.dtype("float16"), np.dtype(ml_dtypes.bfloat16)
 
 HALVES = (float16, bfloat16)
-DTYPES = (boolean, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float32, float64)
+DTYPES: tuple[Dtype, ...] = (boolean, int8, int16, int32, int64, uint8, uint16, uint32, uint64)
+DTYPES += (*HALVES, float32, float64)
 
 
 class TensorType(NamedTuple):

@@ -11,7 +11,7 @@ from pullback import _machine
 from pullback._errors import ArgumentError, DtypeError, ShapeError
 from pullback._graph import ops
 from pullback._graph.ops.requirements import listed
-from pullback._graph.types import Dtype, float64, int64, is_float, kind_of
+from pullback._graph.types import HALVES, Dtype, float32, float64, int64, is_float, kind_of
 from pullback._tensor import dtypes
 from pullback._tensor.arguments import as_integer, as_shape
 from pullback._tensor.context import context, node_of
@@ -31,8 +31,8 @@ def asarray(obj: Any, /, *, dtype: Any = None, copy: bool | None = None) -> Tens
     if dtype is None:
         dtype = float if array.dtype == float64 and not _holds_arrays(obj) else array.dtype
     dtype = dtypes.as_dtype(dtype)
-    kind = array.dtype.kind
-    if kind in "cmMSU" or (kind == "O" and not all(isinstance(x, Real) for x in array.flat)):
+    kind = kind_of(array.dtype)
+    if kind in "cmMSUV" or (kind == "O" and not all(isinstance(x, Real) for x in array.flat)):
         raise DtypeError(f"Cannot make a tensor of {dtype} from {reprlib.repr(obj)}.")
     _machine.require_memory(array.size * dtype.itemsize, f"A tensor of {dtype} {array.shape}")
     if array.dtype == dtype:
@@ -118,7 +118,9 @@ def eye(n_rows: int, n_cols: int | None = None, /, *, k: int = 0, dtype: Any = N
 
 def constant(value: float, dtype: Dtype, shape: tuple[int, ...] = ()) -> Tensor:
     """Return a number that is part of the program, where any other number is an input to it."""
-    return apply(ops.constant, bits=np.asarray(value, dtype).tobytes(), dtype=dtype, shape=shape)
+    with np.errstate(over="ignore"):
+        bits = np.asarray(value, dtype).tobytes()
+    return apply(ops.constant, bits=bits, dtype=dtype, shape=shape)
 
 
 def as_tensor(value: Operand) -> Tensor:
@@ -128,6 +130,11 @@ def as_tensor(value: Operand) -> Tensor:
 def as_float(value: Operand) -> Tensor:
     x = as_tensor(value)
     return x if is_float(x.dtype) else astype(x, float)
+
+
+def widened(x: Tensor) -> Tensor:
+    """Return half precision as float32, for a formula that should round only at its end."""
+    return astype(x, float32) if x.dtype in HALVES else x
 
 
 def promote(*operands: Operand) -> list[Tensor]:

@@ -7,8 +7,8 @@ from pullback._graph import ops
 from pullback._graph.node import Op
 from pullback._graph.types import boolean, int64, is_float, kind_of, uint64
 from pullback._tensor.arguments import as_axes, as_axis
-from pullback._tensor.creation import as_float, as_tensor, astype, constant
-from pullback._tensor.elementwise import sqrt, square
+from pullback._tensor.creation import as_float, as_tensor, astype, constant, widened
+from pullback._tensor.elementwise import sqrt, square, where
 from pullback._tensor.shape import expand_dims, reshape
 from pullback._tensor.tensor import Axes, Operand, Tensor, apply
 
@@ -33,7 +33,8 @@ def min(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 def mean(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     x = as_float(x)
-    return sum(x, axis=axis, keepdims=keepdims) / constant(_count(x, axis), x.dtype)
+    total = sum(widened(x), axis=axis, keepdims=keepdims)
+    return astype(total / constant(_count(x, axis), total.dtype), x.dtype, copy=False)
 
 
 def var(
@@ -41,15 +42,21 @@ def var(
 ) -> Tensor:
     """Return the squared deviations' sum, divided by their count less `correction`."""
     x = as_float(x)
-    total = sum(square(x - mean(x, axis=axis, keepdims=True)), axis=axis, keepdims=keepdims)
+    wide = widened(x)
+    total = sum(square(wide - mean(wide, axis=axis, keepdims=True)), axis=axis, keepdims=keepdims)
     freedom = _count(x, axis) - correction
-    return total / constant(freedom if freedom > 0 else math.nan, x.dtype)
+    variance = total / constant(freedom if freedom > 0 else math.nan, total.dtype)
+    return astype(variance, x.dtype, copy=False)
 
 
 def std(
     x: Operand, /, *, axis: Axes = None, correction: float = 0, keepdims: bool = False
 ) -> Tensor:
-    return sqrt(var(x, axis=axis, correction=correction, keepdims=keepdims))
+    """Return the root of `var`. Where that is zero, so is the gradient."""
+    x = as_float(x)
+    variance = var(widened(x), axis=axis, correction=correction, keepdims=keepdims)
+    zero = constant(0, variance.dtype)
+    return astype(where(variance == zero, zero, sqrt(variance)), x.dtype, copy=False)
 
 
 def count_nonzero(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:

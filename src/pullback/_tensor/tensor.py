@@ -16,7 +16,7 @@ from pullback._errors import ArgumentError, ArgumentTypeError, DtypeError, Shape
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import NO_SINGLE_VALUE, Node, Op
-from pullback._graph.types import Array, Dtype, Shape, TensorType
+from pullback._graph.types import Array, Dtype, Shape, TensorType, is_float
 from pullback._source import here
 from pullback._tensor import pending
 from pullback._tensor.context import Handle, context, node_of, rebind
@@ -77,7 +77,7 @@ class Tensor(Handle):
 
     @property
     def _is_parameter(self) -> bool:
-        return not self._frozen and self._node.type.dtype.kind == "f"
+        return not self._frozen and is_float(self._node.type.dtype)
 
     @property
     def T(self) -> Tensor:

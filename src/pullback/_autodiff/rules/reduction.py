@@ -2,6 +2,7 @@ from pullback._autodiff.rules.elementwise import chain
 from pullback._autodiff.rules.table import vjp_of, without_slope
 from pullback._graph import ops
 from pullback._graph.types import Shape
+from pullback._tensor.creation import astype, widened
 from pullback._tensor.elementwise import exp, isnan, where
 from pullback._tensor.reduction import sum
 from pullback._tensor.shape import broadcast_to, expand_dims
@@ -19,7 +20,9 @@ def _sum(seed: Tensor, y: Tensor, x: Tensor, *, axes: Shape) -> Tensor:
 @vjp_of(ops.min)
 def _extreme(seed: Tensor, y: Tensor, x: Tensor, *, axes: Shape) -> Tensor:
     ties = (x == expand_dims(y, axes)) | isnan(x)
-    return where(ties, expand_dims(seed / sum(ties, axis=axes, dtype=x.dtype), axes), 0)
+    seed = widened(seed)  # float16 cannot count many ties.
+    share = astype(seed / sum(ties, axis=axes, dtype=seed.dtype), x.dtype, copy=False)
+    return where(ties, expand_dims(share, axes), 0)
 
 
 @vjp_of(ops.softmax)

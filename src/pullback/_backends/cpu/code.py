@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from pullback._backends.cpu.target import Target
-from pullback._graph.types import Dtype, boolean, int32, int64, uint8
+from pullback._graph.types import HALVES, Dtype, boolean, int32, int64, uint8
 
 Number: TypeAlias = "Value | float"
 Index: TypeAlias = "Value | int"
@@ -48,7 +48,7 @@ def _type(dtype: Dtype, lanes: int = 1) -> str:
 
 
 def _suffix(value: Value) -> str:
-    element = f"{'f' if value.dtype.kind == 'f' else 'i'}{8 * value.dtype.itemsize}"
+    element = {"float": "f32", "double": "f64"}.get(_type(value.dtype), _type(value.dtype))
     return element if value.lanes == 1 else f"v{value.lanes}{element}"
 
 
@@ -57,7 +57,10 @@ def _operator(symbol: str) -> tuple[Callable[[Value, Number], Value], ...]:
 
 
 class Value:
-    """A number or a vector in a register. `/` and `%` on integers truncate, as in C."""
+    """A number or a vector in a register. `/` and `%` on integers truncate, as in C.
+
+    A 16-bit float is only bits, which `halves.convert` makes and reads.
+    """
 
     __slots__ = ("code", "dtype", "lanes", "name")
 
@@ -147,7 +150,9 @@ class Code:
     # Arithmetic
 
     def constant(self, number: Any, dtype: Dtype, lanes: int = 1) -> Value:
-        if dtype.kind == "f":
+        if dtype in HALVES:
+            text = str(np.asarray(number, dtype).view(np.int16))
+        elif dtype.kind == "f":
             text = "0x" + struct.pack(">d", float(dtype.type(number))).hex()
         else:
             text = ("true" if number else "false") if dtype == boolean else str(int(number))

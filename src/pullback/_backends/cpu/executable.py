@@ -24,6 +24,7 @@ from pullback._backends.cpu.rules import (
 from pullback._backends.cpu.target import Target
 from pullback._backends.reference import compute
 from pullback._graph.graph import Graph
+from pullback._graph.halves import widened
 from pullback._graph.passes import decompose, simplify
 
 EXPANSIONS = {
@@ -53,7 +54,7 @@ _arena = _Arena()
 
 
 def lower(graph: Graph, target: Target) -> tuple[Lowering, list[Kernel]]:
-    lowering = Lowering(simplify(decompose(graph, EXPANSIONS), compute), target, RULES)
+    lowering = Lowering(simplify(decompose(widened(graph), EXPANSIONS), compute), target, RULES)
     steps = merge_loops(lowering.steps, lowering.outputs)
     return lowering, [
         loops.emit(x, target) if isinstance(x, Loop) else x.emit(target) for x in steps

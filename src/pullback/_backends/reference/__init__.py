@@ -21,8 +21,9 @@ from pullback._backends.reference import (
     window,
 )
 from pullback._graph.graph import Graph
+from pullback._graph.halves import computes_in_float32
 from pullback._graph.node import Node
-from pullback._graph.types import Array
+from pullback._graph.types import HALVES, Array, float32
 
 RULES = {
     op: rule
@@ -47,6 +48,8 @@ RULES = {
 def compute(node: Node, inputs: Sequence[Array]) -> Any:
     """Return a node's value, or a list if it has several."""
     with np.errstate(all="ignore"):
+        if computes_in_float32(node):
+            inputs = [x.astype(float32) if x.dtype in HALVES else x for x in inputs]
         value = RULES[node.op](*inputs, **dict(node.attributes))
         if node.op.has_several_results:
             return [

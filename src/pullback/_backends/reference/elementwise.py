@@ -4,7 +4,7 @@ import numpy as np
 
 from pullback._graph import ops
 from pullback._graph.node import RuleTable
-from pullback._graph.types import Array, Dtype
+from pullback._graph.types import HALVES, Array, Dtype, float32
 
 rules = RuleTable(
     {
@@ -90,7 +90,7 @@ def _chain(seed: Array, slope: Array) -> Array:
 
 @rules.of(ops.convert)
 def _convert(x: Array, *, dtype: Dtype) -> Array:
-    converted = x.astype(dtype)
+    converted = (x.astype(float32) if dtype in HALVES else x).astype(dtype)
     if x.dtype.kind == "f" and dtype.kind in "iu":
         limits = np.iinfo(dtype)
         converted = np.where(x <= float(limits.min), limits.min, converted)

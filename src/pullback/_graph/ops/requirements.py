@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from pullback._errors import DtypeError, ShapeError
-from pullback._graph.types import Shape, TensorType
+from pullback._graph.types import Shape, TensorType, kind_of
 
-# Sets of NumPy's dtype kinds.
+# Sets of the letters that `kind_of` gives.
 FLOATS, INTEGERS, NUMBERS, BITS, ANY = "f", "iu", "iuf", "biu", "biuf"
 _WORDS = {FLOATS: "floats", INTEGERS: "integers", NUMBERS: "numbers", BITS: "integers or booleans"}
 
@@ -18,7 +18,7 @@ def require_dtype(name: str, kinds: str, *inputs: TensorType) -> None:
     """Require one dtype for all inputs, of one of the given kinds."""
     if any(x.dtype != inputs[0].dtype for x in inputs):
         raise DtypeError(f"{name} needs one dtype, but got {listed(inputs)}.")
-    if inputs[0].dtype.kind not in kinds:
+    if kind_of(inputs[0].dtype) not in kinds:
         raise DtypeError(f"{name} takes {_WORDS[kinds]}, but got {listed(inputs)}.")
 
 

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from pullback._backends.cpu import polynomials
+from pullback._backends.cpu import halves, polynomials
 from pullback._backends.cpu.code import Code, Value, Variable
 from pullback._backends.cpu.terms import Term
 from pullback._graph import ops
@@ -65,7 +65,7 @@ rules = RuleTable(
         ops.erf: _polynomial(polynomials.erf),
         **{op: _library(op.name) for op in _FROM_LIBRARY},
         ops.where: Code.select,
-        ops.convert: Code.convert,
+        ops.convert: halves.convert,
         ops.bitcast: Code.reinterpret,
         ops.maximum: lambda code, x, y: code.select((x > y) | x.differs(x), x, y),
         ops.minimum: lambda code, x, y: code.select((x < y) | x.differs(x), x, y),
