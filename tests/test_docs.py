@@ -6,7 +6,7 @@ import pytest
 DOCS = Path(__file__).parent.parent / "docs"
 
 
-@pytest.mark.parametrize("page", ["derivatives.md", "execution.md", "modules.md"])
+@pytest.mark.parametrize("page", ["arrays.md", "derivatives.md", "execution.md", "modules.md"])
 def test_the_code_on_a_page_runs_and_its_claims_hold(page):
     code = "".join(re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL))
     assert "assert " in code

@@ -129,6 +129,9 @@ def test_reductions_at_their_edges():
         "xp.moveaxis(x, 0, -1)",
         "xp.moveaxis(x, (0, 1), (2, 0))",
         "x.T",
+        "(x > 0).cumsum()",
+        "(x > 0).cumsum(1, dtype=xp.int8)",
+        "((x > 0) + 1).prod(-1, keepdims=True)",
         "x.mT",
         "xp.broadcast_to(x[:, :1], (5, 2, 3, 4))",
         "xp.expand_dims(x, axis=-1)",
@@ -194,6 +197,11 @@ def test_promotion_within_a_kind_follows_numpy():
         (pb.int64, 0.5, pb.float32),
         (pb.bool, 1, pb.int64),
         (pb.uint8, True, pb.uint8),
+        (pb.bfloat16, 0.1, pb.bfloat16),
+        (pb.bfloat16, np.ones(1, np.int64), pb.bfloat16),
+        (pb.bfloat16, np.ones(1, np.float16), pb.float32),
+        (pb.float16, np.ones(1, np.float32), pb.float32),
+        (pb.bfloat16, np.ones(1), pb.float64),
     ],
 )
 def test_promotion_across_kinds_keeps_the_floats_width(dtype, other, expected):
@@ -238,6 +246,7 @@ def test_change_in_place_reaches_that_one_object():
 def test_reading_as_python_values():
     x = pb.asarray(2.5) * 1
     assert (float(x), int(x), bool(x), x.item(), f"{x:.2f}") == (2.5, 2, True, 2.5, "2.50")
+    assert (complex(x), 2.5 in x, 3 in pb.eye(2)) == (2.5, True, False)
     assert "abc"[pb.asarray(1)] == "b"
     assert [row.tolist() for row in pb.eye(2)] == [[1, 0], [0, 1]]
     assert repr(pb.arange(2)) == "Tensor([0, 1], dtype=int64)"

@@ -24,6 +24,7 @@ from pullback._tensor.creation import (
     empty,
     empty_like,
     eye,
+    from_dlpack,
     full,
     full_like,
     linspace,
@@ -103,7 +104,14 @@ from pullback._tensor.elementwise import (
 )
 from pullback._tensor.float_bits import copysign, nextafter, signbit
 from pullback._tensor.indexing import nonzero, take, take_along_axis
-from pullback._tensor.inspection import can_cast, finfo, iinfo, isdtype, result_type
+from pullback._tensor.inspection import (
+    __array_api_version__,
+    can_cast,
+    finfo,
+    iinfo,
+    isdtype,
+    result_type,
+)
 from pullback._tensor.padding import pad
 from pullback._tensor.patterns import diff, meshgrid, repeat, roll, tile, tril, triu
 from pullback._tensor.reduction import (

@@ -12,7 +12,7 @@ from pullback._errors import ArgumentError, DtypeError, ShapeError
 from pullback._graph import ops
 from pullback._graph.ops.requirements import listed
 from pullback._graph.types import HALVES, Dtype, float32, float64, int64, is_float, kind_of
-from pullback._tensor import dtypes
+from pullback._tensor import dlpack, dtypes
 from pullback._tensor.arguments import as_integer, as_shape
 from pullback._tensor.context import context, node_of
 from pullback._tensor.tensor import Operand, Tensor, apply, from_array, wrap
@@ -20,8 +20,11 @@ from pullback._tensor.tensor import Operand, Tensor, apply, from_array, wrap
 
 def asarray(obj: Any, /, *, dtype: Any = None, copy: bool | None = None) -> Tensor:
     """Return `obj` as a tensor. An array keeps its dtype; Python floats make the default float."""
+    if isinstance(obj, Tensor) and (dtype is None or dtypes.as_dtype(dtype) == obj.dtype):
+        return wrap(node_of(obj)) if copy else obj
+    dlpack.refuse_to_share(copy)
     if isinstance(obj, Tensor):
-        return astype(obj, obj.dtype if dtype is None else dtype, copy=bool(copy))
+        return astype(obj, dtype)
     if _holds_tensors(obj):
         return asarray(_stacked(obj), dtype=dtype)
     try:
@@ -36,12 +39,17 @@ def asarray(obj: Any, /, *, dtype: Any = None, copy: bool | None = None) -> Tens
         raise DtypeError(f"Cannot make a tensor of {dtype} from {reprlib.repr(obj)}.")
     _machine.require_memory(array.size * dtype.itemsize, f"A tensor of {dtype} {array.shape}")
     if array.dtype == dtype:
-        return from_array(array)
+        return from_array(array, dtype)
     try:
         with np.errstate(all="ignore"):
             return from_array(np.asarray(obj, dtype))
     except (OverflowError, TypeError, ValueError) as error:
         raise DtypeError(f"Cannot make a tensor of {dtype}: {error}") from None
+
+
+def from_dlpack(x: Any, /, *, copy: bool | None = None) -> Tensor:
+    """Return a copy of another library's array, such as NumPy's, JAX's or PyTorch's."""
+    return asarray(x if isinstance(x, Tensor) else dlpack.array_of(x), copy=copy)
 
 
 def astype(x: Tensor, dtype: Any, /, *, copy: bool = True) -> Tensor:
@@ -103,17 +111,21 @@ def arange(start: Any, /, stop: Any = None, step: Any = 1, *, dtype: Any = None)
 
 
 def linspace(
-    start: float, stop: float, /, num: int, *, dtype: Any = None, endpoint: bool = True
+    start: Operand, stop: Operand, /, num: int, *, dtype: Any = None, endpoint: bool = True
 ) -> Tensor:
+    """Return `num` evenly spaced numbers from `start` to `stop`."""
     num = as_integer(num, "num", least=0)
-    share = arange(num, dtype=float64) / max(1, num - endpoint)
-    return astype(start * (1 - share) + stop * share, float if dtype is None else dtype)
+    places, intervals = arange(num, dtype=float64), max(1, num - endpoint)
+    start, stop = (asarray(bound, dtype=float64) for bound in (start, stop))
+    values = start + places * ((stop - start) / intervals)
+    values = apply(ops.where, places == intervals, stop, values)  # Exactly, despite rounding.
+    return astype(values, float if dtype is None else dtype)
 
 
 def eye(n_rows: int, n_cols: int | None = None, /, *, k: int = 0, dtype: Any = None) -> Tensor:
     rows = apply(ops.iota, shape=as_shape((n_rows, 1)))
     columns = apply(ops.iota, shape=as_shape(n_rows if n_cols is None else n_cols))
-    return astype(rows + k == columns, float if dtype is None else dtype)
+    return astype(columns - rows == as_integer(k, "k"), float if dtype is None else dtype)
 
 
 def constant(value: float, dtype: Dtype, shape: tuple[int, ...] = ()) -> Tensor:

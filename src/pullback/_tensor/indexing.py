@@ -17,6 +17,14 @@ from pullback._tensor.shape import broadcast_to, moveaxis, reshape
 from pullback._tensor.tensor import Operand, Tensor, apply
 
 
+class _KeyShapeError(ShapeError, IndexError):
+    """Index arrays that do not broadcast together. NumPy's users catch an `IndexError`."""
+
+
+class _KeyTypeError(DtypeError, IndexError):
+    """Something that is no index at all."""
+
+
 def select(x: Tensor, key: Any) -> Tensor:
     """Return `x[key]`."""
     selection = _Selection(x.shape, key)
@@ -30,9 +38,8 @@ def select(x: Tensor, key: Any) -> Tensor:
 def replaced(x: Tensor, key: Any, value: Operand) -> Tensor:
     """Return what `x` becomes after `x[key] = value`."""
     value = stored_as(value, x.dtype)
-    if _is_mask(key) and key.shape == x.shape[: key.ndim] and value.ndim <= x.ndim - key.ndim:
-        # This needs no count of the true elements, and so no read.
-        mask = reshape(key, key.shape + (1,) * (x.ndim - key.ndim))
+    key = tuple(map(_item, key if isinstance(key, tuple) else (key,)))
+    if (mask := _mask_for_where(key, x.shape, value.ndim)) is not None:
         return where(mask, _fitted(value, x.shape), x)
     selection = _Selection(x.shape, key)
     region = _fitted(value, selection.result_shape())
@@ -95,12 +102,14 @@ class _Selection:
         items, adjacent = _expanded(key, shape)
         first_array = None
         for item in items:
-            if item is None:
+            if first_array is None and not isinstance(item, slice | None):
+                first_array = len(self.region_shape)
+            if item is None or isinstance(item, bool):
+                if item is not None:  # A new axis, indexed by [0] if true and by [] if false.
+                    self.arrays[len(self.region_shape)] = constant(0, int64, (int(item),))
                 self.region_shape.append(1)
                 continue
             size = shape[len(ranges)]
-            if first_array is None and not isinstance(item, slice):
-                first_array = len(self.region_shape)
             if isinstance(item, Tensor):
                 self.arrays[len(self.region_shape)] = checked(item, size)
             ranges.append(_positions(item, size, shape))
@@ -108,7 +117,7 @@ class _Selection:
                 self.region_shape.append(len(ranges[-1]))
         self.ranges = tuple(ranges)
         self.is_whole = self.ranges == tuple(map(range, shape))
-        self.array_shape = broadcast_shapes("Indexing", *(x.shape for x in self.arrays.values()))
+        self.array_shape = _joint_shape([x.shape for x in self.arrays.values()])
         self.rest = [n for axis, n in enumerate(self.region_shape) if axis not in self.arrays]
         # The arrays' axes stand where the arrays did if those were together, and otherwise first.
         start = first_array if adjacent and first_array else 0
@@ -142,8 +151,15 @@ class _Selection:
         return numbers
 
 
+def _joint_shape(shapes: list[Shape]) -> Shape:
+    try:
+        return broadcast_shapes("Indexing", *shapes)
+    except ShapeError as error:
+        raise _KeyShapeError(error.args[0]) from None
+
+
 def _expanded(key: Any, shape: Shape) -> tuple[list[Any], bool]:
-    """Return None or one item for each axis, and whether the arrays and integers are together."""
+    """Return one item for each axis, old or new, and whether arrays and integers are together."""
     items = [_item(each) for each in (key if isinstance(key, tuple) else (key,))]
     places = [place for place, item in enumerate(items) if isinstance(item, int | Tensor)]
     used = sum(
@@ -158,13 +174,32 @@ def _expanded(key: Any, shape: Shape) -> tuple[list[Any], bool]:
         if item is ...:
             expanded += [slice(None)] * (len(shape) - used)
         elif _is_mask(item):
-            axis = sum(each is not None for each in expanded)
-            if not item.shape or item.shape != shape[axis : axis + item.ndim]:
+            axis = sum(not isinstance(each, bool | None) for each in expanded)
+            if any(n not in (0, size) for n, size in zip(item.shape, shape[axis:], strict=False)):
                 raise IndexRangeError(f"A mask of shape {item.shape} does not fit shape {shape}.")
-            expanded += nonzero(item)
+            expanded += nonzero(item) if item.ndim else [bool(item)]
         else:
             expanded.append(item)
     return expanded, not places or places[-1] - places[0] == len(places) - 1
+
+
+def _mask_for_where(key: tuple[Any, ...], shape: Shape, value_axes: int) -> Tensor | None:
+    """Return the key's one mask, aligned with `shape`, if writing through it needs no read.
+
+    The rest of the key must select everything, and the value must not span the mask's axes.
+    """
+    masks = [place for place, item in enumerate(key) if _is_mask(item)]
+    ellipses = [place for place, item in enumerate(key) if item is ...]
+    colons = [item for item in key if isinstance(item, slice) and item == slice(None)]
+    if len(masks) != 1 or len(ellipses) > 1 or len(colons) + len(ellipses) + 1 < len(key):
+        return None
+    place, mask = masks[0], key[masks[0]]
+    unnamed = len(shape) - len(colons) - mask.ndim
+    start = place - 1 + unnamed if ellipses and ellipses[0] < place else place
+    after = len(shape) - start - mask.ndim
+    if unnamed < 0 or mask.shape != shape[start : start + mask.ndim] or value_axes > after:
+        return None
+    return reshape(mask, mask.shape + (1,) * after)
 
 
 def _item(item: Any) -> Any:
@@ -172,11 +207,13 @@ def _item(item: Any) -> Any:
         return item
     if isinstance(item, int | np.integer) and not isinstance(item, bool):
         return int(item)
-    if isinstance(item, list) and not item:
+    if isinstance(item, list | tuple | range) and not item:
         return asarray(item, dtype=int64)
-    if isinstance(item, Tensor | np.ndarray | list | tuple | range):
+    if isinstance(item, bool | list | tuple | range) or hasattr(item, "ndim"):
         return as_tensor(item)
-    raise DtypeError(f"A tensor cannot be indexed by {item!r}.")
+    if hasattr(item, "__index__"):
+        return as_integer(item, "An index")
+    raise _KeyTypeError(f"A tensor cannot be indexed by {item!r}.")
 
 
 def _is_mask(item: Any) -> bool:

@@ -1,5 +1,7 @@
 """Questions about dtypes, and about what this namespace can do."""
 
+import sys
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -9,6 +11,10 @@ from pullback._errors import ArgumentError, DtypeError
 from pullback._graph.types import Dtype, is_float, kind_of
 from pullback._tensor import dtypes
 from pullback._tensor.tensor import Tensor
+
+# A program that was written for an earlier version of the standard runs under this one.
+VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+__array_api_version__ = VERSIONS[-1]
 
 _KINDS = {
     "bool": "b",
@@ -35,6 +41,14 @@ class IntegerInfo(NamedTuple):
     max: int
     min: int
     dtype: Dtype
+
+
+def namespace(api_version: str | None) -> ModuleType:
+    if api_version not in (None, *VERSIONS):
+        raise ArgumentError(
+            f"api_version must be one of {', '.join(VERSIONS)}, not {api_version!r}."
+        )
+    return sys.modules["pullback"]
 
 
 def finfo(type: Any, /) -> FloatInfo:

@@ -63,6 +63,7 @@ def roll(x: Operand, /, shift: int | Sequence[int], *, axis: Axes = None) -> Ten
         return reshape(roll(reshape(x, x.size), shift, axis=0), x.shape)
     shifts, axes = as_integers(shift, "A shift"), as_integers(axis, "An axis")
     shifts = shifts * len(axes) if len(shifts) == 1 else shifts
+    axes = axes * len(shifts) if len(axes) == 1 else axes
     if len(shifts) != len(axes):
         raise ShapeError(f"roll needs one shift, or one for each of axes {axes}, not {shifts}.")
     for steps, each in zip(shifts, axes, strict=True):

@@ -47,8 +47,16 @@ def moveaxis(
     return permute_dims(x, order)
 
 
+def swap_axes(x: Tensor, first: int, second: int) -> Tensor:
+    first, second = as_axis(first, x.shape), as_axis(second, x.shape)
+    return permute_dims(x, [{first: second, second: first}.get(n, n) for n in range(x.ndim)])
+
+
 def matrix_transpose(x: Operand, /) -> Tensor:
-    return moveaxis(x, -1, -2)
+    x = as_tensor(x)
+    if x.ndim < 2:
+        raise ShapeError(f"Shape {x.shape} holds no matrices to transpose.")
+    return swap_axes(x, -1, -2)
 
 
 def broadcast_to(x: Operand, /, shape: Any) -> Tensor:

@@ -6,19 +6,20 @@ import collections
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from pullback import _machine
 from pullback._backends.buffer import Buffer
-from pullback._errors import ArgumentError, ArgumentTypeError, DtypeError, ShapeError
+from pullback._errors import ArgumentTypeError, DtypeError, ShapeError
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import NO_SINGLE_VALUE, Node, Op
-from pullback._graph.types import Array, Dtype, Shape, TensorType, is_float
+from pullback._graph.types import Array, Dtype, Shape, TensorType, bfloat16, float32, is_float
 from pullback._source import here
-from pullback._tensor import pending
+from pullback._tensor import dlpack, pending
 from pullback._tensor.context import Handle, context, node_of, rebind
 
 Operand: TypeAlias = "Tensor | Array | np.generic | float | Sequence[Any]"
@@ -132,6 +133,28 @@ class Tensor(Handle):
     def __iter__(self) -> Iterator[Tensor]:
         return (self[row] for row in range(len(self)))
 
+    def __contains__(self, value: Operand) -> bool:
+        return bool(reduction.any(self == value))
+
+    def copy(self) -> Tensor:
+        return +self
+
+    def clip(self, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+        return elementwise.clip(self, min, max)
+
+    def round(self) -> Tensor:
+        return elementwise.round(self)
+
+    def flatten(self) -> Tensor:
+        return shape.reshape(self, self.size)
+
+    def transpose(self, *axes: Any) -> Tensor:
+        """Put all the axes in the given order, as in NumPy. `swapaxes` exchanges two."""
+        return shape.permute_dims(self, axes[0] if len(axes) == 1 else axes) if axes else self.T
+
+    def swapaxes(self, axis1: int, axis2: int) -> Tensor:
+        return shape.swap_axes(self, axis1, axis2)
+
     def astype(self, dtype: Any) -> Tensor:
         return creation.astype(self, dtype)
 
@@ -141,8 +164,15 @@ class Tensor(Handle):
     def squeeze(self, axis: Axes = None) -> Tensor:
         return shape.squeeze(self, axis)
 
-    def sum(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return reduction.sum(self, axis=axis, keepdims=keepdims)
+    def sum(self, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+        return reduction.sum(self, axis=axis, dtype=dtype, keepdims=keepdims)
+
+    def prod(self, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+        return cumulative.prod(self, axis=axis, dtype=dtype, keepdims=keepdims)
+
+    def cumsum(self, axis: int | None = None, *, dtype: Any = None) -> Tensor:
+        x = self.flatten() if axis is None else self
+        return cumulative.cumulative_sum(x, axis=axis, dtype=dtype)
 
     def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
         return reduction.mean(self, axis=axis, keepdims=keepdims)
@@ -172,16 +202,27 @@ class Tensor(Handle):
         return reduction.argmin(self, axis=axis, keepdims=keepdims)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if copy is False:
-            raise ArgumentError("A tensor's value can be read only as a copy.")
+        dlpack.refuse_to_share(copy)
         buffer = pending.read(self)
         return np.array(buffer.view(), dtype)
 
-    def __dlpack__(self, **options: Any) -> Any:
-        return self.__array__().__dlpack__(**options)
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        return inspection.namespace(api_version)
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        options = {"stream": stream, "max_version": max_version, "dl_device": dl_device}
+        return dlpack.capsule_of(self.__array__(copy=copy), copy=copy, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return np.empty(0).__dlpack_device__()
+        return dlpack.HOST
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """Let NumPy's functions read the value, instead of calling methods of the same name."""
@@ -214,6 +255,9 @@ class Tensor(Handle):
     def __float__(self) -> float:
         return float(self.item())
 
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
     def __index__(self) -> int:
         if self.dtype.kind not in "iu" or self.shape:
             raise DtypeError(f"Expected one integer, but got {self._node.type}.")
@@ -224,8 +268,11 @@ class Tensor(Handle):
 
     def __repr__(self) -> str:
         prefix = f"{type(self).__name__}("
-        elements = np.array2string(self.__array__(), separator=", ", prefix=prefix)
-        return f"{prefix}{elements}, dtype={self.dtype})"
+        # NumPy aligns only its own floats in columns.
+        array = self.__array__(float32 if self.dtype == bfloat16 else None)
+        elements = np.array2string(array, separator=", ", prefix=prefix)
+        hides_shape = "..." in elements or (not self.size and self.ndim > 1)
+        return f"{prefix}{elements}{f', shape={self.shape}' * hides_shape}, dtype={self.dtype})"
 
     def __copy__(self) -> Self:
         duplicate = type(self)(self)
@@ -320,8 +367,10 @@ def _require_possible(sizes: Shape) -> None:
 from pullback._tensor import (  # noqa: E402
     contraction,
     creation,
+    cumulative,
     elementwise,
     indexing,
+    inspection,
     reduction,
     shape,
 )
