@@ -36,3 +36,8 @@ def test_a_models_gradient_stays_one():
 def test_the_limit_must_be_positive(limit):
     with pytest.raises(pb.PullbackError, match="max_norm must be positive"):
         optim.clip_by_norm(pb.ones(2), limit)
+
+
+def test_clip_by_value_limits_each_element():
+    clipped = optim.clip_by_value({"a": pb.asarray([-3.0, 0.25, 2.0]), "b": None}, 0.5)
+    assert (clipped["a"].tolist(), clipped["b"]) == ([-0.5, 0.25, 0.5], None)

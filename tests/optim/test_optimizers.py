@@ -131,3 +131,62 @@ def test_hand_written_loop_learns_with_one_program_for_each_step():
         train(50)
     assert (counted.compilations, counted.compiled_runs, counted.interpreted_runs) == (0, 50, 0)
     assert_close(model.weight, [[1], [-2], [3]], 1e-3)
+
+
+EVERY = [
+    *(optim.SGD, optim.LARS, optim.Adam, optim.AdamW, optim.Adamax, optim.RAdam),
+    *(optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.Muon),
+]
+
+
+def test_lars_equals_algorithm_1_of_its_paper(precision):
+    weight, velocity, norm = START, 0, np.linalg.norm
+    for grad in [*GRADS] * 4:
+        local_rate = 0.02 * norm(weight) / (norm(grad) + 0.1 * norm(weight))
+        velocity = 0.9 * velocity + 0.5 * local_rate * (grad + 0.1 * weight)
+        weight = weight - velocity
+    actual = pb.asarray(START, dtype=precision[0])
+    optimizer = optim.LARS(0.5, weight_decay=0.1, trust_coefficient=0.02)
+    for grad in [*GRADS] * 4:
+        optimizer.update(actual, grad)
+    assert_close(actual, weight, precision[1])
+
+
+def test_lars_is_sgd_for_zero_weights_and_where_it_does_not_adapt():
+    model = {"zero": pb.zeros(2), "bias": pb.ones(2)}
+    optimizer = optim.LARS(0.5, groups={"bias": {"adapt": False}})
+    optimizer.update(model, pb.map_leaves(pb.ones_like, model))
+    assert values_of(model) == {"zero": [-0.5] * 2, "bias": [0.5] * 2}
+
+
+def test_muon_steps_along_a_nearly_orthogonal_matrix_and_leaves_the_rest_to_adamw():
+    model = {"kernel": pb.zeros((2, 3, 4)), "table": pb.zeros((2, 2)), "bias": pb.zeros(3)}
+    grads = pb.map_leaves(lambda x: pb.random.normal(x.shape), model)
+    optim.Muon(1.0, groups={"table": {"orthogonalize": False}}).update(model, grads)
+    left, _, right = np.linalg.svd(np.reshape(grads["kernel"], (6, 4)), full_matrices=False)
+    assert_close(-left.T @ np.reshape(model["kernel"], (6, 4)) @ right.T > 0.6, np.eye(4))
+    assert np.linalg.norm(np.reshape(model["kernel"], (6, 4)), 2) < 1.25
+    for name in ("table", "bias"):
+        assert_close(model[name], -np.sign(grads[name]), 1e-4)
+
+
+@pytest.mark.parametrize("make", EVERY)
+def test_zero_gradient_moves_nothing_and_any_other_goes_downhill(make):
+    optimizer, weight = make(weight_decay=0), pb.ones((2, 2))
+    optimizer.update(weight, pb.zeros((2, 2)))
+    assert weight.tolist() == [[1, 1], [1, 1]]
+    optimizer.update(weight, np.array([[1, -1], [-1, 1]]))
+    assert np.sign(weight - 1).tolist() == [[-1, 1], [1, -1]]
+
+
+def test_repr_shows_the_settings():
+    text = "SGD(lr=0.1, momentum=0.0, weight_decay=0.0, nesterov=False, groups={'*': {'lr': 1}})"
+    assert repr(optim.SGD(0.1, groups={"*": {"lr": 1}})) == text
+
+
+@pytest.mark.parametrize("dtype", [pb.float16, pb.bfloat16], ids=str)
+def test_half_precision_parameter_has_float32_state(dtype):
+    weight, optimizer = pb.ones(2, dtype=dtype), optim.Adam(0.25)
+    for _ in range(2):
+        optimizer.update(weight, pb.asarray([1e-4, -1e-4], dtype=dtype))
+    assert (weight.dtype, weight.astype(pb.float32).tolist()) == (dtype, [0.5, 1.5])

@@ -1,8 +1,40 @@
-"""Optimizers."""
+"""Optimizers, schedules for their settings, and clipping."""
 
-from pullback.optim._adam import Adam
-from pullback.optim._clipping import clip_by_norm
+from pullback.optim._adam import Adam, Adamax, AdamW, RAdam
+from pullback.optim._adaptive import Adadelta, Adagrad, RMSprop
+from pullback.optim._clipping import clip_by_norm, clip_by_value
+from pullback.optim._muon import Muon
 from pullback.optim._optimizer import Optimizer
-from pullback.optim._sgd import SGD
+from pullback.optim._schedules import (
+    chain,
+    cosine,
+    exponential,
+    linear,
+    one_cycle,
+    step_decay,
+    warm_up,
+)
+from pullback.optim._sgd import LARS, SGD
 
-__all__ = ["SGD", "Adam", "Optimizer", "clip_by_norm"]
+__all__ = [
+    "LARS",
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Muon",
+    "Optimizer",
+    "RAdam",
+    "RMSprop",
+    "chain",
+    "clip_by_norm",
+    "clip_by_value",
+    "cosine",
+    "exponential",
+    "linear",
+    "one_cycle",
+    "step_decay",
+    "warm_up",
+]

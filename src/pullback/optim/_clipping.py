@@ -1,11 +1,12 @@
 """Limiting the size of a gradient."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pullback._errors import ArgumentError, ArgumentTypeError
+from pullback._graph.types import HALVES, float32
 from pullback._tensor import trees
 from pullback._tensor.creation import as_tensor, astype, zeros
-from pullback._tensor.elementwise import maximum, sqrt, square
+from pullback._tensor.elementwise import clip, maximum, sqrt, square
 from pullback._tensor.tensor import Tensor
 
 Tree = TypeVar("Tree")
@@ -16,12 +17,26 @@ def clip_by_norm(grads: Tree, max_norm: float | Tensor) -> Tree:
 
     A tensor that two paths reach counts once.
     """
-    if not isinstance(max_norm, Tensor) and not max_norm > 0:
-        raise ArgumentError(f"max_norm must be positive, but is {max_norm}.")
-    parts = list(trees.leaves(grads).values())
-    if not parts and grads is not None and not trees.readers[type(grads)]:
-        raise ArgumentTypeError(f"clip_by_norm takes tensors, not a {type(grads).__name__}.")
-    norm = sqrt(sum((square(part).sum() for part in parts), zeros(())))
+    parts = _checked("norm", grads, max_norm)
+    wide = (astype(part, float32) if part.dtype in HALVES else part for part in parts)
+    norm = sqrt(sum((square(part).sum() for part in wide), zeros(())))
     # Dividing by one, where the norm is within the limit, changes no bit.
     excess = maximum(norm / as_tensor(max_norm), 1)
-    return trees.map_leaves(lambda grad: grad / astype(excess, grad.dtype), grads)
+    return trees.map_leaves(lambda grad: astype(grad / excess, grad.dtype, copy=False), grads)
+
+
+def clip_by_value(grads: Tree, max_value: float | Tensor) -> Tree:
+    """Limit each element of a tree of gradients to the range from `-max_value` to `max_value`."""
+    _checked("value", grads, max_value)
+    return trees.map_leaves(
+        lambda grad: astype(clip(grad, -max_value, max_value), grad.dtype, copy=False), grads
+    )
+
+
+def _checked(measure: str, grads: Any, limit: float | Tensor) -> list[Tensor]:
+    if not isinstance(limit, Tensor) and not limit > 0:
+        raise ArgumentError(f"max_{measure} must be positive, but is {limit}.")
+    parts = list(trees.leaves(grads).values())
+    if not parts and grads is not None and not trees.readers[type(grads)]:
+        raise ArgumentTypeError(f"clip_by_{measure} takes tensors, not a {type(grads).__name__}.")
+    return parts

@@ -1,49 +1,61 @@
 """What all optimizers share: settings, state for each parameter, and one compiled update."""
 
-from collections.abc import Callable
+from fnmatch import fnmatchcase
 from types import SimpleNamespace
-from typing import Any, TypeAlias
+from typing import Any, ClassVar
 
 import numpy as np
 
-from pullback._errors import ArgumentError, ArgumentTypeError, ShapeError
+from pullback._errors import ArgumentTypeError, ShapeError
 from pullback._graph import ops
-from pullback._graph.types import Shape, float64
+from pullback._graph.types import HALVES, Dtype, Shape, float32, float64
 from pullback._tensor import pending, trees
 from pullback._tensor.compilation.compiled import compile
 from pullback._tensor.compilation.recording import from_host
 from pullback._tensor.context import context
 from pullback._tensor.creation import as_tensor, astype
 from pullback._tensor.tensor import Tensor, apply, assign, from_array
+from pullback.optim import _settings
+from pullback.optim._settings import Groups, Setting
 
-# A number, or a function of the count of updates already made.
-Setting: TypeAlias = float | Tensor | Callable[[int], float]
+# Where a setting is given: the pattern of its group, or None for the optimizer, and its name.
+_Place = tuple[str | None, str]
 
 
 class Optimizer:
     """The base of optimizers. It binds to no model in advance, and keeps its state by path.
 
     Settings are attributes, and inputs of the compiled update, so changing one costs nothing.
+    `groups` maps patterns of paths to other settings. For each setting the first match wins.
     """
 
     lr: Setting
+    groups: dict[str, dict[str, Any]]
 
-    def __init__(self, **settings: Any) -> None:
+    # Settings that decide which ops `_advance` makes. It gets them as the plain values they are.
+    _switches: ClassVar[tuple[str, ...]] = ()
+    # Settings that need no state while they are zero. `_advance` then gets None.
+    _optional: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, groups: Groups | None = None, **settings: Any) -> None:
         if context.trace is not None:
             context.trace.refuse("makes an optimizer")
         self._setting_names = tuple(settings)
-        vars(self).update(settings)
+        vars(self).update(settings, groups=_settings.watched(groups))
         self.state: dict[str, dict[str, Tensor]] = {}
         self._updates = from_array(np.array(0))  # A tensor, so that a failed step undoes it too.
         self._compiled = compile(self._update)
         self._values(0)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # A replay reads numbers and schedules before it starts, so it would miss this one.
-        is_setting = name in vars(self).get("_setting_names", ())
-        if context.trace is not None and is_setting and not isinstance(value, Tensor):
-            context.trace.refuse(f"sets an optimizer's `{name}`")
-        super().__setattr__(name, value)
+        is_setting = name == "groups" or name in vars(self).get("_setting_names", ())
+        if is_setting and not isinstance(value, Tensor):
+            _settings.note_change(name)
+        super().__setattr__(name, _settings.watched(value) if name == "groups" else value)
+
+    def __repr__(self) -> str:
+        names = self._setting_names + ("groups",) * bool(self.groups)
+        return f"{type(self).__name__}({', '.join(f'{n}={getattr(self, n)!r}' for n in names)})"
 
     @property
     def updates(self) -> int:
@@ -61,15 +73,18 @@ class Optimizer:
             )
         if grads is None and any(x._is_parameter for x in trees.leaves(model).values()):
             raise ArgumentTypeError("update needs the model's gradient, but got None.")
+        if self.groups:
+            _settings.require_matches(self.groups, trees.leaves(model) | work)
+        forms = self._forms()
         for path, (parameter, grad) in work.items():
-            self._prepare(path, parameter, grad)
+            self._prepare(path, parameter, grad, self._chosen(path, forms))
         with pending.own_step():
-            self._compiled(work, from_host(self._count_update), self._tensor_settings())
+            self._compiled(work, from_host(self._count_update))
 
-    def _state_shapes(self, shape: Shape) -> dict[str, Shape]:
+    def _state_shapes(self, settings: Any, shape: Shape) -> dict[str, Shape]:
         """Name the tensors that are kept for a parameter. They start as zeros.
 
-        All have its dtype, except that "steps" is an integer.
+        All are floats, except "steps". Of the settings, only the switches have their values.
         """
         return {}
 
@@ -77,27 +92,57 @@ class Optimizer:
         """Return the change of one parameter, and assign the new values of its `state`."""
         raise NotImplementedError
 
-    def _with_decay(self, settings: Any, parameter: Tensor, grad: Tensor) -> Tensor:
-        """Return `grad + weight_decay * parameter`. With no decay, an infinity does no harm."""
-        return grad + apply(ops.chain, settings.weight_decay, parameter)
+    def _decay(self, settings: Any, parameter: Tensor) -> Tensor:
+        """Return `weight_decay * parameter`. With no decay, an infinity does no harm."""
+        return apply(ops.chain, settings.weight_decay, parameter)
 
-    def _switches(self) -> tuple[Any, ...]:
-        """Return the plain values that decide which ops `_advance` makes."""
-        return ()
+    def _given(self) -> dict[_Place, Any]:
+        """Return the optimizer's own settings, and those of each group."""
+        names = self._setting_names
+        given: dict[_Place, Any] = {(None, name): getattr(self, name) for name in names}
+        for pattern, group in self.groups.items():
+            given |= {
+                (pattern, k): x for k, x in _settings.overrides(pattern, group, names).items()
+            }
+        return given
+
+    def _forms(self) -> dict[_Place, Any]:
+        """Return what the compiled update depends on: for most, just the position in `_values`."""
+        forms = {}
+        for position, (place, value) in enumerate(self._given().items()):
+            if place[1] in self._switches or isinstance(value, Tensor):
+                forms[place] = value
+            else:
+                is_off = place[1] in self._optional and value == 0
+                forms[place] = None if is_off else position
+        return forms
+
+    def _chosen(self, path: str, given: dict[_Place, Any]) -> SimpleNamespace:
+        """Return the settings that hold for one parameter."""
+        owners = [pattern for pattern in self.groups if fnmatchcase(path, pattern)]
+        chosen = {name: given[None, name] for name in self._setting_names}
+        for owner in reversed(owners):
+            chosen |= {name: x for (pattern, name), x in given.items() if pattern == owner}
+        return SimpleNamespace(**chosen)
 
     def _guarded(self) -> dict[str, Any]:
-        return {"state": self.state, "switches": self._switches(), **self._tensor_settings()}
+        guarded: dict[str, Any] = {"state": self.state}
+        forms = self._forms()
+        for (pattern, name), form in forms.items():
+            if isinstance(form, Tensor):
+                guarded[name if pattern is None else f"{name} of {pattern}"] = form
+                forms[pattern, name] = "a tensor"
+        return guarded | {"settings": repr(forms)}
 
-    def _prepare(self, path: str, parameter: Tensor, grad: Tensor) -> None:
+    def _prepare(self, path: str, parameter: Tensor, grad: Tensor, settings: Any) -> None:
         name = repr(path) if path else "The tensor"
         if grad.shape != parameter.shape:
             raise ShapeError(f"{name} has shape {parameter.shape}, but its gradient {grad.shape}.")
         state = self.state.setdefault(path, {})
-        for field, shape in self._state_shapes(parameter.shape).items():
+        for field, shape in self._state_shapes(settings, parameter.shape).items():
             if field not in state:
-                state[field] = from_array(
-                    np.zeros(shape, int if field == "steps" else parameter.dtype)
-                )
+                dtype = int if field == "steps" else _working_dtype(parameter)
+                state[field] = from_array(np.zeros(shape, dtype))
             elif state[field].shape != shape:
                 raise ShapeError(
                     f"{name} has shape {parameter.shape}, but this optimizer has been updating "
@@ -105,27 +150,13 @@ class Optimizer:
                     hint="Give each model an optimizer of its own. Keep state in an nn.Buffer.",
                 )
 
-    def _tensor_settings(self) -> dict[str, Tensor]:
-        settings = {name: getattr(self, name) for name in self._setting_names}
-        return {name: value for name, value in settings.items() if isinstance(value, Tensor)}
-
     def _values(self, updates: int) -> list[float]:
-        values = []
-        for name in self._setting_names:
-            setting = getattr(self, name)
-            value = 0.0 if isinstance(setting, Tensor) else setting
-            value = (
-                value(updates) if callable(value) and not isinstance(value, trees.Struct) else value
-            )
-            if not isinstance(value, int | float | np.number | Tensor):
-                raise ArgumentTypeError(
-                    f"{name} must be a number or a schedule, not a {type(value).__name__}.",
-                    hint="An optimizer takes no parameters: pass the model to `update`.",
-                )
-            if not 0 <= float(value) < np.inf:
-                raise ArgumentError(f"{name} must be finite and not negative, but is {value}.")
-            values.append(float(value))
-        return values
+        return [
+            0.0
+            if name in self._switches or isinstance(setting, Tensor)
+            else _settings.value_of(name, setting, updates)
+            for (_, name), setting in self._given().items()
+        ]
 
     def _count_update(self) -> Tensor:
         """Return the settings for this update. It runs in Python even inside a compiled step."""
@@ -134,17 +165,25 @@ class Optimizer:
         assign(self._updates, from_array(np.array(updates + 1)))
         return values
 
-    def _update(
-        self, work: dict[str, tuple[Tensor, Tensor]], values: Tensor, tensors: dict[str, Tensor]
-    ) -> None:
-        named = dict(zip(self._setting_names, values, strict=True)) | tensors
-        settings = {
-            dtype: SimpleNamespace(**{name: astype(value, dtype) for name, value in named.items()})
-            for dtype in dict.fromkeys(parameter.dtype for parameter, _ in work.values())
+    def _update(self, work: dict[str, tuple[Tensor, Tensor]], values: Tensor) -> None:
+        def in_dtype(name: str, form: Any, dtype: Dtype) -> Any:
+            if name in self._switches or form is None:
+                return form
+            return astype(form if isinstance(form, Tensor) else values[form], dtype)
+
+        given = {
+            dtype: {place: in_dtype(place[1], x, dtype) for place, x in self._forms().items()}
+            for dtype in dict.fromkeys(_working_dtype(x) for x, _ in work.values())
         }
         for path, (parameter, grad) in work.items():
-            state, grad = SimpleNamespace(**self.state[path]), astype(grad, parameter.dtype)
+            dtype, state = _working_dtype(parameter), SimpleNamespace(**self.state[path])
+            operands = (astype(x, dtype, copy=False) for x in (parameter, grad))
             with context.changed(numbers_are_constants=True):
-                parameter += self._advance(settings[parameter.dtype], state, parameter, grad)
+                parameter += self._advance(self._chosen(path, given[dtype]), state, *operands)
             for field, tensor in self.state[path].items():
                 assign(tensor, getattr(state, field))
+
+
+def _working_dtype(parameter: Tensor) -> Dtype:
+    """In half precision, 0.999 would be 1, and the square of a small gradient 0."""
+    return float32 if parameter.dtype in HALVES else parameter.dtype

@@ -1,16 +1,19 @@
-"""Stochastic gradient descent."""
+"""Stochastic gradient descent, and its layer-wise form."""
 
 from typing import Any
 
 from pullback._graph.types import Shape
+from pullback._tensor.elementwise import sqrt, square, where
 from pullback._tensor.tensor import Tensor
-from pullback.optim._optimizer import Optimizer, Setting
+from pullback.optim._optimizer import Optimizer
+from pullback.optim._settings import Groups, Setting
 
 
 class SGD(Optimizer):
     """`velocity = momentum * velocity + grad`, then `parameter -= lr * velocity`."""
 
     momentum: Setting
+    _switches, _optional = ("nesterov",), ("momentum",)
 
     def __init__(
         self,
@@ -19,24 +22,62 @@ class SGD(Optimizer):
         *,
         weight_decay: Setting = 0.0,
         nesterov: bool = False,
+        groups: Groups | None = None,
     ) -> None:
-        super().__init__(lr=lr, momentum=momentum, weight_decay=weight_decay)
-        self.nesterov = nesterov
+        super().__init__(
+            groups, lr=lr, momentum=momentum, weight_decay=weight_decay, nesterov=nesterov
+        )
 
-    @property
-    def _has_momentum(self) -> bool:
-        return not isinstance(self.momentum, int | float) or self.momentum != 0
-
-    def _switches(self) -> tuple[Any, ...]:
-        return self._has_momentum, self.nesterov
-
-    def _state_shapes(self, shape: Shape) -> dict[str, Shape]:
-        return {"velocity": shape} if self._has_momentum else {}
+    def _state_shapes(self, settings: Any, shape: Shape) -> dict[str, Shape]:
+        return {} if settings.momentum is None else {"velocity": shape}
 
     def _advance(self, settings: Any, state: Any, parameter: Tensor, grad: Tensor) -> Tensor:
-        grad = self._with_decay(settings, parameter, grad)
-        if self._has_momentum:
+        grad = grad + self._decay(settings, parameter)
+        if settings.momentum is not None:
             state.velocity = settings.momentum * state.velocity + grad
-            grad = grad + settings.momentum * state.velocity if self.nesterov else state.velocity
-        change: Tensor = -settings.lr * grad
-        return change
+            grad = (
+                grad + settings.momentum * state.velocity if settings.nesterov else state.velocity
+            )
+        return -grad * settings.lr
+
+
+class LARS(Optimizer):
+    """SGD with each tensor's step in proportion to its norm (You, Gitman and Ginsburg, 2017).
+
+    The rate of weights `w` is `lr * trust_coefficient * |w| / (|grad| + weight_decay * |w|)`. It is
+    `lr` where either norm is zero, and in a group that sets `adapt` to False.
+    """
+
+    _switches = ("adapt",)
+
+    def __init__(
+        self,
+        lr: Setting = 1.0,
+        momentum: Setting = 0.9,
+        *,
+        weight_decay: Setting = 0.0,
+        trust_coefficient: Setting = 1e-3,
+        adapt: bool = True,
+        groups: Groups | None = None,
+    ) -> None:
+        super().__init__(
+            groups,
+            lr=lr,
+            momentum=momentum,
+            weight_decay=weight_decay,
+            trust_coefficient=trust_coefficient,
+            adapt=adapt,
+        )
+
+    def _state_shapes(self, settings: Any, shape: Shape) -> dict[str, Shape]:
+        return {"velocity": shape}
+
+    def _advance(self, settings: Any, state: Any, parameter: Tensor, grad: Tensor) -> Tensor:
+        rate = settings.lr
+        if settings.adapt:
+            size, slope = (sqrt(square(x).sum()) for x in (parameter, grad))
+            trust = settings.trust_coefficient * size / (slope + settings.weight_decay * size)
+            rate = rate * where((size > 0) & (slope > 0), trust, 1)
+        step = (grad + self._decay(settings, parameter)) * rate
+        state.velocity = velocity = step + settings.momentum * state.velocity
+        return -velocity

@@ -11,6 +11,7 @@ import numpy as np
 
 from pullback._errors import ArgumentError
 from pullback._tensor.arguments import as_integer
+from pullback.optim._settings import groups_with_a_rate, value_of
 from pullback.train._callbacks.arguments import as_number
 from pullback.train._callbacks.watcher import Watcher
 from pullback.train._events import Callback, CancelFit, Order
@@ -60,6 +61,7 @@ def find_learning_rate(
 ) -> RateSearch:
     """Train for a trial, raising the rate from `start` to `end` until the loss diverges.
 
+    The rates of groups keep their ratios to the optimizer's own, which is the one reported.
     Afterwards the learner and its callbacks are as they were, and nothing has been written.
     """
     start, steps = as_number(start, "start"), as_integer(steps, "steps", least=2)
@@ -104,13 +106,19 @@ class _Sweep(Callback):
         self._mean = 0.0
 
     def before_fit(self, learner: Any) -> None:
-        self._first_step = learner.step
+        self._first_step, optimizer = learner.step, learner.optimizer
+        self._ratios: dict[str, float] = {}
+        for pattern, group in groups_with_a_rate(optimizer).items():
+            rate, base = (value_of("lr", x, optimizer.updates) for x in (group["lr"], optimizer.lr))
+            self._ratios[pattern] = rate / base if base else 1.0
 
     def after_backward(self, learner: Any) -> None:
         self._window.append(learner.loss)
 
     def before_step(self, learner: Any) -> None:
-        learner.optimizer.lr = self.rates[learner.step - self._first_step]
+        learner.optimizer.lr = rate = self.rates[learner.step - self._first_step]
+        for pattern, ratio in self._ratios.items():
+            learner.optimizer.groups[pattern]["lr"] = ratio * rate
 
     def after_batch(self, learner: Any) -> None:
         if learner.step - self._first_step == len(self.losses):

@@ -3,6 +3,7 @@ from typing import Any
 from pullback._errors import ArgumentError
 from pullback._tensor.arguments import as_integer
 from pullback.optim import Optimizer
+from pullback.optim._settings import groups_with_a_rate
 from pullback.train._callbacks.arguments import as_number, part_of
 from pullback.train._callbacks.watcher import Mode, Watcher
 
@@ -10,7 +11,7 @@ from pullback.train._callbacks.watcher import Mode, Watcher
 class ReduceOnPlateau(Watcher):
     """Multiply the learning rate by `factor` at every `patience`-th check without a new best.
 
-    It goes no lower than `min_lr`. In a plain `Run`, pass the `optimizer`.
+    Each group's rate falls too, and none below `min_lr`. In a plain `Run`, pass the `optimizer`.
     """
 
     def __init__(
@@ -36,12 +37,17 @@ class ReduceOnPlateau(Watcher):
     def after_epoch(self, run: Any) -> None:
         if self._check(run) and self.waited >= self.patience:
             optimizer, self.waited = self._optimizer_of(run), 0
-            rate = float(optimizer.lr)
-            optimizer.lr = min(rate, max(rate * self.factor, self.min_lr))
+            optimizer.lr = self._reduced(float(optimizer.lr))
+            for group in groups_with_a_rate(optimizer).values():
+                group["lr"] = self._reduced(float(group["lr"]))
+
+    def _reduced(self, rate: float) -> float:
+        return min(rate, max(rate * self.factor, self.min_lr))
 
     def _optimizer_of(self, run: Any) -> Any:
         optimizer = self._optimizer or part_of(run, "optimizer", self, "Pass optimizer=.")
-        if callable(optimizer.lr):
+        rates = [optimizer.lr, *(group["lr"] for group in groups_with_a_rate(optimizer).values())]
+        if any(map(callable, rates)):
             raise ArgumentError(
                 "ReduceOnPlateau sets the learning rate, but here it follows a schedule.",
                 hint="Give the optimizer a number, or leave out the callback.",

@@ -15,6 +15,7 @@ from pullback._tensor.tensor import Tensor
 from pullback.nn import Buffer, Module
 from pullback.nn._deferred import Deferred
 from pullback.optim import Optimizer
+from pullback.optim._settings import Watched
 from pullback.train._batches import is_loader
 from pullback.train._events import Callback
 from pullback.train._triggers import SavedTrigger
@@ -100,6 +101,8 @@ class Capture:
         described: dict[str, Any] = (
             {} if isinstance(value, tuple) else {"id": self._name(value, path)}
         )
+        if isinstance(value, Watched):  # Which keys it has, and in what order, is a setting too.
+            self._noted({"keys": list(value)}, path, watch)
         if isinstance(value, dict):
             described["dict"] = [
                 [

@@ -1,0 +1,92 @@
+"""Muon (Jordan et al., 2024)."""
+
+import math
+from typing import Any
+
+from pullback._errors import ArgumentError
+from pullback._graph.types import Shape
+from pullback._tensor.arguments import as_integer
+from pullback._tensor.elementwise import maximum, sqrt, square
+from pullback._tensor.tensor import Tensor
+from pullback.optim._adam import AdamW, Betas
+from pullback.optim._optimizer import Optimizer
+from pullback.optim._settings import Groups, Setting, named_betas
+
+# By the name that PyTorch gives it, a factor for the rate of a matrix of `(inputs, outputs)`.
+_ADJUSTMENTS = {
+    "original": lambda inputs, outputs: math.sqrt(max(1, outputs / inputs)),
+    "match_rms_adamw": lambda inputs, outputs: 0.2 * math.sqrt(max(inputs, outputs)),
+}
+
+
+class Muon(AdamW):
+    """Steps along the running mean of a matrix's gradient, with its singular values made near 1.
+
+    A convolution's weight is a matrix of `(all the rest, out)`. Vectors and scalars follow AdamW,
+    with `betas` and `eps`, and so does a group that sets `orthogonalize` to False.
+    """
+
+    _switches = ("amsgrad", "nesterov", "ns_steps", "adjust_lr_fn", "orthogonalize")
+
+    def __init__(
+        self,
+        lr: Setting = 1e-3,
+        weight_decay: Setting = 0.1,
+        momentum: Setting = 0.95,
+        nesterov: bool = True,
+        *,
+        ns_steps: int = 5,
+        adjust_lr_fn: str = "original",
+        orthogonalize: bool = True,
+        betas: Betas = (0.9, 0.999),
+        eps: Setting = 1e-8,
+        groups: Groups | None = None,
+    ) -> None:
+        Optimizer.__init__(
+            self,
+            groups,
+            lr=lr,
+            weight_decay=weight_decay,
+            momentum=momentum,
+            nesterov=nesterov,
+            ns_steps=ns_steps,
+            adjust_lr_fn=adjust_lr_fn,
+            orthogonalize=orthogonalize,
+            **named_betas(betas),
+            eps=eps,
+            amsgrad=False,
+        )
+
+    def _state_shapes(self, settings: Any, shape: Shape) -> dict[str, Shape]:
+        as_integer(settings.ns_steps, "ns_steps", least=0)
+        if settings.adjust_lr_fn not in _ADJUSTMENTS:
+            raise ArgumentError(
+                f"adjust_lr_fn must be one of {[*_ADJUSTMENTS]}, not {settings.adjust_lr_fn!r}."
+            )
+        is_matrix = _is_matrix(settings, shape)
+        return {"velocity": shape} if is_matrix else super()._state_shapes(settings, shape)
+
+    def _advance(self, settings: Any, state: Any, parameter: Tensor, grad: Tensor) -> Tensor:
+        if not _is_matrix(settings, parameter.shape):
+            return super()._advance(settings, state, parameter, grad)
+        momentum, fresh = settings.momentum, (1 - settings.momentum) * grad
+        state.velocity = momentum * state.velocity + fresh
+        direction = momentum * state.velocity + fresh if settings.nesterov else state.velocity
+        matrix = _orthogonalized(direction.reshape(-1, grad.shape[-1]), settings.ns_steps)
+        step = matrix.reshape(grad.shape) * _ADJUSTMENTS[settings.adjust_lr_fn](*matrix.shape)
+        return -(step + self._decay(settings, parameter)) * settings.lr
+
+
+def _is_matrix(settings: Any, shape: Shape) -> bool:
+    return bool(settings.orthogonalize) and len(shape) > 1 and 0 not in shape
+
+
+def _orthogonalized(x: Tensor, steps: int) -> Tensor:
+    """Newton-Schulz steps, with the authors' quintic: it rises steeply, and stays near 1."""
+    if x.shape[0] > x.shape[1]:  # The Gram matrix of the shorter side is the cheaper.
+        return _orthogonalized(x.T, steps).T
+    x = x / maximum(sqrt(square(x).sum()), 1e-7)
+    for _ in range(steps):
+        gram = x @ x.T
+        x = 3.4445 * x + (2.0315 * (gram @ gram) - 4.775 * gram) @ x
+    return x
