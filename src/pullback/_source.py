@@ -21,11 +21,12 @@ _NOT_THE_USER = (
 
 
 class Source(NamedTuple):
-    """An instruction of the user's code, and the path of the module that was running."""
+    """An instruction of the user's code, with the module that was running and the device scope."""
 
     code: CodeType
     offset: int
     module_path: str = ""
+    device: str | None = None
 
     @property
     def line(self) -> int:
@@ -40,6 +41,7 @@ class Source(NamedTuple):
 class _Scope(threading.local):
     source: Source | None = None
     module_path = ""
+    device: str | None = None
 
 
 scope = _Scope()
@@ -52,7 +54,7 @@ def here() -> Source:
     frame = sys._getframe(1)
     while frame.f_code.co_filename.startswith(_NOT_THE_USER) and (caller := frame.f_back):
         frame = caller
-    return Source(frame.f_code, frame.f_lasti, scope.module_path)
+    return Source(frame.f_code, frame.f_lasti, scope.module_path, scope.device)
 
 
 @contextlib.contextmanager

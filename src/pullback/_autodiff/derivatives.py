@@ -7,11 +7,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pullback._autodiff.mirror import Mirror
-from pullback._autodiff.tangent import tangent_of
+from pullback._autodiff.structs import parameters_of
+from pullback._autodiff.tangent import cotangents_in, tangent_of
 from pullback._autodiff.tape import Tape
 from pullback._errors import ArgumentTypeError, DtypeError, ShapeError, warn
 from pullback._graph import ops
 from pullback._graph.node import Node
+from pullback._graph.types import is_float
 from pullback._tensor import pending, trees
 from pullback._tensor.context import context
 from pullback._tensor.creation import asarray, ones_like, zeros
@@ -87,7 +89,7 @@ def as_objective(value: Any) -> Tensor:
             f"A gradient needs a value of shape (), but got {tensor.shape}.",
             hint="Take its sum or mean, or use value_with_pullback.",
         )
-    if tensor.dtype.kind != "f":
+    if not is_float(tensor.dtype):
         raise DtypeError(f"A gradient needs a float value, but got {tensor.dtype}.")
     return tensor
 
@@ -95,7 +97,7 @@ def as_objective(value: Any) -> Tensor:
 def differentiate(function: Callable[[], Any], tree: Any) -> tuple[Any, Callable[[Any], Any]]:
     """Return `function()` and its pullback to the parameters of `tree`, however it reaches them."""
     tape = Tape()
-    parameters = {path: x for path, x in trees.leaves(tree).items() if x._is_parameter}
+    parameters = parameters_of(tree)
     watched = [(tensor, tensor._node, tape.watch(tensor)) for tensor in parameters.values()]
     inputs = {tensor: node for tensor, _, node in watched}
     try:
@@ -111,15 +113,15 @@ def differentiate(function: Callable[[], Any], tree: Any) -> tuple[Any, Callable
                 tensor._node = original
     # A tensor that has taken a parameter's place gets its gradient, if the value depends on it.
     heirs: dict[Tensor, Node] = {}
-    for path, x in trees.leaves(tree).items():
-        if x._is_parameter and x not in inputs:
+    for path, x in parameters_of(tree).items():
+        if x not in inputs:
             if x._node in tape.adopted:
                 inputs[x] = x._node
             elif path in parameters and inputs[parameters[path]].type == x._node.type:
                 heirs[x] = inputs[parameters[path]]
 
     def pullback(seed: Any) -> Any:
-        cotangents = tape.backward(_seeds(outputs, seed))
+        cotangents = tape.backward([(x._node, dx) for x, dx in cotangents_in(outputs, seed)])
         if inputs and not any(node in cotangents for node in inputs.values()):
             warn("This value does not depend on the arguments, so its gradient is zero.")
         gradients = {
@@ -127,7 +129,7 @@ def differentiate(function: Callable[[], Any], tree: Any) -> tuple[Any, Callable
             for x, node in inputs.items()
         }
         gradients |= {id(x): +cotangents[node] for x, node in heirs.items() if node in cotangents}
-        return tangent_of(tree, gradients)
+        return tangent_of(tree, gradients, at=inputs | heirs)
 
     return value, pullback
 
@@ -135,24 +137,3 @@ def differentiate(function: Callable[[], Any], tree: Any) -> tuple[Any, Callable
 def _require_call(function: Any, arguments: tuple[Any, ...]) -> None:
     if not arguments or not callable(function):
         raise ArgumentTypeError("Pass a function and then its arguments, as in gradient(f, x).")
-
-
-def _seeds(output: Any, seed: Any) -> list[tuple[Node, Tensor]]:
-    """Pair outputs with seeds. An output that is returned twice gets both, and None is zero."""
-    if seed is None:
-        return []
-    if isinstance(output, Tensor):
-        tensor = asarray(seed, dtype=output.dtype)
-        if tensor.shape != output.shape:
-            raise ShapeError(
-                f"A value of shape {output.shape} cannot take a seed of {tensor.shape}."
-            )
-        return [(output._node, tensor)]
-    outputs, seeds = trees.children(output), trees.children(seed)
-    if isinstance(output, tuple) and isinstance(seed, tuple | list):
-        outputs, seeds = dict(enumerate(output)), dict(enumerate(seed))
-    if outputs.keys() != seeds.keys():
-        raise ShapeError(
-            f"The value has the parts {list(outputs)}, but the seed has {list(seeds)}."
-        )
-    return [pair for key in outputs for pair in _seeds(outputs[key], seeds[key])]

@@ -4,12 +4,10 @@ A differentiated function gets tensors of its own, so that the same tensor, wher
 captures it, is a constant. What the function does to its copies is then done to the originals.
 """
 
-import functools
-from types import CellType, FunctionType, MethodType
 from typing import Any
 
-import numpy as np
-
+from pullback._autodiff.closures import Redirection
+from pullback._autodiff.structs import REAL, layout_of
 from pullback._graph.node import Node
 from pullback._tensor import trees
 from pullback._tensor.context import node_of, rebind
@@ -18,14 +16,19 @@ from pullback._tensor.tensor import Tensor
 
 
 class Mirror:
-    def __init__(self, arguments: tuple[Any, ...]) -> None:
+    """Floats and arrays become tensors, except in a module or with `keep_numbers`.
+
+    There they are settings. Those in the fields of a differentiable struct never are.
+    """
+
+    def __init__(self, arguments: tuple[Any, ...], keep_numbers: bool = False) -> None:
         self._copies: dict[int, Any] = {}
         self._tensors: list[tuple[Tensor, Tensor, Node]] = []
         self._converted: list[tuple[Tensor, Node]] = []
         self._originals: dict[int, Any] = {}
         # A tensor that is passed twice is two inputs, each with its own partial derivative.
         self.arguments = tuple(
-            self._private(each) if isinstance(each, Tensor) else self._copy(each, in_module=False)
+            self._private(each) if isinstance(each, Tensor) else self._copy(each, keep_numbers, 1)
             for each in arguments
         )
         self._containers = [
@@ -33,10 +36,10 @@ class Mirror:
             for copy in self._copies.values()
             if not isinstance(copy, Tensor)
         ]
-        self._redirected = {id(copy): copy for copy in self._copies.values()} | self._copies
+        redirection = Redirection(self._copies)
         for _, copy in self._containers:
             for key, child in trees.children(copy).items():
-                if (redirected := self._redirect(child)) is not child:
+                if (redirected := redirection.of(child)) is not child:
                     self._originals[id(redirected)] = child
                     trees.set_child(copy, key, redirected)
         self._contents = [trees.children(copy) for _, copy in self._containers]
@@ -77,48 +80,33 @@ class Mirror:
         self._originals[id(copy)] = tensor
         return copy
 
-    def _copy(self, value: Any, in_module: bool) -> Any:
-        """Floats and arrays become tensors, except in a module, where they are settings."""
+    def _copy(self, value: Any, keep_numbers: bool, depth: int) -> Any:
         reader = trees.readers[type(value)]
         if id(value) in self._copies:
             return self._copies[id(value)]
         if isinstance(value, Tensor):
             copy: Any = self._private(value)
         elif reader is None:
-            if in_module or not isinstance(value, float | np.floating | np.ndarray):
+            if keep_numbers or not isinstance(value, REAL):
                 return value
             copy = asarray(value)
             self._converted.append((copy, copy._node))
             self._originals[id(copy)] = value
             return copy
         elif isinstance(value, tuple):
-            return trees.like_tuple(value, [self._copy(child, in_module) for child in value])
+            return trees.like_tuple(
+                value, [self._copy(child, keep_numbers, trees.deeper(depth)) for child in value]
+            )
         else:
             copy = self._copies[id(value)] = trees.shallow_copy(value)
-            in_module = in_module or isinstance(value, trees.Struct)
+            keep_numbers = keep_numbers or isinstance(value, trees.Struct)
+            layout, depth = layout_of(type(value)), trees.deeper(depth)
             for key, child in reader(value):
-                trees.set_child(copy, key, self._copy(child, in_module))
+                if key not in layout.constants:
+                    keep = keep_numbers and key not in layout.variables
+                    trees.set_child(copy, key, self._copy(layout.as_real(key, child), keep, depth))
         self._copies[id(value)], self._originals[id(copy)] = copy, value
         return copy
-
-    def _redirect(self, value: Any) -> Any:
-        """Point a module's methods and closures, such as `lambda x: x * self.w`, at its copy."""
-        if id(value) in self._redirected or not self._reaches_an_original(value, set()):
-            return self._redirected.get(id(value), value)
-        if isinstance(value, CellType):  # Made first and filled later, as a function may recurse.
-            cell = self._redirected[id(value)] = CellType()
-            cell.cell_contents = self._redirect(value.cell_contents)
-        elif trees.readers[type(value)]:
-            self._redirected[id(value)] = trees.transform(value, self._redirect, self._redirected)
-        else:
-            self._redirected[id(value)] = _rebuilt(value, *map(self._redirect, _parts_of(value)))
-        return self._redirected[id(value)]
-
-    def _reaches_an_original(self, value: Any, seen: set[int]) -> bool:
-        if id(value) in self._copies or id(value) in seen:
-            return id(value) in self._copies
-        seen.add(id(value))
-        return any(self._reaches_an_original(part, seen) for part in _parts_of(value))
 
     def _restore(self, value: Any) -> Any:
         """Return a value that the function stored, with originals in the place of copies."""
@@ -130,27 +118,3 @@ class Mirror:
         for key, child in trees.children(value).items():
             trees.set_child(value, key, self._restore(child))
         return value
-
-
-def _parts_of(value: Any) -> list[Any]:
-    """Return the values through which a callable, or something that it holds, reaches others."""
-    if isinstance(value, FunctionType):
-        return [value.__defaults__, value.__kwdefaults__, value.__closure__]
-    if isinstance(value, CellType):
-        return [] if value == CellType() else [value.cell_contents]
-    if isinstance(value, MethodType):
-        return [value.__func__, value.__self__]
-    if isinstance(value, functools.partial):
-        return [value.func, value.args, value.keywords]
-    return list(trees.children(value).values())
-
-
-def _rebuilt(value: Any, *parts: Any) -> Any:
-    if isinstance(value, MethodType):
-        return MethodType(*parts)
-    if isinstance(value, functools.partial):
-        return functools.partial(parts[0], *parts[1], **parts[2])
-    function = FunctionType(value.__code__, value.__globals__, closure=parts[2])
-    function.__defaults__, function.__kwdefaults__ = parts[:2]
-    vars(function).update(vars(value))
-    return function

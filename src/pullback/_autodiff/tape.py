@@ -9,6 +9,7 @@ from pullback._autodiff.rules.table import JOINT
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node
+from pullback._graph.types import is_float
 from pullback._source import attributed_to
 from pullback._tensor.context import context, node_of
 from pullback._tensor.reduction import sum as sum_of
@@ -45,7 +46,7 @@ class Tape:
 
     def record(self, node: Node, results: Sequence[Node]) -> None:
         if not self.tracked.isdisjoint(node.inputs) and (node.op is ops.call or RULES[node.op]):
-            floats = [result for result in results if result.type.dtype.kind == "f"]
+            floats = [result for result in results if is_float(result.type.dtype)]
             if floats:
                 self.tracked.update(floats)
                 self._entries.append(_Entry(node, node.inputs, results))

@@ -5,3 +5,5 @@ from pullback._autodiff.derivatives import (
     value_with_pullback,
     without_derivative,
 )
+from pullback._autodiff.moves import move
+from pullback._autodiff.structs import differentiable, no_derivative

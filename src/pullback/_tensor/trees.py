@@ -3,7 +3,7 @@
 import collections
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from pullback._errors import ArgumentError
@@ -11,6 +11,10 @@ from pullback._tensor.tensor import Tensor
 
 Tree = TypeVar("Tree")
 Items = Iterable[tuple[Any, Any]]
+Readers = Mapping[type, Callable[[Any], Items] | None]
+
+# Walks recurse, some with three frames to a level, and must stay within Python's limit.
+DEEPEST = 256
 
 
 class Struct:
@@ -76,7 +80,27 @@ def shallow_copy(value: Any) -> Any:
     return copy.copy(value)
 
 
-def transform(tree: Any, leaf: Callable[[Any], Any], done: dict[int, Any]) -> Any:
+def with_children(container: Any, parts: dict[Any, Any]) -> Any:
+    """Return a copy of a container, with other children under the same keys."""
+    if isinstance(container, tuple):
+        return like_tuple(container, parts.values())
+    result = shallow_copy(container)
+    for key, part in parts.items():
+        set_child(result, key, part)
+    return result
+
+
+def deeper(depth: int) -> int:
+    """Return the depth of a container's children, if a tree may go so deep."""
+    if depth > DEEPEST:
+        raise ArgumentError(
+            f"These containers are nested more than {DEEPEST} deep.",
+            hint="Keep the parts of a long chain in a list, not each inside the one before.",
+        )
+    return depth + 1
+
+
+def transform(tree: Any, leaf: Callable[[Any], Any], done: dict[int, Any], depth: int = 0) -> Any:
     """Copy a tree, with `leaf(value)` in place of each value that is not a container.
 
     `done` maps the ids of tensors and mutable containers to their replacements. It keeps ties and
@@ -90,36 +114,45 @@ def transform(tree: Any, leaf: Callable[[Any], Any], done: dict[int, Any]) -> An
         if isinstance(tree, Tensor):
             done[id(tree)] = result
     elif isinstance(tree, tuple):
-        result = like_tuple(tree, [transform(child, leaf, done) for child in tree])
+        result = like_tuple(tree, [transform(child, leaf, done, deeper(depth)) for child in tree])
     else:
         result = done[id(tree)] = shallow_copy(tree)
+        depth = deeper(depth)
         for key, child in reader(tree):
-            set_child(result, key, transform(child, leaf, done))
+            set_child(result, key, transform(child, leaf, done, depth))
     return result
 
 
-def walk(tree: Any, wanted: type[Tree]) -> dict[str, Tree]:
+def walk(tree: Any, wanted: type[Tree], readers: Readers = readers) -> dict[str, Tree]:
     """Return each object of a class in the tree, once, under the first path that reaches it."""
     found: dict[str, Tree] = {}
-    _walk("", [("", tree)], wanted, found, set())
+    _walk("", [("", tree)], wanted, readers, found, set(), 0)
     return found
 
 
 # Walks are not recursive closures, whose cycles would keep tensors alive until a collection, as
 # extra outputs of the next program.
-def _walk(prefix: str, items: Items, wanted: type, found: dict[str, Any], seen: set[int]) -> None:
+def _walk(
+    prefix: str,
+    items: Items,
+    wanted: type,
+    readers: Readers,
+    found: dict[str, Any],
+    seen: set[int],
+    depth: int,
+) -> None:
     for key, value in items:
         reader, is_wanted = readers[type(value)], isinstance(value, wanted)
         if (reader or is_wanted) and id(value) not in seen:
             seen.add(id(value))
-            path = _joined(prefix, key)
+            path = joined(prefix, key)
             if is_wanted and found.setdefault(path, value) is not value:
                 raise ArgumentError(f"Two different values of this tree have the path {path!r}.")
             if reader:
-                _walk(path, reader(value), wanted, found, seen)
+                _walk(path, reader(value), wanted, readers, found, seen, deeper(depth))
 
 
-def _joined(path: str, key: Any) -> str:
+def joined(path: str, key: Any) -> str:
     return f"{path}.{key}" if path else str(key)
 
 
@@ -136,10 +169,12 @@ def counterparts(tree: Any, other: Any) -> list[tuple[str, Tensor, Any]]:
 
     None in `other` stands for a whole branch, as it does in a gradient.
     """
-    return list(_pairs("", tree, other, set()))
+    return list(_pairs("", tree, other, set(), 0))
 
 
-def _pairs(path: str, value: Any, other: Any, seen: set[int]) -> Iterator[tuple[str, Tensor, Any]]:
+def _pairs(
+    path: str, value: Any, other: Any, seen: set[int], depth: int
+) -> Iterator[tuple[str, Tensor, Any]]:
     if other is None or id(value) in seen:
         return
     if isinstance(value, Tensor):
@@ -147,15 +182,22 @@ def _pairs(path: str, value: Any, other: Any, seen: set[int]) -> Iterator[tuple[
         yield path, value, other
     elif reader := readers[type(value)]:
         seen.add(id(value))
-        theirs = children(other)
-        for key, child in reader(value):
-            if key not in theirs and leaves(child):
-                raise ArgumentError(f"The trees differ: only the first has {_joined(path, key)!r}.")
-            if (counterpart := theirs.pop(key, None)) is not None:
-                yield from _pairs(_joined(path, key), child, counterpart, seen)
-        for key, child in theirs.items():
-            if leaves(child):
-                raise ArgumentError(f"The trees differ: the first lacks {_joined(path, key)!r}.")
+        for key, child, counterpart in matched(path, reader(value), other):
+            yield from _pairs(joined(path, key), child, counterpart, seen, deeper(depth))
+
+
+def matched(path: str, items: Items, other: Any) -> list[tuple[Any, Any, Any]]:
+    """Return each key and child for which `other` has a child too, with that child."""
+    theirs, found = children(other), []
+    for key, child in items:
+        if key not in theirs and leaves(child):
+            raise ArgumentError(f"The trees differ: only the first has {joined(path, key)!r}.")
+        if (counterpart := theirs.pop(key, None)) is not None:
+            found.append((key, child, counterpart))
+    for key, child in theirs.items():
+        if leaves(child):
+            raise ArgumentError(f"The trees differ: the first lacks {joined(path, key)!r}.")
+    return found
 
 
 def map_leaves(function: Callable[..., Any], tree: Tree, *others: Any) -> Tree:
