@@ -15,6 +15,10 @@ def starts_eager() -> bool:
     return os.environ.get("PULLBACK_EAGER", "").lower() not in ("", "0", "false")
 
 
+def device() -> str:
+    return os.environ.get("PULLBACK_DEVICE", "").strip()
+
+
 def threads() -> int | None:
     text = os.environ.get("PULLBACK_THREADS", "").strip()
     if not text:

@@ -12,6 +12,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from pullback import _machine
+from pullback._backends import devices as _devices
 from pullback._backends.buffer import Buffer
 from pullback._errors import ArgumentTypeError, DtypeError, ShapeError
 from pullback._graph import ops
@@ -338,11 +339,27 @@ def call(graph: Graph, operands: Sequence[Node]) -> list[Tensor]:
 
 
 def assign(target: Tensor, value: Tensor) -> Tensor:
-    """Change `target` in place. It keeps its shape and dtype."""
+    """Change `target` in place. It keeps its shape, dtype and device."""
     if value.shape != target.shape:
         raise ShapeError(f"A tensor of shape {target.shape} cannot become {value.shape} in place.")
-    rebind(target, node_of(creation.stored_as(value, target.dtype)))
+    rebind(target, node_of(beside(creation.stored_as(value, target.dtype), target)))
     return target
+
+
+def beside(value: Tensor, other: Tensor) -> Tensor:
+    """Return `value` on the device of `other`. Until a device is in use this adds no op."""
+    if not _devices.in_use:
+        return value
+    ours, theirs = value._node, other._node
+    if context.trace is None and ours.value is not None and theirs.value is not None:
+        if ours.source.device == theirs.source.device:
+            return value
+        if not context.tapes:  # Data stays data, so that reading a counter runs no program.
+            source = ours.source._replace(device=theirs.source.device)
+            node = Node(ops.parameter, (), (), ours.type, source)
+            node.value = ours.value
+            return wrap(node)
+    return apply(ops.placement.beside, value, other)
 
 
 def _added(node: Node, results: list[Node]) -> list[Tensor]:

@@ -1,0 +1,9 @@
+from pullback._autodiff.rules.table import vjp_of
+from pullback._graph.ops import placement
+from pullback._tensor.tensor import Tensor, apply
+
+
+@vjp_of(placement.to_device)
+@vjp_of(placement.beside)
+def _copy_back(seed: Tensor, y: Tensor, x: Tensor, *other: Tensor, **attributes: str) -> Tensor:
+    return apply(placement.beside, seed, x)

@@ -1,1 +1,22 @@
-"""Ops that cross devices and processes."""
+"""Ops that say where a value lives. To every back end they are the identity."""
+
+from pullback._graph.node import Node, op
+from pullback._graph.types import TensorType
+
+
+@op
+def to_device(x: TensorType, *, device: str) -> TensorType:
+    """`x` on a device."""
+    return x
+
+
+@op
+def beside(x: TensorType, other: TensorType) -> TensorType:
+    """`x`, placed as `other` is. The value of `other` is not used."""
+    return x
+
+
+@to_device.decomposes
+@beside.decomposes
+def _unplaced(x: Node, *other: Node, **attributes: str) -> Node:
+    return x

@@ -1,0 +1,91 @@
+"""The names of devices, and which is the default. JAX is imported only when one needs it."""
+
+import functools
+import importlib.util
+import pkgutil
+import re
+from types import ModuleType
+
+from pullback import _settings
+from pullback._errors import ArgumentError, ArgumentTypeError, MissingExtraError
+
+CPU = "cpu"
+
+_NAME = re.compile(r"(gpu|tpu|xla-cpu)(?::([0-9]{1,9}))?")
+_EXTRAS = {
+    "gpu": "'pullback[cuda]'",
+    "tpu": "'pullback[xla]' 'jax[tpu]'",
+    "xla-cpu": "'pullback[xla]'",
+}
+_NAMES = "'cpu', 'gpu:N', 'tpu:N' or 'xla-cpu:N'"
+
+
+def _has_gpu_plugin() -> bool:
+    """JAX's GPU plugins install themselves in this namespace package."""
+    found = importlib.util.find_spec("jax_plugins")
+    return bool(found and any(pkgutil.iter_modules(found.submodule_search_locations)))
+
+
+# Until a device is named, nothing is placed, and no step pays for placement.
+in_use = _settings.device() != CPU and bool(_settings.device() or _has_gpu_plugin())
+
+
+def checked(name: object) -> str:
+    """Return the full name of a device that exists."""
+    global in_use
+    if not isinstance(name, str):
+        raise ArgumentTypeError(f"A device is one of the names {_NAMES}, not {name!r}.")
+    full = _full_name(str(name))
+    in_use = True
+    return full
+
+
+@functools.cache
+def default() -> str:
+    """Return the device for work that is placed nowhere else."""
+    if chosen := _settings.device():
+        try:
+            return _full_name(chosen)
+        except ArgumentError as error:
+            error.add_note("PULLBACK_DEVICE names it.")
+            raise
+    return "gpu:0" if _has_gpu_plugin() and _xla("gpu").count("gpu") else CPU
+
+
+def available() -> tuple[str, ...]:
+    """Return the devices that are worth training on, the default among them."""
+    kinds = ["gpu"] * _has_gpu_plugin() + ["tpu"] * bool(importlib.util.find_spec("libtpu"))
+    names = [f"{kind}:{number}" for kind in kinds for number in range(_xla(kind).count(kind))]
+    return tuple(dict.fromkeys([CPU, *names, default()]))
+
+
+@functools.cache
+def _full_name(name: str) -> str:
+    if name in (CPU, "cpu:0"):
+        return CPU
+    if not (match := _NAME.fullmatch(name)):
+        raise ArgumentError(
+            f"There is no device {name!r}. A device is {_NAMES}.",
+            hint="A CUDA device is called 'gpu:N' here." * name.startswith("cuda"),
+        )
+    kind, number = match[1], int(match[2] or 0)
+    if not (count := _xla(kind).count(kind)):
+        raise DeviceError(
+            f"There is no device {name!r}: JAX finds no {kind.upper()}.",
+            hint=f"If this machine has one and its driver, run: pip install {_EXTRAS[kind]}",
+        )
+    if number >= count:
+        raise DeviceError(f"There is no device {name!r}: the last is '{kind}:{count - 1}'.")
+    return f"{kind}:{number}"
+
+
+class DeviceError(ArgumentError, RuntimeError):
+    """A device that this machine or this installation does not have."""
+
+
+def _xla(kind: str) -> ModuleType:
+    if not importlib.util.find_spec("jax"):
+        raise MissingExtraError(
+            f"The device {kind!r} needs JAX.", hint=f"Run: pip install {_EXTRAS[kind]}"
+        )
+    return importlib.import_module("pullback._backends.xla.hardware")

@@ -1,0 +1,61 @@
+"""Inferring each node's device from its inputs.
+
+A place is a device's name, or None for a value that nothing has placed. A value that is already
+computed keeps its place in `source.device`. For any other node that is the scope it was made in.
+"""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from pullback._graph import ops
+from pullback._graph.graph import Graph, uncomputed
+from pullback._graph.node import Node
+from pullback._graph.ops import placement
+from pullback._graph.types import is_float
+
+Place: TypeAlias = str | None
+
+
+def place_of(node: Node) -> Place:
+    """Return the place of any node, computed or not."""
+    nodes = uncomputed([node])
+    given = {x: x.source.device for each in nodes for x in each.inputs if x.value is not None}
+    return infer(nodes, given)[node] if nodes else node.source.device
+
+
+def places_of_outputs(graph: Graph, given: Sequence[Place], scope: Place = None) -> list[Place]:
+    places = infer(graph.nodes, dict(zip(graph.parameters, given, strict=True)), scope)
+    return [places[output] for output in graph.outputs]
+
+
+def infer(
+    nodes: Sequence[Node], given: dict[Node, Place], scope: Place = None
+) -> dict[Node, Place]:
+    """Return `given`, with the places of `nodes` added."""
+    places = dict(given)
+    called: dict[Node, list[Place]] = {}
+    for node in nodes:
+        inputs = [places[operand] for operand in node.inputs]
+        if node.op is ops.call:
+            called[node] = places_of_outputs(node["graph"], inputs, node.source.device or scope)
+            places[node] = None
+        elif node.op is ops.result and node.inputs[0] in called:
+            places[node] = called[node.inputs[0]][node["index"]]
+        elif node.op is placement.to_device:
+            places[node] = node["device"]
+        elif node.op in (placement.beside, ops.identity, ops.result):
+            places[node] = inputs[-1]
+        else:
+            places[node] = among(node.inputs, inputs) or node.source.device or scope
+    return places
+
+
+def among(inputs: Sequence[Node], places: Sequence[Place]) -> Place:
+    """Choose between the places of an op's inputs.
+
+    Indices, masks and scalars travel first. Then the last input wins, which in `x @ weight + bias`
+    takes the activations to the layer.
+    """
+    placed = [(node, place) for node, place in zip(inputs, places, strict=True) if place]
+    placed.sort(key=lambda pair: (bool(pair[0].shape), is_float(pair[0].dtype)))
+    return placed[-1][1] if placed else None

@@ -1,0 +1,92 @@
+"""Where tensors live: device scopes, and copies between devices."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+
+from pullback._backends import devices
+from pullback._graph.ops import placement
+from pullback._graph.places import place_of
+from pullback._graph.types import DTYPES
+from pullback._source import scope
+from pullback._tensor import trees
+from pullback._tensor.context import context
+from pullback._tensor.tensor import Tensor, apply, from_array
+
+Tree = TypeVar("Tree")
+
+
+class _DeviceOf(str):
+    """A tensor's device in a trace. What is put there follows the tensor at each replay."""
+
+    tensor: Tensor
+
+
+def device(name: str) -> contextlib.AbstractContextManager[None]:
+    """Inside this block, make new tensors on a device: "cpu", "gpu:N", "tpu:N" or "xla-cpu:N".
+
+    An op runs where its inputs were placed, and on this device if none of them was.
+    """
+    return _scope(devices.checked(name))
+
+
+@contextlib.contextmanager
+def _scope(name: str) -> Iterator[None]:
+    previous, scope.device = scope.device, name
+    try:
+        yield
+    finally:
+        scope.device = previous
+
+
+def to_device(tree: Tree, device: str) -> Tree:
+    """Return a copy of a tensor, a model or any other tree on a device. It is differentiable.
+
+    Ties, buffers and frozen parameters are kept. NumPy arrays outside of modules become tensors.
+    """
+    name = devices.checked(device)
+
+    def in_module(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return trees.map_leaves(lambda tensor: moved(tensor, device), value)
+        if hasattr(value, "_device"):  # A parameter that is not yet sized.
+            value = done.setdefault(id(value), copy.copy(value))
+            value._device = name
+        return value
+
+    def elsewhere(value: Any) -> Any:
+        is_array = isinstance(value, np.ndarray) and value.dtype in DTYPES
+        return in_module(from_array(value) if is_array else value)
+
+    done: dict[int, Any] = {}
+    for module in trees.walk(tree, trees.Struct).values():
+        trees.transform(module, in_module, done)
+    result: Tree = trees.transform(tree, elsewhere, done)
+    return result
+
+
+def moved(tensor: Tensor, device: str) -> Tensor:
+    """Return a tensor's value on a device."""
+    if isinstance(device, _DeviceOf):
+        return apply(placement.beside, tensor, device.tensor)
+    return apply(placement.to_device, tensor, device=devices.checked(device))
+
+
+def device_of(tensor: Tensor) -> str:
+    name = (place_of(tensor._node) if devices.in_use else None) or devices.default()
+    if context.trace is None:
+        return name
+    traced = _DeviceOf(name)
+    traced.tensor = tensor
+    return traced
+
+
+def current_device() -> str:
+    return scope.device or devices.default()
+
+
+def available_devices() -> tuple[str, ...]:
+    return devices.available()
