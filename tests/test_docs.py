@@ -6,8 +6,15 @@ import pytest
 DOCS = Path(__file__).parent.parent / "docs"
 
 
-@pytest.mark.parametrize("page", ["arrays.md", "derivatives.md", "execution.md", "modules.md"])
-def test_the_code_on_a_page_runs_and_its_claims_hold(page):
-    code = "".join(re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL))
-    assert "assert " in code
-    exec(compile(code, page, "exec"), {"__name__": "page"})
+def code_of(page):
+    return "".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+
+
+# A page whose code asserts something is one program.
+PAGES = [page for page in sorted(DOCS.glob("*.md")) if "assert " in code_of(page)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_on_a_page_runs_and_its_claims_hold(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(compile(code_of(page), page.name, "exec"), {"__name__": "page"})

@@ -15,6 +15,8 @@ from pullback._exports.linalg import *
 from pullback._exports.types import *
 from pullback._tensor.compilation.compiled import compile
 from pullback._tensor.context import eager
+from pullback._tensor.control.branches import checkpoint, cond
+from pullback._tensor.control.loops import scan, while_loop
 from pullback._tensor.pending import barrier
 from pullback._tensor.trees import leaves, map_leaves
 

@@ -46,6 +46,14 @@ class NotFiniteError(PullbackError, FloatingPointError):
     """A NaN or an infinity in a value that must be finite."""
 
 
+class StepLimitError(PullbackError, RuntimeError):
+    """A `while_loop` that its `max_steps` cut short."""
+
+
+class TracingError(PullbackError, RuntimeError):
+    """Python that cannot be part of a branch, a loop or another graph."""
+
+
 class MissingExtraError(PullbackError, ImportError):
     """A feature whose optional packages are not installed."""
 

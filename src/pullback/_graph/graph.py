@@ -54,7 +54,7 @@ def outline(nodes: Sequence[Node], outputs: Sequence[Node], first: Sequence[Node
         return number
 
     for position, node in enumerate(nodes, 1):
-        key += node.op, node.attributes
+        key += node.op, node.attributes, node.source.device
         for operand in node.inputs:
             key.append(numbers.get(operand) or number_input(operand))
         numbers[node] = position

@@ -1,25 +1,29 @@
 """Rewrites of whole graphs. None changes a bit of any result, and each drops dead code."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
-from pullback._graph import ops
+from pullback._graph import loops, ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node, Op
 from pullback._graph.types import Array
 from pullback._source import attributed_to
 
-_REARRANGING = {ops.reshape, ops.transpose, ops.broadcast, ops.slice, ops.windows}
+# These only stand for their `graph`, so no back end meets them.
+INLINED = {ops.call, ops.checkpoint}
+REARRANGING = {ops.reshape, ops.transpose, ops.broadcast, ops.slice, ops.windows}
 
 
-def inlining(make: Callable[[Node, list[Any]], Any]) -> Callable[[Node, list[Any]], Any]:
+def inlining(
+    make: Callable[[Node, list[Any]], Any], inlined: Container[Op] = INLINED
+) -> Callable[[Node, list[Any]], Any]:
     """Extend a rule for `Graph.evaluate` so that it reaches through calls."""
 
     @selecting
     def rule(node: Node, inputs: list[Any]) -> Any:
-        if node.op is ops.call:
+        if node.op in inlined:
             return node["graph"].evaluate(inputs, rule)
         return make(node, inputs)
 
@@ -37,6 +41,14 @@ def selecting(make: Callable[[Node, list[Any]], Any]) -> Callable[[Node, list[An
     return rule
 
 
+def with_bodies(node: Node, inputs: Sequence[Node], change: Callable[[Graph], Graph]) -> Node:
+    """Return the same op on other inputs, with each graph that it holds changed."""
+    if not node.op.has_several_results:
+        return node.with_inputs(tuple(inputs))
+    attributes = [(name, change(x) if isinstance(x, Graph) else x) for name, x in node.attributes]
+    return Node(node.op, tuple(inputs), tuple(attributes), node.type, node.source)
+
+
 def decompose(graph: Graph, expansions: dict[Op, Callable[..., Any]]) -> Graph:
     """Replace composite ops by primitives.
 
@@ -49,7 +61,7 @@ def decompose(graph: Graph, expansions: dict[Op, Callable[..., Any]]) -> Graph:
         with attributed_to(node.source):
             expanded = expansion and expansion(*inputs, **dict(node.attributes))
         if expanded is None:
-            return node.with_inputs(tuple(inputs))
+            return with_bodies(node, inputs, lambda body: decompose(body, expansions))
         distinct = list(dict.fromkeys(inputs))
         several = node.op.has_several_results
         found = Graph.between(distinct, expanded if several else [expanded]).evaluate(
@@ -64,14 +76,24 @@ def simplify(graph: Graph, compute: Callable[[Node, Sequence[Array]], Array]) ->
     """Fold constants with `compute`, drop ops that do nothing, and merge equal nodes."""
     known: dict[Hashable, Node] = {}
 
-    def rule(node: Node, inputs: list[Node]) -> Node:
+    def once(node: Node) -> Node:
+        return known.setdefault((node.op, node.attributes, node.inputs), node)
+
+    @selecting
+    def rule(node: Node, inputs: list[Node]) -> Node | list[Node]:
         if _does_nothing(node):
             return inputs[0]
         with attributed_to(node.source):
-            node = _fold(node, inputs, compute) or node.with_inputs(tuple(inputs))
-        return known.setdefault((node.op, node.attributes, node.inputs), node)
+            if folded := _fold(node, inputs, compute):
+                return once(folded)
+            node = with_bodies(node, inputs, lambda body: simplify(body, compute))
+            if node.op is not ops.scan:
+                return once(node)
+            full, positions = loops.with_every_value_stacked(node)
+            results = ops.results(once(full))
+            return [once(results[position]) for position in positions]
 
-    return graph.rewrite(rule)
+    return loops.pruned(graph.rewrite(rule))
 
 
 def _does_nothing(node: Node) -> bool:
@@ -90,7 +112,7 @@ def _fold(
     if not inputs or any(operand.op is not ops.constant for operand in inputs):
         return None
     values = [np.frombuffer(operand["bits"], operand.dtype).reshape(()) for operand in inputs]
-    if node.op in _REARRANGING:
+    if node.op in REARRANGING:
         return ops.filled(values[0], node.dtype, node.shape)
     # Folding `exp` here would round it differently from a step that is cut before it.
     return ops.filled(compute(node, values), node.dtype, node.shape) if node.op.exact else None

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from pullback._backends import programs, reference
 from pullback._backends.buffer import Buffer
-from pullback._errors import PullbackError
+from pullback._errors import TracingError
 from pullback._graph import checks, ops
 from pullback._graph.graph import Graph, Outline, outline, uncomputed
 from pullback._graph.node import Node
@@ -59,13 +59,22 @@ def evaluate(roots: Sequence[Node], compiled: bool = False) -> None:
         found = cache.find(work) or Graph(work)
         inputs = [node.value for node in work.inputs]
     if isinstance(found, Graph):
+        if escapees := {node for node in work.nodes if node.op is ops.parameter}:
+            _abandon(work, escapees)
+            raise escaped()
         found = cache.add(work, found)
         if compiled:
             notices.count_compilation(work)
     try:
         values = found(inputs)
     except programs.FailedChecks as failed:
-        raise _abandon(work, failed.indices) from None
+        every = list(checks.checks_in(work.nodes))
+        _abandon(work, {every[position][1] for position in failed.indices})
+        first = min(failed.indices)
+        raise checks.failure(every[first][0], failed.indices[first]) from None
+    except Exception:
+        _abandon(work, set(filter(_runs_python, work.nodes)))
+        raise
     with _links:
         for node, value in zip(work.outputs, values, strict=True):
             node.value, node.inputs = value, ()
@@ -146,10 +155,15 @@ def _outline(roots: Sequence[Node], held: list[Node]) -> Outline:
 def _is_heavy(work: Outline) -> bool:
     elements = sum(node.type.size for node in work.inputs)
     for node in work.nodes:
-        if node.op is ops.call:
+        if node.op.has_several_results and ops.bodies(node):
             return True
         elements += node.type.size + _multiplications(node) // 8
     return elements > _HEAVY + _HEAVY_PER_NODE * len(work.nodes)
+
+
+def _runs_python(node: Node) -> bool:
+    within = (each for body in ops.bodies(node).values() for each in body.nodes)
+    return node.op.on_host or any(map(_runs_python, within))
 
 
 def _multiplications(node: Node) -> int:
@@ -160,10 +174,15 @@ def _multiplications(node: Node) -> int:
     return 0
 
 
-def _abandon(work: Outline, bad_indices: dict[int, int]) -> PullbackError:
-    """Undo the changes that depend on failed checks, and return the first check's error."""
-    found = list(checks.checks_in(work.nodes))
-    spoilt = {found[position][1] for position in bad_indices}
+def escaped() -> TracingError:
+    return TracingError(
+        "This uses a tensor that was made inside the body of a cond or a loop, and has no value.",
+        hint="Return it from the body, as part of the state or of a scan's outputs.",
+    )
+
+
+def _abandon(work: Outline, spoilt: set[Node]) -> None:
+    """Undo the changes that depend on nodes that have failed."""
     for node in uncomputed([*work.outputs, *_held()]):
         if not spoilt.isdisjoint(node.inputs):
             spoilt.add(node)
@@ -178,5 +197,3 @@ def _abandon(work: Outline, bad_indices: dict[int, int]) -> PullbackError:
         for reference in context.pending
         if (handle := reference()) is not None and handle._node not in spoilt
     ]
-    first = min(bad_indices)
-    return checks.failure(found[first][0], bad_indices[first])

@@ -13,8 +13,8 @@ from pullback._graph import ops
 from pullback._graph.types import float64
 from pullback._tensor.compilation.compiled import Compiled, Parameters, Result
 from pullback._tensor.compilation.recording import from_host
-from pullback._tensor.context import context, node_of, rebind
-from pullback._tensor.creation import as_tensor, asarray, astype
+from pullback._tensor.context import context
+from pullback._tensor.creation import as_tensor, asarray, astype, ones_like
 from pullback._tensor.shape import stack
 from pullback._tensor.tensor import Tensor, apply, from_array
 
@@ -37,22 +37,28 @@ def report(**values: Any) -> None:
             raise ArgumentTypeError(f"{name} must be a number or a tensor, not {value!r}.")
         if context.trace is not None:
             # Python does not run in a replay, so the program fills a box that the host hands it.
-            rebind(from_host(functools.partial(_new_box, name)), node_of(_scalar(value)))
+            # In a branch or a loop it is filled any number of times.
+            box = from_host(functools.partial(_new_box, name))
+            box += _counted(value)
         elif listener.receive:
             is_tensor = isinstance(value, Tensor)
-            listener.receive(name, _scalar(value) if is_tensor else float(np.asarray(value).mean()))
+            listener.receive(
+                name, _counted(value) if is_tensor else float(np.asarray(value).mean())
+            )
 
 
 def _new_box(name: str) -> Tensor:
-    box = from_array(np.array(np.nan))
+    box = from_array(np.zeros(2))
     if listener.receive:
         listener.receive(name, box)
     return box
 
 
-def _scalar(value: Any) -> Tensor:
+def _counted(value: Any) -> Tensor:
+    """Return `[the mean of the value, 1]`."""
     tensor = astype(asarray(value, dtype=None if isinstance(value, Tensor) else float64), float64)
-    return apply(ops.without_derivative, tensor.mean() if tensor.shape else tensor)
+    mean = apply(ops.without_derivative, tensor.mean() if tensor.shape else tensor)
+    return stack([mean, ones_like(mean)])
 
 
 def weighted(mean: Any, weight: Tensor | int) -> Tensor:
@@ -70,8 +76,8 @@ def compile_quietly(function: Callable[Parameters, Result]) -> Callable[Paramete
 
 
 @compile_quietly
-def _all_weighted(values: list[Tensor], weight: int) -> list[Tensor]:
-    return [weighted(value, weight) for value in values]
+def _all_weighted(pairs: list[Tensor], weight: int) -> list[Tensor]:
+    return [apply(ops.chain, asarray(weight, dtype=float64), pair) for pair in pairs]
 
 
 class Sums(NamedTuple):

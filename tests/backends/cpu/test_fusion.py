@@ -31,7 +31,9 @@ def normal(*shape):
 def test_every_op_has_a_rule():
     tables = elementwise.rules, executable.RULES, executable.EXPANSIONS
     assert [
-        op for op in COMPUTING if not op.decomposition and all(op not in x for x in tables)
+        op
+        for op in COMPUTING
+        if not (op.decomposition or op.on_host) and all(op not in x for x in tables)
     ] == []
 
 

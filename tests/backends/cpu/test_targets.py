@@ -30,6 +30,6 @@ def test_a_gradient_compiles_for_other_processors(name, monkeypatch):
         return nn.cross_entropy(model(pb.ones((5, 9, 9, 3))), np.arange(5))
 
     pb.compile(pb.gradient)(loss, model)
-    for kernel in executable.lower(graphs[0], target)[1]:
+    for kernel in executable.emitted(executable.lower(graphs[0], target)[0], target):
         compiled = machine_code.object_code(kernel.text, target)
         assert (compiled[:4], compiled[18]) == (b"\x7fELF", architecture)

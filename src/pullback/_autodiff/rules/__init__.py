@@ -13,6 +13,7 @@ from pullback._autodiff.rules import (
     ordering,
     placement,
     reduction,
+    scan,
     shape,
     window,
 )

@@ -124,15 +124,16 @@ class Code:
         self._lines: list[str] = []
         self._declarations: dict[str, None] = {}
 
-    def text(self) -> str:
+    def text(self, result: Value | None = None) -> str:
         width = 8 * self.target.vector_bytes
         return "\n".join([
             *self._declarations,
-            f"define void @{ENTRY_POINT}(ptr %bases, ptr %places, i64 %begin, i64 %end) nounwind "
+            f"define {result.type if result else 'void'} @{ENTRY_POINT}"
+            "(ptr %bases, ptr %places, i64 %begin, i64 %end) nounwind "
             f'"min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" {{',
             *self._slots,
             *self._lines,
-            "ret void\n}",
+            f"ret {result or 'void'}\n}}",
         ])  # fmt: skip
 
     def statement(self, text: str) -> None:
@@ -271,10 +272,18 @@ class Code:
 
     def argument(self, number: int) -> Value:
         """Return the kernel's n-th pointer. Its place is the number of a base, and an offset."""
-        places, bases = Value(self, "%places", _POINTER, 1), Value(self, "%bases", _POINTER, 1)
-        base, offset = (self.load(self.at(places, 2 * number + n, int64), int64) for n in (0, 1))
-        start = self.instruction(f"load ptr, {self.at(bases, base, int64)}", _POINTER)
-        return self.at(start, offset, uint8)
+        start = self.instruction(f"load ptr, {self._base(number)}", _POINTER)
+        return self.at(start, self._place(2 * number + 1), uint8)
+
+    def move_base(self, number: int, pointer: Value) -> None:
+        """Change the base of the n-th pointer, for all later kernels."""
+        self.statement(f"store {pointer}, {self._base(number)}")
+
+    def _place(self, field: int) -> Value:
+        return self.load(self.at(Value(self, "%places", _POINTER, 1), field, int64), int64)
+
+    def _base(self, number: int) -> Value:
+        return self.at(Value(self, "%bases", _POINTER, 1), self._place(2 * number), int64)
 
     def at(self, pointer: Value, index: Index, dtype: Dtype) -> Value:
         """Return the address of an element, or a vector of addresses for a vector of indices."""

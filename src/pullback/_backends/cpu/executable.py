@@ -1,20 +1,25 @@
 """A graph as native code: its kernels, its memory plan, and the table that the scheduler runs."""
 
-import struct
+import array
+import ctypes
 import threading
 from collections.abc import Sequence
 
 import numpy as np
 
+from pullback._backends import reference
 from pullback._backends.buffer import Block, Buffer
 from pullback._backends.cpu import loops, memory, threads
+from pullback._backends.cpu.copies import without_copies
 from pullback._backends.cpu.kernel import Kernel
 from pullback._backends.cpu.lowering import Lowering
 from pullback._backends.cpu.machine_code import address_of
 from pullback._backends.cpu.merging import merge_loops
 from pullback._backends.cpu.nests import Loop
+from pullback._backends.cpu.regions import HostCall, Jump, Phase, flattened
 from pullback._backends.cpu.rules import (
     contraction,
+    control,
     convolution,
     indexing,
     reduction,
@@ -22,10 +27,12 @@ from pullback._backends.cpu.rules import (
     window,
 )
 from pullback._backends.cpu.target import Target
-from pullback._backends.reference import compute
+from pullback._backends.cpu.terms import Cursor, Storage
 from pullback._graph.graph import Graph
 from pullback._graph.halves import widened
-from pullback._graph.passes import decompose, simplify
+from pullback._graph.loops import CONTROL
+from pullback._graph.passes import decompose, simplify, with_bodies
+from pullback._source import attributed_to
 
 EXPANSIONS = {
     op: rule
@@ -34,59 +41,104 @@ EXPANSIONS = {
 }
 RULES = {
     op: rule
-    for family in (contraction, indexing, reduction, shape, window)
+    for family in (contraction, control, indexing, reduction, shape, window)
     for op, rule in family.rules.items()
 }
 
+# Native code returns to Python after about so many cycles, which lets Ctrl-C in.
+_PATIENCE, _CYCLES_A_PHASE = 2**28, 32
+
 
 class _Arena(threading.local):
-    """A thread's programs run one at a time, so they share the memory of the largest."""
+    """A thread's programs share the memory of the largest, unless one runs within another."""
 
-    block = Block.allocate(0)
-
-    def at_least(self, size: int) -> Block:
-        if len(self.block.memory) < size:
-            self.block = Block.allocate(size)
-        return self.block
+    block: Block | None = None
 
 
 _arena = _Arena()
 
 
-def lower(graph: Graph, target: Target) -> tuple[Lowering, list[Kernel]]:
-    lowering = Lowering(simplify(decompose(widened(graph), EXPANSIONS), compute), target, RULES)
-    steps = merge_loops(lowering.steps, lowering.outputs)
-    return lowering, [
-        loops.emit(x, target) if isinstance(x, Loop) else x.emit(target) for x in steps
-    ]
+def _widened(graph: Graph) -> Graph:
+    if any(node.op in CONTROL for node in graph.nodes):
+        graph = graph.rewrite(lambda node, inputs: with_bodies(node, inputs, _widened))
+    return widened(graph)
+
+
+def lower(graph: Graph, target: Target) -> tuple[list[Phase], list[Storage]]:
+    """Return the phases, and the storages of the inputs and then the outputs."""
+    graph = simplify(decompose(_widened(graph), EXPANSIONS), reference.compute)
+    inputs = [Storage(node.type.size, node.dtype) for node in graph.parameters]
+    lowering = Lowering(graph, [storage.whole() for storage in inputs], target, RULES)
+    steps = without_copies(merge_loops(lowering.steps, lowering.outputs), lowering.outputs, {})
+    return flattened(steps), inputs + lowering.outputs
+
+
+def emitted(phases: Sequence[Phase], target: Target) -> list[Kernel]:
+    return [loops.emit(x, target) if isinstance(x, Loop) else x.emit(target) for x in phases]
 
 
 class Executable:
     def __init__(self, graph: Graph, target: Target) -> None:
-        lowering, self.kernels = lower(graph, target)
+        self.phases, outside = lower(graph, target)
+        self.kernels = emitted(self.phases, target)
         self._output_types = [node.type for node in graph.outputs]
-        # A call passes a list of bases: the arena's address, the inputs', then the outputs'.
-        bases = {storage: n for n, storage in enumerate(lowering.inputs + lowering.outputs, 1)}
-        self._pack_bases = struct.Struct(f"{1 + len(bases)}P").pack
-        uses = [[storage for storage, _ in kernel.arguments] for kernel in self.kernels]
+        uses = [[storage.home for storage, _ in kernel.arguments] for kernel in self.kernels]
+        # A call has a list of bases: the arena's address, the inputs', the outputs', the cursors'.
+        cursors = dict.fromkeys(x for used in uses for x in used if isinstance(x, Cursor))
+        bases = {storage: n for n, storage in enumerate([*outside, *cursors], 1)}
+        self._cursors = [0] * len(cursors)
         offsets, self.arena_bytes = memory.plan(uses, bases)
         self._places = [
             np.array([
-                (bases.get(storage, 0), offsets.get(storage, 0) + start * storage.dtype.itemsize)
-                for storage, start in kernel.arguments
+                (bases.get(x.home, 0), offsets.get(x.home, 0) + start * x.dtype.itemsize)
+                for x, start in kernel.arguments
             ], np.int64)
             for kernel in self.kernels
         ]  # fmt: skip
         tasks = [threads.team().tasks_for_each_thread(kernel) for kernel in self.kernels]
-        self.phases = np.array([
-            (address_of(kernel.text, target), places.ctypes.data, kernel.units, count)
-            for kernel, places, count in zip(self.kernels, self._places, tasks, strict=True)
-        ], np.uint64)  # fmt: skip
-        self._table = self.phases.ctypes.data, len(self.phases), any(tasks)
+        self._shares_work = any(tasks)
+        # The scheduler returns at a row with no code, as it does after the last.
+        self.table = np.zeros((len(self.phases) + 1, 6), np.int64)
+        for number, (phase, kernel) in enumerate(zip(self.phases, self.kernels, strict=True)):
+            self.table[number] = (
+                address_of(kernel.text, target) if kernel.text else 0,
+                self._places[number].ctypes.data,
+                kernel.units,
+                -1 if isinstance(phase, Jump) else tasks[number],
+                phase.distance if isinstance(phase, Jump) else 1,
+                kernel.cycles + _CYCLES_A_PHASE,
+            )
+        self._table_address = self.table.ctypes.data
 
     def __call__(self, inputs: Sequence[Buffer]) -> list[Buffer]:
         outputs = [Buffer(type) for type in self._output_types]
-        addresses = [buffer.block.address for buffer in (*inputs, *outputs)]
-        arena = _arena.at_least(self.arena_bytes)  # Held, in case a signal's handler replaces it.
-        threads.team().run(self._pack_bases(arena.address, *addresses), *self._table)
+        arena, _arena.block = _arena.block, None
+        try:
+            if arena is None or len(arena.memory) < self.arena_bytes:
+                arena = None  # The old one goes first.
+                arena = Block.allocate(self.arena_bytes)
+            addresses = [buffer.block.address for buffer in (*inputs, *outputs)]
+            bases, number = array.array("Q", [arena.address, *addresses, *self._cursors]), 0
+            while number < len(self.phases):
+                number = self._run_from(number, bases, _PATIENCE)
+        finally:
+            _arena.block = arena
         return outputs
+
+    def _run_from(self, number: int, bases: "array.array[int]", cycles: int) -> int:
+        """Run phases for about so many cycles, and return the number of the next."""
+        if not isinstance(call := self.phases[number], HostCall):
+            start = bases.buffer_info()[0]
+            return threads.team().run(start, self._table_address, number, cycles, self._shares_work)
+        node = call.node
+        types = [*(x.type for x in node.inputs), *node.result_types]
+        views = [
+            np.ndarray(*type, (ctypes.c_byte * type.nbytes).from_address(bases[base] + offset))
+            for type, (base, offset) in zip(types, self._places[number].tolist(), strict=True)
+        ]
+        with attributed_to(node.source):  # A rule may keep its inputs, so it gets copies.
+            values = reference.compute(node, [view.copy() for view in views[: len(node.inputs)]])
+        values = values if node.op.has_several_results else [values]
+        for view, value in zip(views[len(node.inputs) :], values, strict=True):
+            view[...] = value
+        return number + 1

@@ -6,55 +6,60 @@ nothing until something needs it in memory.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from pullback._backends.cpu import views
 from pullback._backends.cpu.layout import Layout, common_sizes
 from pullback._backends.cpu.nests import Loop
+from pullback._backends.cpu.regions import HostCall, Step
 from pullback._backends.cpu.rules import elementwise
 from pullback._backends.cpu.target import Target
-from pullback._backends.cpu.terms import Storage, Term, layouts, members
-from pullback._backends.cpu.tiles import Contraction
+from pullback._backends.cpu.terms import Storage, Term, layouts, members, storages
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node, Op
 from pullback._graph.types import Shape
-
-Step: TypeAlias = Loop | Contraction
 
 MOST_FUSED = 96
 _CHEAP = 4
 
 
 class Lowering:
-    """`rules` map each op that is not elementwise to `rule(lowering, node, **attributes)`."""
+    """`rules` map each op that is not elementwise to `rule(lowering, node, **attributes)`.
+
+    A rule returns a term, or a list of them for an op with several results.
+    """
 
     def __init__(
-        self, graph: Graph, target: Target, rules: Mapping[Op, Callable[..., Any]]
+        self,
+        graph: Graph,
+        inputs: Sequence[Term],
+        target: Target,
+        rules: Mapping[Op, Callable[..., Any]],
     ) -> None:
-        self.target = target
+        self.target, self.rules = target, rules
         self.steps: list[Step] = []
-        self.inputs = [Storage(node.type.size, node.dtype) for node in graph.parameters]
-        self._terms = {
-            x: each.whole() for x, each in zip(graph.parameters, self.inputs, strict=True)
-        }
+        self._terms = dict(zip(graph.parameters, inputs, strict=True))
         self._copies: dict[tuple[Term, int], Term] = {}
         self._readers: defaultdict[Node, set[Node]] = defaultdict(set)
         for node in graph.nodes:
             for operand in node.inputs:
                 self._readers[operand].add(node)
 
-        results = set(graph.outputs)
+        results, several = set(graph.outputs), {}
         # Constants come first, so that a pad's fill is known when its input is stored.
         for node in sorted(graph.nodes, key=lambda node: node.op is not ops.constant):
-            if node.op in elementwise.rules:
-                self._terms[node] = self._elementwise(node)
-            else:
-                self._terms[node] = rules[node.op](self, node, **dict(node.attributes))
+            if node.op.has_several_results:
+                several[node] = self._lowered(node)
+                continue
+            is_result = node.op is ops.result
+            self._terms[node] = (
+                several[node.inputs[0]][node["index"]] if is_result else self._lowered(node)
+            )
             if node in results or self._is_worth_storing(node):
                 self.load(node)
-        self.outputs = self._distinct_outputs(graph)
+        self.outputs = self._distinct_outputs(graph, set(storages(inputs)))
 
     def term(self, node: Node) -> Term:
         term = self._terms[node]
@@ -123,6 +128,17 @@ class Lowering:
         term = term if _is_cheap(term, shape) else self.store(term, shape)
         return self.view(term, shape, views.broadcast(wider))
 
+    def _lowered(self, node: Node) -> Any:
+        if node.op in elementwise.rules:
+            return self._elementwise(node)
+        if node.op in self.rules or not node.op.on_host:
+            return self.rules[node.op](self, node, **dict(node.attributes))
+        inputs = [self.store(self.term(x), x.shape) for x in node.inputs]
+        outputs = [Storage(type.size, type.dtype) for type in node.result_types]
+        self.steps.append(HostCall(node, inputs, outputs))
+        terms = [storage.whole() for storage in outputs]
+        return terms if node.op.has_several_results else terms[0]
+
     def _is_worth_storing(self, node: Node) -> bool:
         term, readers = self.term(node), self._readers[node]
         is_broadcast = any(
@@ -141,9 +157,9 @@ class Lowering:
             ]
         return Term.of(node.op, node.dtype, tuple(inputs))
 
-    def _distinct_outputs(self, graph: Graph) -> list[Storage]:
+    def _distinct_outputs(self, graph: Graph, taken: set[Storage]) -> list[Storage]:
         """Give each output memory of its own, which is all of a storage."""
-        outputs, taken = [], set(self.inputs)
+        outputs = []
         for node in graph.outputs:
             term = self.term(node)
             if (

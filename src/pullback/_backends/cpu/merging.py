@@ -3,9 +3,10 @@
 from collections import defaultdict
 from typing import TypeGuard
 
-from pullback._backends.cpu.lowering import MOST_FUSED, Step
+from pullback._backends.cpu.lowering import MOST_FUSED
 from pullback._backends.cpu.nests import Loop
-from pullback._backends.cpu.terms import Storage, members
+from pullback._backends.cpu.regions import Step
+from pullback._backends.cpu.terms import Storage, members, storages
 
 
 def merge_loops(steps: list[Step], outputs: list[Storage]) -> list[Step]:
@@ -16,7 +17,9 @@ def merge_loops(steps: list[Step], outputs: list[Storage]) -> list[Step]:
         position = len(merged)
         merged.append(None)
         while _is_plain(step):
-            before = (n for storage in _storages(step) for n in writers[storage] if n < position)
+            before = (
+                n for storage in storages(step.terms) for n in writers[storage] if n < position
+            )
             producer = max(before, default=-1)
             earlier = merged[producer] if producer >= 0 else None
             joined = _is_plain(earlier) and _joined(earlier, step)
@@ -24,17 +27,13 @@ def merge_loops(steps: list[Step], outputs: list[Storage]) -> list[Step]:
                 break
             merged[producer], step, position = None, joined, producer
         merged[position] = step
-        for place in step.stores if isinstance(step, Loop) else [step.out]:
-            writers[place.place[0]].append(position)
+        for storage in step.written:
+            writers[storage].append(position)
     return _without_unread_stores([step for step in merged if step], outputs)
 
 
 def _is_plain(step: Step | None) -> TypeGuard[Loop]:
     return isinstance(step, Loop) and step.serial is None and step.size > 1
-
-
-def _storages(step: Step) -> set[Storage]:
-    return {term.storage for term in members(step.terms) if term.storage}
 
 
 def _joined(first: Loop, second: Loop) -> Loop | None:
@@ -56,6 +55,6 @@ def _without_unread_stores(steps: list[Step], outputs: list[Storage]) -> list[St
         if isinstance(step, Loop):
             step.stores = {x: term for x, term in step.stores.items() if x.storage in needed}
         if step.terms:
-            needed |= _storages(step)
+            needed.update(storages(step.terms))
             kept.append(step)
     return kept[::-1]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pullback._backends.cpu.layout import Layout, common_sizes
 from pullback._backends.cpu.target import Target
-from pullback._backends.cpu.terms import Term, layouts, members
+from pullback._backends.cpu.terms import Storage, Term, layouts, members
 from pullback._graph.node import Op
 
 
@@ -27,6 +27,10 @@ class Loop:
     @property
     def terms(self) -> list[Term]:
         return [*self.stores, *self.stores.values()]
+
+    @property
+    def written(self) -> list[Storage]:
+        return [place.place[0] for place in self.stores]
 
     @property
     def partial_totals(self) -> int:

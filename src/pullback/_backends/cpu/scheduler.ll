@@ -8,7 +8,8 @@
 ; so the fields that describe it hold still. A phase waits for its tasks and never for a worker, so
 ; a worker that the system has put to sleep between tasks holds nobody up.
 
-%Phase = type { ptr, ptr, i64, i64 }  ; kernel, places, units, tasks in each queue
+; kernel, places, units, tasks in each queue or -1 for a jump, the jump's distance, cycles
+%Phase = type { ptr, ptr, i64, i64, i64, i64 }
 %Counter = type { i64, [15 x i64] }   ; alone in its cache lines
 ; size, offered, the phase's first task, phase, bases, running; then done, and each queue's claims
 %Team = type { i64, i64, i64, ptr, ptr, i64, [10 x i64], %Counter, [0 x %Counter] }
@@ -16,42 +17,66 @@
 declare i32 @sched_yield()
 
 ; With no phases, worker `number` serves the team until it has been idle for a while. Otherwise
-; this runs `number` phases, alone if there is no team.
-define void @ENTRY_POINT(ptr %team, ptr %bases, ptr %phases, i64 %number) nounwind {
+; this runs from phase `number`, alone if there is no team, until a phase has no kernel or `cycles`
+; are spent, and returns the number of the next phase.
+define i64 @ENTRY_POINT(ptr %team, ptr %bases, ptr %phases, i64 %number, i64 %cycles) nounwind {
   %is_worker = icmp eq ptr %phases, null
   br i1 %is_worker, label %worker, label %caller
 worker:
   call void @serve(ptr %team, i64 %number)
-  ret void
+  ret i64 0
 caller:
-  call void @run(ptr %team, ptr %bases, ptr %phases, i64 %number)
-  ret void
+  %next = call i64 @run(ptr %team, ptr %bases, ptr %phases, i64 %number, i64 %cycles)
+  ret i64 %next
 }
 
-define private void @run(ptr %team, ptr %bases, ptr %phases, i64 %count) nounwind {
+define private i64 @run(ptr %team, ptr %bases, ptr %phases, i64 %first, i64 %cycles) nounwind {
 entry:
   %has_team = icmp ne ptr %team, null
   br label %next
 next:
-  %number = phi i64 [0, %entry], [%following, %alone], [%following, %together]
+  %number = phi i64 [%first, %entry], [%following, %alone], [%following, %together], [%following, %jump], [%target, %taken]
+  %left = phi i64 [%cycles, %entry], [%rest, %alone], [%rest, %together], [%rest, %jump], [%rest, %taken]
   %following = add i64 %number, 1
-  %more = icmp ult i64 %number, %count
+  %phase = getelementptr %Phase, ptr %phases, i64 %number
+  %kernel = load ptr, ptr %phase
+  %has_kernel = icmp ne ptr %kernel, null
+  %has_time = icmp sgt i64 %left, 0
+  %more = and i1 %has_kernel, %has_time
   br i1 %more, label %choose, label %finished
 choose:
-  %phase = getelementptr %Phase, ptr %phases, i64 %number
+  %places.at = getelementptr %Phase, ptr %phase, i64 0, i32 1
   %tasks.at = getelementptr %Phase, ptr %phase, i64 0, i32 3
+  %cost.at = getelementptr %Phase, ptr %phase, i64 0, i32 5
+  %places = load ptr, ptr %places.at
   %tasks = load i64, ptr %tasks.at
+  %cost = load i64, ptr %cost.at
+  %rest = sub i64 %left, %cost
+  %is_jump = icmp slt i64 %tasks, 0
+  br i1 %is_jump, label %jump, label %work
+jump:
+  %answer = call i64 %kernel(ptr %bases, ptr %places, i64 0, i64 1)
+  %is_taken = icmp ne i64 %answer, 0
+  br i1 %is_taken, label %taken, label %next
+taken:
+  %distance.at = getelementptr %Phase, ptr %phase, i64 0, i32 4
+  %distance = load i64, ptr %distance.at
+  %target = add i64 %number, %distance
+  br label %next
+work:
   %any = icmp ne i64 %tasks, 0
   %shared = and i1 %any, %has_team
   br i1 %shared, label %together, label %alone
 alone:
-  call void @perform(ptr %phase, ptr %bases, i64 0, i64 1)
+  %units.at = getelementptr %Phase, ptr %phase, i64 0, i32 2
+  %units = load i64, ptr %units.at
+  call void %kernel(ptr %bases, ptr %places, i64 0, i64 %units)
   br label %next
 together:
   call void @share(ptr %team, ptr %phase, ptr %bases, i64 %tasks)
   br label %next
 finished:
-  ret void
+  ret i64 %number
 }
 
 define private void @share(ptr %team, ptr %phase, ptr %bases, i64 %tasks) nounwind {

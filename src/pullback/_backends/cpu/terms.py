@@ -17,6 +17,15 @@ class Storage:
 
     def __init__(self, size: int, dtype: Dtype) -> None:
         self.size, self.dtype = size, dtype
+        self.shares: Storage | None = None
+
+    @property
+    def home(self) -> Storage:
+        """The storage whose memory this one uses."""
+        storage = self
+        while storage.shares:
+            storage = storage.shares
+        return storage
 
     def whole(self) -> Term:
         return self.seen_through(Layout.contiguous(self.size))
@@ -25,10 +34,14 @@ class Storage:
         return Term.of(ops.parameter, self.dtype, storage=self, layout=layout)
 
 
+class Cursor(Storage):
+    """Memory that a loop points at anew for each turn."""
+
+
 class Term:
     """An elementwise op on other terms, or one of these:
 
-    - `parameter` loads from `storage` through `layout`;
+    - `parameter` loads from `storage` through `layout`, and a `detail` sets it apart from its like;
     - `gather` does so too, from the row that its input names, where `detail` is the rows' digit;
     - `iota` is the position that `layout` gives;
     - `constant` is the number whose bits are `detail`.
@@ -92,3 +105,7 @@ def members(terms: Iterable[Term]) -> list[Term]:
 
 def layouts(terms: Iterable[Term]) -> list[Layout]:
     return list(dict.fromkeys(term.layout for term in members(terms) if term.layout))
+
+
+def storages(terms: Iterable[Term]) -> list[Storage]:
+    return list(dict.fromkeys(term.storage for term in members(terms) if term.storage))

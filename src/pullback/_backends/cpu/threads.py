@@ -22,9 +22,9 @@ _CYCLES_A_TASK, _MOST_TASKS_A_THREAD = 10_000, 16
 
 
 @functools.cache
-def _scheduler() -> Callable[[int | None, bytes | None, int | None, int], None]:
+def _scheduler() -> Callable[[int | None, int | None, int | None, int, int], int]:
     text = resources.files(__package__).joinpath("scheduler.ll").read_text(encoding="utf-8")
-    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, ctypes.c_int64)
+    signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 2)
     return signature(address_of(text, host()))
 
 
@@ -49,26 +49,26 @@ class Team:
             return 0
         return min(math.ceil(tasks / self.size), _MOST_TASKS_A_THREAD)
 
-    def run(self, bases: bytes, phases: int, count: int, shares_work: bool) -> None:
-        """Run a program in one native call, which releases the GIL."""
+    def run(self, bases: int, phases: int, first: int, cycles: int, shares_work: bool) -> int:
+        """Run phases in one native call, which releases the GIL. Return the number of the next."""
         scheduler = _scheduler()
         # A second caller works alone. That gives the same bits.
         if not shares_work or self._in_use.locked():
-            return scheduler(None, bases, phases, count)
+            return scheduler(None, bases, phases, first, cycles)
         with self._in_use:
             try:
                 self._fields[_RUNNING] = 1
                 for alarm in self._alarms:
                     if not alarm.is_set():
                         alarm.set()
-                scheduler(self._state.address, bases, phases, count)
+                return scheduler(self._state.address, bases, phases, first, cycles)
             finally:
                 self._fields[_RUNNING] = 0
 
     def _serve(self, number: int, alarm: threading.Event) -> None:
         while alarm.wait():
             alarm.clear()
-            _scheduler()(self._state.address, None, None, number)
+            _scheduler()(self._state.address, None, None, number, 0)
 
 
 @functools.cache

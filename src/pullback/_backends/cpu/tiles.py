@@ -14,7 +14,7 @@ from typing import NamedTuple
 from pullback._backends.cpu.code import Code, Index, Value, Variable
 from pullback._backends.cpu.kernel import Blocks, Kernel, advance, digits_of, with_edge
 from pullback._backends.cpu.target import Target
-from pullback._backends.cpu.terms import Term
+from pullback._backends.cpu.terms import Storage, Term
 from pullback._graph.types import Dtype
 
 # A unit of work is up to this many rows by one panel of columns. It takes the summed axes in
@@ -96,6 +96,10 @@ class Contraction:
     @property
     def terms(self) -> list[Term]:
         return [self.left, self.right, self.out]
+
+    @property
+    def written(self) -> list[Storage]:
+        return [self.out.place[0]]
 
     def emit(self, target: Target) -> Kernel:
         code, tile, dtype = Code(target), self.tile, self.out.dtype

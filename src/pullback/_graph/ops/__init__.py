@@ -18,7 +18,19 @@ from pullback._graph.ops.contraction import (
     convolution_weight_gradient,
     matmul,
 )
-from pullback._graph.ops.control import call, checked_finite, result, results
+from pullback._graph.ops.control import (
+    bodies,
+    call,
+    checked,
+    checked_finite,
+    checkpoint,
+    cond,
+    opaque,
+    result,
+    results,
+    scan,
+    while_loop,
+)
 from pullback._graph.ops.elementwise import (
     absolute,
     acos,

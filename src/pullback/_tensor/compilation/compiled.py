@@ -9,7 +9,13 @@ from typing import Any, Generic, ParamSpec, TypeVar, cast
 import numpy as np
 
 from pullback._counters import totals
-from pullback._errors import ArgumentTypeError, IndexRangeError, NotFiniteError, ReplayError
+from pullback._errors import (
+    ArgumentTypeError,
+    IndexRangeError,
+    NotFiniteError,
+    ReplayError,
+    StepLimitError,
+)
 from pullback._graph.node import Node
 from pullback._source import here
 from pullback._tensor import pending, trees
@@ -27,7 +33,14 @@ _MOST_RECORDINGS = 64
 # Guards cannot see everything. So the 1st, 8th, 64th... replay is traced instead, and compared.
 _THINNING = 8
 # These undo a call. Any other exception leaves what the uncompiled function would have left.
-_FAILURES = (IndexRangeError, NotFiniteError, ReplayError, MemoryError, KeyboardInterrupt)
+_FAILURES = (
+    IndexRangeError,
+    NotFiniteError,
+    StepLimitError,
+    ReplayError,
+    MemoryError,
+    KeyboardInterrupt,
+)
 
 
 def compile(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
@@ -111,7 +124,7 @@ class Compiled(Generic[Parameters, Result]):
         expected = entry.recording if entry else None
         if not isinstance(expected, Recording):
             totals.traces += 1
-        trace, generators = Trace(), _global_generators()
+        trace, generators = Trace(), global_generators()
         with context.changed(trace=trace):
             result = self.function(*roots["args"], **roots["kwargs"])
         after = Survey(roots, self._names)
@@ -121,7 +134,7 @@ class Compiled(Generic[Parameters, Result]):
             self.explainer.changed_state(before, position, len(after.tensors) > len(before.tensors))
         elif isinstance(expected, Refusal):
             pass
-        elif _global_generators() != generators:
+        elif global_generators() != generators:
             source = line_naming(before.codes, ["random", *dir(random), *dir(np.random)])
             self.explainer.refused(
                 Refusal("draws Python's or NumPy's random numbers", source or here())
@@ -167,6 +180,6 @@ class Compiled(Generic[Parameters, Result]):
 trees.readers[Compiled] = lambda compiled: [("function", compiled.function)]
 
 
-def _global_generators() -> Hashable:
+def global_generators() -> Hashable:
     _, words, *position = np.random.get_state()
     return random.getstate(), np.asarray(words).tobytes(), *position

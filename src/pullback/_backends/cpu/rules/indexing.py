@@ -5,7 +5,7 @@ import math
 from pullback._backends.cpu import views
 from pullback._backends.cpu.layout import Digit, Layout
 from pullback._backends.cpu.lowering import Lowering
-from pullback._backends.cpu.terms import Storage, Term
+from pullback._backends.cpu.terms import Storage, Term, storages
 from pullback._graph import ops
 from pullback._graph.node import Node, RuleTable
 
@@ -35,12 +35,15 @@ def _gather(lowering: Lowering, node: Node) -> Term:
 def _scatter(lowering: Lowering, node: Node) -> Term:
     x, indices, updates = node.inputs
     result = Storage(node.type.size, node.dtype).whole()
+    numbers, values = lowering.store(lowering.term(indices), indices.shape), lowering.term(updates)
+    # If the copy is the last to read `x`, it may be dropped.
+    if lowering.term(x).storage in storages([values]):
+        values = lowering.store(values, updates.shape)
     lowering.write(result, lowering.term(x), x.shape)
     if updates.type.size:
-        numbers = lowering.store(lowering.term(indices), indices.shape)
         lowering.write(
             _rows_of(lowering, result, x, indices, numbers),
-            lowering.term(updates),
+            values,
             updates.shape,
             serial=Layout.counting(updates.shape, range(len(indices.shape))),
             combine=ops.add if node.op is ops.scatter_add else None,

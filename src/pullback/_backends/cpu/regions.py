@@ -1,0 +1,76 @@
+"""The steps that are not plain kernels: jumps, the regions that they make, and calls of NumPy."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import TypeAlias
+
+from pullback._backends.cpu.code import Code, Value
+from pullback._backends.cpu.kernel import Kernel
+from pullback._backends.cpu.nests import Loop
+from pullback._backends.cpu.target import Target
+from pullback._backends.cpu.terms import Storage, Term
+from pullback._backends.cpu.tiles import Contraction
+from pullback._graph.node import Node
+from pullback._graph.types import int64
+
+
+@dataclasses.dataclass
+class Jump:
+    """Moves on by `distance` steps instead of one, if the code that `test` writes says so.
+
+    That code has a pointer to each of `held`, which therefore stay alive up to here.
+    """
+
+    held: list[Storage]
+    distance: int
+    test: Callable[[Code], Value]
+
+    @property
+    def terms(self) -> list[Term]:
+        return [storage.whole() for storage in self.held]
+
+    def emit(self, target: Target) -> Kernel:
+        code = Code(target)
+        text = code.text(code.convert(self.test(code), int64))
+        return Kernel(text, [(storage, 0) for storage in self.held], 1, 0)
+
+
+@dataclasses.dataclass
+class HostCall:
+    """A node that runs by its NumPy rule, from contiguous loads into storages."""
+
+    node: Node
+    inputs: list[Term]
+    written: list[Storage]
+
+    @property
+    def terms(self) -> list[Term]:
+        return [*self.inputs, *(storage.whole() for storage in self.written)]
+
+    def emit(self, target: Target) -> Kernel:
+        return Kernel("", [(x.place[0], x.place[1].offset) for x in self.terms], 1, 0)
+
+
+@dataclasses.dataclass
+class Region:
+    """A branch or a loop. To the steps around it, it is one step that uses `held`."""
+
+    phases: list[Phase]
+    held: list[Storage]
+    written: list[Storage]
+
+    @property
+    def terms(self) -> list[Term]:
+        return [storage.whole() for storage in self.held]
+
+
+Step: TypeAlias = Loop | Contraction | HostCall | Region
+Phase: TypeAlias = Loop | Contraction | HostCall | Jump
+
+
+def flattened(steps: Iterable[Step]) -> list[Phase]:
+    return [
+        phase for step in steps for phase in (step.phases if isinstance(step, Region) else [step])
+    ]

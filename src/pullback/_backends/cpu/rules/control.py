@@ -1,0 +1,228 @@
+"""Branches and loops, as regions between jumps.
+
+A loop's body sees its carries and rows through cursors. Between turns the two buffers of each carry
+change places and the other cursors move on, so nothing is copied.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from pullback._backends.cpu.code import Code, Value
+from pullback._backends.cpu.copies import without_copies
+from pullback._backends.cpu.layout import Digit, Layout
+from pullback._backends.cpu.lowering import Lowering
+from pullback._backends.cpu.merging import merge_loops
+from pullback._backends.cpu.nests import Loop
+from pullback._backends.cpu.regions import Jump, Phase, Region, Step, flattened
+from pullback._backends.cpu.terms import Cursor, Storage, Term, storages
+from pullback._backends.cpu.tiles import Contraction
+from pullback._graph import ops
+from pullback._graph.graph import Graph
+from pullback._graph.node import Node, RuleTable
+from pullback._graph.types import boolean, int64
+
+rules = RuleTable()
+
+
+def _operand(lowering: Lowering, x: Node) -> Term:
+    term = lowering.term(x)
+    return term if term.op is ops.constant else lowering.load(x)
+
+
+def _from_outside(steps: Sequence[Step]) -> list[Storage]:
+    written = {storage for step in steps for storage in step.written}
+    return [x for x in storages(term for step in steps for term in step.terms) if x not in written]
+
+
+def _always(taken: bool) -> Callable[[Code], Value]:
+    return lambda code: code.constant(taken, boolean)
+
+
+@rules.of(ops.opaque)
+def _opaque(lowering: Lowering, node: Node) -> list[Term]:
+    terms = [_operand(lowering, x) for x in node.inputs]
+    return [
+        Term.of(x.op, x.dtype, (), x.storage, x.layout, node) if x.is_load else x for x in terms
+    ]
+
+
+@rules.of(ops.cond)
+def _cond(lowering: Lowering, node: Node, *, if_true: Graph, if_false: Graph) -> list[Term]:
+    predicate, *operands = node.inputs
+    flag = Storage(1, boolean)
+    lowering.write(flag.whole(), lowering.term(predicate), ())
+    inputs = [_operand(lowering, x) for x in operands]
+    results = [Storage(type.size, type.dtype) for type in node.result_types]
+    held, branches = [flag, *results], []
+    for graph in (if_false, if_true):
+        inner = Lowering(graph, inputs, lowering.target, lowering.rules)
+        held += _from_outside(inner.steps)
+        steps = without_copies(merge_loops(inner.steps, inner.outputs), inner.outputs, {})
+        for output, result in zip(inner.outputs, results, strict=True):
+            output.shares = result
+        branches.append(flattened(steps))
+    false, true = branches
+    test = Jump([flag, *results], len(false) + 2, lambda code: code.load(code.argument(0), boolean))
+    phases = [
+        test,
+        *false,
+        Jump([], len(true) + 1, _always(True)),
+        *true,
+        Jump(held, 1, _always(False)),
+    ]
+    lowering.steps.append(Region(phases, held, results))
+    return [result.whole() for result in results]
+
+
+class _Walk(NamedTuple):
+    """A cursor, where it starts, and how many elements it moves in a turn."""
+
+    cursor: Cursor
+    storage: Storage
+    start: int = 0
+    stride: int = 0
+
+
+def _rows(cursor: Cursor, storage: Storage, offset: int, rows: Digit, reverse: bool) -> _Walk:
+    if reverse:
+        return _Walk(cursor, storage, offset + (rows.size - 1) * rows.stride, -rows.stride)
+    return _Walk(cursor, storage, offset, rows.stride)
+
+
+@rules.of(ops.scan)
+def _scan(
+    lowering: Lowering,
+    node: Node,
+    *,
+    body: Graph,
+    carries: int,
+    sliced: int,
+    length: int,
+    reverse: bool,
+) -> list[Term]:
+    loop, inputs = _Loop(lowering, node.inputs[:carries]), []
+    for x in node.inputs[carries : carries + sliced]:
+        load, shape = _operand(lowering, x), (length, x.type.size // length)
+        if load.is_load:
+            if (axes := load.place[1].by_axis(shape)) is None or len(axes[0]) > 1:
+                load = lowering.store(load, shape)
+            (storage, layout), cursor = load.place, Cursor(shape[1], x.dtype)
+            rows, within = layout.by_axis(shape) or ()
+            loop.walks.append(
+                _rows(cursor, storage, layout.offset, (rows or [Digit(1, 0)])[0], reverse)
+            )
+            load = cursor.seen_through(Layout.of(within))
+        inputs.append(load)
+    stacked = []
+    for output in loop.lower(body, inputs, node.inputs[carries + sliced :]):
+        output.shares = cursor = Cursor(output.size, output.dtype)
+        stacked.append(Storage(length * output.size, output.dtype))
+        loop.walks.append(_rows(cursor, stacked[-1], 0, Digit(length, output.size), reverse))
+    results = [pair[length % 2] for pair in loop.buffers] + stacked
+    loop.finish(length, [], results)
+    return [result.whole() for result in results]
+
+
+@rules.of(ops.while_loop)
+def _while_loop(lowering: Lowering, node: Node, *, body: Graph) -> list[Term]:
+    loop = _Loop(lowering, node.inputs[: len(body.outputs)])
+    loop.lower(body, [], node.inputs[len(body.outputs) :])
+    results, copies = [], []
+    for cursor, (first, second) in zip(loop.carries, loop.buffers, strict=True):
+        # Which of two buffers holds the last value is not known until the loop ends.
+        results.append(first if first is second else Storage(first.size, first.dtype))
+        if first is not second and first.size:
+            copies.append(Loop(first.size, {results[-1].whole(): cursor.whole()}))
+    loop.finish(None, copies, results)
+    return [result.whole() for result in results]
+
+
+class _Loop:
+    def __init__(self, lowering: Lowering, first_values: Sequence[Node]) -> None:
+        self._lowering = lowering
+        self.carries = [Cursor(x.type.size, x.dtype) for x in first_values]
+        self.buffers: list[tuple[Storage, Storage]] = []
+        self.walks: list[_Walk] = []
+        self._swapped: list[tuple[Cursor, Cursor]] = []
+        self._steps: list[Step] = []
+        self._held: list[Storage] = []
+        for cursor, x in zip(self.carries, first_values, strict=True):
+            self.walks.append(_Walk(cursor, Storage(x.type.size, x.dtype)))
+            lowering.write(self.walks[-1].storage.whole(), lowering.term(x), x.shape)
+
+    def lower(self, body: Graph, rows: list[Term], constants: Sequence[Node]) -> list[Storage]:
+        """Lower the body, and return its outputs after the carries."""
+        outer = self._lowering
+        inputs = [x.whole() for x in self.carries] + rows + [_operand(outer, x) for x in constants]
+        inner = Lowering(body, inputs, outer.target, outer.rules)
+        invariant, steps = _hoisted(
+            inner.steps, {*(walk.cursor for walk in self.walks), *inner.outputs}
+        )
+        outer.steps += invariant
+        carried: dict[Storage, Storage] = dict(zip(self.carries, inner.outputs, strict=False))
+        own = {walk.cursor for walk in self.walks}
+        self._held = [storage for storage in _from_outside(steps) if storage not in own]
+        self._steps = without_copies(merge_loops(steps, inner.outputs), inner.outputs, carried)
+        for (cursor, first, *_), output in zip(
+            self.walks[: len(carried)], inner.outputs, strict=False
+        ):
+            second = first
+            if output.home is not cursor:
+                second = Storage(first.size, first.dtype)
+                output.shares = following = Cursor(first.size, first.dtype)
+                self.walks.append(_Walk(following, second))
+                self._swapped.append((cursor, following))
+            self.buffers.append((first, second))
+        return inner.outputs[len(carried) :]
+
+    def finish(self, length: int | None, after: Sequence[Phase], results: list[Storage]) -> None:
+        """Add the region. Without a `length` it turns while the first carry is true."""
+        turns, walks = Storage(1, int64), self.walks
+        arguments = [turns, *(x for walk in walks for x in (walk.cursor, walk.storage))]
+        number = {walk.cursor: 1 + 2 * n for n, walk in enumerate(walks)}
+
+        def enter(code: Code) -> Value:
+            for cursor, storage, start, _ in walks:
+                pointer = code.at(code.argument(number[cursor] + 1), start, storage.dtype)
+                code.move_base(number[cursor], pointer)
+            code.store(code.constant(0, int64), code.argument(0))
+            return ~code.load(code.argument(2), boolean) if length is None else _always(False)(code)
+
+        def turn(code: Code) -> Value:
+            now = {cursor: code.argument(n) for cursor, n in number.items()}
+            following = {x: code.at(now[x], stride, x.dtype) for x, _, _, stride in walks if stride}
+            for one, other in self._swapped:
+                following[one], following[other] = now[other], now[one]
+            for cursor, pointer in following.items():
+                code.move_base(number[cursor], pointer)
+            if length is None:
+                return code.load((now | following)[self.carries[0]], boolean)
+            code.store(done := code.load(code.argument(0), int64) + 1, code.argument(0))
+            return done < length
+
+        body = flattened(self._steps)
+        held = [*(walk.storage for walk in walks), *self._held, *results]
+        phases = [
+            Jump(arguments, len(body) + 2, enter),
+            *body,
+            Jump(arguments, -len(body), turn),
+            *after,
+            Jump(held, 1, _always(False)),
+        ]
+        written = [*(storage for pair in self.buffers for storage in pair), *results]
+        self._lowering.steps.append(Region(phases, held, written))
+
+
+def _hoisted(steps: list[Step], varying: set[Storage]) -> tuple[list[Step], list[Step]]:
+    """Split off the steps that do the same in every turn, such as the packing of a weight."""
+    staying: set[int] = set()
+    count = -1
+    while count != len(staying):  # A later step may change what an earlier one wrote.
+        count = len(staying)
+        for number, step in enumerate(steps):
+            if not isinstance(step, Loop | Contraction) or not varying.isdisjoint(
+                storages(step.terms)
+            ):
+                staying.add(number)
+                varying.update(step.written)
+    return [x for n, x in enumerate(steps) if n not in staying], [steps[n] for n in sorted(staying)]

@@ -1,0 +1,1 @@
+"""Branches and loops that stay inside a graph."""
