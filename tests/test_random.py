@@ -5,7 +5,7 @@ import pytest
 
 import pullback as pb
 from pullback import random
-from tests.helpers import assert_equal
+from tests.helpers import assert_equal, counting
 
 COUNT = 20_000
 
@@ -47,6 +47,29 @@ def test_discrete_draws_follow_their_distributions():
 def test_permutation_holds_each_number_once():
     order = random.permutation(100).tolist()
     assert sorted(order) == list(range(100)) != order
+
+
+def test_permutation_compiles_and_gives_every_order_alike():
+    shuffle = pb.compile(lambda: pb.stack([random.permutation(3) for _ in range(4)]))
+    with counting() as added:
+        orders = np.concatenate([shuffle() for _ in range(300)])
+    assert added.traces == 1
+    _, counts = np.unique(orders, axis=0, return_counts=True)
+    assert len(counts) == 6 and abs(counts - 200).max() < 4 * math.sqrt(200 * 5 / 6)
+    random.seed(0)
+    with pb.eager():
+        assert_equal(pb.stack([random.permutation(3) for _ in range(8)]), orders[:8])
+
+
+@pytest.mark.parametrize("dtype", [pb.float16, pb.bfloat16], ids=str)
+def test_half_precision_draws_follow_their_distributions(dtype):
+    uniform, normal = random.uniform(COUNT, dtype=dtype), random.normal(COUNT, dtype=dtype)
+    assert uniform.dtype == normal.dtype == dtype
+    assert float(uniform.max()) < 1
+    assert_distributed_as(uniform, lambda x: x)
+    assert_distributed_as(normal, lambda x: (1 + math.erf(x / 2**0.5)) / 2)
+    assert_frequencies(random.bernoulli(pb.asarray(2**-10, dtype=dtype), COUNT), [0.999, 0.001])
+    assert_frequencies(random.categorical(pb.zeros((COUNT, 4), dtype=dtype)), [0.25] * 4)
 
 
 def test_each_element_of_a_parameter_gets_its_own_draw():

@@ -7,17 +7,17 @@ random code compiles and replays like any other, and gives the same integers on 
 import math
 from typing import Any
 
-import numpy as np
-
 from pullback._errors import ArgumentError, DtypeError
 from pullback._graph import ops
 from pullback._graph.ops.requirements import broadcast_shapes
-from pullback._graph.types import Dtype, Shape, float32, int32, int64, uint64
+from pullback._graph.types import HALVES, Dtype, Shape, float32, int32, int64, is_float, uint64
 from pullback._tensor import dtypes
 from pullback._tensor.arguments import as_integer, as_shape
-from pullback._tensor.creation import as_float, asarray, astype, constant
+from pullback._tensor.creation import as_float, asarray, astype, constant, widened
 from pullback._tensor.elementwise import cos, log, sqrt, where
+from pullback._tensor.float_bits import nextafter
 from pullback._tensor.generator import current
+from pullback._tensor.ordering import argsort
 from pullback._tensor.reduction import argmax
 from pullback._tensor.tensor import Operand, Tensor, apply
 
@@ -35,6 +35,9 @@ def uniform(
     """Return floats spread evenly from `low` up to `high`."""
     dtype = _float_dtype(dtype)
     low, high = asarray(low, dtype=dtype), asarray(high, dtype=dtype)
+    if dtype in HALVES:
+        draws = astype(uniform(shape, low, high, dtype=float32), dtype)
+        return where(draws == high, nextafter(high, low), draws)  # Rounding may reach `high`.
     return low + (high - low) * _fractions(_joint_shape(shape, low, high), dtype)
 
 
@@ -43,6 +46,8 @@ def normal(
 ) -> Tensor:
     """Return normally distributed floats."""
     dtype = _float_dtype(dtype)
+    if dtype in HALVES:
+        return astype(normal(shape, mean, std, dtype=float32), dtype)
     mean, std = asarray(mean, dtype=dtype), asarray(std, dtype=dtype)
     shape = _joint_shape(shape, mean, std)
     radius = sqrt(constant(-2, dtype) * log(constant(1, dtype) - _fractions(shape, dtype)))
@@ -64,13 +69,13 @@ def integers(low: int, high: int | None = None, shape: Any = (), *, dtype: Any =
 
 def bernoulli(p: Operand = 0.5, shape: Any = None) -> Tensor:
     """Return booleans that are true with probability `p`, in its shape unless one is given."""
-    p = as_float(p)
+    p = widened(as_float(p))
     return _fractions(_joint_shape(() if shape is None else shape, p), p.dtype) < p
 
 
 def categorical(logits: Operand, *, axis: int = -1) -> Tensor:
     """Draw a class along `axis`, with the probabilities `softmax(logits)`."""
-    logits = as_float(logits)
+    logits = widened(as_float(logits))
     fractions = _fractions(logits.shape, logits.dtype)
     # A fraction of zero would make a possible class tie with the impossible ones.
     fractions = where(astype(fractions, bool), fractions, constant(2**-60, logits.dtype))
@@ -78,9 +83,8 @@ def categorical(logits: Operand, *, axis: int = -1) -> Tensor:
 
 
 def permutation(n: int) -> Tensor:
-    """Return the integers below `n` in a random order. They are sorted on the host."""
-    keys = np.asarray(_bits((as_integer(n, "n", least=0),)))
-    return asarray(np.argsort(keys, kind="stable"))
+    """Return the integers below `n` in a random order."""
+    return argsort(_bits((as_integer(n, "n", least=0),)))
 
 
 def _joint_shape(shape: Any, *parameters: Tensor) -> Shape:
@@ -102,6 +106,6 @@ def _fractions(shape: Shape, dtype: Dtype) -> Tensor:
 
 def _float_dtype(dtype: Any) -> Dtype:
     chosen = dtypes.as_dtype(float if dtype is None else dtype)
-    if chosen.kind != "f":
+    if not is_float(chosen):
         raise DtypeError(f"This distribution makes floats, not {chosen}.")
     return chosen
