@@ -134,6 +134,11 @@ def test_a_running_product_that_overflows_unused_spoils_no_gradient():
     assert pb.gradient(lambda x: pb.cumulative_prod(x)[1], x).tolist() == [3, 2, 0, 0, 0, 0]
 
 
+def test_a_zero_cancels_an_overflow_in_the_gradient_of_prod():
+    x = pb.asarray([1e30, 1e30, 2, 0, 2, 1e30, 1e30])
+    assert pb.gradient(pb.prod, x).tolist() == [0, 0, 0, np.inf, 0, 0, 0]
+
+
 def test_gradients_return_to_where_the_elements_came_from():
     x, weights = pb.asarray([3.0, 1, 3, 2]), pb.asarray([1.0, 10, 100, 1000])
     assert pb.gradient(lambda x: pb.sort(x) @ weights, x).tolist() == [100, 1, 1000, 10]

@@ -7,7 +7,7 @@ from pullback._errors import ShapeError
 from pullback._graph import ops
 from pullback._graph.node import Op
 from pullback._graph.ops import ordering
-from pullback._graph.types import Shape, int64, kind_of, uint64
+from pullback._graph.types import int64, kind_of, uint64
 from pullback._tensor.arguments import as_axes, as_axis
 from pullback._tensor.creation import as_tensor, astype, constant
 from pullback._tensor.shape import concat, expand_dims, moveaxis, reshape
@@ -18,14 +18,14 @@ def cumulative_sum(
     x: Operand, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Tensor:
     """Return the running sums along `axis`, after a 0 if `include_initial`. Dtypes are `sum`'s."""
-    return _running(ordering.cumulative_sum, _widened(x, dtype), axis, 0, include_initial)
+    return _running(ordering.cumulative_sum, _for_totals(x, dtype), axis, 0, include_initial)
 
 
 def cumulative_prod(
     x: Operand, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Tensor:
     """Return the running products along `axis`, after a 1 if `include_initial`."""
-    return _running(ordering.cumulative_prod, _widened(x, dtype), axis, 1, include_initial)
+    return _running(ordering.cumulative_prod, _for_totals(x, dtype), axis, 1, include_initial)
 
 
 def prod(x: Operand, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
@@ -57,11 +57,11 @@ def _running(op: Op, x: Tensor, axis: int | None, initial: int, include_initial:
     totals = apply(op, x, axis=axis)
     if not include_initial:
         return totals
-    first: Shape = _replaced(x.shape, axis, 1)
+    first = _replaced(x.shape, axis, 1)
     return concat([constant(initial, x.dtype, first), totals], axis=axis)
 
 
-def _widened(x: Operand, dtype: Any) -> Tensor:
+def _for_totals(x: Operand, dtype: Any) -> Tensor:
     x = as_tensor(x)
     if dtype is None:
         dtype = {"f": x.dtype, "u": uint64}.get(kind_of(x.dtype), int64)

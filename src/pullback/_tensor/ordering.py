@@ -10,7 +10,7 @@ from pullback._tensor.arguments import as_axis, as_integer
 from pullback._tensor.creation import as_tensor, constant, promote
 from pullback._tensor.elementwise import isnan, where
 from pullback._tensor.indexing import take_along_axis
-from pullback._tensor.shape import flip, reshape
+from pullback._tensor.shape import along, flip, reshape
 from pullback._tensor.tensor import Operand, Tensor, apply
 
 
@@ -47,7 +47,7 @@ def top_k(
     require_choice("mode", mode, "largest", "smallest")
     if k > x.shape[axis]:
         raise ShapeError(f"Cannot take {k} elements from axis {axis} of shape {x.shape}.")
-    indices = argsort(x, axis=axis, descending=mode == "largest")[*[slice(None)] * axis, :k]
+    indices = along(argsort(x, axis=axis, descending=mode == "largest"), axis, slice(k))
     return TopKResult(take_along_axis(x, indices, axis=axis), indices)
 
 

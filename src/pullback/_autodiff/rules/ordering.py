@@ -2,6 +2,7 @@ from pullback._autodiff.rules.elementwise import chain
 from pullback._autodiff.rules.table import vjp_of, without_slope
 from pullback._graph.ops import ordering
 from pullback._tensor.cumulative import cumulative_sum, shifted
+from pullback._tensor.elementwise import isinf, where
 from pullback._tensor.shape import flip
 from pullback._tensor.tensor import Tensor
 
@@ -22,7 +23,12 @@ def _cumulative_prod(seed: Tensor, y: Tensor, x: Tensor, *, axis: int) -> Tensor
     """
     total, factor, reach = seed, shifted(x, -1, axis, fill=0), 1
     while reach < x.shape[axis]:
-        total = total + chain(shifted(total, -reach, axis, fill=0), factor)
-        factor = chain(shifted(factor, -reach, axis, fill=0), factor)
+        total = total + _times(shifted(total, -reach, axis, fill=0), factor)
+        factor = _times(shifted(factor, -reach, axis, fill=0), factor)
         reach *= 2
-    return chain(total, shifted(y, 1, axis, fill=1))
+    return _times(total, shifted(y, 1, axis, fill=1))
+
+
+def _times(a: Tensor, b: Tensor) -> Tensor:
+    """Return `a * b`, which is zero if either is, even if the other has overflowed."""
+    return where(isinf(a), chain(b, a), chain(a, b))

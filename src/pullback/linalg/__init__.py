@@ -1,0 +1,35 @@
+"""The Array API's linear algebra. Matrices lie in the last two axes, and the others are a batch."""
+
+from pullback._tensor.contraction import matmul, vecdot
+from pullback._tensor.einsum import tensordot
+from pullback._tensor.shape import matrix_transpose
+from pullback.linalg._factorisations import cholesky, eigh, eigvalsh, qr, svd, svdvals
+from pullback.linalg._norms import matrix_norm, vector_norm
+from pullback.linalg._products import cross, diagonal, matrix_power, outer, trace
+from pullback.linalg._solvers import det, inv, matrix_rank, pinv, slogdet, solve
+
+__all__ = [
+    "cholesky",
+    "cross",
+    "det",
+    "diagonal",
+    "eigh",
+    "eigvalsh",
+    "inv",
+    "matmul",
+    "matrix_norm",
+    "matrix_power",
+    "matrix_rank",
+    "matrix_transpose",
+    "outer",
+    "pinv",
+    "qr",
+    "slogdet",
+    "solve",
+    "svd",
+    "svdvals",
+    "tensordot",
+    "trace",
+    "vecdot",
+    "vector_norm",
+]

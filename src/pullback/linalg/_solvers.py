@@ -1,0 +1,92 @@
+"""Linear systems, inverses, determinants and rank."""
+
+import math
+from typing import NamedTuple
+
+from pullback._errors import ShapeError
+from pullback._graph.ops import linalg
+from pullback._graph.ops.requirements import broadcast_shapes
+from pullback._graph.types import HALVES, float32
+from pullback._tensor.creation import as_float, asarray, eye, promote
+from pullback._tensor.inspection import finfo
+from pullback._tensor.reduction import count_nonzero
+from pullback._tensor.shape import broadcast_to, moveaxis, reshape
+from pullback._tensor.tensor import Operand, Tensor, apply, apply_several
+from pullback.linalg._factorisations import svdvals
+from pullback.linalg._failures import checked
+
+_SINGULAR = (
+    "Cannot solve with or invert a matrix that is singular, or so nearly that the result "
+    "overflows. linalg.pinv gives the least-squares answer."
+)
+
+
+class SlogdetResult(NamedTuple):
+    sign: Tensor
+    logabsdet: Tensor
+
+
+def solve(x1: Operand, x2: Operand, /) -> Tensor:
+    """Return the `y` for which `x1 @ y` is `x2`. It is an error if `x1` is singular.
+
+    `x2` is one vector `(n,)`, or matrices `(..., n, k)` whose batch broadcasts with that of `x1`.
+    """
+    a, b = map(as_float, promote(x1, x2))
+    linalg.require_matrices("solve", a.shape, square=True)
+    if b.ndim == 0 or b.shape[-min(2, b.ndim)] != a.shape[-1]:
+        raise ShapeError(
+            f"Cannot solve matrices of shape {a.shape} for a right side of shape {b.shape}.",
+            hint="For a batch of vectors b, pass b[..., None]." if b.ndim > 1 else "",
+        )
+    if b.ndim == 1:
+        return solve(a, b[:, None])[..., 0]
+    if a.ndim == 2:  # All the right sides share one factorisation.
+        columns = moveaxis(b, -2, 0)
+        joined = reshape(columns, (len(a), math.prod(columns.shape[1:])))
+        solution = moveaxis(reshape(apply(linalg.solve, a, joined), columns.shape), 0, -2)
+    else:
+        batch = broadcast_shapes("solve", a.shape[:-2], b.shape[:-2])
+        solution = apply(linalg.solve, *(broadcast_to(x, batch + x.shape[-2:]) for x in (a, b)))
+    return checked(solution, a, b, message=_SINGULAR)
+
+
+def inv(x: Operand, /) -> Tensor:
+    """Return the inverse. It is an error if `x` is singular."""
+    x = as_float(x)
+    linalg.require_matrices("inv", x.shape, square=True)
+    return solve(x, eye(x.shape[-1], dtype=x.dtype))
+
+
+def pinv(x: Operand, /, *, rtol: "Operand | None" = None) -> Tensor:
+    """Return the pseudoinverse. `rtol` decides which singular values count, as in `matrix_rank`."""
+    x = as_float(x)
+    return apply(linalg.pinv, x, _tolerances("pinv", x, rtol))
+
+
+def matrix_rank(x: Operand, /, *, rtol: "Operand | None" = None) -> Tensor:
+    """Return how many singular values exceed `rtol` times the largest.
+
+    `rtol` is a number, or one for each matrix. It defaults to the dtype's epsilon times the length
+    of the longer side. In half precision, where that would soon exceed 1, it is just epsilon.
+    """
+    x = as_float(x)
+    tolerances, values = _tolerances("matrix_rank", x, rtol), svdvals(x)
+    return count_nonzero(values > tolerances[..., None] * values[..., :1], axis=-1)
+
+
+def det(x: Operand, /) -> Tensor:
+    """Return the determinant. Its derivatives are right at singular matrices too."""
+    return apply(linalg.det, as_float(x))
+
+
+def slogdet(x: Operand, /) -> SlogdetResult:
+    """Return the determinant's sign and the logarithm of its size: 0 and -inf if it is zero."""
+    return SlogdetResult(*apply_several(linalg.slogdet, as_float(x)))
+
+
+def _tolerances(name: str, x: Tensor, rtol: "Operand | None") -> Tensor:
+    linalg.require_matrices(name, x.shape)
+    if rtol is None:
+        computed_in = float32 if x.dtype in HALVES else x.dtype
+        rtol = max(max(x.shape[-2:]) * finfo(computed_in).eps, finfo(x.dtype).eps)
+    return broadcast_to(asarray(rtol, dtype=x.dtype), x.shape[:-2])
