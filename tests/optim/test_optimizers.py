@@ -190,3 +190,43 @@ def test_half_precision_parameter_has_float32_state(dtype):
     for _ in range(2):
         optimizer.update(weight, pb.asarray([1e-4, -1e-4], dtype=dtype))
     assert (weight.dtype, weight.astype(pb.float32).tolist()) == (dtype, [0.5, 1.5])
+
+
+@pb.differentiable
+class Spring:
+    stiffness: float
+    rest: pb.Tensor
+    name: str = pb.no_derivative(default="")
+
+
+def test_update_moves_a_struct_and_makes_its_float_a_tensor():
+    spring = Spring(2.0, pb.ones(2), "soft")
+    optim.SGD(0.25).update(spring, pb.gradient(lambda s: s.stiffness * s.rest.sum(), spring))
+    assert (values_of(spring), spring.name) == ({"stiffness": 1.5, "rest": [0.5, 0.5]}, "soft")
+
+
+@pb.differentiable
+class OnSphere:
+    point: pb.Tensor
+
+    def move(self, by):
+        moved = self.point + by.point
+        self.point = moved / pb.sqrt((moved * moved).sum())
+
+
+@pytest.mark.parametrize("prepare", [lambda function: function, pb.compile])
+def test_update_honours_a_structs_own_move_with_state_and_groups(prepare):
+    model, target = {"sphere": OnSphere(pb.asarray([1.0, 0]))}, np.float32([0, 1])
+    optimizer = optim.SGD(9.0, 0.5, groups={"sphere.*": {"lr": 0.5}})
+
+    @prepare
+    def step():
+        optimizer.update(model, pb.gradient(lambda m: -m["sphere"].point @ target, model))
+
+    point, velocity = np.array([1.0, 0]), 0
+    for _ in range(4):
+        step()
+        velocity = 0.5 * velocity + target
+        point = point + 0.5 * velocity
+        point /= np.linalg.norm(point)
+    assert_close(model["sphere"].point, point)

@@ -6,15 +6,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from pullback._autodiff.moves import moving
 from pullback._errors import ArgumentTypeError, ShapeError
 from pullback._graph import ops
 from pullback._graph.types import HALVES, Dtype, Shape, float32, float64
 from pullback._tensor import pending, trees
 from pullback._tensor.compilation.compiled import compile
 from pullback._tensor.compilation.recording import from_host
-from pullback._tensor.context import context
-from pullback._tensor.creation import as_tensor, astype
-from pullback._tensor.tensor import Tensor, apply, assign, from_array
+from pullback._tensor.context import context, node_of, rebind
+from pullback._tensor.creation import astype
+from pullback._tensor.tensor import Tensor, apply, assign, beside, from_array
 from pullback.optim import _settings
 from pullback.optim._settings import Groups, Setting
 
@@ -63,22 +64,23 @@ class Optimizer:
         return int(self._updates)
 
     def update(self, model: Any, grads: Any) -> None:
-        """Move the parameters of any tree, in place. Those without a gradient stay as they are."""
-        pairs = trees.counterparts(model, grads)
-        work = {path: (x, as_tensor(grad)) for path, x, grad in pairs if x._is_parameter}
-        if not work and not trees.leaves(model):
-            raise ArgumentTypeError(
-                f"There are no tensors to update in this {type(model).__name__}.",
-                hint="A lazy layer has none until its first use.",
-            )
+        """Move the parameters of any tree, in place. Those without a gradient stay as they are.
+
+        A struct with a `move` of its own is moved by that, along a step of its own tangent type.
+        """
         if grads is None and any(x._is_parameter for x in trees.leaves(model).values()):
             raise ArgumentTypeError("update needs the model's gradient, but got None.")
-        if self.groups:
-            _settings.require_matches(self.groups, trees.leaves(model) | work)
-        forms = self._forms()
-        for path, (parameter, grad) in work.items():
-            self._prepare(path, parameter, grad, self._chosen(path, forms))
-        with pending.own_step():
+        with pending.own_step(), moving(model, grads) as work:
+            if not work and not trees.leaves(model):
+                raise ArgumentTypeError(
+                    f"There are no tensors to update in this {type(model).__name__}.",
+                    hint="A lazy layer has none until its first use.",
+                )
+            if self.groups:
+                _settings.require_matches(self.groups, trees.leaves(model) | work)
+            forms = self._forms()
+            for path, (parameter, _) in work.items():
+                self._prepare(path, parameter, self._chosen(path, forms))
             self._compiled(work, from_host(self._count_update))
 
     def _state_shapes(self, settings: Any, shape: Shape) -> dict[str, Shape]:
@@ -105,6 +107,10 @@ class Optimizer:
                 (pattern, k): x for k, x in _settings.overrides(pattern, group, names).items()
             }
         return given
+
+    def _is_scheduled(self) -> bool:
+        """Whether any setting depends on the count of updates."""
+        return any(map(callable, self._given().values()))
 
     def _forms(self) -> dict[_Place, Any]:
         """Return what the compiled update depends on: for most, just the position in `_values`."""
@@ -134,16 +140,14 @@ class Optimizer:
                 forms[pattern, name] = "a tensor"
         return guarded | {"settings": repr(forms)}
 
-    def _prepare(self, path: str, parameter: Tensor, grad: Tensor, settings: Any) -> None:
-        name = repr(path) if path else "The tensor"
-        if grad.shape != parameter.shape:
-            raise ShapeError(f"{name} has shape {parameter.shape}, but its gradient {grad.shape}.")
+    def _prepare(self, path: str, parameter: Tensor, settings: Any) -> None:
         state = self.state.setdefault(path, {})
         for field, shape in self._state_shapes(settings, parameter.shape).items():
             if field not in state:
                 dtype = int if field == "steps" else _working_dtype(parameter)
                 state[field] = from_array(np.zeros(shape, dtype))
             elif state[field].shape != shape:
+                name = repr(path) if path else "The tensor"
                 raise ShapeError(
                     f"{name} has shape {parameter.shape}, but this optimizer has been updating "
                     f"a parameter of shape {state[field].shape} under that name.",
@@ -181,7 +185,7 @@ class Optimizer:
             with context.changed(numbers_are_constants=True):
                 parameter += self._advance(self._chosen(path, given[dtype]), state, *operands)
             for field, tensor in self.state[path].items():
-                assign(tensor, getattr(state, field))
+                rebind(tensor, node_of(beside(getattr(state, field), parameter)))
 
 
 def _working_dtype(parameter: Tensor) -> Dtype:
