@@ -2,12 +2,14 @@
 
 import math
 
-from pullback._errors import ShapeError
+from pullback._errors import ArgumentTypeError, ShapeError
 from pullback._graph.ops import attention as ops
 from pullback._graph.types import is_float
-from pullback._tensor.creation import as_float, as_tensor, astype, promote
+from pullback._tensor.creation import arange, as_float, as_tensor, astype, constant, promote
+from pullback._tensor.elementwise import where
 from pullback._tensor.shape import broadcast_to, reshape
 from pullback._tensor.tensor import Operand, Tensor, apply
+from pullback.nn._cache import KeyValueCache
 from pullback.nn._dropout import Dropout
 
 
@@ -20,6 +22,7 @@ def attention(
     *,
     scale: float | None = None,
     dropout: float = 0.0,
+    cache: KeyValueCache | None = None,
 ) -> Tensor:
     """`softmax(scale * q @ k.mT) @ v` on `(batch, heads, time, width)`.
 
@@ -28,19 +31,46 @@ def attention(
     cache needs. A query that sees no key gives zeros. `k` and `v` may have fewer heads than `q`,
     each serving a group of its heads. `scale` is `1 / sqrt(width)` unless given, and `dropout` is
     the share of the weights to drop.
+
+    A `cache` stores `k` and `v` after those that it already holds, and the queries see all of them.
+    The last axis of a mask then has the cache's `capacity`.
     """
     q, k, v = map(as_float, promote(q, k, v))
     if min(q.ndim, k.ndim, v.ndim) < 2:
         raise ShapeError(
             f"attention takes (batch, heads, time, width), not {q.shape}, {k.shape} and {v.shape}."
         )
+    mask = None if mask is None else as_tensor(mask)
+    if cache is not None:
+        k, v, mask = _through(cache, q.shape[-2], k, v, mask, causal)
+        causal = False
     k, v = _shared_by(q, k), _shared_by(q, v)
-    masks = [] if mask is None else [_aligned(as_tensor(mask), q)]
+    masks = [] if mask is None else [_aligned(mask, q)]
     scale = 1 / math.sqrt(q.shape[-1] or 1) if scale is None else float(scale)
     if not dropout:
         return apply(ops.attention, q, k, v, *masks, causal=bool(causal), scale=scale)
     weights = apply(ops.attention_weights, q, k, *masks, causal=bool(causal), scale=scale)
     return Dropout(dropout)(weights) @ v
+
+
+def _through(
+    cache: KeyValueCache, queries: int, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the whole cache's keys and values, and a mask that also hides its empty places."""
+    if not isinstance(cache, KeyValueCache):
+        raise ArgumentTypeError(f"cache must be a KeyValueCache, not a {type(cache).__name__}.")
+    if mask is not None and mask.shape[-1:] not in ((), (1,), (cache.capacity,)):
+        raise ShapeError(f"A mask of {mask.shape} must end in the cache's {cache.capacity} places.")
+    k, v = cache._append(k, v)
+    ends = cache.length + arange(1 - queries, 1)[:, None] if causal else cache.length
+    visible = arange(cache.capacity) < ends
+    if mask is None:
+        return k, v, visible
+    return (
+        k,
+        v,
+        where(visible, mask, constant(-math.inf if is_float(mask.dtype) else 0, mask.dtype)),
+    )
 
 
 def _shared_by(q: Tensor, x: Tensor) -> Tensor:

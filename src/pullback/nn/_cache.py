@@ -1,0 +1,62 @@
+"""The keys and values that an attention layer has seen so far."""
+
+import numpy as np
+
+from pullback._errors import ShapeError
+from pullback._graph import ops
+from pullback._tensor.arguments import as_integer
+from pullback._tensor.context import node_of, rebind
+from pullback._tensor.creation import arange, constant, stored_as, zeros_like
+from pullback._tensor.indexing import checked
+from pullback._tensor.shape import moveaxis
+from pullback._tensor.tensor import Tensor, apply, assign, beside, from_array
+from pullback.nn._module import Buffer, Module
+
+
+class KeyValueCache(Module):
+    """Room for the keys and values of `capacity` places, for one attention layer.
+
+    Its other sizes come from its first use. Its shapes never change after that, and `length` is a
+    tensor, so one compiled program serves every token.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = as_integer(capacity, "capacity", least=1)
+        self.length: Tensor = Buffer(0)
+        # Places come first, so that appending writes whole rows.
+        self.keys: Tensor | None = None
+        self.values: Tensor | None = None
+
+    def positions(self, count: int) -> Tensor:
+        """Return the positions that the next `count` places will have."""
+        return self.length + arange(count)
+
+    def _append(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Store `(batch, heads, time, width)`, and return all `capacity` places in that layout."""
+        if keys.shape[:-1] != values.shape[:-1]:
+            raise ShapeError(f"Values of shape {values.shape} do not fit keys of {keys.shape}.")
+        rows = [moveaxis(x, -2, 0) for x in (keys, values)]
+        if self.keys is None or self.values is None:
+            self.keys, self.values = (
+                Buffer(from_array(np.zeros((self.capacity, *x.shape[1:]), x.dtype))) for x in rows
+            )
+        stores = self.keys, self.values
+        if [x.shape[1:] for x in stores] != [x.shape[1:] for x in rows]:
+            raise ShapeError(
+                f"This cache holds keys of shape {moveaxis(self.keys, 0, -2).shape}, so it cannot "
+                f"take keys of {keys.shape} and values of {values.shape}.",
+                hint="Make a new cache for another batch size, and one for each layer.",
+            )
+        count = keys.shape[-2]
+        places = checked(self.positions(count), self.capacity, "cache position")
+        for store, new in zip(stores, rows, strict=True):
+            written = apply(ops.scatter, store, places, stored_as(new, store.dtype))
+            rebind(store, node_of(beside(written, new)))  # It goes where the model is.
+        self.length += constant(count, self.length.dtype)
+        return moveaxis(self.keys, 0, -2), moveaxis(self.values, 0, -2)
+
+    def reset(self) -> None:
+        """Forget everything, to start another sequence."""
+        for tensor in (self.length, self.keys, self.values):
+            if tensor is not None:
+                assign(tensor, zeros_like(tensor))
