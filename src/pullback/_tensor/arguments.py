@@ -19,6 +19,14 @@ def as_integer(value: Any, name: str, least: int | None = None) -> int:
     return integer
 
 
+def as_number(value: Any, name: str) -> Any:
+    """Accept a Python integer or float, or an array or a tensor of shape ()."""
+    number = value.item() if getattr(value, "shape", None) == () else value
+    if not isinstance(number, int | float):
+        raise ArgumentTypeError(f"{name} must be a number, not {value!r}.")
+    return number
+
+
 def as_integers(values: Any, name: str, least: int | None = None) -> Shape:
     """Accept one integer or a sequence of them."""
     values = values.tolist() if isinstance(values, np.ndarray) else values

@@ -11,9 +11,19 @@ from pullback import _machine
 from pullback._errors import ArgumentError, DtypeError, ShapeError
 from pullback._graph import ops
 from pullback._graph.ops.requirements import listed
-from pullback._graph.types import HALVES, Dtype, float32, float64, int64, is_float, kind_of
+from pullback._graph.types import (
+    HALVES,
+    Array,
+    Dtype,
+    float32,
+    float64,
+    int64,
+    is_float,
+    kind_of,
+    uint64,
+)
 from pullback._tensor import dlpack, dtypes
-from pullback._tensor.arguments import as_integer, as_shape
+from pullback._tensor.arguments import as_integer, as_number, as_shape
 from pullback._tensor.context import context, node_of
 from pullback._tensor.tensor import Operand, Tensor, apply, from_array, wrap
 
@@ -32,7 +42,7 @@ def asarray(obj: Any, /, *, dtype: Any = None, copy: bool | None = None) -> Tens
     except ValueError as error:
         raise ShapeError(f"These nested sequences have no one shape: {error}") from None
     if dtype is None:
-        dtype = float if array.dtype == float64 and not _holds_arrays(obj) else array.dtype
+        dtype = _implied_dtype(obj, array)
     dtype = dtypes.as_dtype(dtype)
     kind = kind_of(array.dtype)
     if kind in "cmMSUV" or (kind == "O" and not all(isinstance(x, Real) for x in array.flat)):
@@ -99,14 +109,18 @@ def ones_like(x: Operand, /, *, dtype: Any = None) -> Tensor:
 def arange(start: Any, /, stop: Any = None, step: Any = 1, *, dtype: Any = None) -> Tensor:
     """Return `start`, `start + step` and so on, up to but without `stop`."""
     bounds = (0, start, step) if stop is None else (start, stop, step)
-    start, stop, step = (x.item() if isinstance(x, Tensor | np.generic) else x for x in bounds)
-    if step == 0 or not math.isfinite((stop - start) / step):
-        raise ArgumentError(f"arange cannot go from {start} to {stop} in steps of {step}.")
+    start, stop, step = (as_number(each, "A bound or step of arange") for each in bounds)
     whole = all(isinstance(each, int) for each in (start, stop, step))
-    count = -((start - stop) // step) if whole else (stop - start) / step
-    values = astype(apply(ops.iota, shape=(max(0, math.ceil(count)),)), int64 if whole else float64)
+    try:
+        count = -((start - stop) // step) if whole else math.ceil((stop - start) / step)
+    except (ArithmeticError, ValueError):
+        raise ArgumentError(
+            f"arange cannot go from {start} to {stop} in steps of {step}."
+        ) from None
+    exact = float64 if not whole else uint64 if start >= 2**63 and dtype == uint64 else int64
+    values = astype(apply(ops.iota, shape=(max(0, count),)), exact)
     if (start, step) != (0, 1):
-        values = values * step + start
+        values = start + values * step if step > 0 else start - values * -step
     return astype(values, (int64 if whole else float) if dtype is None else dtype)
 
 
@@ -117,6 +131,8 @@ def linspace(
     num = as_integer(num, "num", least=0)
     places, intervals = arange(num, dtype=float64), max(1, num - endpoint)
     start, stop = (asarray(bound, dtype=float64) for bound in (start, stop))
+    if start.shape or stop.shape:
+        raise ShapeError(f"linspace takes two numbers, not shapes {start.shape} and {stop.shape}.")
     values = start + places * ((stop - start) / intervals)
     values = apply(ops.where, places == intervals, stop, values)  # Exactly, despite rounding.
     return astype(values, float if dtype is None else dtype)
@@ -182,6 +198,14 @@ def _in_dtype(value: Any, dtype: Dtype) -> Tensor:
     if isinstance(value, Tensor):
         return value if value.dtype == dtype else apply(ops.convert, value, dtype=dtype)
     return constant(value, dtype) if context.numbers_are_constants else asarray(value, dtype=dtype)
+
+
+def _implied_dtype(obj: Any, array: Array) -> Any:
+    if array.dtype != float64 or _holds_arrays(obj):
+        return array.dtype
+    # NumPy turns integers into floats if one is too large for int64, and another is not.
+    is_large = array.size > 1 and (array >= 2**63).any()
+    return int64 if is_large and all(type(x) is int for x in np.array(obj, object).flat) else float
 
 
 def _holds_tensors(obj: Any, depth: int = 0) -> bool:

@@ -39,6 +39,8 @@ def set_default_float(dtype: Any) -> None:
 def as_dtype(dtype: Any) -> Dtype:
     if dtype is float:
         return _default_float
+    if dtype is None:  # NumPy would take it for float64.
+        raise DtypeError("None is not a dtype.")
     try:
         native: Dtype = np.dtype(dtype).newbyteorder("=")
     except TypeError:

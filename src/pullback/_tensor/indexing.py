@@ -7,7 +7,7 @@ import numpy as np
 
 from pullback._errors import ArgumentError, DtypeError, IndexRangeError, ShapeError
 from pullback._graph import ops
-from pullback._graph.ops.requirements import broadcast_shapes
+from pullback._graph.ops.requirements import INTEGERS, broadcast_shapes, require_dtype
 from pullback._graph.types import Shape, boolean, int64
 from pullback._tensor import pending
 from pullback._tensor.arguments import as_axis, as_integer
@@ -60,12 +60,12 @@ def take(x: Operand, indices: Operand, /, *, axis: int | None = None) -> Tensor:
     x = as_tensor(x)
     if axis is None:
         x, axis = reshape(x, x.size), 0
-    return x[*[slice(None)] * as_axis(axis, x.shape), as_tensor(indices)]
+    return x[*[slice(None)] * as_axis(axis, x.shape), _integers("take", indices)]
 
 
 def take_along_axis(x: Operand, indices: Operand, /, *, axis: int = -1) -> Tensor:
     """Like `take`, but with indices of its own for each place on the other axes."""
-    x, indices = as_tensor(x), as_tensor(indices)
+    x, indices = as_tensor(x), _integers("take_along_axis", indices)
     if x.ndim != indices.ndim:
         raise ShapeError(f"Indices of shape {indices.shape} need as many axes as {x.shape} has.")
     key = [
@@ -149,6 +149,12 @@ class _Selection:
         for axis, indices in others:
             numbers = numbers * constant(self.region_shape[axis], int64) + indices
         return numbers
+
+
+def _integers(name: str, indices: Operand) -> Tensor:
+    tensor = as_tensor(_item(indices) if isinstance(indices, list) else indices)
+    require_dtype(name, INTEGERS, tensor._node.type)
+    return tensor
 
 
 def _joint_shape(shapes: list[Shape]) -> Shape:

@@ -6,7 +6,7 @@ from typing import Any
 from pullback._graph import ops
 from pullback._graph.node import Op
 from pullback._graph.types import boolean, int64, is_float, kind_of, uint64
-from pullback._tensor.arguments import as_axes, as_axis
+from pullback._tensor.arguments import as_axes, as_axis, as_number
 from pullback._tensor.creation import as_float, as_tensor, astype, constant, widened
 from pullback._tensor.elementwise import sqrt, square, where
 from pullback._tensor.shape import expand_dims, reshape
@@ -44,7 +44,7 @@ def var(
     x = as_float(x)
     wide = widened(x)
     total = sum(square(wide - mean(wide, axis=axis, keepdims=True)), axis=axis, keepdims=keepdims)
-    freedom = _count(x, axis) - correction
+    freedom = _count(x, axis) - as_number(correction, "correction")
     variance = total / constant(freedom if freedom > 0 else math.nan, total.dtype)
     return astype(variance, x.dtype, copy=False)
 

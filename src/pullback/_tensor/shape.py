@@ -1,10 +1,10 @@
 """Functions that rearrange elements."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from pullback._errors import ShapeError
+from pullback._errors import ArgumentTypeError, ShapeError
 from pullback._graph import ops
 from pullback._graph.ops.requirements import broadcast_shapes as joint_shape
 from pullback._graph.ops.requirements import listed, require_sizes
@@ -129,6 +129,8 @@ def along(x: Tensor, axis: int, part: slice) -> Tensor:
 
 
 def _parts(arrays: Sequence[Operand]) -> list[Tensor]:
-    if len(arrays) == 0:
+    if not isinstance(arrays, Iterable):
+        raise ArgumentTypeError(f"Expected a sequence of tensors to join, but got {arrays!r}.")
+    if not (parts := list(arrays)):
         raise ShapeError("There are no tensors to join.")
-    return promote(*arrays)
+    return promote(*parts)
