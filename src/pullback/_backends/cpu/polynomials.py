@@ -1,4 +1,4 @@
-"""exp, log, tanh and erf of float32 vectors. The tests hold each to a bound on its error."""
+"""Transcendental functions of float32 vectors. The tests hold each to a bound on its error."""
 
 import functools
 import math
@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pullback._backends.cpu.code import Code, Value
-from pullback._graph.types import float32, int32
+from pullback._backends.cpu.code import Code, Value, Variable
+from pullback._graph.types import float32, float64, int32, int64
 
 _FRACTION_BITS, _EXPONENT_BIAS = 23, 127
 # Adding this rounds a float to an integer, and leaves that integer in the low bits.
@@ -15,12 +15,23 @@ _ROUNDER = 1.5 * 2**_FRACTION_BITS
 # The high part is short enough that its product with any exponent is exact.
 _LOG_2_HIGH = round(math.log(2) * 2**12) / 2**12
 _LOG_2_LOW = math.log(2) - _LOG_2_HIGH
+# Likewise, in float64, for any count of quarter turns in an angle below `_LARGEST_ANGLE`.
+_QUARTER_HIGH = round(math.pi / 2 * 2**24) / 2**24
+_QUARTER_LOW = math.pi / 2 - _QUARTER_HIGH + math.sin(math.pi) / 2  # What math.pi lacks.
+_LARGEST_ANGLE = 2**24
 
 
 def exp(code: Code, x: Value) -> Value:
     exponent, rest = _reduced(code, code.clamp(x, -104, 89))
     half = exponent >> 1  # Two factors reach the subnormal numbers and infinity.
     return (rest + 1) * _power_of_two(code, half) * _power_of_two(code, exponent - half)
+
+
+def expm1(code: Code, x: Value) -> Value:
+    exponent, rest = _reduced(code, code.clamp(x, -20, 89))
+    half = _power_of_two(code, exponent - 1)  # The whole power may be infinite.
+    y = 2 * code.multiply_add(rest, half, half - 0.5)
+    return code.select(code.intrinsic("fabs", x) < 2**-30, x, y)
 
 
 def tanh(code: Code, x: Value) -> Value:
@@ -45,6 +56,41 @@ def log(code: Code, x: Value) -> Value:
     y = code.multiply_add(power, _LOG_2_HIGH, small)
     y = code.select(x < math.inf, code.select(x > 0, y, -math.inf), x)
     return code.select(x < 0, math.nan, y)
+
+
+def log1p(code: Code, x: Value) -> Value:
+    whole = x + 1
+    lost = code.select((whole > 0) & (whole < math.inf), (x - (whole - 1)) / whole, 0)
+    return code.select(whole.equals(1), x, log(code, whole) + lost)
+
+
+def sin(code: Code, x: Value) -> Value:
+    return code.select(x.equals(0), x, _wave(code, x, "sin", 0))
+
+
+def cos(code: Code, x: Value) -> Value:
+    return _wave(code, x, "cos", 1)
+
+
+def _wave(code: Code, x: Value, name: str, quarters_ahead: int) -> Value:
+    """Return the sine of an angle some quarter turns past `x`. `name` serves for huge angles."""
+    wide = code.convert(x, float64)
+    shifted = code.multiply_add(wide, 1 / math.pi, quarters_ahead / 2) + 1.5 * 2**52
+    quarters = 2 * (shifted - 1.5 * 2**52) - quarters_ahead
+    r = code.multiply_add(quarters, -_QUARTER_LOW, wide - quarters * _QUARTER_HIGH)
+    y = r * _horner(code, r * r, [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)])
+    is_odd = (code.reinterpret(shifted, int64) & 1).differs(0)
+    result = Variable(code.convert(code.select(is_odd, -y, y), float32))
+    any_is_huge = is_huge = code.intrinsic("fabs", x) > _LARGEST_ANGLE
+    while (lanes := any_is_huge.lanes) > 1:
+        halves = range(lanes - lanes // 2), range(lanes // 2, lanes)
+        any_is_huge = code.shuffle(any_is_huge, halves[0]) | code.shuffle(any_is_huge, halves[1])
+    code.either(
+        any_is_huge,
+        lambda: result.set(code.select(is_huge, code.library(name, x), result.get())),
+        lambda: None,
+    )
+    return result.get()
 
 
 def erf(code: Code, x: Value) -> Value:
@@ -80,7 +126,7 @@ def _reduced(code: Code, x: Value) -> tuple[Value, Value]:
 
 
 def _horner(code: Code, x: Value, coefficients: Sequence[float]) -> Value:
-    total = code.constant(coefficients[-1], float32)
+    total = code.constant(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
         total = code.multiply_add(total, x, coefficient)
     return total

@@ -15,8 +15,7 @@ _Rule = Callable[..., Value]
 
 # These have the names of their functions in the C maths library.
 _FROM_LIBRARY = [
-    *(ops.expm1, ops.log1p, ops.log2, ops.log10),
-    *(ops.sin, ops.cos, ops.tan, ops.asin, ops.acos, ops.atan, ops.atan2),
+    *(ops.log2, ops.log10, ops.tan, ops.asin, ops.acos, ops.atan, ops.atan2),
     *(ops.sinh, ops.cosh, ops.asinh, ops.acosh, ops.atanh),
 ]
 
@@ -63,6 +62,10 @@ rules = RuleTable(
         ops.log: _polynomial(polynomials.log),
         ops.tanh: _polynomial(polynomials.tanh),
         ops.erf: _polynomial(polynomials.erf),
+        ops.expm1: _polynomial(polynomials.expm1),
+        ops.log1p: _polynomial(polynomials.log1p),
+        ops.sin: _polynomial(polynomials.sin),
+        ops.cos: _polynomial(polynomials.cos),
         **{op: _library(op.name) for op in _FROM_LIBRARY},
         ops.where: Code.select,
         ops.convert: halves.convert,
@@ -80,6 +83,7 @@ _COSTS = {
     **dict.fromkeys([ops.parameter, ops.constant, ops.iota], 0),
     **dict.fromkeys([ops.divide, ops.sqrt, ops.gather], 8),
     **dict.fromkeys([ops.exp, ops.log, ops.tanh, ops.erf], 20),
+    **dict.fromkeys([ops.expm1, ops.log1p, ops.sin, ops.cos], 30),
     **dict.fromkeys([ops.threefry, ops.floor_divide, ops.remainder], 80),
     **dict.fromkeys([*_FROM_LIBRARY, ops.power], 400),
 }
