@@ -55,7 +55,7 @@ def finfo(type: Any, /) -> FloatInfo:
     """Return the limits of a float dtype, or of a tensor's, as Python numbers."""
     if not is_float(dtype := _dtype_of(type)):
         raise DtypeError(f"finfo takes a float dtype, not {dtype}.")
-    limits = ml_dtypes.finfo(dtype)
+    limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     sizes = limits.eps, limits.max, limits.min, limits.smallest_normal
     eps, highest, lowest, smallest_normal = map(float, sizes)
     return FloatInfo(limits.bits, eps, highest, lowest, smallest_normal, dtype)
