@@ -104,3 +104,17 @@ def test_conversions_to_and_from_every_dtype(half, run):
     results, saturated = run(there_and_back)(pb.asarray(x, dtype=half))
     assert [y.tolist() for y in results] == [x.astype(dtype).tolist() for dtype in others]
     assert saturated.tolist() == [0, 100, 127, 127]
+
+
+@both_halves
+@both_back_ends
+def test_gradients_have_the_dtype_of_their_input(half, run):
+    def loss(w, x):
+        return pb.sum(pb.tanh(x @ w.astype(half)).astype(pb.float32))
+
+    w, x = np.random.default_rng(0).uniform(-0.5, 0.5, (2, 4, 4)).astype(np.float32)
+    dw, dx = run(lambda w, x: pb.gradient(loss, w, x))(pb.asarray(w), pb.asarray(x, dtype=half))
+    assert (dw.dtype, dx.dtype) == (pb.float32, half)
+    slope = 1 - np.tanh(x @ w) ** 2
+    np.testing.assert_allclose(dw, x.T @ slope, atol=2 * pb.finfo(half).eps)
+    np.testing.assert_allclose(cast(dx, float), slope @ w.T, atol=2 * pb.finfo(half).eps)
