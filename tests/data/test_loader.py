@@ -53,6 +53,7 @@ def test_arrays_are_cut_in_order_and_keep_their_structure():
 def test_floats_arrive_as_the_default_float_unless_dtype_says_otherwise(source):
     assert lists(data.Loader(source, 2)) == [[float(np.float32(0.1))] * 2]
     assert lists(data.Loader(source, 2, dtype=pb.float64)) == [[0.1, 0.1]]
+    assert lists(data.Loader(source, 2, dtype=pb.bfloat16)) == [[205 / 2048] * 2]
     pb.set_default_float(pb.float64)
     assert lists(data.Loader(source, 2)) == [[0.1, 0.1]]
 

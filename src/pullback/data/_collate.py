@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pullback._errors import ArgumentError, DtypeError, ShapeError
-from pullback._graph.types import Array
+from pullback._graph.types import Array, is_float
 from pullback._tensor.arguments import as_integer
 from pullback.data._errors import DataError
 from pullback.data._fields import fields_of, has_fields, holds_numbers, with_fields
@@ -94,7 +94,7 @@ def _padded(arrays: list[Array], multiple: int, value: Any, name: str) -> Array:
     # An empty list makes an array of floats, which must not decide the batch's dtype.
     dtype = np.result_type(*{array.dtype for array in arrays if len(array)} or [np.int64])
     filling = np.asarray(value)
-    if not holds_numbers(filling) or (dtype.kind != "f" and filling.astype(dtype) != filling):
+    if not holds_numbers(filling) or (not is_float(dtype) and filling.astype(dtype) != filling):
         raise DtypeError(f"Cannot pad {name}, which holds {dtype}, with {value!r}.")
     length = -(-max(1, *map(len, arrays)) // multiple) * multiple
     batch = np.full((len(arrays), length, *arrays[0].shape[1:]), filling, dtype)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._graph.types import Array
+from pullback._graph.types import Array, kind_of
 from pullback._tensor.trees import like_tuple
 
 
@@ -38,4 +38,4 @@ def map_arrays(function: Callable[[Array], Any], batch: Any) -> Any:
 
 
 def holds_numbers(field: Any) -> bool:
-    return isinstance(field, np.ndarray) and field.dtype.kind in "biuf"
+    return isinstance(field, np.ndarray) and kind_of(field.dtype) in "biuf"

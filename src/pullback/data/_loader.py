@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pullback._errors import ArgumentError, ArgumentTypeError, DtypeError, warn
-from pullback._graph.types import Array
+from pullback._graph.types import Array, is_float
 from pullback._tensor import dtypes, generator
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.context import eager
@@ -66,7 +66,7 @@ class Loader:
         self.collate, self.dtype = collate, dtype
         if collate is not None and not callable(collate):
             raise ArgumentTypeError(f"collate must be a function, not {collate!r}.")
-        if dtype is not None and dtypes.as_dtype(dtype).kind != "f":
+        if dtype is not None and not is_float(dtypes.as_dtype(dtype)):
             raise DtypeError(f"A loader's dtype is for floats, so it cannot be {np.dtype(dtype)}.")
         self._source = source = as_source(source)
         if isinstance(source, Table):
@@ -110,7 +110,7 @@ class Loader:
 
         def as_tensor(array: Array) -> Tensor:
             return from_array(
-                array, floats if array.dtype.kind == "f" else dtypes.as_dtype(array.dtype)
+                array, floats if is_float(array.dtype) else dtypes.as_dtype(array.dtype)
             )
 
         source = self._source

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pullback._errors import ArgumentError, ArgumentTypeError
+from pullback._graph.types import kind_of
 from pullback._tensor import trees
 from pullback._tensor.creation import asarray
 from pullback._tensor.tensor import Tensor
@@ -94,7 +95,7 @@ def _as_tensor(value: Any) -> Any:
     if isinstance(value, Tensor) or not hasattr(value, "__array__"):
         return value
     array = np.asarray(value)
-    return asarray(array) if array.dtype.kind in "biuf" else array.tolist()
+    return asarray(array) if kind_of(array.dtype) in "biuf" else array.tolist()
 
 
 def samples_in(batch: Any) -> int | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from pullback._autodiff.derivatives import as_objective, differentiate
 from pullback._errors import ArgumentError, ArgumentTypeError, ShapeError
+from pullback._graph.types import is_float
 from pullback._tensor.compilation.compiled import Compiled
 from pullback._tensor.context import context
 from pullback._tensor.creation import as_tensor, astype, ones_like
@@ -137,4 +138,4 @@ def checked_metrics(metrics: Any) -> list[Any]:
 
 def _widened(value: Any) -> Tensor:
     tensor = as_tensor(value)
-    return astype(tensor, "float64" if tensor.dtype.kind == "f" else "int64")
+    return astype(tensor, "float64" if is_float(tensor.dtype) else "int64")

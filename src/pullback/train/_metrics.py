@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 
 from pullback._errors import ArgumentError, DtypeError, ShapeError
-from pullback._graph.types import Array, float64, int64
+from pullback._graph.types import Array, float64, int64, is_float
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.creation import arange, as_float, as_tensor, astype, constant, zeros_like
 from pullback._tensor.elementwise import isnan, maximum, where
@@ -164,13 +164,13 @@ def _classification(outputs: Operand, targets: Operand) -> tuple[Tensor, Tensor,
         is_binary = labels.shape == logits.shape and (logits.ndim <= 1 or logits.shape[-1] == 1)
     if is_binary:
         logits = stack([zeros_like(logits), logits], axis=-1)
-        if labels.dtype.kind == "f":
+        if is_float(labels.dtype):
             labels = where(labels == _IGNORED, _IGNORED, astype(labels > 0.5, int64))
     elif labels.shape == logits.shape:
         labels = labels.argmax(-1)
     if not logits.ndim or labels.shape != logits.shape[:-1]:
         raise ShapeError(misfit, hint="The classes are on the last axis.")
-    if labels.dtype.kind == "f":
+    if is_float(labels.dtype):
         raise DtypeError(
             f"Class numbers must be integers, not {labels.dtype}.",
             hint="Use labels.astype(pb.int64).",

@@ -5,6 +5,7 @@ import numpy as np
 
 from pullback import random
 from pullback._errors import ArgumentError
+from pullback._graph.types import is_float
 from pullback._tensor import trees
 from pullback._tensor.compilation.compiled import compile
 from pullback._tensor.creation import asarray, astype
@@ -55,7 +56,7 @@ class MixUp(Callback):
 
 
 def _is_blended(x: Tensor) -> bool:
-    return x.dtype.kind == "f" and x.ndim > 0
+    return is_float(x.dtype) and x.ndim > 0
 
 
 def _blend(inputs: Any, partners: Tensor, share: Tensor) -> Any:

@@ -22,7 +22,6 @@ from pullback.train._triggers import SavedTrigger
 
 SCALARS = (type(None), bool, int, float, str)
 COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "deque": collections.deque}
-_NUMBERS = (*DTYPES, np.dtype("float16"))
 
 
 def attributes_of(value: Any) -> dict[str, Any] | None:
@@ -86,10 +85,10 @@ class Capture:
             self._noted(value._frozen, f"{path}.frozen", watch)
             self.values[name := self._name(value, path)] = +value
             return {"tensor": name, "buffer": isinstance(value, Buffer), "frozen": value._frozen}
-        if isinstance(value, np.ndarray) and value.dtype in _NUMBERS:
+        if isinstance(value, np.ndarray) and value.dtype in DTYPES:
             self.values[name := self._name(value, path)] = value.copy()
             return {"array": name}
-        if isinstance(value, np.generic) and value.dtype in _NUMBERS:
+        if isinstance(value, np.generic) and value.dtype in DTYPES:
             return {"number": self._noted(value.item(), path, watch), "dtype": value.dtype.name}
         if isinstance(value, (dict, *COLLECTIONS.values())):
             return self._collection(value, path, watch, must)
