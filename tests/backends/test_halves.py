@@ -118,3 +118,18 @@ def test_gradients_have_the_dtype_of_their_input(half, run):
     slope = 1 - np.tanh(x @ w) ** 2
     np.testing.assert_allclose(dw, x.T @ slope, atol=2 * pb.finfo(half).eps)
     np.testing.assert_allclose(cast(dx, float), slope @ w.T, atol=2 * pb.finfo(half).eps)
+
+
+@both_halves
+@both_back_ends
+def test_bodies_of_loops_and_branches_round_too(half, run):
+    def total(x):
+        def step(state, each):
+            return pb.cond(each > 0, lambda: state + each, lambda: state), state
+
+        return pb.scan(step, pb.zeros((), dtype=half), x)[0]
+
+    limit = 2 / pb.finfo(half).eps  # Past this, adding 1 rounds back down.
+    x = pb.asarray([limit, 1, -1, 1], dtype=half)
+    value, gradient = run(lambda x: pb.value_with_gradient(total, x))(x)
+    assert (value.dtype, float(value), gradient.tolist()) == (half, limit, [1, 1, 0, 1])

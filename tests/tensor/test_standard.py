@@ -22,7 +22,7 @@ LEFT_OUT = {"complex64", "complex128", "fft"}
 NAMES = [
     name
     for name in strict.__all__
-    if name not in {*LEFT_OUT, "Device", "__version__"} and "flags" not in name.lower()
+    if name not in {*LEFT_OUT, "linalg", "Device", "__version__"} and "flags" not in name.lower()
 ]
 FUNCTIONS = [name for name in NAMES if inspect.isfunction(getattr(strict, name))]
 ELEMENTWISE = {
@@ -31,6 +31,42 @@ ELEMENTWISE = {
     if "elementwise" in getattr(strict, name).__module__
 }
 OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshift lt le gt ge eq ne"
+
+
+def test_every_name_of_the_standard_exists():
+    assert pb.__array_api_version__ == strict.__array_api_version__
+    assert [name for name in NAMES if not hasattr(pb, name)] == []
+    attributes = [
+        name for name in vars(type(strict.asarray(0))) if name[0] != "_" or name[1] == "_"
+    ]
+    attributes = set(attributes) - {"__buffer__", "__annotations__"}
+    assert [name for name in attributes if not hasattr(pb.asarray([[0]]), name)] == []
+
+
+def test_every_function_takes_the_standards_parameters():
+    wrong = []
+    for name in FUNCTIONS:
+        ours, theirs = (
+            list(inspect.signature(getattr(xp, name)).parameters.values()) for xp in (pb, strict)
+        )
+        for found, wanted in itertools.zip_longest(ours, theirs):
+            has_default = wanted and isinstance(wanted.default, int | float | str | None)
+            if not (
+                found and wanted and found.kind == wanted.kind and found.name == wanted.name
+            ) or (has_default and found.default != wanted.default):
+                wrong.append(f"{name}: {found} for {wanted}")
+    assert wrong == []
+
+
+def test_inspection_api_describes_the_namespace():
+    ours, theirs = pb.__array_namespace_info__(), strict.__array_namespace_info__()
+    assert ours.capabilities() == {**theirs.capabilities(), "max dimensions": 32}
+    assert ours.default_device() == pb.ones(1).device in ours.devices()
+    for kind in (None, "numeric", ("bool", "signed integer"), "complex floating"):
+        assert set(ours.dtypes(kind=kind)) == set(theirs.dtypes(kind=kind)) - LEFT_OUT
+    pb.set_default_float(pb.float64)
+    made = {"real floating": pb.ones(1), "integral": pb.asarray(1), "indexing": pb.argmax([1])}
+    assert ours.default_dtypes() == {kind: x.dtype for kind, x in made.items()}
 
 
 def converted(value, xp):

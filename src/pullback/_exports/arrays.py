@@ -106,6 +106,7 @@ from pullback._tensor.float_bits import copysign, nextafter, signbit
 from pullback._tensor.indexing import nonzero, take, take_along_axis
 from pullback._tensor.inspection import (
     __array_api_version__,
+    __array_namespace_info__,
     can_cast,
     finfo,
     iinfo,

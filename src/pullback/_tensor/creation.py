@@ -1,7 +1,9 @@
 """Making tensors, and bringing operands to one dtype."""
 
+import functools
 import math
 import reprlib
+from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
@@ -25,88 +27,79 @@ from pullback._graph.types import (
 from pullback._tensor import dlpack, dtypes
 from pullback._tensor.arguments import as_integer, as_number, as_shape
 from pullback._tensor.context import context, node_of
-from pullback._tensor.tensor import Operand, Tensor, apply, from_array, wrap
+from pullback._tensor.tensor import Operand, Tensor, apply, beside, from_array, wrap
 
 
-def asarray(obj: Any, /, *, dtype: Any = None, copy: bool | None = None) -> Tensor:
+def asarray(
+    obj: Any, /, *, dtype: Any = None, device: str | None = None, copy: bool | None = None
+) -> Tensor:
     """Return `obj` as a tensor. An array keeps its dtype; Python floats make the default float."""
-    if isinstance(obj, Tensor) and (dtype is None or dtypes.as_dtype(dtype) == obj.dtype):
-        return wrap(node_of(obj)) if copy else obj
-    dlpack.refuse_to_share(copy)
-    if isinstance(obj, Tensor):
-        return astype(obj, dtype)
-    if _holds_tensors(obj):
-        return asarray(_stacked(obj), dtype=dtype)
-    try:
-        array = np.asarray(obj)
-    except ValueError as error:
-        raise ShapeError(f"These nested sequences have no one shape: {error}") from None
-    if dtype is None:
-        dtype = _implied_dtype(obj, array)
-    dtype = dtypes.as_dtype(dtype)
-    kind = kind_of(array.dtype)
-    if kind in "cmMSUV" or (kind == "O" and not all(isinstance(x, Real) for x in array.flat)):
-        raise DtypeError(f"Cannot make a tensor of {dtype} from {reprlib.repr(obj)}.")
-    _machine.require_memory(array.size * dtype.itemsize, f"A tensor of {dtype} {array.shape}")
-    if array.dtype == dtype:
-        return from_array(array, dtype)
-    try:
-        with np.errstate(all="ignore"):
-            return from_array(np.asarray(obj, dtype))
-    except (OverflowError, TypeError, ValueError) as error:
-        raise DtypeError(f"Cannot make a tensor of {dtype}: {error}") from None
+    if not isinstance(obj, Tensor):
+        dlpack.refuse_to_share(copy)
+        return _on(device, _new(obj, dtype))
+    x = astype(obj, obj.dtype if dtype is None else dtype, copy=bool(copy), device=device)
+    if x is not obj:
+        dlpack.refuse_to_share(copy)
+    return x
 
 
-def from_dlpack(x: Any, /, *, copy: bool | None = None) -> Tensor:
+def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:
     """Return a copy of another library's array, such as NumPy's, JAX's or PyTorch's."""
-    return asarray(x if isinstance(x, Tensor) else dlpack.array_of(x), copy=copy)
+    return asarray(x if isinstance(x, Tensor) else dlpack.array_of(x), device=device, copy=copy)
 
 
-def astype(x: Tensor, dtype: Any, /, *, copy: bool = True) -> Tensor:
+def astype(x: Tensor, dtype: Any, /, *, copy: bool = True, device: str | None = None) -> Tensor:
     """Convert to `dtype`. A float becomes an integer by truncation, and saturates."""
     x, dtype = as_tensor(x), dtypes.as_dtype(dtype)
     if x.dtype != dtype:
-        return apply(ops.convert, x, dtype=dtype)
-    return wrap(node_of(x)) if copy else x
+        return _on(device, apply(ops.convert, x, dtype=dtype))
+    # A traced function may be replayed with `x` elsewhere.
+    if device is None or (not copy and not context.trace and device == x.device):
+        return wrap(node_of(x)) if copy else x
+    return _on(device, x)
 
 
-def full(shape: Any, fill_value: Operand, *, dtype: Any = None) -> Tensor:
-    return apply(ops.broadcast, asarray(fill_value, dtype=dtype), shape=as_shape(shape))
+def full(
+    shape: Any, fill_value: Operand, *, dtype: Any = None, device: str | None = None
+) -> Tensor:
+    fill = asarray(fill_value, dtype=dtype, device=device)
+    return apply(ops.broadcast, fill, shape=as_shape(shape))
 
 
-def zeros(shape: Any, *, dtype: Any = None) -> Tensor:
-    return constant(0, dtypes.as_dtype(float if dtype is None else dtype), as_shape(shape))
+def zeros(shape: Any, *, dtype: Any = None, device: str | None = None) -> Tensor:
+    return _on(device, constant(0, _or_float(dtype), as_shape(shape)))
 
 
-def ones(shape: Any, *, dtype: Any = None) -> Tensor:
-    return constant(1, dtypes.as_dtype(float if dtype is None else dtype), as_shape(shape))
+def ones(shape: Any, *, dtype: Any = None, device: str | None = None) -> Tensor:
+    return _on(device, constant(1, _or_float(dtype), as_shape(shape)))
 
 
-def empty(shape: Any, *, dtype: Any = None) -> Tensor:
+def empty(shape: Any, *, dtype: Any = None, device: str | None = None) -> Tensor:
     """Return zeros, which cost nothing until they are needed."""
-    return zeros(shape, dtype=dtype)
+    return zeros(shape, dtype=dtype, device=device)
 
 
-def empty_like(x: Operand, /, *, dtype: Any = None) -> Tensor:
-    return zeros_like(x, dtype=dtype)
+def full_like(
+    x: Operand, /, fill_value: Operand, *, dtype: Any = None, device: str | None = None
+) -> Tensor:
+    return _like(functools.partial(full, fill_value=fill_value), x, dtype, device)
 
 
-def full_like(x: Operand, /, fill_value: Operand, *, dtype: Any = None) -> Tensor:
-    x = as_tensor(x)
-    return full(x.shape, fill_value, dtype=x.dtype if dtype is None else dtype)
+def zeros_like(x: Operand, /, *, dtype: Any = None, device: str | None = None) -> Tensor:
+    return _like(zeros, x, dtype, device)
 
 
-def zeros_like(x: Operand, /, *, dtype: Any = None) -> Tensor:
-    x = as_tensor(x)
-    return zeros(x.shape, dtype=x.dtype if dtype is None else dtype)
+def ones_like(x: Operand, /, *, dtype: Any = None, device: str | None = None) -> Tensor:
+    return _like(ones, x, dtype, device)
 
 
-def ones_like(x: Operand, /, *, dtype: Any = None) -> Tensor:
-    x = as_tensor(x)
-    return ones(x.shape, dtype=x.dtype if dtype is None else dtype)
+def empty_like(x: Operand, /, *, dtype: Any = None, device: str | None = None) -> Tensor:
+    return _like(empty, x, dtype, device)
 
 
-def arange(start: Any, /, stop: Any = None, step: Any = 1, *, dtype: Any = None) -> Tensor:
+def arange(
+    start: Any, /, stop: Any = None, step: Any = 1, *, dtype: Any = None, device: str | None = None
+) -> Tensor:
     """Return `start`, `start + step` and so on, up to but without `stop`."""
     bounds = (0, start, step) if stop is None else (start, stop, step)
     start, stop, step = (as_number(each, "A bound or step of arange") for each in bounds)
@@ -121,11 +114,18 @@ def arange(start: Any, /, stop: Any = None, step: Any = 1, *, dtype: Any = None)
     values = astype(apply(ops.iota, shape=(max(0, count),)), exact)
     if (start, step) != (0, 1):
         values = start + values * step if step > 0 else start - values * -step
-    return astype(values, (int64 if whole else float) if dtype is None else dtype)
+    return astype(values, (int64 if whole else float) if dtype is None else dtype, device=device)
 
 
 def linspace(
-    start: Operand, stop: Operand, /, num: int, *, dtype: Any = None, endpoint: bool = True
+    start: Operand,
+    stop: Operand,
+    /,
+    num: int,
+    *,
+    dtype: Any = None,
+    device: str | None = None,
+    endpoint: bool = True,
 ) -> Tensor:
     """Return `num` evenly spaced numbers from `start` to `stop`."""
     num = as_integer(num, "num", least=0)
@@ -135,13 +135,21 @@ def linspace(
         raise ShapeError(f"linspace takes two numbers, not shapes {start.shape} and {stop.shape}.")
     values = start + places * ((stop - start) / intervals)
     values = apply(ops.where, places == intervals, stop, values)  # Exactly, despite rounding.
-    return astype(values, float if dtype is None else dtype)
+    return astype(values, _or_float(dtype), device=device)
 
 
-def eye(n_rows: int, n_cols: int | None = None, /, *, k: int = 0, dtype: Any = None) -> Tensor:
+def eye(
+    n_rows: int,
+    n_cols: int | None = None,
+    /,
+    *,
+    k: int = 0,
+    dtype: Any = None,
+    device: str | None = None,
+) -> Tensor:
     rows = apply(ops.iota, shape=as_shape((n_rows, 1)))
     columns = apply(ops.iota, shape=as_shape(n_rows if n_cols is None else n_cols))
-    return astype(columns - rows == as_integer(k, "k"), float if dtype is None else dtype)
+    return astype(columns - rows == as_integer(k, "k"), _or_float(dtype), device=device)
 
 
 def constant(value: float, dtype: Dtype, shape: tuple[int, ...] = ()) -> Tensor:
@@ -192,6 +200,43 @@ def stored_as(value: Operand, dtype: Dtype) -> Tensor:
             hint="Convert one of them with astype.",
         )
     return _in_dtype(value, dtype)
+
+
+def _new(obj: Any, dtype: Any) -> Tensor:
+    if _holds_tensors(obj):
+        return asarray(_stacked(obj), dtype=dtype)
+    try:
+        array = np.asarray(obj)
+    except ValueError as error:
+        raise ShapeError(f"These nested sequences have no one shape: {error}") from None
+    if dtype is None:
+        dtype = _implied_dtype(obj, array)
+    dtype = dtypes.as_dtype(dtype)
+    kind = kind_of(array.dtype)
+    if kind in "cmMSUV" or (kind == "O" and not all(isinstance(x, Real) for x in array.flat)):
+        raise DtypeError(f"Cannot make a tensor of {dtype} from {reprlib.repr(obj)}.")
+    _machine.require_memory(array.size * dtype.itemsize, f"A tensor of {dtype} {array.shape}")
+    if array.dtype == dtype:
+        return from_array(array, dtype)
+    try:
+        with np.errstate(all="ignore"):
+            return from_array(np.asarray(obj, dtype))
+    except (OverflowError, TypeError, ValueError) as error:
+        raise DtypeError(f"Cannot make a tensor of {dtype}: {error}") from None
+
+
+def _like(make: Callable[..., Tensor], x: Operand, dtype: Any, device: str | None) -> Tensor:
+    x = as_tensor(x)
+    made = make(x.shape, dtype=x.dtype if dtype is None else dtype, device=device)
+    return beside(made, x) if device is None else made
+
+
+def _on(device: str | None, x: Tensor) -> Tensor:
+    return x if device is None else x.to_device(device)
+
+
+def _or_float(dtype: Any) -> Dtype:
+    return dtypes.as_dtype(float if dtype is None else dtype)
 
 
 def _in_dtype(value: Any, dtype: Dtype) -> Tensor:

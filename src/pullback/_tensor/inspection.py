@@ -8,9 +8,9 @@ import ml_dtypes
 import numpy as np
 
 from pullback._errors import ArgumentError, DtypeError
-from pullback._graph.types import Dtype, is_float, kind_of
-from pullback._tensor import dtypes
-from pullback._tensor.tensor import Tensor
+from pullback._graph.types import DTYPES, HALVES, Dtype, int64, is_float, kind_of
+from pullback._tensor import devices, dtypes
+from pullback._tensor.tensor import MOST_AXES, Tensor
 
 # A program that was written for an earlier version of the standard runs under this one.
 VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
@@ -41,6 +41,35 @@ class IntegerInfo(NamedTuple):
     max: int
     min: int
     dtype: Dtype
+
+
+class NamespaceInfo:
+    """The standard's inspection API. Every device has every dtype."""
+
+    def capabilities(self) -> dict[str, Any]:
+        return {
+            "boolean indexing": True,
+            "data-dependent shapes": True,
+            "max dimensions": MOST_AXES,
+        }
+
+    def default_device(self) -> str:
+        return devices.current_device()
+
+    def devices(self) -> tuple[str, ...]:
+        return devices.available_devices()
+
+    def default_dtypes(self, *, device: str | None = None) -> dict[str, Dtype]:
+        return {"real floating": dtypes.default_float(), "integral": int64, "indexing": int64}
+
+    def dtypes(self, *, device: str | None = None, kind: Any = None) -> dict[str, Dtype]:
+        """Return the dtypes that the standard names, which leaves out half precision."""
+        named = [dtype for dtype in DTYPES if dtype not in HALVES]
+        return {dtype.name: dtype for dtype in named if kind is None or isdtype(dtype, kind)}
+
+
+def __array_namespace_info__() -> NamespaceInfo:
+    return NamespaceInfo()
 
 
 def namespace(api_version: str | None) -> ModuleType:

@@ -14,7 +14,7 @@ import numpy as np
 from pullback import _machine
 from pullback._backends import devices as _devices
 from pullback._backends.buffer import Buffer
-from pullback._errors import ArgumentTypeError, DtypeError, ShapeError
+from pullback._errors import ArgumentError, ArgumentTypeError, DtypeError, ShapeError
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import NO_SINGLE_VALUE, Node, Op
@@ -78,6 +78,10 @@ class Tensor(Handle):
         return self._node.type.size
 
     @property
+    def device(self) -> str:
+        return devices.device_of(self)
+
+    @property
     def _is_parameter(self) -> bool:
         return not self._frozen and is_float(self._node.type.dtype)
 
@@ -136,6 +140,12 @@ class Tensor(Handle):
 
     def __contains__(self, value: Operand) -> bool:
         return bool(reduction.any(self == value))
+
+    def to_device(self, device: str, /, *, stream: None = None) -> Tensor:
+        """Return the value on a device. It is differentiable."""
+        if stream is not None:
+            raise ArgumentError("Pullback orders a device's work itself, and takes no stream.")
+        return devices.moved(self, device)
 
     def copy(self) -> Tensor:
         return +self
@@ -385,6 +395,7 @@ from pullback._tensor import (  # noqa: E402
     contraction,
     creation,
     cumulative,
+    devices,
     elementwise,
     indexing,
     inspection,
