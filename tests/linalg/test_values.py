@@ -192,6 +192,20 @@ def test_a_failed_step_changes_nothing():
     assert float(count) == 1
 
 
+def test_only_a_solve_that_runs_can_fail():
+    singular = np.ones((2, 2))
+    safely = pb.compile(lambda a: pb.cond(linalg.det(a) != 0, linalg.inv, linalg.pinv, a))
+    assert_close(safely(singular), singular / 4)
+
+    @pb.compile
+    def solve_in_turn(matrices):
+        return pb.scan(lambda b, a: (linalg.solve(a, b), None), matrices[0], matrices)[0]
+
+    assert_close(solve_in_turn(np.stack([2 * np.eye(2)] * 3)), np.eye(2) / 4)
+    with pytest.raises(ValueError, match="singular"):
+        solve_in_turn(np.stack([np.eye(2), singular, np.eye(2)]))
+
+
 def test_a_singular_matrix_has_a_determinant():
     x = pb.ones((2, 2))
     assert [float(y) for y in (linalg.det(x), *linalg.slogdet(x))] == [0, 0, -math.inf]
