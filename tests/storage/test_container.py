@@ -1,7 +1,9 @@
 import os
 
+import ml_dtypes
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from pullback._errors import DamagedFileError, FormatError
 from pullback._storage.container import Format
@@ -12,6 +14,7 @@ ARRAYS = {
     "transposed": np.arange(6, dtype=np.float32).reshape(2, 3).T,
     "scalar": np.array(2**63, np.uint64),
     "empty": np.zeros((0, 3), bool),
+    "half": np.array([1.5], ml_dtypes.bfloat16),
 }
 
 
@@ -59,3 +62,31 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
 def test_a_container_has_the_permissions_of_any_other_file(tmp_path, content):
     (tmp_path / "other").touch()
     assert (tmp_path / "note").stat().st_mode == (tmp_path / "other").stat().st_mode
+
+
+def test_equal_content_gives_equal_bytes(tmp_path, content):
+    for _ in range(20):
+        NOTE.write(tmp_path / "again", {"text": "é"}, ARRAYS)
+        assert (tmp_path / "again").read_bytes() == content
+
+
+def test_a_file_is_saved_to_a_path_or_a_store(tmp_path):
+    for url in (tmp_path / "new" / "note", f"memory://{tmp_path.name}/note"):
+        NOTE.save(url, [1], {})
+        assert NOTE.load(url) == ([1], {})
+
+
+def test_a_missing_or_foreign_file_is_refused(tmp_path):
+    with pytest.raises(FileNotFoundError, match="no file"):
+        NOTE.load(tmp_path / "note")
+    for foreign in (b"", b"PK\x03\x04 and so on", safetensors.numpy.save({"x": np.ones(1)})):
+        (tmp_path / "note").write_bytes(foreign)
+        with pytest.raises(FormatError, match="is no note"):
+            NOTE.load(tmp_path / "note")
+
+
+def test_plain_safetensors_are_read_where_they_are_accepted():
+    content, arrays = Format("note", 1, accepts_plain=True).read(
+        safetensors.numpy.save({"x": np.ones(1)}), "plain"
+    )
+    assert (content, arrays["x"].tolist()) == (None, [1])

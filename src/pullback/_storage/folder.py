@@ -46,10 +46,10 @@ class Folder:
                 fill(path := Path(scratch) / "file")
                 self._store.put_file(str(path), self._path(name))
 
-    def read(self, name: str) -> bytes | None:
-        """Return a file's content, or None if there is no such file."""
+    def read(self, name: str, limit: int | None = None) -> bytes | None:
+        """Return a file's content, up to `limit` bytes, or None if there is no such file."""
         with self._doing("read", name), contextlib.suppress(FileNotFoundError):
-            return bytes(self._store.cat_file(self._path(name)))
+            return bytes(self._store.cat_file(self._path(name), end=limit))
         return None
 
     def names(self, inside: str = "") -> list[str]:
