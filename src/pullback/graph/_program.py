@@ -1,0 +1,168 @@
+"""A program: a pure graph, with a name for everything that it reads and writes."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+from pullback import _machine
+from pullback._errors import DtypeError, ShapeError
+from pullback._graph import ops
+from pullback._graph.graph import Graph
+from pullback._graph.node import Node
+from pullback._graph.passes import with_bodies
+from pullback._graph.types import TensorType
+from pullback._source import Source
+from pullback._tensor import generator
+from pullback._tensor.context import node_of
+from pullback._tensor.creation import stored_as
+from pullback._tensor.tensor import Tensor, call
+from pullback.graph._forms import Form
+
+# A graph draws from the generator of whoever runs it, as the traced function did.
+RANDOM = ("pb.random.key", "pb.random.draws")
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Program:
+    """`reads` names the body's parameters: inputs, weights and the generator.
+
+    The body's outputs are the `outputs`, and then the new values of those reads that it `changes`.
+    """
+
+    body: Graph
+    reads: tuple[str, ...]
+    changes: tuple[str, ...]
+    arguments: Form
+    result: Form
+
+    @staticmethod
+    def between(
+        reads: Mapping[str, Node],
+        outputs: Mapping[str, Node],
+        changes: Mapping[str, Node],
+        arguments: Form,
+        result: Form,
+    ) -> "Program":
+        """Return the program of these nodes, without the weights that it has no use for."""
+        roots = [outputs[name] for name in result.names()] + list(changes.values())
+        body = Graph.between(list(reads.values()), roots)
+        assert len(body.parameters) == len(reads), "Every value from outside has a name."
+        used = {operand for node in body.nodes for operand in node.inputs} | set(body.outputs)
+        wanted = {*arguments.names(), *changes}
+        kept = {
+            name: node
+            for name, node in zip(reads, body.parameters, strict=True)
+            if node in used or name in wanted
+        }
+        body = Graph.between(list(kept.values()), body.outputs)
+        return Program(body, tuple(kept), tuple(changes), arguments, result)
+
+    @functools.cached_property
+    def inputs(self) -> tuple[str, ...]:
+        return tuple(self.arguments.names())
+
+    @functools.cached_property
+    def outputs(self) -> tuple[str, ...]:
+        return tuple(self.result.names())
+
+    @functools.cached_property
+    def weights(self) -> tuple[str, ...]:
+        others = {*self.inputs, *RANDOM}
+        return tuple(name for name in self.reads if name not in others)
+
+    @functools.cached_property
+    def types(self) -> dict[str, TensorType]:
+        return dict(zip(self.reads, (node.type for node in self.body.parameters), strict=True))
+
+    def named(self, values: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Sort what stands for the body's outputs into the outputs and the changes."""
+        count = len(self.outputs)
+        return (
+            dict(zip(self.outputs, values[:count], strict=True)),
+            dict(zip(self.changes, values[count:], strict=True)),
+        )
+
+    def apply(self, values: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Add one call to the pending work. Return its outputs, and the changes to be made."""
+        _machine.require_memory(self._largest_value, "A value of this graph")
+        operands = [node_of(_fitted(name, values[name], type)) for name, type in self.types.items()]
+        return self.named(call(self.body, operands))
+
+    @functools.cached_property
+    def _largest_value(self) -> int:
+        return max((node.type.nbytes for node in every_node(self.body)), default=0)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+
+def random_state() -> dict[str, Tensor]:
+    current = generator.current.generator
+    return dict(zip(RANDOM, (current.key, current.draws), strict=True))
+
+
+def _fitted(name: str, value: Any, type: TensorType) -> Tensor:
+    if isinstance(value, Tensor) and value._node.type == type:
+        return value
+    try:
+        tensor = stored_as(value, type.dtype)
+    except DtypeError:
+        found = getattr(value, "dtype", value.__class__.__name__)
+        raise DtypeError(f"This graph needs {name!r} as {type}, but got {found}.") from None
+    if tensor.shape != type.shape:
+        raise ShapeError(
+            f"This graph needs {name!r} of shape {type.shape}, but got {tensor.shape}.",
+            hint="A graph keeps the shapes of the example that it was traced on.",
+        )
+    return tensor
+
+
+def source_at(file: str, line: int, module_path: str) -> Source:
+    """Return a source for a line whose code this process does not have."""
+    return Source(
+        source_at.__code__.replace(co_filename=file, co_firstlineno=line), -1, module_path
+    )
+
+
+def operations(graph: Graph) -> list[Node]:
+    """Return the nodes that are printed and saved. One with several results implies them."""
+    return [node for node in graph.nodes if node.op is not ops.result]
+
+
+def numbered(graph: Graph) -> dict[Node, int]:
+    """Number the values, from the parameters on. A node with several has that of its first."""
+    numbers = {node: number for number, node in enumerate(graph.parameters)}
+    count = len(numbers)
+    for node in graph.nodes:
+        if node.op is ops.result:
+            numbers[node] = numbers[node.inputs[0]] + node["index"]
+        else:
+            numbers[node] = count
+            count += len(node.result_types)
+    return numbers
+
+
+def every_node(graph: Graph) -> Iterator[Node]:
+    """Yield the nodes of a graph and of those within it. A shared body is visited once."""
+    waiting, seen = [graph], {id(graph)}
+    while waiting:
+        for node in waiting.pop().nodes:
+            yield node
+            for body in ops.bodies(node).values():
+                if id(body) not in seen:
+                    seen.add(id(body))
+                    waiting.append(body)
+
+
+def edited(graph: Graph, edit: Callable[[Node], None], done: dict[int, Graph]) -> Graph:
+    """Return a copy, with `edit` applied to the copy of each node at any depth."""
+
+    def copy(node: Node, inputs: list[Node]) -> Node:
+        node = with_bodies(node, inputs, lambda body: edited(body, edit, done))
+        edit(node)
+        return node
+
+    if id(graph) not in done:
+        done[id(graph)] = graph.rewrite(copy)
+    return done[id(graph)]

@@ -1,0 +1,209 @@
+"""Programs from the JSON and the arrays of a file, of which nothing is trusted.
+
+Each node is made by its op's schema, so every type is inferred and none is read. The rest of the
+checks cover what the tensor layer guarantees to native code and a schema takes for granted.
+"""
+
+import contextlib
+import math
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from pullback._backends import devices
+from pullback._errors import ArgumentTypeError, FormatError, PullbackError
+from pullback._graph import ops
+from pullback._graph.graph import Graph
+from pullback._graph.node import OPS, Node
+from pullback._graph.ops import placement
+from pullback._graph.ops.foreign import Foreign, Recipe
+from pullback._graph.types import Shape, TensorType, boolean, uint64
+from pullback._source import Source
+from pullback._storage.container import Arrays, Format, Location
+from pullback._tensor.tensor import MOST_AXES, Tensor, from_array
+from pullback.graph import _attributes
+from pullback.graph._attributes import Invalid, item, require
+from pullback.graph._forms import CONTAINERS, Form
+from pullback.graph._program import RANDOM, Program, source_at
+from pullback.graph._python import MissingBuilderError, following
+from pullback.nn._module import Buffer
+
+MOST_NESTED, MOST_OPS, MOST_BYTES, MOST_JSON_LEVELS = 32, 10**6, 2**40, 128
+
+
+class Reader:
+    def __init__(self, content: Any, arrays: Arrays, foreigns: Sequence[Foreign]) -> None:
+        _require_shallow(content)
+        self._arrays, self._foreigns = arrays, foreigns
+        self._tensors: dict[str, Tensor] = {}
+        self._bodies: list[Graph] = []
+        self._extents: dict[int, tuple[int, int]] = {}  # A body's depth, and its ops when inlined.
+        self.places = [_place(*place) for place in content["places"]]
+        for body, lines in zip(content["bodies"], content["lines"], strict=True):
+            self._bodies.append(self._body(body, lines))
+        self.programs = [self._program(**entry) for entry in content["programs"]]
+        for name, array in arrays.items():
+            require(array.dtype != boolean or _is_boolean(array), f"array {name} is not boolean")
+
+    @staticmethod
+    @contextlib.contextmanager
+    def opened(
+        format: Format, url: Location, allow: Collection[str]
+    ) -> Iterator[tuple["Reader", Any]]:
+        """Yield a file's reader and content. Python ops may come from the modules in `allow`."""
+        if isinstance(allow, str) or not isinstance(allow, Collection):
+            raise ArgumentTypeError(f"`allow` is a list of modules' names, not {allow!r}.")
+        content, arrays = format.load(url)
+        with Reader.checking(f"{url} is not a valid {format.kind}"):
+            yield Reader(content, arrays, _python_ops(content, allow, url)), content
+
+    @staticmethod
+    @contextlib.contextmanager
+    def checking(subject: str) -> Iterator[None]:
+        """Report whatever malformed content raises inside this block as a `FormatError`."""
+        try:
+            yield
+        except (FormatError, MemoryError):
+            raise
+        except (Invalid, PullbackError) as error:
+            raise FormatError(f"{subject}: {error.args[0].rstrip('.')}.") from None
+        except Exception as error:
+            raise FormatError(f"{subject}: {type(error).__name__}: {error}") from error
+
+    def weights(self, entries: dict[str, Any]) -> dict[str, Tensor]:
+        weights = {}
+        for name, (array, kind) in entries.items():
+            if array not in self._tensors:
+                self._tensors[array] = from_array(self._arrays[array])
+            weights[name] = (Buffer if kind == "buffer" else Tensor)(self._tensors[array])
+            weights[name]._frozen = kind == "frozen"
+        return weights
+
+    def _program(
+        self, body: Any, reads: Any, changes: Any, arguments: Any, result: Any, weights: Any
+    ) -> tuple[Program, dict[str, Any]]:
+        require(_are_names(reads) and _are_names(changes), "names must be distinct strings")
+        graph = item(self._bodies, body, "graph")
+        program = Program(graph, tuple(reads), tuple(changes), _form(*arguments), _form(*result))
+        require(program.arguments.kind == "dict", "the arguments must have names")
+        require(len(reads) == len(graph.parameters), "each parameter needs one name")
+        require(len(program.outputs) + len(changes) == len(graph.outputs), "an output is unnamed")
+        require({*program.inputs, *changes} <= set(reads), "a name stands for no parameter")
+        require(set(RANDOM).isdisjoint(program.inputs), "an input has a reserved name")
+        require(set(weights) == set(program.weights), "the weights are not those of the graph")
+        found = [(name, node.type) for name, node in program.named(graph.outputs)[1].items()]
+        found += [(name, TensorType((), uint64)) for name in RANDOM if name in reads]
+        for name, (array, kind) in weights.items():
+            require(kind in ("tensor", "buffer", "frozen"), f"{name} is of an unknown kind")
+            found.append((name, TensorType(self._arrays[array].shape, self._arrays[array].dtype)))
+        for name, type in found:
+            require(type == program.types[name], f"{name} is {type}, not {program.types[name]}")
+        return program, weights
+
+    def _body(self, data: Any, lines: Any) -> Graph:
+        parameters = []
+        for dtype, shape in data["parameters"]:
+            type = TensorType(*self._decoded([shape, {"dtype": dtype}]))
+            _require_possible(type)
+            parameters.append(ops.parameter(type=type))
+        values, depth, size = list(parameters), 0, 0
+        for (name, inputs, attributes), line in zip(data["nodes"], lines, strict=True):
+            try:
+                node = self._node(name, [item(values, n, "value") for n in inputs], attributes)
+                node.source = item(self.places, line, "place")
+                results = ops.results(node) if node.op.has_several_results else [node]
+                for result in results:
+                    _require_possible(result.type)
+                    result.source = node.source
+            except (Invalid, PullbackError) as error:
+                raise Invalid(f"v{len(values)} = {name!s:.40}: {error.args[0]}") from None
+            values += results
+            extents = [self._extents[id(body)] for body in ops.bodies(node).values()]
+            depth = max([depth, *(inner + 1 for inner, _ in extents)])
+            size += len(results) + sum(count for _, count in extents)
+            require(depth <= MOST_NESTED, f"graphs may nest {MOST_NESTED} deep")
+            require(size <= MOST_OPS, f"a graph may have {MOST_OPS:,} ops with its calls inlined")
+        graph = Graph.between(parameters, [item(values, n, "value") for n in data["outputs"]])
+        self._extents[id(graph)] = depth, size
+        return graph
+
+    def _node(self, name: Any, inputs: list[Node], data: Any) -> Node:
+        op = OPS.get(name)
+        # A back end's private ops, and those that a file only implies, are no part of the format.
+        if not op or op is ops.result or not op.schema.__module__.startswith(f"{ops.__name__}."):
+            raise Invalid("this release has no such op")
+        attributes = {key: self._decoded(value) for key, value in data.items()}
+        _attributes.check(op, attributes)
+        if op is ops.constant:
+            bits, dtype = attributes["bits"], attributes["dtype"]
+            is_number = len(bits) == dtype.itemsize and (dtype != boolean or bits <= b"\x01")
+            require(is_number, f"its bits are not one {dtype}")
+        if op is placement.to_device:
+            attributes["device"] = devices.checked(attributes["device"])
+        return op(*inputs, **attributes)
+
+    def _decoded(self, data: Any) -> Any:
+        return _attributes.decode(data, self._bodies, self._foreigns)
+
+
+def _python_ops(content: Any, allow: Collection[str], url: Location) -> list[Foreign]:
+    recipes = [Recipe(*entry) for entry in content["python"]]
+    require(all(_are_texts(recipe) for recipe in recipes), "a Python op is malformed")
+    if refused := sorted({recipe.module for recipe in recipes} - set(allow)):
+        raise MissingBuilderError(
+            f"{url} has Python ops from {', '.join(map(repr, refused))}, and loading it "
+            "would run that code.",
+            hint=f"If you trust it, pass allow={refused}, or --allow on the command line.",
+        )
+    return [following(recipe) for recipe in recipes]
+
+
+def _require_possible(type: TensorType) -> None:
+    shape = type.shape
+    require(_attributes.conforms(shape, Shape), f"{shape!r:.100} is not a shape")
+    require(len(shape) <= MOST_AXES, f"a tensor may have {MOST_AXES} axes")
+    require(min(shape, default=0) >= 0, f"{shape} has a negative size")
+    # An empty tensor still has strides, which its other sizes could overflow.
+    size = math.prod(filter(None, shape)) * type.dtype.itemsize
+    require(size <= MOST_BYTES, f"{type} is over the limit of 1 TiB for one value")
+
+
+def _require_shallow(content: Any) -> None:
+    level = [content]
+    for _ in range(MOST_JSON_LEVELS):
+        containers = [
+            x.values() if type(x) is dict else x for x in level if type(x) in (dict, list)
+        ]
+        level = [value for container in containers for value in container]
+    require(not level, f"its JSON may nest {MOST_JSON_LEVELS} deep")
+
+
+def _form(kind: Any, content: Any) -> Form:
+    if kind in CONTAINERS:
+        keys = [key for key, _ in content]
+        allowed = (str, int) if kind in ("tuple", "list", "dict") else (str,)
+        require(all(type(key) in allowed for key in keys), "a key is malformed")
+        require(len(set(keys)) == len(keys), "a key is repeated")
+        return Form(kind, tuple((key, _form(*part)) for key, part in content))
+    kinds = {str: ("tensor", "fixed"), type(None): ("fixed", "unused")}.get(type(content), ())
+    require(kind in kinds, "the nesting of the inputs or outputs is malformed")
+    return Form(kind, content)
+
+
+def _place(file: Any, line: Any, module_path: Any) -> Source:
+    require(_are_texts([file, module_path]) and type(line) is int, "a place is malformed")
+    return source_at(file, line, module_path)
+
+
+def _are_texts(values: Any) -> bool:
+    return all(type(value) is str for value in values)
+
+
+def _are_names(names: Any) -> bool:
+    return type(names) is list and _are_texts(names) and len(set(names)) == len(names)
+
+
+def _is_boolean(array: Any) -> bool:
+    """Native code takes a boolean's byte to be 0 or 1."""
+    return bool(array.view(np.uint8).max(initial=0) <= 1)

@@ -1,0 +1,204 @@
+"""New programs from old ones: a part of one, other names, and two in a row."""
+
+import collections
+import difflib
+from collections.abc import Callable, Collection, Sequence
+
+from pullback._errors import ArgumentError, ShapeError
+from pullback._graph import loops, ops, passes
+from pullback._graph.graph import Graph
+from pullback._graph.node import Node
+from pullback._graph.ops import foreign
+from pullback.graph._forms import Form, by_name
+from pullback.graph._program import RANDOM, Program, edited, every_node, numbered
+
+Nodes = dict[str, Node]
+
+
+def value_names(program: Program) -> list[str]:
+    marks = [node["name"] for node in every_node(program.body) if node.op is foreign.named]
+    return list(dict.fromkeys([*program.inputs, *marks, *program.outputs]))
+
+
+def cut(program: Program, inputs: Sequence[str], outputs: Sequence[str] | None) -> Program:
+    chosen = {*inputs, *(outputs or ())}
+    reads = _parameters(program)
+    marks: Nodes = {}
+    printed = {node: f"v{number}" for node, number in numbered(program.body).items()}
+    fed: Nodes = {}
+
+    def note(name: str, node: Node) -> Node:
+        if name in chosen and name not in marks and name not in reads:
+            if name in inputs:
+                node = fed[name] = ops.parameter(type=node.type)
+            marks[name] = node
+        return node
+
+    @passes.selecting
+    def copy(node: Node, operands: list[Node]) -> Node | list[Node]:
+        if node.op in passes.INLINED and _marks_any(node["graph"], chosen):
+            return node["graph"].evaluate(operands, noting)
+        return node.with_inputs(tuple(operands))
+
+    def noting(node: Node, operands: list[Node]) -> Node | list[Node]:
+        new: Node | list[Node] = copy(node, operands)
+        if isinstance(new, list) or node.op.has_several_results:
+            return new
+        if node.op is foreign.named:
+            new = note(node["name"], new)
+        return note(printed[node], new) if node in printed else new
+
+    results, changes = program.named(program.body.evaluate(list(reads.values()), noting))
+    starts, ends = reads | fed, reads | marks | results
+    for name in inputs:
+        _require_value(name, starts, program)
+    for name in outputs or ():
+        _require_value(name, ends, program)
+    result = program.result
+    if outputs is not None:
+        result = Form("tensor", outputs[0]) if len(outputs) == 1 else by_name(outputs)
+    results = {name: ends[name] for name in result.names()}
+
+    # A change stays if its tensor is read by what stays. It may then need more in turn.
+    kept: Nodes = {}
+    while True:
+        body = _pruned(Graph.between(list(starts.values()), [*results.values(), *kept.values()]))
+        used = {operand for node in body.nodes for operand in node.inputs} | set(body.outputs)
+        parameters = dict(zip(starts, body.parameters, strict=True))
+        needed = {name for name, node in parameters.items() if node in used}
+        if (more := {name: node for name, node in changes.items() if name in needed}) == kept:
+            break
+        kept = more
+
+    def if_needed(name: str) -> Form:
+        return Form("tensor", name) if name in needed and name not in inputs else Form("unused")
+
+    remaining = program.arguments.mapped(if_needed).content
+    arguments = by_name(inputs).content + tuple(pair for pair in remaining if pair[1].names())
+    results = dict(zip(results, body.outputs, strict=False))
+    kept = dict(zip(kept, body.outputs[len(results) :], strict=True))
+    return Program.between(parameters, results, kept, Form("dict", arguments), result)
+
+
+def renamed(program: Program, new_name: Callable[[str], str]) -> Program:
+    def safe(name: str) -> str:
+        return name if name in RANDOM else new_name(name)
+
+    def rename_mark(node: Node) -> None:
+        if node.op is foreign.named:
+            node.attributes = (("name", new_name(node["name"])),)
+
+    def reformed(form: Form, has_named_parts: bool) -> Form:
+        form = form.mapped(lambda name: Form("tensor", new_name(name)))
+        if not has_named_parts:
+            return form
+        keys = [new_name(key) if isinstance(key, str) else key for key, _ in form.content]
+        _require_distinct(keys)
+        return Form(form.kind, tuple(zip(keys, (part for _, part in form.content), strict=True)))
+
+    reads = tuple(map(safe, program.reads))
+    _require_distinct(reads)
+    _require_distinct(list(map(new_name, program.outputs)))
+    return Program(
+        edited(program.body, rename_mark, {}),
+        reads,
+        tuple(map(safe, program.changes)),
+        reformed(program.arguments, True),
+        reformed(program.result, program.result.kind == "dict"),
+    )
+
+
+def links_between(first: Program, second: Program) -> dict[str, str]:
+    """Return, for each read of `second` that an output of `first` feeds, that output's name."""
+    links = {name: name for name in second.reads if name in first.outputs}
+    if not links and len(first.outputs) == 1 and second.inputs:
+        return {second.inputs[0]: first.outputs[0]}
+    return links
+
+
+def appended(first: Program, second: Program) -> Program:
+    reads, links = _parameters(first), links_between(first, second)
+    outputs, changes = first.named(first.body.evaluate(list(reads.values()), _copy))
+    operands = []
+    for name, type in second.types.items():
+        if name in links:
+            node = foreign.named(outputs[links[name]], name=links[name])
+        else:
+            node = changes.get(name) or reads.setdefault(name, ops.parameter(type=type))
+        if node.type != type:
+            raise ShapeError(f"The second graph needs {name} as {type}, but gets {node.type}.")
+        operands.append(node)
+    later_outputs, later_changes = second.named(second.body.evaluate(operands, _copy))
+    changes |= {name: node for name, node in later_changes.items() if name not in links}
+    unused = {name: node for name, node in outputs.items() if name not in links.values()}
+    _require_distinct([*unused, *later_outputs])
+    result = by_name([*unused, *later_outputs]) if unused else second.result
+
+    def if_open(name: str) -> Form:
+        return Form("unused") if name in links or name in first.inputs else Form("tensor", name)
+
+    more = [pair for pair in second.arguments.mapped(if_open).content if pair[1].names()]
+    arguments = Form("dict", (*first.arguments.content, *more))
+    _require_distinct([key for key, _ in arguments.content])
+    return Program.between(reads, unused | later_outputs, changes, arguments, result)
+
+
+def _pruned(graph: Graph) -> Graph:
+    """Drop what no output needs, inside calls, branches and loops too."""
+    while True:
+        graph = loops.pruned(graph)
+        if (opened := _opened(graph)) == graph:
+            return graph
+        graph = opened
+
+
+def _opened(graph: Graph) -> Graph:
+    """Inline each call of which only some results are read, unless it has a label to keep."""
+    read = collections.Counter(x.inputs[0] for x in graph.nodes if x.op is ops.result)
+
+    @passes.selecting
+    def rule(node: Node, operands: list[Node]) -> Node | list[Node]:
+        is_plain = node.op in passes.INLINED and not dict(node.attributes).get("label")
+        if is_plain and read[node] < len(node.result_types):
+            inlined: list[Node] = node["graph"].evaluate(operands, _copy)
+            return inlined
+        return passes.with_bodies(node, operands, _opened)
+
+    return graph.rewrite(rule)
+
+
+def _parameters(program: Program) -> Nodes:
+    return {name: ops.parameter(type=type) for name, type in program.types.items()}
+
+
+def _copy(node: Node, operands: list[Node]) -> Node:
+    return node.with_inputs(tuple(operands))
+
+
+def _marks_any(graph: Graph, names: Collection[str]) -> bool:
+    return any(node.op is foreign.named and node["name"] in names for node in every_node(graph))
+
+
+def _require_value(name: str, found: Collection[str], program: Program) -> None:
+    if name in found:
+        return
+    if _marks_any(program.body, [name]):
+        raise ArgumentError(
+            f"{name!r} is computed inside a loop or a branch, so it has no one value.",
+            hint="Return it from that body, and name it outside.",
+        )
+    near = difflib.get_close_matches(name, value_names(program))
+    raise ArgumentError(
+        f"This graph cannot be cut at {name!r}.",
+        hint=f"Did you mean {near[0]!r}?" if near and near[0] != name else "See `graph.names`.",
+    )
+
+
+def _require_distinct(names: Sequence[str | int]) -> None:
+    seen = set()
+    for name in names:
+        if name in seen:
+            raise ArgumentError(
+                f"Two different values would have the name {name!r}.", hint="Rename one of them."
+            )
+        seen.add(name)

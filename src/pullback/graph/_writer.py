@@ -1,0 +1,102 @@
+"""Programs and their weights, as the JSON and the arrays of a file."""
+
+import hashlib
+import json
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from pullback._errors import FormatError
+from pullback._graph.graph import Graph
+from pullback._graph.node import Node
+from pullback._graph.ops.foreign import Foreign
+from pullback._graph.types import Array
+from pullback._tensor.tensor import Tensor
+from pullback.graph import _attributes
+from pullback.graph._program import Program, numbered, operations
+from pullback.graph._python import recipe_of
+from pullback.graph._reader import Reader
+from pullback.nn._module import Buffer
+
+
+class _Table:
+    """Entries in order of first use. Equal ones are kept once, whatever objects they came from."""
+
+    def __init__(self) -> None:
+        self.entries: list[Any] = []
+        self._positions: dict[Hashable, int] = {}
+
+    def add(self, entry: Any, key: Hashable = None) -> int:
+        position = self._positions.setdefault(key or json.dumps(entry), len(self.entries))
+        if position == len(self.entries):
+            self.entries.append(entry)
+        return position
+
+
+class Writer:
+    def __init__(self) -> None:
+        self._programs, self._bodies, self._python = _Table(), _Table(), _Table()
+        self._places, self._arrays = _Table(), _Table()
+        self._written: dict[int, int] = {}
+        self._foreigns: dict[int, Foreign] = {}
+
+    def add(self, program: Program, weights: Mapping[str, Tensor]) -> int:
+        """Return the program's number in the file."""
+        entry = {
+            "body": self._number(program.body),
+            "reads": program.reads,
+            "changes": program.changes,
+            "arguments": program.arguments,
+            "result": program.result,
+            "weights": {name: self._weight(weights[name]) for name in program.weights},
+        }
+        return self._programs.add(entry)
+
+    def place(self, source: Any) -> int:
+        """A file is named without its folder, which would tie the bytes to one machine."""
+        file = source.code.co_filename.rpartition("/")[2]
+        return self._places.add([file, source.line, source.module_path])
+
+    def finished(self, **more: Any) -> tuple[dict[str, Any], dict[str, Array]]:
+        content = {
+            "programs": self._programs.entries,
+            "bodies": [body for body, _ in self._bodies.entries],
+            "python": self._python.entries,
+            **more,
+            "places": self._places.entries,
+            "lines": [lines for _, lines in self._bodies.entries],
+        }
+        arrays = {str(number): array for number, array in enumerate(self._arrays.entries)}
+        # A file that cannot be read must fail now, while its source is still at hand.
+        with Reader.checking("This cannot be saved"):
+            Reader(json.loads(json.dumps(content)), arrays, list(self._foreigns.values()))
+        return content, arrays
+
+    def _number(self, value: Graph | Foreign) -> int:
+        if isinstance(value, Foreign):
+            self._foreigns.setdefault(number := self._python.add(recipe_of(value)), value)
+            return number
+        if id(value) not in self._written:
+            numbers, nodes = numbered(value), operations(value)
+            body = {
+                "parameters": [[node.dtype.name, node.shape] for node in value.parameters],
+                "nodes": [self._node(node, numbers) for node in nodes],
+                "outputs": [numbers[node] for node in value.outputs],
+            }
+            lines = [self.place(node.source) for node in nodes]
+            self._written[id(value)] = self._bodies.add((body, lines))
+        return self._written[id(value)]
+
+    def _node(self, node: Node, numbers: dict[Node, int]) -> list[Any]:
+        try:
+            attributes = {name: _attributes.encode(x, self._number) for name, x in node.attributes}
+        except _attributes.Invalid as error:
+            raise FormatError(f"{node.op} cannot be saved: {error}.", source=node.source) from None
+        return [node.op.name, [numbers[operand] for operand in node.inputs], attributes]
+
+    def _weight(self, tensor: Tensor) -> list[str]:
+        array = np.asarray(tensor)
+        digest = hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest()
+        kind = "buffer" if isinstance(tensor, Buffer) else "frozen" if tensor._frozen else "tensor"
+        return [str(self._arrays.add(array, (tensor._node.type, digest))), kind]
