@@ -1,0 +1,3 @@
+from pullback._cli import main
+
+main()
