@@ -12,8 +12,9 @@ import numpy as np
 import pooch
 import pytest
 
-from examples import digits, fashion_mnist, table
+from examples import characters, digits, fashion_mnist, table
 from pullback import data
+from tests.helpers import counting
 
 
 def idx(values):
@@ -143,3 +144,12 @@ def test_a_wrong_or_failed_download_is_refused(folder, requests, tmp_path):
     path.unlink()
     with pytest.raises(data.DataError, match=r"Cannot download .*t10k-labels.*404"):
         fashion_mnist.main([])
+
+
+def test_the_character_lstm_learns_real_text_in_compiled_code(capsys):
+    with counting() as counted:
+        characters.main(["--steps", "100", "--width", "32"])
+    bits, baseline = printed(r"a character: (\S+) \(from frequencies alone: (\S+)\)", capsys)
+    assert bits < 0.85 * baseline
+    assert counted.compiled_runs >= 100
+    assert counted.compilations < 20
