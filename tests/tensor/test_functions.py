@@ -228,6 +228,12 @@ def test_python_floats_make_the_default_float(default):
     assert pb.asarray(np.zeros(1)).dtype == pb.float64
 
 
+def test_floats_saturate_as_integers_whichever_way_they_are_converted():
+    x = np.array([1e10, -1e10, np.nan, -1.9])
+    for converted in (pb.asarray(x, dtype=pb.int8), pb.asarray(x).astype(pb.int8)):
+        assert converted.tolist() == [127, -128, 0, -1]
+
+
 def test_tensor_shares_no_memory_with_arrays():
     array = np.arange(6.0).reshape(2, 3).astype(">f8")
     x = pb.asarray(array.T[::-1])

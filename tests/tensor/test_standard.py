@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import operator
+import re
 import warnings
 
 import array_api_strict as strict
@@ -22,7 +23,7 @@ LEFT_OUT = {"complex64", "complex128", "fft"}
 NAMES = [
     name
     for name in strict.__all__
-    if name not in {*LEFT_OUT, "linalg", "Device", "__version__"} and "flags" not in name.lower()
+    if name not in {*LEFT_OUT, "Device", "__version__"} and "flags" not in name.lower()
 ]
 FUNCTIONS = [name for name in NAMES if inspect.isfunction(getattr(strict, name))]
 ELEMENTWISE = {
@@ -36,26 +37,18 @@ OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshift lt le
 def test_every_name_of_the_standard_exists():
     assert pb.__array_api_version__ == strict.__array_api_version__
     assert [name for name in NAMES if not hasattr(pb, name)] == []
-    attributes = [
-        name for name in vars(type(strict.asarray(0))) if name[0] != "_" or name[1] == "_"
-    ]
-    attributes = set(attributes) - {"__buffer__", "__annotations__"}
-    assert [name for name in attributes if not hasattr(pb.asarray([[0]]), name)] == []
+    theirs = {name for name in dir(strict.asarray(0)) if not re.match("_[a-z]", name)}
+    assert theirs - set(dir(pb.asarray(0))) <= {"__buffer__", "__annotations__"}
 
 
 def test_every_function_takes_the_standards_parameters():
-    wrong = []
     for name in FUNCTIONS:
-        ours, theirs = (
-            list(inspect.signature(getattr(xp, name)).parameters.values()) for xp in (pb, strict)
-        )
-        for found, wanted in itertools.zip_longest(ours, theirs):
-            has_default = wanted and isinstance(wanted.default, int | float | str | None)
-            if not (
-                found and wanted and found.kind == wanted.kind and found.name == wanted.name
-            ) or (has_default and found.default != wanted.default):
-                wrong.append(f"{name}: {found} for {wanted}")
-    assert wrong == []
+        ours, theirs = (inspect.signature(getattr(xp, name)).parameters for xp in (pb, strict))
+        assert list(ours) == list(theirs), name
+        for found, wanted in zip(ours.values(), theirs.values(), strict=True):
+            assert found.kind == wanted.kind, name
+            if isinstance(wanted.default, int | float | str | None):
+                assert found.default == wanted.default, name
 
 
 def test_inspection_api_describes_the_namespace():
@@ -104,19 +97,17 @@ def assert_same(actual, expected, label, signs=True):
     if expected.dtype.kind != "f":
         return np.testing.assert_array_equal(actual, expected, label)
     limits = np.finfo(expected.dtype)
-    # Near a result of zero, these two lose to cancellation as NumPy's do.
+    # Near a result of zero, these lose to cancellation as NumPy's do.
     least = limits.eps if label in ("logaddexp", "var", "std") else limits.smallest_subnormal
     np.testing.assert_allclose(actual, expected, 8 * limits.eps, 8 * least, err_msg=label)
     zeros = (expected == 0) & signs
     np.testing.assert_array_equal(np.signbit(actual[zeros]), np.signbit(expected[zeros]), label)
 
 
-def grid(name, *values):
-    """The function's operands, such that each value of one meets each of the other."""
-    x, y = values[0], values[-1]
-    if y.dtype.kind == "i" and ("shift" in name or name == "pow"):
-        y = y[y >= 0]
-    return [x[:, None], y][: 1 if name == "clip" else ELEMENTWISE.get(name, 2)]
+def grid(name, x):
+    """The function's operands, such that each value meets each other. `clip` gets no bounds."""
+    y = x[x >= 0] if x.dtype.kind == "i" and ("shift" in name or name == "pow") else x
+    return [x[:, None], y] if ELEMENTWISE[name] == 2 else [x]
 
 
 @pytest.mark.parametrize(

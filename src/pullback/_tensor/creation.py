@@ -218,6 +218,8 @@ def _new(obj: Any, dtype: Any) -> Tensor:
     _machine.require_memory(array.size * dtype.itemsize, f"A tensor of {dtype} {array.shape}")
     if array.dtype == dtype:
         return from_array(array, dtype)
+    if kind == "f" and dtype.kind in "iu" and _holds_arrays(obj):  # NumPy would not saturate.
+        return astype(from_array(array, float64), dtype)
     try:
         with np.errstate(all="ignore"):
             return from_array(np.asarray(obj, dtype))
