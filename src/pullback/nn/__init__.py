@@ -1,5 +1,8 @@
 """Modules, layers, activations and losses."""
 
+import typing as _typing
+
+from pullback.nn import _torch_names
 from pullback.nn._activations import (
     elu,
     gelu,
@@ -20,47 +23,130 @@ from pullback.nn._activations import (
     softplus,
     tanh,
 )
-from pullback.nn._containers import Sequential
-from pullback.nn._convolution import Conv2d
-from pullback.nn._dropout import Dropout
+from pullback.nn._adaptive_pooling import (
+    AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d,
+    AdaptiveAvgPool3d,
+    AdaptiveMaxPool1d,
+    AdaptiveMaxPool2d,
+    AdaptiveMaxPool3d,
+    GlobalAvgPool,
+    GlobalMaxPool,
+)
+from pullback.nn._buffer import Buffer
+from pullback.nn._containers import Identity, Sequential
+from pullback.nn._convolution import Conv1d, Conv2d, Conv3d
+from pullback.nn._dropout import AlphaDropout, Dropout, GaussianNoise
+from pullback.nn._initialisers import (
+    glorot_normal,
+    glorot_uniform,
+    he_normal,
+    he_uniform,
+    lecun_normal,
+    lecun_uniform,
+    orthogonal,
+    truncated_normal,
+)
 from pullback.nn._linear import Linear
-from pullback.nn._module import Buffer, Module
+from pullback.nn._module import Module
 from pullback.nn._normalization import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
-from pullback.nn._pooling import GlobalAvgPool, MaxPool2d
-from pullback.nn._reshaping import Flatten
+from pullback.nn._padding import Pad
+from pullback.nn._pooling import AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d
+from pullback.nn._prelu import PReLU
+from pullback.nn._reshaping import EnsureShape, Flatten, Reshape, ensure_shape
+from pullback.nn._separable_convolution import (
+    DepthwiseConv1d,
+    DepthwiseConv2d,
+    DepthwiseConv3d,
+    SeparableConv1d,
+    SeparableConv2d,
+    SeparableConv3d,
+)
 from pullback.nn._sequence_exports import *  # noqa: F403
+from pullback.nn._summary import summary
+from pullback.nn._transposed_convolution import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
+from pullback.nn._upsampling import Upsample
+from pullback.nn._weights import load_weights, save_weights
 
 __all__ = [
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AdaptiveAvgPool3d",
+    "AdaptiveMaxPool1d",
+    "AdaptiveMaxPool2d",
+    "AdaptiveMaxPool3d",
+    "AlphaDropout",
+    "AvgPool1d",
+    "AvgPool2d",
+    "AvgPool3d",
     "BatchNorm",
     "Buffer",
+    "Conv1d",
     "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
+    "DepthwiseConv1d",
+    "DepthwiseConv2d",
+    "DepthwiseConv3d",
     "Dropout",
+    "EnsureShape",
     "Flatten",
+    "GaussianNoise",
     "GlobalAvgPool",
+    "GlobalMaxPool",
     "GroupNorm",
+    "Identity",
     "InstanceNorm",
     "LayerNorm",
     "Linear",
+    "MaxPool1d",
     "MaxPool2d",
+    "MaxPool3d",
     "Module",
+    "PReLU",
+    "Pad",
     "RMSNorm",
+    "Reshape",
+    "SeparableConv1d",
+    "SeparableConv2d",
+    "SeparableConv3d",
     "Sequential",
+    "Upsample",
     "elu",
+    "ensure_shape",
     "gelu",
+    "glorot_normal",
+    "glorot_uniform",
     "glu",
     "hardsigmoid",
     "hardswish",
+    "he_normal",
+    "he_uniform",
     "leaky_relu",
+    "lecun_normal",
+    "lecun_uniform",
+    "load_weights",
     "log_sigmoid",
     "log_softmax",
     "logsumexp",
     "mish",
+    "orthogonal",
     "relu",
     "relu6",
+    "save_weights",
     "selu",
     "sigmoid",
     "silu",
     "softmax",
     "softplus",
+    "summary",
     "tanh",
+    "truncated_normal",
 ]
+
+if not _typing.TYPE_CHECKING:  # A type checker would take any misspelt name as defined.
+
+    def __getattr__(name):
+        raise _torch_names.no_such_name(name, __all__)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
+from pullback import _machine
 from pullback._errors import ArgumentError, ArgumentTypeError, ShapeError
 from pullback._tensor.tensor import Tensor
 
@@ -26,7 +27,25 @@ def as_choice(value: Any, name: str, choices: Sequence[str]) -> str:
     return value
 
 
+def fits(shape: Sequence[int], pattern: Sequence[object]) -> bool:
+    """Whether a shape matches a pattern, in which None is any size."""
+    pairs = zip(shape, pattern, strict=False)
+    return len(shape) == len(pattern) and all(wanted in (None, size) for size, wanted in pairs)
+
+
+def require_room(x: Tensor, space: Sequence[int]) -> None:
+    """Refuse a result too large for memory, before tables as long as its axes are made."""
+    shape = (len(x), *space, x.shape[-1])
+    _machine.require_memory(
+        math.prod(filter(None, shape)) * x.dtype.itemsize, f"A tensor of {shape}"
+    )
+
+
 def require_channels(layer: object, x: Tensor, channels: int | None) -> None:
+    if channels is None and x.shape[-1] == 0:
+        raise ShapeError(
+            f"{type(layer).__name__} cannot be sized by {x.shape}: it has no channels."
+        )
     if channels not in (None, x.shape[-1]):
         raise ShapeError(
             f"{type(layer).__name__} expects {channels} channels on the last axis, but the input "

@@ -10,7 +10,8 @@ from pullback._tensor.creation import arange, constant, stored_as, zeros_like
 from pullback._tensor.indexing import checked
 from pullback._tensor.shape import moveaxis
 from pullback._tensor.tensor import Tensor, apply, assign, beside, from_array
-from pullback.nn._module import Buffer, Module
+from pullback.nn._buffer import Buffer
+from pullback.nn._module import Module
 
 
 class KeyValueCache(Module):

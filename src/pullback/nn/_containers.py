@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pullback._errors import ArgumentTypeError, IndexRangeError
+from pullback._tensor.arguments import as_integer
 from pullback.nn._module import Module
+from pullback.nn._recipes import fresh
 
 
 class Sequential(Module):
@@ -12,12 +14,7 @@ class Sequential(Module):
 
     def __init__(self, *layers: Callable[..., Any]) -> None:
         for position, layer in enumerate(layers):
-            if isinstance(layer, type) or not callable(layer):
-                raise ArgumentTypeError(
-                    f"Sequential's item {position} must be a layer or a function, not {layer!r}.",
-                    hint=f"Make one, as in {layer.__name__}()." if isinstance(layer, type) else "",
-                )
-            setattr(self, str(position), layer)
+            self._place(position, layer)
 
     def __call__(self, x: Any) -> Any:
         for layer in self:
@@ -34,6 +31,36 @@ class Sequential(Module):
         """Return one layer, or a `Sequential` that shares some of the layers."""
         if isinstance(index, slice):
             return Sequential(*list(self)[index])
-        if not -len(self) <= index < len(self):
+        return list(self)[self._position(index)]
+
+    def __setitem__(self, index: int, layer: Callable[..., Any]) -> None:
+        self._place(self._position(index), layer)
+
+    def _position(self, index: int) -> int:
+        if not -len(self) <= (index := as_integer(index, "A layer's position")) < len(self):
             raise IndexRangeError(f"Index {index} is out of range for {len(self)} layers.")
-        return list(self)[index]
+        return index % len(self)
+
+    def _place(self, position: int, layer: Callable[..., Any]) -> None:
+        if isinstance(layer, type) or not callable(layer):
+            raise ArgumentTypeError(
+                f"Sequential's item {position} must be a layer or a function, not {layer!r}.",
+                hint=f"Make one, as in {layer.__name__}()." if isinstance(layer, type) else "",
+            )
+        setattr(self, str(position), layer)
+
+    def repeat(self, count: int, *, share: bool = False) -> "Sequential":
+        """Return these layers `count` times over.
+
+        Each copy has new weights, drawn by calling the layers' constructors again. With `share`,
+        every round uses these very layers.
+        """
+        layers, rounds = list(self), range(as_integer(count, "count", least=0))
+        return Sequential(*[each for _ in rounds for each in (layers if share else fresh(layers))])
+
+
+class Identity(Module):
+    """Return the input. It stands in for a layer that is left out."""
+
+    def __call__(self, x: Any) -> Any:
+        return x

@@ -5,10 +5,16 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from pullback import random
+from pullback._errors import ArgumentError, ArgumentTypeError, ShapeError
 from pullback._graph.types import Shape
+from pullback._source import scope
 from pullback._tensor import generator, pending
 from pullback._tensor.context import context
+from pullback._tensor.creation import asarray
+from pullback._tensor.devices import moved
 from pullback._tensor.tensor import Tensor
+from pullback.nn._buffer import Buffer
+from pullback.nn._initialisers import Initialiser
 
 Pattern: TypeAlias = tuple[int | None, ...]
 
@@ -19,19 +25,44 @@ class Deferred:
     `shape` is what is known already, with None for each size to come. Loading checks against it.
     """
 
+    # The device is outside of `vars`, so that a snapshot resumes on the script's device.
+    __slots__ = ("__dict__", "_device")
+    # Defaults, for those that an older snapshot restores.
     shape: Pattern | None = None
-    is_buffer = False
+    initialiser: Initialiser | None = None
+    is_buffer = is_claimed = False
 
-    def __init__(self, shape: Pattern | None = None, *, is_buffer: bool = False) -> None:
+    def __init__(
+        self,
+        shape: Pattern | None = None,
+        initialiser: Initialiser | None = None,
+        *,
+        is_buffer: bool = False,
+    ) -> None:
+        if initialiser is not None and not callable(initialiser):
+            raise ArgumentTypeError(
+                f"An initialiser is a function such as nn.he_normal, not {initialiser!r}."
+            )
         self.key = int(generator.current.generator.next_key())
-        self.shape, self.is_buffer, self.frozen = shape, is_buffer, False
+        self.shape, self.initialiser, self.is_buffer = shape, initialiser, is_buffer
+        self.frozen, self._device = False, scope.device
+
+    def claim(self, name: str) -> None:
+        """Refuse a second owner: each would make a tensor of its own, and the tie would be lost."""
+        if self.is_claimed:
+            raise ArgumentError(
+                f"Cannot tie {name} to a parameter that has no size yet.",
+                hint="Give its input size, call the model once, or share the whole layer.",
+            )
+        self.is_claimed = True
 
     def initialised(self, draw: Callable[[], Tensor]) -> Tensor:
         """Return `draw()`, computed at once and outside of every trace and derivative."""
-        from pullback.nn._module import Buffer
-
         with context.changed(trace=None, tapes=()), generator.keyed(self.key):
-            tensor = Buffer(draw()) if self.is_buffer else draw()
+            value, device = draw(), getattr(self, "_device", None)
+            tensor = (Buffer if self.is_buffer else Tensor)(
+                moved(value, device) if device else value
+            )
             pending.read(tensor)
         tensor._frozen = self.frozen
         return tensor
@@ -40,9 +71,13 @@ class Deferred:
         return "<a parameter that is sized at first use>"
 
 
-def sized(parameter: Tensor | Deferred, shape: Shape, fan_in: int) -> Tensor:
-    """Return a parameter, first drawing it as PyTorch does if it is deferred."""
+def sized(parameter: Tensor | Deferred, shape: Shape, fan_in: int = 0) -> Tensor:
+    """Return a parameter, first drawing it if it is deferred: by default, as PyTorch does."""
     if isinstance(parameter, Tensor):
         return parameter
     bound = 1 / math.sqrt(fan_in) if fan_in else 0
-    return parameter.initialised(lambda: random.uniform(shape, -bound, bound))
+    draw = parameter.initialiser or (lambda shape: random.uniform(shape, -bound, bound))
+    tensor = parameter.initialised(lambda: asarray(draw(shape), dtype=float))
+    if tensor.shape != shape:
+        raise ShapeError(f"The initialiser was asked for {shape}, but gave {tensor.shape}.")
+    return tensor

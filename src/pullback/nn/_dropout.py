@@ -1,10 +1,11 @@
 """Layers that add noise in training."""
 
 from pullback import random
-from pullback._errors import ArgumentError
 from pullback._tensor.creation import as_float, constant
 from pullback._tensor.elementwise import where
 from pullback._tensor.tensor import Operand, Tensor
+from pullback.nn._activations import SELU_ALPHA, SELU_SCALE
+from pullback.nn._arguments import as_number
 from pullback.nn._module import Module
 
 
@@ -12,16 +13,40 @@ class Dropout(Module):
     """In training, zero each element with probability `p`, and divide the rest by `1 - p`."""
 
     def __init__(self, p: float = 0.5) -> None:
-        if not 0 <= p <= 1:
-            raise ArgumentError(f"A probability must be from 0 to 1, not {p}.")
-        self.p = p
+        self.p = as_number(p, "The probability p", 0, 1)
 
     def __call__(self, x: Operand) -> Tensor:
         x = as_float(x)
-        if not self.training:
+        if not self.training or self.p == 0:
             return x
         scale = 1 / (1 - self.p) if self.p < 1 else 0.0
         return where(random.bernoulli(1.0 - self.p, x.shape), x * scale, constant(0, x.dtype))
 
-    def _settings(self) -> str:
-        return str(self.p)
+
+class AlphaDropout(Module):
+    """Dropout for `selu`: it keeps a mean of zero and a variance of one.
+
+    A dropped element takes `selu`'s lowest value, and then all are scaled and shifted.
+    """
+
+    def __init__(self, p: float = 0.5) -> None:
+        self.p = as_number(p, "The probability p", 0, 1)
+
+    def __call__(self, x: Operand) -> Tensor:
+        x, lowest = as_float(x), -SELU_ALPHA * SELU_SCALE
+        if not self.training or self.p == 0:
+            return x
+        scale = ((1 - self.p) * (1 + self.p * lowest**2)) ** -0.5 if self.p < 1 else 0.0
+        dropped = where(random.bernoulli(1.0 - self.p, x.shape), x, constant(lowest, x.dtype))
+        return (dropped - self.p * lowest) * scale
+
+
+class GaussianNoise(Module):
+    """In training, add normal noise whose standard deviation is `std`."""
+
+    def __init__(self, std: float) -> None:
+        self.std = as_number(std, "std", least=0)
+
+    def __call__(self, x: Operand) -> Tensor:
+        x = as_float(x)
+        return x + random.normal(x.shape, std=self.std, dtype=x.dtype) if self.training else x

@@ -5,6 +5,8 @@ from pullback._tensor.arguments import as_integer
 from pullback._tensor.creation import as_tensor
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._deferred import Deferred, sized
+from pullback.nn._initialisers import Initialiser
+from pullback.nn._layouts import TRANSPOSED, Stored
 from pullback.nn._module import Module
 
 
@@ -14,10 +16,20 @@ class Linear(Module):
     With None for `in_features`, the layer is sized by its first input.
     """
 
-    def __init__(self, in_features: int | None, out_features: int, bias: bool = True) -> None:
+    def __init__(
+        self,
+        in_features: int | None,
+        out_features: int,
+        bias: bool = True,
+        *,
+        weight_init: Initialiser | None = None,
+        bias_init: Initialiser | None = None,
+    ) -> None:
         self.out_features = as_integer(out_features, "out_features", least=0)
-        self.weight: Tensor | Deferred = Deferred()
-        self.bias: Tensor | Deferred | None = Deferred() if bias else None
+        self.weight: Tensor | Deferred = Deferred((None, self.out_features), weight_init)
+        self.bias: Tensor | Deferred | None = (
+            Deferred((self.out_features,), bias_init) if bias else None
+        )
         if in_features is not None:
             self._size(as_integer(in_features, "in_features", least=0))
 
@@ -42,5 +54,5 @@ class Linear(Module):
         self.bias = None if self.bias is None else sized(self.bias, (self.out_features,), features)
         return self.weight, self.bias
 
-    def _settings(self) -> str:
-        return f"{self.in_features}, {self.out_features}" + ", bias=False" * (self.bias is None)
+    def _torch_layout(self) -> list[Stored]:
+        return [Stored("weight", ("weight",), TRANSPOSED)]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import reprlib
 import textwrap
 import threading
 from collections.abc import Callable, Iterator
@@ -14,21 +15,12 @@ from pullback._source import scope
 from pullback._tensor import trees
 from pullback._tensor.context import context, node_of, rebind
 from pullback._tensor.creation import asarray
-from pullback._tensor.tensor import Tensor
+from pullback._tensor.tensor import Tensor, beside
+from pullback.nn._buffer import Buffer
 from pullback.nn._deferred import Deferred
-
-
-class Buffer(Tensor):
-    """State of a module that is saved but not trained, such as a running mean.
-
-    It reads as a tensor. Assigning to its attribute changes its value, and it stays a buffer.
-    """
-
-    __slots__ = ()
-
-    @property
-    def _is_parameter(self) -> bool:
-        return False
+from pullback.nn._descriptions import settings_of
+from pullback.nn._layouts import Stored
+from pullback.nn._recipes import recording
 
 
 class Module(trees.Struct):
@@ -37,12 +29,15 @@ class Module(trees.Struct):
     Every float tensor among the attributes, at any depth, is trained unless it is a `Buffer`.
     """
 
+    __slots__ = ("_recipe",)  # Outside of `vars`, so that it is no part of the tree.
     training = True
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if "__call__" in vars(cls):
             cls.__call__ = _with_path(vars(cls)["__call__"])  # type: ignore[method-assign]
+        if "__init__" in vars(cls):
+            cls.__init__ = recording(vars(cls)["__init__"])  # type: ignore[method-assign]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise ArgumentTypeError(
@@ -54,8 +49,10 @@ class Module(trees.Struct):
         old = vars(self).get(name)
         if isinstance(old, Buffer) and isinstance(value, _VALUES) and not isinstance(value, Buffer):
             dtype = None if isinstance(value, Tensor) else old.dtype
-            rebind(old, node_of(asarray(value, dtype=dtype)))
+            rebind(old, node_of(beside(asarray(value, dtype=dtype), old)))
             return
+        if isinstance(value, Deferred) and value is not old:
+            value.claim(f"{type(self).__name__}.{name}")
         if context.tapes and not isinstance(old, Tensor):
             for tensor in trees.leaves(value).values():
                 for tape in context.tapes if tensor._is_parameter else ():
@@ -89,16 +86,26 @@ class Module(trees.Struct):
 
     def _settings(self) -> str:
         """The text between the brackets of a layer's `repr`."""
-        return ""
+        return settings_of(self)
 
+    def _torch_layout(self) -> list[Stored]:
+        """The tensors within that PyTorch names or arranges in another way."""
+        return []
+
+    @reprlib.recursive_repr()
     def __repr__(self) -> str:
-        lines = [
-            f"{name}: {getattr(child, '__name__', None) or repr(child)}\n"
-            for name, child in vars(self).items()
-            if callable(child) or trees.walk(child, Module)
-        ]
+        lines = [f"{name}: {text}\n" for name, text in _described("", vars(self))]
         inside = "\n" + textwrap.indent("".join(lines), "  ") if lines else ""
         return f"{type(self).__name__}({self._settings()}{inside})"
+
+
+def _described(prefix: str, children: dict[Any, Any]) -> Iterator[tuple[str, str]]:
+    """The path and text of each module and function, reaching into lists and dicts of modules."""
+    for name, child in children.items():
+        if callable(child):
+            yield f"{prefix}{name}", getattr(child, "__name__", None) or repr(child)
+        elif trees.walk(child, Module):
+            yield from _described(f"{prefix}{name}.", trees.children(child))
 
 
 _VALUES = (Tensor, np.ndarray, np.generic, int, float)

@@ -13,11 +13,13 @@ from pullback._tensor.creation import as_float, astype, constant, ones, zeros
 from pullback._tensor.elementwise import sqrt
 from pullback._tensor.tensor import Operand, Tensor, apply, apply_several, assign
 from pullback.nn._arguments import as_number, require_axes, require_channels
-from pullback.nn._deferred import Deferred, Pattern
-from pullback.nn._module import Buffer, Module
+from pullback.nn._buffer import Buffer
+from pullback.nn._deferred import Deferred, Pattern, sized
+from pullback.nn._layouts import Stored
+from pullback.nn._module import Module
 from pullback.nn._windows import Sizes
 
-_STARTS = {"weight": ones, "bias": zeros, "running_mean": zeros, "running_var": ones}
+_TENSORS = ("weight", "bias", "running_mean", "running_var")
 
 
 class _Norm(Module):
@@ -25,20 +27,25 @@ class _Norm(Module):
 
     def __init__(self, shape: Pattern, eps: float, weight: bool, bias: bool) -> None:
         self.eps = as_number(eps, "eps", least=0)
-        self.weight: Any = Deferred(shape) if weight else None
-        self.bias: Any = Deferred(shape) if weight and bias else None
+        self.weight: Any = Deferred(shape, ones) if weight else None
+        self.bias: Any = Deferred(shape, zeros) if weight and bias else None
         self._declared = shape
 
     @property
     def _shape(self) -> Pattern:
         """The shape of the last axes, as given, or as a first input or loaded weights set it."""
-        tensors = [x for name in _STARTS if isinstance(x := vars(self).get(name), Tensor)]
+        tensors = [x for name in _TENSORS if isinstance(x := vars(self).get(name), Tensor)]
         return tensors[0].shape if tensors else self._declared
 
+    @property
+    def affine(self) -> bool:
+        return self.weight is not None
+
     def _size(self, shape: Pattern) -> None:
-        for name, start in _STARTS.items() if None not in shape else ():
+        sizes = tuple(size for size in shape if size is not None)
+        for name in _TENSORS if sizes == shape else ():
             if isinstance(deferred := vars(self).get(name), Deferred):
-                setattr(self, name, deferred.initialised(lambda start=start: start(shape)))  # type: ignore[misc]
+                setattr(self, name, sized(deferred, sizes))
 
     def _with_channels(self, x: Operand, least_axes: int) -> Tensor:
         x = as_float(x)
@@ -57,9 +64,6 @@ class _Norm(Module):
     def _scaled(self, y: Tensor) -> Tensor:
         y = y if self.weight is None else y * self.weight
         return y if self.bias is None else y + self.bias
-
-    def _settings(self) -> str:
-        return f"{self._shape[0] if len(self._shape) == 1 else self._shape}, eps={self.eps}"
 
 
 def _channels(count: int | None, name: str) -> Pattern:
@@ -84,10 +88,14 @@ class BatchNorm(_Norm):
         shape = _channels(num_features, "num_features")
         super().__init__(shape, eps, affine, affine)
         self.momentum = None if momentum is None else as_number(momentum, "momentum", 0, 1)
-        self.running_mean: Any = Deferred(shape, is_buffer=True) if track_running_stats else None
-        self.running_var: Any = Deferred(shape, is_buffer=True) if track_running_stats else None
-        if track_running_stats and momentum is None:
-            self.num_batches_tracked: Tensor = Buffer(0)
+        self.track_running_stats = track_running_stats
+        self.running_mean: Any = None
+        self.running_var: Any = None
+        if track_running_stats:
+            self.running_mean = Deferred(shape, zeros, is_buffer=True)
+            self.running_var = Deferred(shape, ones, is_buffer=True)
+            if momentum is None:
+                self.num_batches_tracked: Tensor = Buffer(0)
         self._size(shape)
 
     @property
@@ -117,6 +125,10 @@ class BatchNorm(_Norm):
         for running, seen in ((self.running_mean, mean), (self.running_var, variance)):
             seen = apply(ops.without_derivative, seen).reshape(running.shape)
             assign(running, running + share * (seen - running))
+
+    def _torch_layout(self) -> list[Stored]:
+        # Only the mean over all batches needs PyTorch's count of them.
+        return [] if "num_batches_tracked" in vars(self) else [Stored("num_batches_tracked", ())]
 
 
 class GroupNorm(_Norm):
@@ -148,9 +160,6 @@ class GroupNorm(_Norm):
             raise ArgumentError(f"{shape[0]} channels do not divide into {self.num_groups} groups.")
         super()._size(shape)
 
-    def _settings(self) -> str:
-        return f"{self.num_groups}, {super()._settings()}"
-
 
 class InstanceNorm(_Norm):
     """Standardise each channel of each sample of `(batch, *space, channels)` over its space."""
@@ -176,6 +185,7 @@ class InstanceNorm(_Norm):
 
 class _LastAxesNorm(_Norm):
     _is_centred: bool
+    elementwise_affine = _Norm.affine
 
     def __init__(self, sizes: Sizes | None, eps: float, weight: bool, bias: bool) -> None:
         shape: Pattern = (None,) if sizes is None else _sizes(sizes)

@@ -1,17 +1,20 @@
-"""Pooling layers."""
+"""Pooling by a sliding window, on `(batch, *space, channels)`."""
 
 from typing import ClassVar
 
+import numpy as np
+
 from pullback._errors import ArgumentError
 from pullback._graph import ops
-from pullback._tensor.creation import as_tensor
+from pullback._graph.ops import Window
+from pullback._tensor.creation import as_float, as_tensor, asarray, constant
 from pullback._tensor.tensor import Operand, Tensor, apply
-from pullback.nn._arguments import require_axes
 from pullback.nn._module import Module
+from pullback.nn._padding import padded
 from pullback.nn._windows import Sizes, as_padding, for_each_axis, windows_over
 
 
-class _MaxPool(Module):
+class Pool(Module):
     rank: ClassVar[int]
 
     def __init__(
@@ -20,38 +23,112 @@ class _MaxPool(Module):
         stride: Sizes | None = None,
         padding: Sizes | str = 0,
         dilation: Sizes = 1,
+        *,
+        ceil_mode: bool = False,
     ) -> None:
         self.kernel_size = for_each_axis(kernel_size, self.rank, "kernel_size")
         self.stride = for_each_axis(kernel_size if stride is None else stride, self.rank, "stride")
         self.padding = as_padding(padding, self.rank)
         self.dilation = for_each_axis(dilation, self.rank, "dilation")
+        self.ceil_mode = ceil_mode
         if not isinstance(self.padding, str) and any(
             2 * each > size for each, size in zip(self.padding, self.kernel_size, strict=True)
         ):
             raise ArgumentError(f"padding {padding} is more than half of the window {kernel_size}.")
 
-    def __call__(self, x: Operand) -> Tensor:
-        x, name = as_tensor(x), type(self).__name__
-        windows = windows_over(x, name, self.kernel_size, self.stride, self.dilation, self.padding)
-        return apply(ops.max_pool, x, windows=windows)
+    def _windows(self, x: Tensor) -> tuple[tuple[Window, ...], tuple[Window, ...]]:
+        """Return the windows as they are padded, and with what `ceil_mode` adds at their ends."""
+        name = type(self).__name__
+        plain = windows_over(x, name, self.kernel_size, self.stride, self.dilation, self.padding)
+        whole = tuple(map(_rounded_up, plain, x.shape[1:-1])) if self.ceil_mode else plain
+        ops.window.window_counts(name, x.shape, whole)
+        return plain, whole
 
-    def _settings(self) -> str:
-        return f"{self.kernel_size}, stride={self.stride}, padding={self.padding!r}"
+
+def _rounded_up(window: Window, length: int) -> Window:
+    """Make room for one more window, if some elements are left over and it starts among them."""
+    short = (window.span - window.before - length - window.after) % window.stride
+    longer = window._replace(after=window.after + short)
+    return longer if (longer.count(length) - 1) * window.stride < window.before + length else window
+
+
+class _MaxPool(Pool):
+    def __call__(self, x: Operand) -> Tensor:
+        x = as_tensor(x)
+        return apply(ops.max_pool, x, windows=self._windows(x)[1])
+
+
+class _AvgPool(Pool):
+    def __init__(
+        self,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes | str = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> None:
+        super().__init__(kernel_size, stride, padding, ceil_mode=ceil_mode)
+        self.count_include_pad = count_include_pad
+
+    def __call__(self, x: Operand) -> Tensor:
+        x, counts = as_float(x), np.ones((), int)
+        plain, whole = self._windows(x)
+        for window, longer, length in zip(plain, whole, x.shape[1:-1], strict=True):
+            starts = np.arange(longer.count(length)) * window.stride - window.before
+            limits = (
+                (-window.before, length + window.after) if self.count_include_pad else (0, length)
+            )
+            counts = counts[..., None] * (
+                np.clip(starts + window.size, *limits) - np.clip(starts, *limits)
+            )
+        x = padded(x, [(window.before, window.after) for window in whole])
+        for number, window in enumerate(whole):
+            x = apply(ops.windows, x, axis=1 + 2 * number, window=window.unpadded())
+        totals = x.sum(range(2, x.ndim - 1, 2))
+        if counts.min() == counts.max():
+            return totals / constant(counts.max(), x.dtype)
+        return totals / asarray(counts[..., None], dtype=x.dtype)
+
+
+class MaxPool1d(_MaxPool):
+    """`MaxPool2d` for `(batch, length, channels)`."""
+
+    rank = 1
 
 
 class MaxPool2d(_MaxPool):
     """The greatest element of each window of `(batch, height, width, channels)`.
 
-    `stride` is the window's size unless given. Of equal elements, the first takes the gradient.
+    `stride` is the window's size unless given. With `ceil_mode`, a last window may overhang. Of
+    equal elements, the first takes the gradient.
     """
 
     rank = 2
 
 
-class GlobalAvgPool(Module):
-    """The mean over all of space: `(batch, *space, channels)` becomes `(batch, channels)`."""
+class MaxPool3d(_MaxPool):
+    """`MaxPool2d` for `(batch, depth, height, width, channels)`."""
 
-    def __call__(self, x: Operand) -> Tensor:
-        x = as_tensor(x)
-        require_axes(self, x, 3)
-        return x.mean(range(1, x.ndim - 1))
+    rank = 3
+
+
+class AvgPool1d(_AvgPool):
+    """`AvgPool2d` for `(batch, length, channels)`."""
+
+    rank = 1
+
+
+class AvgPool2d(_AvgPool):
+    """The mean of each window of `(batch, height, width, channels)`.
+
+    `stride` is the window's size unless given. Padding counts as zeros if `count_include_pad`.
+    With `ceil_mode`, a last window may overhang, and the overhang never counts.
+    """
+
+    rank = 2
+
+
+class AvgPool3d(_AvgPool):
+    """`AvgPool2d` for `(batch, depth, height, width, channels)`."""
+
+    rank = 3

@@ -29,6 +29,15 @@ def as_padding(padding: Sizes | str, rank: int) -> Shape | str:
     return padding
 
 
+def require_rank(x: Tensor, layer: str, rank: int) -> None:
+    if x.ndim != rank + 2:
+        raise ShapeError(
+            f"{layer} expects (batch, {_SPACE[rank]}, channels), but the input is {x.shape}.",
+            hint="For one channel, use x[..., None]; for one sample, x[None]."
+            * (x.ndim == rank + 1),
+        )
+
+
 def windows_over(
     x: Tensor, layer: str, sizes: Shape, strides: Shape, dilations: Shape, padding: Shape | str
 ) -> tuple[Window, ...]:
@@ -36,11 +45,7 @@ def windows_over(
 
     "same" gives one output for each stride, and puts an odd element of padding at the end.
     """
-    if x.ndim != len(sizes) + 2:
-        raise ShapeError(
-            f"{layer} expects (batch, {_SPACE[len(sizes)]}, channels), but the input is {x.shape}.",
-            hint="For one channel, use x[..., None]." if x.ndim == len(sizes) + 1 else "",
-        )
+    require_rank(x, layer, len(sizes))
     windows = []
     for axis, window in enumerate(map(Window, sizes, strides, dilations)):
         length = x.shape[1 + axis]

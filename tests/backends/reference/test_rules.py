@@ -45,16 +45,23 @@ def test_rule_gives_the_shape_that_the_schema_promises(op):
     for sample in SAMPLES[op]:
         types = [TensorType(x.shape, x.dtype) for x in sample.inputs]
         node = op(*(ops.parameter(type=each) for each in types), **sample.attributes)
-        assert reference.compute(node, sample.inputs).shape == node.shape, sample
+        value = reference.compute(node, sample.inputs)
+        shapes = [x.shape for x in (value if op.has_several_results else [value])]
+        assert shapes == [each.shape for each in node.result_types], sample
 
 
 @pytest.mark.parametrize("op", [op for op in COMPUTING if op.decomposition], ids=str)
 def test_composite_op_equals_its_decomposition(op):
     for sample in SAMPLES[op]:
         inputs = [ops.parameter(type=TensorType(x.shape, x.dtype)) for x in sample.inputs]
-        graph = decompose(Graph.between(inputs, [op(*inputs, **sample.attributes)]), {})
+        whole = op(*inputs, **sample.attributes)
+        results = ops.results(whole) if op.has_several_results else [whole]
+        graph = decompose(Graph.between(inputs, results), {})
         assert not any(node.op.decomposition for node in graph.nodes)
-        assert_close(graph.evaluate(sample.inputs, reference.compute)[0], np.asarray(sample()))
+        expected = reference.compute(whole, sample.inputs)
+        actual = graph.evaluate(sample.inputs, reference.compute)
+        for pair in zip(actual, expected if op.has_several_results else [expected], strict=True):
+            assert_close(*pair)
 
 
 def test_convolution_equals_plain_loops():

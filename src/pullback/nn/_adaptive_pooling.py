@@ -1,0 +1,133 @@
+"""Pooling to a given size, whatever the size of the input."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from pullback._errors import ShapeError
+from pullback._graph import ops
+from pullback._graph.ops import Window
+from pullback._graph.types import Array
+from pullback._tensor.creation import as_float, as_tensor, asarray, constant
+from pullback._tensor.elementwise import where
+from pullback._tensor.indexing import take
+from pullback._tensor.tensor import Operand, Tensor, apply
+from pullback.nn._arguments import require_axes, require_room
+from pullback.nn._module import Module
+from pullback.nn._windows import for_each_axis, require_rank
+
+
+class AdaptivePool(Module):
+    rank: ClassVar[int]
+
+    def __init__(self, output_size: int | Sequence[int | None]) -> None:
+        given = output_size if isinstance(output_size, Sequence) else [output_size] * self.rank
+        sizes = for_each_axis([1 if n is None else n for n in given], self.rank, "output_size")
+        self.output_size = tuple(
+            None if given[axis % len(given)] is None else size for axis, size in enumerate(sizes)
+        )
+
+    def _counts(self, x: Tensor) -> list[int]:
+        require_rank(x, type(self).__name__, self.rank)
+        if 0 in x.shape[1:-1]:
+            raise ShapeError(f"{type(self).__name__} has nothing to pool in {x.shape}.")
+        counts = [n or length for n, length in zip(self.output_size, x.shape[1:-1], strict=True)]
+        require_room(x, counts)
+        return counts
+
+
+def _in_bins(x: Tensor, axis: int, count: int) -> tuple[Tensor, Array]:
+    """Replace an axis by two: the bin, and the place in it. Also return each bin's width.
+
+    Bins overlap where `count` does not divide the length. A narrow one repeats its last element.
+    """
+    length, bins = x.shape[axis], np.arange(count)
+    starts, stops = bins * length // count, -(-(bins + 1) * length // count)
+    if length % count == 0:
+        split = (*x.shape[:axis], count, length // count, *x.shape[axis + 1 :])
+        return x.reshape(split), stops - starts
+    places = np.minimum(starts[:, None] + np.arange((stops - starts).max()), stops[:, None] - 1)
+    return take(x, places, axis=axis), stops - starts
+
+
+class _AdaptiveMaxPool(AdaptivePool):
+    def __call__(self, x: Operand) -> Tensor:
+        x, windows = as_tensor(x), []
+        for axis, count in enumerate(self._counts(x), 1):
+            bins, _ = _in_bins(x, axis, count)
+            windows.append(Window(width := bins.shape[axis + 1], width))
+            x = bins.reshape((*x.shape[:axis], count * width, *x.shape[axis + 1 :]))
+        return apply(ops.max_pool, x, windows=tuple(windows))
+
+
+class _AdaptiveAvgPool(AdaptivePool):
+    def __call__(self, x: Operand) -> Tensor:
+        x = as_float(x)
+        for axis, count in enumerate(self._counts(x), 1):
+            bins, widths = _in_bins(x, axis, count)
+            if widths.min() == widths.max():
+                x = bins.mean(axis + 1)
+                continue
+            ones = [1] * (x.ndim - 1 - axis)
+            is_inside = (np.arange(widths.max()) < widths[:, None]).reshape(count, -1, *ones)
+            totals = where(is_inside, bins, constant(0, x.dtype)).sum(axis + 1)
+            x = totals / asarray(widths.reshape(count, *ones), dtype=x.dtype)
+        return x
+
+
+class AdaptiveMaxPool1d(_AdaptiveMaxPool):
+    """`AdaptiveMaxPool2d` for `(batch, length, channels)`."""
+
+    rank = 1
+
+
+class AdaptiveMaxPool2d(_AdaptiveMaxPool):
+    """Maxima that give `(batch, *output_size, channels)`. A size of None keeps its axis."""
+
+    rank = 2
+
+
+class AdaptiveMaxPool3d(_AdaptiveMaxPool):
+    """`AdaptiveMaxPool2d` for `(batch, depth, height, width, channels)`."""
+
+    rank = 3
+
+
+class AdaptiveAvgPool1d(_AdaptiveAvgPool):
+    """`AdaptiveAvgPool2d` for `(batch, length, channels)`."""
+
+    rank = 1
+
+
+class AdaptiveAvgPool2d(_AdaptiveAvgPool):
+    """Means that give `(batch, *output_size, channels)`. A size of None keeps its axis."""
+
+    rank = 2
+
+
+class AdaptiveAvgPool3d(_AdaptiveAvgPool):
+    """`AdaptiveAvgPool2d` for `(batch, depth, height, width, channels)`."""
+
+    rank = 3
+
+
+class GlobalAvgPool(Module):
+    """The mean over all of space: `(batch, *space, channels)` becomes `(batch, channels)`."""
+
+    def __call__(self, x: Operand) -> Tensor:
+        x = as_tensor(x)
+        require_axes(self, x, 3)
+        return x.mean(range(1, x.ndim - 1))
+
+
+class GlobalMaxPool(Module):
+    """The maximum over all of space: `(batch, *space, channels)` becomes `(batch, channels)`.
+
+    Equal elements share the gradient.
+    """
+
+    def __call__(self, x: Operand) -> Tensor:
+        x = as_tensor(x)
+        require_axes(self, x, 3)
+        return x.max(range(1, x.ndim - 1))

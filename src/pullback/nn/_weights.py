@@ -1,0 +1,220 @@
+"""A model's tensors in a safetensors file."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from pullback._errors import ArgumentError, ArgumentTypeError, DamagedFileError, warn
+from pullback._graph.types import Array, is_float, kind_of
+from pullback._storage.container import Format, Location
+from pullback._tensor import trees
+from pullback._tensor.creation import asarray
+from pullback._tensor.tensor import Tensor, assign
+from pullback.nn._arguments import as_choice, fits
+from pullback.nn._deferred import Deferred
+from pullback.nn._entries import Rename, entries_of, packed, renamed, unpacked
+from pullback.nn._flattening import Flattened, reorder
+from pullback.nn._layouts import Stored
+from pullback.nn._places import Place, places
+
+WEIGHTS = Format("file of weights", 1, accepts_plain=True)
+_LAYOUTS = ("pullback", "torch")
+_MOST_LISTED = 20
+
+
+class Unmatched(NamedTuple):
+    """The names that only the model has, and those that only the file has."""
+
+    missing: list[str]
+    unexpected: list[str]
+
+
+class MismatchError(ArgumentError):
+    """A file of weights that does not fit a model."""
+
+
+def save_weights(
+    model: Any,
+    path: Location,
+    *,
+    layout: Literal["pullback", "torch"] = "pullback",
+    flattened: Flattened = None,
+) -> None:
+    """Write every tensor of a model, buffers included, to a safetensors file at a path or a URL.
+
+    The file appears whole or not at all. With the layout "torch" it holds the `state_dict` of the
+    same model in PyTorch, and `flattened` is as for `load_weights`.
+    """
+    _check(model, layout, flattened)
+    # A tie is stored once, but PyTorch wants it under each of its names.
+    every = places(model)
+    paths = every if layout == "torch" else trees.walk(model, Tensor) | trees.walk(model, Deferred)
+    values = {name: every[name].value for name in paths}
+    arrays = {name: np.asarray(x) for name, x in values.items() if isinstance(x, Tensor)}
+    unsized = {name: x.key for name, x in values.items() if isinstance(x, Deferred)}
+    if layout == "torch":
+        if unsized:
+            raise ArgumentError(
+                f"PyTorch's layout needs every size, but {next(iter(unsized))} has none yet.",
+                hint="Call the model once first.",
+            )
+        reorder(model, arrays, flattened, to_torch=True)
+        entries = entries_of(model, layout).values()
+        arrays = {entry.name: packed(entry, arrays) for entry in entries if entry.paths}
+    WEIGHTS.save(path, {"layout": layout, "unsized": unsized}, arrays)
+
+
+def load_weights(
+    model: Any,
+    path: Location,
+    *,
+    layout: Literal["pullback", "torch"] | None = None,
+    rename: Rename = None,
+    strict: bool = True,
+    flattened: Flattened = None,
+) -> Unmatched:
+    """Set a model's tensors from a safetensors file. If anything does not fit, nothing changes.
+
+    Tensors keep their dtypes, devices and ties, and lazy layers take their sizes from the file.
+
+    - `layout` is "torch" for a PyTorch `state_dict`. A file from `save_weights` knows its own.
+    - `rename` turns the file's names into the model's: a function, or a dict of dotted prefixes.
+      A new name of None leaves the tensor out.
+    - Unless `strict`, names that only one side has are returned, and are no error.
+    - `flattened` gives, by path, the channels of the flattened image that a `Linear` takes, or a
+      pair for what it takes and makes. Only the layout "torch" needs it, and says when.
+    """
+    _check(model, layout or "pullback", None)
+    content, stored = WEIGHTS.load(path)
+    known_layout, unsized = _parsed(content, path)
+    if layout and known_layout not in (None, layout):
+        raise ArgumentError(f"{os.fspath(path)} has the layout {known_layout!r}, not {layout!r}.")
+    chosen = layout or known_layout or "pullback"
+    _check(model, chosen, flattened)
+    stored, unsized = renamed(stored, rename), renamed(unsized, rename)
+
+    every, entries = places(model), entries_of(model, chosen)
+    arrays, misshapen = _arranged(stored, entries, every)
+    # A parameter that had no size when it was saved will draw what it would have drawn then.
+    still_lazy = {name: x.value for name, x in places(model, Deferred).items() if name in unsized}
+    met = {
+        id(every[each].value) for name in stored.keys() & entries for each in entries[name].paths
+    }
+    met |= set(map(id, still_lazy.values()))
+    unmatched = Unmatched(
+        [n for n, x in entries.items() if {id(every[p].value) for p in x.paths} - met],
+        sorted(stored.keys() - entries.keys()),
+    )
+    if misshapen or (strict and any(unmatched)):
+        raise _mismatch(path, unmatched if strict else Unmatched([], []), misshapen, chosen)
+    if stored and not met:
+        warn(f"No name in {os.fspath(path)} is one of the model's, so nothing was loaded.")
+    if chosen == "torch":
+        reorder(model, arrays, flattened, to_torch=False)
+    _put(arrays, every)
+    for name, deferred in still_lazy.items():
+        deferred.key = unsized[name]
+    return unmatched
+
+
+def _check(model: Any, layout: str, flattened: Flattened) -> None:
+    if not trees.readers[type(model)]:
+        raise ArgumentTypeError(
+            f"The first argument must be a module or a tree of tensors, not {type(model).__name__}."
+        )
+    if as_choice(layout, "layout", _LAYOUTS) != "torch" and flattened is not None:
+        raise ArgumentError('flattened has a meaning only with layout="torch".')
+
+
+def _parsed(content: Any, path: Location) -> tuple[str | None, dict[str, Any]]:
+    """Return the layout, and the keys of the parameters that had no size, where the file says."""
+    match content:
+        case None:
+            return None, {}
+        case {"layout": "pullback" | "torch" as layout, "unsized": dict(unsized)}:
+            return layout, unsized
+    raise DamagedFileError(f"{os.fspath(path)} is damaged: it does not say what its layout is.")
+
+
+def _arranged(
+    stored: Mapping[str, Array], entries: Mapping[str, Stored], every: Mapping[str, Place]
+) -> tuple[dict[str, Array], list[str]]:
+    """Return the arrays that fit, by path and in our layout, and what is wrong with the others."""
+    arrays: dict[str, Array] = {}
+    first_paths: dict[int, str] = {}
+    problems = []
+    for name, entry in entries.items():
+        if name not in stored:
+            continue
+        try:
+            parts = unpacked(entry, stored[name])
+        except ValueError:
+            parts = {}
+        if len(parts) < len(entry.paths) or not all(
+            _fits(x, every[p].value) for p, x in parts.items()
+        ):
+            found, wanted = f"{stored[name].dtype} {stored[name].shape}", _wanted(entry, every)
+            problems.append(f"{name} is {found} in the file, but {wanted} in the model")
+            continue
+        arrays |= parts
+        for path, array in parts.items():
+            first = first_paths.setdefault(id(every[path].value), path)
+            if first != path and arrays[first].tobytes() != array.tobytes():
+                problems.append(f"{first} and {path} differ in the file, but are tied in the model")
+    return arrays, problems
+
+
+def _fits(array: Array, target: Tensor | Deferred) -> bool:
+    if isinstance(target, Deferred):
+        return is_float(array.dtype) and (target.shape is None or fits(array.shape, target.shape))
+    if is_float(target.dtype):
+        return array.shape == target.shape and is_float(array.dtype)
+    is_whole = kind_of(array.dtype) in "biu"
+    return (
+        array.shape == target.shape
+        and is_whole
+        and np.array_equal(array.astype(target.dtype), array)
+    )
+
+
+def _wanted(entry: Stored, every: Mapping[str, Place]) -> str:
+    targets = {path: every[path].value for path in entry.paths}
+    first = targets[entry.paths[0]]
+    if any(isinstance(x, Deferred) for x in targets.values()):
+        return f"floats of {first.shape or 'any shape'}"
+    blanks = {path: np.broadcast_to(False, x.shape) for path, x in targets.items()}
+    return f"{first.dtype} {packed(entry, blanks).shape}"
+
+
+def _mismatch(
+    path: Location, unmatched: Unmatched, misshapen: Sequence[str], layout: str
+) -> MismatchError:
+    lines = [f"{os.fspath(path)} does not fit this model, so nothing was loaded."]
+    headings = "Missing from the file", "Unexpected in the file", "Misshapen"
+    for heading, names in zip(headings, (*unmatched, misshapen), strict=True):
+        if names:
+            lines += [f"{heading} ({len(names)}):", *(f"  {name}" for name in names[:_MOST_LISTED])]
+            lines += ["  ..."] * (len(names) > _MOST_LISTED)
+    hints = [
+        'For PyTorch\'s weights, pass layout="torch".' * (layout != "torch"),
+        "rename= changes names or drops them, and strict=False allows unmatched ones.",
+    ]
+    return MismatchError("\n  ".join(lines), hint=" ".join(filter(None, hints)))
+
+
+def _put(arrays: Mapping[str, Array], every: Mapping[str, Place]) -> None:
+    """Make every new value before the first change, so that a lack of memory loses nothing."""
+    values = []
+    for path, array in arrays.items():
+        target = every[path].value
+        value = asarray(array, dtype=float if isinstance(target, Deferred) else target.dtype)
+        if isinstance(target, Deferred):
+            value = target.initialised(lambda value=value: value)  # type: ignore[misc]
+        values.append((every[path], value))
+    for (owner, key, target), value in values:
+        if isinstance(target, Deferred):
+            trees.set_child(owner, key, value)
+        else:
+            assign(target, value)
