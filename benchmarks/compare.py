@@ -1,85 +1,106 @@
-"""Time a training step beside PyTorch: `python -m benchmarks.compare [workload ...]`.
+"""Time a training step beside PyTorch and JAX: `python -m benchmarks.compare [workload ...]`.
 
-Each contestant runs in a process of its own, in alternating rounds. A round's figure is its median
-step, and its ratio is to the faster of PyTorch's two allocator settings in that round.
+Each contestant runs in a process of its own, in alternating rounds. The first round has every peer
+with each allocator. Later ones have only those that came near the fastest. A round's figure is its
+median step, and its ratio is to the fastest peer in that round.
 """
 
 import argparse
 import json
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
+from benchmarks import contest, peak, with_pullback
+from benchmarks.workloads import AWKWARD, STANDARD, WORKLOADS
 
-from benchmarks.workloads import WARM_UP_STEPS, WORKLOADS
-
-# Keeps glibc from handing memory back after every step, which costs PyTorch page faults.
-KEEP_MEMORY = {
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": "4000000000",
-    "MALLOC_ARENA_MAX": "1",
+PEERS = {
+    "PyTorch": ("pytorch", {}),
+    "torch.compile": ("pytorch", {"compiled": True}),
+    "JAX": ("jax", {}),
 }
+ALLOCATORS = {"default": {}, "keeping": contest.KEEP_MEMORY}
+NEAR = 1.25
 
 
-def contest(framework, name, folder):
-    """Train in this process, and write the result to the folder."""
-    workload = WORKLOADS[name]
-    steps = WARM_UP_STEPS + workload.timed_steps
-    if framework == "pullback":
-        from benchmarks import with_pullback
+def measure(workload, rounds):
+    weights = with_pullback.initial_weights(workload)
+    entrants, ours, theirs = [(peer, x) for peer in PEERS for x in ALLOCATORS], [], []
+    with tempfile.TemporaryDirectory() as cache:  # So only the first round finds it cold.
+        for _ in range(rounds):
+            ours.append(contest.run("pullback", workload, {"PULLBACK_CACHE_DIR": cache}))
+            theirs.append(results := {})
+            for peer, allocator in entrants:
+                framework, options = PEERS[peer]
+                results[peer, allocator] = result = contest.run(
+                    framework, workload, ALLOCATORS[allocator], weights=weights, **options
+                )
+                contest.require_same_losses(ours[-1], result)
+            fastest = min(result.seconds for result in results.values())
+            entrants = [each for each in entrants if results[each].seconds < NEAR * fastest]
 
-        np.savez(folder / "weights.npz", *with_pullback.initial_weights(workload))
-        times, losses = with_pullback.train_for(workload, steps)
-    else:
-        from benchmarks import with_pytorch
+    def milliseconds(peer):
+        return 1e3 * min(
+            statistics.median(x[peer, allocator].seconds for x in theirs if (peer, allocator) in x)
+            for allocator in ALLOCATORS
+        )
 
-        weights = list(np.load(folder / "weights.npz").values())
-        times, losses = with_pytorch.train_for(workload, steps, weights)
-    seconds = float(np.median(np.diff(times[WARM_UP_STEPS:])))
-    (folder / "result.json").write_text(json.dumps([seconds, losses[:WARM_UP_STEPS]]))
+    def first(peer, field):
+        return min(getattr(theirs[0][peer, allocator], field) for allocator in ALLOCATORS)
+
+    return {
+        "milliseconds": {"Pullback": 1e3 * statistics.median(x.seconds for x in ours)}
+        | {peer: milliseconds(peer) for peer in PEERS},
+        "ratios": [
+            min(result.seconds for result in results.values()) / own.seconds
+            for own, results in zip(ours, theirs, strict=True)
+        ],
+        "operations": with_pullback.operations(workload),
+        "megabytes": [max(x.peak_bytes for x in ours) / 1e6, first("PyTorch", "peak_bytes") / 1e6],
+        "first steps": [ours[0].first_step, ours[-1].first_step, first("JAX", "first_step")],
+    }
 
 
-def in_own_process(framework, name, folder, environment):
-    command = [sys.executable, "-m", __spec__.name, name, "--only", framework, "--folder", folder]
-    subprocess.run(command, env=os.environ | environment, check=True, stdout=subprocess.DEVNULL)
-    return json.loads(Path(folder, "result.json").read_text())
+def row(*cells):
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def one_round(name):
-    with tempfile.TemporaryDirectory() as folder:
-        ours, our_losses = in_own_process("pullback", name, folder, {})
-        peers = [in_own_process("pytorch", name, folder, each) for each in ({}, KEEP_MEMORY)]
-    for _, losses in peers:
-        np.testing.assert_allclose(our_losses, losses, rtol=1e-3, err_msg="The losses differ.")
-    return ours, min(seconds for seconds, _ in peers)
+def header(*cells):
+    print()
+    row(*cells)
+    print(f"|{'---|' * len(cells)}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", help=argparse.SUPPRESS)
-    parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--save", type=Path, help="write the figures as JSON, for benchmarks.chart")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"no workload {min(unknown)!r}; there are {', '.join(WORKLOADS)}")
-    if arguments.only:
-        return contest(arguments.only, arguments.workloads[0], arguments.folder)
-    print("| Workload | Pullback, ms | PyTorch, ms | Times as fast | Range of rounds |")
-    print("|---|---|---|---|---|")
+    rate, figures = peak.operations_a_second(), {}
+    print(f"Bare multiplications and additions reach {rate / 1e9:.0f} GFLOP/s on all cores.")
+    header("Workload", "Pullback, ms", *PEERS, "Times as fast", "Range", "Share of peak")
     for name in arguments.workloads:
-        rounds = [one_round(name) for _ in range(arguments.rounds)]
-        ours, theirs = (1e3 * statistics.median(each) for each in zip(*rounds, strict=True))
-        ratios = [peer / own for own, peer in rounds]
-        print(
-            f"| {name} | {ours:.2f} | {theirs:.2f} | {statistics.median(ratios):.2f} "
-            f"| {min(ratios):.2f} to {max(ratios):.2f} |",
-            flush=True,
+        figures[name] = found = measure(WORKLOADS[name], arguments.rounds)
+        times, ratios = found["milliseconds"], found["ratios"]
+        row(
+            f"`{name}`",
+            *(f"{each:.2f}" for each in [*times.values(), statistics.median(ratios)]),
+            f"{min(ratios):.2f} to {max(ratios):.2f}",
+            f"{1e3 * found['operations'] / times['Pullback'] / rate:.0%}",
         )
+    for title, names in (("standard", STANDARD), ("awkward", AWKWARD)):
+        if ratios := [statistics.median(figures[x]["ratios"]) for x in names if x in figures]:
+            print(f"\nGeometric mean of the {title} ones: {statistics.geometric_mean(ratios):.2f}")
+    header("Workload", "Peak MB", "PyTorch's", "Ratio", "First step, s", "Cached", "JAX's")
+    for name, found in figures.items():
+        ours, theirs = found["megabytes"]
+        seconds = (f"{each:.2f}" for each in found["first steps"])
+        row(f"`{name}`", f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.2f}", *seconds)
+    if arguments.save:
+        arguments.save.write_text(json.dumps(figures))
 
 
 if __name__ == "__main__":

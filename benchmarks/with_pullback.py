@@ -1,5 +1,6 @@
-"""A workload in Pullback, through `Learner.fit` with its loader and default callbacks."""
+"""The workloads in Pullback, through `Learner.fit` with its loader and default callbacks."""
 
+import itertools
 import time
 
 import numpy as np
@@ -9,22 +10,89 @@ from benchmarks.workloads import LEARNING_RATE
 from pullback import data, nn, optim, train
 
 
+def mlp(widths):
+    layers = [each for pair in itertools.pairwise(widths) for each in (nn.Linear(*pair), nn.relu)]
+    return nn.Sequential(*layers[:-1])
+
+
+def cnn(shape, channels, kernel, hidden):
+    layers = []
+    for pair in itertools.pairwise((shape[-1], *channels)):
+        layers += nn.Conv2d(*pair, kernel, padding="same"), nn.relu, nn.MaxPool2d(2)
+    features = (shape[0] >> len(channels)) * (shape[1] >> len(channels)) * channels[-1]
+    head = nn.Flatten(), nn.Linear(features, hidden), nn.relu, nn.Linear(hidden, 10)
+    return nn.Sequential(*layers, *head)
+
+
+def normalised(inputs, outputs, kernel, stride=1):
+    convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm(outputs))
+
+
+class Residual(nn.Module):
+    def __init__(self, inputs, outputs):
+        self.first = normalised(inputs, outputs, 3, 1 if inputs == outputs else 2)
+        self.second = normalised(outputs, outputs, 3)
+        self.projection = None if inputs == outputs else normalised(inputs, outputs, 1, 2)
+
+    def __call__(self, x):
+        y = self.second(nn.relu(self.first(x)))
+        return nn.relu(y + (x if self.projection is None else self.projection(x)))
+
+
+def resnet(channels):
+    blocks = [Residual(*pair) for pair in itertools.pairwise((channels[0], *channels))]
+    head = nn.GlobalAvgPool(), nn.Linear(channels[-1], 10)
+    return nn.Sequential(normalised(3, channels[0], 3), nn.relu, *blocks, *head)
+
+
+class Block(nn.Module):
+    def __init__(self, width, heads):
+        self.heads = heads
+        self.first_norm, self.joint = nn.LayerNorm(width), nn.Linear(width, 3 * width)
+        self.mix, self.second_norm = nn.Linear(width, width), nn.LayerNorm(width)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def __call__(self, x):
+        joint = self.joint(self.first_norm(x)).reshape(*x.shape[:2], 3, self.heads, -1)
+        attended = nn.attention(*pb.permute_dims(joint, (2, 0, 3, 1, 4)), causal=True)
+        x = x + self.mix(pb.moveaxis(attended, 1, 2).reshape(x.shape))
+        return x + self.down(nn.gelu(self.up(self.second_norm(x)), approximate="tanh"))
+
+
+class GPT(nn.Module):
+    def __init__(self, tokens, time, width, blocks, heads):
+        self.embedding, self.positions = nn.Embedding(tokens, width), pb.zeros((time, width))
+        self.blocks = nn.Sequential(*[Block(width, heads) for _ in range(blocks)])
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, tokens)
+
+    def __call__(self, tokens):
+        return self.head(self.norm(self.blocks(self.embedding(tokens) + self.positions)))
+
+
+class LSTM(nn.Module):
+    def __init__(self, tokens, width, hidden):
+        self.embedding, self.lstm = nn.Embedding(tokens, width), nn.LSTM(width, hidden)
+        self.head = nn.Linear(hidden, tokens)
+
+    def __call__(self, tokens):
+        return self.head(self.lstm(self.embedding(tokens))[0])
+
+
 def build(workload):
     pb.random.seed(0)
-    return nn.Sequential(
-        *(
-            nn.relu if name == "ReLU" else getattr(nn, name)(*rest)
-            for name, *rest in workload.layers
-        )
-    )
+    kinds = {"mlp": mlp, "cnn": cnn, "resnet": resnet, "gpt": GPT, "lstm": LSTM}
+    return kinds[workload.kind](**workload.sizes)
 
 
 def initial_weights(workload):
-    return [np.asarray(tensor) for tensor in pb.leaves(build(workload)).values()]
+    """Return the trained tensors by path, in the order in which the layers were made."""
+    leaves = pb.leaves(build(workload)).items()
+    return {path: np.asarray(x) for path, x in leaves if not isinstance(x, nn.Buffer)}
 
 
-def train_for(workload, steps):
-    """Return the time at the end of each step, and each step's loss."""
+def train_for(workload, steps, **options):
+    """Return the time at the start and after each step, and each step's loss."""
     times, losses = [], []
 
     class Watch(train.Callback):
@@ -32,13 +100,21 @@ def train_for(workload, steps):
             times.append(time.perf_counter())
             losses.append(learner.loss)
 
-    loader = data.Loader(workload.data(steps), batch_size=workload.batch_shape[0])
     learner = train.Learner(
         build(workload),
         optim.Adam(lr=LEARNING_RATE),
         loss=nn.cross_entropy,
-        train=loader,
+        train=data.Loader(workload.data(steps), batch_size=workload.batch_shape[0]),
         callbacks=[Watch()],
+        **options,
     )
+    times.append(time.perf_counter())
     learner.fit(epochs=1)
     return times, [float(loss) for loss in losses]
+
+
+def operations(workload):
+    """Return the multiplications and additions that the products of one step perform."""
+    with pb.profile() as profile:
+        train_for(workload, 1, progress=False)
+    return sum(row.gflops * 1e9 * row.seconds for row in profile.rows())

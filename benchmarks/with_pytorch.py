@@ -1,11 +1,18 @@
-"""A workload in PyTorch, as a bare eager loop at its best: channels-last, with fused Adam."""
+"""The workloads in PyTorch, as a bare loop at its best: channels-last, with fused Adam."""
 
+import itertools
 import time
 
 import torch
 from torch import nn
+from torch.nn import functional
 
 from benchmarks.workloads import LEARNING_RATE
+
+
+def mlp(widths):
+    layers = [x for pair in itertools.pairwise(widths) for x in (nn.Linear(*pair), nn.ReLU(True))]
+    return nn.Sequential(*layers[:-1])
 
 
 class Flatten(nn.Module):
@@ -15,30 +22,103 @@ class Flatten(nn.Module):
         return x.permute(0, 2, 3, 1).flatten(1)
 
 
+def cnn(shape, channels, kernel, hidden):
+    layers = []
+    for pair in itertools.pairwise((shape[-1], *channels)):
+        layers += nn.Conv2d(*pair, kernel, padding="same"), nn.ReLU(True), nn.MaxPool2d(2)
+    features = (shape[0] >> len(channels)) * (shape[1] >> len(channels)) * channels[-1]
+    head = Flatten(), nn.Linear(features, hidden), nn.ReLU(True), nn.Linear(hidden, 10)
+    return nn.Sequential(*layers, *head)
+
+
+def normalised(inputs, outputs, kernel, stride=1):
+    convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs))
+
+
+class Residual(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.first = normalised(inputs, outputs, 3, 1 if inputs == outputs else 2)
+        self.second = normalised(outputs, outputs, 3)
+        self.projection = nn.Identity() if inputs == outputs else normalised(inputs, outputs, 1, 2)
+
+    def forward(self, x):
+        return self.second(self.first(x).relu_()).add_(self.projection(x)).relu_()
+
+
+def resnet(channels):
+    blocks = [Residual(*pair) for pair in itertools.pairwise((channels[0], *channels))]
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels[-1], 10)
+    return nn.Sequential(normalised(3, channels[0], 3), nn.ReLU(True), *blocks, *head)
+
+
+class Block(nn.Module):
+    def __init__(self, width, heads):
+        super().__init__()
+        self.heads = heads
+        self.first_norm, self.joint = nn.LayerNorm(width), nn.Linear(width, 3 * width)
+        self.mix, self.second_norm = nn.Linear(width, width), nn.LayerNorm(width)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x):
+        joint = self.joint(self.first_norm(x)).view(*x.shape[:2], 3, self.heads, -1)
+        q, k, v = joint.permute(2, 0, 3, 1, 4)
+        attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.mix(attended.transpose(1, 2).reshape(x.shape))
+        return x + self.down(functional.gelu(self.up(self.second_norm(x)), approximate="tanh"))
+
+
+class GPT(nn.Module):
+    def __init__(self, tokens, time, width, blocks, heads):
+        super().__init__()
+        self.embedding, self.positions = nn.Embedding(tokens, width), nn.Embedding(time, width)
+        self.blocks = nn.Sequential(*[Block(width, heads) for _ in range(blocks)])
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, tokens)
+
+    def forward(self, tokens):
+        return self.head(self.norm(self.blocks(self.embedding(tokens) + self.positions.weight)))
+
+
+class LSTM(nn.Module):
+    def __init__(self, tokens, width, hidden):
+        super().__init__()
+        self.embedding = nn.Embedding(tokens, width)
+        self.lstm, self.head = nn.LSTM(width, hidden, batch_first=True), nn.Linear(hidden, tokens)
+
+    def forward(self, tokens):
+        return self.head(self.lstm(self.embedding(tokens))[0])
+
+
 def build(workload, weights):
-    special = {"Flatten": Flatten, "ReLU": lambda: nn.ReLU(inplace=True)}
-    model = nn.Sequential(
-        *((special.get(name) or getattr(nn, name))(*rest) for name, *rest in workload.layers)
-    )
+    kinds = {"mlp": mlp, "cnn": cnn, "resnet": resnet, "gpt": GPT, "lstm": LSTM}
+    model = kinds[workload.kind](**workload.sizes)
     with torch.no_grad():
-        for parameter, array in zip(model.parameters(), weights, strict=True):
+        for parameter, (path, array) in zip(model.parameters(), weights.items(), strict=True):
             order = {1: (0,), 2: (1, 0), 4: (3, 2, 0, 1)}[array.ndim]
-            parameter.copy_(torch.from_numpy(array).permute(order))
+            is_table = path.startswith(("embedding", "positions"))
+            parameter.copy_(torch.from_numpy(array).permute((0, 1) if is_table else order))
     return model.to(memory_format=torch.channels_last)
 
 
-def train_for(workload, steps, weights):
-    """Return the time at the end of each step, and each step's loss."""
-    model = build(workload, weights)
+def train_for(workload, steps, weights, compiled=False, bfloat16=False, device="cpu"):
+    """Return the time at the start and after each step, and each step's loss."""
+    model = build(workload, weights).to(device)
     optimizer = torch.optim.Adam(model.parameters(), lr=LEARNING_RATE, fused=True)
-    inputs, labels = map(torch.from_numpy, workload.data(steps))
+    inputs, labels = (torch.from_numpy(x).to(device) for x in workload.data(steps))
     inputs = inputs.permute(0, 3, 1, 2) if inputs.ndim == 4 else inputs
-    size, times, losses = workload.batch_shape[0], [], []
+
+    def loss_of(x, y):
+        with torch.autocast(device, torch.bfloat16, enabled=bfloat16):
+            return functional.cross_entropy(model(x).flatten(0, -2), y.flatten())
+
+    loss_of = torch.compile(loss_of) if compiled else loss_of
+    size, times, losses = workload.batch_shape[0], [time.perf_counter()], []
     for x, y in zip(inputs.split(size), labels.split(size), strict=True):
         optimizer.zero_grad()
-        loss = nn.functional.cross_entropy(model(x), y)
+        loss = loss_of(x, y)
         loss.backward()
         optimizer.step()
+        losses.append(loss.item())
         times.append(time.perf_counter())
-        losses.append(loss.detach())
-    return times, [float(loss) for loss in losses]
+    return times, losses

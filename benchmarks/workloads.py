@@ -1,43 +1,66 @@
-"""The benchmark's models, each described once for Pullback and for PyTorch."""
+"""The benchmark's workloads. Each framework builds a `kind` of model from the same `sizes`."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-
-class Workload(NamedTuple):
-    """`layers` are class names and arguments that both frameworks accept."""
-
-    batch_shape: tuple[int, ...]
-    layers: list[tuple]
-    timed_steps: int
-    classes: int = 10
-
-    def data(self, batches):
-        """Return channels-last inputs and labels."""
-        random = np.random.default_rng(0)
-        count = batches * self.batch_shape[0]
-        inputs = random.random((count, *self.batch_shape[1:]), np.float32)
-        return inputs, random.integers(self.classes, size=count)
-
-
-RELU = ("ReLU",)
-
-WORKLOADS = {
-    "cnn": Workload(
-        (128, 28, 28, 1),
-        [
-            *[("Conv2d", 1, 32, 3, 1, "same"), RELU, ("MaxPool2d", 2)],
-            *[("Conv2d", 32, 64, 3, 1, "same"), RELU, ("MaxPool2d", 2)],
-            *[("Flatten",), ("Linear", 3136, 128), RELU, ("Linear", 128, 10)],
-        ],
-        timed_steps=60,
-    ),
-    "mlp": Workload(
-        (64, 784),
-        [("Linear", 784, 256), RELU, ("Linear", 256, 128), RELU, ("Linear", 128, 10)],
-        timed_steps=600,
-    ),
-}
 LEARNING_RATE = 1e-3
 WARM_UP_STEPS = 10
+
+
+class Workload(NamedTuple):
+    kind: str
+    batch_shape: tuple[int, ...]
+    sizes: dict[str, Any]
+    timed_steps: int
+
+    def data(self, batches):
+        """Return inputs and labels: channels-last numbers and 10 classes, or tokens."""
+        random = np.random.default_rng(0)
+        shape = batches * self.batch_shape[0], *self.batch_shape[1:]
+        if tokens := self.sizes.get("tokens"):
+            return random.integers(tokens, size=shape), random.integers(tokens, size=shape)
+        return random.random(shape, np.float32), random.integers(10, size=shape[0])
+
+    def with_batch(self, size):
+        return self._replace(batch_shape=(size, *self.batch_shape[1:]))
+
+
+def mlp(batch, widths, steps):
+    return Workload("mlp", (batch, widths[0]), {"widths": widths}, steps)
+
+
+def cnn(shape, channels, kernel, hidden, steps):
+    sizes = {"shape": shape[1:], "channels": channels, "kernel": kernel, "hidden": hidden}
+    return Workload("cnn", shape, sizes, steps)
+
+
+def resnet(shape, channels, steps):
+    """A block has a stride of two where the channels change."""
+    return Workload("resnet", shape, {"channels": channels}, steps)
+
+
+def gpt(shape, tokens, width, blocks, heads, steps):
+    sizes = {"tokens": tokens, "time": shape[1], "width": width, "blocks": blocks, "heads": heads}
+    return Workload("gpt", shape, sizes, steps)
+
+
+def lstm(shape, tokens, width, hidden, steps):
+    return Workload("lstm", shape, {"tokens": tokens, "width": width, "hidden": hidden}, steps)
+
+
+STANDARD = {
+    "mlp": mlp(64, (784, 256, 128, 10), steps=600),
+    "cnn": cnn((128, 28, 28, 1), (32, 64), kernel=3, hidden=128, steps=40),
+    "resnet": resnet((64, 32, 32, 3), (32, 64, 128), steps=12),
+    "gpt": gpt((16, 128), tokens=256, width=128, blocks=4, heads=4, steps=12),
+    "lstm": lstm((32, 64), tokens=256, width=64, hidden=256, steps=30),
+}
+AWKWARD = {
+    "odd-mlp": mlp(37, (501, 333, 77, 10), steps=600),
+    "odd-cnn": cnn((20, 30, 30, 3), (24, 50), kernel=5, hidden=100, steps=60),
+    "odd-resnet": resnet((7, 28, 28, 3), (20, 44, 90), steps=60),
+    "odd-gpt": gpt((3, 75), tokens=301, width=120, blocks=3, heads=5, steps=60),
+    "odd-lstm": lstm((5, 47), tokens=97, width=50, hidden=200, steps=100),
+}
+WORKLOADS = STANDARD | AWKWARD

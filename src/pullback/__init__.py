@@ -13,6 +13,7 @@ from pullback._exports.devices import *
 from pullback._exports.graphs import *
 from pullback._exports.linalg import *
 from pullback._exports.types import *
+from pullback._profile import profile
 from pullback._tensor.compilation.compiled import compile
 from pullback._tensor.context import eager
 from pullback._tensor.control.branches import checkpoint, cond
@@ -21,6 +22,7 @@ from pullback._tensor.pending import barrier
 from pullback._tensor.trees import leaves, map_leaves
 
 globals().update({name: x for name, x in _arrays.items() if name.startswith("__array")})
+__all__ = [name for name in globals() if name[0] != "_" and name not in ("importlib", "ModuleType")]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -150,3 +150,6 @@ if not _typing.TYPE_CHECKING:  # A type checker would take any misspelt name as 
 
     def __getattr__(name):
         raise _torch_names.no_such_name(name, __all__)
+
+
+__all__ += [name for name in globals() if name[0] != "_" and name not in __all__]

@@ -2,11 +2,14 @@
 
 import array
 import ctypes
+import functools
 import threading
+import time
 from collections.abc import Sequence
 
 import numpy as np
 
+from pullback import _timeline
 from pullback._backends import reference
 from pullback._backends.buffer import Block, Buffer
 from pullback._backends.cpu import loops, memory, threads
@@ -16,7 +19,7 @@ from pullback._backends.cpu.lowering import Lowering
 from pullback._backends.cpu.machine_code import address_of
 from pullback._backends.cpu.merging import merge_loops
 from pullback._backends.cpu.nests import Loop
-from pullback._backends.cpu.regions import HostCall, Jump, Phase, flattened
+from pullback._backends.cpu.regions import HostCall, Jump, Phase, described, flattened
 from pullback._backends.cpu.rules import (
     contraction,
     control,
@@ -32,7 +35,7 @@ from pullback._graph.graph import Graph
 from pullback._graph.halves import widened
 from pullback._graph.loops import CONTROL
 from pullback._graph.passes import decompose, simplify, with_bodies
-from pullback._source import attributed_to
+from pullback._source import Source, attributed_to
 
 EXPANSIONS = {
     op: rule
@@ -120,10 +123,23 @@ class Executable:
             addresses = [buffer.block.address for buffer in (*inputs, *outputs)]
             bases, number = array.array("Q", [arena.address, *addresses, *self._cursors]), 0
             while number < len(self.phases):
-                number = self._run_from(number, bases, _PATIENCE)
+                if _timeline.profiles:
+                    start, phase, number = (
+                        time.perf_counter(),
+                        number,
+                        self._run_from(number, bases, 1),
+                    )
+                    name, source, operations = self._descriptions[phase]
+                    _timeline.note(name, start, source, operations)
+                else:
+                    number = self._run_from(number, bases, _PATIENCE)
         finally:
             _arena.block = arena
         return outputs
+
+    @functools.cached_property
+    def _descriptions(self) -> list[tuple[str, Source | None, int]]:
+        return [described(phase) for phase in self.phases]
 
     def _run_from(self, number: int, bases: "array.array[int]", cycles: int) -> int:
         """Run phases for about so many cycles, and return the number of the next."""

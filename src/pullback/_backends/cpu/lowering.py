@@ -40,6 +40,7 @@ class Lowering:
     ) -> None:
         self.target, self.rules = target, rules
         self.steps: list[Step] = []
+        self.origin: Node | None = None  # What a profile is to blame for the next step.
         self._terms = dict(zip(graph.parameters, inputs, strict=True))
         self._copies: dict[tuple[Term, int], Term] = {}
         self._readers: defaultdict[Node, set[Node]] = defaultdict(set)
@@ -50,6 +51,7 @@ class Lowering:
         results, several = set(graph.outputs), {}
         # Constants come first, so that a pad's fill is known when its input is stored.
         for node in sorted(graph.nodes, key=lambda node: node.op is not ops.constant):
+            self.origin = node
             if node.op.has_several_results:
                 several[node] = self._lowered(node)
                 continue
@@ -70,6 +72,13 @@ class Lowering:
         term = self.term(node)
         if term.is_load:
             return term
+        reader, self.origin = self.origin, node
+        try:
+            return self._stored(node, term)
+        finally:
+            self.origin = reader
+
+    def _stored(self, node: Node, term: Term) -> Term:
         pads = [x for x in self._readers[node] if x.op is ops.pad and x.inputs[0] is node]
         if len(pads) != 1 or pads[0].inputs[1] not in self._terms or not node.type.size:
             return self.store(term, node.shape)
@@ -104,7 +113,7 @@ class Lowering:
 
     def write(self, destination: Term, term: Term, shape: Shape, **how: Any) -> None:
         """Add a loop that stores a term. `how` is for `Loop`."""
-        loop = Loop(math.prod(shape), {destination: term}, **how)
+        loop = Loop(math.prod(shape), {destination: term}, origin=self.origin, **how)
         if loop.size:
             if loop.sizes() is None:
                 loop.stores[destination] = self.store(term, shape)

@@ -45,7 +45,7 @@ def _joined(first: Loop, second: Loop) -> Loop | None:
     ):
         return None
     stores = {x: term.rebuilt(lambda same: same, first.stores) for x, term in second.stores.items()}
-    loop = Loop(first.size, first.stores | stores)
+    loop = Loop(first.size, first.stores | stores, origin=first.origin)
     return loop if len(members(loop.terms)) <= MOST_FUSED and loop.sizes() is not None else None
 
 

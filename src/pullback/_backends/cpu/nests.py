@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pullback._backends.cpu.layout import Layout, common_sizes
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage, Term, layouts, members
-from pullback._graph.node import Op
+from pullback._graph.node import Node, Op
 
 
 @dataclasses.dataclass
@@ -23,6 +23,7 @@ class Loop:
     serial: Layout | None = None
     combine: Op | None = None
     reduces: bool = False
+    origin: Node | None = None
 
     @property
     def terms(self) -> list[Term]:

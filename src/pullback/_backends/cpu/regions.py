@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
@@ -10,10 +11,11 @@ from pullback._backends.cpu.code import Code, Value
 from pullback._backends.cpu.kernel import Kernel
 from pullback._backends.cpu.nests import Loop
 from pullback._backends.cpu.target import Target
-from pullback._backends.cpu.terms import Storage, Term
+from pullback._backends.cpu.terms import Storage, Term, members
 from pullback._backends.cpu.tiles import Contraction
 from pullback._graph.node import Node
 from pullback._graph.types import int64
+from pullback._source import Source
 
 
 @dataclasses.dataclass
@@ -74,3 +76,18 @@ def flattened(steps: Iterable[Step]) -> list[Phase]:
     return [
         phase for step in steps for phase in (step.phases if isinstance(step, Region) else [step])
     ]
+
+
+def described(phase: Phase) -> tuple[str, Source | None, int]:
+    """Return what a profile says of a phase: its name, its line, and its products' operations."""
+    if isinstance(phase, Jump):
+        return "(branches and loops)", None, 0
+    if isinstance(phase, HostCall):
+        return f"{phase.node.op} on NumPy", phase.node.source, 0
+    source = phase.origin and phase.origin.source
+    if isinstance(phase, Contraction):
+        sizes = phase.sizes
+        return f"product {'x'.join(map(str, sizes))}", source, 2 * math.prod(sizes)
+    names = dict.fromkeys(x.op.name for x in members(phase.stores.values()) if x.inputs)
+    names = {f"{phase.combine.name} over": None} | names if phase.combine else names
+    return f"{' '.join(list(names)[:5]) or 'copy'} ({phase.size})", source, 0

@@ -15,6 +15,7 @@ from pullback._backends.cpu.code import Code, Index, Value, Variable
 from pullback._backends.cpu.kernel import Blocks, Kernel, advance, digits_of, with_edge
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage, Term
+from pullback._graph.node import Node
 from pullback._graph.types import Dtype
 
 # A unit of work is up to this many rows by one panel of columns. It takes the summed axes in
@@ -92,6 +93,7 @@ class Contraction:
     columns: int
     panel_stride: int
     tile: Tile
+    origin: Node | None = None
 
     @property
     def terms(self) -> list[Term]:
@@ -100,6 +102,10 @@ class Contraction:
     @property
     def written(self) -> list[Storage]:
         return [self.out.place[0]]
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return _turns(self.batch), _turns(self.rows), _turns(self.summed), self.columns
 
     def emit(self, target: Target) -> Kernel:
         code, tile, dtype = Code(target), self.tile, self.out.dtype

@@ -131,6 +131,7 @@ def _multiply(lowering: Lowering, left: _Matrices, right: _Matrices) -> Term:
             columns=columns,
             panel_stride=panel_stride,
             tile=tile,
+            origin=lowering.origin,
         )
     )
     return out

@@ -1,0 +1,103 @@
+"""The workloads in JAX, as a bare loop at its best: one `jit`, donated buffers and optax.
+
+A model is a function of Pullback's weights, which it takes in their order.
+"""
+
+import functools
+import itertools
+import time
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from benchmarks.workloads import LEARNING_RATE
+
+
+def linear(weights, x):
+    return x @ next(weights) + next(weights)
+
+
+def convolution(weights, x, stride=1):
+    kernel = next(weights)
+    padding, layout = [(len(kernel) // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")
+    return jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, padding, None, None, layout)
+
+
+def norm(weights, x, axes):
+    return jax.nn.standardize(x, axes) * next(weights) + next(weights)
+
+
+def mlp(weights, x, widths):
+    for _ in widths[2:]:
+        x = jax.nn.relu(linear(weights, x))
+    return linear(weights, x)
+
+
+def cnn(weights, x, channels, **_):
+    for _ in channels:
+        x = jax.nn.relu(convolution(weights, x) + next(weights))
+        x = jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
+    return linear(weights, jax.nn.relu(linear(weights, x.reshape(len(x), -1))))
+
+
+def resnet(weights, x, channels):
+    def normalised(x, stride=1):
+        return norm(weights, convolution(weights, x, stride), (0, 1, 2))
+
+    x = jax.nn.relu(normalised(x))
+    for inputs, outputs in itertools.pairwise((channels[0], *channels)):
+        y = normalised(jax.nn.relu(normalised(x, 1 if inputs == outputs else 2)))
+        x = jax.nn.relu(y + (x if inputs == outputs else normalised(x, 2)))
+    return linear(weights, x.mean((1, 2)))
+
+
+def gpt(weights, x, blocks, heads, **_):
+    x = next(weights)[x] + next(weights)
+    for _ in range(blocks):
+        joint = linear(weights, norm(weights, x, -1)).reshape(*x.shape[:2], 3, heads, -1)
+        attended = jax.nn.dot_product_attention(*jnp.unstack(joint, axis=2), is_causal=True)
+        x = x + linear(weights, attended.reshape(x.shape))
+        x = x + linear(weights, jax.nn.gelu(linear(weights, norm(weights, x, -1))))
+    return linear(weights, norm(weights, x, -1))
+
+
+def lstm(weights, x, hidden, **_):
+    table, from_input, from_hidden, *biases = itertools.islice(weights, 5)
+
+    def step(state, projected):
+        admit, forget, candidate, output = jnp.split(projected + state[0] @ from_hidden, 4, -1)
+        cell = jax.nn.sigmoid(forget) * state[1] + jax.nn.sigmoid(admit) * jnp.tanh(candidate)
+        y = jax.nn.sigmoid(output) * jnp.tanh(cell)
+        return (y, cell), y
+
+    zeros = jnp.zeros((len(x), hidden))
+    _, y = jax.lax.scan(step, (zeros, zeros), table[x.T] @ from_input + sum(biases))
+    return linear(weights, y.swapaxes(0, 1))
+
+
+def train_for(workload, steps, weights):
+    """Return the time at the start and after each step, and each step's loss."""
+    model = {"mlp": mlp, "cnn": cnn, "resnet": resnet, "gpt": gpt, "lstm": lstm}[workload.kind]
+    optimizer = optax.adam(LEARNING_RATE)
+
+    def loss_of(weights, x, y):
+        logits = model(iter(weights), x, **workload.sizes)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def step(weights, state, x, y):
+        loss, grads = jax.value_and_grad(loss_of)(weights, x, y)
+        changes, state = optimizer.update(grads, state)
+        return optax.apply_updates(weights, changes), state, loss
+
+    weights = [jnp.array(array) for array in weights.values()]
+    state, losses = optimizer.init(weights), []
+    inputs, labels = (x.reshape(steps, -1, *x.shape[1:]) for x in workload.data(steps))
+    batches = [(jnp.asarray(x), jnp.asarray(y)) for x, y in zip(inputs, labels, strict=True)]
+    times = [time.perf_counter()]
+    for x, y in batches:
+        weights, state, loss = step(weights, state, x, y)
+        losses.append(loss.block_until_ready())
+        times.append(time.perf_counter())
+    return times, [float(loss) for loss in losses]
