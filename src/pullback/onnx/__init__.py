@@ -1,0 +1,13 @@
+"""Export models to ONNX, and import ONNX models as modules that can be trained."""
+
+from pullback._errors import MissingExtraError
+
+try:
+    from pullback.onnx._import.model import load
+except ModuleNotFoundError as error:
+    raise MissingExtraError(
+        f"pullback.onnx needs onnx, which cannot be imported: {error}.",
+        hint='Run: pip install "pullback[onnx]"',
+    ) from None
+
+__all__ = ["load"]

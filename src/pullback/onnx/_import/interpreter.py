@@ -1,0 +1,128 @@
+"""Running a program's steps on tensors, and computing at once what depends on no data."""
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from pullback._errors import FormatError, PullbackError
+from pullback._graph.types import Array
+from pullback._source import scope
+from pullback._tensor.context import context
+from pullback._tensor.shape import reshape
+from pullback._tensor.tensor import Tensor
+from pullback.onnx._import.program import Definition, Program, Step
+from pullback.onnx._import.table import ChannelsLast, Rule, Value, image_of, tensor_of
+from pullback.onnx._types import CODES
+
+# A larger constant stays a formula, which the compiler can fuse into its readers.
+_MOST_FOLDED = 2**16
+
+
+class NotKnownError(Exception):
+    """A rule needs the value of a tensor that is only a symbol in a traced body."""
+
+
+class Frame:
+    """The values of one run of a program. A rule gets it by naming the parameter `frame`."""
+
+    def __init__(self, values: collections.ChainMap[str, Any], symbolic: bool = False) -> None:
+        self.values, self.symbolic = values, symbolic
+
+    def run(
+        self, program: Program, arguments: Sequence[Value | None], symbolic: bool = False
+    ) -> list[Value]:
+        """Run a graph that sees this frame's names."""
+        given = dict(zip(program.inputs, arguments, strict=True))
+        return Frame(self.values.new_child(), self.symbolic or symbolic).steps(program, given)
+
+    def steps(self, program: Program, given: Mapping[str, Value | None]) -> list[Value]:
+        self.values.update({"": None, **program.constants, **given})
+        path = scope.module_path
+        try:
+            for step in program.steps:
+                scope.module_path = f"{path}.{step.name}" if path else step.name
+                results = self._checked(step, [self.values[name] for name in step.inputs])
+                self.values.update(zip(step.outputs, results, strict=False))
+                self.values[""] = None
+        finally:
+            scope.module_path = path
+        return [self.values[name] for name in program.outputs]
+
+    def read(self, value: Value) -> Array:
+        if self.symbolic and not isinstance(value, np.ndarray):
+            raise NotKnownError
+        return value if isinstance(value, np.ndarray) else np.asarray(tensor_of(value))
+
+    def _checked(self, step: Step, inputs: list[Value | None]) -> list[Value]:
+        try:
+            results = self._step(step, inputs)
+            if any(step.outputs[len(results) :]):
+                raise ValueError(f"It has only {len(results)} outputs here.")
+            return results
+        except PullbackError:
+            raise
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            # ONNX's schemas leave ranks and the lengths of attributes unchecked.
+            types = [x if x is None else f"{x.dtype} {x.shape}" for x in inputs]
+            raise FormatError(f"This {step.op} node cannot run on {types}: {error}") from error
+
+    def _step(self, step: Step, inputs: list[Value | None]) -> list[Value]:
+        action = step.action
+        if isinstance(action, Rule):
+            if "frame" not in action.parameters and all(map(_is_known, inputs)):
+                return self._fold(step, action, inputs) or self._apply(step, action, inputs)
+            return self._apply(step, action, inputs)
+        body = (
+            action.body(list(map(_type_of, inputs))) if isinstance(action, Definition) else action
+        )
+        given = dict.fromkeys(body.inputs) | dict(zip(body.inputs, inputs, strict=False))
+        return Frame(collections.ChainMap(), self.symbolic).steps(body, given)
+
+    def _fold(self, step: Step, rule: Rule, inputs: list[Value | None]) -> list[Value]:
+        """Compute a step with NumPy, out of sight of any trace, unless its results are large."""
+        with context.changed(trace=None, tapes=(), pending=[], waiting=0, eager=False):
+            results = self._apply(step, rule, inputs)
+            if any(not _is_known(x) and np.prod(x.shape) > _MOST_FOLDED for x in results):
+                return []
+            context.eager = True
+            return [x if _is_known(x) else np.asarray(tensor_of(x)) for x in results]
+
+    def _apply(self, step: Step, rule: Rule, inputs: list[Any]) -> list[Value]:
+        while inputs and inputs[-1] is None:
+            inputs = inputs[:-1]
+        if rule.elementwise and (moved := _with_channels_last(inputs)):
+            return [ChannelsLast(tensor_of(x)) for x in self._apply(step, rule, moved)]
+        offered = {"frame": self, "outputs": len(step.outputs)}
+        results = rule.function(
+            *[rule.convert(position, x, self.read) for position, x in enumerate(inputs)],
+            **{name: x for name, x in offered.items() if name in rule.parameters},
+            **step.attributes,
+        )
+        return results if isinstance(results, list) else [results]
+
+
+def _is_known(value: Value | None) -> bool:
+    return not isinstance(value, Tensor | ChannelsLast)
+
+
+def _with_channels_last(inputs: list[Value | None]) -> list[Value | None]:
+    """If an operand is an image, bring the others to its layout, so that none has to be copied."""
+    rank = max(len(x.shape) for x in inputs if x is not None)
+    if not any(isinstance(x, ChannelsLast) and len(x.shape) == rank for x in inputs):
+        return []
+
+    def moved(x: Value) -> Value:
+        if 0 < len(x.shape) < rank:
+            x = reshape(tensor_of(x), (1,) * (rank - len(x.shape)) + x.shape)
+        return image_of(x) if x.shape else x
+
+    return [x if x is None else moved(x) for x in inputs]
+
+
+def _type_of(value: Value | None) -> onnx.TypeProto:
+    if value is None:
+        return onnx.TypeProto()
+    return onnx.helper.make_tensor_type_proto(CODES[value.dtype], value.shape)

@@ -1,0 +1,161 @@
+"""An ONNX model as a module."""
+
+import collections
+import inspect
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import onnx
+
+from pullback._errors import ArgumentTypeError, DamagedFileError, FormatError, ShapeError
+from pullback._graph.types import Array, is_float
+from pullback._tensor.context import context
+from pullback._tensor.creation import as_tensor, stored_as
+from pullback._tensor.tensor import Operand, Tensor, from_array
+from pullback.nn._module import Buffer, Module
+from pullback.onnx._import import rules  # noqa: F401
+from pullback.onnx._import.files import read_model
+from pullback.onnx._import.interpreter import Frame
+from pullback.onnx._import.program import Parser, Program, Step
+from pullback.onnx._import.table import KNOWN, Rule, Statistic, form_of, tensor_of
+from pullback.onnx._types import TRAINED, dtype_of
+
+
+def load(source: "str | os.PathLike[str] | onnx.ModelProto", /) -> "Model":
+    """Return an ONNX model, from a file or in memory, as a module that can be trained.
+
+    Everything in it that Pullback does not support is listed in one error.
+    """
+    if isinstance(source, onnx.ModelProto):
+        model, folder = source, None
+    elif isinstance(source, str | os.PathLike):
+        model, folder = read_model(Path(source)), Path(source).parent
+    else:
+        raise ArgumentTypeError(f"load takes a path or a ModelProto, not {type(source).__name__}.")
+    if not (model.ir_version > 0 and model.graph.output and model.opset_import):
+        raise DamagedFileError("This is not an ONNX model, or it is cut short.")
+    if model.ir_version > onnx.IR_VERSION:
+        raise FormatError(
+            f"The model has IR version {model.ir_version}, "
+            f"but the onnx package knows none after {onnx.IR_VERSION}.",
+            hint="Upgrade onnx.",
+        )
+    parser = Parser(folder, model.functions)
+    program = parser.model(model)
+    parser.refuse_the_unsupported()
+    return Model(program, model.graph)
+
+
+class Model(Module):
+    """Takes its inputs by position or by name. Returns a tensor, or a tuple of several.
+
+    `weights` holds the file's float initializers, by their names and in their ONNX layouts.
+    """
+
+    def __init__(self, program: Program, graph: onnx.GraphProto) -> None:
+        self.weights = _take_weights(program, graph)
+        self._graph = _Graph(program, graph)
+
+    @property
+    def input_names(self) -> list[str]:
+        return list(self._graph.program.inputs)
+
+    @property
+    def output_names(self) -> list[str]:
+        return list(self._graph.program.outputs)
+
+    def __call__(self, /, *args: Operand, **kwargs: Operand) -> Any:
+        names = self.input_names
+        given = dict(zip(names, args, strict=False))
+        if len(args) > len(names) or set(kwargs) != set(names[len(args) :]):
+            raise ArgumentTypeError(
+                f"The model takes the inputs {names}, "
+                f"but got {len(args)} by position and {list(kwargs)} by name."
+            )
+        inputs = {name: self._graph.fitted(name, x) for name, x in (given | kwargs).items()}
+        with context.changed(numbers_are_constants=True):
+            outputs = Frame(collections.ChainMap()).steps(
+                self._graph.program, self.weights | inputs
+            )
+        tensors = tuple(+tensor_of(x) for x in outputs)
+        return tensors if len(tensors) > 1 else tensors[0]
+
+    def _settings(self) -> str:
+        return f"{', '.join(self.input_names)} -> {', '.join(self.output_names)}"
+
+
+class _Graph:
+    """What never changes in a model. Copies share it, and tree walks do not enter it."""
+
+    def __init__(self, program: Program, graph: onnx.GraphProto) -> None:
+        self.program = program
+        self._dtypes, self._shapes = {}, {}
+        for each in graph.input:
+            declared = each.type.tensor_type
+            if declared.elem_type:
+                self._dtypes[each.name] = dtype_of(declared.elem_type)
+            if declared.HasField("shape"):
+                self._shapes[each.name] = tuple(
+                    size.dim_value if size.dim_value > 0 else size.dim_param or "any"
+                    for size in declared.shape.dim
+                )
+
+    def fitted(self, name: str, value: Operand) -> Tensor:
+        """Return an input in its declared dtype, having checked its declared sizes."""
+        x = stored_as(value, self._dtypes[name]) if name in self._dtypes else as_tensor(value)
+        expected = self._shapes.get(name, x.shape)
+        if len(expected) != x.ndim or any(
+            isinstance(size, int) and size != actual
+            for size, actual in zip(expected, x.shape, strict=True)
+        ):
+            raise ShapeError(f"The input {name!r} has the shape {expected}, not {x.shape}.")
+        return x
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+
+def _take_weights(program: Program, graph: onnx.GraphProto) -> dict[str, Tensor]:
+    """Turn float initializers into parameters and buffers. The rest stay constants."""
+    forms = collections.defaultdict(list)
+    for name, parameter in _uses(program):
+        forms[name].append(form_of(parameter))
+    weights = {}
+    for stored in graph.initializer:
+        name, marks = stored.name, {each.key: each.value for each in stored.metadata_props}
+        array = program.constants.get(name)
+        if array is None or not is_float(array.dtype) or any(x in KNOWN for x in forms[name]):
+            continue
+        if TRAINED in marks or _looks_like_a_weight(array):
+            tensor = from_array(program.constants.pop(name))
+            is_state = Statistic in forms[name] or marks.get(TRAINED) == "false"
+            weights[name] = Buffer(tensor) if is_state else tensor
+    return weights
+
+
+def _looks_like_a_weight(array: Array) -> bool:
+    """Exporters also keep epsilons, exponents and masks of infinities among the initializers."""
+    return array.ndim > 0 and array.size > 0 and bool(np.isfinite(array).all())
+
+
+def _uses(program: Program) -> Iterator[tuple[str, inspect.Parameter | None]]:
+    """Yield each name that a rule reads, with the rule's parameter, seeing through aliases."""
+    originals: dict[str, str] = {}
+    for step in program.steps:
+        if step.op == "Identity" and step.inputs and step.outputs:
+            originals[step.outputs[0]] = originals.get(step.inputs[0], step.inputs[0])
+        yield from ((originals.get(name, name), use) for name, use in _uses_by(step))
+
+
+def _uses_by(step: Step) -> Iterator[tuple[str, inspect.Parameter | None]]:
+    if isinstance(step.action, Rule):
+        yield from ((name, step.action.input(place)) for place, name in enumerate(step.inputs))
+    elif isinstance(step.action, Program):
+        arguments = dict(zip(step.action.inputs, step.inputs, strict=False))
+        yield from ((arguments.get(name, ""), use) for name, use in _uses(step.action))
+    for body in step.attributes.values():
+        if isinstance(body, Program):
+            yield from _uses(body)

@@ -1,0 +1,17 @@
+"""What each ONNX op does, by family. An op that ONNX defines by a body of others needs no rule."""
+
+# ruff: noqa: F401
+from pullback.onnx._import.rules import (
+    composite,
+    contraction,
+    control,
+    elementwise,
+    indexing,
+    ordering,
+    quantization,
+    recurrent,
+    reduction,
+    resampling,
+    shape,
+    window,
+)
