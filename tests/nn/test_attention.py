@@ -3,7 +3,7 @@ import pytest
 
 import pullback as pb
 from pullback import nn
-from tests.helpers import assert_close
+from tests.helpers import assert_close, values_of
 
 
 def normal(*shape):
@@ -41,6 +41,22 @@ def test_each_head_of_the_keys_serves_a_group_of_the_queries_heads():
     q, k, v = normal(2, 6, 3, 4), normal(2, 2, 5, 4), normal(2, 2, 5, 4)
     expected = nn.attention(q, np.repeat(k, 3, axis=1), np.repeat(v, 3, axis=1))
     assert_close(nn.attention(q, k, v), expected)
+
+
+def test_leading_axes_broadcast():
+    q, k, v = normal(2, 3, 4), normal(5, 1, 6, 4), normal(5, 2, 6, 4)
+    expected = nn.attention(np.broadcast_to(q, (5, 2, 3, 4)), np.repeat(k, 2, axis=1), v)
+    assert_close(nn.attention(q, k, v), expected)
+
+
+@pytest.mark.parametrize(("time", "mask"), [(2, None), (1, np.ones((3, 1, 1, 3), bool))])
+def test_a_call_that_fails_leaves_the_cache_as_it_was(time, mask):
+    cache, x = nn.KeyValueCache(3), np.asarray(normal(1, 1, 2, 4))
+    nn.attention(x, x, x, cache=cache)
+    before, x = values_of(cache), x[:, :, :time]
+    with pytest.raises(pb.PullbackError, match=r"Cache position 3|does not fit scores"):
+        np.asarray(nn.attention(x, x, x, mask, cache=cache))
+    assert values_of(cache) == before
 
 
 def test_dropout_drops_weights_and_scales_the_rest():

@@ -172,6 +172,7 @@ def test_other_lengths_need_no_other_program_and_too_long_a_one_is_an_error():
         (lambda: nn.RNN(2, 3, nonlinearity="gelu"), "nonlinearity must be one of"),
         (lambda: nn.Recurrent(nn.GRUCell), "must be a cell"),
         (lambda: nn.Recurrent(lambda x, state: x)(X), "initial_state"),
+        (lambda: nn.Recurrent(lambda x, state: None)(X, pb.zeros(3)), "return its next state"),
         (lambda: nn.Recurrent(Total(), Total())(X, [None]), "each of 2 cells"),
     ],
 )

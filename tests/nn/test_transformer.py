@@ -71,6 +71,12 @@ def test_one_program_serves_every_token_and_a_full_cache_is_an_error():
     assert step(x[:, :1]).tolist() == outputs[0].tolist()
 
 
+def test_a_new_cache_works_inside_a_scan():
+    layer, x, cache = block(rotary=nn.rotary), normal(1, 4, 8), nn.KeyValueCache(4)
+    _, outputs = pb.scan(lambda _, row: (0, layer(row[None, None], cache=cache)[0, 0]), 0, x[0])
+    assert_close(outputs, layer(x, causal=True)[0], 1e-4)
+
+
 def test_gradients_pass_through_a_cache():
     layer, x = nn.MultiheadAttention(4, 2), normal(1, 3, 4)
 

@@ -230,3 +230,21 @@ def test_update_honours_a_structs_own_move_with_state_and_groups(prepare):
         point = point + 0.5 * velocity
         point /= np.linalg.norm(point)
     assert_close(model["sphere"].point, point)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("lr", pb.ones(2), "lr must be one number"),
+        ("momentum", np.ones(2), "momentum must be a number or a schedule"),
+        ("lr", lambda updates: math.nan, "lr must be finite"),
+        ("groups", {"*": {"ns_steps": 0.5}}, "ns_steps must be an integer"),
+        ("adjust_lr_fn", "rms", "adjust_lr_fn must be one of"),
+    ],
+)
+def test_a_bad_setting_is_named_and_the_update_changes_nothing(name, value, message):
+    optimizer, weight = optim.Muon(), pb.ones((2, 2))
+    setattr(optimizer, name, value)
+    with pytest.raises(pb.PullbackError, match=message):
+        optimizer.update(weight, weight)
+    assert (optimizer.updates, weight.tolist()) == (0, [[1, 1], [1, 1]])

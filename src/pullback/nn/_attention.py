@@ -1,14 +1,17 @@
 """Scaled dot-product attention, as a function."""
 
+import contextlib
 import math
 
 from pullback._errors import ArgumentTypeError, ShapeError
 from pullback._graph.ops import attention as ops
+from pullback._graph.ops.requirements import broadcast_shapes
 from pullback._graph.types import is_float
 from pullback._tensor.creation import arange, as_float, as_tensor, astype, constant, promote
 from pullback._tensor.elementwise import where
 from pullback._tensor.shape import broadcast_to, reshape
 from pullback._tensor.tensor import Operand, Tensor, apply
+from pullback.nn._arguments import as_number
 from pullback.nn._cache import KeyValueCache
 from pullback.nn._dropout import Dropout
 
@@ -41,49 +44,47 @@ def attention(
             f"attention takes (batch, heads, time, width), not {q.shape}, {k.shape} and {v.shape}."
         )
     mask = None if mask is None else as_tensor(mask)
-    if cache is not None:
-        k, v, mask = _through(cache, q.shape[-2], k, v, mask, causal)
-        causal = False
-    k, v = _shared_by(q, k), _shared_by(q, v)
+    scale = 1 / math.sqrt(q.shape[-1] or 1) if scale is None else as_number(scale, "scale")
+    if cache is None:
+        return _attended(q, k, v, mask, causal, scale, dropout)
+    if not isinstance(cache, KeyValueCache):
+        raise ArgumentTypeError(f"cache must be a KeyValueCache, not a {type(cache).__name__}.")
+    with cache._appending(k, v) as (keys, values, length):
+        ends = length + arange(1 - q.shape[-2], 1)[:, None] if causal else length
+        mask = _restricted(mask, arange(cache.capacity) < ends)
+        return _attended(q, keys, values, mask, False, scale, dropout)
+
+
+def _attended(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, dropout: float
+) -> Tensor:
+    k, v = _grouped(k, q), _grouped(v, q)
+    # Where they do not broadcast, the op says which does not fit.
+    with contextlib.suppress(ShapeError):
+        batch = broadcast_shapes("attention", *(x.shape[:-2] for x in (q, k, v)))
+        q, k, v = (broadcast_to(x, batch + x.shape[-2:]) for x in (q, k, v))
     masks = [] if mask is None else [_aligned(mask, q)]
-    scale = 1 / math.sqrt(q.shape[-1] or 1) if scale is None else float(scale)
     if not dropout:
         return apply(ops.attention, q, k, v, *masks, causal=bool(causal), scale=scale)
     weights = apply(ops.attention_weights, q, k, *masks, causal=bool(causal), scale=scale)
     return Dropout(dropout)(weights) @ v
 
 
-def _through(
-    cache: KeyValueCache, queries: int, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the whole cache's keys and values, and a mask that also hides its empty places."""
-    if not isinstance(cache, KeyValueCache):
-        raise ArgumentTypeError(f"cache must be a KeyValueCache, not a {type(cache).__name__}.")
-    if mask is not None and mask.shape[-1:] not in ((), (1,), (cache.capacity,)):
-        raise ShapeError(f"A mask of {mask.shape} must end in the cache's {cache.capacity} places.")
-    k, v = cache._append(k, v)
-    ends = cache.length + arange(1 - queries, 1)[:, None] if causal else cache.length
-    visible = arange(cache.capacity) < ends
+def _restricted(mask: Tensor | None, visible: Tensor) -> Tensor:
     if mask is None:
-        return k, v, visible
-    return (
-        k,
-        v,
-        where(visible, mask, constant(-math.inf if is_float(mask.dtype) else 0, mask.dtype)),
-    )
+        return visible
+    if mask.shape[-1:] not in ((), (1,), (places := visible.shape[-1],)):
+        raise ShapeError(f"A mask of shape {mask.shape} must end in the cache's {places} places.")
+    return where(visible, mask, constant(-math.inf if is_float(mask.dtype) else 0, mask.dtype))
 
 
-def _shared_by(q: Tensor, x: Tensor) -> Tensor:
-    """Repeat keys or values along each leading axis that divides that of the queries."""
-    pairs = list(zip(q.shape[:-2], x.shape[:-2], strict=False))
-    if x.ndim != q.ndim or all(a == b for a, b in pairs) or any(not b or a % b for a, b in pairs):
-        return x  # If it does not fit, the op says so.
-    if any(b not in (1, a) for a, b in pairs[:-1]):
-        return x  # Only heads come in groups.
+def _grouped(x: Tensor, q: Tensor) -> Tensor:
+    """Repeat each head of keys or values for the group of the queries' heads that it serves."""
+    if min(x.ndim, q.ndim) < 4 or not 1 < x.shape[-3] < q.shape[-3] or q.shape[-3] % x.shape[-3]:
+        return x
     *batch, heads, time, width = x.shape
-    groups = (*q.shape[:-3], heads, q.shape[-3] // heads, time, width)
-    repeated = broadcast_to(reshape(x, (*batch, heads, 1, time, width)), groups)
-    return reshape(repeated, (*q.shape[:-2], time, width))
+    groups = (*batch, heads, q.shape[-3] // heads, time, width)
+    return reshape(broadcast_to(x[..., None, :, :], groups), (*batch, q.shape[-3], time, width))
 
 
 def _aligned(mask: Tensor, q: Tensor) -> Tensor:

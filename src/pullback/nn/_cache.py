@@ -1,5 +1,8 @@
 """The keys and values that an attention layer has seen so far."""
 
+import contextlib
+from collections.abc import Iterator
+
 import numpy as np
 
 from pullback._errors import ShapeError
@@ -32,8 +35,12 @@ class KeyValueCache(Module):
         """Return the positions that the next `count` places will have."""
         return self.length + arange(count)
 
-    def _append(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Store `(batch, heads, time, width)`, and return all `capacity` places in that layout."""
+    @contextlib.contextmanager
+    def _appending(self, keys: Tensor, values: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Yield all `capacity` keys and values, and the length, with these added to them.
+
+        All are `(batch, heads, time, width)`. The cache changes only if the block succeeds.
+        """
         if keys.shape[:-1] != values.shape[:-1]:
             raise ShapeError(f"Values of shape {values.shape} do not fit keys of {keys.shape}.")
         rows = [moveaxis(x, -2, 0) for x in (keys, values)]
@@ -48,13 +55,16 @@ class KeyValueCache(Module):
                 f"take keys of {keys.shape} and values of {values.shape}.",
                 hint="Make a new cache for another batch size, and one for each layer.",
             )
-        count = keys.shape[-2]
-        places = checked(self.positions(count), self.capacity, "cache position")
-        for store, new in zip(stores, rows, strict=True):
-            written = apply(ops.scatter, store, places, stored_as(new, store.dtype))
-            rebind(store, node_of(beside(written, new)))  # It goes where the model is.
-        self.length += constant(count, self.length.dtype)
-        return moveaxis(self.keys, 0, -2), moveaxis(self.values, 0, -2)
+        places = checked(self.positions(keys.shape[-2]), self.capacity, "cache position")
+        # It depends on the check, so that an overflow undoes it together with the rest.
+        length = places[-1] + constant(1, places.dtype) if places.size else +self.length
+        written = [
+            apply(ops.scatter, store, places, stored_as(new, store.dtype))
+            for store, new in zip(stores, rows, strict=True)
+        ]
+        yield moveaxis(written[0], 0, -2), moveaxis(written[1], 0, -2), length
+        for tensor, value in zip((*stores, self.length), (*written, length), strict=True):
+            rebind(tensor, node_of(beside(value, keys)))  # The cache goes where the model is.
 
     def reset(self) -> None:
         """Forget everything, to start another sequence."""

@@ -17,6 +17,7 @@ from pullback._tensor.indexing import checked
 from pullback._tensor.shape import broadcast_to
 from pullback._tensor.tensor import Operand, Tensor, apply
 from pullback.nn._activations import log_softmax, relu
+from pullback.nn._arguments import as_number
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
@@ -38,8 +39,7 @@ def cross_entropy(
     each label that is spread over all classes.
     """
     logits, labels = _wide(logits), as_tensor(labels)
-    if not 0 <= label_smoothing <= 1:
-        raise ArgumentError(f"label_smoothing must be from 0 to 1, not {label_smoothing}.")
+    label_smoothing = as_number(label_smoothing, "label_smoothing", 0, 1)
     costs, zero = -log_softmax(logits), constant(0, logits.dtype)
     classes = logits.shape[-1]
     if weight is not None:
@@ -112,7 +112,7 @@ def huber_loss(
     predictions: Operand, targets: Operand, *, reduction: Reduction = "mean", delta: float = 1.0
 ) -> Tensor:
     """The mean of `d**2 / 2` for a difference `d` up to `delta`, and a straight line beyond."""
-    if not delta > 0:
+    if as_number(delta, "delta") <= 0:
         raise ArgumentError(f"delta must be positive, not {delta}.")
     x, y = _paired("huber_loss", predictions, targets)
     difference, half = x - y, constant(0.5, x.dtype)

@@ -146,7 +146,8 @@ def _along(
     def step(state: Any, inputs: tuple[Tensor, Tensor | None]) -> tuple[Any, Tensor]:
         x, within = inputs
         following = cell(x, state)
-        output = next(iter(trees.leaves(following).values()))
+        if (output := next(iter(trees.leaves(following).values()), None)) is None:
+            raise ArgumentTypeError(f"A cell must return its next state, not {following!r}.")
         if within is not None:
             following = trees.map_leaves(lambda *xs: _chosen(within, *xs), following, state)
         return following, output

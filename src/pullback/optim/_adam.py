@@ -36,13 +36,13 @@ class _Moments(Optimizer):
     def _state_shapes(self, settings: Any, shape: Shape) -> dict[str, Shape]:
         return {"steps": (), "mean": shape, "mean_square": shape}
 
-    def _advance(self, settings: Any, state: Any, parameter: Tensor, grad: Tensor) -> Tensor:
+    def _advance(self, settings: Any, state: Any, parameter: Tensor, grad: Tensor) -> Any:
         decay = self._decay(settings, parameter)
         grad = grad if self._decouples_decay else grad + decay
         state.steps = state.steps + 1
         state.mean = settings.beta1 * state.mean + (1 - settings.beta1) * grad
         rate = settings.lr / (settings.beta1**state.steps - 1)
-        change: Tensor = rate * state.mean / self._size(settings, state, grad)
+        change = rate * state.mean / self._size(settings, state, grad)
         return change - decay * settings.lr if self._decouples_decay else change
 
     def _size(self, settings: Any, state: Any, grad: Tensor) -> Any:

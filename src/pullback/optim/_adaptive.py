@@ -39,7 +39,7 @@ class RMSprop(Optimizer):
         kept = {"mean": settings.centered, "velocity": settings.momentum is not None}
         return {"mean_square": shape} | {name: shape for name in kept if kept[name]}
 
-    def _advance(self, settings: Any, state: Any, parameter: Tensor, grad: Tensor) -> Tensor:
+    def _advance(self, settings: Any, state: Any, parameter: Tensor, grad: Tensor) -> Any:
         alpha, grad = settings.alpha, grad + self._decay(settings, parameter)
         state.mean_square = spread = alpha * state.mean_square + (1 - alpha) * grad * grad
         if settings.centered:
@@ -76,7 +76,7 @@ class Adagrad(Optimizer):
     def _state_shapes(self, settings: Any, shape: Shape) -> dict[str, Shape]:
         return {"steps": (), "squares": shape}
 
-    def _advance(self, settings: Any, state: Any, parameter: Tensor, grad: Tensor) -> Tensor:
+    def _advance(self, settings: Any, state: Any, parameter: Tensor, grad: Tensor) -> Any:
         grad = grad + self._decay(settings, parameter)
         rate = -settings.lr / (1 + state.steps * settings.lr_decay)
         state.steps, state.squares = state.steps + 1, state.squares + grad * grad
@@ -101,7 +101,7 @@ class Adadelta(Optimizer):
     def _state_shapes(self, settings: Any, shape: Shape) -> dict[str, Shape]:
         return {"mean_square": shape, "step_square": shape}
 
-    def _advance(self, settings: Any, state: Any, parameter: Tensor, grad: Tensor) -> Tensor:
+    def _advance(self, settings: Any, state: Any, parameter: Tensor, grad: Tensor) -> Any:
         rho, eps, grad = settings.rho, settings.eps, grad + self._decay(settings, parameter)
         state.mean_square = rho * state.mean_square + (1 - rho) * grad * grad
         step = grad * sqrt((state.step_square + eps) / (state.mean_square + eps))

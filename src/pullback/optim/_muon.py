@@ -1,6 +1,7 @@
 """Muon (Jordan et al., 2024)."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from pullback._errors import ArgumentError
@@ -13,7 +14,7 @@ from pullback.optim._optimizer import Optimizer
 from pullback.optim._settings import Groups, Setting, named_betas
 
 # By the name that PyTorch gives it, a factor for the rate of a matrix of `(inputs, outputs)`.
-_ADJUSTMENTS = {
+_ADJUSTMENTS: dict[str, Callable[[int, int], float]] = {
     "original": lambda inputs, outputs: math.sqrt(max(1, outputs / inputs)),
     "match_rms_adamw": lambda inputs, outputs: 0.2 * math.sqrt(max(inputs, outputs)),
 }
@@ -36,7 +37,7 @@ class Muon(AdamW):
         nesterov: bool = True,
         *,
         ns_steps: int = 5,
-        adjust_lr_fn: str = "original",
+        adjust_lr_fn: str | None = None,
         orthogonalize: bool = True,
         betas: Betas = (0.9, 0.999),
         eps: Setting = 1e-8,
@@ -56,25 +57,29 @@ class Muon(AdamW):
             eps=eps,
             amsgrad=False,
         )
+        self._state_shapes(self, ())  # It checks the switches.
 
     def _state_shapes(self, settings: Any, shape: Shape) -> dict[str, Shape]:
         as_integer(settings.ns_steps, "ns_steps", least=0)
-        if settings.adjust_lr_fn not in _ADJUSTMENTS:
-            raise ArgumentError(
-                f"adjust_lr_fn must be one of {[*_ADJUSTMENTS]}, not {settings.adjust_lr_fn!r}."
-            )
+        _adjustment(settings)
         is_matrix = _is_matrix(settings, shape)
         return {"velocity": shape} if is_matrix else super()._state_shapes(settings, shape)
 
-    def _advance(self, settings: Any, state: Any, parameter: Tensor, grad: Tensor) -> Tensor:
+    def _advance(self, settings: Any, state: Any, parameter: Tensor, grad: Tensor) -> Any:
         if not _is_matrix(settings, parameter.shape):
             return super()._advance(settings, state, parameter, grad)
         momentum, fresh = settings.momentum, (1 - settings.momentum) * grad
         state.velocity = momentum * state.velocity + fresh
         direction = momentum * state.velocity + fresh if settings.nesterov else state.velocity
         matrix = _orthogonalized(direction.reshape(-1, grad.shape[-1]), settings.ns_steps)
-        step = matrix.reshape(grad.shape) * _ADJUSTMENTS[settings.adjust_lr_fn](*matrix.shape)
+        step = matrix.reshape(grad.shape) * _adjustment(settings)(*matrix.shape)
         return -(step + self._decay(settings, parameter)) * settings.lr
+
+
+def _adjustment(settings: Any) -> Callable[[int, int], float]:
+    if (name := settings.adjust_lr_fn or "original") not in _ADJUSTMENTS:
+        raise ArgumentError(f"adjust_lr_fn must be one of {[*_ADJUSTMENTS]}, not {name!r}.")
+    return _ADJUSTMENTS[name]
 
 
 def _is_matrix(settings: Any, shape: Shape) -> bool:

@@ -1,6 +1,7 @@
 """What all optimizers share: settings, state for each parameter, and one compiled update."""
 
 from fnmatch import fnmatchcase
+from numbers import Real
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
@@ -90,7 +91,7 @@ class Optimizer:
         """
         return {}
 
-    def _advance(self, settings: Any, state: Any, parameter: Tensor, grad: Tensor) -> Tensor:
+    def _advance(self, settings: Any, state: Any, parameter: Tensor, grad: Tensor) -> Any:
         """Return the change of one parameter, and assign the new values of its `state`."""
         raise NotImplementedError
 
@@ -119,7 +120,7 @@ class Optimizer:
             if place[1] in self._switches or isinstance(value, Tensor):
                 forms[place] = value
             else:
-                is_off = place[1] in self._optional and value == 0
+                is_off = place[1] in self._optional and isinstance(value, Real) and value == 0
                 forms[place] = None if is_off else position
         return forms
 
@@ -173,6 +174,8 @@ class Optimizer:
         def in_dtype(name: str, form: Any, dtype: Dtype) -> Any:
             if name in self._switches or form is None:
                 return form
+            if isinstance(form, Tensor) and form.shape:
+                raise ShapeError(f"{name} must be one number, not a tensor of shape {form.shape}.")
             return astype(form if isinstance(form, Tensor) else values[form], dtype)
 
         given = {

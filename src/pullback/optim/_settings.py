@@ -70,6 +70,8 @@ def watched(groups: Groups | None) -> Watched:
 
 def overrides(pattern: str, group: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
     """Return a group's settings under the optimizer's own `names`."""
+    if not isinstance(group, Mapping):
+        raise ArgumentTypeError(f"The group {pattern!r} must be a dict of settings, not {group!r}.")
     settings = dict(group)
     if "betas" in settings and "beta1" in names:
         settings |= named_betas(settings.pop("betas"))

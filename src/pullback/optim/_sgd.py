@@ -31,7 +31,7 @@ class SGD(Optimizer):
     def _state_shapes(self, settings: Any, shape: Shape) -> dict[str, Shape]:
         return {} if settings.momentum is None else {"velocity": shape}
 
-    def _advance(self, settings: Any, state: Any, parameter: Tensor, grad: Tensor) -> Tensor:
+    def _advance(self, settings: Any, state: Any, parameter: Tensor, grad: Tensor) -> Any:
         grad = grad + self._decay(settings, parameter)
         if settings.momentum is not None:
             state.velocity = settings.momentum * state.velocity + grad
@@ -72,7 +72,7 @@ class LARS(Optimizer):
     def _state_shapes(self, settings: Any, shape: Shape) -> dict[str, Shape]:
         return {"velocity": shape}
 
-    def _advance(self, settings: Any, state: Any, parameter: Tensor, grad: Tensor) -> Tensor:
+    def _advance(self, settings: Any, state: Any, parameter: Tensor, grad: Tensor) -> Any:
         rate = settings.lr
         if settings.adapt:
             size, slope = (sqrt(square(x).sum()) for x in (parameter, grad))
