@@ -60,7 +60,3 @@ class Embedding(Module):
                 f"the input is {x.shape}."
             )
         return x @ self.weight.T
-
-    def _settings(self) -> str:
-        padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
-        return f"{self.num_embeddings}, {self.embedding_dim}{padding}"
