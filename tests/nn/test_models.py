@@ -48,6 +48,14 @@ def test_copies_keep_settings_and_freezing_but_no_statistics():
     assert (model[0].in_features, model[2].in_features) == (5, 2)
 
 
+def test_a_subclass_of_sequential_repeats_as_a_whole():
+    class Residual(nn.Sequential):
+        def __call__(self, x):
+            return x + super().__call__(x)
+
+    assert float(Residual(nn.relu).repeat(3)(1.0)) == 8
+
+
 def test_shared_copies_have_one_parameter():
     model = nn.Sequential(nn.Linear(1, 1, bias=False, weight_init=lambda shape: [[3]]))
     model = model.repeat(2, share=True)
@@ -136,15 +144,15 @@ def test_summary_counts_each_parameter_once_and_changes_nothing():
     model = nn.Sequential(nn.Linear(None, 3), nn.BatchNorm(3), nn.Dropout(), block)
     before = repr(model), values_of(model), model.training
     assert str(nn.summary(model, pb.ones((1, 1000)))).splitlines() == [
-        "Path     Layer       Output      Parameters",
-        "(model)  Sequential  (1, 3)               0",
-        "0        Linear      (1, 3)           3,003",
-        "1        BatchNorm   (1, 3)               6",
-        "2        Dropout     (1, 3)               0",
-        "3        Block       (1, 3)               3",
-        "3.first  Linear      (1, 3)              12",
-        "3.last   Linear      (1, 3)              12",
-        "3.spare  Linear      not called           2",
+        "Path     Layer       Output  Parameters",
+        "(model)  Sequential  (1, 3)           0",
+        "0        Linear      (1, 3)       3,003",
+        "1        BatchNorm   (1, 3)           6",
+        "2        Dropout     (1, 3)           0",
+        "3        Block       (1, 3)           3",
+        "3.first  Linear      (1, 3)          12",
+        "3.last   Linear      (1, 3)          12",
+        "3.spare  Linear      -                2",
         "Parameters: 3,036 trained, 2 frozen. Buffers: 6.",
     ]
     assert (repr(model), values_of(model), model.training) == before
@@ -187,6 +195,11 @@ def test_summary_counts_each_parameter_once_and_changes_nothing():
         ("nn.Linear(2, 2, weight_init='he')", TypeError, "nn.he_normal"),
         ("nn.Linear(2, 2, weight_init=lambda shape: 1)", ValueError, r"asked for \(2, 2\)"),
         ("nn.Sequential().repeat(-1)", ValueError, "count"),
+        ("nn.Sequential(nn.relu).repeat(10**15)", MemoryError, "GiB"),
+        ("nn.Sequential([nn.relu])", TypeError, r"\*layers"),
+        ("nn.he_normal((2, 2), gain='relu')", TypeError, "gain"),
+        ("nn.truncated_normal(2, std=-1)", ValueError, "std"),
+        ("nn.leaky_relu(x, 'a')", TypeError, "'a'"),
         ("nn.summary(nn.relu, x)", TypeError, "Module"),
     ],
 )

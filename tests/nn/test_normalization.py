@@ -36,9 +36,30 @@ def test_a_large_mean_does_not_spoil_the_variance():
     assert_close(pb.compile(nn.LayerNorm(4))(x), standardised(x, -1))
 
 
-def test_half_precision_sums_do_not_overflow():
-    x = np.float16([300, -300] * 200)
-    assert_equal(nn.LayerNorm(elementwise_affine=False)(x), np.float16([1, -1] * 200))
+@pytest.mark.parametrize(("kind", "shape"), [(nn.LayerNorm, (1, 400)), (nn.BatchNorm, (400, 1))])
+def test_half_precision_stays_half_and_its_sums_do_not_overflow(kind, shape):
+    signs = np.float16([1, -1] * 200).reshape(shape)
+    assert_equal(kind()(300 * signs), signs)
+
+
+def test_batch_norm_has_the_first_and_second_derivatives_of_its_formula():
+    pb.set_default_float(pb.float64)
+    layer, x = nn.BatchNorm(6), pb.asarray(X[0, 0], dtype=pb.float64)
+    layer.weight += pb.arange(6)
+
+    def formula(layer, x):
+        return (x - x.mean(0)) / pb.sqrt(x.var(0) + layer.eps) * layer.weight + layer.bias
+
+    def derivatives(function):
+        def first(layer, x):
+            return pb.gradient(lambda layer, x: pb.sin(function(layer, x)).sum(), layer, x)
+
+        second = pb.gradient(lambda layer, x: (first(layer, x)[1] ** 2).sum(), layer, x)
+        return pb.leaves([first(layer, x), second]).values()
+
+    with pb.eager():
+        for pair in zip(derivatives(nn.BatchNorm.__call__), derivatives(formula), strict=True):
+            assert_close(*pair, 1e-9)
 
 
 @pytest.mark.parametrize("prepare", [lambda x: x, pb.compile], ids=["plain", "compiled"])
@@ -60,10 +81,12 @@ def test_freezing_leaves_the_statistics_running():
     assert_close(layer.running_mean, 0.1 * X.mean((0, 1, 2)))
 
 
-def test_with_no_momentum_the_statistics_are_the_mean_over_batches():
-    layer = nn.BatchNorm(6, momentum=None)
+@pytest.mark.parametrize("at_first", [None, 0.1])
+def test_with_no_momentum_the_statistics_are_the_mean_over_batches(at_first):
+    compiled = pb.compile(layer := nn.BatchNorm(6, momentum=at_first))
+    layer.momentum = None
     for sample in X:
-        layer(sample)
+        compiled(sample)
     assert_close(layer.running_mean, X.mean((0, 1, 2)))
 
 

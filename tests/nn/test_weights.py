@@ -210,6 +210,11 @@ def test_other_mistakes_are_clear(path):
         nn.save_weights(path, network())
     with pytest.raises(ValueError, match="Call the model once"):
         nn.save_weights(network(is_lazy=True), path, layout="torch")
+    with pytest.raises(TypeError, match="NumPy array"):
+        nn.save_weights({"a": IMAGES}, path)
+    path.with_suffix(".pt").write_bytes(pickle.dumps({}))
+    with pytest.raises(ValueError, match="Convert a PyTorch pickle"):
+        nn.load_weights(network(), path.with_suffix(".pt"))
     nn.save_weights(network(), path)
     with pytest.raises(ValueError, match="has the layout 'pullback'"):
         nn.load_weights(network(), path, layout="torch")
@@ -231,6 +236,16 @@ def test_pytorchs_rows_are_reordered_after_a_flatten(path):
     assert values_of(model) == before
     nn.load_weights(model, path, layout="torch", flattened={})
     assert model[3].weight.reshape(6).tolist() == [0, 1, 2, 3, 4, 5]
+
+
+def test_every_linear_that_may_hold_an_image_is_named(path):
+    encoder = {"conv": nn.Conv1d(1, 2, 1), "mean": nn.Linear(6, 1), "spread": nn.Linear(6, 1)}
+    model = {**encoder, "expand": nn.Linear(1, 12), "up": nn.ConvTranspose1d(4, 1, 1)}
+    with pytest.raises(ValueError, match=r"\{'mean': 2, 'spread': 2, 'expand': \(1, 4\)\}"):
+        nn.save_weights(model, path, layout="torch")
+    nn.save_weights(model, path, layout="torch", flattened={"expand": (1, 4)})
+    stored = safetensors.numpy.load_file(path)["expand.bias"]
+    assert_equal(stored.reshape(4, 3), model["expand"].bias.reshape(3, 4).T)
 
 
 def test_the_best_weights_of_a_run_load(tmp_path):

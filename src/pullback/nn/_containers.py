@@ -3,10 +3,14 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from pullback import _machine
 from pullback._errors import ArgumentTypeError, IndexRangeError
+from pullback._tensor import trees
 from pullback._tensor.arguments import as_integer
 from pullback.nn._module import Module
 from pullback.nn._recipes import fresh
+
+_BYTES_OF_A_PLACE = 100  # A name, and its entry in a dict.
 
 
 class Sequential(Module):
@@ -45,7 +49,9 @@ class Sequential(Module):
         if isinstance(layer, type) or not callable(layer):
             raise ArgumentTypeError(
                 f"Sequential's item {position} must be a layer or a function, not {layer!r}.",
-                hint=f"Make one, as in {layer.__name__}()." if isinstance(layer, type) else "",
+                hint=f"Make one, as in {layer.__name__}()."
+                if isinstance(layer, type)
+                else "Unpack a list, as in Sequential(*layers)." * isinstance(layer, list | tuple),
             )
         setattr(self, str(position), layer)
 
@@ -55,7 +61,10 @@ class Sequential(Module):
         Each copy has new weights, drawn by calling the layers' constructors again. With `share`,
         every round uses these very layers.
         """
-        layers, rounds = list(self), range(as_integer(count, "count", least=0))
+        layers = list(self) if type(self) is Sequential else [self]  # A subclass may add to them.
+        rounds = range(count := as_integer(count, "count", least=0))
+        copied = 0 if share else sum(x.size * x.dtype.itemsize for x in trees.leaves(self).values())
+        _machine.require_memory(count * (copied + _BYTES_OF_A_PLACE), f"A repeat of {count}")
         return Sequential(*[each for _ in rounds for each in (layers if share else fresh(layers))])
 
 

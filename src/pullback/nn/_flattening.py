@@ -67,7 +67,7 @@ def _reordered(path: str, array: Array, axis: int, channels: int, to_torch: bool
 def _inferred(model: Any, arrays: Mapping[str, Array]) -> dict[str, tuple[int, int]]:
     """Look at each convolution and `Linear` that follow one another, and differ in width."""
     found: dict[str, list[int]] = {}
-    doubts = []
+    doubts: dict[str, list[int | None]] = {}
     layers = {path: place.value for path, place in places(model, Linear | Kernel).items()}
     for first, second in itertools.pairwise(layers):
         is_flattened = isinstance(layers[first], Kernel)
@@ -79,18 +79,30 @@ def _inferred(model: Any, arrays: Mapping[str, Array]) -> dict[str, tuple[int, i
             continue
         flat = _flat_layers(model, first, second, is_flattened)
         if flat is None or channels is None:
-            doubts.append(f"{linear!r}: {channels if is_flattened else (1, channels)}")
+            # Several heads may take the same features, as a mean and a variance do.
+            for other in _as_wide(layers, arrays, linear) if is_flattened else [linear]:
+                doubts.setdefault(other, [1, 1])[side] = channels
             continue
         found.setdefault(linear, [1, 1])[side] = channels
         found |= {path: [channels, 1] for path in flat}
     if doubts:
+        guess = {path: (a, b) if b != 1 else a for path, (a, b) in doubts.items()}
         raise ArgumentError(
             "A Linear beside a convolution may take or make a flattened image, whose features "
             "PyTorch puts in another order. Nothing has changed.",
-            hint=f"If so, give the image's channels: flattened={{{', '.join(doubts)}}}. "
+            hint=f"If so, give the image's channels: flattened={guess}. "
             "If not, pass flattened={}.",
         )
     return {path: (inputs, outputs) for path, (inputs, outputs) in found.items()}
+
+
+def _as_wide(layers: Mapping[str, Any], arrays: Mapping[str, Array], linear: str) -> list[str]:
+    inputs = {
+        path: len(arrays[f"{path}.weight"])
+        for path, layer in layers.items()
+        if isinstance(layer, Linear) and f"{path}.weight" in arrays
+    }
+    return [path for path, count in inputs.items() if count == inputs[linear]]
 
 
 def _widths(layers: Mapping[str, Any], path: str, arrays: Mapping[str, Array]) -> Sequence[Any]:

@@ -13,56 +13,61 @@ from pullback._tensor.arguments import as_shape
 from pullback._tensor.creation import asarray
 from pullback._tensor.elementwise import where
 from pullback._tensor.tensor import Tensor
+from pullback.nn._arguments import as_number
 
 Initialiser: TypeAlias = Callable[[Shape], Tensor]
 
 
 def glorot_uniform(shape: Any, gain: float = 1.0) -> Tensor:
     """Uniform, with a variance of `gain ** 2 * 2 / (fan_in + fan_out)`. Also called Xavier's."""
-    return _uniform(shape, gain * math.sqrt(2 / sum(_fans(shape))))
+    return _uniform(shape, _std(gain, 2, sum(_fans(shape))))
 
 
 def glorot_normal(shape: Any, gain: float = 1.0) -> Tensor:
     """Normal, with a variance of `gain ** 2 * 2 / (fan_in + fan_out)`."""
-    return random.normal(shape, std=gain * math.sqrt(2 / sum(_fans(shape))))
+    return random.normal(shape, std=_std(gain, 2, sum(_fans(shape))))
 
 
 def he_uniform(shape: Any, gain: float = 1.0) -> Tensor:
     """Uniform, with a variance of `gain ** 2 * 2 / fan_in`. Also called Kaiming's."""
-    return lecun_uniform(shape, gain * math.sqrt(2))
+    return _uniform(shape, _std(gain, 2, _fans(shape)[0]))
 
 
 def he_normal(shape: Any, gain: float = 1.0) -> Tensor:
     """Normal, with a variance of `gain ** 2 * 2 / fan_in`."""
-    return lecun_normal(shape, gain * math.sqrt(2))
+    return random.normal(shape, std=_std(gain, 2, _fans(shape)[0]))
 
 
 def lecun_uniform(shape: Any, gain: float = 1.0) -> Tensor:
     """Uniform, with a variance of `gain ** 2 / fan_in`."""
-    return _uniform(shape, gain / math.sqrt(_fans(shape)[0]))
+    return _uniform(shape, _std(gain, 1, _fans(shape)[0]))
 
 
 def lecun_normal(shape: Any, gain: float = 1.0) -> Tensor:
     """Normal, with a variance of `gain ** 2 / fan_in`."""
-    return random.normal(shape, std=gain / math.sqrt(_fans(shape)[0]))
+    return random.normal(shape, std=_std(gain, 1, _fans(shape)[0]))
 
 
 def orthogonal(shape: Any, gain: float = 1.0) -> Tensor:
     """`gain` times a `(fan_in, outputs)` matrix whose columns, or fewer rows, are orthonormal."""
-    shape = _weight_shape(shape)
+    shape, gain = _weight_shape(shape), as_number(gain, "gain", least=0)
     draws = random.normal((math.prod(shape[:-1]), shape[-1]))
     is_wide = draws.shape[0] < draws.shape[1]
     q, r = np.linalg.qr(np.asarray(draws.mT if is_wide else draws, np.float64))
-    q = q * np.copysign(gain, gain * np.diag(r))  # Without these signs it would not be uniform.
+    q = q * np.copysign(gain, np.diag(r))  # Without these signs it would not be uniform.
     return asarray((q.T if is_wide else q).reshape(shape), dtype=draws.dtype)
 
 
 def truncated_normal(shape: Any, std: float = 1.0, mean: float = 0.0) -> Tensor:
     """Normal draws, each drawn again until it lies within `2 * std` of `mean`."""
-    x = random.normal(shape)
+    x, std = random.normal(shape), as_number(std, "std", least=0)
     while (is_outside := abs(x) > 2).any():
         x = where(is_outside, random.normal(shape), x)
     return mean + std * x
+
+
+def _std(gain: float, scale: int, fan: int) -> float:
+    return as_number(gain, "gain", least=0) * math.sqrt(scale / fan)
 
 
 def _uniform(shape: Any, std: float) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 from pullback._errors import ArgumentError, ShapeError
 from pullback._graph import ops
 from pullback._graph.ops import composite
-from pullback._graph.types import Shape, float32
+from pullback._graph.types import HALVES, Shape, float32
 from pullback._tensor.arguments import as_integer, as_integers
 from pullback._tensor.creation import as_float, astype, constant, ones, zeros
 from pullback._tensor.elementwise import sqrt
@@ -56,14 +56,20 @@ class _Norm(Module):
 
     def _normalized(self, x: Tensor, axes: Iterable[int], centred: bool = True) -> list[Tensor]:
         """Return the standardised input, its mean and its variance. Sums take 32 bits or more."""
-        wide = astype(x, float32) if x.dtype.itemsize < 4 else x
         options = {"axes": tuple(axes), "centred": centred, "eps": float(self.eps)}
-        y, mean, variance = apply_several(composite.normalize, wide, **options)
-        return [astype(y, x.dtype, copy=False), mean, variance]
+        return apply_several(composite.normalize, _widened(x), **options)
 
-    def _scaled(self, y: Tensor) -> Tensor:
+    def _scaled(self, y: Tensor, x: Tensor) -> Tensor:
         y = y if self.weight is None else y * self.weight
-        return y if self.bias is None else y + self.bias
+        return _narrowed(y if self.bias is None else y + self.bias, x)
+
+
+def _widened(x: Tensor) -> Tensor:
+    return astype(x, float32) if x.dtype in HALVES else x
+
+
+def _narrowed(y: Tensor, x: Tensor) -> Tensor:
+    return astype(y, x.dtype) if x.dtype in HALVES else y
 
 
 def _channels(count: int | None, name: str) -> Pattern:
@@ -105,21 +111,32 @@ class BatchNorm(_Norm):
     def __call__(self, x: Operand) -> Tensor:
         x = self._with_channels(x, least_axes=2)
         if not self.training and self.running_mean is not None:
-            scale = constant(1, self.running_var.dtype) / sqrt(self.running_var + self.eps)
-            return self._scaled((x - self.running_mean) * scale)
+            y = (_widened(x) - self.running_mean) * self._scale(self.running_var)
+            return _narrowed(y if self.bias is None else y + self.bias, x)
         if (count := math.prod(x.shape[:-1])) < 2:
             raise ShapeError(
                 f"BatchNorm needs more than one value a channel, but the input is {x.shape}.",
                 hint="Use model.eval() to predict, or drop_last=True to skip a short last batch.",
             )
-        y, mean, variance = self._normalized(x, range(x.ndim - 1))
+        _, mean, variance = self._normalized(x, range(x.ndim - 1))
         if self.running_mean is not None:
             self._track(mean, variance * constant(count / (count - 1), variance.dtype))
-        return self._scaled(y)
+        # With the weight folded into the scale, and the mean's derivative carried by a shift that
+        # is zero, all three gradients share two sums over the batch, where they would need four.
+        scale, centre = self._scale(variance), apply(ops.without_derivative, mean)
+        shift = (centre - mean) * scale
+        y = (_widened(x) - centre) * scale + (shift if self.bias is None else shift + self.bias)
+        return _narrowed(y, x)
+
+    def _scale(self, variance: Tensor) -> Tensor:
+        deviation = sqrt(_widened(variance) + self.eps)
+        return (constant(1, deviation.dtype) if self.weight is None else self.weight) / deviation
 
     def _track(self, mean: Tensor, variance: Tensor) -> None:
         share: Tensor | float | None = self.momentum
         if share is None:
+            if "num_batches_tracked" not in vars(self):  # The momentum was changed to None.
+                self.num_batches_tracked = Buffer(0)
             self.num_batches_tracked += 1
             share = 1 / self.num_batches_tracked
         for running, seen in ((self.running_mean, mean), (self.running_var, variance)):
@@ -153,7 +170,7 @@ class GroupNorm(_Norm):
         x = self._with_channels(x, least_axes=2)
         places, width = math.prod(x.shape[1:-1]), x.shape[-1] // self.num_groups
         y, _, _ = self._normalized(x.reshape(len(x), places, self.num_groups, width), (1, 3))
-        return self._scaled(y.reshape(x.shape))
+        return self._scaled(y.reshape(x.shape), x)
 
     def _size(self, shape: Pattern) -> None:
         if (shape[0] or 0) % self.num_groups:
@@ -180,7 +197,7 @@ class InstanceNorm(_Norm):
             raise ShapeError(
                 f"InstanceNorm needs more than one place in space, but the input is {x.shape}."
             )
-        return self._scaled(self._normalized(x, range(1, x.ndim - 1))[0])
+        return self._scaled(self._normalized(x, range(1, x.ndim - 1))[0], x)
 
 
 class _LastAxesNorm(_Norm):
@@ -207,7 +224,7 @@ class _LastAxesNorm(_Norm):
             )
         self._size(last)
         axes = range(x.ndim - len(shape), x.ndim)
-        return self._scaled(self._normalized(x, axes, self._is_centred)[0])
+        return self._scaled(self._normalized(x, axes, self._is_centred)[0], x)
 
 
 def _sizes(sizes: Sizes) -> Shape:

@@ -45,7 +45,7 @@ def summary(model: Module, /, *args: Any, **kwargs: Any) -> str:
         (
             path or "(model)",
             type(each).__name__,
-            outputs.get(id(each), "not called"),
+            outputs.get(id(each), "-"),
             f"{counts[path]:,}",
         )
         for path, each in modules.items()

@@ -87,8 +87,7 @@ def load_weights(
       pair for what it takes and makes. Only the layout "torch" needs it, and says when.
     """
     _check(model, layout or "pullback", None)
-    content, stored = WEIGHTS.load(path)
-    known_layout, unsized = _parsed(content, path)
+    stored, known_layout, unsized = _read(path)
     if layout and known_layout not in (None, layout):
         raise ArgumentError(f"{os.fspath(path)} has the layout {known_layout!r}, not {layout!r}.")
     chosen = layout or known_layout or "pullback"
@@ -124,17 +123,28 @@ def _check(model: Any, layout: str, flattened: Flattened) -> None:
         raise ArgumentTypeError(
             f"The first argument must be a module or a tree of tensors, not {type(model).__name__}."
         )
+    # In a module an array is a setting, but elsewhere it is surely meant to be stored.
+    if not trees.walk(model, trees.Struct) and (arrays := places(model, np.ndarray)):
+        raise ArgumentTypeError(f"{next(iter(arrays))} is a NumPy array.", hint="Use pb.asarray.")
     if as_choice(layout, "layout", _LAYOUTS) != "torch" and flattened is not None:
         raise ArgumentError('flattened has a meaning only with layout="torch".')
 
 
-def _parsed(content: Any, path: Location) -> tuple[str | None, dict[str, Any]]:
-    """Return the layout, and the keys of the parameters that had no size, where the file says."""
+def _read(path: Location) -> tuple[Mapping[str, Array], str | None, dict[str, Any]]:
+    """Return the arrays and, where the file says, the layout and the keys of unsized parameters."""
+    try:
+        content, arrays = WEIGHTS.load(path)
+    except DamagedFileError as error:
+        if os.fspath(path).endswith((".pt", ".pth", ".bin", ".ckpt")):
+            error.hint = (
+                "Convert a PyTorch pickle with safetensors.torch.save_file(state_dict, path)."
+            )
+        raise
     match content:
         case None:
-            return None, {}
+            return arrays, None, {}
         case {"layout": "pullback" | "torch" as layout, "unsized": dict(unsized)}:
-            return layout, unsized
+            return arrays, layout, unsized
     raise DamagedFileError(f"{os.fspath(path)} is damaged: it does not say what its layout is.")
 
 
@@ -152,9 +162,7 @@ def _arranged(
             parts = unpacked(entry, stored[name])
         except ValueError:
             parts = {}
-        if len(parts) < len(entry.paths) or not all(
-            _fits(x, every[p].value) for p, x in parts.items()
-        ):
+        if not all(path in parts and _fits(parts[path], every[path].value) for path in entry.paths):
             found, wanted = f"{stored[name].dtype} {stored[name].shape}", _wanted(entry, every)
             problems.append(f"{name} is {found} in the file, but {wanted} in the model")
             continue

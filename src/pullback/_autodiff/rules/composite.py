@@ -36,7 +36,7 @@ def _normalize(
     centred: bool,
     eps: float,
 ) -> dict[int, Tensor]:
-    """Two sums that share one pass over memory, and then one pass that writes the cotangent."""
+    """At most two sums, and then one pass that writes the cotangent."""
     (seed, mean_seed, variance_seed), (y, mean, variance), (x,) = seeds, results, inputs
     share = 1 / max(1, math.prod(x.shape[axis] for axis in axes))
     cotangent = zeros_like(x)
