@@ -12,11 +12,11 @@ from pullback._tensor import elementwise
 from pullback._tensor.arguments import as_axes, as_axis
 from pullback._tensor.context import context
 from pullback._tensor.creation import as_float, as_tensor, constant
-from pullback._tensor.elementwise import exp, expm1, isfinite, log, multiply, where
+from pullback._tensor.elementwise import exp, expm1, isfinite, log, where
 from pullback._tensor.reduction import max as max_of
 from pullback._tensor.shape import squeeze
 from pullback._tensor.tensor import Axes, Operand, Tensor, apply
-from pullback.nn._arguments import as_choice
+from pullback.nn._arguments import as_choice, as_number
 
 Function = TypeVar("Function", bound=Callable[..., Tensor])
 
@@ -32,6 +32,10 @@ def _with_constants(function: Function) -> Function:
             return function(*args, **kwargs)
 
     return cast(Function, formula)
+
+
+def _factor(value: float | Tensor, name: str) -> float | Tensor:
+    return value if isinstance(value, Tensor) else as_number(value, name)
 
 
 def relu(x: Operand) -> Tensor:
@@ -51,13 +55,13 @@ def relu6(x: Operand) -> Tensor:
 def leaky_relu(x: Operand, negative_slope: float = 0.01) -> Tensor:
     """`x` above zero, and `negative_slope * x` below."""
     x = as_float(x)
-    return where(x > constant(0, x.dtype), x, multiply(x, negative_slope))
+    return where(x > constant(0, x.dtype), x, x * _factor(negative_slope, "negative_slope"))
 
 
 def elu(x: Operand, alpha: float = 1.0) -> Tensor:
     """`x` above zero, and `alpha * (exp(x) - 1)` below."""
     x = as_float(x)
-    return where(x > constant(0, x.dtype), x, multiply(expm1(x), alpha))
+    return where(x > constant(0, x.dtype), x, expm1(x) * _factor(alpha, "alpha"))
 
 
 @_with_constants
