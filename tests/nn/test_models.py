@@ -1,5 +1,6 @@
 import copy
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -84,7 +85,9 @@ def test_a_parameter_with_no_size_cannot_be_tied():
 
 def test_a_layer_of_a_sequential_can_be_replaced():
     model = nn.Sequential(nn.relu, nn.Linear(2, 2))
+    old = weakref.ref(model[-1])
     model[-1] = nn.Identity()
+    assert old() is None
     assert model([-1, 2]).tolist() == [0, 2]
 
 

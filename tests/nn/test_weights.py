@@ -240,8 +240,11 @@ def test_pytorchs_rows_are_reordered_after_a_flatten(path):
 
 def test_every_linear_that_may_hold_an_image_is_named(path):
     encoder = {"conv": nn.Conv1d(1, 2, 1), "mean": nn.Linear(6, 1), "spread": nn.Linear(6, 1)}
+    encoder["norm"] = nn.BatchNorm(6, affine=False)
     model = {**encoder, "expand": nn.Linear(1, 12), "up": nn.ConvTranspose1d(4, 1, 1)}
-    with pytest.raises(ValueError, match=r"\{'mean': 2, 'spread': 2, 'expand': \(1, 4\)\}"):
+    with pytest.raises(
+        ValueError, match=r"\{'mean': 2, 'spread': 2, 'norm': 2, 'expand': \(1, 4\)\}"
+    ):
         nn.save_weights(model, path, layout="torch")
     nn.save_weights(model, path, layout="torch", flattened={"expand": (1, 4)})
     stored = safetensors.numpy.load_file(path)["expand.bias"]

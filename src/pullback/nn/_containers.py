@@ -8,7 +8,7 @@ from pullback._errors import ArgumentTypeError, IndexRangeError
 from pullback._tensor import trees
 from pullback._tensor.arguments import as_integer
 from pullback.nn._module import Module
-from pullback.nn._recipes import fresh
+from pullback.nn._recipes import forget_recipe, fresh
 
 _BYTES_OF_A_PLACE = 100  # A name, and its entry in a dict.
 
@@ -19,6 +19,8 @@ class Sequential(Module):
     def __init__(self, *layers: Callable[..., Any]) -> None:
         for position, layer in enumerate(layers):
             self._place(position, layer)
+        if type(self) is Sequential:
+            forget_recipe(self)  # It draws nothing, and a layer that is replaced must be freed.
 
     def __call__(self, x: Any) -> Any:
         for layer in self:

@@ -60,9 +60,8 @@ class Deferred:
         """Return `draw()`, computed at once and outside of every trace and derivative."""
         with context.changed(trace=None, tapes=()), generator.keyed(self.key):
             value, device = draw(), getattr(self, "_device", None)
-            tensor = (Buffer if self.is_buffer else Tensor)(
-                moved(value, device) if device else value
-            )
+            value = moved(value, device) if device else value
+            tensor = Buffer(value) if self.is_buffer else Tensor(value)
             pending.read(tensor)
         tensor._frozen = self.frozen
         return tensor

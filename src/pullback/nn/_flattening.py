@@ -5,7 +5,7 @@ So a `Linear` that takes or makes such features needs its rows or columns in ano
 """
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -75,13 +75,15 @@ def _inferred(model: Any, arrays: Mapping[str, Array]) -> dict[str, tuple[int, i
         if is_flattened == isinstance(layers[second], Kernel) or f"{linear}.weight" not in arrays:
             continue
         channels = _widths(layers, first if is_flattened else second, arrays)[1 - side]
-        if channels in (1, arrays[f"{linear}.weight"].shape[side]):
+        if channels in (1, features := arrays[f"{linear}.weight"].shape[side]):
             continue
         flat = _flat_layers(model, first, second, is_flattened)
         if flat is None or channels is None:
-            # Several heads may take the same features, as a mean and a variance do.
-            for other in _as_wide(layers, arrays, linear) if is_flattened else [linear]:
-                doubts.setdefault(other, [1, 1])[side] = channels
+            doubts.setdefault(linear, [1, 1])[side] = channels
+            # A norm or a second head may take the same features.
+            kinds = (Linear, *_FOR_EACH_FEATURE) if is_flattened else _FOR_EACH_FEATURE
+            for other in _taking(features, places(model, kinds), arrays):
+                doubts.setdefault(other, [1, 1])[0] = channels
             continue
         found.setdefault(linear, [1, 1])[side] = channels
         found |= {path: [channels, 1] for path in flat}
@@ -96,13 +98,10 @@ def _inferred(model: Any, arrays: Mapping[str, Array]) -> dict[str, tuple[int, i
     return {path: (inputs, outputs) for path, (inputs, outputs) in found.items()}
 
 
-def _as_wide(layers: Mapping[str, Any], arrays: Mapping[str, Array], linear: str) -> list[str]:
-    inputs = {
-        path: len(arrays[f"{path}.weight"])
-        for path, layer in layers.items()
-        if isinstance(layer, Linear) and f"{path}.weight" in arrays
-    }
-    return [path for path, count in inputs.items() if count == inputs[linear]]
+def _taking(features: int, paths: Iterable[str], arrays: Mapping[str, Array]) -> Iterator[str]:
+    for path, name in itertools.product(paths, ["weight", "running_mean"]):
+        if (key := joined(path, name)) in arrays and len(arrays[key]) == features:
+            yield path
 
 
 def _widths(layers: Mapping[str, Any], path: str, arrays: Mapping[str, Array]) -> Sequence[Any]:

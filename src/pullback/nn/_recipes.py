@@ -40,6 +40,10 @@ def recording(constructor: Callable[..., None]) -> Callable[..., None]:
     return __init__
 
 
+def forget_recipe(module: Any) -> None:
+    object.__setattr__(module, "_recipe", None)
+
+
 def fresh(model: Model) -> Model:
     """Return a copy whose tensors are what the constructors of its modules now give."""
     drawn: dict[int, Any] = {}

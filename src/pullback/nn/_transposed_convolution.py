@@ -5,7 +5,7 @@ from typing import TypeVar
 from pullback._errors import ArgumentError, ShapeError
 from pullback._graph import ops
 from pullback._graph.ops import Geometry, Window
-from pullback._graph.types import Array
+from pullback._graph.types import Array, Shape
 from pullback._tensor.creation import as_tensor, promote
 from pullback._tensor.shape import permute_dims
 from pullback._tensor.tensor import Operand, Tensor, apply
@@ -90,10 +90,10 @@ class TransposedConvolution(Kernel):
 
 def _reversed(weight: Weight, groups: int) -> Weight:
     """`(*kernel, a / groups, b)` as `(*kernel, b / groups, a)`: each group's matrix transposed."""
-    *kernel, rows, columns = weight.shape
-    rank = len(kernel)
+    shape: Shape = weight.shape
+    *kernel, rows, columns = shape
     split = weight.reshape((*kernel, rows, groups, columns // groups))
-    axes = (*range(rank), rank + 2, rank + 1, rank)
+    axes = (*range(len(kernel)), -1, -2, -3)
     swapped = permute_dims(split, axes) if isinstance(split, Tensor) else split.transpose(axes)
     return swapped.reshape((*kernel, columns // groups, groups * rows))
 
