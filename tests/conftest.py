@@ -5,16 +5,20 @@ from pathlib import Path
 import pytest
 
 import pullback as pb
+from pullback._backends import devices
 from pullback._tensor.context import context
 
 # Tests share compiled kernels with each other, but leave the user's own cache alone.
 os.environ.setdefault(
     "PULLBACK_CACHE_DIR", str(Path(tempfile.gettempdir()) / f"pullback-tests-{os.getuid()}")
 )
+# Copies between xla-cpu:0 and xla-cpu:1 are then between two of JAX's devices.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 
 
 @pytest.fixture(autouse=True)
-def fresh_state():
+def fresh_state(monkeypatch):
+    monkeypatch.setattr(devices, "in_use", devices.in_use)  # Naming a device sets it for good.
     # One test's unfinished work and count of compilations must not reach the next.
     with context.changed(pending=[], journal=[], compilations={}):
         pb.random.seed(0)

@@ -21,3 +21,6 @@ for dtype, batch, queries, keys, masks, causal in [
     )
     _add(attention.attention, q, k, v, *masks, causal=causal, scale=0.7, smooth=True)
     _add(attention.attention_weights, q, k, *masks, causal=causal, scale=0.7, smooth=True)
+    if not masks:
+        seed, y = (ordinary((*batch, queries, 3), dtype, -1, 1) for _ in range(2))
+        _add(attention.attention_gradients, seed, y, q, k, v, causal=causal, scale=0.7, smooth=True)

@@ -1,4 +1,4 @@
-"""Computed values in host memory.
+"""Computed values, and those among them that are in host memory.
 
 A buffer is written once. Its memory returns to a pool when the last reference goes, so a steady
 training loop asks the system for nothing and takes no page faults.
@@ -7,6 +7,7 @@ training loop asks the system for nothing and takes no page faults.
 from __future__ import annotations
 
 import math
+import threading
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -18,6 +19,10 @@ from pullback._graph.types import Array, TensorType
 ALIGNMENT = 64
 # The pool is emptied when it holds this much more than is in use.
 _SLACK = 64 * 2**20
+
+
+# Held from the moment that tensors are given a device's empty values until they are filled.
+launching = threading.RLock()
 
 
 class Block(NamedTuple):
@@ -62,10 +67,33 @@ class _Pool:
 _pool = _Pool()
 
 
-class Buffer:
-    """The elements of one tensor, in row-major order."""
+class Value:
+    """The elements of one tensor, on some device. They never change, so their copies are kept."""
 
-    __slots__ = ("block", "type")
+    __slots__ = ("_copies", "type")
+    _copies: dict[str, Value]
+    type: TensorType
+    device = "cpu"
+
+    @property
+    def copies(self) -> dict[str, Value]:
+        if not hasattr(self, "_copies"):
+            self._copies = {}
+        return self._copies
+
+    def view(self) -> Array:
+        """Return the elements on the host. They are valid only while this value is held."""
+        raise NotImplementedError
+
+    def twin(self) -> Value:
+        """Return the same elements in a way that does not keep a step from overwriting them."""
+        return self
+
+
+class Buffer(Value):
+    """A value in host memory, in row-major order."""
+
+    __slots__ = ("block",)
     _give_back = _pool.give  # Globals may be gone when the interpreter's last buffers go.
 
     def __init__(self, type: TensorType) -> None:
@@ -79,7 +107,6 @@ class Buffer:
         return buffer
 
     def view(self) -> Array:
-        """Return the elements without a copy. They are valid only while this buffer is held."""
         return np.ndarray(self.type.shape, self.type.dtype, self.block.memory)
 
     def __del__(self) -> None:

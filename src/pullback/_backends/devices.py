@@ -7,9 +7,8 @@ import re
 from types import ModuleType
 
 from pullback import _settings
-from pullback._errors import ArgumentError, ArgumentTypeError, MissingExtraError
-
-CPU = "cpu"
+from pullback._errors import ArgumentError, ArgumentTypeError, MissingExtraError, PullbackError
+from pullback._graph.places import HOST
 
 _NAME = re.compile(r"(gpu|tpu|xla-cpu)(?::([0-9]{1,9}))?")
 _EXTRAS = {
@@ -27,7 +26,7 @@ def _has_gpu_plugin() -> bool:
 
 
 # Until a device is named, nothing is placed, and no step pays for placement.
-in_use = _settings.device() != CPU and bool(_settings.device() or _has_gpu_plugin())
+in_use = _settings.device() != HOST and bool(_settings.device() or _has_gpu_plugin())
 
 
 def checked(name: object) -> str:
@@ -46,23 +45,23 @@ def default() -> str:
     if chosen := _settings.device():
         try:
             return _full_name(chosen)
-        except ArgumentError as error:
+        except PullbackError as error:
             error.add_note("PULLBACK_DEVICE names it.")
             raise
-    return "gpu:0" if _has_gpu_plugin() and _xla("gpu").count("gpu") else CPU
+    return "gpu:0" if _has_gpu_plugin() and _xla("gpu").count("gpu") else HOST
 
 
 def available() -> tuple[str, ...]:
     """Return the devices that are worth training on, the default among them."""
     kinds = ["gpu"] * _has_gpu_plugin() + ["tpu"] * bool(importlib.util.find_spec("libtpu"))
     names = [f"{kind}:{number}" for kind in kinds for number in range(_xla(kind).count(kind))]
-    return tuple(dict.fromkeys([CPU, *names, default()]))
+    return tuple(dict.fromkeys([HOST, *names, default()]))
 
 
 @functools.cache
 def _full_name(name: str) -> str:
-    if name in (CPU, "cpu:0"):
-        return CPU
+    if name in (HOST, "cpu:0"):
+        return HOST
     if not (match := _NAME.fullmatch(name)):
         raise ArgumentError(
             f"There is no device {name!r}. A device is {_NAMES}.",
@@ -79,7 +78,7 @@ def _full_name(name: str) -> str:
     return f"{kind}:{number}"
 
 
-class DeviceError(ArgumentError, RuntimeError):
+class DeviceError(PullbackError, RuntimeError):
     """A device that this machine or this installation does not have."""
 
 

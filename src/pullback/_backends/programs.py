@@ -1,17 +1,21 @@
 """Programs: graphs made ready on a back end, and cached by structure."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 from pullback._backends import reference
-from pullback._backends.buffer import Buffer
+from pullback._backends.buffer import Value
+from pullback._backends.staged import Placement, Staged
 from pullback._counters import totals
 from pullback._graph import checks
-from pullback._graph.graph import Graph, Outline
+from pullback._graph.graph import Graph
 from pullback._graph.passes import simplify
+from pullback._graph.places import places_of_outputs
 
-Executable: TypeAlias = Callable[[Sequence[Buffer]], list[Buffer]]
+Executable: TypeAlias = Callable[[Sequence[Any]], Sequence[Value]]
+# Starts the work that fills a program's results, and overwrites inputs that nobody holds by then.
+Launch: TypeAlias = Callable[[], None]
 
 _MOST_PROGRAMS = 512
 
@@ -24,51 +28,66 @@ class FailedChecks(Exception):
 
 
 class Program:
-    """A graph on the native back end, or on the reference one."""
+    """A graph that is compiled or interpreted. With a `placement`, its results have `places`."""
 
-    def __init__(self, graph: Graph, native: bool) -> None:
+    def __init__(self, graph: Graph, native: bool, placement: Placement | None = None) -> None:
         self._native = native
         self._output_count = len(graph.outputs)
         self._valid = [checks.valid_range(check) for check, _ in checks.checks_in(graph.nodes)]
+        self.places = places_of_outputs(graph, placement.given) if placement else []
+        self.executable: Executable | Staged
         graph = checks.inline_with_checks(graph)
-        if native:
+        if not native:
+            self.executable = reference.prepare(graph)
+        elif placement:
+            self.executable = Staged(graph, placement, self.places)
+        else:
             from pullback._backends import cpu  # LLVM is slow to import.
 
-            self.executable: Executable = cpu.prepare(simplify(graph, reference.compute))
-            totals.compilations += 1
-        else:
-            self.executable = reference.prepare(graph)
+            self.executable = cpu.prepare(simplify(graph, reference.compute))
+        totals.compilations += native
 
-    def __call__(self, inputs: Sequence[Buffer]) -> list[Buffer]:
-        outputs = self.executable(inputs)
+    def __call__(self, inputs: Sequence[Value]) -> tuple[Sequence[Value], Launch | None]:
+        """Return the results. If a launch comes with them, they are empty until it is called."""
+        executable, count = self.executable, self._output_count
+        outputs: Sequence[Value]
         if self._native:
             totals.compiled_runs += 1
         else:
             totals.interpreted_runs += 1
+        if isinstance(executable, Staged):
+            self._check(zip(executable.early, executable.early_bounds(inputs), strict=True))
+            outputs, launch = executable.start(inputs)
+            self._check(zip(executable.late, outputs[count:], strict=True))
+            return outputs[:count], launch
+        outputs = executable(inputs)
+        self._check(enumerate(outputs[count:]))
+        return outputs[:count], None
+
+    def _check(self, bounds: Iterable[tuple[int, Value]]) -> None:
         failed = {}
-        for position, bound in enumerate(outputs[self._output_count :]):
+        for position, bound in bounds:
             if (index := bound.view().item()) not in self._valid[position // 2]:
                 failed[position // 2] = index
         if failed:
             raise FailedChecks(failed)
-        return outputs[: self._output_count]
 
 
 class ProgramCache:
-    """The programs of one back end that were used last."""
+    """The programs, compiled or interpreted, that were used last."""
 
     def __init__(self, native: bool) -> None:
         self._native = native
         self._programs: OrderedDict[Hashable, Program] = OrderedDict()
 
-    def find(self, outline: Outline) -> Program | None:
-        program = self._programs.pop(outline.key, None)
+    def find(self, key: Hashable) -> Program | None:
+        program = self._programs.pop(key, None)
         if program is not None:
-            self._programs[outline.key] = program
+            self._programs[key] = program
         return program
 
-    def add(self, outline: Outline, graph: Graph) -> Program:
-        self._programs[outline.key] = program = Program(graph, self._native)
+    def add(self, key: Hashable, graph: Graph, placement: Placement | None) -> Program:
+        self._programs[key] = program = Program(graph, self._native, placement)
         if len(self._programs) > _MOST_PROGRAMS:
             self._programs.popitem(last=False)
         return program

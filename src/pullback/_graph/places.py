@@ -9,11 +9,15 @@ from typing import TypeAlias
 
 from pullback._graph import ops
 from pullback._graph.graph import Graph, uncomputed
+from pullback._graph.loops import CONTROL
 from pullback._graph.node import Node
 from pullback._graph.ops import placement
+from pullback._graph.passes import INLINED
 from pullback._graph.types import is_float
 
 Place: TypeAlias = str | None
+
+HOST = "cpu"
 
 
 def place_of(node: Node) -> Place:
@@ -33,14 +37,16 @@ def infer(
 ) -> dict[Node, Place]:
     """Return `given`, with the places of `nodes` added."""
     places = dict(given)
-    called: dict[Node, list[Place]] = {}
+    inner: dict[Node, list[Place]] = {}
     for node in nodes:
         inputs = [places[operand] for operand in node.inputs]
-        if node.op is ops.call:
-            called[node] = places_of_outputs(node["graph"], inputs, node.source.device or scope)
-            places[node] = None
-        elif node.op is ops.result and node.inputs[0] in called:
-            places[node] = called[node.inputs[0]][node["index"]]
+        if node.op in INLINED or node.op in CONTROL:
+            own, operands = node.source.device or scope, inputs[node.op is ops.cond :]
+            bodies = [node["graph"]] if node.op in INLINED else ops.bodies(node).values()
+            found = [places_of_outputs(body, operands, own) for body in bodies]
+            inner[node] = [next(filter(None, each), None) for each in zip(*found, strict=True)]
+        if node.op is ops.result and node.inputs[0] in inner:
+            places[node] = inner[node.inputs[0]][node["index"]]
         elif node.op is placement.to_device:
             places[node] = node["device"]
         elif node.op in (placement.beside, ops.identity, ops.result):

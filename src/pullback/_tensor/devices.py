@@ -9,7 +9,7 @@ import numpy as np
 
 from pullback._backends import devices
 from pullback._graph.ops import placement
-from pullback._graph.places import place_of
+from pullback._graph.places import Place, place_of
 from pullback._graph.types import DTYPES
 from pullback._source import scope
 from pullback._tensor import trees
@@ -30,11 +30,12 @@ def device(name: str) -> contextlib.AbstractContextManager[None]:
 
     An op runs where its inputs were placed, and on this device if none of them was.
     """
-    return _scope(devices.checked(name))
+    return placed(devices.checked(name))
 
 
 @contextlib.contextmanager
-def _scope(name: str) -> Iterator[None]:
+def placed(name: Place) -> Iterator[None]:
+    """A scope for a place that is known to exist. With None, what is made in it is unplaced."""
     previous, scope.device = scope.device, name
     try:
         yield

@@ -6,13 +6,15 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 
-from pullback._backends import programs, reference
-from pullback._backends.buffer import Buffer
+from pullback._backends import devices, programs, reference
+from pullback._backends.buffer import Buffer, Value, launching
+from pullback._backends.staged import Placement
 from pullback._errors import TracingError
 from pullback._graph import checks, ops
 from pullback._graph.graph import Graph, Outline, outline, uncomputed
 from pullback._graph.node import Node
-from pullback._tensor import notices
+from pullback._graph.places import HOST, Place
+from pullback._tensor import notices, overwriting
 from pullback._tensor.context import Handle, context, node_of
 
 MOST_PENDING = 8192
@@ -29,14 +31,14 @@ def barrier() -> None:
         evaluate(_held())
 
 
-def read(handle: Handle) -> Buffer:
+def read(handle: Handle) -> Value:
     """Return a handle's value, running only what it depends on."""
     if context.trace is not None:
         context.trace.refuse("reads a tensor's value")
     node = node_of(handle)
     if node.value is None:
         evaluate([node])
-    value: Buffer = node.value
+    value: Value = node.value
     return value
 
 
@@ -44,29 +46,34 @@ def copy_if_ready(view: Node) -> None:
     """Give a view of computed data its value at once. Copying rounds nothing."""
     with _links:
         if view.value is None and (source := view.inputs[0].value) is not None:
+            _note_place(view, view.inputs[0].source.device or view.source.device)
             view.value, view.inputs = Buffer.copy_of(reference.compute(view, [source.view()])), ()
 
 
-def evaluate(roots: Sequence[Node], compiled: bool = False) -> None:
-    """Compute `roots`. Whatever else is still needed of the work on the way is kept too."""
-    held = _held()
+def evaluate(roots: Sequence[Node], compiled: bool = False, is_final: bool = False) -> None:
+    """Compute `roots`. Whatever else is still needed of the work on the way is kept too.
+
+    The work `is_final` if nothing will undo it once it has succeeded.
+    """
     with _links:
-        work = _outline(roots, held)
+        work = _outline(roots, _held())
         if not work.nodes:
             return _prune_journal()
         compiled = not context.eager and (compiled or context.always_compile or _is_heavy(work))
         cache = programs.compiled if compiled else programs.interpreted
-        found = cache.find(work) or Graph(work)
+        placement = _placement(work, compiled, is_final) if devices.in_use else None
+        key = (work.key, placement) if placement else work.key
+        found = cache.find(key) or Graph(work)
         inputs = [node.value for node in work.inputs]
     if isinstance(found, Graph):
         if escapees := {node for node in work.nodes if node.op is ops.parameter}:
             _abandon(work, escapees)
             raise escaped()
-        found = cache.add(work, found)
+        found = cache.add(key, found, placement)
         if compiled:
             notices.count_compilation(work)
     try:
-        values = found(inputs)
+        values, launch = found(inputs)
     except programs.FailedChecks as failed:
         every = list(checks.checks_in(work.nodes))
         _abandon(work, {every[position][1] for position in failed.indices})
@@ -75,18 +82,26 @@ def evaluate(roots: Sequence[Node], compiled: bool = False) -> None:
     except Exception:
         _abandon(work, set(filter(_runs_python, work.nodes)))
         raise
-    with _links:
-        for node, value in zip(work.outputs, values, strict=True):
-            node.value, node.inputs = value, ()
-    _prune_journal(work.nodes)
+    if launch is None:
+        _store(work.outputs, values, found.places)
+        return _prune_journal(work.nodes)
+    with overwriting.uninterrupted(), _links, launching:
+        _store(work.outputs, values, found.places)
+        overwriting.release(work)
+        del work, inputs
+        launch()
+        with context.changed(in_step=False):
+            _prune_journal()
 
 
 @contextlib.contextmanager
 def step() -> Iterator[None]:
     """Run the block's work as one program. If anything fails, no tensor has changed."""
+    is_final = not context.in_step
     with undone_by(BaseException):
         yield
-        barrier()
+        if context.trace is None:
+            evaluate(_held(), is_final=is_final)
 
 
 @contextlib.contextmanager
@@ -113,6 +128,28 @@ def undone_by(failures: type[BaseException] | tuple[type[BaseException], ...]) -
 def own_step() -> contextlib.AbstractContextManager[None]:
     """Like `step`, unless this is already part of a step, a trace or a derivative."""
     return step() if context.is_outermost else contextlib.nullcontext()
+
+
+def _placement(work: Outline, compiled: bool, is_final: bool) -> Placement:
+    given = tuple([node.source.device for node in work.inputs])
+    if not compiled:
+        return Placement(given)
+    default = devices.default()
+    may_overwrite = is_final and not {default, *given} <= {HOST, None}
+    return Placement(given, default, overwriting.replaced(work) if may_overwrite else ())
+
+
+def _store(nodes: Sequence[Node], values: Sequence[Value], places: Sequence[Place]) -> None:
+    with _links:
+        for node, place in zip(nodes, places, strict=False):
+            _note_place(node, place)
+        for node, value in zip(nodes, values, strict=True):
+            node.value, node.inputs = value, ()
+
+
+def _note_place(node: Node, place: Place) -> None:
+    if node.source.device != place:
+        node.source = node.source._replace(device=place)
 
 
 def _held() -> list[Node]:

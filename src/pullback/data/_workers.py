@@ -13,6 +13,7 @@ import signal
 import sys
 import threading
 import traceback
+import warnings
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
@@ -70,7 +71,9 @@ class _Process:
         forking = multiprocessing.get_context("fork")
         self._pipe, theirs = forking.Pipe()
         self._process = forking.Process(target=_serve, args=(work, theirs), daemon=True)
-        with theirs:
+        with theirs, warnings.catch_warnings():
+            # JAX warns of every fork. A worker computes on NumPy, and is refused a device's values.
+            warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
             self._process.start()
         # At exit multiprocessing sends SIGTERM and waits. Registered later, this runs before that.
         atexit.register(self.close)

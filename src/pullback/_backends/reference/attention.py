@@ -24,3 +24,12 @@ def _weights(q: Array, k: Array, *masks: Array, causal: bool, scale: float) -> A
 @rules.of(attention.attention)
 def _attention(q: Array, k: Array, v: Array, *masks: Array, **attributes: Any) -> Array:
     return _weights(q, k, *masks, **attributes) @ v
+
+
+@rules.of(attention.attention_gradients)
+def _gradients(
+    seed: Array, y: Array, q: Array, k: Array, v: Array, *, causal: bool, scale: float
+) -> list[Array]:
+    weights = _weights(q, k, causal=causal, scale=scale)
+    scores = weights * (seed @ v.mT - (seed * y).sum(-1, keepdims=True))
+    return [scores @ k * scale, scores.mT @ q * scale, weights.mT @ seed]

@@ -1,7 +1,7 @@
 """JAX's devices, under our names."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -28,3 +28,17 @@ def _local(kind: str) -> list[Any]:
         return list(jax.local_devices(backend=kind.removeprefix("xla-")))
     except RuntimeError:
         return []
+
+
+class Target(NamedTuple):
+    """What lowering needs to know of a device. `capability` is CUDA's, and (0, 0) without it."""
+
+    kind: str
+    capability: tuple[int, ...] = (0, 0)
+
+    @staticmethod
+    def of(name: str) -> "Target":
+        kind, device = name.partition(":")[0], named(name)
+        if "cuda" not in device.client.platform_version:
+            return Target(kind)
+        return Target(kind, tuple(map(int, device.compute_capability.split("."))))

@@ -10,9 +10,9 @@ import math
 from typing import Any
 
 from pullback._errors import DtypeError, ShapeError
-from pullback._graph.node import Node, op
+from pullback._graph.node import Node, op, op_with_several_results
 from pullback._graph.ops import contraction, elementwise, reduction
-from pullback._graph.ops.requirements import FLOATS, require_dtype
+from pullback._graph.ops.requirements import FLOATS, require_dtype, require_shape
 from pullback._graph.ops.shape import filled, iota, transpose
 from pullback._graph.types import TensorType, boolean, float32, int32
 
@@ -60,6 +60,40 @@ def attention(
     return TensorType((*weights.shape[:-1], v.shape[-1]), q.dtype)
 
 
+@op_with_several_results
+def attention_gradients(
+    seed: TensorType, y: TensorType, q: TensorType, k: TensorType, v: TensorType, **attributes: Any
+) -> tuple[TensorType, ...]:
+    """The cotangents of `q`, `k` and `v` for `y = attention(q, k, v)`, which has no mask.
+
+    It is one op so that a fused kernel can take it, and never store the weights.
+    """
+    require_dtype("attention", FLOATS, seed, y, q)
+    for each in (seed, y):
+        require_shape("attention", each, attention.schema(q, k, v, **attributes).shape)
+    return q, k, v
+
+
+@attention_gradients.decomposes
+def _gradients(seed: Node, y: Node, q: Node, k: Node, v: Node, **attributes: Any) -> list[Node]:
+    matmul, multiply = contraction.matmul, elementwise.multiply
+    weights = attention_weights(q, k, **attributes)  # This merges with the forward pass's own.
+    # The weighted mean of `seed @ v.mT` over the keys is a shorter sum over the width.
+    mean = reduction.keeping_axes(reduction.sum, multiply(seed, y), (len(y.shape) - 1,))
+    scores = multiply(weights, elementwise.subtract(matmul(seed, _flipped(v)), mean))
+    scale = filled(attributes["scale"], q.dtype)
+    return [
+        multiply(matmul(scores, k), scale),
+        multiply(matmul(_flipped(scores), q), scale),
+        matmul(_flipped(weights), seed),
+    ]
+
+
+def _flipped(x: Node) -> Node:
+    last = len(x.shape) - 1
+    return transpose(x, axes=(*range(last - 1), last, last - 1))
+
+
 @attention.decomposes
 def _attention(q: Node, k: Node, v: Node, *masks: Node, **attributes: Any) -> Node:
     return contraction.matmul(attention_weights(q, k, *masks, **attributes), v)
@@ -70,7 +104,7 @@ def _weights(q: Node, k: Node, *masks: Node, causal: bool, scale: float) -> Node
     last = len(q.shape) - 1
     dtype = float32 if q.dtype.itemsize < 4 else q.dtype  # Halves are too coarse for a softmax.
     zero, one, never = (filled(number, dtype) for number in (0, 1, -math.inf))
-    scores = contraction.matmul(q, transpose(k, axes=(*range(last - 1), last, last - 1)))
+    scores = contraction.matmul(q, _flipped(k))
     scores = elementwise.multiply(elementwise.convert(scores, dtype=dtype), filled(scale, dtype))
     for mask in (*masks, *([_causal_mask(*scores.shape[-2:])] if causal else [])):
         if mask.dtype == boolean:

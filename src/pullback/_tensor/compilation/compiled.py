@@ -101,7 +101,7 @@ class Compiled(Generic[Parameters, Result]):
         try:
             with pending.undone_by(_FAILURES):
                 result, nodes = self._replay_or_trace(roots, survey)
-                pending.evaluate(nodes, compiled=True)
+                pending.evaluate(nodes, compiled=True, is_final=True)
         except _FAILURES:
             survey.restore(Survey(roots, self._names))
             raise

@@ -15,6 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from pullback._backends import devices
+from pullback._source import scope
 from pullback._tensor import dtypes, generator, trees
 from pullback._tensor.compilation.user_code import is_users, names_in
 from pullback._tensor.tensor import Tensor
@@ -189,7 +191,11 @@ class Survey:
 
 
 def _ambient() -> dict[str, Any]:
-    return {"the default float": dtypes.default_float(), "pb.random": generator.current.generator}
+    return {
+        "the default float": dtypes.default_float(),
+        "pb.random": generator.current.generator,
+        "pb.device": devices.in_use and (scope.device or ""),
+    }
 
 
 def _attributes(*names: str) -> Callable[[Survey, Any], _Reading]:

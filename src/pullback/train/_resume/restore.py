@@ -13,9 +13,12 @@ from typing import Any
 import numpy as np
 
 from pullback._errors import ResumeError, warn
+from pullback._graph.places import place_of
+from pullback._source import scope
 from pullback._tensor import trees
 from pullback._tensor.context import rebind
 from pullback._tensor.creation import asarray
+from pullback._tensor.devices import placed
 from pullback._tensor.tensor import Tensor
 from pullback.nn import Buffer
 from pullback.nn._deferred import Deferred
@@ -44,6 +47,8 @@ class Restoration:
         self._made: dict[str, Any] = {"": run}
         self._claimed: set[int] = set()
         self._changes: list[Callable[[], object]] = []
+        places = {place_of(x._node) for x in trees.leaves(run.objects).values()} - {None}
+        self._home = places.pop() if len(places) == 1 else scope.device
 
     def apply(self) -> None:
         for change in self._changes:
@@ -85,7 +90,11 @@ class Restoration:
         return self._other(saved, live, path)
 
     def _tensor(self, saved: dict[str, Any], live: Any, path: str) -> Tensor:
-        kind, value = Buffer if saved["buffer"] else Tensor, asarray(self._values[saved["tensor"]])
+        # A snapshot names no device. Each value goes where this run has, or would have, its own.
+        place = place_of(live._node) if isinstance(live, Tensor) else getattr(live, "_device", None)
+        with placed(place if isinstance(live, Tensor) else place or self._home):
+            value = asarray(self._values[saved["tensor"]])
+        kind = Buffer if saved["buffer"] else Tensor
         frozen = self._pins.get(f"{path}.frozen", saved["frozen"])
         if frozen is KEEP:
             frozen = getattr(live, "_frozen", getattr(live, "frozen", saved["frozen"]))

@@ -1,0 +1,123 @@
+"""A graph that is spread over devices: an executable for each stage, and the copies between."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from pullback._backends import reference
+from pullback._backends.buffer import Value
+from pullback._backends.transfers import on
+from pullback._graph import stages
+from pullback._graph.graph import Graph, outline, uncomputed
+from pullback._graph.node import Node
+from pullback._graph.passes import simplify
+from pullback._graph.places import HOST, Place
+from pullback._graph.types import is_float
+
+if TYPE_CHECKING:
+    from pullback._backends.xla.executable import Launch
+
+# The host repeats integer work on up to this many elements, to spare itself a wait for a device.
+_MOST_FOR_THE_HOST = 2**20
+
+
+class Placement(NamedTuple):
+    """The inputs' places, the device for what has none, and the inputs that may be overwritten."""
+
+    given: tuple[Place, ...]
+    default: str = HOST
+    replaced: tuple[int, ...] = ()
+
+
+class Staged:
+    """Runs a graph whose outputs are a result for each of `destinations`, then checks' bounds.
+
+    The host finds the bounds that follow from integer inputs alone, as those of labels do, before
+    any stage starts. If that is all of them, nobody has to wait for a device.
+    """
+
+    def __init__(self, graph: Graph, placement: Placement, destinations: list[Place]) -> None:
+        given, default, replaced = placement
+        graph = simplify(stages.settled(graph, given), reference.compute)
+        count, needs_host = len(destinations), _never
+        bounds = dict(enumerate(graph.outputs[count:]))
+        self.early: list[int] = []
+        if {*destinations, *(node.source.device or default for node in graph.nodes)} - {HOST, None}:
+            from pullback._backends.xla.lowering import needs_host
+
+            self.early = [position for position, node in bounds.items() if _is_light(node)]
+        early = [bounds.pop(position) for position in self.early]
+        self.late = list(bounds)
+        self._destinations = destinations
+
+        work = outline(uncomputed(early, set(graph.parameters)), early)
+        self._checked = [graph.parameters.index(node) for node in work.inputs]
+        self._check = _on_host(Graph(work)) if early else None
+        graph = Graph.between(graph.parameters, graph.outputs[:count] + list(bounds.values()))
+        self.stages, self._slots = stages.cut(
+            graph, given, destinations + [None] * len(bounds), default, needs_host
+        )
+        # Inputs are overwritten only by a last stage, after which nothing can fail.
+        self.donates = bool(replaced and not bounds and self._ends_on_one_device())
+        self._executables = [
+            _on_host(stage.graph)
+            if stage.device == HOST
+            else _on_xla(stage, replaced if self.donates and stage is self.stages[-1] else ())
+            for stage in self.stages
+        ]
+
+    def early_bounds(self, inputs: Sequence[Value]) -> list[Value]:
+        if self._check is None:
+            return []
+        return self._check(on(HOST, [inputs[slot] for slot in self._checked]))
+
+    def start(self, inputs: Sequence[Value]) -> tuple[list[Value], "Launch | None"]:
+        """Return the results and the late bounds. If they are still to come, also their launch."""
+        slots, launch = dict(enumerate(inputs)), None
+        for stage, executable in zip(self.stages, self._executables, strict=True):
+            arguments = [slots[slot] for slot in stage.reads]
+            if stage.device == HOST:
+                values = executable(on(HOST, arguments))
+            else:
+                launch = executable(arguments)
+                values = launch.outputs
+                if not executable.donated:
+                    launch = launch()
+            slots.update(zip(stage.writes, values, strict=True))
+        outputs = [slots[slot] for slot in self._slots]
+        for position, place in enumerate(self._destinations):
+            # Data on the host stays there until it is used, so that reading it waits for nothing.
+            if place and outputs[position].device not in (place, HOST):
+                outputs[position] = on(place, [outputs[position]])[0]
+        return outputs, launch
+
+    def _ends_on_one_device(self) -> bool:
+        if not self.stages or (last := self.stages[-1]).device == HOST:
+            return False
+        pairs = zip(self._slots, self._destinations, strict=True)
+        return all(place in (None, last.device) for slot, place in pairs if slot in last.writes)
+
+
+def _never(node: Node) -> bool:
+    return False
+
+
+def _is_light(bound: Node) -> bool:
+    return all(
+        not is_float(node.dtype)
+        and node.type.size <= _MOST_FOR_THE_HOST
+        and not node.op.has_several_results
+        for node in uncomputed([bound])
+    )
+
+
+def _on_host(graph: Graph) -> Any:
+    from pullback._backends import cpu  # LLVM is slow to import.
+
+    return cpu.prepare(graph)
+
+
+def _on_xla(stage: stages.Stage, replaced: Sequence[int]) -> Any:
+    from pullback._backends.xla.executable import Executable
+
+    spare = [position for position, slot in enumerate(stage.reads) if slot in replaced]
+    return Executable(stage.graph, stage.device, spare)

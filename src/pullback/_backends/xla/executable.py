@@ -1,0 +1,112 @@
+"""A graph as one XLA executable, and one launch of it."""
+
+import collections
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pullback._backends.buffer import Value
+from pullback._backends.transfers import on
+from pullback._backends.xla import callbacks, hardware, lowering, memory, settings
+from pullback._backends.xla.memory import DeviceBuffer
+from pullback._graph.graph import Graph
+
+# The host may be this many launches ahead of a device. It prepares and sends batches meanwhile.
+_AHEAD = 2
+_in_flight: collections.defaultdict[str, collections.deque[Any]]
+_in_flight = collections.defaultdict(collections.deque)
+
+
+class Executable:
+    """`spare` are the positions of the inputs whose memory an output may take."""
+
+    def __init__(self, graph: Graph, device: str, spare: Sequence[int]) -> None:
+        self.device, self.types = device, [node.type for node in graph.outputs]
+        target = hardware.Target.of(device)
+        graph = lowering.prepared(graph, target)
+        self.calls_python = lowering.calls_python(graph)
+        self.donated = [] if self.calls_python else _with_heirs(graph, spare)
+
+        def function(*inputs: Any) -> list[Any]:
+            # The last output tells when the launch has ended. The others may be donated by then.
+            return [*lowering.evaluate(graph, inputs), jnp.zeros((), bool)]
+
+        where = jax.sharding.SingleDeviceSharding(hardware.named(device))
+        types = [jax.ShapeDtypeStruct(*node.type, sharding=where) for node in graph.parameters]
+        jitted = jax.jit(function, out_shardings=where, donate_argnums=self.donated)
+        with settings.tracing():
+            lowered = jitted.lower(*types)
+            with settings.cached_on_disk(target.kind), memory.translating_errors(device):
+                self.compiled = lowered.compile(settings.compiler_options(target.kind))
+
+    def __call__(self, inputs: Sequence[Value]) -> "Launch":
+        return Launch(self, inputs)
+
+
+class Launch:
+    """One run, whose `outputs` stay empty until it is called.
+
+    It keeps no donated input alive. One that is gone when it starts is nobody's, and so may be
+    overwritten. Of one that someone still holds, a copy is overwritten instead.
+    """
+
+    def __init__(self, executable: Executable, inputs: Sequence[Value]) -> None:
+        device, self._executable = executable.device, executable
+        self.outputs: list[Any] = [DeviceBuffer(type, device) for type in executable.types]
+        self._watched: dict[int, weakref.ref[DeviceBuffer]] = {}
+        values = dict(enumerate(inputs))
+        seen: set[int] = set()
+        foreign = []
+        for position in executable.donated:
+            if (
+                isinstance(x := values[position], DeviceBuffer)
+                and x.device == device
+                and id(x) not in seen
+            ):
+                self._watched[position] = weakref.ref(x)
+                seen.add(id(x))
+            else:
+                foreign.append(position)
+        if foreign:
+            copies = memory.copied([values[position] for position in foreign], device)
+            values.update(zip(foreign, copies, strict=True))
+        present = on(device, list(values.values()))
+        self._arrays = [x.array for x in present]
+        self._kept = [x for position, x in enumerate(present) if position not in self._watched]
+        waiting = _in_flight[device]
+        with memory.translating_errors(device):
+            while len(waiting) >= _AHEAD:
+                waiting.popleft().block_until_ready()
+
+    def __call__(self) -> None:
+        executable, arrays, device = self._executable, self._arrays, self._executable.device
+        held = {position: x for position, watch in self._watched.items() if (x := watch())}
+        if held:
+            for position, copy in zip(held, memory.copied([*held.values()], device), strict=True):
+                arrays[position] = copy.array
+        with (
+            settings.wide_types(),
+            memory.translating_errors(device),
+            callbacks.raising_their_errors(),
+        ):
+            *results, end = executable.compiled(*arrays)
+            if executable.calls_python:  # It may raise, and the step must then be undone.
+                end.block_until_ready()
+        for output, array in zip(self.outputs, results, strict=True):
+            output._array = array
+        _in_flight[device].append(end)
+
+
+def _with_heirs(graph: Graph, spare: Sequence[int]) -> list[int]:
+    """Return the spare inputs that are read, and for which there is an output of the same type."""
+    heirs = collections.Counter(node.type for node in graph.outputs)
+    read = {operand for node in graph.nodes for operand in node.inputs}
+    donated = []
+    for position in spare:
+        if (node := graph.parameters[position]) in read and heirs[node.type]:
+            heirs[node.type] -= 1
+            donated.append(position)
+    return donated

@@ -1,0 +1,63 @@
+"""From a graph to JAX's ops."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from jax import Array, lax
+
+from pullback._backends import reference
+from pullback._backends.xla import callbacks, tensor_cores
+from pullback._backends.xla.hardware import Target
+from pullback._backends.xla.rules import RULES
+from pullback._graph import ops
+from pullback._graph.graph import Graph
+from pullback._graph.halves import widened
+from pullback._graph.node import Node, Op
+from pullback._graph.passes import decompose, simplify, with_bodies
+
+
+def needs_host(node: Node) -> bool:
+    return node.op.on_host and node.op not in RULES
+
+
+def prepared(graph: Graph, target: Target) -> Graph:
+    """Return the graph in ops that have rules, or that need the host."""
+    expansions: dict[Op, Callable[..., Any]] = dict.fromkeys(RULES, lambda *_, **__: None)
+    expansions |= tensor_cores.expansions(target)
+    graph = decompose(_throughout(graph, widened), expansions)
+    graph = simplify(graph, reference.compute)
+    return graph if target.kind == "xla-cpu" else _throughout(graph, tensor_cores.narrowed)
+
+
+def calls_python(graph: Graph) -> bool:
+    return any(map(needs_host, _every_node(graph)))
+
+
+def evaluate(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
+    return graph.evaluate(inputs, _lowered)
+
+
+def _lowered(node: Node, inputs: list[Any]) -> Any:
+    if needs_host(node):
+        return callbacks.call(node, inputs)
+    value = RULES[node.op](*inputs, **dict(node.attributes))
+    if not node.op.has_several_results:
+        return lax.convert_element_type(value, node.dtype)
+    pairs = zip(value, node.result_types, strict=True)
+    return [lax.convert_element_type(x, type.dtype) for x, type in pairs]
+
+
+def _every_node(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        yield node
+        for body in ops.bodies(node).values():
+            yield from _every_node(body)
+
+
+def _throughout(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
+    """Change a graph, and every graph that its nodes hold."""
+
+    def within(body: Graph) -> Graph:
+        return _throughout(body, change)
+
+    return change(graph.rewrite(lambda node, inputs: with_bodies(node, inputs, within)))

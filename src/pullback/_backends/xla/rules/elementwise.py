@@ -1,0 +1,124 @@
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pullback._graph import ops
+from pullback._graph.node import RuleTable
+from pullback._graph.types import is_float
+
+rules = RuleTable(
+    {
+        ops.negative: lax.neg,
+        ops.absolute: jnp.abs,
+        ops.sqrt: lax.sqrt,
+        ops.floor: lax.floor,
+        ops.ceil: lax.ceil,
+        ops.round: jnp.rint,
+        ops.trunc: jnp.trunc,
+        ops.exp: lax.exp,
+        ops.expm1: lax.expm1,
+        ops.log: lax.log,
+        ops.log1p: lax.log1p,
+        ops.log10: jnp.log10,
+        ops.erf: lax.erf,
+        ops.sin: lax.sin,
+        ops.cos: lax.cos,
+        ops.tan: lax.tan,
+        ops.asin: lax.asin,
+        ops.acos: lax.acos,
+        ops.atan: lax.atan,
+        ops.atan2: jnp.atan2,
+        ops.sinh: lax.sinh,
+        ops.cosh: lax.cosh,
+        ops.tanh: lax.tanh,
+        ops.asinh: lax.asinh,
+        ops.acosh: lax.acosh,
+        ops.atanh: lax.atanh,
+        ops.add: jnp.add,
+        ops.subtract: jnp.subtract,
+        ops.multiply: jnp.multiply,
+        ops.divide: jnp.divide,
+        ops.maximum: jnp.maximum,
+        ops.minimum: jnp.minimum,
+        ops.equal: jnp.equal,
+        ops.not_equal: jnp.not_equal,
+        ops.less: jnp.less,
+        ops.less_equal: jnp.less_equal,
+        ops.bitwise_invert: jnp.invert,
+        ops.bitwise_and: jnp.bitwise_and,
+        ops.bitwise_or: jnp.bitwise_or,
+        ops.bitwise_xor: jnp.bitwise_xor,
+        ops.left_shift: jnp.left_shift,
+        ops.right_shift: jnp.right_shift,
+        ops.where: jnp.where,
+        ops.convert: lambda x, dtype: lax.convert_element_type(x, dtype),
+        ops.bitcast: lambda x, dtype: x.view(dtype),
+    }
+)
+
+
+@rules.of(ops.sign)
+def _sign(x: Array) -> Array:
+    return jnp.where(x == 0, jnp.zeros_like(x), lax.sign(x))
+
+
+@rules.of(ops.log2)
+def _log2(x: Array) -> Array:
+    """JAX divides two logarithms, which leaves that of 8192 just short of 13."""
+    mantissa, exponent = jnp.frexp(x)
+    return jnp.where(mantissa == 0.5, (exponent - 1).astype(x.dtype), jnp.log2(x))
+
+
+def _zero_for_zero(function: Callable[[Array, Array], Array], x: Array, y: Array) -> Array:
+    return jnp.where(y == 0, jnp.zeros_like(x), function(x, y))
+
+
+@rules.of(ops.floor_divide)
+def _floor_divide(x: Array, y: Array) -> Array:
+    if not is_float(x.dtype):
+        return _zero_for_zero(jnp.floor_divide, x, y)
+    return jnp.where(y == 0, x / y, jnp.floor_divide(x, y))
+
+
+@rules.of(ops.remainder)
+def _remainder(x: Array, y: Array) -> Array:
+    return jnp.remainder(x, y) if is_float(x.dtype) else _zero_for_zero(jnp.remainder, x, y)
+
+
+@rules.of(ops.power)
+def _power(x: Array, y: Array) -> Array:
+    x, y = jnp.broadcast_arrays(x, y)
+    if is_float(x.dtype):
+        return lax.pow(x, y)
+
+    # JAX's own integer power reads only six bits of the exponent.
+    def square(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        product, base, bits = state
+        return jnp.where(bits & 1, product * base, product), base * base, bits >> 1
+
+    start = jnp.ones_like(x), x, jnp.where(y < 0, y & 1, y)
+    whole: Array = lax.fori_loop(0, 8 * x.dtype.itemsize, square, start)[0]
+    return jnp.where((y < 0) & (jnp.abs(x) != 1), jnp.zeros_like(x), whole)
+
+
+@rules.of(ops.chain)
+def _chain(seed: Array, slope: Array) -> Array:
+    return jnp.where(seed == 0, jnp.zeros_like(seed), seed * slope)
+
+
+@rules.of(ops.threefry)
+def _threefry(key: Array, counter: Array) -> Array:
+    def halves(x: Array) -> list[Array]:
+        return [x.astype(jnp.uint32), (x >> 32).astype(jnp.uint32)]
+
+    words = halves(key)
+    words.append(words[0] ^ words[1] ^ 0x1BD11BDA)
+    low, high = (half + word for half, word in zip(halves(counter), words, strict=False))
+    for block in range(1, 6):
+        for bits in (13, 15, 26, 6) if block % 2 else (17, 29, 16, 24):
+            low += high
+            high = low ^ (high << bits | high >> 32 - bits)
+        low += words[block % 3]
+        high += words[(block + 1) % 3] + block
+    return low.astype(jnp.uint64) | high.astype(jnp.uint64) << 32

@@ -1,0 +1,75 @@
+"""The settings under which JAX works for us. None outlasts its block, so a user's own stay."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+from pullback import _settings
+
+_OPTIONS: dict[str, dict[str, Any]] = {
+    # YNNPACK's fused reductions give wrong sums or crash in jaxlib 0.10.2 and 0.11.0.
+    "xla-cpu": {
+        "xla_cpu_experimental_ynn_fusion_type": (
+            "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
+        ),
+        "xla_allow_excess_precision": False,
+    },
+    # Atomic additions would give a resumed run other bits.
+    "gpu": {"xla_gpu_exclude_nondeterministic_ops": True},
+    "tpu": {},
+}
+_changing = threading.Lock()
+
+
+def compiler_options(kind: str) -> dict[str, Any]:
+    """Return our options for a kind of device, less those that the user has set."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    return {name: value for name, value in _OPTIONS[kind].items() if name not in flags}
+
+
+def wide_types() -> contextlib.AbstractContextManager[Any]:
+    """Outside this block JAX narrows 64-bit values to 32."""
+    block: contextlib.AbstractContextManager[Any] = jax.enable_x64(True)
+    return block
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+    with (
+        wide_types(),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.disable_jit(False),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def cached_on_disk(kind: str) -> Iterator[None]:
+    """Use XLA's persistent cache in our cache folder, unless the user has given it one."""
+    with _changing:
+        if jax.config.values["jax_compilation_cache_dir"] is not None:
+            yield
+            return
+        changes: dict[str, Any] = {
+            "jax_compilation_cache_dir": str(_settings.cache_folder() / "xla")
+        }
+        if kind == "gpu":  # Kernels are chosen by timing. A resumed run must get the same choice.
+            changes["jax_persistent_cache_min_compile_time_secs"] = 0
+        previous = {name: jax.config.values[name] for name in changes}
+        try:
+            _change(changes)
+            yield
+        finally:
+            _change(previous)
+
+
+def _change(values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        jax.config.update(name, value)
+    compilation_cache.reset_cache()

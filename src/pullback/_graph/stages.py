@@ -1,0 +1,122 @@
+"""Cutting a graph into stages, each of which runs on one device."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from pullback._graph import ops
+from pullback._graph.graph import Graph, outline
+from pullback._graph.node import Node
+from pullback._graph.ops import placement
+from pullback._graph.places import HOST, Place, infer
+
+_VIEWS = {ops.reshape, ops.transpose, ops.broadcast}
+_SMALL = 64
+
+
+class Stage(NamedTuple):
+    """A graph, with the numbered slots that hold its inputs and that take its outputs."""
+
+    device: str
+    graph: Graph
+    reads: list[int]
+    writes: list[int]
+
+
+class _Turn(NamedTuple):
+    """Stages run in this order. `depth` is 0 for the last, and one less for each crossing."""
+
+    depth: int
+    is_remote: bool
+    device: str
+
+    @staticmethod
+    def on(device: str, depth: int = 0) -> "_Turn":
+        return _Turn(depth, device != HOST, device)
+
+
+def settled(graph: Graph, given: Sequence[Place]) -> Graph:
+    """Write each node's place into its source, and drop the ops that only place."""
+    places = infer(graph.nodes, dict(zip(graph.parameters, given, strict=True)))
+
+    def rule(node: Node, inputs: list[Node]) -> Node:
+        if node.op in (placement.to_device, placement.beside):
+            return inputs[0]
+        source = node.source._replace(device=places[node])
+        return Node(node.op, tuple(inputs), node.attributes, node.type, source)
+
+    return graph.rewrite(rule)
+
+
+def cut(
+    graph: Graph,
+    given: Sequence[Place],
+    destinations: Sequence[Place],
+    default: str,
+    needs_host: Callable[[Node], bool],
+) -> tuple[list[Stage], list[int]]:
+    """Return a settled graph's stages in order, and the slots of its outputs.
+
+    The graph's parameters have the first slots. Each node runs as late as it can.
+    """
+    homes = _homes(graph, default, needs_host)
+    following = _following(graph, given, needs_host)
+    readers: defaultdict[Node, set[_Turn]] = defaultdict(set)
+    given_by: dict[Node, _Turn] = {}
+    for node, place in zip(graph.outputs, destinations, strict=True):
+        if node in homes and node not in given_by:
+            given_by[node] = _Turn.on(place if place and node in following else homes[node])
+            readers[node].add(given_by[node])
+
+    members: defaultdict[_Turn, list[Node]] = defaultdict(list)
+    results: defaultdict[Node, list[Node]] = defaultdict(list)
+    for node in reversed(graph.nodes):
+        turns = readers[node]
+        if node.op is ops.result:  # It goes wherever the node that it comes from goes.
+            results[node.inputs[0]].append(node)
+        else:
+            if node not in following:
+                home = homes[node]
+                own = _Turn.on(home, min(x.depth - (x.device != home) for x in turns))
+                values = results.get(node, [node])
+                given_by |= {x: own for x in values if x in given_by or readers[x] != {own}}
+                turns = {own}
+            for turn in turns:
+                members[turn] += [*results.get(node, ()), node]
+        for operand in node.inputs:
+            readers[operand] |= turns
+
+    slots = {node: slot for slot, node in enumerate([*graph.parameters, *given_by])}
+    stages = []
+    for turn, nodes in sorted(members.items()):
+        nodes.reverse()
+        work = outline(nodes, [node for node in nodes if given_by.get(node) == turn])
+        reads, writes = ([slots[node] for node in each] for each in (work.inputs, work.outputs))
+        stages.append(Stage(turn.device, Graph(work), reads, writes))
+    return stages, [slots[node] for node in graph.outputs]
+
+
+def _homes(graph: Graph, default: str, needs_host: Callable[[Node], bool]) -> dict[Node, str]:
+    homes: dict[Node, str] = {}
+    for node in graph.nodes:
+        if node.op is ops.result:
+            homes[node] = homes[node.inputs[0]]
+        else:
+            homes[node] = HOST if needs_host(node) else node.source.device or default
+    return homes
+
+
+def _following(
+    graph: Graph, given: Sequence[Place], needs_host: Callable[[Node], bool]
+) -> set[Node]:
+    """Return the nodes that each of their readers computes for itself.
+
+    Views are among them, so that a value and its transpose cross as one copy. So is work on small
+    unplaced inputs, such as a dropout mask that is drawn from a key.
+    """
+    pairs = zip(graph.parameters, given, strict=True)
+    light = {node for node, place in pairs if place is None and node.type.size <= _SMALL}
+    for node in graph.nodes:
+        if light.issuperset(node.inputs) and not needs_host(node):
+            light.add(node)
+    return light | {node for node in graph.nodes if node.op in _VIEWS}

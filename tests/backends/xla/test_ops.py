@@ -1,0 +1,86 @@
+"""Every op through XLA, against the reference."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import pullback as pb
+from pullback._backends.xla.memory import DeviceBuffer
+from pullback._backends.xla.rules import RULES
+from pullback._graph import ops
+from pullback._graph.node import OPS
+from pullback._graph.passes import INLINED
+from tests.backends.test_ops import SUMMING, allowance
+from tests.samples import COMPUTING, SAMPLES
+
+NEVER_MET = {ops.parameter, ops.identity, ops.without_derivative, *INLINED}
+NEVER_MET |= {ops.checked, ops.checked_finite}
+# XLA multiplies by the reciprocal of a divisor that is broadcast.
+EXACT_ONLY_ON_CPU = {ops.divide}
+# In units of the last place. XLA's own formulas, such as that of sinh, lose more than libm's.
+ROUNDING = {np.dtype("float32"): 16, np.dtype("float64"): 512}
+
+
+def test_every_op_has_a_rule_or_a_decomposition_or_runs_on_the_host():
+    missing = [op for op in OPS.values() if not (op in RULES or op.decomposition or op.on_host)]
+    assert set(missing) <= NEVER_MET
+
+
+def flushed(x):
+    """XLA on a CPU takes numbers below the smallest normal one as zero."""
+    if x.dtype.kind != "f":
+        return x
+    return np.where(abs(x) <= np.finfo(x.dtype).smallest_normal, np.copysign(0, x), x)
+
+
+def mistakes(sample, actual, expected):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), sample
+    right = flushed(actual) == flushed(expected)
+    if expected.dtype.kind == "f":
+        allowed = allowance(sample, expected)
+        if sample.op in EXACT_ONLY_ON_CPU or not (sample.op.exact or sample.op in SUMMING):
+            scale = np.maximum(abs(expected), sample.op.on_host)
+            allowed = np.maximum(
+                allowed, ROUNDING[expected.dtype] * np.finfo(scale.dtype).eps * scale
+            )
+        right |= np.isfinite(expected) & (abs(actual - expected) <= allowed)
+        right |= np.isnan(actual) & np.isnan(expected)
+    places = [tuple(map(int, place)) for place in np.argwhere(~right)]
+    return [
+        f"{sample}: {actual[place]!r} at {place}, not {expected[place]!r}, from "
+        f"{[x[place].item() for x in sample.inputs if x.shape == expected.shape]}"
+        for place in places[:3]
+    ]
+
+
+@pytest.mark.parametrize("op", COMPUTING, ids=str)
+def test_xla_agrees_with_the_reference(op):
+    samples = [dataclasses.replace(x, inputs=tuple(map(flushed, x.inputs))) for x in SAMPLES[op]]
+    inputs = [[pb.asarray(x) for x in sample.inputs] for sample in samples]
+
+    def every_sample(inputs):
+        return [sample(*tensors) for sample, tensors in zip(SAMPLES[op], inputs, strict=True)]
+
+    with pb.eager():
+        expected = [np.asarray(y) for y in every_sample(inputs)]
+    results = pb.compile(every_sample)(inputs)
+    if op in RULES:
+        assert any(isinstance(y._node.value, DeviceBuffer) for y in results)
+    with np.errstate(all="ignore"):
+        triples = zip(samples, map(np.asarray, results), expected, strict=True)
+        found = [line for each in triples for line in mistakes(*each)]
+    assert not found, "\n".join(found)
+
+
+def test_the_logarithm_of_a_power_of_two_is_whole():
+    exponents = np.arange(-100, 100, dtype=np.float32)
+    assert pb.compile(pb.log2)(2**exponents).tolist() == exponents.tolist()
+
+
+def test_a_long_reduction_of_a_product_is_right():
+    """jaxlib 0.10.2 gets this wrong with its default options."""
+    x = np.zeros((32769, 3), np.float32)
+    x[:, 0] = np.arange(32769)
+    squares = pb.compile(lambda x: ((y := x @ pb.eye(3)) * y).sum(-1))(x)
+    np.testing.assert_allclose(np.asarray(squares), x[:, 0] ** 2, rtol=1e-6)
