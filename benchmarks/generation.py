@@ -19,7 +19,7 @@ def with_transformers(prompt: list[int]) -> Iterator[int]:
     tokens, cache = torch.tensor([prompt]), None
     with torch.inference_mode():
         for _ in range(TOKENS):
-            result = model(tokens, past_key_values=cache, use_cache=True)
+            result = model(tokens, cache=cache, use_cache=True)
             tokens, cache = result.logits[:, -1:].argmax(-1), result.past_key_values
             yield int(tokens)
 
