@@ -20,7 +20,7 @@ def with_transformers(prompt: list[int]) -> Iterator[int]:
     with torch.inference_mode():
         for _ in range(TOKENS):
             result = model(tokens, cache=cache, use_cache=True)
-            tokens, cache = result.logits[:, -1:].argmax(-1), result.past_key_values
+            tokens, cache = result.logits[:, -1:].argmax(-1), result.cache
             yield int(tokens)
 
 

@@ -9,9 +9,17 @@ from typing import Literal, TypeAlias
 
 from pullback._errors import ArgumentError, DtypeError, ShapeError
 from pullback._graph import ops
-from pullback._graph.types import HALVES, Shape, float32, int64, is_float
+from pullback._graph.types import Shape, int64, is_float
 from pullback._tensor.context import context
-from pullback._tensor.creation import arange, as_float, as_tensor, astype, constant, promote
+from pullback._tensor.creation import (
+    arange,
+    as_float,
+    as_tensor,
+    astype,
+    constant,
+    promote,
+    widened,
+)
 from pullback._tensor.elementwise import abs, exp, expm1, log, log1p, square, where
 from pullback._tensor.indexing import checked
 from pullback._tensor.shape import broadcast_to
@@ -38,7 +46,7 @@ def cross_entropy(
     class, and the mean over class numbers is weighted by it. `label_smoothing` is the share of
     each label that is spread over all classes.
     """
-    logits, labels = _wide(logits), as_tensor(labels)
+    logits, labels = widened(as_float(logits)), as_tensor(labels)
     label_smoothing = as_number(label_smoothing, "label_smoothing", 0, 1)
     costs, zero = -log_softmax(logits), constant(0, logits.dtype)
     classes = logits.shape[-1]
@@ -179,13 +187,8 @@ def kl_div(
     return _reduced(terms, reduction)
 
 
-def _wide(x: Operand) -> Tensor:
-    x = as_float(x)
-    return astype(x, float32) if x.dtype in HALVES else x
-
-
 def _paired(name: str, predictions: Operand, targets: Operand) -> list[Tensor]:
-    predictions, targets = _wide(predictions), as_tensor(targets)
+    predictions, targets = widened(as_float(predictions)), as_tensor(targets)
     if predictions.shape != targets.shape:
         raise ShapeError(
             f"{name} needs one shape, but the predictions are {predictions.shape} and the "

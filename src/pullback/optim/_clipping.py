@@ -3,9 +3,8 @@
 from typing import Any, TypeVar
 
 from pullback._errors import ArgumentError, ArgumentTypeError
-from pullback._graph.types import HALVES, float32
 from pullback._tensor import trees
-from pullback._tensor.creation import as_tensor, astype, zeros
+from pullback._tensor.creation import as_tensor, astype, widened, zeros
 from pullback._tensor.elementwise import clip, maximum, sqrt, square
 from pullback._tensor.tensor import Tensor
 
@@ -18,8 +17,7 @@ def clip_by_norm(grads: Tree, max_norm: float | Tensor) -> Tree:
     A tensor that two paths reach counts once.
     """
     parts = _checked("norm", grads, max_norm)
-    wide = (astype(part, float32) if part.dtype in HALVES else part for part in parts)
-    norm = sqrt(sum((square(part).sum() for part in wide), zeros(())))
+    norm = sqrt(sum((square(widened(part)).sum() for part in parts), zeros(())))
     # Dividing by one, where the norm is within the limit, changes no bit.
     excess = maximum(norm / as_tensor(max_norm), 1)
     return trees.map_leaves(lambda grad: astype(grad / excess, grad.dtype, copy=False), grads)
