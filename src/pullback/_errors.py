@@ -54,6 +54,10 @@ class TracingError(PullbackError, RuntimeError):
     """Python that cannot be part of a branch, a loop or another graph."""
 
 
+class GradientError(PullbackError, AssertionError):
+    """A gradient that differs from finite differences."""
+
+
 class MissingExtraError(PullbackError, ImportError):
     """A feature whose optional packages are not installed."""
 

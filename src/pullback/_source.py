@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import dis
+import functools
 import os
 import sys
 import threading
@@ -57,8 +59,32 @@ def here() -> Source:
     return Source(frame.f_code, frame.f_lasti, scope.module_path, scope.device)
 
 
+def is_library(code: CodeType) -> bool:
+    return code.co_filename.startswith(_NOT_THE_USER)
+
+
+def is_discarded(name: str) -> bool:
+    """Whether the running function was called as `name(...)` by a statement that does no more."""
+    caller = sys._getframe(2)
+    return _discards(caller.f_code, caller.f_lasti, name)
+
+
+@functools.lru_cache(maxsize=1024)
+def _discards(code: CodeType, offset: int, name: str) -> bool:
+    steps = list(dis.get_instructions(code))
+    done = [step for step in steps if step.offset <= offset]
+    if steps[len(done)].opname != "POP_TOP":
+        return False
+    # What is called starts where the call does. In `items.extend(map(name, xs))` it is `extend`.
+    return any(step.argval == name and _start(step) == _start(done[-1]) for step in done)
+
+
+def _start(step: dis.Instruction) -> object:
+    return step.positions and (step.positions.lineno, step.positions.col_offset)
+
+
 @contextlib.contextmanager
-def attributed_to(source: Source) -> Iterator[None]:
+def attributed_to(source: Source | None) -> Iterator[None]:
     """Make derived work, such as a derivative, speak of the line that it derives from."""
     previous, scope.source = scope.source, source
     try:

@@ -11,18 +11,6 @@ from pullback import nn
 from tests.helpers import assert_close, place, values_of
 
 
-@pytest.fixture(params=["lazy", "eager", "compiled inside", "compiled outside"])
-def gradient(request):
-    """`pb.gradient`, in each way that it can run."""
-    if request.param == "eager":
-        with pb.eager():
-            yield pb.gradient
-    elif request.param == "compiled inside":
-        yield lambda function, *arguments: pb.gradient(pb.compile(function), *arguments)
-    else:
-        yield pb.gradient if request.param == "lazy" else pb.compile(pb.gradient)
-
-
 def overwritten(x):
     y = x * 1
     y[0] = 5 * y[1]
@@ -166,6 +154,72 @@ def test_value_that_does_not_depend_on_the_input_gives_zeros_and_a_warning(funct
     with pytest.warns(pb.PullbackWarning, match=f"(?s)does not depend.*{place(1)}"):
         result = pb.gradient(function, pb.ones(2))
     assert result.tolist() == [0, 0]
+
+
+def test_discarded_without_derivative_warns_and_changes_nothing():
+    def function(x):
+        pb.without_derivative(x)
+        return x * x
+
+    with pytest.warns(pb.PullbackWarning, match=f"(?s)thrown away.*{place(-3)}"):
+        assert float(pb.gradient(function, 3.0)) == 6
+
+
+def test_without_derivative_that_is_kept_does_not_warn():
+    kept = []
+    kept.append(pb.without_derivative(pb.ones(())))
+    kept.extend(map(pb.without_derivative, [pb.zeros(())]))
+    assert values_of(kept) == {"0": 1, "1": 0}
+
+
+def test_pythons_branches_loops_and_recursion_differentiate_as_written(gradient):
+    def power(x, n):
+        return x * power(x, n - 1) if n else 1
+
+    def function(x):
+        total = 0
+        for n in range(9):
+            if n == 1:
+                continue
+            try:
+                total += power(x, n) * {0: 1, 2: 1, 3: 2}[n]
+            except KeyError:
+                break
+        return total
+
+    assert float(gradient(function, pb.asarray(3.0))) == 2 * 3 + 6 * 9
+
+
+def test_loop_that_ends_on_a_value_differentiates_as_written():
+    def root(x):
+        y = x
+        while abs(y * y - x) > 1e-6:
+            y = (y + x / y) / 2
+        return y
+
+    assert_close(pb.gradient(root, 4.0), 0.25)
+    assert_close(pb.gradient(lambda x: pb.gradient(root, x), 4.0), -1 / 32, 1e-3)
+
+
+@pytest.mark.parametrize(
+    "walk",
+    [
+        pb.leaves,
+        pb.without_derivative,
+        lambda tree: pb.map_leaves(pb.add, tree, tree),
+        lambda tree: pb.move(tree, tree),
+        lambda tree: pb.gradient(lambda _, x: x, tree, 1.0),
+        lambda tree: pb.value_with_pullback(lambda x: [x, tree], 1.0)[1]([1.0, tree]),
+    ],
+)
+@pytest.mark.parametrize("link", [lambda x: [x], lambda x: (x,), lambda x: {"next": x}])
+def test_tree_may_be_deep_up_to_a_stated_limit(walk, link):
+    def chain(depth):
+        return functools.reduce(lambda tree, _: link(tree), range(depth), pb.ones(()))
+
+    walk(chain(250))
+    with pytest.raises(pb.PullbackError, match="more than 256 deep"):
+        walk(chain(3000))
 
 
 def test_chain_of_100_000_ops_needs_no_recursion():

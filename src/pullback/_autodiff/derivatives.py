@@ -14,14 +14,17 @@ from pullback._errors import ArgumentTypeError, DtypeError, ShapeError, warn
 from pullback._graph import ops
 from pullback._graph.node import Node
 from pullback._graph.types import is_float
+from pullback._source import is_discarded
 from pullback._tensor import pending, trees
 from pullback._tensor.context import context
 from pullback._tensor.creation import asarray, ones_like, zeros
-from pullback._tensor.tensor import Tensor, apply
+from pullback._tensor.tensor import Tensor, apply, beside
+from pullback._tracebacks import with_short_tracebacks
 
 Tree = TypeVar("Tree")
 
 
+@with_short_tracebacks
 def value_with_pullback(
     function: Callable[..., Any], *arguments: Any
 ) -> tuple[Any, Callable[[Any], Any]]:
@@ -30,7 +33,7 @@ def value_with_pullback(
     The pullback takes a seed in the shape of the value, and returns the gradient: one for one
     argument, or a tuple for several. It may be called any number of times.
     """
-    _require_call(function, arguments)
+    require_call(function, arguments)
     if context.is_outermost:
         # In a hand-written loop one step ends here, and each step is then the same program.
         pending.evaluate([tensor._node for tensor in trees.leaves(arguments).values()])
@@ -42,6 +45,7 @@ def value_with_pullback(
     return value, pullback if len(arguments) > 1 else lambda seed: pullback(seed)[0]
 
 
+@with_short_tracebacks
 def value_with_gradient(
     function: Callable[..., Any], *arguments: Any, has_aux: bool = False
 ) -> tuple[Any, Any]:
@@ -50,7 +54,7 @@ def value_with_gradient(
     A gradient has the structure of its argument, with None for integers, buffers and frozen
     parameters. With `has_aux`, the function and so the value is `(scalar, anything)`.
     """
-    _require_call(function, arguments)
+    require_call(function, arguments)
     extra = []
 
     def scalar(*values: Any) -> Tensor:
@@ -66,13 +70,16 @@ def value_with_gradient(
     return (value, extra[0]) if has_aux else value, pullback(ones_like(value))
 
 
+@with_short_tracebacks
 def gradient(function: Callable[..., Any], *arguments: Any) -> Any:
     """Return the gradient of the scalar `function(*arguments)`. It nests to any order."""
     return value_with_gradient(function, *arguments)[1]
 
 
 def without_derivative(tree: Tree) -> Tree:
-    """Return the same values, as constants for every derivative."""
+    """Return the same values, as constants for every derivative. `tree` itself is unchanged."""
+    if is_discarded("without_derivative"):
+        warn("This does nothing: without_derivative returns its result, which is thrown away here.")
     return trees.map_leaves(lambda tensor: apply(ops.without_derivative, tensor), tree)
 
 
@@ -120,20 +127,22 @@ def differentiate(function: Callable[[], Any], tree: Any) -> tuple[Any, Callable
             elif path in parameters and inputs[parameters[path]].type == x._node.type:
                 heirs[x] = inputs[parameters[path]]
 
+    @with_short_tracebacks
     def pullback(seed: Any) -> Any:
         cotangents = tape.backward([(x._node, dx) for x, dx in cotangents_in(outputs, seed)])
         if inputs and not any(node in cotangents for node in inputs.values()):
             warn("This value does not depend on the arguments, so its gradient is zero.")
         gradients = {
-            id(x): +cotangents[node] if node in cotangents else zeros(node.shape, dtype=node.dtype)
+            x: +cotangents[node] if node in cotangents else zeros(node.shape, dtype=node.dtype)
             for x, node in inputs.items()
         }
-        gradients |= {id(x): +cotangents[node] for x, node in heirs.items() if node in cotangents}
-        return tangent_of(tree, gradients, at=inputs | heirs)
+        gradients |= {x: +cotangents[node] for x, node in heirs.items() if node in cotangents}
+        placed = {id(x): beside(gradient, x) for x, gradient in gradients.items()}
+        return tangent_of(tree, placed, at=inputs | heirs)
 
     return value, pullback
 
 
-def _require_call(function: Any, arguments: tuple[Any, ...]) -> None:
+def require_call(function: Any, arguments: tuple[Any, ...]) -> None:
     if not arguments or not callable(function):
         raise ArgumentTypeError("Pass a function and then its arguments, as in gradient(f, x).")

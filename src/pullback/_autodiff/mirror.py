@@ -18,10 +18,14 @@ from pullback._tensor.tensor import Tensor
 class Mirror:
     """Floats and arrays become tensors, except in a module or with `keep_numbers`.
 
-    There they are settings. Those in the fields of a differentiable struct never are.
+    There they are settings. Those in the fields of a differentiable struct never are. Buffers,
+    integers and frozen tensors are shared with the originals, unless `with_state`.
     """
 
-    def __init__(self, arguments: tuple[Any, ...], keep_numbers: bool = False) -> None:
+    def __init__(
+        self, arguments: tuple[Any, ...], keep_numbers: bool = False, with_state: bool = False
+    ) -> None:
+        self._with_state = with_state
         self._copies: dict[int, Any] = {}
         self._tensors: list[tuple[Tensor, Tensor, Node]] = []
         self._converted: list[tuple[Tensor, Node]] = []
@@ -74,7 +78,7 @@ class Mirror:
 
     def _private(self, tensor: Tensor) -> Tensor:
         if not tensor._is_parameter:
-            return tensor
+            return tensor.__copy__() if self._with_state else tensor
         copy = +tensor
         self._tensors.append((tensor, copy, copy._node))
         self._originals[id(copy)] = tensor

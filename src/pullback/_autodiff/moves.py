@@ -2,14 +2,20 @@
 
 import contextlib
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from pullback._autodiff.algebra import mapped
-from pullback._autodiff.structs import REAL, layout_of, varying_readers
-from pullback._autodiff.tangent import call_move
+from pullback._autodiff.structs import (
+    REAL,
+    Differentiable,
+    layout_of,
+    parameters_of,
+    varying_readers,
+)
+from pullback._autodiff.tangent import call_move, tangent_of, zero_tangent_of
 from pullback._errors import ArgumentTypeError, ShapeError
 from pullback._tensor import trees
 from pullback._tensor.creation import as_tensor, asarray, zeros_like
@@ -38,15 +44,7 @@ def moving(tree: Any, tangent: Any) -> Iterator[dict[str, tuple[Tensor, Tensor]]
     A struct with a `move` of its own is represented by zeros in the shape of its tangent. What the
     block makes of those is passed to `move`.
     """
-    pairs, steps = {}, []
-    for path, (target, part) in _Targets(tree, tangent).found.items():
-        if isinstance(target, Tensor):
-            pairs[path] = target, part
-            continue
-        part = mapped(operator.pos, part)
-        steps.append((target, step := mapped(zeros_like, part)))
-        for inner, zero, gradient in trees.counterparts(step, part):
-            pairs[trees.joined(path, inner) if inner else path] = zero, gradient
+    pairs, steps = _coordinates(tree, tangent)
     yield pairs
     for struct, step in steps:
         before = trees.children(struct)
@@ -57,6 +55,33 @@ def moving(tree: Any, tangent: Any) -> Iterator[dict[str, tuple[Tensor, Tensor]]
             are_tensors = isinstance(old, Tensor) and isinstance(new, Tensor)
             if are_tensors and new is not old and new._node.type == old._node.type:
                 trees.set_child(struct, key, assign(old, new))
+
+
+def by_path(tree: Any, tangent: Any) -> dict[str, Tensor]:
+    """Return the parts of a tangent, under the paths that `moving` gives them."""
+    return {path: part for path, (_, part) in _coordinates(tree, tangent)[0].items()}
+
+
+def from_paths(tree: Any, parts: Mapping[str, Tensor]) -> Any:
+    """Put together the tangent that `by_path` took apart."""
+    structs = trees.walk(tree, Differentiable, varying_readers).values()
+    zeros = {id(x): zero_tangent_of(x) for x in structs if layout_of(type(x)).has_own_tangent}
+    flat = trees.transform(tree, lambda leaf: leaf, zeros)
+    return tangent_of(flat, {id(x): parts[k] for k, x in parameters_of(flat).items() if k in parts})
+
+
+def _coordinates(
+    tree: Any, tangent: Any
+) -> tuple[dict[str, tuple[Tensor, Tensor]], list[tuple[Any, Any]]]:
+    pairs, steps = {}, []
+    for path, (target, part) in _Targets(tree, tangent).found.items():
+        if isinstance(target, Tensor):
+            pairs[path] = target, part
+            continue
+        steps.append((target, step := mapped(zeros_like, part)))
+        for inner, zero, gradient in trees.counterparts(step, part):
+            pairs[trees.joined(path, inner) if inner else path] = zero, gradient
+    return pairs, steps
 
 
 class _Targets:
@@ -87,7 +112,8 @@ class _Targets:
             self._seen.add(id(value))
             items = reader(value)
             if layout_of(type(value)).has_own_move:
-                self.found[path] = value, part
+                if trees.leaves(part := mapped(operator.pos, part)):
+                    self.found[path] = value, part
                 return
             if isinstance(part, Tensor | int | float | np.ndarray):
                 raise ArgumentTypeError(

@@ -1,5 +1,6 @@
 """Differentiable structs: declaring them, and finding what varies in them."""
 
+import abc
 import copy
 import dataclasses
 import functools
@@ -20,6 +21,10 @@ Class = TypeVar("Class", bound=type)
 
 # What becomes a tensor when it is differentiated or moved.
 REAL = (float, np.floating, np.ndarray)
+
+
+class Differentiable(abc.ABC):  # noqa: B024
+    """The classes that `differentiable` has decorated."""
 
 
 def no_derivative(**options: Any) -> Any:
@@ -56,7 +61,7 @@ def differentiable(kind: Class) -> Class:
         )
     elif own not in (Tensor, float, tuple, list, dict):
         _complete(own)
-    struct._is_differentiable = True
+    Differentiable.register(struct)
     return kind
 
 
@@ -82,7 +87,7 @@ def layout_of(kind: type) -> Layout:
     if not dataclasses.is_dataclass(kind):
         return Layout()
     constants = _constants(kind)
-    if not hasattr(kind, "_is_differentiable"):
+    if not issubclass(kind, Differentiable):
         return Layout(constants)
     fields = [field for field in dataclasses.fields(kind) if field.name not in constants]
     variables = {field.name: field.type in (float, "float") for field in fields}

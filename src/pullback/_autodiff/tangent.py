@@ -12,7 +12,7 @@ from pullback._errors import ArgumentError, ArgumentTypeError, ShapeError
 from pullback._graph.node import Node
 from pullback._tensor import trees
 from pullback._tensor.context import node_of
-from pullback._tensor.creation import asarray, zeros, zeros_like
+from pullback._tensor.creation import asarray, zeros
 from pullback._tensor.tensor import Tensor, wrap
 
 
@@ -87,12 +87,17 @@ def call_move(struct: Any, by: Any) -> None:
 
 
 def zero_tangent_of(struct: Any) -> Any:
-    """Return the zero of a struct's hand-written `Tangent`."""
+    """Return the zero of a struct's hand-written `Tangent`, in the dtype of its parameters."""
+    dtype = next((x.dtype for x in parameters_of(struct).values()), None)
+    return mapped(lambda x: zeros(x.shape, dtype=dtype), _any_tangent_of(struct))
+
+
+def _any_tangent_of(struct: Any) -> Any:
     if hasattr(struct, "zero_tangent"):
-        return mapped(zeros_like, struct.zero_tangent())
+        return struct.zero_tangent()
     kind, stored = struct.Tangent, trees.children(struct)
     if kind is float:
-        return zeros(())
+        return 0.0
     parts = {}
     for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
         if field.default_factory is not dataclasses.MISSING:
@@ -106,7 +111,7 @@ def zero_tangent_of(struct: Any) -> Any:
             f"The shape of {type(struct).__name__}'s Tangent is not known.",
             hint="Give the struct a method zero_tangent(self) that returns one.",
         )
-    return mapped(zeros_like, kind(**parts))
+    return kind(**parts)
 
 
 def cotangents_in(value: Any, tangent: Any, noun: str = "seed") -> list[tuple[Tensor, Tensor]]:
@@ -135,8 +140,9 @@ def cotangents_in(value: Any, tangent: Any, noun: str = "seed") -> list[tuple[Te
     )
     if isinstance(value, tuple) and isinstance(tangent, tuple | list):
         ours, theirs = dict(enumerate(value)), dict(enumerate(tangent))
-    if ours.keys() != theirs.keys():
+    needed = {key for key, part in ours.items() if isinstance(key, int) or trees.leaves(part)}
+    if not needed <= theirs.keys() <= ours.keys():
         raise ShapeError(
             f"The value has the parts {list(ours)}, but the {noun} has {list(theirs)}."
         )
-    return [pair for key in ours for pair in cotangents_in(ours[key], theirs[key], noun)]
+    return [pair for key in theirs for pair in cotangents_in(ours[key], theirs[key], noun)]

@@ -1,26 +1,33 @@
 """The tape: a record of the ops that depend on some inputs, and the walk back along it."""
 
 import contextlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from pullback._autodiff.rules import RULES
+from pullback._autodiff.rules.control import by_position, pulled_back
 from pullback._autodiff.rules.table import JOINT
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node
 from pullback._graph.types import is_float
 from pullback._source import attributed_to
+from pullback._tensor.bodies import trace_body
 from pullback._tensor.context import context, node_of
 from pullback._tensor.reduction import sum as sum_of
 from pullback._tensor.shape import reshape
-from pullback._tensor.tensor import Tensor, apply, apply_several, call, wrap
+from pullback._tensor.tensor import Tensor, apply, call
+
+# From the results' seeds and the wanted inputs' positions, to cotangents by position.
+Rule = Callable[[list[Tensor | None], list[int]], dict[int, Tensor]]
 
 
 class _Entry(NamedTuple):
     node: Node
     inputs: tuple[Node, ...]  # A node forgets these when it is read, but its derivative needs them.
     results: Sequence[Node]
+    rule: Rule | None = None
 
 
 class Tape:
@@ -51,6 +58,11 @@ class Tape:
                 self.tracked.update(floats)
                 self._entries.append(_Entry(node, node.inputs, results))
 
+    def record_rule(self, inputs: Sequence[Node], results: Sequence[Node], rule: Rule) -> None:
+        """Record that `results` depend on `inputs` in a way that only `rule` knows."""
+        self.tracked.update(results)
+        self._entries.append(_Entry(results[0], tuple(inputs), results, rule))
+
     def backward(self, seeds: Sequence[tuple[Node, Tensor]]) -> dict[Node, Tensor]:
         """Return the cotangent of each input that the seeded nodes depend on. Zeros are absent."""
         cotangents: dict[Node, Tensor] = {}
@@ -66,21 +78,32 @@ class Tape:
                 found = [cotangents.pop(result, None) for result in entry.results]
                 if any(seed is not None for seed in found):
                     wanted = [n for n, node in enumerate(entry.inputs) if node in self.tracked]
-                    rule = _through_call if entry.node.op is ops.call else _through_op
                     with attributed_to(entry.node.source):
-                        for position, cotangent in rule(entry, found, wanted):
+                        for position, cotangent in _through(entry, found, wanted).items():
                             add(entry.inputs[position], cotangent)
         return cotangents
 
 
-def _through_op(entry: _Entry, seeds: list[Any], wanted: list[int]) -> list[tuple[int, Tensor]]:
+def _through(entry: _Entry, seeds: list[Any], wanted: list[int]) -> dict[int, Tensor]:
+    if entry.rule is not None:
+        rule: Rule = entry.rule
+    else:
+        rule = functools.partial(_through_call if entry.node.op is ops.call else _through_op, entry)
+    if context.inspector is None:
+        return rule(seeds, wanted)
+    subject = "a custom rule" if entry.rule else f"the gradient of `{entry.node.op.name}`"
+    found: dict[int, Tensor] = context.inspector.derive(subject, lambda: rule(seeds, wanted))
+    return found
+
+
+def _through_op(entry: _Entry, seeds: list[Any], wanted: list[int]) -> dict[int, Tensor]:
     rules, attributes = RULES[entry.node.op], dict(entry.node.attributes)
     if JOINT in rules:
         results, inputs = (list(map(_unlisted, nodes)) for nodes in (entry.results, entry.inputs))
         found = rules[JOINT](seeds, results, inputs, wanted, **attributes)
-        return [(n, _summed_to(found[n], inputs[n].shape)) for n in wanted if n in found]
+        return {n: _summed_to(found[n], inputs[n].shape) for n in wanted if n in found}
     values = [seeds[0], *map(_unlisted, (entry.node, *entry.inputs))]
-    cotangents = []
+    cotangents = {}
     for position in wanted:
         if None in rules:
             cotangent = rules[None](*values, **attributes, input=position)
@@ -88,64 +111,30 @@ def _through_op(entry: _Entry, seeds: list[Any], wanted: list[int]) -> list[tupl
             cotangent = rules[position](*values, **attributes)
         else:
             continue
-        cotangents.append((position, _summed_to(cotangent, entry.inputs[position].shape)))
+        cotangents[position] = _summed_to(cotangent, entry.inputs[position].shape)
     return cotangents
 
 
-def _through_call(entry: _Entry, seeds: list[Any], wanted: list[int]) -> list[tuple[int, Tensor]]:
+def _through_call(entry: _Entry, seeds: list[Any], wanted: list[int]) -> dict[int, Tensor]:
     """The VJP of a call is another call.
 
     It repeats the forward pass, and that copy goes when the two are inlined into one program.
     """
     graph: Graph = entry.node["graph"]
-    seeded = tuple(position for position, seed in enumerate(seeds) if seed is not None)
-    if (key := ("vjp", seeded, tuple(wanted))) not in graph.derived:
-        graph.derived[key] = _vjp_graph(graph, seeded, wanted)
-    backward, reached = graph.derived[key]
-    operands = [node_of(_unlisted(node)) for node in entry.inputs]
-    results = call(backward, operands + [node_of(seeds[position]) for position in seeded])
-    return list(zip(reached, results, strict=True))
+    given = by_position(seeds)
+    operands = [*map(_unlisted, entry.inputs), *given.values()]
 
+    def cotangents(*tensors: Tensor) -> dict[int, Tensor]:
+        inputs = tensors[: len(entry.inputs)]
+        symbols = dict(zip(given, tensors[len(inputs) :], strict=True))
+        found = pulled_back(graph, inputs, list(map(symbols.get, range(len(seeds)))), set(wanted))
+        return {position: +found[position] for position in sorted(found)}
 
-def _vjp_graph(graph: Graph, seeded: Sequence[int], wanted: list[int]) -> tuple[Graph, list[int]]:
-    """Return a graph from the inputs and seeds to cotangents, and which inputs those are for."""
-
-    def replay(node: Node, inputs: list[Any]) -> Any:
-        with attributed_to(node.source):
-            if node.op is ops.call:
-                return call(node["graph"], [tensor._node for tensor in inputs])
-            if node.op is ops.result:
-                return inputs[0][node["index"]]
-            return (apply_several if node.op.has_several_results else apply)(
-                node.op, *inputs, **dict(node.attributes)
-            )
-
-    tape = Tape()
-    with context.changed(tapes=(), trace=_Symbolic(), pending=[]):
-        inputs = [ops.parameter(type=node.type) for node in graph.parameters]
-        seeds = [ops.parameter(type=graph.outputs[position].type) for position in seeded]
-        tape.tracked.update(inputs[position] for position in wanted)
-        with tape.recording():
-            outputs = graph.evaluate([wrap(node) for node in inputs], replay)
-        cotangents = tape.backward(
-            [(outputs[n]._node, wrap(seed)) for n, seed in zip(seeded, seeds, strict=True)]
-        )
-    reached = [position for position in wanted if inputs[position] in cotangents]
-    results = [cotangents[inputs[position]]._node for position in reached]
-    return Graph.between(inputs + seeds, results), reached
-
-
-class _Symbolic:
-    """Stands in for a trace while ops are applied to parameters, so that none of them is run."""
-
-    def see(self, handle: Tensor) -> Node:
-        return handle._node
-
-    def refuse(self, reason: str) -> None:
-        raise AssertionError(f"A derivative rule {reason}.")
-
-    def from_host(self, function: Any) -> Any:
-        raise AssertionError("A derivative rule runs Python at every call.")
+    if (key := ("vjp", tuple(given), tuple(wanted))) not in graph.derived:
+        body = trace_body(cotangents, operands, "A derivative rule")
+        graph.derived[key] = body.graph, body.captured, list(body.result)
+    backward, captured, reached = graph.derived[key]
+    return dict(zip(reached, call(backward, [*map(node_of, operands + captured)]), strict=True))
 
 
 def _unlisted(node: Node) -> Tensor:

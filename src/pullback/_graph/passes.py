@@ -12,7 +12,7 @@ from pullback._graph.types import Array
 from pullback._source import attributed_to
 
 # These only stand for their `graph`, so no back end meets them.
-INLINED = {ops.call, ops.checkpoint}
+INLINED = {ops.call, ops.checkpoint, ops.custom.with_derivative}
 REARRANGING = {ops.reshape, ops.transpose, ops.broadcast, ops.slice, ops.windows}
 
 

@@ -55,6 +55,7 @@ class Context(threading.local):
         self.journal: list[Rebinding] = []
         self.tapes: tuple[Recorder, ...] = ()
         self.trace: Tracer | None = None
+        self.inspector: Any = None  # It runs each eager op, and looks for NaNs.
         self.compilations: dict[Any, Any] = {}
         # A loss that may ignore labels adds how many it counted, for the learner's means.
         self.label_counts: list[Any] | None = None

@@ -377,7 +377,9 @@ def _added(node: Node, results: list[Node]) -> list[Tensor]:
         tape.record(node, results)
     tensors = [wrap(result) for result in results]
     if context.trace is None:
-        if context.eager:
+        if context.inspector is not None:
+            context.inspector.run(node, results)
+        elif context.eager:
             pending.evaluate(results)
         elif len(context.pending) + context.waiting > pending.MOST_PENDING:
             pending.barrier()

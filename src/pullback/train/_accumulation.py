@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pullback._autodiff.tangent import tangent_of
-from pullback._tensor import trees
-from pullback._tensor.creation import as_tensor, astype
+from pullback._autodiff.moves import by_path, from_paths
+from pullback._tensor.creation import astype
 from pullback._tensor.elementwise import maximum
 from pullback._tensor.tensor import Tensor, from_array
 from pullback.train._reports import compile_quietly, zeros_as_data
@@ -21,7 +20,7 @@ class Window(NamedTuple):
     batches: int = 0
 
     def plus(self, model: Any, grads: Any, weight: Tensor) -> "Window":
-        new = {path: as_tensor(grad) for path, _, grad in trees.counterparts(model, grads)}
+        new = by_path(model, grads)
         old = {
             path: self.totals[path] if path in self.totals else zeros_as_data(grad)
             for path, grad in new.items()
@@ -33,10 +32,7 @@ class Window(NamedTuple):
     def mean(self, model: Any) -> Any:
         """Return the mean gradient, in the shape of the model."""
         assert self.weight is not None
-        means, leaves = _divided(self.totals, self.weight), trees.leaves(model)
-        return tangent_of(
-            model, {id(x): means[path] for path, x in leaves.items() if path in means}
-        )
+        return from_paths(model, _divided(self.totals, self.weight))
 
 
 @compile_quietly

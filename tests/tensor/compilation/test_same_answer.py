@@ -13,6 +13,7 @@ import random
 import re
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -386,6 +387,22 @@ def exception_halfway(compiled):
         with pytest.raises(KeyError, match="halfway"):
             function(x, True)
         yield state
+
+
+@scenario()
+def two_threads_with_state_of_their_own(compiled):
+    def add(total, x):
+        total += x
+        return total * x
+
+    def work(start):
+        total = pb.full((3,), start)
+        return [np.asarray(function(total, x)).tolist() for x in inputs], total
+
+    function, inputs = compiled(add), batches()
+    with ThreadPoolExecutor(2) as pool:
+        for products, total in pool.map(work, (1.0, 100.0)):
+            yield pb.asarray(products), total
 
 
 @scenario()

@@ -1,6 +1,8 @@
 """The NumPy interpreter: the debugger's mode, and the oracle for the other back ends."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,7 @@ from pullback._graph.graph import Graph
 from pullback._graph.halves import computes_in_float32
 from pullback._graph.node import Node
 from pullback._graph.types import HALVES, Array, float32
+from pullback._source import attributed_to
 
 RULES = {
     op: rule
@@ -47,17 +50,43 @@ RULES = {
 }
 
 
+_UNCHANGED = contextlib.nullcontext()
+_Observer = Callable[[Node, Sequence[Array], Any], None]
+
+
+class _Running(threading.local):
+    observer: _Observer | None = None
+
+
+_running = _Running()
+
+
+@contextlib.contextmanager
+def observed_by(observer: _Observer) -> Iterator[None]:
+    """Inside this block, pass each computed node, its inputs and its value to `observer`."""
+    previous, _running.observer = _running.observer, observer
+    try:
+        yield
+    finally:
+        _running.observer = previous
+
+
 def compute(node: Node, inputs: Sequence[Array]) -> Any:
     """Return a node's value, or a list if it has several."""
-    with np.errstate(all="ignore"):
+    # An op on the host may raise, and then speaks of its own line.
+    with np.errstate(all="ignore"), attributed_to(node.source) if node.op.on_host else _UNCHANGED:
         if computes_in_float32(node):
             inputs = [x.astype(float32) if x.dtype in HALVES else x for x in inputs]
         value = RULES[node.op](*inputs, **dict(node.attributes))
         if node.op.has_several_results:
-            return [
+            value = [
                 np.asarray(x, type.dtype) for x, type in zip(value, node.result_types, strict=True)
             ]
-        return np.asarray(value, node.dtype)
+        else:
+            value = np.asarray(value, node.dtype)
+    if _running.observer is not None:
+        _running.observer(node, inputs, value)
+    return value
 
 
 def prepare(graph: Graph) -> Callable[[Sequence[Buffer]], list[Buffer]]:

@@ -1,12 +1,15 @@
+import copy
 import math
 from typing import Any
 
+from pullback._autodiff.nans import Finder
 from pullback._errors import NotFiniteError
 from pullback._graph import ops
-from pullback._tensor import trees
+from pullback._tensor import generator, trees
 from pullback._tensor.compilation.compiled import compile
+from pullback._tensor.context import context
 from pullback._tensor.creation import zeros
-from pullback._tensor.tensor import Tensor, apply
+from pullback._tensor.tensor import Tensor, apply, assign
 from pullback.train._events import Callback, Order
 
 
@@ -14,7 +17,8 @@ class StopOnNaN(Callback):
     """Raise a `FloatingPointError` at the first loss or gradient that is NaN or infinite.
 
     The check is part of the step's program, so that step changes nothing and the weights stay
-    good. In a plain `Run` it checks the reported values after each batch instead.
+    good. The batch is then replayed op by op, and the error names the op at fault. In a plain `Run`
+    it checks the reported values after each batch instead.
     """
 
     order = Order.READS
@@ -22,15 +26,44 @@ class StopOnNaN(Callback):
     def __init__(self) -> None:
         self._check = compile(_check)
         self._checked: Tensor | None = None  # Held, since a barrier runs only what someone holds.
+        self._draws: Tensor | None = None  # The random state, during a batch that is checked.
+        self._finder: Finder | None = None
+
+    def before_batch(self, run: Any) -> None:
+        if run.training and hasattr(run, "grads"):
+            self._draws = copy.copy(generator.current.generator.draws)
 
     def after_backward(self, learner: Any) -> None:
-        self._checked = self._check(learner.loss, learner.grads)
+        if self._finder is None:
+            self._checked = self._check(learner.loss, learner.grads)
+            return
+        self._finder.check(x._node for x in trees.leaves([learner.loss, learner.grads]).values())
+        raise NotFiniteError("The replay of this batch found no op that made it.")
 
     def after_batch(self, run: Any) -> None:
+        self._draws = None
         if not hasattr(run, "grads"):
             for name, value in run.recent().items():
                 if not math.isfinite(value):
                     raise NotFiniteError(f"The reported {name!r} is {value} at step {run.step}.")
+
+    def on_error(self, run: Any) -> None:
+        draws, self._draws = self._draws, None
+        if isinstance(run.error, NotFiniteError) and draws is not None and not context.inspector:
+            run.error.hint = self._replay(run, draws)
+
+    def _replay(self, learner: Any, draws: Tensor) -> str:
+        """Do the batch again up to `after_backward`, which raises, so that all of it is undone."""
+        self._finder = Finder(raises_at_once=False)
+        try:
+            with learner._one_program(), self._finder.watching():
+                assign(generator.current.generator.draws, draws)
+                learner._train_batch()
+        except NotFiniteError as cause:
+            return str(cause)
+        finally:
+            self._finder = None
+        raise AssertionError("The replay went past the backward pass.")
 
 
 def _check(loss: Tensor, grads: Any) -> Tensor:
