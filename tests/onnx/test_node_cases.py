@@ -64,7 +64,8 @@ def test_every_case_passes_or_is_refused_at_load(cases):
         assert claim.group(1, 2) == (f"{len(supported):,}", f"{len(cases):,}")
 
 
-@pytest.mark.filterwarnings("ignore:.*reads a tensor's value")  # Cases pass shapes as inputs.
+# Cases pass shapes as inputs, which are read, and one line here compiles them all.
+@pytest.mark.filterwarnings("ignore:.*(reads a tensor's value|has compiled)")
 def test_a_sample_of_the_cases_and_all_control_flow_pass_compiled(cases):
     supported = [(case, model) for case, model in cases if model is not None]
     chosen = [supported[n] for n in np.random.default_rng(0).permutation(len(supported))[:40]]
