@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from pullback import plan, random
+from pullback._storage.container import require_writable
 from pullback.plan._workspace import described
 
 
@@ -34,6 +35,8 @@ def run(
         raise typer.BadParameter(f"the plan reads no {', '.join(unknown)}.")
     space = plan.Workspace.load(workspace) if workspace else plan.Workspace()
     space.update(given)
+    if output:
+        require_writable(output)
     if seed is not None:
         random.seed(seed)
     job.run(space)

@@ -71,7 +71,7 @@ class Format(NamedTuple):
             # The library's own reader of NumPy arrays does not know bfloat16.
             arrays = {
                 key: np.frombuffer(entry["data"], _DTYPES[entry["dtype"]]).reshape(entry["shape"])
-                for key, entry in safetensors.deserialize(data)
+                for key, entry in safetensors.deserialize(data)  # type: ignore[no-untyped-call]
             }
             # The library reads metadata only from a path, and this may come from a remote store.
             index = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
@@ -119,6 +119,14 @@ class Format(NamedTuple):
 
 class MissingFileError(StorageError, FileNotFoundError):
     """A path at which there is no file."""
+
+
+def require_writable(url: Location) -> None:
+    """Fail now, and not after the long work whose result is to be saved here."""
+    folder, name = _split(url)
+    folder.write(probe := f".{name}.probe", b"")
+    folder.remove(probe)
+    folder.read(name, limit=1)  # Fails for a folder of that name.
 
 
 def _split(url: Location) -> tuple[Folder, str]:

@@ -112,7 +112,7 @@ def conforms(value: Any, hint: Any) -> bool:
     if hint in (int, float):
         return type(value) in (int, hint)
     if hint in _named_tuples().values():
-        return type(value) is hint and all(map(conforms, value, _fields(hint)))
+        return type(value) is hint and all(map(conforms, value, _fields(hint.__name__)))
     return hint is Any or isinstance(value, origin or hint)
 
 
@@ -133,8 +133,8 @@ def _annotations(op: Op) -> tuple[dict[str, Any], Any]:
 
 
 @functools.cache
-def _fields(kind: type) -> list[Any]:
-    return list(typing.get_type_hints(kind).values())
+def _fields(name: str) -> list[Any]:
+    return list(typing.get_type_hints(_named_tuples()[name]).values())
 
 
 @functools.cache

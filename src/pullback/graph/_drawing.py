@@ -20,7 +20,7 @@ _COLOURS = {
     "op": "#f4f4f4",
     "output": "#d2f0d2",
 }
-_CHARACTER, _BOX_HEIGHT, _ROW_HEIGHT, _GAP = 7, 36, 64, 16  # In pixels.
+_CHARACTER, _BOX_HEIGHT, _ROW_HEIGHT, _GAP, _LANE = 7, 36, 64, 16, 6  # In pixels.
 
 
 class _Box(NamedTuple):
@@ -52,11 +52,17 @@ def svg_of(program: Program) -> str | None:
             tops[number] = left + widths[number] / 2, _GAP + level * _ROW_HEIGHT
             left += widths[number] + _GAP
     arrows, shapes = [], []
+    lanes: list[float] = []  # Arrows that pass a row go round it. These are where lanes end.
     for number, box in enumerate(boxes):
         x, y = tops[number]
         for start, top in map(tops.__getitem__, box.inputs):
             bottom = top + _BOX_HEIGHT
             curve = f"M{start} {bottom}C{start} {y} {x} {bottom} {x} {y}"
+            if y - top > _ROW_HEIGHT:
+                lane = next((n for n, end in enumerate(lanes) if end < bottom), len(lanes))
+                lanes[lane : lane + 1] = [y]
+                side = max(lengths) + _GAP + lane * _LANE
+                curve = f"M{start} {bottom}v{_LANE}H{side}V{y - 2 * _LANE}H{x}V{y}"
             arrows.append(f'<path d="{curve}m-3 -6l3 6l3 -6" fill="none" stroke="#888"/>')
         shapes.append(
             f'<rect x="{x - widths[number] / 2}" y="{y}" width="{widths[number]}" '
@@ -65,7 +71,8 @@ def svg_of(program: Program) -> str | None:
             f'<text x="{x}" y="{y + 29}" fill="#666">{html.escape(box.detail)}</text>'
         )
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{max(lengths) + _GAP}" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" '
+        f'width="{max(lengths) + _GAP + len(lanes) * _LANE}" '
         f'height="{len(rows) * _ROW_HEIGHT}" font-family="monospace" font-size="11" '
         f'text-anchor="middle">{"".join(arrows + shapes)}</svg>'
     )

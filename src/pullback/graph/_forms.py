@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,7 +89,7 @@ def joined(path: str, key: Any) -> str:
     return f"{path}.{key}" if path else str(key)
 
 
-def by_name(names: list[str] | tuple[str, ...]) -> Form:
+def by_name(names: Iterable[str]) -> Form:
     return Form("dict", tuple((name, Form("tensor", name)) for name in names))
 
 

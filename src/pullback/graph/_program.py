@@ -1,9 +1,9 @@
 """A program: a pure graph, with a name for everything that it reads and writes."""
 
-import dataclasses
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
+
+import numpy as np
 
 from pullback import _machine
 from pullback._errors import DtypeError, ShapeError
@@ -11,11 +11,11 @@ from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node
 from pullback._graph.passes import with_bodies
-from pullback._graph.types import TensorType
+from pullback._graph.types import TensorType, is_float
 from pullback._source import Source
 from pullback._tensor import generator
 from pullback._tensor.context import node_of
-from pullback._tensor.creation import stored_as
+from pullback._tensor.creation import asarray
 from pullback._tensor.tensor import Tensor, call
 from pullback.graph._forms import Form
 
@@ -23,18 +23,27 @@ from pullback.graph._forms import Form
 RANDOM = ("pb.random.key", "pb.random.draws")
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Program:
     """`reads` names the body's parameters: inputs, weights and the generator.
 
     The body's outputs are the `outputs`, and then the new values of those reads that it `changes`.
     """
 
-    body: Graph
-    reads: tuple[str, ...]
-    changes: tuple[str, ...]
-    arguments: Form
-    result: Form
+    def __init__(
+        self,
+        body: Graph,
+        reads: Iterable[str],
+        changes: Iterable[str],
+        arguments: Form,
+        result: Form,
+    ) -> None:
+        self.body, self.reads, self.changes = body, tuple(reads), tuple(changes)
+        self.arguments, self.result = arguments, result
+        self.inputs, self.outputs = tuple(arguments.names()), tuple(result.names())
+        others = {*self.inputs, *RANDOM}
+        self.weights = tuple(name for name in self.reads if name not in others)
+        self.types = dict(zip(self.reads, (node.type for node in body.parameters), strict=True))
+        self._largest_value = max((node.type.nbytes for node in every_node(body)), default=0)
 
     @staticmethod
     def between(
@@ -56,24 +65,7 @@ class Program:
             if node in used or name in wanted
         }
         body = Graph.between(list(kept.values()), body.outputs)
-        return Program(body, tuple(kept), tuple(changes), arguments, result)
-
-    @functools.cached_property
-    def inputs(self) -> tuple[str, ...]:
-        return tuple(self.arguments.names())
-
-    @functools.cached_property
-    def outputs(self) -> tuple[str, ...]:
-        return tuple(self.result.names())
-
-    @functools.cached_property
-    def weights(self) -> tuple[str, ...]:
-        others = {*self.inputs, *RANDOM}
-        return tuple(name for name in self.reads if name not in others)
-
-    @functools.cached_property
-    def types(self) -> dict[str, TensorType]:
-        return dict(zip(self.reads, (node.type for node in self.body.parameters), strict=True))
+        return Program(body, kept, changes, arguments, result)
 
     def named(self, values: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """Sort what stands for the body's outputs into the outputs and the changes."""
@@ -89,10 +81,6 @@ class Program:
         operands = [node_of(_fitted(name, values[name], type)) for name, type in self.types.items()]
         return self.named(call(self.body, operands))
 
-    @functools.cached_property
-    def _largest_value(self) -> int:
-        return max((node.type.nbytes for node in every_node(self.body)), default=0)
-
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
@@ -106,10 +94,14 @@ def _fitted(name: str, value: Any, type: TensorType) -> Tensor:
     if isinstance(value, Tensor) and value._node.type == type:
         return value
     try:
-        tensor = stored_as(value, type.dtype)
-    except DtypeError:
-        found = getattr(value, "dtype", value.__class__.__name__)
-        raise DtypeError(f"This graph needs {name!r} as {type}, but got {found}.") from None
+        tensor = asarray(value)
+        is_python = not hasattr(value, "dtype")  # Its numbers are checked one by one.
+        fits = is_float(type.dtype) or np.can_cast(tensor.dtype, type.dtype)
+        if not (fits or (is_python and tensor.dtype.kind == "i" and type.dtype.kind in "iu")):
+            raise DtypeError(f"{tensor.dtype} does not fit {type.dtype}.")
+        tensor = asarray(value, dtype=type.dtype)
+    except DtypeError as error:
+        raise DtypeError(f"This graph needs {name!r} as {type}. {error.args[0]}") from None
     if tensor.shape != type.shape:
         raise ShapeError(
             f"This graph needs {name!r} of shape {type.shape}, but got {tensor.shape}.",

@@ -27,7 +27,7 @@ from pullback.graph._attributes import Invalid, item, require
 from pullback.graph._forms import CONTAINERS, Form
 from pullback.graph._program import RANDOM, Program, source_at
 from pullback.graph._python import MissingBuilderError, following
-from pullback.nn._module import Buffer
+from pullback.nn._buffer import Buffer
 
 MOST_NESTED, MOST_OPS, MOST_BYTES, MOST_JSON_LEVELS = 32, 10**6, 2**40, 128
 
@@ -36,7 +36,7 @@ class Reader:
     def __init__(self, content: Any, arrays: Arrays, foreigns: Sequence[Foreign]) -> None:
         _require_shallow(content)
         self._arrays, self._foreigns = arrays, foreigns
-        self._tensors: dict[str, Tensor] = {}
+        self._tensors: dict[tuple[str, str], Tensor] = {}
         self._bodies: list[Graph] = []
         self._extents: dict[int, tuple[int, int]] = {}  # A body's depth, and its ops when inlined.
         self.places = [_place(*place) for place in content["places"]]
@@ -74,9 +74,10 @@ class Reader:
     def weights(self, entries: dict[str, Any]) -> dict[str, Tensor]:
         weights = {}
         for name, (array, kind) in entries.items():
-            if array not in self._tensors:
-                self._tensors[array] = from_array(self._arrays[array])
-            weights[name] = (Buffer if kind == "buffer" else Tensor)(self._tensors[array])
+            # Equal arrays are stored once, but only those of one name are one value.
+            if (name, array) not in self._tensors:
+                self._tensors[name, array] = from_array(self._arrays[array])
+            weights[name] = (Buffer if kind == "buffer" else Tensor)(self._tensors[name, array])
             weights[name]._frozen = kind == "frozen"
         return weights
 
@@ -85,9 +86,9 @@ class Reader:
     ) -> tuple[Program, dict[str, Any]]:
         require(_are_names(reads) and _are_names(changes), "names must be distinct strings")
         graph = item(self._bodies, body, "graph")
-        program = Program(graph, tuple(reads), tuple(changes), _form(*arguments), _form(*result))
-        require(program.arguments.kind == "dict", "the arguments must have names")
         require(len(reads) == len(graph.parameters), "each parameter needs one name")
+        program = Program(graph, reads, changes, _form(*arguments), _form(*result))
+        require(program.arguments.kind == "dict", "the arguments must have names")
         require(len(program.outputs) + len(changes) == len(graph.outputs), "an output is unnamed")
         require({*program.inputs, *changes} <= set(reads), "a name stands for no parameter")
         require(set(RANDOM).isdisjoint(program.inputs), "an input has a reserved name")
@@ -119,7 +120,7 @@ class Reader:
             except (Invalid, PullbackError) as error:
                 raise Invalid(f"v{len(values)} = {name!s:.40}: {error.args[0]}") from None
             values += results
-            extents = [self._extents[id(body)] for body in ops.bodies(node).values()]
+            extents = [self._extents[id(body)] for body in _graphs_in(node.attributes)]
             depth = max([depth, *(inner + 1 for inner, _ in extents)])
             size += len(results) + sum(count for _, count in extents)
             require(depth <= MOST_NESTED, f"graphs may nest {MOST_NESTED} deep")
@@ -157,6 +158,14 @@ def _python_ops(content: Any, allow: Collection[str], url: Location) -> list[For
             hint=f"If you trust it, pass allow={refused}, or --allow on the command line.",
         )
     return [following(recipe) for recipe in recipes]
+
+
+def _graphs_in(value: Any) -> Iterator[Graph]:
+    """Yield the bodies among attributes, and those that only a derivative runs."""
+    if isinstance(value, Graph):
+        yield value
+    for each in value if isinstance(value, tuple) else ():
+        yield from _graphs_in(each)
 
 
 def _require_possible(type: TensorType) -> None:

@@ -13,6 +13,7 @@ from pullback.graph._forms import Form, by_name
 from pullback.graph._program import RANDOM, Program, edited, every_node, numbered
 
 Nodes = dict[str, Node]
+_CALLS = (ops.call, ops.checkpoint)
 
 
 def value_names(program: Program) -> list[str]:
@@ -36,8 +37,9 @@ def cut(program: Program, inputs: Sequence[str], outputs: Sequence[str] | None) 
 
     @passes.selecting
     def copy(node: Node, operands: list[Node]) -> Node | list[Node]:
-        if node.op in passes.INLINED and _marks_any(node["graph"], chosen):
-            return node["graph"].evaluate(operands, noting)
+        if node.op in _CALLS and _marks_any(node["graph"], chosen):
+            inlined: list[Node] = node["graph"].evaluate(operands, noting)
+            return inlined
         return node.with_inputs(tuple(operands))
 
     def noting(node: Node, operands: list[Node]) -> Node | list[Node]:
@@ -158,7 +160,7 @@ def _opened(graph: Graph) -> Graph:
 
     @passes.selecting
     def rule(node: Node, operands: list[Node]) -> Node | list[Node]:
-        is_plain = node.op in passes.INLINED and not dict(node.attributes).get("label")
+        is_plain = node.op in _CALLS and not dict(node.attributes).get("label")
         if is_plain and read[node] < len(node.result_types):
             inlined: list[Node] = node["graph"].evaluate(operands, _copy)
             return inlined

@@ -24,7 +24,7 @@ class Surroundings:
         self._survey = survey = Survey({**arguments, "": function}, set())
         self._routes: list[tuple[Any, ...]] = []
         self.names: dict[int, str] = {}
-        paths: list[str] = []
+        self._paths = paths = list[str]()
         for (owner, key), value in zip(survey.places, survey.values, strict=True):
             holder = survey.values[owner] if owner >= 0 else None
             prefix = "" if owner < 0 or isinstance(holder, FunctionType) else paths[owner]
@@ -34,18 +34,15 @@ class Surroundings:
             self.names.setdefault(id(value), paths[-1])
         self._values = dict(zip(self._routes, survey.values, strict=True))
 
-    def has_more_than(self, earlier: "Surroundings") -> bool:
-        return any(
-            isinstance(value, Tensor) and not isinstance(earlier._values.get(route), Tensor)
-            for route, value in self._values.items()
-        )
-
     def first_change(self, later: "Surroundings") -> str | None:
-        """Name the first thing other than a tensor that differs in a later survey."""
-        position = self._survey.first_difference(later._survey.tokens)
-        if position is None or isinstance(self._survey.values[position], Tensor):
-            return None
-        return self._survey.path(position)
+        """Name the first thing that differs in a later survey, other than a tensor."""
+        ours, theirs = self._survey, later._survey
+        tokens = theirs.tokens.copy()
+        for position, pair in enumerate(zip(ours.values, theirs.values, strict=False)):
+            if all(isinstance(value, Tensor) for value in pair):
+                tokens[position] = ours.tokens[position]
+        first = ours.first_difference(tokens)
+        return None if first is None else self._paths[first] or "itself"
 
     def in_order(self, entries: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
         """Sort entries that start with a tensor into the order in which the survey met those."""

@@ -22,7 +22,8 @@ from pullback._tensor.tensor import Tensor, apply, wrap
 from pullback.graph._forms import NUMERIC, Form, form_of, joined
 from pullback.graph._program import RANDOM, Program, edited, random_state, source_at
 from pullback.graph._surroundings import Surroundings
-from pullback.nn._module import Buffer, Module, observed_by
+from pullback.nn._buffer import Buffer
+from pullback.nn._module import Module, observed_by
 
 Weights = dict[str, Tensor]
 
@@ -36,14 +37,15 @@ def record(
         context.trace.refuse("traces a graph")
     with context.changed(trace=None, tapes=()):
         call = _Call(function, args, kwargs)
-        if call.after.has_more_than(call.before):  # A lazy layer or an optimizer made its state.
+        if call.before.first_change(call.after):  # A lazy layer or an optimizer made its state.
             call = _Call(function, args, kwargs)
+        finished = call.finished()
         if changed := call.before.first_change(call.after):
             warn(
-                f"The traced function changes `{changed}`, which is not a tensor. "
+                f"The traced function changes `{changed}`, which is Python state. "
                 "The graph holds this one call, and will not change it again."
             )
-        return call.finished()
+        return finished
 
 
 class _Tracer(Trace):

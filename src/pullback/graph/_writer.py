@@ -17,7 +17,7 @@ from pullback.graph import _attributes
 from pullback.graph._program import Program, numbered, operations
 from pullback.graph._python import recipe_of
 from pullback.graph._reader import Reader
-from pullback.nn._module import Buffer
+from pullback.nn._buffer import Buffer
 
 
 class _Table:

@@ -81,7 +81,7 @@ class Plan:
         queues: dict[Queue, int] = {}
 
         def number(queue: Queue | None) -> int | None:
-            return queue and queues.setdefault(queue, len(queues))
+            return None if queue is None else queues.setdefault(queue, len(queues))
 
         def encoded(part: Part) -> dict[str, Any]:
             if isinstance(part, Graph):
