@@ -1,6 +1,7 @@
 """The command line. Each command is a function in a file of its own, listed here."""
 
 import sys
+import sysconfig
 from pathlib import Path
 
 import typer
@@ -27,7 +28,8 @@ def main() -> None:
 
 
 def _message(error: PullbackError) -> str:
-    # With no code of the user's running, the innermost line outside of Pullback is typer's.
-    is_users = not Path(error.place).absolute().is_relative_to(Path(typer.__file__).parent)
+    # With no code of the user's running, the innermost line outside of Pullback is a library's.
+    libraries = (Path(typer.__file__).parent, sysconfig.get_path("stdlib"))
+    is_users = not any(map(Path(error.place).absolute().is_relative_to, libraries))
     lines = [f"Error: {error.args[0]}", f"at {error.place}" * is_users, error.hint]
     return "\n  ".join(filter(None, lines + getattr(error, "__notes__", [])))
