@@ -12,7 +12,7 @@ import numpy as np
 import pooch
 import pytest
 
-from examples import characters, digits, fashion_mnist, table
+from examples import characters, digits, fashion_mnist, spring, table
 from pullback import data
 from tests.helpers import counting
 
@@ -29,6 +29,14 @@ def printed(pattern, capsys):
 def test_digits_reaches_97_percent(capsys):
     digits.main()
     assert printed(r"Held-out accuracy: (\S+)", capsys)[0] >= 0.97
+
+
+def test_the_spring_that_was_observed_is_found_by_compiled_steps(capsys):
+    with counting() as counts:
+        spring.main()
+    found = printed(r"Stiffness (\S+) .* damping (\S+)", capsys)
+    assert found == pytest.approx([12, 0.8], abs=0.05)
+    assert (counts.compiled_runs, counts.compilations <= 2) == (201, True)
 
 
 ERRORS = r"RMS error of \w+: (\S+) \(always guessing the mean: (\S+)\)"

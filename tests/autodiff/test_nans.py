@@ -45,7 +45,7 @@ def test_first_nan_is_named_with_its_line_and_module(wrapper):
 
 
 def test_infinity_that_led_to_a_nan_is_named_too():
-    expected = rf"(?s)`divide` made a NaN.*{place(3)}.*inf and inf.*{place(2)}: `exp` made an inf"
+    expected = rf"(?s)`divide` made a NaN.*{place(3)}.*inf; inf.*{place(2)}: `exp` made an inf"
     with pytest.raises(pb.PullbackError, match=expected), pb.find_nans():
         large = pb.exp(pb.asarray(100.0))
         large / large
@@ -160,7 +160,7 @@ def test_stop_on_nan_replays_the_same_random_numbers():
     model.scale = pb.ones(())
     second = [float(pb.random.uniform(())) for _ in range(2)][1]
     pb.random.seed(0)
-    stopped(model, [-1], draw).match(f"Its inputs are {-second:.6g}")
+    stopped(model, [-1], draw).match(f"Its inputs: {-second:.6g}")
 
 
 def test_stop_on_nan_finds_a_callbacks_op_and_undoes_its_replay():

@@ -102,7 +102,7 @@ class Finder:
         arrays: Sequence[Array] = [x.value.view() for x in inputs]
         if graph is not None:
             node, arrays = _first_maker(graph, [x.value.view() for x in levels], level)
-        hint = f"Its inputs are {' and '.join(map(_described, arrays))}."
+        hint = f"Its inputs: {'; '.join(map(_described, arrays))}."
         for cause in [self._origins[x] for x in inputs if x in self._origins][:1]:
             hint += f"\n  Before that, at {cause.source}: {cause.text}"
         return _Origin(f"`{node.op.name}` made {_NOUNS[level]}{self._when}.", node.source, hint)
@@ -136,4 +136,5 @@ def _level(value: Array | list[Array]) -> int:
 def _described(array: Array) -> str:
     if array.size <= 1:
         return " ".join(f"{float(x):.6g}" for x in array.flat) or "empty"
-    return f"of shape {array.shape}, from {float(array.min()):.6g} to {float(array.max()):.6g}"
+    low, high = (f"{float(x):.6g}" for x in (array.min(), array.max()))
+    return f"shape {array.shape}, " + (f"all {low}" if low == high else f"from {low} to {high}")
