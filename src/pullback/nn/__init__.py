@@ -33,10 +33,14 @@ from pullback.nn._adaptive_pooling import (
     GlobalAvgPool,
     GlobalMaxPool,
 )
+from pullback.nn._attention import attention
 from pullback.nn._buffer import Buffer
+from pullback.nn._cache import KeyValueCache
+from pullback.nn._cells import GRUCell, LSTMCell, RNNCell
 from pullback.nn._containers import Identity, Sequential
 from pullback.nn._convolution import Conv1d, Conv2d, Conv3d
 from pullback.nn._dropout import AlphaDropout, Dropout, GaussianNoise
+from pullback.nn._embedding import Embedding
 from pullback.nn._initialisers import (
     glorot_normal,
     glorot_uniform,
@@ -48,12 +52,26 @@ from pullback.nn._initialisers import (
     truncated_normal,
 )
 from pullback.nn._linear import Linear
+from pullback.nn._losses import (
+    binary_cross_entropy_with_logits,
+    cross_entropy,
+    hinge_loss,
+    huber_loss,
+    kl_div,
+    l1_loss,
+    log_cosh_loss,
+    mse_loss,
+    poisson_nll_loss,
+)
 from pullback.nn._module import Module
+from pullback.nn._multihead import MultiheadAttention
 from pullback.nn._normalization import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 from pullback.nn._padding import Pad
 from pullback.nn._pooling import AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d
 from pullback.nn._prelu import PReLU
+from pullback.nn._recurrent import GRU, LSTM, RNN, Recurrent
 from pullback.nn._reshaping import EnsureShape, Flatten, Reshape, ensure_shape
+from pullback.nn._rotary import rotary
 from pullback.nn._separable_convolution import (
     DepthwiseConv1d,
     DepthwiseConv2d,
@@ -62,13 +80,16 @@ from pullback.nn._separable_convolution import (
     SeparableConv2d,
     SeparableConv3d,
 )
-from pullback.nn._sequence_exports import *  # noqa: F403
 from pullback.nn._summary import summary
+from pullback.nn._transformer import TransformerBlock
 from pullback.nn._transposed_convolution import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from pullback.nn._upsampling import Upsample
 from pullback.nn._weights import load_weights, save_weights
 
 __all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
     "AdaptiveAvgPool3d",
@@ -91,29 +112,40 @@ __all__ = [
     "DepthwiseConv2d",
     "DepthwiseConv3d",
     "Dropout",
+    "Embedding",
     "EnsureShape",
     "Flatten",
+    "GRUCell",
     "GaussianNoise",
     "GlobalAvgPool",
     "GlobalMaxPool",
     "GroupNorm",
     "Identity",
     "InstanceNorm",
+    "KeyValueCache",
+    "LSTMCell",
     "LayerNorm",
     "Linear",
     "MaxPool1d",
     "MaxPool2d",
     "MaxPool3d",
     "Module",
+    "MultiheadAttention",
     "PReLU",
     "Pad",
     "RMSNorm",
+    "RNNCell",
+    "Recurrent",
     "Reshape",
     "SeparableConv1d",
     "SeparableConv2d",
     "SeparableConv3d",
     "Sequential",
+    "TransformerBlock",
     "Upsample",
+    "attention",
+    "binary_cross_entropy_with_logits",
+    "cross_entropy",
     "elu",
     "ensure_shape",
     "gelu",
@@ -124,17 +156,25 @@ __all__ = [
     "hardswish",
     "he_normal",
     "he_uniform",
+    "hinge_loss",
+    "huber_loss",
+    "kl_div",
+    "l1_loss",
     "leaky_relu",
     "lecun_normal",
     "lecun_uniform",
     "load_weights",
+    "log_cosh_loss",
     "log_sigmoid",
     "log_softmax",
     "logsumexp",
     "mish",
+    "mse_loss",
     "orthogonal",
+    "poisson_nll_loss",
     "relu",
     "relu6",
+    "rotary",
     "save_weights",
     "selu",
     "sigmoid",
@@ -150,6 +190,3 @@ if not _typing.TYPE_CHECKING:  # A type checker would take any misspelt name as 
 
     def __getattr__(name):
         raise _torch_names.no_such_name(name, __all__)
-
-
-__all__ += [name for name in globals() if name[0] != "_" and name not in __all__]
