@@ -20,9 +20,7 @@ class Span(NamedTuple):
 profiles: list[list[Span]] = []
 
 
-def note(name: str, start: float, source: Source | None = None, operations: int = 0) -> None:
-    """Note a span that began at `start`, by `time.perf_counter`, and ends now."""
-    span = Span(name, source, start, time.perf_counter() - start, operations)
+def note(span: Span) -> None:
     for spans in profiles:
         spans.append(span)
 
@@ -31,4 +29,4 @@ def note(name: str, start: float, source: Source | None = None, operations: int 
 def noting(name: str) -> Iterator[None]:
     start = time.perf_counter()
     yield
-    note(name, start)
+    note(Span(name, None, start, time.perf_counter() - start))

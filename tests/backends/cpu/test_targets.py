@@ -4,7 +4,7 @@ import pytest
 import pullback as pb
 from pullback import nn
 from pullback._backends import cpu, programs
-from pullback._backends.cpu import executable, machine_code
+from pullback._backends.cpu import executable, machine_code, table
 from pullback._backends.cpu.target import Target
 
 AVX512 = "+avx,+avx2,+fma,+avx512f,+avx512bw,+avx512vl"
@@ -30,6 +30,10 @@ def test_a_gradient_compiles_for_other_processors(name, monkeypatch):
         return nn.cross_entropy(model(pb.ones((5, 9, 9, 3))), np.arange(5))
 
     pb.compile(pb.gradient)(loss, model)
-    for kernel in executable.emitted(executable.lower(graphs[0], target)[0], target):
-        compiled = machine_code.object_code(kernel.text, target)
+    texts = []
+    monkeypatch.setattr(table, "address_of", lambda text, _: texts.append(text) or 1)
+    executable.Executable(graphs[0], target)
+    assert len(texts) > 10
+    for text in texts:
+        compiled = machine_code.object_code(text, target)
         assert (compiled[:4], compiled[18]) == (b"\x7fELF", architecture)

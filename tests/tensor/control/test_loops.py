@@ -88,7 +88,7 @@ def test_a_gradient_runs_the_forward_scan_once_whatever_its_length():
     def jumps_back(length):
         arguments = [normal(*shape) for shape in [*ARGUMENTS[:-1], (length, 2, 6)]]
         pb.compile(lambda *x: pb.value_with_gradient(recurrence(False, False), *x))(*arguments)
-        return int((last_program().table[:, 4] < 0).sum()), len(last_program().table)
+        return int((last_program().table.rows[:, 4] < 0).sum()), len(last_program().kernels)
 
     assert jumps_back(20) == jumps_back(30)
     assert jumps_back(20)[0] == 2

@@ -18,7 +18,7 @@ def without_copies(
     last_use = {x: number for number, step in enumerate(steps) for x in storages(step.terms)}
     results, made, kept = set(outputs), set[Storage](), []
     for number, step in enumerate(steps):
-        copy, original = _copied(step)
+        copy, original = copied(step) or (None, None)
         if (
             copy
             and original
@@ -38,12 +38,13 @@ def without_copies(
     return kept
 
 
-def _copied(step: Step) -> tuple[Storage | None, Storage | None]:
+def copied(step: Step) -> tuple[Storage, Storage] | None:
+    """Return the copy and the original, if the step only copies a whole storage."""
     if isinstance(step, Loop) and len(step.stores) == 1 and step.serial is None:
         ((place, term),) = step.stores.items()
         if all(
             x.storage and x is x.storage.whole() and x.storage.size == step.size
             for x in (place, term)
         ):
-            return place.storage, term.storage
-    return None, None
+            return place.place[0], term.place[0]
+    return None

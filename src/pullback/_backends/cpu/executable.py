@@ -1,4 +1,4 @@
-"""A graph as native code: its kernels, its memory plan, and the table that the scheduler runs."""
+"""A graph as native code: lowering it, and running it."""
 
 import array
 import ctypes
@@ -12,14 +12,12 @@ import numpy as np
 from pullback import _timeline
 from pullback._backends import reference
 from pullback._backends.buffer import Block, Buffer
-from pullback._backends.cpu import loops, memory, threads
-from pullback._backends.cpu.copies import without_copies
+from pullback._backends.cpu import threads
+from pullback._backends.cpu.arranging import arranged
 from pullback._backends.cpu.kernel import Kernel
 from pullback._backends.cpu.lowering import Lowering
-from pullback._backends.cpu.machine_code import address_of
-from pullback._backends.cpu.merging import merge_loops
-from pullback._backends.cpu.nests import Loop
-from pullback._backends.cpu.regions import HostCall, Jump, Phase, described, flattened
+from pullback._backends.cpu.pieces import with_pieces_joined
+from pullback._backends.cpu.regions import HostCall, Phase, described
 from pullback._backends.cpu.rules import (
     contraction,
     control,
@@ -29,8 +27,9 @@ from pullback._backends.cpu.rules import (
     shape,
     window,
 )
+from pullback._backends.cpu.table import CLOCK, NANOSECONDS, NOT_TIMED, TASKS, Table
 from pullback._backends.cpu.target import Target
-from pullback._backends.cpu.terms import Cursor, Storage
+from pullback._backends.cpu.terms import Storage
 from pullback._graph.graph import Graph
 from pullback._graph.halves import widened
 from pullback._graph.loops import CONTROL
@@ -49,7 +48,7 @@ RULES = {
 }
 
 # Native code returns to Python after about so many cycles, which lets Ctrl-C in.
-_PATIENCE, _CYCLES_A_PHASE = 2**28, 32
+_PATIENCE = 2**28
 
 
 class _Arena(threading.local):
@@ -70,48 +69,24 @@ def _widened(graph: Graph) -> Graph:
 def lower(graph: Graph, target: Target) -> tuple[list[Phase], list[Storage]]:
     """Return the phases, and the storages of the inputs and then the outputs."""
     graph = simplify(decompose(_widened(graph), EXPANSIONS), reference.compute)
+    graph = with_pieces_joined(graph)
     inputs = [Storage(node.type.size, node.dtype) for node in graph.parameters]
     lowering = Lowering(graph, [storage.whole() for storage in inputs], target, RULES)
-    steps = without_copies(merge_loops(lowering.steps, lowering.outputs), lowering.outputs, {})
-    return flattened(steps), inputs + lowering.outputs
-
-
-def emitted(phases: Sequence[Phase], target: Target) -> list[Kernel]:
-    return [loops.emit(x, target) if isinstance(x, Loop) else x.emit(target) for x in phases]
+    return arranged(lowering), inputs + lowering.outputs
 
 
 class Executable:
     def __init__(self, graph: Graph, target: Target) -> None:
-        self.phases, outside = lower(graph, target)
-        self.kernels = emitted(self.phases, target)
+        self.table = table = Table(*lower(graph, target), target)
+        self.arena_bytes = table.arena_bytes
         self._output_types = [node.type for node in graph.outputs]
-        uses = [[storage.home for storage, _ in kernel.arguments] for kernel in self.kernels]
-        # A call has a list of bases: the arena's address, the inputs', the outputs', the cursors'.
-        cursors = dict.fromkeys(x for used in uses for x in used if isinstance(x, Cursor))
-        bases = {storage: n for n, storage in enumerate([*outside, *cursors], 1)}
-        self._cursors = [0] * len(cursors)
-        offsets, self.arena_bytes = memory.plan(uses, bases)
-        self._places = [
-            np.array([
-                (bases.get(x.home, 0), offsets.get(x.home, 0) + start * x.dtype.itemsize)
-                for x, start in kernel.arguments
-            ], np.int64)
-            for kernel in self.kernels
-        ]  # fmt: skip
-        tasks = [threads.team().tasks_for_each_thread(kernel) for kernel in self.kernels]
-        self._shares_work = any(tasks)
-        # The scheduler returns at a row with no code, as it does after the last.
-        self.table = np.zeros((len(self.phases) + 1, 6), np.int64)
-        for number, (phase, kernel) in enumerate(zip(self.phases, self.kernels, strict=True)):
-            self.table[number] = (
-                address_of(kernel.text, target) if kernel.text else 0,
-                self._places[number].ctypes.data,
-                kernel.units,
-                -1 if isinstance(phase, Jump) else tasks[number],
-                phase.distance if isinstance(phase, Jump) else 1,
-                kernel.cycles + _CYCLES_A_PHASE,
-            )
-        self._table_address = self.table.ctypes.data
+        self._cursors = [0] * table.cursor_count
+        self._shares_work = bool((table.rows[:, TASKS] > 0).any())
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        tables = [self.table, *self.table.inner.values()]
+        return [kernel for table in tables for kernel in table.kernels if kernel.text]
 
     def __call__(self, inputs: Sequence[Buffer]) -> list[Buffer]:
         outputs = [Buffer(type) for type in self._output_types]
@@ -122,35 +97,25 @@ class Executable:
                 arena = Block.allocate(self.arena_bytes)
             addresses = [buffer.block.address for buffer in (*inputs, *outputs)]
             bases, number = array.array("Q", [arena.address, *addresses, *self._cursors]), 0
-            while number < len(self.phases):
-                if _timeline.profiles:
-                    start, phase, number = (
-                        time.perf_counter(),
-                        number,
-                        self._run_from(number, bases, 1),
-                    )
-                    name, source, operations = self._descriptions[phase]
-                    _timeline.note(name, start, source, operations)
-                else:
-                    number = self._run_from(number, bases, _PATIENCE)
+            run = self._run_timed if _timeline.profiles else self._run_from
+            while number < len(self.table.phases):
+                number = run(number, bases)
         finally:
             _arena.block = arena
         return outputs
 
-    @functools.cached_property
-    def _descriptions(self) -> list[tuple[str, Source | None, int]]:
-        return [described(phase) for phase in self.phases]
-
-    def _run_from(self, number: int, bases: "array.array[int]", cycles: int) -> int:
+    def _run_from(self, number: int, bases: "array.array[int]", cycles: int = _PATIENCE) -> int:
         """Run phases for about so many cycles, and return the number of the next."""
-        if not isinstance(call := self.phases[number], HostCall):
-            start = bases.buffer_info()[0]
-            return threads.team().run(start, self._table_address, number, cycles, self._shares_work)
+        if not isinstance(call := self.table.phases[number], HostCall):
+            team, start = threads.team(), bases.buffer_info()[0]
+            # After a fork there may be more threads than the plan has memory for.
+            shares_work = self._shares_work and team.size <= self.table.threads
+            return team.run(start, self.table.address, number, cycles, shares_work)
         node = call.node
         types = [*(x.type for x in node.inputs), *node.result_types]
         views = [
             np.ndarray(*type, (ctypes.c_byte * type.nbytes).from_address(bases[base] + offset))
-            for type, (base, offset) in zip(types, self._places[number].tolist(), strict=True)
+            for type, (base, offset) in zip(types, self.table.places[number].tolist(), strict=True)
         ]
         with attributed_to(node.source):  # A rule may keep its inputs, so it gets copies.
             values = reference.compute(node, [view.copy() for view in views[: len(node.inputs)]])
@@ -158,3 +123,25 @@ class Executable:
         for view, value in zip(views[len(node.inputs) :], values, strict=True):
             view[...] = value
         return number + 1
+
+    def _run_timed(self, number: int, bases: "array.array[int]") -> int:
+        """Run one phase. The steps of a chunk share its time as the threads' clocks say."""
+        inner = self.table.inner.get(number)
+        if inner:
+            inner.rows[:, CLOCK], inner.rows[:, NANOSECONDS] = time.CLOCK_MONOTONIC, 1
+        start = time.perf_counter()
+        following = self._run_from(number, bases, 1)
+        seconds, shares = time.perf_counter() - start, [1.0]
+        if inner:
+            inner.rows[:, CLOCK], spent = NOT_TIMED, inner.rows[:-1, NANOSECONDS]
+            shares = (spent / spent.sum()).tolist()
+        for (name, source, operations), share in zip(
+            self._descriptions[number], shares, strict=True
+        ):
+            _timeline.note(_timeline.Span(name, source, start, seconds * share, operations))
+            start += seconds * share
+        return following
+
+    @functools.cached_property
+    def _descriptions(self) -> list[list[tuple[str, Source | None, int]]]:
+        return [described(phase) for phase in self.table.phases]

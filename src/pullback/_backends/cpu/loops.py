@@ -26,6 +26,11 @@ def emit(loop: Loop, target: Target) -> Kernel:
     return _Emitter(loop, target).kernel()
 
 
+def cycles(loop: Loop, lanes: int = 16) -> float:
+    work = sum(elementwise.cost(term) + 4 * bool(term.storage) for term in members(loop.terms))
+    return loop.size * work / min(lanes, 16)
+
+
 class _Place(NamedTuple):
     """What is known at one depth of the nest."""
 
@@ -66,17 +71,17 @@ class _Emitter:
             self.ranges = blocks.ranges(code, unit)
             self.ranges += [(0, level.turns) for level in self.levels[self.parallel :]]
             self._descend(0, start)
-        work = sum(
-            elementwise.cost(term) + 4 * bool(term.storage) for term in members(self.loop.terms)
+        return Kernel(
+            code.text(), self.arguments, blocks.total, cycles(self.loop, self.vector.lanes)
         )
-        cycles = self.loop.size * work / min(self.vector.lanes, 16)
-        return Kernel(code.text(), self.arguments, blocks.total, cycles)
 
     def _descend(self, depth: int, place: _Place) -> None:
         """Emit the loops from `depth` inwards."""
-        totals_here = self.loop.reduces and depth == self.parallel
+        totals_here = self.loop.totals and depth == self.parallel
         if totals_here:
-            self.totals = {x: Variable(self._neutral(x)) for x in self.loop.stores}
+            self.totals = {
+                x: Variable(self._neutral(x)) for x in self.loop.stores if x in self.loop.totals
+            }
         if depth == len(self.levels):
             self._innermost(place)
         else:
@@ -127,8 +132,8 @@ class _Emitter:
     def _innermost(self, place: _Place) -> None:
         for destination, term in self.loop.stores.items():
             value = place.values[term]
-            if not self.loop.reduces:
-                if self.loop.combine:
+            if destination not in self.loop.totals:
+                if self.loop.combine and not self.loop.totals:
                     value = self._combine(self._compute(destination, place), value)
                 self._store(destination, value, place)
                 continue

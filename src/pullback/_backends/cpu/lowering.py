@@ -6,7 +6,7 @@ nothing until something needs it in memory.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from pullback._backends.cpu import views
@@ -28,7 +28,8 @@ _CHEAP = 4
 class Lowering:
     """`rules` map each op that is not elementwise to `rule(lowering, node, **attributes)`.
 
-    A rule returns a term, or a list of them for an op with several results.
+    A rule returns a term, or a list of them for an op with several results. In the body of a loop,
+    work on the `constants` alone is done only once.
     """
 
     def __init__(
@@ -37,8 +38,9 @@ class Lowering:
         inputs: Sequence[Term],
         target: Target,
         rules: Mapping[Op, Callable[..., Any]],
+        constants: Collection[Storage] = (),
     ) -> None:
-        self.target, self.rules = target, rules
+        self.target, self.rules, self.constants = target, rules, constants
         self.steps: list[Step] = []
         self.origin: Node | None = None  # What a profile is to blame for the next step.
         self._terms = dict(zip(graph.parameters, inputs, strict=True))
@@ -189,7 +191,7 @@ def _around(ranges: tuple[range, ...], shape: Shape) -> list[tuple[range, ...]]:
     """Return regions that cover all of `shape` outside of `ranges`."""
     everything = tuple(map(range, shape))
     if not all(positions and positions.step == 1 for positions in ranges):
-        return [everything]
+        return [everything] * (tuple(map(len, ranges)) != shape)
     return [
         (*ranges[:axis], border, *everything[axis + 1 :])
         for axis, inside in enumerate(ranges)

@@ -1,51 +1,94 @@
 """Merging loops over the same elements, so that one pass over memory stores several values."""
 
+import dataclasses
 from collections import defaultdict
-from typing import TypeGuard
 
 from pullback._backends.cpu.lowering import MOST_FUSED
 from pullback._backends.cpu.nests import Loop
 from pullback._backends.cpu.regions import Step
 from pullback._backends.cpu.terms import Storage, members, storages
 
+# A loop that only reads the same data is worth joining if it is among the last few steps.
+_NEAR = 12
+
 
 def merge_loops(steps: list[Step], outputs: list[Storage]) -> list[Step]:
-    """Move each plain loop into the one that makes its last input, and drop unread stores."""
-    merged: list[Step | None] = []
-    writers: defaultdict[Storage, list[int]] = defaultdict(list)
-    for step in steps:
-        position = len(merged)
-        merged.append(None)
-        while _is_plain(step):
-            before = (
-                n for storage in storages(step.terms) for n in writers[storage] if n < position
-            )
-            producer = max(before, default=-1)
-            earlier = merged[producer] if producer >= 0 else None
-            joined = _is_plain(earlier) and _joined(earlier, step)
-            if not joined:
-                break
-            merged[producer], step, position = None, joined, producer
-        merged[position] = step
+    """Join each loop to those that make or read its inputs, and drop unread stores."""
+    order = _Order()
+    for position, step in enumerate(steps):
+        while isinstance(step, Loop) and (found := order.partner(step, position)):
+            step, position = found
+        order.put(step, position)
+    return _without_unread_stores([order.steps[n] for n in sorted(order.steps)], outputs)
+
+
+class _Order:
+    """Steps by position, and the positions of those that write and that use each storage."""
+
+    def __init__(self) -> None:
+        self.steps: dict[int, Step] = {}
+        self._writers: defaultdict[Storage, set[int]] = defaultdict(set)
+        self._users: defaultdict[Storage, set[int]] = defaultdict(set)
+
+    def put(self, step: Step, position: int) -> None:
+        self.steps[position] = step
+        for storage in storages(step.terms):
+            self._users[storage].add(position)
         for storage in step.written:
-            writers[storage].append(position)
-    return _without_unread_stores([step for step in merged if step], outputs)
+            self._writers[storage].add(position)
 
-
-def _is_plain(step: Step | None) -> TypeGuard[Loop]:
-    return isinstance(step, Loop) and step.serial is None and step.size > 1
+    def partner(self, loop: Loop, position: int) -> tuple[Loop, int] | None:
+        """Take out an earlier loop that can join this one. Return the two as one, and its place."""
+        used = storages(loop.terms)
+        makers = {n for storage in used for n in self._writers[storage] if n < position}
+        large = [storage for storage in used if 1 < storage.size >= loop.size]
+        siblings = {
+            n for x in large for n in range(position - _NEAR, position) if n in self._users[x]
+        }
+        for earlier in sorted(makers | siblings, reverse=True)[:_NEAR]:
+            other = self.steps[earlier]
+            if not isinstance(other, Loop) or other.size != loop.size:
+                continue
+            can_rise = earlier >= max(makers, default=0)
+            can_sink = not any(
+                earlier < n < position for x in other.written for n in self._users[x]
+            )
+            if (can_rise or can_sink) and (joined := _joined(other, loop)):
+                del self.steps[earlier]
+                for storage in storages(other.terms):
+                    self._users[storage].discard(earlier)
+                    self._writers[storage].discard(earlier)
+                return joined, earlier if can_rise else position
+        return None
 
 
 def _joined(first: Loop, second: Loop) -> Loop | None:
     """Return one loop for both, if the second reads only the elements that the first just made."""
-    written = {place.storage for place in first.stores}
-    touched = [term for term in members(second.terms) if term.storage in written]
-    if first.size != second.size or any(
-        x not in first.stores or x in second.stores for x in touched
+    summing = [loop for loop in (first, second) if loop.serial]
+    if (
+        not all(loop.totals for loop in summing)
+        or len({(x.serial, x.combine) for x in summing}) > 1
     ):
         return None
-    stores = {x: term.rebuilt(lambda same: same, first.stores) for x, term in second.stores.items()}
-    loop = Loop(first.size, first.stores | stores, origin=first.origin)
+    if len(summing) == 1 and summing[0].partial_totals == 1:
+        return None  # The plain one would no longer walk through memory in order.
+    written, ready = (
+        set(first.written),
+        {x: y for x, y in first.stores.items() if x not in first.totals},
+    )
+    read = members(second.stores.values())
+    # What `opaque` has set apart stays apart. Stores to one storage are to different parts of it.
+    if any(x.storage in written and x not in ready for x in read) or any(
+        x.is_load and x.detail for x in read
+    ):
+        return None
+    stores = {x: term.rebuilt(lambda same: same, ready) for x, term in second.stores.items()}
+    loop = dataclasses.replace(
+        (summing or [first])[0],
+        stores=first.stores | stores,
+        totals=first.totals | second.totals,
+        origin=first.origin,
+    )
     return loop if len(members(loop.terms)) <= MOST_FUSED and loop.sizes() is not None else None
 
 

@@ -15,14 +15,15 @@ class Loop:
     """For each of `size` elements, store values in the places that are given as loads.
 
     Where `serial` has a stride, elements meet the same place, in order. Each is then joined by
-    `combine`, if there is one, to what is there or, if the loop `reduces`, to a running total.
+    `combine`, if there is one, to what is there. In a loop with `totals`, those places get a
+    running total instead, and the others are plain stores.
     """
 
     size: int
     stores: dict[Term, Term]
     serial: Layout | None = None
     combine: Op | None = None
-    reduces: bool = False
+    totals: frozenset[Term] = frozenset()
     origin: Node | None = None
 
     @property
@@ -41,7 +42,7 @@ class Loop:
         happens to be fused or from the processor.
         """
         size, stride = self.serial.digits[-1] if self.serial and self.serial.digits else (1, 0)
-        return 1 if not (self.reduces and stride and size >= 8) else 16 if size < 64 else 32
+        return 1 if not (self.totals and stride and size >= 8) else 16 if size < 64 else 32
 
     def sizes(self) -> tuple[int, ...] | None:
         """Return the sizes of its nest, or None if its terms cannot share one."""
@@ -97,7 +98,7 @@ def _vectorised(levels: list[Level], loop: Loop, lanes: int) -> list[Level]:
 
     chosen = min(reversed(levels), key=cost)
     others = [level for level in levels if level is not chosen]
-    if loop.reduces and len(terms) < 16:  # More totals at once hide the latency of each.
+    if loop.totals and len(terms) < 16:  # More totals at once hide the latency of each.
         lanes = max(lanes, math.gcd(4 * lanes, chosen.size))
     vector = chosen._replace(lanes=min(lanes, 1 << (chosen.size - 1).bit_length()))
     # In a transpose, finish the cache lines that a vector has touched before going on.

@@ -1,4 +1,4 @@
-"""The steps that are not plain kernels: jumps, the regions that they make, and calls of NumPy."""
+"""The steps that are not plain kernels: chunks, calls of NumPy, jumps and their regions."""
 
 from __future__ import annotations
 
@@ -56,6 +56,23 @@ class HostCall:
 
 
 @dataclasses.dataclass
+class Chunks:
+    """Steps that one thread runs in a row, `count` times, each time `strides` further on.
+
+    Their other storages are the thread's own.
+    """
+
+    steps: list[Loop | Contraction]
+    count: int
+    strides: dict[Storage, int]
+    written: list[Storage]
+
+    @property
+    def terms(self) -> list[Term]:
+        return [storage.whole() for storage in self.strides]
+
+
+@dataclasses.dataclass
 class Region:
     """A branch or a loop. To the steps around it, it is one step that uses `held`."""
 
@@ -68,8 +85,8 @@ class Region:
         return [storage.whole() for storage in self.held]
 
 
-Step: TypeAlias = Loop | Contraction | HostCall | Region
-Phase: TypeAlias = Loop | Contraction | HostCall | Jump
+Step: TypeAlias = Loop | Contraction | Chunks | HostCall | Region
+Phase: TypeAlias = Loop | Contraction | Chunks | HostCall | Jump
 
 
 def flattened(steps: Iterable[Step]) -> list[Phase]:
@@ -78,16 +95,18 @@ def flattened(steps: Iterable[Step]) -> list[Phase]:
     ]
 
 
-def described(phase: Phase) -> tuple[str, Source | None, int]:
-    """Return what a profile says of a phase: its name, its line, and its products' operations."""
+def described(phase: Phase, count: int = 1) -> list[tuple[str, Source | None, int]]:
+    """Return what a profile says of each kernel: a name, a line, and its products' operations."""
+    if isinstance(phase, Chunks):
+        return [each for step in phase.steps for each in described(step, phase.count)]
     if isinstance(phase, Jump):
-        return "(branches and loops)", None, 0
+        return [("(branches and loops)", None, 0)]
     if isinstance(phase, HostCall):
-        return f"{phase.node.op} on NumPy", phase.node.source, 0
-    source = phase.origin and phase.origin.source
+        return [(f"{phase.node.op} on NumPy", phase.node.source, 0)]
+    source, times = phase.origin and phase.origin.source, f"{count} times " * (count > 1)
     if isinstance(phase, Contraction):
-        sizes = phase.sizes
-        return f"product {'x'.join(map(str, sizes))}", source, 2 * math.prod(sizes)
+        name = f"product ({times}{'x'.join(map(str, phase.sizes))})"
+        return [(name, source, 2 * count * math.prod(phase.sizes))]
     names = dict.fromkeys(x.op.name for x in members(phase.stores.values()) if x.inputs)
     names = {f"{phase.combine.name} over": None} | names if phase.combine else names
-    return f"{' '.join(list(names)[:5]) or 'copy'} ({phase.size})", source, 0
+    return [(f"{' '.join(list(names)[:5]) or 'copy'} ({times}{phase.size})", source, 0)]

@@ -8,13 +8,20 @@
 ; so the fields that describe it hold still. A phase waits for its tasks and never for a worker, so
 ; a worker that the system has put to sleep between tasks holds nobody up.
 
-; kernel, places, units, tasks in each queue or -1 for a jump, the jump's distance, cycles
+; kernel, places, units, tasks in each queue, distance, cycles
+;
+; A jump has -1 tasks, and goes its distance if its kernel says so. Any other phase with a distance
+; is a run of chunks. Its kernel is a table of the phases for one chunk, and it has that many %Moving
+; places, which are their bases. In that table, a phase has a clock or -1 where its tasks would be,
+; and adds the nanoseconds that it took to its distance.
 %Phase = type { ptr, ptr, i64, i64, i64, i64 }
+%Moving = type { i64, i64, i64, i64 }  ; base, offset, and the bytes from chunk to chunk and from thread to thread
 %Counter = type { i64, [15 x i64] }   ; alone in its cache lines
 ; size, offered, the phase's first task, phase, bases, running; then done, and each queue's claims
 %Team = type { i64, i64, i64, ptr, ptr, i64, [10 x i64], %Counter, [0 x %Counter] }
 
 declare i32 @sched_yield()
+declare i32 @clock_gettime(i32, ptr)
 
 ; With no phases, worker `number` serves the team until it has been idle for a while. Otherwise
 ; this runs from phase `number`, alone if there is no team, until a phase has no kernel or `cycles`
@@ -70,7 +77,7 @@ work:
 alone:
   %units.at = getelementptr %Phase, ptr %phase, i64 0, i32 2
   %units = load i64, ptr %units.at
-  call void %kernel(ptr %bases, ptr %places, i64 0, i64 %units)
+  call void @work(ptr %phase, ptr %bases, i64 0, i64 %units, i64 0)
   br label %next
 together:
   call void @share(ptr %team, ptr %phase, ptr %bases, i64 %tasks)
@@ -160,7 +167,7 @@ task:
   %in_this_queue = sub i64 %claimed, %first
   %number = add i64 %in_earlier_queues, %in_this_queue
   %tasks = mul i64 %size, %in_each
-  call void @perform(ptr %phase, ptr %bases, i64 %number, i64 %tasks)
+  call void @perform(ptr %phase, ptr %bases, i64 %number, i64 %tasks, i64 %own)
   atomicrmw add ptr %done.at, i64 1 release
   br label %busy
 busy:
@@ -177,11 +184,8 @@ waited:
   ret i64 %next_turn
 }
 
-define private void @perform(ptr %phase, ptr %bases, i64 %number, i64 %tasks) nounwind {
-  %places.at = getelementptr %Phase, ptr %phase, i64 0, i32 1
+define private void @perform(ptr %phase, ptr %bases, i64 %number, i64 %tasks, i64 %thread) nounwind {
   %units.at = getelementptr %Phase, ptr %phase, i64 0, i32 2
-  %kernel = load ptr, ptr %phase
-  %places = load ptr, ptr %places.at
   %units = load i64, ptr %units.at
   %before = mul i64 %number, %units
   %after = add i64 %before, %units
@@ -190,8 +194,100 @@ define private void @perform(ptr %phase, ptr %bases, i64 %number, i64 %tasks) no
   %any = icmp ult i64 %begin, %end
   br i1 %any, label %work, label %finished
 work:
-  call void %kernel(ptr %bases, ptr %places, i64 %begin, i64 %end)
+  call void @work(ptr %phase, ptr %bases, i64 %begin, i64 %end, i64 %thread)
   br label %finished
 finished:
   ret void
+}
+
+define private void @work(ptr %phase, ptr %bases, i64 %begin, i64 %end, i64 %thread) nounwind {
+entry:
+  %places.at = getelementptr %Phase, ptr %phase, i64 0, i32 1
+  %count.at = getelementptr %Phase, ptr %phase, i64 0, i32 4
+  %kernel = load ptr, ptr %phase
+  %places = load ptr, ptr %places.at
+  %count = load i64, ptr %count.at
+  %is_plain = icmp eq i64 %count, 0
+  br i1 %is_plain, label %plain, label %chunks
+plain:
+  tail call void %kernel(ptr %bases, ptr %places, i64 %begin, i64 %end)
+  ret void
+chunks:
+  %moved = alloca ptr, i64 %count
+  br label %move
+move:
+  %chunk = phi i64 [%begin, %chunks], [%chunk, %move], [%next_chunk, %steps]
+  %number = phi i64 [0, %chunks], [%next_number, %move], [0, %steps]
+  %base.at = getelementptr %Moving, ptr %places, i64 %number, i32 0
+  %offset.at = getelementptr %Moving, ptr %places, i64 %number, i32 1
+  %by_chunk.at = getelementptr %Moving, ptr %places, i64 %number, i32 2
+  %by_thread.at = getelementptr %Moving, ptr %places, i64 %number, i32 3
+  %base = load i64, ptr %base.at
+  %offset = load i64, ptr %offset.at
+  %by_chunk = load i64, ptr %by_chunk.at
+  %by_thread = load i64, ptr %by_thread.at
+  %start.at = getelementptr ptr, ptr %bases, i64 %base
+  %start = load ptr, ptr %start.at
+  %for_chunk = mul i64 %chunk, %by_chunk
+  %for_thread = mul i64 %thread, %by_thread
+  %for_both = add i64 %for_chunk, %for_thread
+  %distance = add i64 %offset, %for_both
+  %pointer = getelementptr i8, ptr %start, i64 %distance
+  %pointer.at = getelementptr ptr, ptr %moved, i64 %number
+  store ptr %pointer, ptr %pointer.at
+  %next_number = add i64 %number, 1
+  %more_places = icmp ult i64 %next_number, %count
+  br i1 %more_places, label %move, label %steps
+steps:
+  call void @run_chunk(ptr %kernel, ptr %moved)
+  %next_chunk = add i64 %chunk, 1
+  %more_chunks = icmp ult i64 %next_chunk, %end
+  br i1 %more_chunks, label %move, label %finished
+finished:
+  ret void
+}
+
+define private void @run_chunk(ptr %phases, ptr %bases) nounwind {
+entry:
+  br label %next
+next:
+  %phase = phi ptr [%phases, %entry], [%following, %plain], [%following, %timed]
+  %following = getelementptr %Phase, ptr %phase, i64 1
+  %kernel = load ptr, ptr %phase
+  %more = icmp ne ptr %kernel, null
+  br i1 %more, label %choose, label %finished
+choose:
+  %places.at = getelementptr %Phase, ptr %phase, i64 0, i32 1
+  %units.at = getelementptr %Phase, ptr %phase, i64 0, i32 2
+  %clock.at = getelementptr %Phase, ptr %phase, i64 0, i32 3
+  %places = load ptr, ptr %places.at
+  %units = load i64, ptr %units.at
+  %clock = load i64, ptr %clock.at
+  %is_plain = icmp slt i64 %clock, 0
+  br i1 %is_plain, label %plain, label %timed
+plain:
+  call void %kernel(ptr %bases, ptr %places, i64 0, i64 %units)
+  br label %next
+timed:
+  %before = call i64 @now(i64 %clock)
+  call void %kernel(ptr %bases, ptr %places, i64 0, i64 %units)
+  %after = call i64 @now(i64 %clock)
+  %spent = sub i64 %after, %before
+  %spent.at = getelementptr %Phase, ptr %phase, i64 0, i32 4
+  atomicrmw add ptr %spent.at, i64 %spent monotonic
+  br label %next
+finished:
+  ret void
+}
+
+define private i64 @now(i64 %clock) nounwind {
+  %time = alloca { i64, i64 }
+  %identity = trunc i64 %clock to i32
+  call i32 @clock_gettime(i32 %identity, ptr %time)
+  %fraction.at = getelementptr { i64, i64 }, ptr %time, i64 0, i32 1
+  %seconds = load i64, ptr %time
+  %fraction = load i64, ptr %fraction.at
+  %whole = mul i64 %seconds, 1000000000
+  %nanoseconds = add i64 %whole, %fraction
+  ret i64 %nanoseconds
 }

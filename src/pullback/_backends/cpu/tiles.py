@@ -45,9 +45,14 @@ class Tile(NamedTuple):
         return self.vectors * self.lanes
 
 
-@functools.lru_cache(maxsize=1024)
-def best_tile(rows: tuple[Axis, ...], columns: int, dtype: Dtype, target: Target) -> Tile:
-    """Return the tile that covers the output in the fewest cycles, edges included."""
+@functools.lru_cache(maxsize=4096)
+def best_tile(
+    rows: tuple[Axis, ...], columns: int, dtype: Dtype, target: Target, wide: int = 0
+) -> Tile:
+    """Return the tile that covers the output in the fewest cycles, edges included.
+
+    `wide` fixes its count of vectors.
+    """
     lanes = min(target.vector_bytes // max(4, dtype.itemsize), 1 << (columns - 1).bit_length())
     row_count, vector_count = math.prod(axis.size for axis in rows), math.ceil(columns / lanes)
 
@@ -59,7 +64,7 @@ def best_tile(rows: tuple[Axis, ...], columns: int, dtype: Dtype, target: Target
     for number, axis in enumerate(rows):
         # Rows that are a multiple of a page apart compete for one set of the cache.
         tallest = 6 if axis.left * dtype.itemsize % 4096 == 0 else 14
-        for vectors in range(1, min(4, vector_count) + 1):
+        for vectors in [wide] if wide else range(1, min(4, vector_count) + 1):
             fitting = (target.registers - vectors - 1) // vectors
             for height in range(1, min(axis.size, fitting, tallest) + 1):
                 total = sum(
@@ -107,6 +112,19 @@ class Contraction:
     def sizes(self) -> tuple[int, ...]:
         return _turns(self.batch), _turns(self.rows), _turns(self.summed), self.columns
 
+    @property
+    def across(self) -> list[Axis]:
+        """Axes that span the columns of `right` and of `out`."""
+        width = self.tile.width
+        if self.panel_stride == width:
+            return [Axis(self.columns, 0, 1, 1)]
+        panels = Axis(math.ceil(self.columns / width), right=self.panel_stride)
+        return [panels, Axis(width, right=1), Axis(self.columns, out=1)]
+
+    @property
+    def cycles(self) -> float:
+        return self.tile.cycles * _turns([*self.batch, *self.summed])
+
     def emit(self, target: Target) -> Kernel:
         code, tile, dtype = Code(target), self.tile, self.out.dtype
         along = self.rows[tile.axis]
@@ -137,8 +155,7 @@ class Contraction:
                     code, panel, self.columns, tile.width, lambda columns: emit(rows, columns)
                 ))  # fmt: skip
         arguments = [(storage, layout.offset) for storage, layout in (x.place for x in self.terms)]
-        cycles = tile.cycles * _turns([*self.batch, *self.summed])
-        return Kernel(code.text(), arguments, _turns(units), cycles)
+        return Kernel(code.text(), arguments, _turns(units), self.cycles)
 
     def _tile(
         self,

@@ -87,6 +87,10 @@ class _Matrices:
         return _Matrices(self.lowering, load, (self.shape[0], self.shape[2], self.shape[1]))
 
     @property
+    def is_free_to_pack(self) -> bool:
+        return self.load.storage in self.lowering.constants
+
+    @property
     def has_contiguous_rows(self) -> bool:
         return self.columns == Layout.contiguous(self.shape[2])
 
@@ -98,7 +102,9 @@ def _tile(left: _Matrices, columns: int) -> Tile:
 
 def _cycles(left: _Matrices, right: _Matrices) -> float:
     _, length, columns = right.shape
-    rearranging = 0 if right.has_contiguous_rows else _TRANSPOSE_CYCLES * columns
+    rearranging = (
+        0 if right.has_contiguous_rows or right.is_free_to_pack else _TRANSPOSE_CYCLES * columns
+    )
     return length * (_tile(left, columns).cycles + rearranging)
 
 
@@ -107,7 +113,7 @@ def _multiply(lowering: Lowering, left: _Matrices, right: _Matrices) -> Term:
     tile, dtype = _tile(left, columns), left.load.dtype
     load, panel_stride, batches, summed = right.load, tile.width, right.batch, right.rows
     # Rows that lie far apart crowd into few sets of the cache, which matters if they are reused.
-    far_apart = rows >= 64 and any(
+    far_apart = (rows >= 64 or right.is_free_to_pack) and any(
         abs(x.stride) * dtype.itemsize >= 2048 for x in summed.digits[-1:]
     )
     fit = all(

@@ -7,13 +7,12 @@ change places and the other cursors move on, so nothing is copied.
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from pullback._backends.cpu.arranging import arranged
 from pullback._backends.cpu.code import Code, Value
-from pullback._backends.cpu.copies import without_copies
 from pullback._backends.cpu.layout import Digit, Layout
 from pullback._backends.cpu.lowering import Lowering
-from pullback._backends.cpu.merging import merge_loops
 from pullback._backends.cpu.nests import Loop
-from pullback._backends.cpu.regions import Jump, Phase, Region, Step, flattened
+from pullback._backends.cpu.regions import Jump, Phase, Region, Step
 from pullback._backends.cpu.terms import Cursor, Storage, Term, storages
 from pullback._backends.cpu.tiles import Contraction
 from pullback._graph import ops
@@ -57,10 +56,9 @@ def _cond(lowering: Lowering, node: Node, *, if_true: Graph, if_false: Graph) ->
     for graph in (if_false, if_true):
         inner = Lowering(graph, inputs, lowering.target, lowering.rules)
         held += _from_outside(inner.steps)
-        steps = without_copies(merge_loops(inner.steps, inner.outputs), inner.outputs, {})
+        branches.append(arranged(inner))
         for output, result in zip(inner.outputs, results, strict=True):
             output.shares = result
-        branches.append(flattened(steps))
     false, true = branches
     test = Jump([flag, *results], len(false) + 2, lambda code: code.load(code.argument(0), boolean))
     phases = [
@@ -144,7 +142,7 @@ class _Loop:
         self.buffers: list[tuple[Storage, Storage]] = []
         self.walks: list[_Walk] = []
         self._swapped: list[tuple[Cursor, Cursor]] = []
-        self._steps: list[Step] = []
+        self._body: list[Phase] = []
         self._held: list[Storage] = []
         for cursor, x in zip(self.carries, first_values, strict=True):
             self.walks.append(_Walk(cursor, Storage(x.type.size, x.dtype)))
@@ -153,16 +151,17 @@ class _Loop:
     def lower(self, body: Graph, rows: list[Term], constants: Sequence[Node]) -> list[Storage]:
         """Lower the body, and return its outputs after the carries."""
         outer = self._lowering
-        inputs = [x.whole() for x in self.carries] + rows + [_operand(outer, x) for x in constants]
-        inner = Lowering(body, inputs, outer.target, outer.rules)
-        invariant, steps = _hoisted(
+        fixed = [_operand(outer, x) for x in constants]
+        inputs = [x.whole() for x in self.carries] + rows + fixed
+        inner = Lowering(body, inputs, outer.target, outer.rules, storages(fixed))
+        invariant, inner.steps = _hoisted(
             inner.steps, {*(walk.cursor for walk in self.walks), *inner.outputs}
         )
         outer.steps += invariant
         carried: dict[Storage, Storage] = dict(zip(self.carries, inner.outputs, strict=False))
         own = {walk.cursor for walk in self.walks}
-        self._held = [storage for storage in _from_outside(steps) if storage not in own]
-        self._steps = without_copies(merge_loops(steps, inner.outputs), inner.outputs, carried)
+        self._held = [storage for storage in _from_outside(inner.steps) if storage not in own]
+        self._body = arranged(inner, carried)
         for (cursor, first, *_), output in zip(
             self.walks[: len(carried)], inner.outputs, strict=False
         ):
@@ -200,7 +199,7 @@ class _Loop:
             code.store(done := code.load(code.argument(0), int64) + 1, code.argument(0))
             return done < length
 
-        body = flattened(self._steps)
+        body = self._body
         held = [*(walk.storage for walk in walks), *self._held, *results]
         phases = [
             Jump(arguments, len(body) + 2, enter),

@@ -68,7 +68,12 @@ def _reduce(lowering: Lowering, node: Node, *, axes: Shape) -> Term:
     destination = storage.seen_through(Layout.counting(x.shape, kept))
     serial, combine = Layout.counting(x.shape, axes), _COMBINES[node.op]
     lowering.write(
-        destination, lowering.term(x), x.shape, serial=serial, combine=combine, reduces=True
+        destination,
+        lowering.term(x),
+        x.shape,
+        serial=serial,
+        combine=combine,
+        totals=frozenset([destination]),
     )
     return storage.whole()
 
