@@ -2,10 +2,12 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, TypeVar
 
 from pullback._source import Source
+
+Item = TypeVar("Item")
 
 
 class Span(NamedTuple):
@@ -30,3 +32,13 @@ def noting(name: str) -> Iterator[None]:
     start = time.perf_counter()
     yield
     note(Span(name, None, start, time.perf_counter() - start))
+
+
+def waiting_for(name: str, items: Iterable[Item]) -> Iterator[Item]:
+    """Yield the items, and note how long each took to come."""
+    start = time.perf_counter()
+    for item in items:
+        if profiles:
+            note(Span(name, None, start, time.perf_counter() - start))
+        yield item
+        start = time.perf_counter()

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeAlias
 
+from pullback import _timeline
 from pullback._backends import reference
 from pullback._backends.buffer import Value
 from pullback._backends.staged import Placement, Staged
@@ -87,7 +88,8 @@ class ProgramCache:
         return program
 
     def add(self, key: Hashable, graph: Graph, placement: Placement | None) -> Program:
-        self._programs[key] = program = Program(graph, self._native, placement)
+        with _timeline.noting("(compiling)"):
+            self._programs[key] = program = Program(graph, self._native, placement)
         if len(self._programs) > _MOST_PROGRAMS:
             self._programs.popitem(last=False)
         return program

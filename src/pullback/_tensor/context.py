@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from pullback import _settings
 from pullback._graph.node import Node
+from pullback._graph.types import Dtype
 
 
 class Handle:
@@ -50,6 +51,9 @@ class Context(threading.local):
         # Python numbers are inputs of a program, so that changing one recompiles nothing. In
         # derivative and update rules they never change, and are constants.
         self.numbers_are_constants = False
+        # The dtype that a learner wants its model's products in, and the one that they are in now.
+        self.precision: Dtype | None = None
+        self.products_in: Dtype | None = None
         self.pending: list[weakref.ref[Handle]] = []
         self.waiting = 0  # How many nodes the last run left uncomputed.
         self.journal: list[Rebinding] = []

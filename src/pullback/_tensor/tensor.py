@@ -27,6 +27,8 @@ Operand: TypeAlias = "Tensor | Array | np.generic | float | Sequence[Any]"
 Axes: TypeAlias = int | Sequence[int] | None
 
 MOST_AXES = 32
+# Mixed precision narrows these. A transposed convolution is the gradient of an input.
+_PRODUCTS = {ops.matmul, ops.convolution, ops.convolution_input_gradient, ops.attention.attention}
 
 
 def _operator(name: str) -> tuple[Callable[[Tensor, Operand], Tensor], ...]:
@@ -319,6 +321,13 @@ def from_array(array: Array, dtype: Dtype | None = None) -> Tensor:
 
 
 def apply(op: Op, *inputs: Tensor, **attributes: Any) -> Tensor:
+    if (
+        (narrow := context.products_in) is not None
+        and op in _PRODUCTS
+        and inputs[0].dtype == float32
+    ):
+        inputs = tuple(x.astype(narrow) if x.dtype == float32 else x for x in inputs)
+        return apply(op, *inputs, **attributes).astype(float32)
     node = op(*map(node_of, inputs), **attributes)
     _require_possible(node.shape)
     if (size := node.type.nbytes) > _machine.memory():

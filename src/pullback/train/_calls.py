@@ -63,9 +63,10 @@ def train_batch(
 
 
 def call_model(model: Any, inputs: Any) -> Any:
-    if isinstance(inputs, dict):
-        return model(**inputs)
-    return model(*inputs) if isinstance(inputs, tuple) else model(inputs)
+    with context.changed(products_in=context.precision):
+        if isinstance(inputs, dict):
+            return model(**inputs)
+        return model(*inputs) if isinstance(inputs, tuple) else model(inputs)
 
 
 def call_loss(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Tensor | None]:

@@ -9,9 +9,12 @@ import numpy as np
 
 from pullback._autodiff.derivatives import as_objective, differentiate
 from pullback._errors import ArgumentError, ArgumentTypeError, warn
+from pullback._graph.types import Dtype, bfloat16
 from pullback._tensor.arguments import as_integer
+from pullback._tensor.context import context
 from pullback._tensor.creation import ones_like
 from pullback._tensor.tensor import Tensor, from_array
+from pullback._tracebacks import with_short_tracebacks
 from pullback.optim import Optimizer
 from pullback.train import _batches, _calls, _modes
 from pullback.train._accumulation import Window
@@ -22,6 +25,15 @@ from pullback.train._place import Place, Request
 from pullback.train._run import Run
 
 _WITHIN_A_STEP = Event.AFTER_FORWARD, Event.AFTER_LOSS, Event.AFTER_BACKWARD, Event.BEFORE_STEP
+_NARROWED = {"float32": None, "bfloat16": bfloat16}
+
+
+@contextlib.contextmanager
+def _with_precision(
+    narrow: Dtype | None, block: contextlib.AbstractContextManager[None]
+) -> Iterator[None]:
+    with context.changed(precision=narrow), block:
+        yield
 
 
 def _object(name: str) -> Any:
@@ -35,12 +47,14 @@ class Learner(Run):
 
     The last item of a tuple batch is the targets, as is the item `targets` of a dict. The rest goes
     to the model. With `loss=None` the model returns the loss. An update is made after every
-    `accumulate` batches. The other arguments are those of `Run`.
+    `accumulate` batches. With `precision="bfloat16"` the model's products and convolutions round
+    their operands and results to that, and all else stays float32. The other arguments are those of
+    `Run`.
     """
 
     model: Any = _object("model")
     optimizer: Optimizer = _object("optimizer")
-    _saved_attributes = ("loss_function", "accumulate")
+    _saved_attributes = ("loss_function", "accumulate", "precision")
 
     def __init__(
         self,
@@ -54,6 +68,7 @@ class Learner(Run):
         run_dir: str | os.PathLike[str] | None = None,
         *,
         accumulate: int = 1,
+        precision: str = "float32",
         targets: str = "label",
         progress: bool = True,
         resume: bool = True,
@@ -73,6 +88,7 @@ class Learner(Run):
         self.train = None if train is None else _batches.checked_source(train, "train")
         self.valid = None if valid is None else _batches.checked_source(valid, "valid")
         self.accumulate = as_integer(accumulate, "accumulate", least=1)
+        self.precision = precision
         self.inputs: Any = None
         self.targets: Any = None
         self.outputs: Any = None
@@ -83,6 +99,17 @@ class Learner(Run):
         self._outputs: Outputs | None = None  # Set while predicting.
         self._compiled = _calls.CompiledCalls()
 
+    @property
+    def precision(self) -> str:
+        return str(vars(self)["precision"])
+
+    @precision.setter
+    def precision(self, name: str) -> None:
+        if str(name) not in _NARROWED:
+            raise ArgumentError(f'precision must be "float32" or "bfloat16", not {name!r}.')
+        vars(self)["precision"] = str(name)
+
+    @with_short_tracebacks
     def fit(
         self,
         epochs: int | None = None,
@@ -103,11 +130,13 @@ class Learner(Run):
         for _ in self._session(Request(epochs, steps, more_epochs).checked(), resume, strict):
             pass
 
+    @with_short_tracebacks
     def evaluate(self, loader: Iterable[Any] | None = None) -> dict[str, float]:
         """Return the mean loss, metrics and reports over a loader, by default `valid`."""
         means = self._pass_apart(self.valid if loader is None else loader, None)
         return {name.removeprefix("valid/"): mean for name, mean in means.items()}
 
+    @with_short_tracebacks
     def predict(self, loader: Iterable[Any]) -> Any:
         """Return the model's outputs for a loader, joined. Its batches need no labels."""
         self._pass_apart(loader, outputs := Outputs())
@@ -119,6 +148,11 @@ class Learner(Run):
             # A lazy layer that a trial sizes is sized again later, which is no cause for a notice.
             self._compiled = _calls.CompiledCalls()
             yield
+
+    def _one_program(self) -> contextlib.AbstractContextManager[None]:
+        narrow = _NARROWED[self.precision]
+        plain = super()._one_program()
+        return plain if narrow is context.precision else _with_precision(narrow, plain)
 
     def _passes(self) -> Iterator[Any]:
         assert self.train is not None

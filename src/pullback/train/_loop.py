@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from pullback import _timeline
 from pullback._errors import ArgumentError
 from pullback._tensor import pending
 from pullback._tensor.tensor import Tensor
@@ -96,7 +97,7 @@ class Loop:
 
     def _batches(self, source: Iterable[Any]) -> Iterator[Any]:
         with self._reader.opened(source, self.epoch, self.batch, self._place.generators) as batches:
-            for batch in batches:
+            for batch in _timeline.waiting_for("(waiting for data)", batches):
                 yield from self._batch(_batches.as_tensors(batch))
                 if self.training and self._place.has_reached(self.goal):
                     raise CancelFit

@@ -95,7 +95,7 @@ def _scan(
     cotangents = {n: next(made) for n in floats + summed + rows}
     for n in factors:
         left, right = (reshape(x, (-1, x.shape[-1])) for x in (next(made), next(made)))
-        cotangents[n] = apply(ops.matmul, left.mT, right)
+        cotangents[n] = apply(ops.matmul, left.mT, right).astype(inputs[n].dtype)
     return cotangents
 
 
@@ -125,7 +125,7 @@ def _factors(cotangent: Node) -> tuple[Node, Node] | None:
 
     Summed over the turns, that is one product of the stacked factors, which is far faster.
     """
-    while cotangent.op is ops.identity:
+    while cotangent.op in (ops.identity, ops.convert):  # Mixed precision converts it.
         (cotangent,) = cotangent.inputs
     if cotangent.op is not ops.matmul or len(cotangent.shape) != 2:
         return None

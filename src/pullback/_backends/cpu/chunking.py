@@ -13,7 +13,7 @@ from pullback._backends.cpu import loops
 from pullback._backends.cpu.copies import copied
 from pullback._backends.cpu.nests import Loop
 from pullback._backends.cpu.regions import Chunks, Step
-from pullback._backends.cpu.splitting import Split, first_chunk, splits
+from pullback._backends.cpu.splitting import Split, first_chunk, one_chunk_of, splits
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage, storages
 from pullback._backends.cpu.tiles import Contraction, best_tile
@@ -21,7 +21,7 @@ from pullback._backends.cpu.tiles import Contraction, best_tile
 # A rough model of a core, in cycles and bytes. It affects speed alone.
 _CACHE, _CYCLES_A_FAR_BYTE = 512 * 1024, 1 / 12
 _CALL, _WAIT, _LEAST_WORK = 100, 1000, 20_000
-_MOST_CHUNKS, _MOST_MISSES = 512, 16
+_MOST_CHUNKS, _MOST_MISSES, _MOST_DELAYED = 512, 16, 4
 
 
 def in_chunks(
@@ -38,19 +38,21 @@ def in_chunks(
             # Steps that the group needs wait to run before it. The others may as well run after.
             waiting, missed = list[Step](), list[tuple[Step, list[Step]]]()
             touched, awaited = set(used[id(group.steps[0])]), set[Storage]()
+            delayed = set[Storage]()  # What lives longer because steps have changed places.
             while queue and group.plans and len(missed) < _MOST_MISSES:
+                if sum(map(_bytes, delayed)) > _MOST_DELAYED * max(map(_bytes, touched)):
+                    break
                 step = queue.popleft()
                 is_free, needs = awaited.isdisjoint(step.written), used[id(step)]
-                if is_free and not touched.isdisjoint(needs) and group.took(step):
+                feeds = not touched.isdisjoint(step.written)
+                shares = not touched.isdisjoint(needs) and delayed.isdisjoint(step.written)
+                if is_free and (feeds or shares) and group.took(step):
                     touched |= needs
                     for each, place in missed:
                         place.append(each)
                     missed.clear()
-                elif (
-                    is_free
-                    and touched.isdisjoint(step.written)
-                    and isinstance(step, Loop | Contraction)
-                ):
+                elif is_free and not feeds and isinstance(step, Loop | Contraction):
+                    delayed |= needs
                     missed.append((step, passed))
                 else:
                     awaited |= needs
@@ -77,7 +79,7 @@ class _Plan(NamedTuple):
 
 
 class _Group:
-    """Steps from the last to the first, with a plan for each count of chunks that suits them all."""
+    """Steps from the last to the first, with a plan for each count of chunks that suits them."""
 
     def __init__(self, last: Step, target: Target, threads: int) -> None:
         self.steps, self.plans = [last], list[_Plan]()
@@ -105,7 +107,7 @@ class _Group:
             return self.steps[0]
         count, _, found, strides, _ = min(self.plans, key=lambda plan: plan.cycles)
         written = dict.fromkeys(x for step in self.steps for x in step.written)
-        small = {x: Storage(x.size // count, x.dtype) for x in written if x in private}
+        small = {x: one_chunk_of(x, strides[x], count) for x in written if x in private}
         steps = [
             first_chunk(step, count, split, small, self._target)
             for step, split in zip(self.steps, found, strict=True)
@@ -157,7 +159,7 @@ class _Group:
                 )
                 work *= count * tile.cycles / step.tile.cycles
         footprint = sum(_bytes(x) for x, stride in strides.items() if stride) / count
-        spilt = min(1.0, max(0.0, 2 * footprint / _CACHE - 1))
+        spilt = min(0.5, max(0.0, footprint / _CACHE - 0.5) / 2)
         traffic = 0.0
         for storage, stride in strides.items():
             if stride:

@@ -209,6 +209,19 @@ class Code:
         fused = a.dtype.kind == "f" and self.target.has_fused_multiply_add
         return self.intrinsic("fma", a, b, c) if fused else a * b + c
 
+    def multiply_add_pairs(self, a: Value, b: Value, c: Value) -> Value:
+        """Add both products of two pairs of bfloat16, each of which has the bits of a float32."""
+        lanes, width = c.lanes, max(4, c.lanes)
+        a, b, c = (self.splat(x, width) if lanes == 1 else x for x in (a, b, c))
+        if 1 < lanes < width:
+            a, b, c = (self.shuffle(x, [n % lanes for n in range(width)]) for x in (a, b, c))
+        pairs, name = f"<{2 * width} x bfloat>", f"llvm.x86.avx512bf16.dpbf16ps.{32 * width}"
+        left, right = (self.instruction(f"bitcast {x} to {pairs}", c.dtype).name for x in (a, b))
+        self._declarations[f"declare {c.type} @{name}({c.type}, {pairs}, {pairs})"] = None
+        text = f"call {c.type} @{name}({c}, {pairs} {left}, {pairs} {right})"
+        total = self.instruction(text, c.dtype, width)
+        return total if lanes == width else self.shuffle(total, range(lanes))
+
     def intrinsic(self, name: str, *numbers: Number) -> Value:
         values = self.alike(*numbers)
         return self._call(f"llvm.{name}.{_suffix(values[0])}", values[0], values)

@@ -26,7 +26,9 @@ from pullback._backends.cpu.rules import (
     reduction,
     shape,
     window,
+    winograd,
 )
+from pullback._backends.cpu.rules.bfloat16 import with_products_of_pairs
 from pullback._backends.cpu.table import CLOCK, NANOSECONDS, NOT_TIMED, TASKS, Table
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage
@@ -38,12 +40,12 @@ from pullback._source import Source, attributed_to
 
 EXPANSIONS = {
     op: rule
-    for family in (contraction, convolution, reduction, window)
+    for family in (contraction, convolution, reduction, window, winograd)  # The last wins.
     for op, rule in family.expansions.items()
 }
 RULES = {
     op: rule
-    for family in (contraction, control, indexing, reduction, shape, window)
+    for family in (contraction, control, indexing, reduction, shape, window, winograd)
     for op, rule in family.rules.items()
 }
 
@@ -68,6 +70,7 @@ def _widened(graph: Graph) -> Graph:
 
 def lower(graph: Graph, target: Target) -> tuple[list[Phase], list[Storage]]:
     """Return the phases, and the storages of the inputs and then the outputs."""
+    graph = with_products_of_pairs(graph) if target.multiplies_pairs else graph
     graph = simplify(decompose(_widened(graph), EXPANSIONS), reference.compute)
     graph = with_pieces_joined(graph)
     inputs = [Storage(node.type.size, node.dtype) for node in graph.parameters]

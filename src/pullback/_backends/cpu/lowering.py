@@ -40,7 +40,7 @@ class Lowering:
         rules: Mapping[Op, Callable[..., Any]],
         constants: Collection[Storage] = (),
     ) -> None:
-        self.target, self.rules, self.constants = target, rules, constants
+        self.target, self.rules, self.constants = target, rules, set(constants)
         self.steps: list[Step] = []
         self.origin: Node | None = None  # What a profile is to blame for the next step.
         self._terms = dict(zip(graph.parameters, inputs, strict=True))
@@ -111,6 +111,8 @@ class Lowering:
             return term
         self._copies[term, size] = copy = Storage(size, term.dtype).whole()
         self.write(copy, term, shape)
+        if self.constants and self.constants.issuperset(storages([term])):
+            self.constants.add(copy.place[0])
         return copy
 
     def write(self, destination: Term, term: Term, shape: Shape, **how: Any) -> None:

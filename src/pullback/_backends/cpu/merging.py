@@ -9,7 +9,7 @@ from pullback._backends.cpu.regions import Step
 from pullback._backends.cpu.terms import Storage, members, storages
 
 # A loop that only reads the same data is worth joining if it is among the last few steps.
-_NEAR = 12
+_NEAR, _MOST_STREAMS = 12, 8
 
 
 def merge_loops(steps: list[Step], outputs: list[Storage]) -> list[Step]:
@@ -48,6 +48,8 @@ class _Order:
         for earlier in sorted(makers | siblings, reverse=True)[:_NEAR]:
             other = self.steps[earlier]
             if not isinstance(other, Loop) or other.size != loop.size:
+                continue
+            if earlier not in makers and len(other.stores) + len(loop.stores) > _MOST_STREAMS:
                 continue
             can_rise = earlier >= max(makers, default=0)
             can_sink = not any(

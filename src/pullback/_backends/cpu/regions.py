@@ -106,7 +106,7 @@ def described(phase: Phase, count: int = 1) -> list[tuple[str, Source | None, in
     source, times = phase.origin and phase.origin.source, f"{count} times " * (count > 1)
     if isinstance(phase, Contraction):
         name = f"product ({times}{'x'.join(map(str, phase.sizes))})"
-        return [(name, source, 2 * count * math.prod(phase.sizes))]
+        return [(name, source, (4 if phase.in_pairs else 2) * count * math.prod(phase.sizes))]
     names = dict.fromkeys(x.op.name for x in members(phase.stores.values()) if x.inputs)
     names = {f"{phase.combine.name} over": None} | names if phase.combine else names
     return [(f"{' '.join(list(names)[:5]) or 'copy'} ({times}{phase.size})", source, 0)]

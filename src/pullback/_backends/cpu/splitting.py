@@ -77,6 +77,16 @@ def _access(term: Term, stride: int, digits: Sequence[Digit], count: int) -> Acc
     return Access(storage, stride, 0 <= lowest < stride - sum(map(abs, reaches)))
 
 
+def one_chunk_of(storage: Storage, stride: int, count: int) -> Storage:
+    rows = storage.size // (stride * count)
+    return Storage((rows - 1) * _apart(stride) + stride, storage.dtype)
+
+
+def _apart(stride: int) -> int:
+    """Rows that are a power of two apart would all compete for one set of the cache."""
+    return stride + 16 * (stride % 32 == 0)
+
+
 def first_chunk(
     step: Loop | Contraction,
     count: int,
@@ -88,7 +98,9 @@ def first_chunk(
     periods = {x.storage: x.stride * count for x in split.accesses if x.storage in small}
 
     def packed(storage: Storage | None, stride: int) -> int:
-        return stride // count if storage in periods and stride % periods[storage] == 0 else stride
+        if storage not in periods or stride % periods[storage]:
+            return stride
+        return stride // periods[storage] * _apart(periods[storage] // count)
 
     def shrunk(layout: Layout, storage: Storage | None, is_cut: bool = True) -> Layout:
         digits = list(layout.digits)

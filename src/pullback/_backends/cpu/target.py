@@ -15,6 +15,11 @@ class Target(NamedTuple):
     has_masks: bool  # Whether part of a vector loads and stores as fast as the whole.
     has_fused_multiply_add: bool
 
+    @property
+    def multiplies_pairs(self) -> bool:
+        """Whether one instruction adds two products of bfloat16 to each lane."""
+        return {"+avx512bf16", "+avx512vl"} <= set(self.features.split(","))
+
     @staticmethod
     def describe(triple: str, processor: str, features: str) -> "Target":
         has = set(features.split(","))

@@ -98,6 +98,7 @@ class Contraction:
     columns: int
     panel_stride: int
     tile: Tile
+    in_pairs: bool = False
     origin: Node | None = None
 
     @property
@@ -178,6 +179,7 @@ class Contraction:
             for (row, start), total in sums.items():
                 total.set(code.load(output(row, start), dtype, lanes, counts[start]))
 
+        multiply_add = code.multiply_add_pairs if self.in_pairs else code.multiply_add
         code.either(block > 0, resume, lambda: None)
         with contextlib.ExitStack() as nest:
             left, right, _ = pointers
@@ -192,7 +194,7 @@ class Contraction:
                 number = code.splat(code.load(code.at(left, row * along.left, dtype), dtype), lanes)
                 for start, vector in vectors.items():
                     total = sums[row, start]
-                    total.set(code.multiply_add(number, vector, total.get()))
+                    total.set(multiply_add(number, vector, total.get()))
         for (row, start), total in sums.items():
             code.store(total.get(), output(row, start), counts[start])
 

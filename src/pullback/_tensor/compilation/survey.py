@@ -19,6 +19,7 @@ from pullback._backends import devices
 from pullback._source import scope
 from pullback._tensor import dtypes, generator, trees
 from pullback._tensor.compilation.user_code import is_users, names_in
+from pullback._tensor.context import context
 from pullback._tensor.tensor import Tensor
 
 _PLAIN = {type(None), type(...), bool, int, str, bytes, range}
@@ -194,6 +195,9 @@ def _ambient() -> dict[str, Any]:
     return {
         "the default float": dtypes.default_float(),
         "pb.random": generator.current.generator,
+        "the precision": f"{context.precision} {context.products_in}"
+        if context.precision
+        else None,
         "pb.device": devices.in_use and (scope.device or ""),
     }
 

@@ -18,6 +18,7 @@ from pullback._tensor.control.surroundings import Surroundings, settled
 from pullback._tensor.creation import asarray, astype
 from pullback._tensor.tensor import Tensor
 from pullback._tensor.trees import Struct
+from pullback._tracebacks import with_short_tracebacks
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -25,6 +26,7 @@ Result = TypeVar("Result")
 _SUBJECT = "A branch of cond"
 
 
+@with_short_tracebacks
 def cond(
     predicate: Any, if_true: Callable[..., Result], if_false: Callable[..., Result], *operands: Any
 ) -> Result:

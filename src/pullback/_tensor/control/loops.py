@@ -17,12 +17,14 @@ from pullback._tensor.control.surroundings import Surroundings, settled
 from pullback._tensor.creation import constant, zeros
 from pullback._tensor.shape import stack
 from pullback._tensor.tensor import Tensor, apply
+from pullback._tracebacks import with_short_tracebacks
 
 State = TypeVar("State")
 
 _STEP, _BODY = "The step of scan", "The body of while_loop"
 
 
+@with_short_tracebacks
 def scan(
     step: Callable[[State, Any], tuple[State, Any]],
     state: State,
@@ -107,6 +109,7 @@ def _length(sequences: Flat, length: int | None) -> int:
     return lengths.pop()
 
 
+@with_short_tracebacks
 def while_loop(
     condition: Callable[[State], Any],
     body: Callable[[State], State],

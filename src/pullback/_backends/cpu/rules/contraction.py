@@ -15,9 +15,9 @@ from pullback._graph.types import Shape
 
 rules, expansions = RuleTable(), RuleTable()
 
-# A matmul that is summed in one go.
-product = copy.copy(ops.matmul)
-product.name = "product"
+# A matmul that is summed in one go, and one whose operands' elements are each two of bfloat16.
+product, product_of_pairs = copy.copy(ops.matmul), copy.copy(ops.matmul)
+product.name, product_of_pairs.name = "product", "product_of_pairs"
 
 _SHORTEST_SUM, _MOST_PARTIAL_ELEMENTS = 512, 2**19
 _TRANSPOSE_CYCLES = 1.5
@@ -60,17 +60,19 @@ def _matmul(left: Node, right: Node) -> Node:
 
 
 @rules.of(product)
+@rules.of(product_of_pairs)
 def _product(lowering: Lowering, node: Node) -> Term:
     batch, (rows, columns) = math.prod(node.shape[:-2]), node.shape[-2:]
     length = node.inputs[0].shape[-1]
     left = _Matrices(lowering, lowering.load(node.inputs[0]), (batch, rows, length))
     right = _Matrices(lowering, lowering.load(node.inputs[1]), (batch, length, columns))
+    in_pairs = node.op is product_of_pairs
     # The transposed product has the same bits, and may need less to be rearranged.
     swapped = _cycles(right.transposed(), left.transposed()) + _TRANSPOSE_CYCLES * rows * columns
     if swapped < _cycles(left, right):
-        out = _multiply(lowering, right.transposed(), left.transposed())
+        out = _multiply(lowering, right.transposed(), left.transposed(), in_pairs)
         return lowering.view(out, (batch, columns, rows), _SWAP)
-    return _multiply(lowering, left, right)
+    return _multiply(lowering, left, right, in_pairs)
 
 
 class _Matrices:
@@ -108,7 +110,7 @@ def _cycles(left: _Matrices, right: _Matrices) -> float:
     return length * (_tile(left, columns).cycles + rearranging)
 
 
-def _multiply(lowering: Lowering, left: _Matrices, right: _Matrices) -> Term:
+def _multiply(lowering: Lowering, left: _Matrices, right: _Matrices, in_pairs: bool) -> Term:
     (batch, rows, length), columns = left.shape, right.shape[2]
     tile, dtype = _tile(left, columns), left.load.dtype
     load, panel_stride, batches, summed = right.load, tile.width, right.batch, right.rows
@@ -137,6 +139,7 @@ def _multiply(lowering: Lowering, left: _Matrices, right: _Matrices) -> Term:
             columns=columns,
             panel_stride=panel_stride,
             tile=tile,
+            in_pairs=in_pairs,
             origin=lowering.origin,
         )
     )

@@ -1,0 +1,83 @@
+"""The products that round differently from the plain sum: Winograd's, and those of bfloat16."""
+
+import numpy as np
+import pytest
+
+import pullback as pb
+from pullback import nn
+from pullback._backends.cpu.target import host
+
+random = np.random.default_rng(0)
+
+
+def with_gradients(layer, x, seed):
+    y, pullback = pb.value_with_pullback(lambda layer, x: layer(x), layer, x)
+    return y, pullback(seed)
+
+
+def converted(tree, dtype):
+    return pb.map_leaves(lambda x: x.astype(dtype), tree)
+
+
+def operations(function, *arguments):
+    with pb.profile() as profile:
+        results = pb.compile(function)(*arguments)
+    return results, sum(row.gflops * 1e9 * row.seconds for row in profile.rows())
+
+
+@pytest.mark.parametrize(
+    ("shape", "outputs", "padding"), [((4, 12, 12, 32), 32, 1), ((3, 13, 18, 70), 25, (0, 2))]
+)
+def test_winograd_does_less_and_rounds_as_little(shape, outputs, padding):
+    layer, x = nn.Conv2d(shape[-1], outputs, 3, padding=padding), pb.random.normal(shape)
+    arguments = layer, x, pb.random.normal(layer(x).shape)
+    pb.barrier()
+    actual, done = operations(with_gradients, *arguments)
+    assert done < 0.55 * 3 * 2 * arguments[2].size * 9 * shape[-1]
+    with pb.eager():
+        exact = pb.leaves(with_gradients(*converted(arguments, pb.float64)))
+    for path, found in pb.leaves(actual).items():
+        wanted = np.asarray(exact[path])
+        assert abs(np.asarray(found) - wanted).max() < 8 * 2.0**-23 * abs(wanted).max(), path
+
+
+def test_winograd_keeps_a_nan_to_the_outputs_that_read_it():
+    x = np.ones((4, 12, 12, 32), np.float32)
+    x[1, 4, 7, 5] = np.nan
+    expected = np.zeros((4, 12, 12, 32), bool)
+    expected[1, 3:6, 6:9] = True
+    np.testing.assert_array_equal(
+        np.isnan(np.asarray(pb.compile(nn.Conv2d(32, 32, 3, padding=1))(x))), expected
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: nn.Linear(67, 45, bias=False), (33, 67)),
+        (lambda: nn.Linear(600, 2, bias=False), (128, 600)),
+        (lambda: nn.Linear(64, 1, bias=False), (2048, 64)),
+        (lambda: nn.Conv2d(3, 40, 3, padding=1, bias=False), (5, 14, 14, 3)),
+        (lambda: nn.Conv2d(32, 25, 3, 2, 1, bias=False), (4, 9, 9, 32)),
+        (lambda: nn.Conv2d(16, 24, 2, 2, bias=False), (3, 8, 8, 16)),
+    ],
+)
+def test_bfloat16_products_sum_in_float32(make, shape):
+    # Sums of small whole numbers are exact in float32 and in any order, but not in bfloat16.
+    def whole(like):
+        return pb.asarray(random.integers(-9, 10, like.shape), dtype=pb.bfloat16)
+
+    layer, x = make(), pb.zeros(shape)
+    arguments = pb.map_leaves(whole, (layer, x, layer(x)))
+    with pb.eager():
+        exact = pb.leaves(converted(with_gradients(*converted(arguments, pb.float64)), pb.bfloat16))
+    for path, found in pb.leaves(pb.compile(with_gradients)(*arguments)).items():
+        np.testing.assert_array_equal(np.asarray(found), np.asarray(exact[path]), path, strict=True)
+
+
+def test_the_instruction_for_pairs_is_used_where_it_exists():
+    x = pb.ones((64, 64), dtype=pb.bfloat16) + pb.asarray(np.eye(64), dtype=pb.bfloat16)
+    with pb.profile() as profile:
+        pb.compile(pb.matmul)(x, x)
+    summed = 32 if host().multiplies_pairs else 64
+    assert any(f"x{summed}x64)" in row.name for row in profile.rows())
