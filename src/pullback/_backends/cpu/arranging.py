@@ -13,6 +13,6 @@ from pullback._backends.cpu.terms import Storage
 
 def arranged(lowering: Lowering, carried: Mapping[Storage, Storage] | None = None) -> list[Phase]:
     """`carried` maps the inputs that may be overwritten to the outputs that they may become."""
-    steps = merge_loops(lowering.steps, lowering.outputs)
+    steps = merge_loops(lowering.steps, lowering.outputs, repeats=carried is not None)
     steps = in_chunks(steps, lowering.outputs, lowering.target, threads.team().size)
     return flattened(without_copies(steps, lowering.outputs, carried or {}))

@@ -8,6 +8,7 @@ reorder nor contract arithmetic.
 from __future__ import annotations
 
 import contextlib
+import functools
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -41,6 +42,7 @@ _INSTRUCTIONS = {
 }
 
 
+@functools.cache
 def _type(dtype: Dtype, lanes: int = 1) -> str:
     special = {"b1": "i1", "f4": "float", "f8": "double", f"O{_POINTER.itemsize}": "ptr"}
     element = special.get(f"{dtype.kind}{dtype.itemsize}", f"i{8 * dtype.itemsize}")

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,15 +16,42 @@ from pullback._backends.cpu.layout import Layout
 from pullback._backends.cpu.nests import Loop, nest
 from pullback._backends.cpu.rules import elementwise
 from pullback._backends.cpu.target import Target
-from pullback._backends.cpu.terms import Term, members
+from pullback._backends.cpu.terms import Storage, Term, members
 from pullback._graph import ops
 from pullback._graph.types import extremes, int64
 
 _UNIT_ELEMENTS = 2048
 
 
-def emit(loop: Loop, target: Target) -> Kernel:
-    return _Emitter(loop, target).kernel()
+def emit(loop: Loop, target: Target, known: dict[Hashable, Kernel]) -> Kernel:
+    """Loops that differ only in where their arguments lie have one text, kept in `known`."""
+    terms, arguments = members(loop.terms), _arguments(loop)
+    numbers: dict[Any, int] = {each: n for n, each in enumerate([*terms, *arguments])}
+
+    def described(term: Term) -> Hashable:
+        place = (
+            (numbers[term.storage, term.layout.offset], term.layout.digits)
+            if term.storage and term.layout
+            else term.layout
+        )
+        return (
+            term.op,
+            term.dtype,
+            place,
+            not term.is_load and term.detail,
+            *map(numbers.get, term.inputs),
+        )
+
+    stores = [(numbers[x], numbers[term], x in loop.totals) for x, term in loop.stores.items()]
+    key = loop.size, loop.serial, loop.combine, bool(loop.totals), *stores, *map(described, terms)
+    if key not in known:
+        known[key] = _Emitter(loop, target).kernel()
+    return known[key]._replace(arguments=arguments)
+
+
+def _arguments(loop: Loop) -> list[tuple[Storage, int]]:
+    places = [term.place for term in members(loop.terms) if term.storage]
+    return list(dict.fromkeys((storage, layout.offset) for storage, layout in places))
 
 
 def cycles(loop: Loop, lanes: int = 16) -> float:
@@ -58,8 +86,7 @@ class _Emitter:
                 if term.layout and level.strides[term.layout]
             ]
             self.depths[term] = max([0, *moves, *(self.depths[each] for each in term.inputs)])
-        places = [term.place for term in [*computed, *loop.stores] if term.storage]
-        self.arguments = list(dict.fromkeys((storage, layout.offset) for storage, layout in places))
+        self.arguments = _arguments(loop)
         self.pointers = {each: self.code.argument(n) for n, each in enumerate(self.arguments)}
 
     def kernel(self) -> Kernel:

@@ -9,14 +9,17 @@ from pullback._backends.cpu.regions import Step
 from pullback._backends.cpu.terms import Storage, members, storages
 
 # A loop that only reads the same data is worth joining if it is among the last few steps.
-_NEAR, _MOST_STREAMS = 12, 8
+_NEAR, _MOST_STREAMS, _TINY = 12, 8, 64
 
 
-def merge_loops(steps: list[Step], outputs: list[Storage]) -> list[Step]:
-    """Join each loop to those that make or read its inputs, and drop unread stores."""
+def merge_loops(steps: list[Step], outputs: list[Storage], repeats: bool) -> list[Step]:
+    """Join each loop to those that make or read its inputs, and drop unread stores.
+
+    In a body that `repeats`, a call costs more than a tiny loop, so any two of those are joined.
+    """
     order = _Order()
     for position, step in enumerate(steps):
-        while isinstance(step, Loop) and (found := order.partner(step, position)):
+        while isinstance(step, Loop) and (found := order.partner(step, position, repeats)):
             step, position = found
         order.put(step, position)
     return _without_unread_stores([order.steps[n] for n in sorted(order.steps)], outputs)
@@ -37,7 +40,7 @@ class _Order:
         for storage in step.written:
             self._writers[storage].add(position)
 
-    def partner(self, loop: Loop, position: int) -> tuple[Loop, int] | None:
+    def partner(self, loop: Loop, position: int, repeats: bool) -> tuple[Loop, int] | None:
         """Take out an earlier loop that can join this one. Return the two as one, and its place."""
         used = storages(loop.terms)
         makers = {n for storage in used for n in self._writers[storage] if n < position}
@@ -45,6 +48,8 @@ class _Order:
         siblings = {
             n for x in large for n in range(position - _NEAR, position) if n in self._users[x]
         }
+        if repeats and loop.size <= _TINY:
+            siblings = self.steps.keys() & range(position - _NEAR, position)
         for earlier in sorted(makers | siblings, reverse=True)[:_NEAR]:
             other = self.steps[earlier]
             if not isinstance(other, Loop) or other.size != loop.size:

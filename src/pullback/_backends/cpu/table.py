@@ -1,6 +1,6 @@
 """The tables that the scheduler runs, and the memory plan that they hold. See scheduler.ll."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from pullback._backends.cpu.nests import Loop
 from pullback._backends.cpu.regions import Chunks, Jump, Phase
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Cursor, Storage
+from pullback._backends.cpu.tiles import Contraction
 from pullback._graph.types import Array, uint8
 
 # The fields of a `%Phase`, and what two of them mean in the table of a chunk.
@@ -33,19 +34,18 @@ class Table:
         phases: Sequence[Phase],
         outside: Sequence[Storage],
         target: Target,
-        within_chunk: bool = False,
+        outer: "Table | None" = None,
     ) -> None:
         self.phases, self._team = phases, threads.team()
+        self._known: dict[Hashable, Kernel] = outer._known if outer else {}
         self.inner = {
-            number: Table(phase.steps, list(phase.strides), target, within_chunk=True)
+            number: Table(phase.steps, list(phase.strides), target, outer=self)
             for number, phase in enumerate(phases)
             if isinstance(phase, Chunks)
         }
         self.kernels = [self._kernel(number, target) for number in range(len(phases))]
         # A chunk knows its storages by the names that they had before any shared another's memory.
-        homes = {
-            x: x if within_chunk else x.home for kernel in self.kernels for x, _ in kernel.arguments
-        }
+        homes = {x: x if outer else x.home for kernel in self.kernels for x, _ in kernel.arguments}
         uses = [[homes[storage] for storage, _ in kernel.arguments] for kernel in self.kernels]
         cursors = dict.fromkeys(
             x for x in homes.values() if isinstance(x, Cursor) and x not in outside
@@ -60,7 +60,7 @@ class Table:
         for number, (phase, kernel) in enumerate(zip(phases, self.kernels, strict=True)):
             code = address_of(kernel.text, target) if kernel.text else 0
             tasks, distance = (
-                NOT_TIMED if within_chunk else self._team.tasks_for_each_thread(kernel),
+                NOT_TIMED if outer else self._team.tasks_for_each_thread(kernel),
                 0,
             )
             if isinstance(phase, Jump):
@@ -80,8 +80,12 @@ class Table:
 
     def _kernel(self, number: int, target: Target) -> Kernel:
         phase = self.phases[number]
+        if isinstance(phase, Loop):
+            return loops.emit(phase, target, self._known)
+        if isinstance(phase, Contraction):
+            return phase.emit(target, self._known)
         if not isinstance(phase, Chunks):
-            return loops.emit(phase, target) if isinstance(phase, Loop) else phase.emit(target)
+            return phase.emit(target)
         inner = self.inner[number]
         own = Storage(self._team.size * _apart(inner.arena_bytes), uint8)
         cycles = phase.count * sum(kernel.cycles for kernel in inner.kernels)

@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from pullback._backends.cpu.code import Code, Index, Value, Variable
@@ -126,7 +126,15 @@ class Contraction:
     def cycles(self) -> float:
         return self.tile.cycles * _turns([*self.batch, *self.summed])
 
-    def emit(self, target: Target) -> Kernel:
+    def emit(self, target: Target, known: dict[Hashable, Kernel]) -> Kernel:
+        """Products of the same strides have one text, which is kept in `known`."""
+        axes = tuple(self.batch), tuple(self.rows), tuple(self.summed)
+        key = *axes, self.out.dtype, self.columns, self.panel_stride, self.tile, self.in_pairs
+        if key not in known:
+            known[key] = self._kernel(target)
+        return known[key]._replace(arguments=[(x.place[0], x.place[1].offset) for x in self.terms])
+
+    def _kernel(self, target: Target) -> Kernel:
         code, tile, dtype = Code(target), self.tile, self.out.dtype
         along = self.rows[tile.axis]
         steps = Axis(
@@ -155,8 +163,7 @@ class Contraction:
                 with_edge(code, indices[-1], along.size, tile.rows, lambda rows: with_edge(
                     code, panel, self.columns, tile.width, lambda columns: emit(rows, columns)
                 ))  # fmt: skip
-        arguments = [(storage, layout.offset) for storage, layout in (x.place for x in self.terms)]
-        return Kernel(code.text(), arguments, _turns(units), self.cycles)
+        return Kernel(code.text(), [], _turns(units), self.cycles)
 
     def _tile(
         self,
