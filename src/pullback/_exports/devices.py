@@ -1,2 +1,0 @@
-# ruff: noqa: F401
-from pullback._tensor.devices import device, to_device
