@@ -71,6 +71,13 @@ def test_rule_survives_in_a_body_to_second_order(twice):
     assert [float(nth(n, twice)(pb.asarray(3.0))) for n in (0, 1, 2)] == [3, 36, 504]
 
 
+def test_rule_survives_in_a_saved_graph(tmp_path):
+    x = pb.asarray(3.0)
+    pb.graph.trace(doubling, x).save(tmp_path / "rule.pullback")
+    loaded = pb.graph.load(tmp_path / "rule.pullback")
+    assert [float(nth(n, loaded)(x)) for n in (0, 1, 2)] == [3, 6, 12]
+
+
 @pb.custom_derivative
 def sine(x):
     return pb.sin(pb.without_derivative(x))

@@ -139,6 +139,8 @@ def test_move_takes_any_tree_and_moves_a_tied_tensor_once():
         (spring, 0.1, "is a Spring, but its tangent a float"),
         (spring, {"stiffness": 1.0, "rest": [1.0]}, r"'rest' has shape \(2,\)"),
         (spring, {"stiffness": 1.0}, "only the first has 'rest'"),
+        (lambda: Rotation(), Spring.Tangent(1.0), "needs a Rotation.Tangent, not a Spring.Tangent"),
+        (lambda: OnSphere(pb.ones(2)), {"point": 1.0}, r"'point' has shape \(2,\)"),
     ],
 )
 def test_move_that_cannot_be_made_changes_no_value(tree, by, message):
@@ -201,6 +203,36 @@ def test_pullback_to_a_rotation_is_taken_where_the_rotation_was():
 
 def test_derivatives_of_a_rotation_match_finite_differences_to_second_order():
     assert pb.check_gradient(lambda r, x: pb.sin(r(x)), Rotation(), pb.ones(3), order=2)
+
+
+def test_rotation_that_is_returned_takes_its_own_tangent_as_a_seed():
+    def turned(angle):
+        rotation = Rotation()
+        rotation.move(Rotation.Tangent(angle * pb.asarray([0.0, 0, 1])))
+        return rotation
+
+    # Cayley's map turns by 2 atan(angle / 2).
+    _, pullback = pb.value_with_pullback(turned, 2.0)
+    assert_close(pullback(Rotation.Tangent(pb.asarray([5.0, 7, 1]))), 0.5)
+    assert_close(pullback({"matrix": pb.eye(3)}), -1)
+    with pytest.raises(pb.ShapeError, match="shape of Rotation's"):
+        pullback(Rotation.Tangent(pb.ones(2)))
+
+
+def test_custom_rule_may_give_a_rotation_its_own_tangent(gradient):
+    @pb.custom_derivative
+    def turn(rotation, point):
+        return rotation(point)
+
+    @pb.derivative_of(turn, wrt="rotation")
+    def _(rotation, point):
+        y = turn(rotation, point)
+        return y, lambda seed: Rotation.Tangent(10 * _cross(y) @ seed)
+
+    rotation, point, force = Rotation(), pb.asarray([1.0, 2, 3]), pb.asarray([0.5, -1, 2])
+    pb.move(rotation, Rotation.Tangent(pb.asarray([0.3, -0.2, 0.9])))
+    result = gradient(lambda r: (turn(r, point) + r(point)) @ force, rotation)
+    assert_close(result.omega, 11 * np.cross(rotation(point), force))
 
 
 QUARTER_TURN = np.array([[0, -1, 0], [1, 0, 0], [0, 0, 1]], np.float32)

@@ -5,9 +5,8 @@ import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from pullback._autodiff.algebra import mapped
+from pullback._autodiff.charts import call_move, require_tangent_of, zero_tangent_of
 from pullback._autodiff.structs import (
     REAL,
     Differentiable,
@@ -15,7 +14,7 @@ from pullback._autodiff.structs import (
     parameters_of,
     varying_readers,
 )
-from pullback._autodiff.tangent import call_move, tangent_of, zero_tangent_of
+from pullback._autodiff.tangent import tangent_of
 from pullback._errors import ArgumentTypeError, ShapeError
 from pullback._tensor import trees
 from pullback._tensor.creation import as_tensor, asarray, zeros_like
@@ -64,10 +63,18 @@ def by_path(tree: Any, tangent: Any) -> dict[str, Tensor]:
 
 def from_paths(tree: Any, parts: Mapping[str, Tensor]) -> Any:
     """Put together the tangent that `by_path` took apart."""
-    structs = trees.walk(tree, Differentiable, varying_readers).values()
-    zeros = {id(x): zero_tangent_of(x) for x in structs if layout_of(type(x)).has_own_tangent}
-    flat = trees.transform(tree, lambda leaf: leaf, zeros)
-    return tangent_of(flat, {id(x): parts[k] for k, x in parameters_of(flat).items() if k in parts})
+    given = {id(x): parts[path] for path, x in parameters_of(tree).items() if path in parts}
+    for path, struct in trees.walk(tree, Differentiable, varying_readers).items():
+        if layout_of(type(struct)).has_own_tangent:
+            zero = zero_tangent_of(struct)
+            paths = {id(x): _below(path, inner) for inner, x in trees.leaves(zero).items()}
+            if found := {number: parts[each] for number, each in paths.items() if each in parts}:
+                given[id(struct)] = trees.transform(zero, lambda leaf: leaf, found)
+    return tangent_of(tree, given)
+
+
+def _below(path: str, inner: str) -> str:
+    return trees.joined(path, inner) if inner else path
 
 
 def _coordinates(
@@ -80,25 +87,24 @@ def _coordinates(
             continue
         steps.append((target, step := mapped(zeros_like, part)))
         for inner, zero, gradient in trees.counterparts(step, part):
-            pairs[trees.joined(path, inner) if inner else path] = zero, gradient
+            pairs[_below(path, inner)] = zero, gradient
     return pairs, steps
 
 
 class _Targets:
     """The parameters, and the structs that move themselves, each with its part of a tangent."""
 
-    def __init__(self, tree: Any, tangent: Any) -> None:
+    def __init__(self, tree: Any, tangent: Any, path: str = "") -> None:
         self.found: dict[str, tuple[Any, Any]] = {}
         self._seen: set[int] = set()
         if tangent is not None:
-            self._visit("", (), None, tree, tangent, 0)
+            self._visit(path, (), None, tree, tangent, 0)
 
     def _visit(self, path: str, owner: Any, key: Any, value: Any, part: Any, depth: int) -> None:
-        name = repr(path) if path else "The value"
         if isinstance(value, REAL):
             if isinstance(owner, tuple):
                 raise ArgumentTypeError(
-                    f"{name} is a {type(value).__name__}, which cannot be moved in place.",
+                    f"{_name(path)} is a {type(value).__name__}, which cannot be moved in place.",
                     hint="Make it a tensor with pb.asarray, or keep it in a struct or a list.",
                 )
             trees.set_child(owner, key, value := asarray(value))
@@ -107,26 +113,52 @@ class _Targets:
         if isinstance(value, Tensor):
             self._seen.add(id(value))
             if value._is_parameter:
-                self.found[path] = value, _fitting(name, value, part)
-        elif reader := varying_readers[type(value)]:
+                self.found[path] = value, _fitting(path, value, part)
+        elif trees.readers[type(value)]:
             self._seen.add(id(value))
-            items = reader(value)
             if layout_of(type(value)).has_own_move:
-                if trees.leaves(part := mapped(operator.pos, part)):
+                if trees.leaves(part := _fitting_struct(path, value, part)):  # Unless frozen.
                     self.found[path] = value, part
                 return
-            if isinstance(part, Tensor | int | float | np.ndarray):
-                raise ArgumentTypeError(
-                    f"{name} is a {type(value).__name__}, but its tangent a {type(part).__name__}."
-                )
-            for key, child, inner in trees.matched(path, items, part):
+            for key, child, inner in _matched(path, value, part):
                 self._visit(trees.joined(path, key), value, key, child, inner, trees.deeper(depth))
         elif not path or isinstance(part, Tensor):
-            raise ArgumentTypeError(f"{name} is a {type(value).__name__}, which cannot be moved.")
+            raise ArgumentTypeError(
+                f"{_name(path)} is a {type(value).__name__}, which cannot be moved."
+            )
 
 
-def _fitting(name: str, parameter: Tensor, part: Any) -> Tensor:
+def _name(path: str) -> str:
+    return repr(path) if path else "The value"
+
+
+def _matched(path: str, container: Any, part: Any) -> list[tuple[Any, Any, Any]]:
+    if trees.readers[type(part)] is None:
+        raise ArgumentTypeError(
+            f"{_name(path)} is a {type(container).__name__}, "
+            f"but its tangent a {type(part).__name__}."
+        )
+    reader = varying_readers[type(container)]
+    assert reader
+    return trees.matched(path, reader(container), part)
+
+
+def _fitting_struct(path: str, struct: Any, part: Any) -> Any:
+    """Check the tangent of a struct that moves itself, and return it as tensors."""
+    parameters_of(struct)
+    part = mapped(operator.pos, part)
+    if layout_of(type(struct)).has_own_tangent:
+        require_tangent_of(struct, part)
+    else:
+        for key, child, inner in _matched(path, struct, part):
+            _Targets(child, inner, trees.joined(path, key))
+    return part
+
+
+def _fitting(path: str, parameter: Tensor, part: Any) -> Tensor:
     step = asarray(part, dtype=parameter.dtype) if isinstance(part, float) else as_tensor(part)
     if step.shape != parameter.shape:
-        raise ShapeError(f"{name} has shape {parameter.shape}, but its gradient {step.shape}.")
+        raise ShapeError(
+            f"{_name(path)} has shape {parameter.shape}, but its gradient {step.shape}."
+        )
     return step

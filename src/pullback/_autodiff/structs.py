@@ -62,6 +62,9 @@ def differentiable(kind: Class) -> Class:
     elif own not in (Tensor, float, tuple, list, dict):
         _complete(own)
     Differentiable.register(struct)
+    for cache in (trees.readers, varying_readers):  # Its instances may have been met already.
+        cache.pop(struct, None)
+    layout_of.cache_clear()
     return kind
 
 
@@ -82,13 +85,10 @@ class Layout(NamedTuple):
 
 @functools.cache
 def layout_of(kind: type) -> Layout:
-    if issubclass(kind, Tangent) or hasattr(kind, "_is_tangent"):
-        return Layout(tangent=kind)
-    if not dataclasses.is_dataclass(kind):
-        return Layout()
-    constants = _constants(kind)
+    constants = _constants(kind) if dataclasses.is_dataclass(kind) else frozenset()
     if not issubclass(kind, Differentiable):
-        return Layout(constants)
+        is_tangent = issubclass(kind, Tangent) or hasattr(kind, "_is_tangent")
+        return Layout(constants, tangent=kind if is_tangent else Tangent)
     fields = [field for field in dataclasses.fields(kind) if field.name not in constants]
     variables = {field.name: field.type in (float, "float") for field in fields}
     tangent = kind.Tangent  # type: ignore[attr-defined]
