@@ -376,7 +376,7 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     """Import the less used modules when they are first named."""
-    if name in ("distributed", "graph", "linalg", "onnx", "plan"):
+    if name in ("config", "distributed", "graph", "linalg", "onnx", "plan"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -2,14 +2,22 @@
 
 import sys
 import sysconfig
+import warnings
 from pathlib import Path
+from typing import Any
 
 import typer
 
+from pullback._cli.info import info
+from pullback._cli.inspect import inspect
 from pullback._cli.run import run
-from pullback._errors import PullbackError
+from pullback._cli.train import train
+from pullback._errors import PullbackError, PullbackWarning
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(train)
+app.command()(inspect)
+app.command()(info)
 app.command()(run)
 
 
@@ -21,15 +29,27 @@ def _describe() -> None:
 def main() -> None:
     """Run a command. A user's mistake gets a message and the exit code 1."""
     try:
-        app(prog_name="pullback")
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            app(prog_name="pullback")
     except PullbackError as error:
         print(_message(error), file=sys.stderr)
         sys.exit(1)
 
 
 def _message(error: PullbackError) -> str:
+    lines = [f"Error: {error.args[0]}", f"at {error.place}" * _is_users(error.place), error.hint]
+    return "\n  ".join(filter(None, lines + getattr(error, "__notes__", [])))
+
+
+def _show_warning(message: Warning | str, category: type, file: str, *_: Any, **__: Any) -> None:
+    text = str(message)
+    if issubclass(category, PullbackWarning) and not _is_users(file):
+        text = text.rpartition("\n  at ")[0]
+    print(f"Warning: {text}", file=sys.stderr)
+
+
+def _is_users(place: str) -> bool:
     # With no code of the user's running, the innermost line outside of Pullback is a library's.
     libraries = (Path(typer.__file__).parent, sysconfig.get_path("stdlib"))
-    is_users = not any(map(Path(error.place).absolute().is_relative_to, libraries))
-    lines = [f"Error: {error.args[0]}", f"at {error.place}" * is_users, error.hint]
-    return "\n  ".join(filter(None, lines + getattr(error, "__notes__", [])))
+    return not any(map(Path(place).absolute().is_relative_to, libraries))

@@ -121,6 +121,14 @@ class MissingFileError(StorageError, FileNotFoundError):
     """A path at which there is no file."""
 
 
+def kind_of_file(url: Location) -> str | None:
+    """Return the kind that a file claims to be, from its first bytes. `load` checks the claim."""
+    folder, name = _split(url)
+    start = folder.read(name, limit=200) or b""
+    found = re.match(rb'{"__metadata__":{.*"pullback":"{\\"kind\\": \\"([a-z ]+)', start[8:])
+    return found[1].decode() if found else None
+
+
 def require_writable(url: Location) -> None:
     """Fail now, and not after the long work whose result is to be saved here."""
     folder, name = _split(url)

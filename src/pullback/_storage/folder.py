@@ -61,6 +61,10 @@ class Folder:
             return sorted(name for name in names if not name.endswith((_UNFINISHED, _LOCK)))
         return []
 
+    def exists(self) -> bool:
+        with self._doing("find"):
+            return bool(self._store.isdir(self._path("")))
+
     def remove(self, name: str) -> None:
         with self._doing("remove", name), contextlib.suppress(FileNotFoundError):
             self._store.rm_file(self._path(name))

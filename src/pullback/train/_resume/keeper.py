@@ -23,6 +23,8 @@ _RUN_FILES = (
     "statistics.png",
     "best.safetensors",
     "tensorboard",
+    "resolved.toml",
+    "resolved-earlier",
     SUBFOLDER,
 )
 _WHAT_IS_SAVED = (
