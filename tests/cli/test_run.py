@@ -5,23 +5,12 @@ import pytest
 
 import pullback as pb
 from examples import digits_plan
-from pullback import _cli
 from pullback.plan import Plan, Workspace
 from tests.graph import python_ops
 
 
 @pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
-    """Run the command line in this process. Return its exit code and what it printed."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", sys.path.copy())
-
-    def command(*arguments):
-        monkeypatch.setattr(sys, "argv", ["pullback", *arguments])
-        with pytest.raises(SystemExit) as exit:
-            _cli.main()
-        return exit.value.code, "".join(capsys.readouterr())
-
+def command(command):
     table = pb.asarray([1.0, 2.0])
     Plan(pb.graph.trace(lambda row, scale: {"y": table[row] * scale}, 0, 0.0)).save("job.plan")
     return command

@@ -42,9 +42,11 @@ def _message(error: PullbackError) -> str:
     return "\n  ".join(filter(None, lines + getattr(error, "__notes__", [])))
 
 
-def _show_warning(message: Warning | str, category: type, file: str, *_: Any, **__: Any) -> None:
+def _show_warning(
+    message: Warning | str, category: type, filename: str, *_: Any, **__: Any
+) -> None:
     text = str(message)
-    if issubclass(category, PullbackWarning) and not _is_users(file):
+    if issubclass(category, PullbackWarning) and not _is_users(filename):
         text = text.rpartition("\n  at ")[0]
     print(f"Warning: {text}", file=sys.stderr)
 

@@ -29,7 +29,7 @@ def info() -> None:
         "vector width": f"{8 * target.vector_bytes} bits",
         "threads": f"{_settings.threads() or _machine.cores()} (cores: {_machine.cores()})",
         "memory": size(_machine.memory()),
-        "cache": f"{cache} ({len(cached):,} files, {size(sum(cached))})",
+        "cache": f"{cache} ({size(sum(cached))})",
     }
     # A broken driver is a likely reason to run this command, so all else is printed first.
     print_fields(fields)

@@ -42,6 +42,7 @@ def inspect(
     """
     if Folder(path).exists():
         return _run_folder(Folder(path), full)
+    path = path.rstrip("/")
     if allow:
         sys.path.append(os.getcwd())
     match kind_of_file(path):

@@ -132,7 +132,7 @@ class Builder:
     def _refusal(
         self, keys: Keys, subject: str, error: PullbackError, arguments: Sequence[str]
     ) -> ConfigError:
-        """Blame the one argument that Pullback's message quotes, if there is just one."""
+        """Blame the argument that Pullback's message quotes or starts with, if there is one."""
         message, hint = error.args[0], error.hint
         table = descend(self.entries.tree, keys)[1]
         inside = [x for key in arguments for x in walk(table[key], (*keys, key))]
@@ -145,6 +145,8 @@ class Builder:
             case [(keys, dict(table)), *_]:
                 near = [f"Is {x!r} meant to be {y!r}?" for x in table if (y := nearest(x, MAKERS))]
                 hint = near[0] if near else 'A table stands for an object only if it has a "type".'
+            case _ if (first := message.partition(" ")[0]) in arguments:
+                keys = (*keys, first)
         return self.entries.error(keys, f"{subject}: {message}", hint)
 
     def _line_that_raised(self, error: Exception) -> str:

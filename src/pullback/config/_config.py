@@ -50,9 +50,10 @@ class Config:
 
         With a `run_dir`, it resumes from there, and saves this config there as `resolved.toml`.
         """
-        learner = self._learner
-        learner.fit(**_training.goal_of(self._builder))
-        return learner
+        _training.check(self._entries)
+        goal = _training.goal_of(self._builder)
+        self._learner.fit(**goal)
+        return self._learner
 
     def __str__(self) -> str:
         return tomli_w.dumps(self._entries.tree | {"python_path": self._folders()}, indent=2)
@@ -62,7 +63,6 @@ class Config:
 
     @functools.cached_property
     def _learner(self) -> Learner:
-        _training.check(self._entries)
         return _training.learner_of(self._builder, str(self))
 
     @functools.cached_property

@@ -28,7 +28,7 @@ def find(name: str, folders: Sequence[str]) -> Any:
     else:
         sys.path += [folder for folder in folders if folder not in sys.path]
         importlib.invalidate_caches()
-        if first not in sys.modules and not importlib.util.find_spec(first):
+        if not sys.modules.get(first) and not importlib.util.find_spec(first):
             if first in _EXTRAS:
                 hint = f'Run: pip install "pullback[{_EXTRAS[first]}]"'
                 raise MissingExtraError(f"{name} needs {first}, which is missing.", hint=hint)

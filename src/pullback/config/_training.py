@@ -8,6 +8,7 @@ from pullback.config._builder import Builder
 from pullback.config._entries import Entries
 from pullback.config._errors import nearest
 from pullback.train import Callback, Learner
+from pullback.train._place import Request
 
 RESOLVED = "resolved.toml"
 
@@ -41,7 +42,10 @@ def learner_of(builder: Builder, resolved: str) -> Learner:
 
 
 def goal_of(builder: Builder) -> dict[str, Any]:
-    return {key: builder.build((key,)) for key in _OF_THE_FIT if key in builder.entries.tree}
+    goal = {key: builder.build((key,)) for key in _OF_THE_FIT if key in builder.entries.tree}
+    with builder.blaming((), "Cannot train", list(goal)):
+        Request(goal.get("epochs"), goal.get("steps"), None).checked()
+    return goal
 
 
 class SaveConfig(Callback):
