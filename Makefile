@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo fashion test test-peers lint bench bench-training
+.PHONY: demo fashion test test-peers lint bench bench-gpu bench-training
 
 demo: .venv/with-data
 	$(BIN)/python examples/digits.py
@@ -23,6 +23,10 @@ lint: .venv/with-dev
 
 bench: .venv/with-peers
 	$(BIN)/python -m benchmarks.compare
+
+bench-gpu: .venv/with-peers .venv/with-cuda
+	$(BIN)/python -m benchmarks.devices --gpu
+	$(BIN)/python -m benchmarks.devices --gpu --bfloat16
 
 bench-training: .venv/with-data
 	$(BIN)/python -m benchmarks.training

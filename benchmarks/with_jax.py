@@ -25,7 +25,8 @@ def convolution(weights, x, stride=1):
 
 
 def norm(weights, x, axes):
-    return jax.nn.standardize(x, axes) * next(weights) + next(weights)
+    standard = jax.nn.standardize(x.astype(jnp.float32), axes).astype(x.dtype)
+    return standard * next(weights) + next(weights)
 
 
 def mlp(weights, x, widths):
@@ -56,7 +57,12 @@ def gpt(weights, x, blocks, heads, **_):
     x = next(weights)[x] + next(weights)
     for _ in range(blocks):
         joint = linear(weights, norm(weights, x, -1)).reshape(*x.shape[:2], 3, heads, -1)
-        attended = jax.nn.dot_product_attention(*jnp.unstack(joint, axis=2), is_causal=True)
+        is_fused = x.dtype == jnp.bfloat16 and jax.default_backend() == "gpu"
+        attended = jax.nn.dot_product_attention(
+            *jnp.unstack(joint, axis=2),
+            is_causal=True,
+            implementation="cudnn" if is_fused else None,
+        )
         x = x + linear(weights, attended.reshape(x.shape))
         x = x + linear(weights, jax.nn.gelu(linear(weights, norm(weights, x, -1))))
     return linear(weights, norm(weights, x, -1))
@@ -71,18 +77,24 @@ def lstm(weights, x, hidden, **_):
         y = jax.nn.sigmoid(output) * jnp.tanh(cell)
         return (y, cell), y
 
-    zeros = jnp.zeros((len(x), hidden))
+    zeros = jnp.zeros((len(x), hidden), table.dtype)
     _, y = jax.lax.scan(step, (zeros, zeros), table[x.T] @ from_input + sum(biases))
     return linear(weights, y.swapaxes(0, 1))
 
 
-def train_for(workload, steps, weights):
+def halved(x):
+    return x.astype(jnp.bfloat16) if x.dtype == jnp.float32 else x
+
+
+def train_for(workload, steps, weights, bfloat16=False):
     """Return the time at the start and after each step, and each step's loss."""
     model = {"mlp": mlp, "cnn": cnn, "resnet": resnet, "gpt": gpt, "lstm": lstm}[workload.kind]
     optimizer = optax.adam(LEARNING_RATE)
 
     def loss_of(weights, x, y):
-        logits = model(iter(weights), x, **workload.sizes)
+        if bfloat16:
+            weights, x = jax.tree.map(halved, (weights, x))
+        logits = model(iter(weights), x, **workload.sizes).astype(jnp.float32)
         return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
@@ -98,6 +110,8 @@ def train_for(workload, steps, weights):
     times = [time.perf_counter()]
     for x, y in batches:
         weights, state, loss = step(weights, state, x, y)
-        losses.append(loss.block_until_ready())
+        losses.append(loss)
+        # The first step is timed whole. After it the host stays a step ahead of the device.
+        losses[max(len(losses) - 2, 0)].block_until_ready()
         times.append(time.perf_counter())
     return times, [float(loss) for loss in losses]

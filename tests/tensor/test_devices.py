@@ -131,6 +131,23 @@ def test_to_device_copies_a_model_with_its_ties_buffers_and_frozen_and_lazy_part
     assert_close(moved(x), model(x))
 
 
+def test_a_copy_that_is_thrown_away_is_pointed_out():
+    with pytest.warns(pb.PullbackWarning, match="to_device returns a copy"):
+        pb.to_device(nn.Linear(1, 1), FIRST)
+
+
+def test_a_plan_copies_a_value_once_for_all_of_its_graphs(sent):
+    def using(name):
+        example = pb.ones((9, 9))
+        return pb.graph.trace(lambda x, y: {name: (x @ y).sum()}, example, example)
+
+    x, y = pb.ones((9, 9), device=FIRST), pb.ones((9, 9), device=SECOND)
+    job = pb.plan.Plan([pb.plan.Step([using("a"), using("b")], repeat=3)])
+    workspace = job.run(pb.plan.Workspace(x=x, y=y))
+    assert [(workspace[n].device, float(workspace[n])) for n in "ab"] == [(SECOND, 729)] * 2
+    assert sent == [((9, 9), SECOND)] * 2
+
+
 def test_a_compiled_function_follows_the_scope_and_the_device_of_its_argument():
     fresh = pb.compile(lambda: pb.ones(2) + 1)
     beside = pb.compile(lambda x: pb.ones(2, device=x.device))
@@ -166,8 +183,8 @@ def test_a_model_split_over_three_devices_trains_as_on_one(run):
         assert tensor.device == places[int(path[0])], path
         assert tensor._node.value.device == tensor.device, path
         np.testing.assert_allclose(tensor, pb.leaves(whole)[path], rtol=1e-4, atol=1e-5)
-    for path in pb.leaves(grads):
-        assert devices_in(optimizer.state[path]) == {places[int(path[0])]}
+    for path, grad in pb.leaves(grads).items():
+        assert devices_in([grad, optimizer.state[path]]) == {places[int(path[0])]}
 
 
 def test_small_work_is_interpreted_on_any_device():

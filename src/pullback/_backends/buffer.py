@@ -81,6 +81,12 @@ class Value:
             self._copies = {}
         return self._copies
 
+    def is_first_use(self) -> bool:
+        """Note that another device uses this value, and say whether none has before."""
+        if is_first := not hasattr(self, "_copies"):
+            self._copies = {}
+        return is_first
+
     def view(self) -> Array:
         """Return the elements on the host. They are valid only while this value is held."""
         raise NotImplementedError

@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pullback._backends import devices
+from pullback._errors import warn
 from pullback._graph.ops import placement
 from pullback._graph.places import Place, place_of
 from pullback._graph.types import DTYPES
-from pullback._source import scope
+from pullback._source import is_discarded, scope
 from pullback._tensor import trees
 from pullback._tensor.context import context
 from pullback._tensor.tensor import Tensor, apply, from_array
@@ -49,6 +50,8 @@ def to_device(tree: Tree, device: str) -> Tree:
     Ties, buffers and frozen parameters are kept. NumPy arrays outside of modules become tensors.
     """
     name = devices.checked(device)
+    if is_discarded("to_device"):
+        warn("This does nothing: to_device returns a copy, which is thrown away here.")
 
     def in_module(value: Any) -> Any:
         if isinstance(value, Tensor):

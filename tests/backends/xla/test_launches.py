@@ -108,7 +108,7 @@ def test_a_training_step_is_one_launch_that_donates_and_never_waits(monkeypatch,
 
 
 def test_a_bad_label_raises_in_its_own_step_and_leaves_the_weights():
-    learner, whole = classifier([0, 1, 2, 0, 1, 3]), None
+    learner = classifier([0, 1, 2, 0, 1, 3])
     with pytest.raises(IndexError, match="Label 3 is out of range"):
         learner.fit(epochs=1)
     pb.random.seed(0)
@@ -162,6 +162,37 @@ def test_a_rare_op_runs_on_the_host_between_stages_and_inside_a_loop():
     assert [stage.device for stage in last_program().stages] == ["xla-cpu:0", "cpu", "xla-cpu:0"]
     _, inside = pb.scan(lambda _, a: (None, pb.linalg.pinv(a * 2) + 1), None, pb.asarray(a))
     assert_close([outside, inside], [np.linalg.pinv(a * 2) + 1] * 2, 1e-12)
+
+
+@pytest.mark.parametrize("in_a_loop", [False, True])
+def test_a_python_op_keeps_its_dtypes_its_gradient_and_its_errors(x, in_a_loop):
+    def cube(x):
+        assert x.dtype == np.float64
+        if x.max() > 2:
+            raise KeyError("too large")
+        return x**3
+
+    op = pb.graph.PythonOp(cube, lambda seed, y, x: 3 * x**2 * seed)
+
+    def total(x):
+        return (pb.scan(lambda _, row: (None, op(row)), None, x)[1] if in_a_loop else op(x)).sum()
+
+    @pb.compile
+    def step(x):
+        x += pb.gradient(total, x.astype(pb.float64) / 3).astype(x.dtype) * 6
+
+    step(x)
+    assert_close(x, [3, 10])
+    with pytest.raises(pb.PullbackError, match="raised KeyError") as raised:
+        step(x)
+    assert isinstance(raised.value.__cause__, KeyError)
+    assert_close(x, [3, 10])
+
+
+def test_a_profile_times_each_launch(x):
+    with pb.profile() as profile:
+        double(x)
+    assert "XLA on xla-cpu:0" in str(profile)
 
 
 def test_loader_workers_run_beside_a_device_but_cannot_read_from_it(x):

@@ -6,18 +6,21 @@ import numpy as np
 import pytest
 
 import pullback as pb
+from pullback._backends import programs
 from pullback._backends.xla.memory import DeviceBuffer
 from pullback._backends.xla.rules import RULES
 from pullback._graph import ops
 from pullback._graph.node import OPS
+from pullback._graph.ops import Window
 from pullback._graph.passes import INLINED
+from pullback._tensor.tensor import apply
 from tests.backends.test_ops import SUMMING, allowance
+from tests.helpers import assert_equal
 from tests.samples import COMPUTING, SAMPLES
 
 NEVER_MET = {ops.parameter, ops.identity, ops.without_derivative, *INLINED}
 NEVER_MET |= {ops.checked, ops.checked_finite}
-# XLA multiplies by the reciprocal of a divisor that is broadcast.
-EXACT_ONLY_ON_CPU = {ops.divide}
+SIGNED_ZEROS = {ops.divide, ops.floor_divide, ops.remainder, ops.negative, ops.round, ops.trunc}
 # In units of the last place. XLA's own formulas, such as that of sinh, lose more than libm's.
 ROUNDING = {np.dtype("float32"): 16, np.dtype("float64"): 512}
 
@@ -39,12 +42,14 @@ def mistakes(sample, actual, expected):
     right = flushed(actual) == flushed(expected)
     if expected.dtype.kind == "f":
         allowed = allowance(sample, expected)
-        if sample.op in EXACT_ONLY_ON_CPU or not (sample.op.exact or sample.op in SUMMING):
+        if not (sample.op.exact or sample.op in SUMMING):
             scale = np.maximum(abs(expected), sample.op.on_host)
             allowed = np.maximum(
                 allowed, ROUNDING[expected.dtype] * np.finfo(scale.dtype).eps * scale
             )
         right |= np.isfinite(expected) & (abs(actual - expected) <= allowed)
+        if sample.op in SIGNED_ZEROS:
+            right &= np.signbit(actual) == np.signbit(expected)
         right |= np.isnan(actual) & np.isnan(expected)
     places = [tuple(map(int, place)) for place in np.argwhere(~right)]
     return [
@@ -84,3 +89,30 @@ def test_a_long_reduction_of_a_product_is_right():
     x[:, 0] = np.arange(32769)
     squares = pb.compile(lambda x: ((y := x @ pb.eye(3)) * y).sum(-1))(x)
     np.testing.assert_allclose(np.asarray(squares), x[:, 0] ** 2, rtol=1e-6)
+
+
+def test_the_gradient_of_a_split_is_one_concatenation():
+    def gradient(x):
+        return pb.gradient(lambda x: (x[:, :2] * x[:, 4:]).sum() + (x[:, 2:4] ** 2).sum(), x)
+
+    def in_order(x):
+        return pb.gradient(lambda x: sum((n + 1) * part.sum() for n, part in enumerate(x)), x)
+
+    x = np.arange(18.0).reshape(3, 6)
+    assert_equal(pb.compile(gradient)(x), np.hstack([x[:, 4:], 2 * x[:, 2:4], x[:, :2]]))
+    assert_equal(pb.compile(in_order)(x), np.ones((3, 6)) * [[1], [2], [3]])
+    program = next(reversed(programs.compiled._programs.values())).executable
+    assert " pad(" not in program._executables[-1].compiled.as_text()
+
+
+@pytest.mark.parametrize("window", [Window(40, 3), Window(4, 4), Window(33, 1, 2)])
+def test_long_and_tiling_windows(window):
+    def there_and_back(x):
+        patches = apply(ops.windows, x, axis=1, window=window)
+        return patches, apply(ops.overlap_add, patches, axis=1, window=window, length=72)
+
+    x = pb.arange(288.0).reshape(2, 72, 2)
+    with pb.eager():
+        expected = there_and_back(x)
+    for actual, wanted in zip(pb.compile(there_and_back)(x), expected, strict=True):
+        assert_equal(actual, wanted)

@@ -2,14 +2,14 @@
 
 import collections
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from pullback import _timeline
 from pullback._backends.buffer import Value
-from pullback._backends.transfers import on
 from pullback._backends.xla import callbacks, hardware, lowering, memory, settings
 from pullback._backends.xla.memory import DeviceBuffer
 from pullback._graph.graph import Graph
@@ -57,47 +57,47 @@ class Launch:
         device, self._executable = executable.device, executable
         self.outputs: list[Any] = [DeviceBuffer(type, device) for type in executable.types]
         self._watched: dict[int, weakref.ref[DeviceBuffer]] = {}
-        values = dict(enumerate(inputs))
-        seen: set[int] = set()
-        foreign = []
+        values, seen = dict(enumerate(inputs)), set()
         for position in executable.donated:
             if (
                 isinstance(x := values[position], DeviceBuffer)
                 and x.device == device
-                and id(x) not in seen
+                and x not in seen
             ):
                 self._watched[position] = weakref.ref(x)
-                seen.add(id(x))
-            else:
-                foreign.append(position)
-        if foreign:
-            copies = memory.copied([values[position] for position in foreign], device)
-            values.update(zip(foreign, copies, strict=True))
-        present = on(device, list(values.values()))
-        self._arrays = [x.array for x in present]
-        self._kept = [x for position, x in enumerate(present) if position not in self._watched]
+                seen.add(x)
+        foreign = {n: values[n] for n in executable.donated if n not in self._watched}
+        values |= _copies(foreign, device)
+        self._kept = [x for position, x in values.items() if position not in self._watched]
+        self._arguments = memory.arguments(list(values.values()), device)
         waiting = _in_flight[device]
         with memory.translating_errors(device):
             while len(waiting) >= _AHEAD:
                 waiting.popleft().block_until_ready()
 
     def __call__(self) -> None:
-        executable, arrays, device = self._executable, self._arrays, self._executable.device
+        executable, arguments, device = self._executable, self._arguments, self._executable.device
         held = {position: x for position, watch in self._watched.items() if (x := watch())}
-        if held:
-            for position, copy in zip(held, memory.copied([*held.values()], device), strict=True):
-                arrays[position] = copy.array
+        for position, copy in _copies(held, device).items():
+            arguments[position] = copy.array
         with (
+            _timeline.noting(f"XLA on {device}"),
             settings.wide_types(),
             memory.translating_errors(device),
             callbacks.raising_their_errors(),
         ):
-            *results, end = executable.compiled(*arrays)
-            if executable.calls_python:  # It may raise, and the step must then be undone.
+            *results, end = executable.compiled(*arguments)
+            # Python may raise, and the step must then be undone.
+            if executable.calls_python or _timeline.profiles:
                 end.block_until_ready()
         for output, array in zip(self.outputs, results, strict=True):
             output._array = array
         _in_flight[device].append(end)
+
+
+def _copies(values: Mapping[int, Value], device: str) -> dict[int, DeviceBuffer]:
+    copies = memory.copied(list(values.values()), device) if values else []
+    return dict(zip(values, copies, strict=True))
 
 
 def _with_heirs(graph: Graph, spare: Sequence[int]) -> list[int]:

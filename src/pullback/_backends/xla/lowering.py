@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 from jax import Array, lax
 
 from pullback._backends import reference
 from pullback._backends.xla import callbacks, tensor_cores
 from pullback._backends.xla.hardware import Target
+from pullback._backends.xla.joins import joined
 from pullback._backends.xla.rules import RULES
 from pullback._graph import ops
 from pullback._graph.graph import Graph
@@ -25,7 +27,7 @@ def prepared(graph: Graph, target: Target) -> Graph:
     expansions: dict[Op, Callable[..., Any]] = dict.fromkeys(RULES, lambda *_, **__: None)
     expansions |= tensor_cores.expansions(target)
     graph = decompose(_throughout(graph, widened), expansions)
-    graph = simplify(graph, reference.compute)
+    graph = _throughout(simplify(graph, reference.compute), joined)
     return graph if target.kind == "xla-cpu" else _throughout(graph, tensor_cores.narrowed)
 
 
@@ -40,7 +42,8 @@ def evaluate(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
 def _lowered(node: Node, inputs: list[Any]) -> Any:
     if needs_host(node):
         return callbacks.call(node, inputs)
-    value = RULES[node.op](*inputs, **dict(node.attributes))
+    with jax.named_scope(node.source.module_path or "step"):  # For JAX's profiler.
+        value = RULES[node.op](*inputs, **dict(node.attributes))
     if not node.op.has_several_results:
         return lax.convert_element_type(value, node.dtype)
     pairs = zip(value, node.result_types, strict=True)

@@ -10,11 +10,14 @@ import numpy as np
 
 from pullback._backends.buffer import Value, launching
 from pullback._backends.devices import DeviceError
+from pullback._backends.transfers import on
 from pullback._backends.xla import hardware, settings
 from pullback._errors import OutOfMemoryError
+from pullback._graph.places import HOST
 from pullback._graph.types import Array, TensorType
 
 _PROCESS = os.getpid()
+_SMALL = 256
 
 
 class DeviceBuffer(Value):
@@ -44,6 +47,17 @@ class DeviceBuffer(Value):
             )
         with translating_errors(self.device):
             return np.asarray(self.array)
+
+
+def arguments(values: Sequence[Value], device: str) -> list[Any]:
+    """Return what an executable takes for values.
+
+    A small one that the host has just made, such as a learning rate, goes along with the launch,
+    which is quicker than a copy of its own. It gets that if it is used again.
+    """
+    fresh = {x for x in values if x.device == HOST and x.type.nbytes <= _SMALL and x.is_first_use()}
+    placed = iter(on(device, [x for x in values if x not in fresh]))
+    return [x.view().copy() if x in fresh else next(placed).array for x in values]
 
 
 def copied(values: Sequence[Value], device: str) -> list[DeviceBuffer]:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from pullback._errors import ResumeError, warn
-from pullback._graph.places import place_of
+from pullback._graph.places import Place, place_of
 from pullback._source import scope
 from pullback._tensor import trees
 from pullback._tensor.context import rebind
@@ -47,7 +47,8 @@ class Restoration:
         self._made: dict[str, Any] = {"": run}
         self._claimed: set[int] = set()
         self._changes: list[Callable[[], object]] = []
-        places = {place_of(x._node) for x in trees.leaves(run.objects).values()} - {None}
+        own = [*trees.leaves(run.objects).values(), *trees.walk(run.objects, Deferred).values()]
+        places = set(map(_place_of, own)) - {None}
         self._home = places.pop() if len(places) == 1 else scope.device
 
     def apply(self) -> None:
@@ -91,8 +92,7 @@ class Restoration:
 
     def _tensor(self, saved: dict[str, Any], live: Any, path: str) -> Tensor:
         # A snapshot names no device. Each value goes where this run has, or would have, its own.
-        place = place_of(live._node) if isinstance(live, Tensor) else getattr(live, "_device", None)
-        with placed(place if isinstance(live, Tensor) else place or self._home):
+        with placed(_place_of(live) or (None if isinstance(live, Tensor) else self._home)):
             value = asarray(self._values[saved["tensor"]])
         kind = Buffer if saved["buffer"] else Tensor
         frozen = self._pins.get(f"{path}.frozen", saved["frozen"])
@@ -208,6 +208,10 @@ class Restoration:
             if is_data or issubclass(kind, bases):
                 return kind
         raise _cannot_make(qualified, path)
+
+
+def _place_of(value: Any) -> Place:
+    return place_of(value._node) if isinstance(value, Tensor) else getattr(value, "_device", None)
 
 
 def _cannot_make(name: str, path: str) -> ResumeError:

@@ -38,7 +38,6 @@ rules = RuleTable(
         ops.add: jnp.add,
         ops.subtract: jnp.subtract,
         ops.multiply: jnp.multiply,
-        ops.divide: jnp.divide,
         ops.maximum: jnp.maximum,
         ops.minimum: jnp.minimum,
         ops.equal: jnp.equal,
@@ -74,16 +73,26 @@ def _zero_for_zero(function: Callable[[Array, Array], Array], x: Array, y: Array
     return jnp.where(y == 0, jnp.zeros_like(x), function(x, y))
 
 
+@rules.of(ops.divide)
+def _divide(x: Array, y: Array) -> Array:
+    """XLA would multiply by the reciprocal of a constant or a broadcast, and make 49 / 49 < 1."""
+    return x / jnp.where(jnp.isnan(x), x, y)
+
+
 @rules.of(ops.floor_divide)
 def _floor_divide(x: Array, y: Array) -> Array:
     if not is_float(x.dtype):
         return _zero_for_zero(jnp.floor_divide, x, y)
-    return jnp.where(y == 0, x / y, jnp.floor_divide(x, y))
+    rest = jnp.fmod(x, y)
+    whole = jnp.rint(_divide(x - rest, y)) - ((rest != 0) & ((rest < 0) != (y < 0)))
+    return jnp.where(y == 0, _divide(x, y), jnp.copysign(whole, jnp.copysign(1, x) * y))
 
 
 @rules.of(ops.remainder)
 def _remainder(x: Array, y: Array) -> Array:
-    return jnp.remainder(x, y) if is_float(x.dtype) else _zero_for_zero(jnp.remainder, x, y)
+    if not is_float(x.dtype):
+        return _zero_for_zero(jnp.remainder, x, y)
+    return jnp.copysign(jnp.remainder(x, y), y)
 
 
 @rules.of(ops.power)

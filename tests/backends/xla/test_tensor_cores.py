@@ -1,0 +1,105 @@
+"""The lowering for a GPU. XLA's own attention stands in for cuDNN's, so that it runs here."""
+
+import jax
+import numpy as np
+import pytest
+
+import pullback as pb
+from pullback import nn
+from pullback._backends import programs
+from pullback._backends.xla import hardware, lowering, settings
+from pullback._graph import ops
+from pullback._tensor.tensor import apply
+
+HALF = pb.bfloat16
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Lower as for an A100. Gives the StableHLO of the programs, and the calls of attention."""
+    texts, calls = [], []
+    real_attention, real_prepared = jax.nn.dot_product_attention, lowering.prepared
+
+    def attention(*arrays, implementation, **options):
+        calls.append((implementation, *{x.dtype for x in arrays}))
+        return real_attention(*arrays, **options)
+
+    def prepared(graph, target):
+        graph = real_prepared(graph, hardware.Target("gpu", (8, 0)))
+        types = [jax.ShapeDtypeStruct(*node.type) for node in graph.parameters]
+        with settings.tracing():
+            traced = jax.jit(lambda *inputs: lowering.evaluate(graph, inputs)).trace(*types)
+            texts.extend(traced.lower(lowering_platforms=("cuda",)).as_text().splitlines())
+        return graph
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", attention)
+    monkeypatch.setattr(lowering, "prepared", prepared)
+    monkeypatch.setattr(programs, "compiled", programs.ProgramCache(native=True))
+    return texts, calls
+
+
+def check(function, *shapes, dtype=HALF):
+    """Compare a value and its gradients with the reference's."""
+    inputs = [
+        pb.asarray(np.random.default_rng(n).normal(size=x), dtype=dtype)
+        for n, x in enumerate(shapes)
+    ]
+
+    def both(*inputs):
+        value, pullback = pb.value_with_pullback(function, *inputs)
+        return [value, *pullback(pb.cos(value))]
+
+    with pb.eager():
+        expected = both(*inputs)
+    for actual, wanted in zip(pb.compile(both)(*inputs), expected, strict=True):
+        assert actual.dtype == wanted.dtype
+        actual, wanted = (np.asarray(x).astype(float) for x in (actual, wanted))
+        assert np.linalg.norm(actual - wanted) < 0.03 * np.linalg.norm(wanted)
+
+
+def convolve_and_project(x, kernel, weight):
+    y = apply(ops.convolution, x, kernel, geometry=ops.Geometry((ops.Window(3),) * 2))
+    return nn.MaxPool2d(2)(y) @ weight * 0.1
+
+
+def products_in(lines):
+    return [x for x in lines if "stablehlo.dot_general" in x or "stablehlo.convolution" in x]
+
+
+def test_half_precision_products_and_their_gradients_take_halves(gpu):
+    check(convolve_and_project, (2, 6, 6, 4), (3, 3, 4, 4), (4, 5))
+    operands = [line.rpartition(" : ")[2].partition("->")[0] for line in products_in(gpu[0])]
+    assert len(operands) == 6
+    assert all(types.count("xbf16>") == 2 for types in operands)
+
+
+@pytest.mark.parametrize(("setting", "word"), [(None, "HIGHEST"), ("tensorfloat32", "HIGH")])
+def test_float32_products_are_in_full_precision_unless_jax_is_told_otherwise(gpu, setting, word):
+    with jax.default_matmul_precision(setting):
+        check(convolve_and_project, (2, 6, 6, 4), (3, 3, 4, 4), (4, 5), dtype=pb.float32)
+    products = products_in(gpu[0])
+    assert products and all(word in x and ("HIGHEST" in x) == (not setting) for x in products)
+    assert not any("select_and_scatter" in line for line in gpu[0])  # It is not deterministic.
+
+
+@pytest.mark.parametrize("batch", [(), (2, 3)])
+def test_half_precision_attention_reaches_cudnn_in_both_passes(gpu, batch):
+    check(lambda *x: nn.attention(*x, causal=True), *[(*batch, 6, 8)] * 3)
+    assert gpu[1] == [("cudnn", HALF)] * 4  # Forward and backward, for the text and for the run.
+
+
+@pytest.mark.parametrize(
+    ("queries", "width", "dtype", "options"),
+    [
+        (6, 8, pb.float32, {}),
+        (6, 12, HALF, {}),
+        (2, 8, HALF, {"causal": True}),
+        (6, 8, HALF, {"mask": np.arange(6) < 4}),
+    ],
+)
+def test_attention_that_cudnn_would_refuse_or_get_wrong_is_decomposed(
+    gpu, queries, width, dtype, options
+):
+    shapes = (queries, width), (6, width), (6, width)
+    check(lambda *x: nn.attention(*x, **options), *shapes, dtype=dtype)
+    assert not gpu[1]
