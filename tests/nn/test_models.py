@@ -25,7 +25,13 @@ def test_a_block_without_parameters_repeats():
     assert len(nn.Sequential(nn.relu).repeat(0)) == 0
 
 
-@pytest.mark.parametrize("prepare", [lambda x: x, copy.deepcopy])
+def unpickled(model):
+    return pickle.loads(pickle.dumps(model))
+
+
+@pytest.mark.parametrize(
+    "prepare", [lambda x: x, copy.deepcopy, unpickled, lambda x: pb.to_device(x, "cpu")]
+)
 @pytest.mark.parametrize("inner", [lambda: None, lambda: nn.Linear(3, 3)])
 def test_each_copy_is_drawn_as_its_constructor_draws_it(prepare, inner):
     block = prepare(Block(3, inner()))
@@ -74,7 +80,64 @@ def test_a_parameter_that_cannot_be_drawn_again_is_refused():
 
 def test_a_constructors_arguments_need_not_pickle():
     layer = nn.Linear(2, 2, weight_init=lambda shape: pb.ones(shape))
-    assert values_of(pickle.loads(pickle.dumps(layer))) == values_of(layer)
+    assert values_of(unpickled(layer)) == values_of(layer)
+    with pytest.raises(ValueError, match="Linear anew"):
+        nn.Sequential(unpickled(layer)).repeat(2)
+
+
+class Summed(nn.Module):
+    def __init__(self, table):
+        self.total = pb.asarray(table.sum())
+
+
+def test_a_constructors_arrays_do_not_swell_a_pickle():
+    assert len(pickle.dumps(Summed(np.ones(10**5)))) < 10**4
+
+
+def test_copies_keep_their_dtype():
+    model = nn.Sequential(Block(2), nn.BatchNorm(2))
+    copies = pb.map_leaves(lambda x: x.astype(pb.bfloat16), model).repeat(2)
+    assert {x.dtype for x in pb.leaves(copies).values()} == {pb.bfloat16}
+    assert isinstance(copies[3].running_mean, nn.Buffer)
+
+
+def test_a_moved_model_does_not_keep_the_original_alive():
+    model = Block(2, nn.Linear(2, 2))
+    old, model = weakref.ref(model.first), pb.to_device(model, "cpu")
+    assert old() is None
+
+
+@pytest.mark.parametrize("size", [2, None])
+def test_an_array_in_the_place_of_a_parameter_is_trained(size):
+    layer = nn.Linear(size, 1, bias=False)
+    layer.weight = np.array([[1.0], [2.0]])
+    optim.SGD(0.5).update(layer, pb.gradient(lambda layer: layer(pb.ones(2)).sum(), layer))
+    assert (layer.weight.tolist(), layer.weight.dtype) == ([[0.5], [1.5]], pb.float32)
+
+
+def test_a_sequential_grows_and_its_slices_keep_its_mode():
+    model = nn.Sequential().append(nn.relu).append(lambda x: x + 1).eval()
+    assert model([-1, 2]).tolist() == [1, 3]
+    assert not model[:1].training
+
+
+def test_a_property_that_fails_is_not_reported_as_missing():
+    class Careless(nn.Module):
+        width = property(lambda self: self.linaer)
+
+    with pytest.raises(AttributeError, match="linaer"):
+        _ = Careless().width
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_channel_dropout_drops_whole_channels_of_each_sample(rank):
+    layer, x = getattr(nn, f"Dropout{rank}d")(0.75), pb.ones((40, *[2] * rank, 50))
+    y = np.asarray(layer(x)).reshape(40, -1, 50)
+    assert set(y.flat) == {0, 4}
+    assert (y == y[:, :1]).all()
+    assert (y != y[:1]).any()
+    assert abs((y == 0).mean() - 0.75) < 0.05
+    assert (layer.eval()(x) == x).all()
 
 
 def test_a_parameter_with_no_size_cannot_be_tied():
@@ -167,7 +230,7 @@ def test_summary_counts_each_parameter_once_and_changes_nothing():
         ("nn.ReLU", AttributeError, "Use nn.relu"),
         ("nn.BatchNorm2d", AttributeError, "Use nn.BatchNorm"),
         ("nn.ModuleList", AttributeError, "plain list"),
-        ("nn.Dropout2d", AttributeError, "'Dropout2d'$"),
+        ("nn.Fold", AttributeError, "'Fold'$"),
         ("nn.BatchNorm(3, momentum=2)", ValueError, "momentum"),
         ("nn.BatchNorm(3)(pb.ones(3))", ValueError, r"\(3,\)"),
         ("nn.LayerNorm(3, eps='1e-5')", TypeError, "eps"),
@@ -204,6 +267,14 @@ def test_summary_counts_each_parameter_once_and_changes_nothing():
         ("nn.truncated_normal(2, std=-1)", ValueError, "std"),
         ("nn.leaky_relu(x, 'a')", TypeError, "'a'"),
         ("nn.summary(nn.relu, x)", TypeError, "Module"),
+        ("nn.Dropout2d()(x)", ValueError, "height, width"),
+        ("nn.Flatten('a')", TypeError, "start_dim"),
+        ("nn.GlobalAvgPool()(x[:, :0])", ValueError, "nothing to pool"),
+        ("nn.Identity().train([x])", TypeError, "Learner"),
+        ("nn.Identity().parameters()", AttributeError, "pb.leaves"),
+        ("nn.BCEWithLogitsLoss", AttributeError, "binary_cross_entropy_with_logits"),
+        ("nn.Sequential(nn.GRU(3, 2), nn.Linear(2, 2))(x)", ValueError, "was given a tuple"),
+        ("nn.cross_entropy(x[0, 0], 1, ignore_index=None)", TypeError, "ignore_index"),
     ],
 )
 def test_a_mistake_is_named(code, kind, words):

@@ -107,3 +107,10 @@ def test_training_on_one_value_a_channel_is_refused(shape):
         layer(pb.ones(shape))
     assert values_of(layer) == before
     assert layer.eval()(pb.ones(shape)).shape == shape
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_rms_norms_eps_follows_the_dtype(dtype):
+    x = np.array([1e-5], dtype)
+    expected = x / np.sqrt(x**2 + np.finfo(dtype).eps)
+    np.testing.assert_allclose(nn.RMSNorm(1)(x), expected, rtol=1e-6)

@@ -41,3 +41,14 @@ def test_the_limit_must_be_positive(limit):
 def test_clip_by_value_limits_each_element():
     clipped = optim.clip_by_value({"a": pb.asarray([-3.0, 0.25, 2.0]), "b": None}, 0.5)
     assert (clipped["a"].tolist(), clipped["b"]) == ([-0.5, 0.25, 0.5], None)
+
+
+def test_a_limit_is_as_exact_as_the_gradient():
+    clipped = optim.clip_by_norm(pb.asarray([3, 4], dtype=pb.float64), 0.1)
+    assert clipped.tolist() == pytest.approx([0.06, 0.08], rel=1e-14)
+
+
+@pytest.mark.parametrize("clip", [optim.clip_by_norm, optim.clip_by_value])
+def test_a_limit_must_be_a_number(clip):
+    with pytest.raises(pb.PullbackError, match="must be a number, not None"):
+        clip(pb.ones(2), None)

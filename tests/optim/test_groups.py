@@ -147,3 +147,33 @@ def test_groups_that_are_edited_before_a_restart_apply(tmp_path, first):
     with pytest.warns(pb.PullbackWarning, match=r"optimizer\.groups"):
         learner.fit(epochs=2)
     assert_close(learner.model.weight, toy.descent(4)[-1])
+
+
+def test_a_setting_that_the_optimizer_lacks_gives_a_warning():
+    optimizer = optim.Adam()
+    optimizer.lr, optimizer.betas = 0.1, (0.5, 0.5)
+    with pytest.warns(UserWarning, match="no use of `momentum`. Its settings are lr, beta1"):
+        optimizer.momentum = 0.9
+
+
+def test_pytorchs_step_points_to_update():
+    with pytest.raises(AttributeError, match=r"update\(model, grads\)"):
+        optim.SGD().step()
+
+
+def test_a_group_may_name_a_layer_that_has_no_size_yet():
+    model, x = [nn.Linear(None, 1), nn.Linear(None, 1, bias_init=pb.zeros)], pb.ones(2)
+    optimizer = optim.SGD(1.0, groups={"1.*": {"lr": 0.25}})
+    for used in (0, 1):
+        optimizer.update(model, pb.gradient(lambda model, n=used: model[n](x).sum(), model))
+    assert model[1].bias.tolist() == [-0.25]
+
+
+def test_a_new_layer_of_another_shape_starts_afresh_once_the_state_is_cleared():
+    optimizer = optim.Adam(0.5, eps=0)
+    optimizer.update(pb.zeros(2), pb.ones(2))
+    with pytest.raises(ValueError, match=r"state\.clear"):
+        optimizer.update(weight := pb.zeros(3), pb.ones(3))
+    optimizer.state.clear()
+    optimizer.update(weight, -pb.ones(3))
+    assert weight.tolist() == pytest.approx([0.5] * 3, rel=1e-4)

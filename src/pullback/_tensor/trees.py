@@ -4,7 +4,7 @@ import collections
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from pullback._errors import ArgumentError
 from pullback._tensor.tensor import Tensor
@@ -19,6 +19,16 @@ DEEPEST = 256
 
 class Struct:
     """A base for classes whose attributes are all part of the tree."""
+
+    def _shallow_copy(self) -> Self:
+        """Several times faster than `copy.copy`."""
+        duplicate = object.__new__(type(self))
+        vars(duplicate).update(vars(self))
+        return duplicate
+
+
+class Unsized:
+    """A base for what holds the place of a tensor that does not exist yet."""
 
 
 def _attributes(value: Any) -> Items:
@@ -73,11 +83,7 @@ def like_tuple(original: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ..
 
 
 def shallow_copy(value: Any) -> Any:
-    if isinstance(value, Struct):  # Several times faster than `copy.copy`.
-        duplicate = object.__new__(type(value))
-        vars(duplicate).update(vars(value))
-        return duplicate
-    return copy.copy(value)
+    return value._shallow_copy() if isinstance(value, Struct) else copy.copy(value)
 
 
 def with_children(container: Any, parts: dict[Any, Any]) -> Any:

@@ -23,7 +23,8 @@ from pullback.graph._forms import NUMERIC, Form, form_of, joined
 from pullback.graph._program import RANDOM, Program, edited, random_state, source_at
 from pullback.graph._surroundings import Surroundings
 from pullback.nn._buffer import Buffer
-from pullback.nn._module import Module, observed_by
+from pullback.nn._module import Module
+from pullback.nn._running import observed_by
 
 Weights = dict[str, Tensor]
 

@@ -39,7 +39,14 @@ from pullback.nn._cache import KeyValueCache
 from pullback.nn._cells import GRUCell, LSTMCell, RNNCell
 from pullback.nn._containers import Identity, Sequential
 from pullback.nn._convolution import Conv1d, Conv2d, Conv3d
-from pullback.nn._dropout import AlphaDropout, Dropout, GaussianNoise
+from pullback.nn._dropout import (
+    AlphaDropout,
+    Dropout,
+    Dropout1d,
+    Dropout2d,
+    Dropout3d,
+    GaussianNoise,
+)
 from pullback.nn._embedding import Embedding
 from pullback.nn._initialisers import (
     glorot_normal,
@@ -112,6 +119,9 @@ __all__ = [
     "DepthwiseConv2d",
     "DepthwiseConv3d",
     "Dropout",
+    "Dropout1d",
+    "Dropout2d",
+    "Dropout3d",
     "Embedding",
     "EnsureShape",
     "Flatten",

@@ -30,11 +30,16 @@ class AdaptivePool(Module):
 
     def _counts(self, x: Tensor) -> list[int]:
         require_rank(x, type(self).__name__, self.rank)
-        if 0 in x.shape[1:-1]:
-            raise ShapeError(f"{type(self).__name__} has nothing to pool in {x.shape}.")
-        counts = [n or length for n, length in zip(self.output_size, x.shape[1:-1], strict=True)]
-        require_room(x, counts)
+        pairs = zip(self.output_size, _space(self, x), strict=True)
+        require_room(x, counts := [n or x.shape[axis] for n, axis in pairs])
         return counts
+
+
+def _space(layer: Module, x: Tensor) -> range:
+    require_axes(layer, x, 3)
+    if 0 in x.shape[1:-1]:
+        raise ShapeError(f"{type(layer).__name__} has nothing to pool in {x.shape}.")
+    return range(1, x.ndim - 1)
 
 
 def _in_bins(x: Tensor, axis: int, count: int) -> tuple[Tensor, Array]:
@@ -117,8 +122,7 @@ class GlobalAvgPool(Module):
 
     def __call__(self, x: Operand) -> Tensor:
         x = as_tensor(x)
-        require_axes(self, x, 3)
-        return x.mean(range(1, x.ndim - 1))
+        return x.mean(_space(self, x))
 
 
 class GlobalMaxPool(Module):
@@ -129,5 +133,4 @@ class GlobalMaxPool(Module):
 
     def __call__(self, x: Operand) -> Tensor:
         x = as_tensor(x)
-        require_axes(self, x, 3)
-        return x.max(range(1, x.ndim - 1))
+        return x.max(_space(self, x))

@@ -7,6 +7,7 @@ from typing import Any
 
 from pullback import _machine
 from pullback._errors import ArgumentError, ArgumentTypeError, ShapeError
+from pullback._tensor.arguments import as_integer
 from pullback._tensor.tensor import Tensor
 
 
@@ -25,6 +26,19 @@ def as_choice(value: Any, name: str, choices: Sequence[str]) -> str:
             f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}."
         )
     return value
+
+
+def as_size(size: int | None, name: str) -> int | None:
+    return None if size is None else as_integer(size, name, least=1)
+
+
+def require_batch_first(batch_first: bool) -> None:
+    """The argument is there so that PyTorch's calls work, and the later ones keep their places."""
+    if not batch_first:
+        raise ArgumentError(
+            "Sequences are always (batch, time, features), so batch_first cannot be False.",
+            hint="Use pb.moveaxis(x, 0, 1) on a time-first input.",
+        )
 
 
 def fits(shape: Sequence[int], pattern: Sequence[object]) -> bool:

@@ -10,11 +10,10 @@ from pullback._tensor.elementwise import tanh
 from pullback._tensor.inspection import result_type
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._activations import relu, sigmoid
-from pullback.nn._arguments import as_choice
+from pullback.nn._arguments import as_choice, as_size
 from pullback.nn._deferred import Deferred, sized
 from pullback.nn._layouts import TRANSPOSED, Stored
 from pullback.nn._module import Module
-from pullback.nn._sequences import as_size
 
 WEIGHTS, BIASES = ("weight_ih", "weight_hh"), ("bias_ih", "bias_hh")
 

@@ -1,14 +1,14 @@
 """Modules made of other modules."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 from pullback import _machine
-from pullback._errors import ArgumentTypeError, IndexRangeError
+from pullback._errors import ArgumentTypeError, IndexRangeError, PullbackError
 from pullback._tensor import trees
 from pullback._tensor.arguments import as_integer
 from pullback.nn._module import Module
-from pullback.nn._recipes import forget_recipe, fresh
+from pullback.nn._recipes import fresh
 
 _BYTES_OF_A_PLACE = 100  # A name, and its entry in a dict.
 
@@ -19,12 +19,18 @@ class Sequential(Module):
     def __init__(self, *layers: Callable[..., Any]) -> None:
         for position, layer in enumerate(layers):
             self._place(position, layer)
-        if type(self) is Sequential:
-            forget_recipe(self)  # It draws nothing, and a layer that is replaced must be freed.
 
     def __call__(self, x: Any) -> Any:
-        for layer in self:
-            x = layer(x)
+        for position, layer in enumerate(self):
+            try:
+                x = layer(x)
+            except PullbackError as error:
+                if position and isinstance(x, tuple) and not error.hint:
+                    error.hint = (
+                        f"Item {position} of a Sequential was given a tuple. To pass on only its "
+                        "first part, put `lambda result: result[0]` before it."
+                    )
+                raise
         return x
 
     def __iter__(self) -> Iterator[Callable[..., Any]]:
@@ -36,11 +42,18 @@ class Sequential(Module):
     def __getitem__(self, index: int | slice) -> Any:
         """Return one layer, or a `Sequential` that shares some of the layers."""
         if isinstance(index, slice):
-            return Sequential(*list(self)[index])
+            part = Sequential(*list(self)[index])
+            part.training = self.training
+            return part
         return list(self)[self._position(index)]
 
     def __setitem__(self, index: int, layer: Callable[..., Any]) -> None:
         self._place(self._position(index), layer)
+
+    def append(self, layer: Callable[..., Any]) -> Self:
+        """Add a layer at the end."""
+        self._place(len(self), layer)
+        return self
 
     def _position(self, index: int) -> int:
         if not -len(self) <= (index := as_integer(index, "A layer's position")) < len(self):

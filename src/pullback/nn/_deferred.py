@@ -8,7 +8,7 @@ from pullback import random
 from pullback._errors import ArgumentError, ArgumentTypeError, ShapeError
 from pullback._graph.types import Shape
 from pullback._source import scope
-from pullback._tensor import generator, pending
+from pullback._tensor import generator, pending, trees
 from pullback._tensor.context import context
 from pullback._tensor.creation import asarray
 from pullback._tensor.devices import moved
@@ -19,14 +19,14 @@ from pullback.nn._initialisers import Initialiser
 Pattern: TypeAlias = tuple[int | None, ...]
 
 
-class Deferred:
+class Deferred(trees.Unsized):
     """A parameter to be. Its key is drawn now, so its values do not depend on when it is sized.
 
     `shape` is what is known already, with None for each size to come. Loading checks against it.
     """
 
     # The device is outside of `vars`, so that a snapshot resumes on the script's device.
-    __slots__ = ("__dict__", "_device")
+    __slots__ = ("_device",)
     # Defaults, for those that an older snapshot restores.
     shape: Pattern | None = None
     initialiser: Initialiser | None = None

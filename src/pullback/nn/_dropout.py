@@ -1,12 +1,16 @@
 """Layers that add noise in training."""
 
+from typing import ClassVar
+
 from pullback import random
+from pullback._graph.types import Shape
 from pullback._tensor.creation import as_float, constant
 from pullback._tensor.elementwise import where
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._activations import SELU_ALPHA, SELU_SCALE
 from pullback.nn._arguments import as_number
 from pullback.nn._module import Module
+from pullback.nn._windows import require_rank
 
 
 class Dropout(Module):
@@ -19,8 +23,41 @@ class Dropout(Module):
         x = as_float(x)
         if not self.training or self.p == 0:
             return x
-        scale = 1 / (1 - self.p) if self.p < 1 else 0.0
-        return where(random.bernoulli(1.0 - self.p, x.shape), x * scale, constant(0, x.dtype))
+        return _dropped(x, self.p, x.shape)
+
+
+def _dropped(x: Tensor, p: float, draws: Shape) -> Tensor:
+    scale = 1 / (1 - p) if p < 1 else 0.0
+    return where(random.bernoulli(1.0 - p, draws), x * scale, constant(0, x.dtype))
+
+
+class _ChannelDropout(Dropout):
+    rank: ClassVar[int]
+
+    def __call__(self, x: Operand) -> Tensor:
+        x = as_float(x)
+        require_rank(x, type(self).__name__, self.rank)
+        if not self.training or self.p == 0:
+            return x
+        return _dropped(x, self.p, (len(x), *[1] * self.rank, x.shape[-1]))
+
+
+class Dropout1d(_ChannelDropout):
+    """`Dropout2d` for `(batch, length, channels)`."""
+
+    rank = 1
+
+
+class Dropout2d(_ChannelDropout):
+    """`Dropout` of whole channels of each sample of `(batch, height, width, channels)`."""
+
+    rank = 2
+
+
+class Dropout3d(_ChannelDropout):
+    """`Dropout2d` for `(batch, depth, height, width, channels)`."""
+
+    rank = 3
 
 
 class AlphaDropout(Module):

@@ -7,9 +7,10 @@ import numpy as np
 
 from pullback._errors import ArgumentError, ArgumentTypeError
 from pullback._graph.types import Array
+from pullback._tensor.trees import joined
 from pullback.nn._layouts import Stored
 from pullback.nn._module import Module
-from pullback.nn._places import joined, places
+from pullback.nn._places import places
 
 Rename: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None] | None
 

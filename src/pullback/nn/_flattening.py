@@ -13,6 +13,7 @@ import numpy as np
 from pullback._errors import ArgumentError, ArgumentTypeError
 from pullback._graph.types import Array
 from pullback._tensor.arguments import as_integer, as_integers
+from pullback._tensor.trees import joined
 from pullback.nn import _activations, _dropout
 from pullback.nn._adaptive_pooling import AdaptivePool
 from pullback.nn._containers import Identity, Sequential
@@ -20,7 +21,7 @@ from pullback.nn._convolution import Kernel
 from pullback.nn._linear import Linear
 from pullback.nn._normalization import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 from pullback.nn._padding import Pad
-from pullback.nn._places import joined, places
+from pullback.nn._places import places
 from pullback.nn._pooling import Pool
 from pullback.nn._prelu import PReLU
 from pullback.nn._reshaping import EnsureShape, Flatten, Reshape

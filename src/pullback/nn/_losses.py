@@ -10,6 +10,7 @@ from typing import Literal, TypeAlias
 from pullback._errors import ArgumentError, DtypeError, ShapeError
 from pullback._graph import ops
 from pullback._graph.types import Shape, int64, is_float
+from pullback._tensor.arguments import as_integer
 from pullback._tensor.context import context
 from pullback._tensor.creation import (
     arange,
@@ -67,7 +68,7 @@ def cross_entropy(
         return _reduced(smoothed(_times(labels, costs).sum(-1)), reduction)
 
     labels = _class_numbers(labels, logits.shape)
-    counted = labels != constant(ignore_index, int64)
+    counted = labels != constant(as_integer(ignore_index, "ignore_index"), int64)
     labels = checked(where(counted, labels, constant(0, int64)), classes, "label")
     chosen = labels[..., None] == arange(classes)
     losses = where(counted, smoothed(where(chosen, costs, zero).sum(-1)), zero)

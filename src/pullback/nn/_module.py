@@ -1,17 +1,14 @@
 """The base of all layers and models."""
 
-import contextlib
-import functools
 import reprlib
 import textwrap
-import threading
-from collections.abc import Callable, Iterator
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from pullback._errors import ArgumentTypeError
-from pullback._source import scope
+from pullback._graph.types import Array
 from pullback._tensor import trees
 from pullback._tensor.context import context, node_of, rebind
 from pullback._tensor.creation import asarray
@@ -21,6 +18,8 @@ from pullback.nn._deferred import Deferred
 from pullback.nn._descriptions import settings_of
 from pullback.nn._layouts import Stored
 from pullback.nn._recipes import recording
+from pullback.nn._running import running, with_path
+from pullback.nn._torch_names import METHODS
 
 
 class Module(trees.Struct):
@@ -35,7 +34,7 @@ class Module(trees.Struct):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if "__call__" in vars(cls):
-            cls.__call__ = _with_path(vars(cls)["__call__"])  # type: ignore[method-assign]
+            cls.__call__ = with_path(vars(cls)["__call__"])  # type: ignore[method-assign]
         if "__init__" in vars(cls):
             cls.__init__ = recording(vars(cls)["__init__"])  # type: ignore[method-assign]
 
@@ -51,20 +50,35 @@ class Module(trees.Struct):
             dtype = None if isinstance(value, Tensor) else old.dtype
             rebind(old, node_of(beside(asarray(value, dtype=dtype), old)))
             return
+        if isinstance(old, Tensor | Deferred) and isinstance(value, np.ndarray):
+            # As an array it would be a setting, and no longer trained or saved.
+            value = _as_parameter(value, old)
         if isinstance(value, Deferred) and value is not old:
             value.claim(f"{type(self).__name__}.{name}")
         if context.tapes and not isinstance(old, Tensor):
             for tensor in trees.leaves(value).values():
                 for tape in context.tapes if tensor._is_parameter else ():
                     tape.adopt(node_of(tensor))
-        if _running.replaced is not None and vars(self).get(name, value) is not value:
-            _running.replaced.append((self, name, old))
+        if running.replaced is not None and vars(self).get(name, value) is not value:
+            running.replaced.append((self, name, old))
         super().__setattr__(name, value)
+
+    if not TYPE_CHECKING:  # A type checker would take any misspelt name as defined.
+
+        def __getattr__(self, name):
+            if name in METHODS and not hasattr(type(self), name):
+                raise AttributeError(f"A module has no {name!r}. Use {METHODS[name]}.")
+            return object.__getattribute__(self, name)  # Python's own error, or a property's.
 
     def train(self, mode: bool = True) -> Self:
         """Put this module and all within it in training mode, or in evaluation mode."""
+        if not isinstance(mode, int | np.bool_):
+            raise ArgumentTypeError(
+                f"train takes True or False, not a {type(mode).__name__}.",
+                hint="It only sets the mode. To fit a model, use train.Learner.",
+            )
         for module in trees.walk(self, Module).values():
-            module.training = mode
+            module.training = bool(mode)
         return self
 
     def eval(self) -> Self:
@@ -84,6 +98,11 @@ class Module(trees.Struct):
             deferred.frozen = frozen
         return self
 
+    def _shallow_copy(self) -> Self:
+        duplicate = super()._shallow_copy()
+        object.__setattr__(duplicate, "_recipe", getattr(self, "_recipe", None))
+        return duplicate
+
     def _settings(self) -> str:
         """The text between the brackets of a layer's `repr`."""
         return settings_of(self)
@@ -99,6 +118,14 @@ class Module(trees.Struct):
         return f"{type(self).__name__}({self._settings()}{inside})"
 
 
+def _as_parameter(array: Array, old: Tensor | Deferred) -> Tensor:
+    if isinstance(old, Deferred):
+        return old.initialised(lambda: asarray(array, dtype=float))
+    tensor = beside(asarray(array, dtype=old.dtype), old)
+    tensor._frozen = old._frozen
+    return tensor
+
+
 def _described(prefix: str, children: dict[Any, Any]) -> Iterator[tuple[str, str]]:
     """The path and text of each module and function, reaching into lists and dicts of modules."""
     for name, child in children.items():
@@ -109,63 +136,3 @@ def _described(prefix: str, children: dict[Any, Any]) -> Iterator[tuple[str, str
 
 
 _VALUES = (Tensor, np.ndarray, np.generic, int, float)
-
-
-class _Running(threading.local):
-    module: Module | None = None
-    observer: Callable[[Module, Any], None] | None = None
-    replaced: list[tuple[Module, str, Any]] | None = None
-
-
-_running = _Running()
-
-
-@contextlib.contextmanager
-def observed_by(observer: Callable[[Module, Any], None]) -> Iterator[None]:
-    """Inside this block, pass each module that is called, and its result, to `observer`."""
-    previous, _running.observer = _running.observer, observer
-    try:
-        yield
-    finally:
-        _running.observer = previous
-
-
-@contextlib.contextmanager
-def noting_replacements(notes: list[tuple[Module, str, Any]]) -> Iterator[None]:
-    """Inside this block, note each attribute of a module that is replaced, with its old value."""
-    previous, _running.replaced = _running.replaced, notes
-    try:
-        yield
-    finally:
-        _running.replaced = previous
-
-
-def _with_path(call: Callable[..., Any]) -> Callable[..., Any]:
-    """Let the ops that a module makes know its path, for errors and profiles."""
-
-    @functools.wraps(call)
-    def __call__(self: Module, *args: Any, **kwargs: Any) -> Any:
-        owner, path = _running.module, scope.module_path
-        try:
-            if owner is not self:
-                scope.module_path = "model" if owner is None else f"{path}.{_name(owner, self)}"
-                _running.module = self
-            result = call(self, *args, **kwargs)
-            if _running.observer is not None:
-                _running.observer(self, result)
-            return result
-        finally:
-            _running.module, scope.module_path = owner, path
-
-    return __call__
-
-
-def _name(owner: Module, module: Module) -> str:
-    for name, child in vars(owner).items():
-        if child is module:
-            return name
-        if not isinstance(child, Module):
-            for key, item in trees.children(child).items():
-                if item is module:
-                    return f"{name}.{key}"
-    return type(module).__name__

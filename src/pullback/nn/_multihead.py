@@ -10,14 +10,13 @@ from pullback._tensor.arguments import as_integer
 from pullback._tensor.creation import arange, as_float, as_tensor, constant, zeros
 from pullback._tensor.shape import moveaxis
 from pullback._tensor.tensor import Operand, Tensor
-from pullback.nn._arguments import as_number
+from pullback.nn._arguments import as_number, as_size, require_batch_first
 from pullback.nn._attention import attention
 from pullback.nn._cache import KeyValueCache
 from pullback.nn._deferred import Deferred, sized
 from pullback.nn._layouts import TRANSPOSED, Stored
 from pullback.nn._linear import Linear
 from pullback.nn._module import Module
-from pullback.nn._sequences import as_size, require_batch_first
 
 _INPUTS = ("query", "key", "value")
 

@@ -7,12 +7,12 @@ from typing import Any
 from pullback._errors import ArgumentError, ShapeError
 from pullback._graph import ops
 from pullback._graph.ops import composite
-from pullback._graph.types import HALVES, Shape, float32
+from pullback._graph.types import HALVES, Shape, float64
 from pullback._tensor.arguments import as_integer, as_integers
-from pullback._tensor.creation import as_float, astype, constant, ones, zeros
+from pullback._tensor.creation import as_float, astype, constant, ones, widened, zeros
 from pullback._tensor.elementwise import sqrt
 from pullback._tensor.tensor import Operand, Tensor, apply, apply_several, assign
-from pullback.nn._arguments import as_number, require_axes, require_channels
+from pullback.nn._arguments import as_number, as_size, require_axes, require_channels
 from pullback.nn._buffer import Buffer
 from pullback.nn._deferred import Deferred, Pattern, sized
 from pullback.nn._layouts import Stored
@@ -26,7 +26,7 @@ class _Norm(Module):
     """`weight` and `bias` are None where the layer has none."""
 
     def __init__(self, shape: Pattern, eps: float, weight: bool, bias: bool) -> None:
-        self.eps = as_number(eps, "eps", least=0)
+        self.eps: Any = as_number(eps, "eps", least=0)
         self.weight: Any = Deferred(shape, ones) if weight else None
         self.bias: Any = Deferred(shape, zeros) if weight and bias else None
         self._declared = shape
@@ -56,24 +56,19 @@ class _Norm(Module):
 
     def _normalized(self, x: Tensor, axes: Iterable[int], centred: bool = True) -> list[Tensor]:
         """Return the standardised input, its mean and its variance. Sums take 32 bits or more."""
-        options = {"axes": tuple(axes), "centred": centred, "eps": float(self.eps)}
-        return apply_several(composite.normalize, _widened(x), **options)
+        options = {"axes": tuple(axes), "centred": centred, "eps": self._eps_for(x)}
+        return apply_several(composite.normalize, widened(x), **options)
+
+    def _eps_for(self, x: Tensor) -> float:
+        return float(self.eps)
 
     def _scaled(self, y: Tensor, x: Tensor) -> Tensor:
         y = y if self.weight is None else y * self.weight
         return _narrowed(y if self.bias is None else y + self.bias, x)
 
 
-def _widened(x: Tensor) -> Tensor:
-    return astype(x, float32) if x.dtype in HALVES else x
-
-
 def _narrowed(y: Tensor, x: Tensor) -> Tensor:
     return astype(y, x.dtype) if x.dtype in HALVES else y
-
-
-def _channels(count: int | None, name: str) -> Pattern:
-    return (None if count is None else as_integer(count, name, least=1),)
 
 
 class BatchNorm(_Norm):
@@ -91,7 +86,7 @@ class BatchNorm(_Norm):
         affine: bool = True,
         track_running_stats: bool = True,
     ) -> None:
-        shape = _channels(num_features, "num_features")
+        shape = (as_size(num_features, "num_features"),)
         super().__init__(shape, eps, affine, affine)
         self.momentum = None if momentum is None else as_number(momentum, "momentum", 0, 1)
         self.track_running_stats = track_running_stats
@@ -111,7 +106,7 @@ class BatchNorm(_Norm):
     def __call__(self, x: Operand) -> Tensor:
         x = self._with_channels(x, least_axes=2)
         if not self.training and self.running_mean is not None:
-            y = (_widened(x) - self.running_mean) * self._scale(self.running_var)
+            y = (widened(x) - self.running_mean) * self._scale(self.running_var)
             return _narrowed(y if self.bias is None else y + self.bias, x)
         if (count := math.prod(x.shape[:-1])) < 2:
             raise ShapeError(
@@ -125,11 +120,11 @@ class BatchNorm(_Norm):
         # is zero, all three gradients share two sums over the batch, where they would need four.
         scale, centre = self._scale(variance), apply(ops.without_derivative, mean)
         shift = (centre - mean) * scale
-        y = (_widened(x) - centre) * scale + (shift if self.bias is None else shift + self.bias)
+        y = (widened(x) - centre) * scale + (shift if self.bias is None else shift + self.bias)
         return _narrowed(y, x)
 
     def _scale(self, variance: Tensor) -> Tensor:
-        deviation = sqrt(_widened(variance) + self.eps)
+        deviation = sqrt(widened(variance) + self.eps)
         return (constant(1, deviation.dtype) if self.weight is None else self.weight) / deviation
 
     def _track(self, mean: Tensor, variance: Tensor) -> None:
@@ -159,7 +154,7 @@ class GroupNorm(_Norm):
         affine: bool = True,
     ) -> None:
         self.num_groups = as_integer(num_groups, "num_groups", least=1)
-        super().__init__(_channels(num_channels, "num_channels"), eps, affine, affine)
+        super().__init__((as_size(num_channels, "num_channels"),), eps, affine, affine)
         self._size(self._declared)
 
     @property
@@ -184,7 +179,7 @@ class InstanceNorm(_Norm):
     def __init__(
         self, num_features: int | None = None, eps: float = 1e-5, *, affine: bool = False
     ) -> None:
-        super().__init__(_channels(num_features, "num_features"), eps, affine, affine)
+        super().__init__((as_size(num_features, "num_features"),), eps, affine, affine)
         self._size(self._declared)
 
     @property
@@ -251,7 +246,7 @@ class LayerNorm(_LastAxesNorm):
 class RMSNorm(_LastAxesNorm):
     """`x / sqrt(mean(x ** 2) + eps) * weight`, over the last axes.
 
-    Unless given, `eps` is the gap between 1 and the next float32.
+    Unless given, `eps` is the gap between 1 and the next float32, or float64 for such an input.
     """
 
     _is_centred = False
@@ -262,6 +257,10 @@ class RMSNorm(_LastAxesNorm):
         eps: float | None = None,
         elementwise_affine: bool = True,
     ) -> None:
-        super().__init__(
-            normalized_shape, 2**-23 if eps is None else eps, elementwise_affine, False
-        )
+        super().__init__(normalized_shape, 0 if eps is None else eps, elementwise_affine, False)
+        self.eps = None if eps is None else self.eps
+
+    def _eps_for(self, x: Tensor) -> float:
+        if self.eps is None:
+            return 2**-52 if x.dtype == float64 else 2**-23
+        return float(self.eps)

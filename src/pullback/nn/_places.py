@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from pullback._tensor import trees
 from pullback._tensor.tensor import Tensor
+from pullback._tensor.trees import joined
 from pullback.nn._deferred import Deferred
 
 
@@ -12,10 +13,6 @@ class Place(NamedTuple):
     owner: Any
     key: Any
     value: Any
-
-
-def joined(path: str, name: Any) -> str:
-    return f"{path}.{name}" if path else str(name)
 
 
 def places(tree: Any, wanted: Any = Tensor | Deferred) -> dict[str, Place]:

@@ -1,14 +1,18 @@
 """Copies of a module with new weights. Only a constructor knows how to draw them."""
 
+import contextlib
 import copy
-import dataclasses
 import functools
-from collections.abc import Callable
+import pickle
+from collections.abc import Callable, Sized
 from typing import Any, Self, TypeVar
 
+from pullback._backends import devices
 from pullback._errors import ArgumentError
+from pullback._graph.places import place_of
 from pullback._tensor import trees
-from pullback._tensor.tensor import Tensor
+from pullback._tensor.creation import astype
+from pullback._tensor.tensor import Tensor, beside
 from pullback.nn._buffer import Buffer
 from pullback.nn._deferred import Deferred
 from pullback.nn._places import Place, places
@@ -16,32 +20,46 @@ from pullback.nn._places import Place, places
 Model = TypeVar("Model")
 
 
-@dataclasses.dataclass(frozen=True)
-class _Recipe:
-    """A constructor's arguments. They may be anything, so they are never copied or pickled."""
+class _Part(str):
+    """The path at which a module keeps another that it was given. It keeps no weights alive."""
 
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+
+class _Recipe:
+    """A constructor's `(args, kwargs)`, or None if they were lost. Copies of a module share it."""
+
+    def __init__(self, arguments: Any) -> None:
+        self.arguments = arguments
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()
+        """Arguments may be anything, and must neither stop a model's pickling nor swell it."""
+        with contextlib.suppress(Exception):
+            pickle.dumps(trees.transform(self.arguments, _small, {}))
+            return _Recipe, (self.arguments,)
+        return _Recipe, (None,)
+
+
+def _small(value: Any) -> Any:
+    if isinstance(value, Sized) and not isinstance(value, str):
+        raise pickle.PicklingError
+    return value
 
 
 def recording(constructor: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(constructor)
     def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
-        if type(self).__init__ is __init__:
-            object.__setattr__(self, "_recipe", _Recipe(args, kwargs))
         constructor(self, *args, **kwargs)
+        if type(self).__init__ is not __init__:
+            return
+        if given := trees.walk(arguments := (args, kwargs), trees.Struct):
+            kept = {id(x): _Part(path) for path, x in trees.walk(self, trees.Struct).items()}
+            replacements = {id(x): kept.get(id(x), x) for x in given.values()}
+            arguments = trees.transform(arguments, lambda leaf: leaf, replacements)
+        object.__setattr__(self, "_recipe", _Recipe(arguments))
 
     return __init__
-
-
-def forget_recipe(module: Any) -> None:
-    object.__setattr__(module, "_recipe", None)
 
 
 def fresh(model: Model) -> Model:
@@ -52,24 +70,32 @@ def fresh(model: Model) -> Model:
         stale = {path: old for path, old in places(module).items() if id(old.value) not in drawn}
         for path, new in places(_rebuilt(module) if stale else None).items():
             if (old := stale.get(path)) and _is_alike(old, new):
-                drawn.setdefault(id(old.value), _frozen_like(old.value, copy.copy(new.value)))
+                drawn.setdefault(id(old.value), _kept_like(old.value, new.value))
     for path, old in places(model).items():
         if id(old.value) not in drawn and not isinstance(old.value, Buffer):
-            raise ArgumentError(
-                f"Cannot draw {path} anew, because no known constructor makes it.",
-                hint="Build the copies yourself: nn.Sequential(*[make() for _ in range(n)]).",
-            )
+            raise _refusal(f"{path} anew, because no known constructor makes it")
     return copy.deepcopy(model, drawn)
 
 
 def _rebuilt(module: Any) -> Any:
-    """Call the constructor again, on fresh modules. None if its arguments are not known."""
+    """Call the constructor again, on fresh modules. None if the module has no constructor."""
     if not (recipe := getattr(module, "_recipe", None)):
         return None
-    given = trees.walk(arguments := (recipe.args, recipe.kwargs), trees.Struct).values()
+    parts = {path: place.value for path, place in places(module, object).items()}
+    if recipe.arguments is None or {*trees.walk(recipe.arguments, _Part).values()} - parts.keys():
+        raise _refusal(f"a {type(module).__name__} anew, because its first arguments are lost")
+    arguments = trees.transform(recipe.arguments, lambda x: parts[x] if type(x) is _Part else x, {})
+    given = trees.walk(arguments, trees.Struct).values()
     replacements = dict(zip(map(id, given), fresh(list(given)), strict=True))
     args, kwargs = trees.transform(arguments, lambda leaf: leaf, replacements)
     return type(module)(*args, **kwargs)
+
+
+def _refusal(reason: str) -> ArgumentError:
+    return ArgumentError(
+        f"Cannot draw {reason}.",
+        hint="Build the copies yourself: nn.Sequential(*[make() for _ in range(n)]).",
+    )
 
 
 def _is_alike(old: Place, new: Place) -> bool:
@@ -77,7 +103,17 @@ def _is_alike(old: Place, new: Place) -> bool:
     return type(old.owner) is type(new.owner) and (is_lazy or old.value.shape == new.value.shape)
 
 
-def _frozen_like(old: Tensor | Deferred, new: Tensor | Deferred) -> Tensor | Deferred:
+def _kept_like(old: Tensor | Deferred, new: Tensor | Deferred) -> Tensor | Deferred:
+    """Return `new`, frozen if `old` is, and on its device and in its dtype."""
     is_frozen = old.frozen if isinstance(old, Deferred) else old._frozen
-    setattr(new, "frozen" if isinstance(new, Deferred) else "_frozen", is_frozen)
+    if isinstance(new, Tensor):
+        new = type(new)(beside(astype(new, old.dtype), old) if isinstance(old, Tensor) else new)
+        new._frozen = is_frozen
+        return new
+    new = copy.copy(new)
+    new.frozen = is_frozen
+    if isinstance(old, Deferred):
+        new._device = getattr(old, "_device", None)
+    elif devices.in_use:
+        new._device = place_of(old._node)
     return new

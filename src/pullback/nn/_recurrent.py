@@ -13,12 +13,11 @@ from pullback._tensor.elementwise import where
 from pullback._tensor.indexing import checked
 from pullback._tensor.shape import concat, moveaxis, stack
 from pullback._tensor.tensor import Operand, Tensor
-from pullback.nn._arguments import as_choice
+from pullback.nn._arguments import as_choice, require_batch_first
 from pullback.nn._cells import BIASES, WEIGHTS, Cell, GRUCell, LSTMCell, RNNCell
 from pullback.nn._dropout import Dropout
 from pullback.nn._layouts import SAME, TRANSPOSED, Stored
 from pullback.nn._module import Module
-from pullback.nn._sequences import require_batch_first
 
 
 class Recurrent(Module):

@@ -17,7 +17,8 @@ class Flatten(Module):
     """Join the axes from `start_dim` to `end_dim` into one: by default, all but the batch."""
 
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
-        self.start_dim, self.end_dim = start_dim, end_dim
+        self.start_dim = as_integer(start_dim, "start_dim")
+        self.end_dim = as_integer(end_dim, "end_dim")
 
     def __call__(self, x: Operand) -> Tensor:
         x = as_tensor(x)

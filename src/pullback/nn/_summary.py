@@ -7,7 +7,8 @@ from pullback._errors import ArgumentTypeError
 from pullback._graph.types import is_float
 from pullback._tensor import trees
 from pullback.nn._buffer import Buffer
-from pullback.nn._module import Module, observed_by
+from pullback.nn._module import Module
+from pullback.nn._running import observed_by
 
 
 class _Table(str):
@@ -25,7 +26,7 @@ def summary(model: Module, /, *args: Any, **kwargs: Any) -> str:
         raise ArgumentTypeError(f"summary needs a Module, not {type(model).__name__}.")
     model, outputs = copy.deepcopy(model).eval(), {}
 
-    def note(module: Module, result: Any) -> None:
+    def note(module: object, result: Any) -> None:
         outputs[id(module)] = ", ".join(str(x.shape) for x in trees.leaves(result).values())
 
     with observed_by(note):

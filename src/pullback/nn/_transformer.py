@@ -8,7 +8,7 @@ from pullback._tensor.arguments import as_integer
 from pullback._tensor.creation import as_float
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._activations import gelu, relu
-from pullback.nn._arguments import as_choice
+from pullback.nn._arguments import as_choice, as_size, require_batch_first
 from pullback.nn._cache import KeyValueCache
 from pullback.nn._deferred import Deferred
 from pullback.nn._dropout import Dropout
@@ -16,7 +16,6 @@ from pullback.nn._linear import Linear
 from pullback.nn._module import Module
 from pullback.nn._multihead import MultiheadAttention, Projection
 from pullback.nn._normalization import LayerNorm
-from pullback.nn._sequences import as_size, require_batch_first
 
 
 class TransformerBlock(Module):

@@ -1,10 +1,11 @@
 """Limiting the size of a gradient."""
 
+from numbers import Real
 from typing import Any, TypeVar
 
 from pullback._errors import ArgumentError, ArgumentTypeError
 from pullback._tensor import trees
-from pullback._tensor.creation import as_tensor, astype, widened, zeros
+from pullback._tensor.creation import astype, widened, zeros
 from pullback._tensor.elementwise import clip, maximum, sqrt, square
 from pullback._tensor.tensor import Tensor
 
@@ -19,7 +20,7 @@ def clip_by_norm(grads: Tree, max_norm: float | Tensor) -> Tree:
     parts = _checked("norm", grads, max_norm)
     norm = sqrt(sum((square(widened(part)).sum() for part in parts), zeros(())))
     # Dividing by one, where the norm is within the limit, changes no bit.
-    excess = maximum(norm / as_tensor(max_norm), 1)
+    excess = maximum(norm / max_norm, 1)
     return trees.map_leaves(lambda grad: astype(grad / excess, grad.dtype, copy=False), grads)
 
 
@@ -32,6 +33,8 @@ def clip_by_value(grads: Tree, max_value: float | Tensor) -> Tree:
 
 
 def _checked(measure: str, grads: Any, limit: float | Tensor) -> list[Tensor]:
+    if not isinstance(limit, Real | Tensor):
+        raise ArgumentTypeError(f"max_{measure} must be a number, not {limit!r}.")
     if not isinstance(limit, Tensor) and not limit > 0:
         raise ArgumentError(f"max_{measure} must be positive, but is {limit}.")
     parts = list(trees.leaves(grads).values())

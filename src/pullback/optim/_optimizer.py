@@ -3,12 +3,12 @@
 from fnmatch import fnmatchcase
 from numbers import Real
 from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from pullback._autodiff.moves import moving
-from pullback._errors import ArgumentTypeError, ShapeError
+from pullback._errors import ArgumentTypeError, ShapeError, warn
 from pullback._graph import ops
 from pullback._graph.types import HALVES, Dtype, Shape, float32, float64
 from pullback._tensor import pending, trees
@@ -22,6 +22,13 @@ from pullback.optim._settings import Groups, Setting
 
 # Where a setting is given: the pattern of its group, or None for the optimizer, and its name.
 _Place = tuple[str | None, str]
+
+_TORCH_NAMES = {
+    "step": "optimizer.update(model, grads)",
+    "zero_grad": "pb.gradient(f, model), which returns new gradients at each call",
+    "param_groups": "its attributes, such as optimizer.lr, and optimizer.groups",
+    "state_dict": "run_dir= of train.Learner or train.Run, whose snapshots hold the optimizer",
+}
 
 
 class Optimizer:
@@ -53,7 +60,19 @@ class Optimizer:
         is_setting = name == "groups" or name in vars(self).get("_setting_names", ())
         if is_setting and not isinstance(value, Tensor):
             _settings.note_change(name)
+        # A subclass from elsewhere may have any attributes.
+        is_ours = type(self).__module__.startswith(f"{__package__}.")
+        if is_ours and not name.startswith("_") and name != "state" and not hasattr(self, name):
+            settings = ", ".join(self._setting_names)
+            warn(f"{type(self).__name__} makes no use of `{name}`. Its settings are {settings}.")
         super().__setattr__(name, _settings.watched(value) if name == "groups" else value)
+
+    if not TYPE_CHECKING:  # A type checker would take any misspelt name as defined.
+
+        def __getattr__(self, name):
+            if name in _TORCH_NAMES and not hasattr(type(self), name):
+                raise AttributeError(f"An optimizer has no {name!r}. Use {_TORCH_NAMES[name]}.")
+            return object.__getattribute__(self, name)  # Python's own error, or a property's.
 
     def __repr__(self) -> str:
         names = self._setting_names + ("groups",) * bool(self.groups)
@@ -78,7 +97,7 @@ class Optimizer:
                     hint="A lazy layer has none until its first use.",
                 )
             if self.groups:
-                _settings.require_matches(self.groups, trees.leaves(model) | work)
+                _settings.require_matches(self.groups, model, trees.leaves(model) | work)
             forms = self._forms()
             for path, (parameter, _) in work.items():
                 self._prepare(path, parameter, self._chosen(path, forms))
@@ -152,7 +171,8 @@ class Optimizer:
                 raise ShapeError(
                     f"{name} has shape {parameter.shape}, but this optimizer has been updating "
                     f"a parameter of shape {state[field].shape} under that name.",
-                    hint="Give each model an optimizer of its own. Keep state in an nn.Buffer.",
+                    hint="Give each model an optimizer of its own, and keep state in an nn.Buffer. "
+                    "If you replaced a layer, optimizer.state.clear() starts afresh.",
                 )
 
     def _values(self, updates: int) -> list[float]:

@@ -56,7 +56,8 @@ def one_cycle(
 
     Both parts are half a cosine. The last value is the first divided by `final_div_factor`.
     """
-    if not (0 <= pct_start < 1 and div_factor > 0 and final_div_factor > 0):
+    divisors = _number("div_factor", div_factor), _number("final_div_factor", final_div_factor)
+    if _number("pct_start", pct_start) >= 1 or 0 in divisors:
         raise ArgumentError("pct_start must be from 0 to below 1, and the divisors positive.")
     first = _number("peak", peak) / div_factor
     shape = {"first": first, "peak": peak, "last": first / final_div_factor, "share": pct_start}

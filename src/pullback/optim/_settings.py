@@ -83,14 +83,18 @@ def overrides(pattern: str, group: Mapping[str, Any], names: Collection[str]) ->
     return settings
 
 
-def require_matches(patterns: Iterable[str], paths: Collection[str]) -> None:
+def require_matches(patterns: Iterable[str], model: Any, paths: Collection[str]) -> None:
     for pattern in patterns:
-        if not any(fnmatchcase(path, pattern) for path in paths):
+        if not _matches(pattern, paths) and not _matches(pattern, trees.walk(model, trees.Unsized)):
             some = ", ".join(list(paths)[:_MOST_NAMED]) + ", ..." * (len(paths) > _MOST_NAMED)
             raise ArgumentError(
                 f"The group {pattern!r} matches no parameter.",
                 hint=f"A pattern matches whole paths of pb.leaves(model), which are {some}",
             )
+
+
+def _matches(pattern: str, paths: Iterable[str]) -> bool:
+    return any(fnmatchcase(path, pattern) for path in paths)
 
 
 def groups_with_a_rate(optimizer: Any) -> dict[str, dict[str, Any]]:

@@ -8,7 +8,7 @@ from pullback import _timeline
 from pullback._errors import ArgumentError
 from pullback._tensor import pending
 from pullback._tensor.tensor import Tensor
-from pullback.nn._module import noting_replacements
+from pullback.nn._running import noting_replacements
 from pullback.train import _batches
 from pullback.train._dispatch import Dispatcher
 from pullback.train._events import Cancel, CancelBatch, CancelEpoch, CancelFit, CancelStep, Event

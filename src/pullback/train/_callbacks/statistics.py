@@ -7,7 +7,8 @@ from pullback._tensor.compilation.compiled import compile
 from pullback._tensor.creation import astype
 from pullback._tensor.shape import stack
 from pullback._tensor.tensor import Tensor
-from pullback.nn._module import Module, observed_by
+from pullback.nn._module import Module
+from pullback.nn._running import observed_by
 from pullback.train._callbacks.arguments import part_of
 from pullback.train._calls import call_model_for_loss
 from pullback.train._reporters import plots

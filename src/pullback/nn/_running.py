@@ -1,0 +1,71 @@
+"""Which module is being called in this thread, and who is watching."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from pullback._source import scope
+from pullback._tensor import trees
+from pullback._tensor.trees import Struct
+
+
+class _Running(threading.local):
+    module: Struct | None = None
+    observer: Callable[[Struct, Any], None] | None = None
+    replaced: list[tuple[Struct, str, Any]] | None = None
+
+
+running = _Running()
+
+
+@contextlib.contextmanager
+def observed_by(observer: Callable[[Struct, Any], None]) -> Iterator[None]:
+    """Inside this block, pass each module that is called, and its result, to `observer`."""
+    previous, running.observer = running.observer, observer
+    try:
+        yield
+    finally:
+        running.observer = previous
+
+
+@contextlib.contextmanager
+def noting_replacements(notes: list[tuple[Struct, str, Any]]) -> Iterator[None]:
+    """Inside this block, note each attribute of a module that is replaced, with its old value."""
+    previous, running.replaced = running.replaced, notes
+    try:
+        yield
+    finally:
+        running.replaced = previous
+
+
+def with_path(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Let the ops that a module makes know its path, for errors and profiles."""
+
+    @functools.wraps(call)
+    def __call__(self: Struct, *args: Any, **kwargs: Any) -> Any:
+        owner, path = running.module, scope.module_path
+        try:
+            if owner is not self:
+                scope.module_path = "model" if owner is None else f"{path}.{_name(owner, self)}"
+                running.module = self
+            result = call(self, *args, **kwargs)
+            if running.observer is not None:
+                running.observer(self, result)
+            return result
+        finally:
+            running.module, scope.module_path = owner, path
+
+    return __call__
+
+
+def _name(owner: Struct, module: Struct) -> str:
+    for name, child in vars(owner).items():
+        if child is module:
+            return name
+        if not isinstance(child, Struct):
+            for key, item in trees.children(child).items():
+                if item is module:
+                    return f"{name}.{key}"
+    return type(module).__name__
