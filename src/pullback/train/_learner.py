@@ -149,7 +149,7 @@ class Learner(Run):
             self._compiled = _calls.CompiledCalls()
             yield
 
-    def _one_program(self) -> contextlib.AbstractContextManager[None]:
+    def _one_program(self) -> Any:
         narrow = _NARROWED[self.precision]
         plain = super()._one_program()
         return plain if narrow is context.precision else _with_precision(narrow, plain)

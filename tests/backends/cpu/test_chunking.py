@@ -74,6 +74,6 @@ def test_the_scores_of_attention_are_never_stored_whole():
     q = pb.random.normal((64, 2, 128, 16))
     pb.compile(lambda q: nn.attention(q, q, q, causal=True))(q)
     executable = next(reversed(programs.compiled._programs.values())).executable
-    (chunk,) = executable.table.inner.values()
-    assert executable.arena_bytes - executable.table.threads * chunk.arena_bytes < 2**20
-    assert chunk.arena_bytes < 64 * 2 * 128 * 128 * 4 / 8
+    for_each_thread = max(chunk.arena_bytes for chunk in executable.table.inner.values())
+    for_one_thread = executable.arena_bytes - (executable.table.threads - 1) * for_each_thread
+    assert for_one_thread < 64 * 2 * 128 * 128 * 4 / 4

@@ -91,3 +91,45 @@ def test_a_long_float32_sum_keeps_its_accuracy():
     columns, everything = pb.compile(lambda x: (x.sum(0), x.sum()))(x)
     np.testing.assert_allclose(np.asarray(columns), 0.1 * 2**23, rtol=1e-5)
     np.testing.assert_allclose(float(everything), 0.1 * 2**24, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((3, 37, 50), "float32"),
+        ((1, 5, 700), "float64"),
+        ((2, 2100, 17), "int8"),
+        ((1, 32, 16), "bool"),
+    ],
+)
+def test_transposes_in_squares_with_edges(shape, dtype, target):
+    x, y = whole_numbers(*shape).astype(dtype), whole_numbers(*shape).mT.astype(dtype, order="C")
+    copied, chosen = pb.compile(lambda x, y: (x.mT, pb.where(y == 0, x[:, ::-1].mT, y)))(x, y)
+    np.testing.assert_array_equal(np.asarray(copied), x.mT)
+    np.testing.assert_array_equal(np.asarray(chosen), np.where(y == 0, x[:, ::-1].mT, y))
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(128, 128), (203, 203), (270, 301)])
+def test_causal_attention_in_bands(queries, keys):
+    q, k, v = (pb.asarray(random.normal(size=(2, 1, count, 8))) for count in (queries, keys, keys))
+
+    def everything(*inputs):
+        y, pullback = pb.value_with_pullback(lambda *x: nn.attention(*x, causal=True), *inputs)
+        return y, *pullback(pb.sin(y))
+
+    with pb.eager():
+        expected = everything(q, k, v)
+    for actual, wanted in zip(pb.compile(everything)(q, k, v), expected, strict=True):
+        np.testing.assert_allclose(actual, wanted, atol=1e-12)
+
+
+def test_the_cotangents_of_neighbouring_slices_keep_every_bit():
+    def gradient(x, seeds):
+        return pb.value_with_pullback(lambda x: [x[:, 1:3], x[:, 3:4], x[:, 4:9]], x)[1](seeds)
+
+    seeds = [
+        pb.asarray(-0.0 * whole_numbers(3, n) + n % 2 * whole_numbers(3, n)) for n in (2, 1, 5)
+    ]
+    with pb.eager():
+        expected = np.asarray(gradient(pb.zeros((3, 9)), seeds))
+    assert np.asarray(pb.compile(gradient)(pb.zeros((3, 9)), seeds)).tobytes() == expected.tobytes()

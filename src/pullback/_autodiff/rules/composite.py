@@ -15,12 +15,13 @@ slopes(composite.softplus, lambda y, x: apply(composite.sigmoid, x))
 
 @vjp_of(composite.gelu)
 def _gelu(seed: Tensor, y: Tensor, x: Tensor, *, approximate: bool) -> Tensor:
+    # The gate's factors are in the other order, so it is made again, which beats keeping it.
     if approximate:
         linear, cubic = composite.GELU_LINEAR, composite.GELU_CUBIC * (x * x)
-        gate = apply(composite.sigmoid, x * (linear + cubic))
+        gate = apply(composite.sigmoid, (linear + cubic) * x)
         density = chain(gate * (1 - gate), linear + 3 * cubic)
     else:
-        gate = 0.5 + 0.5 * erf(x * math.sqrt(0.5))
+        gate = 0.5 + 0.5 * erf(math.sqrt(0.5) * x)
         density = exp(-0.5 * (x * x)) * (1 / math.sqrt(math.tau))
     return chain(seed, gate + x * density)
 

@@ -21,6 +21,8 @@ from pullback._backends.cpu.tiles import Contraction, best_tile
 # A rough model of a core, in cycles and bytes. It affects speed alone.
 _CACHE, _CYCLES_A_FAR_BYTE = 512 * 1024, 1 / 12
 _CALL, _WAIT, _LEAST_WORK = 100, 1000, 20_000
+# A tiny step may cost a little, since what it leads to may save a lot.
+_SLACK = 1.02
 _MOST_CHUNKS, _MOST_MISSES, _MOST_DELAYED = 512, 16, 4
 
 
@@ -69,9 +71,9 @@ def in_chunks(
 
 
 class _Plan(NamedTuple):
-    """A group's steps in `count` chunks."""
+    """A group's steps in so many `chunks`."""
 
-    count: int
+    chunks: int
     cycles: float
     splits: tuple[Split, ...]
     strides: dict[Storage, int]
@@ -96,7 +98,7 @@ class _Group:
         if not _can_split(step) or not (plans := self._extended(self.plans, step)):
             return False
         cycles, apart = min(plan.cycles for plan in plans), self._cycles + self._alone(step)
-        if cycles > apart:
+        if cycles > _SLACK * apart:
             return False
         self.steps.append(step)
         self.plans, self._cycles = [plan for plan in plans if plan.cycles < 1.5 * cycles], cycles
@@ -120,7 +122,7 @@ class _Group:
         extended, written = [], set(step.written)
         work = loops.cycles(step) / 2 if isinstance(step, Loop) else None
         for plan in plans:
-            for split in splits(step, plan.count):
+            for split in splits(step, plan.chunks):
                 own = {x.storage: x.stride for x in split.accesses}
                 shared = plan.shared | {x.storage for x in split.accesses if not x.is_own}
                 strides = own | plan.strides
@@ -130,7 +132,11 @@ class _Group:
                     cycles = self._in_chunks(step, work, plan, split, own)
                     extended.append(
                         _Plan(
-                            plan.count, plan.cycles + cycles, (*plan.splits, split), strides, shared
+                            plan.chunks,
+                            plan.cycles + cycles,
+                            (*plan.splits, split),
+                            strides,
+                            shared,
                         )
                     )
                     break
@@ -149,7 +155,7 @@ class _Group:
         split: Split,
         strides: dict[Storage, int],
     ) -> float:
-        count, threads = plan.count, self._threads
+        count, threads = plan.chunks, self._threads
         if isinstance(step, Contraction):
             work = step.cycles / 2
             if split.axis == len(step.batch):

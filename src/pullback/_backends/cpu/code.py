@@ -174,12 +174,24 @@ class Code:
         first = self.instruction(f"insertelement {empty}, {value}, i64 0", value.dtype, lanes)
         return self.shuffle(first, [0] * lanes)
 
-    def shuffle(self, value: Value, lanes: Sequence[int]) -> Value:
-        """Return the given lanes of a vector."""
+    def shuffle(self, value: Value, lanes: Sequence[int], second: Value | None = None) -> Value:
+        """Return the given lanes of a vector, or of two side by side."""
         if len(lanes) == 1:
             return self.instruction(f"extractelement {value}, i64 {lanes[0]}", value.dtype)
-        text = f"shufflevector {value}, {value.type} poison, {self.sequence(lanes, int32)}"
+        other = second or f"{value.type} poison"
+        text = f"shufflevector {value}, {other}, {self.sequence(lanes, int32)}"
         return self.instruction(text, value.dtype, len(lanes))
+
+    def transposed(self, rows: list[Value]) -> list[Value]:
+        """Return the columns of a square of vectors, whose missing rows repeat the last."""
+        lanes, half = rows[0].lanes, rows[0].lanes // 2
+        rows = rows + rows[-1:] * (lanes - len(rows))
+        woven = [[start + n // 2 + n % 2 * lanes for n in range(lanes)] for start in (0, half)]
+        for _ in range(lanes.bit_length() - 1):
+            rows = [
+                self.shuffle(rows[n], each, rows[n + half]) for n in range(half) for each in woven
+            ]
+        return rows
 
     def alike(self, *numbers: Number, lanes: int = 1) -> list[Value]:
         """Give Python numbers the dtype of the values, and all the same count of lanes."""

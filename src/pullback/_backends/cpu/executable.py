@@ -19,6 +19,7 @@ from pullback._backends.cpu.lowering import Lowering
 from pullback._backends.cpu.pieces import with_pieces_joined
 from pullback._backends.cpu.regions import HostCall, Phase, described
 from pullback._backends.cpu.rules import (
+    attention,
     contraction,
     control,
     convolution,
@@ -40,7 +41,14 @@ from pullback._source import Source, attributed_to
 
 EXPANSIONS = {
     op: rule
-    for family in (contraction, convolution, reduction, window, winograd)  # The last wins.
+    for family in (
+        attention,
+        contraction,
+        convolution,
+        reduction,
+        window,
+        winograd,
+    )  # The last wins.
     for op, rule in family.expansions.items()
 }
 RULES = {
@@ -76,6 +84,10 @@ def lower(graph: Graph, target: Target) -> tuple[list[Phase], list[Storage]]:
     inputs = [Storage(node.type.size, node.dtype) for node in graph.parameters]
     lowering = Lowering(graph, [storage.whole() for storage in inputs], target, RULES)
     return arranged(lowering), inputs + lowering.outputs
+
+
+def _memory_at(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_byte * size).from_address(address))
 
 
 class Executable:
@@ -117,7 +129,7 @@ class Executable:
         node = call.node
         types = [*(x.type for x in node.inputs), *node.result_types]
         views = [
-            np.ndarray(*type, (ctypes.c_byte * type.nbytes).from_address(bases[base] + offset))
+            np.ndarray(*type, _memory_at(bases[base] + offset, type.nbytes))
             for type, (base, offset) in zip(types, self.table.places[number].tolist(), strict=True)
         ]
         with attributed_to(node.source):  # A rule may keep its inputs, so it gets copies.

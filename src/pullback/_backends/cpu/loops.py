@@ -13,7 +13,7 @@ import numpy as np
 from pullback._backends.cpu.code import Code, Index, Value, Variable
 from pullback._backends.cpu.kernel import Blocks, Kernel, advance, with_edge
 from pullback._backends.cpu.layout import Layout
-from pullback._backends.cpu.nests import Loop, nest
+from pullback._backends.cpu.nests import Level, Loop, nest, transposed
 from pullback._backends.cpu.rules import elementwise
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage, Term, members
@@ -113,13 +113,14 @@ class _Emitter:
             self._innermost(place)
         else:
             level, (start, stop) = self.levels[depth], self.ranges[depth]
+            step = level.lanes * level.block
             with (
                 contextlib.nullcontext(start)
                 if stop is None
                 else self.code.loop(start, stop) as turn
             ):
                 positions = {
-                    layout: advance(position, turn, level.strides[layout] * level.lanes)
+                    layout: advance(position, turn, level.strides[layout] * step)
                     for layout, position in place.positions.items()
                 }
 
@@ -127,17 +128,47 @@ class _Emitter:
                     inner = _Place(
                         positions, place.values, count if level.lanes > 1 else place.lanes_in_use
                     )
-                    self._descend(depth + 1, self._arrive(depth + 1, inner))
+                    if level.block > 1:
+                        self._block(level, count, inner)
+                    else:
+                        self._descend(depth + 1, self._arrive(depth + 1, inner))
 
-                with_edge(self.code, turn, level.size, level.lanes, body)
+                with_edge(self.code, turn, level.size, step, body)
         if totals_here:
             for destination, total in self.totals.items():
                 self._store(destination, self._across_lanes(total.get()), place)
 
+    def _block(self, level: Level, count: int, place: _Place) -> None:
+        """Emit `count` innermost turns. Transposing loaded rows is far faster than gathering."""
+        code, lanes, squares = self.code, self.vector.lanes, {}
+        for term in transposed(self.loop, self.vector, level):
+            (storage, layout), dtype = term.place, term.dtype
+            corner = code.at(self.pointers[storage, layout.offset], place.positions[layout], dtype)
+            rows = [
+                code.load(code.at(corner, lane * self._stride(layout), dtype), dtype, lanes, count)
+                for lane in range(place.lanes_in_use)
+            ]
+            squares[term] = square = code.reserve(
+                f"[{lanes * lanes * dtype.itemsize} x i8], align 64"
+            )
+            for number, column in enumerate(code.transposed(rows)[:count]):
+                code.store(column, code.at(square, number * lanes, dtype), lanes)
+        with code.loop(0, count) as turn:
+            positions = {
+                x: advance(at, turn, level.strides[x]) for x, at in place.positions.items()
+            }
+            values = place.values | {
+                term: code.load(code.at(square, turn * lanes, term.dtype), term.dtype, lanes, lanes)
+                for term, square in squares.items()
+            }
+            self._innermost(
+                self._arrive(len(self.levels), _Place(positions, values, place.lanes_in_use))
+            )
+
     def _arrive(self, depth: int, place: _Place) -> _Place:
         place = place._replace(values=dict(place.values))
         for term, its_depth in self.depths.items():
-            if its_depth == depth:
+            if its_depth == depth and term not in place.values:
                 place.values[term] = self._compute(term, place)
         return place
 

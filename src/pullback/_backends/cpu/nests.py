@@ -53,16 +53,19 @@ class Loop:
 
 
 class Level(NamedTuple):
-    """One loop of the nest. Each turn does `lanes` of its `size` elements."""
+    """One loop of the nest. Each turn does `lanes` of its `size` elements at once, or a `block` of
+    them one by one, having transposed a square of each input that lies along this loop.
+    """
 
     size: int
     strides: dict[Layout, int]
     is_serial: bool
     lanes: int = 1
+    block: int = 1
 
     @property
     def turns(self) -> int:
-        return math.ceil(self.size / self.lanes)
+        return math.ceil(self.size / (self.lanes * self.block))
 
 
 def nest(loop: Loop, target: Target) -> list[Level]:
@@ -104,4 +107,22 @@ def _vectorised(levels: list[Level], loop: Loop, lanes: int) -> list[Level]:
     # In a transpose, finish the cache lines that a vector has touched before going on.
     across = [layout for layout, stride in chosen.strides.items() if abs(stride) >= 16]
     inner = [level for level in others if any(level.strides[x] == 1 for x in across)][-1:]
-    return [level for level in others if not inner or level is not inner[0]] + [vector, *inner]
+    others = [level for level in others if not inner or level is not inner[0]]
+    if (
+        inner
+        and not loop.serial
+        and min(vector.lanes, inner[0].size) >= 4
+        and transposed(loop, vector, inner[0])
+    ):
+        inner = [inner[0]._replace(block=vector.lanes)]
+    return [*others, vector, *inner]
+
+
+def transposed(loop: Loop, vector: Level, inner: Level) -> list[Term]:
+    """Return the loads that are contiguous along the inner loop, but not along the vector."""
+    loads = [term for term in members(loop.stores.values()) if term.is_load]
+    return [
+        x
+        for x in loads
+        if inner.strides[x.place[1]] == 1 and vector.strides[x.place[1]] not in (0, 1)
+    ]

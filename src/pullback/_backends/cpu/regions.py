@@ -103,7 +103,7 @@ def described(phase: Phase, count: int = 1) -> list[tuple[str, Source | None, in
         return [("(branches and loops)", None, 0)]
     if isinstance(phase, HostCall):
         return [(f"{phase.node.op} on NumPy", phase.node.source, 0)]
-    source, times = phase.origin and phase.origin.source, f"{count} times " * (count > 1)
+    source, times = phase.origin.source if phase.origin else None, f"{count} times " * (count > 1)
     if isinstance(phase, Contraction):
         name = f"product ({times}{'x'.join(map(str, phase.sizes))})"
         return [(name, source, (4 if phase.in_pairs else 2) * count * math.prod(phase.sizes))]

@@ -9,12 +9,9 @@ from pullback._graph.graph import Graph
 from pullback._graph.node import RuleTable
 from pullback._graph.types import Array
 
-rules = RuleTable(
-    {
-        ops.result: lambda values, index, type: values[index],
-        ops.opaque: lambda *operands: operands,
-    }
-)
+rules = RuleTable()
+rules[ops.result] = lambda values, index, type: values[index]
+rules[ops.opaque] = lambda *operands: operands
 
 
 def _run(graph: Graph, operands: Sequence[Array]) -> list[Array]:

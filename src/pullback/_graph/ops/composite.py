@@ -76,7 +76,6 @@ def _softplus(x: Node) -> Node:
 
 @gelu.decomposes
 def _gelu(x: Node, *, approximate: bool) -> Node:
-    # The VJP spells the gate in the same ops, so that one step computes it once.
     if approximate:
         linear, cubic = filled(GELU_LINEAR, x.dtype), filled(GELU_CUBIC, x.dtype)
         return multiply(x, sigmoid(multiply(x, add(linear, multiply(cubic, multiply(x, x))))))

@@ -20,7 +20,7 @@ product, product_of_pairs = copy.copy(ops.matmul), copy.copy(ops.matmul)
 product.name, product_of_pairs.name = "product", "product_of_pairs"
 
 _SHORTEST_SUM, _MOST_PARTIAL_ELEMENTS = 512, 2**19
-_TRANSPOSE_CYCLES = 1.5
+_TRANSPOSE_CYCLES = 1.0
 _SWAP = views.transposed((0, 2, 1))
 
 

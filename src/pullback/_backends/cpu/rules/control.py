@@ -105,7 +105,7 @@ def _scan(
             if (axes := load.place[1].by_axis(shape)) is None or len(axes[0]) > 1:
                 load = lowering.store(load, shape)
             (storage, layout), cursor = load.place, Cursor(shape[1], x.dtype)
-            rows, within = layout.by_axis(shape) or ()
+            rows, within = layout.by_axis(shape) or ([], [])
             loop.walks.append(
                 _rows(cursor, storage, layout.offset, (rows or [Digit(1, 0)])[0], reverse)
             )
