@@ -2,6 +2,7 @@
 
 import typing as _typing
 
+from pullback._tensor.elementwise import tanh
 from pullback.nn import _torch_names
 from pullback.nn._activations import (
     elu,
@@ -21,7 +22,6 @@ from pullback.nn._activations import (
     silu,
     softmax,
     softplus,
-    tanh,
 )
 from pullback.nn._adaptive_pooling import (
     AdaptiveAvgPool1d,

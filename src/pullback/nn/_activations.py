@@ -8,11 +8,10 @@ from typing import Any, Literal, TypeVar, cast
 from pullback._errors import ShapeError
 from pullback._graph import ops
 from pullback._graph.ops import composite
-from pullback._tensor import elementwise
 from pullback._tensor.arguments import as_axes, as_axis
 from pullback._tensor.context import context
 from pullback._tensor.creation import as_float, as_tensor, constant
-from pullback._tensor.elementwise import exp, expm1, isfinite, log, where
+from pullback._tensor.elementwise import exp, expm1, isfinite, log, tanh, where
 from pullback._tensor.reduction import max as max_of
 from pullback._tensor.shape import squeeze
 from pullback._tensor.tensor import Axes, Operand, Tensor, apply
@@ -79,11 +78,6 @@ def gelu(x: Operand, approximate: Literal["none", "tanh"] = "none") -> Tensor:
 def sigmoid(x: Operand) -> Tensor:
     """`1 / (1 + exp(-x))`."""
     return apply(composite.sigmoid, as_float(x))
-
-
-def tanh(x: Operand) -> Tensor:
-    """The hyperbolic tangent."""
-    return elementwise.tanh(x)
 
 
 def silu(x: Operand) -> Tensor:

@@ -13,6 +13,7 @@ import numpy as np
 from pullback._errors import ArgumentError, ArgumentTypeError
 from pullback._graph.types import Array
 from pullback._tensor.arguments import as_integer, as_integers
+from pullback._tensor.elementwise import tanh
 from pullback._tensor.trees import joined
 from pullback.nn import _activations, _dropout
 from pullback.nn._adaptive_pooling import AdaptivePool
@@ -156,4 +157,4 @@ def _is_elementwise(layer: Any) -> bool:
     along_an_axis = ("glu", "softmax", "log_softmax", "logsumexp")
     layer = getattr(layer, "func", layer)  # As in `partial(nn.leaky_relu, negative_slope=0.2)`.
     is_ours = getattr(layer, "__module__", None) in (_activations.__name__, _dropout.__name__)
-    return is_ours and getattr(layer, "__name__", "") not in along_an_axis
+    return layer is tanh or (is_ours and getattr(layer, "__name__", "") not in along_an_axis)
