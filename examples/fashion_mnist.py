@@ -88,6 +88,7 @@ def main(arguments: list[str] | None = None) -> None:
         help=f"holds the four .gz files (default: {DEBIAN_FOLDER}, or else a download)",
     )
     parser.add_argument("--run-dir", help="keep a log and snapshots here, and resume from them")
+    parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     options = parser.parse_args(arguments)
     folder = options.folder or (DEBIAN_FOLDER if DEBIAN_FOLDER.is_dir() else download())
     training, test = read_part(folder, "train"), read_part(folder, "t10k")
@@ -107,6 +108,7 @@ def main(arguments: list[str] | None = None) -> None:
         metrics=[train.accuracy],
         callbacks=[train.EarlyStopping("valid/loss", patience=3)],
         run_dir=options.run_dir,
+        precision=options.precision,
     )
     learner.fit(epochs=3)
     print(f"Test accuracy: {learner.history[-1]['valid/accuracy']:.4f}")
