@@ -3,6 +3,7 @@
 from pullback._errors import MissingExtraError
 
 try:
+    from pullback.onnx._export.model import export
     from pullback.onnx._import.model import load
 except ModuleNotFoundError as error:
     raise MissingExtraError(
@@ -10,4 +11,4 @@ except ModuleNotFoundError as error:
         hint='Run: pip install "pullback[onnx]"',
     ) from None
 
-__all__ = ["load"]
+__all__ = ["export", "load"]

@@ -15,7 +15,8 @@ from pullback._graph.types import Array, is_float
 from pullback._tensor.context import context
 from pullback._tensor.creation import as_tensor, stored_as
 from pullback._tensor.tensor import Operand, Tensor, from_array
-from pullback.nn._module import Buffer, Module
+from pullback.nn._buffer import Buffer
+from pullback.nn._module import Module
 from pullback.onnx._import import rules  # noqa: F401
 from pullback.onnx._import.files import read_model
 from pullback.onnx._import.interpreter import Frame

@@ -3,7 +3,7 @@
 import collections
 import itertools
 import typing
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -83,6 +83,7 @@ class Parser:
         self._functions = {(each.domain, each.name, each.overload): each for each in functions}
         self._unsupported: set[str] = set()
         self._nodes = 0
+        self._bodies: dict[Hashable, tuple[Program, int]] = {}
 
     def model(self, model: onnx.ModelProto) -> Program:
         scope = _Scope(_opsets(model.opset_import), collections.ChainMap(), {}, 0)
@@ -126,13 +127,16 @@ class Parser:
             scope.names[sparse.values.name] = None
         return self._fill(program, graph.node, scope._replace(names=scope.names.new_child()))
 
-    def _fill(self, program: Program, nodes: Sequence[onnx.NodeProto], scope: _Scope) -> Program:
-        self._nodes += len(nodes) + 1
+    def _count(self, nodes: int, scope: _Scope) -> None:
+        self._nodes += nodes
         if self._nodes > MOST_NODES or scope.depth > MOST_DEPTH:
             raise FormatError(
                 f"With its functions expanded, a model may have {MOST_NODES:,} nodes, "
                 f"nested {MOST_DEPTH} deep. This one has more."
             )
+
+    def _fill(self, program: Program, nodes: Sequence[onnx.NodeProto], scope: _Scope) -> Program:
+        self._count(len(nodes) + 1, scope)
         scope.names.update(dict.fromkeys(["", *program.inputs, *program.constants]))
         for node in nodes:
             _require_defined(node.input, scope, f"The node {node.name or node.op_type!r} reads")
@@ -153,8 +157,7 @@ class Parser:
         op, attributes = node.op_type, {}
         action: Rule | Definition | Program
         if function := self._functions.get((node.domain, op, node.overload)):
-            defaults = {each.name: each for each in function.attribute_proto}
-            action = self.function(function, node, defaults, scope)
+            action = self._called(function, node, scope)
         else:
             domain = _domain(node.domain)
             opset = scope.opsets.get(domain, 0)
@@ -168,6 +171,24 @@ class Parser:
             else:
                 action = Definition(node, scope.opsets)
         return Step(node.name or op, op, action, list(node.input), list(node.output), attributes)
+
+    def _called(self, function: onnx.FunctionProto, call: onnx.NodeProto, scope: _Scope) -> Program:
+        """Equal calls share a body, so that functions which multiply are quick to count."""
+        settings = [each.SerializeToString() for each in call.attribute]
+        key = (
+            call.domain,
+            call.op_type,
+            call.overload,
+            scope.depth,
+            *map(bool, call.output),
+            *settings,
+        )
+        if key in self._bodies:
+            self._count(self._bodies[key][1], scope)
+        else:
+            before, defaults = self._nodes, {each.name: each for each in function.attribute_proto}
+            self._bodies[key] = self.function(function, call, defaults, scope), self._nodes - before
+        return self._bodies[key][0]
 
     def _attributes(self, node: onnx.NodeProto, rule: Rule, scope: _Scope) -> dict[str, Any]:
         if any(name and not rule.input(place) for place, name in enumerate(node.input)):

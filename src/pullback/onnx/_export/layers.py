@@ -1,0 +1,73 @@
+"""ONNX's layers, as both the rules and the fusions write them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pullback._graph.ops import Geometry, Window
+from pullback._graph.types import Shape
+from pullback.onnx._export.builder import Builder, Laid, Value
+from pullback.onnx._export.sizes import Lengths, NotFollowingError, Size
+
+
+def channels_first(x: Value) -> Shape:
+    return (0, x.rank - 1, *range(1, x.rank - 1))
+
+
+def window_attributes(windows: Sequence[Window]) -> dict[str, Any]:
+    sizes, strides, dilations, before, after = map(_fixed, zip(*windows, strict=True))
+    return {
+        "kernel_shape": sizes,
+        "strides": strides,
+        "dilations": dilations,
+        "pads": before + after,
+    }
+
+
+def _fixed(lengths: Sequence[Any]) -> list[int]:
+    if any(isinstance(each, Size) for each in lengths):
+        raise NotFollowingError("a window changes with it")
+    return list(lengths)
+
+
+def _operands(builder: Builder, x: Value, weight: Value) -> tuple[str, str]:
+    *kernel, channels, filters = range(weight.rank)
+    return builder.laid(x, channels_first(x)), builder.laid(weight, (filters, channels, *kernel))
+
+
+def convolution(
+    builder: Builder, x: Value, weight: Value, *bias: Value, geometry: Geometry
+) -> Laid:
+    settings = window_attributes(geometry.windows)
+    y = builder("Conv", *_operands(builder, x, weight), *bias, group=geometry.groups, **settings)
+    return Laid(y, channels_first(x))
+
+
+def transposed_convolution(
+    builder: Builder, x: Value, weight: Value, *bias: Value, geometry: Geometry, shape: Lengths
+) -> Laid:
+    unreached = [
+        window.before + length + window.after - (count - 1) * window.stride - window.span
+        for window, count, length in zip(geometry.windows, x.shape[1:], shape[1:], strict=False)
+    ]
+    settings = window_attributes(geometry.windows) | {"output_padding": _fixed(unreached)}
+    inputs = *_operands(builder, x, weight), *bias
+    return Laid(
+        builder("ConvTranspose", *inputs, group=geometry.groups, **settings), channels_first(x)
+    )
+
+
+def layer_norm(builder: Builder, x: Value, *affine: str | Value, axes: Shape, eps: float) -> str:
+    return builder("LayerNormalization", x, *affine, axis=-len(axes), epsilon=eps)
+
+
+def without(layout: Shape, axes: Shape) -> list[int]:
+    """Return the layout of what is left when some axes are dropped."""
+    kept = [axis for axis in layout if axis not in axes]
+    return [sorted(kept).index(axis) for axis in kept]
+
+
+def reduced(builder: Builder, op: str, x: Value, axes: Shape) -> Laid:
+    if not axes:
+        return Laid(x.name, x.layout)
+    held = builder.integers(sorted(map(x.layout.index, axes)))
+    return Laid(builder(op, x.name, held, keepdims=0), without(x.layout, axes))

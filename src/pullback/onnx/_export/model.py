@@ -1,0 +1,197 @@
+"""Exporting a function or a module."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from pullback._errors import ArgumentError, ArgumentTypeError, warn
+from pullback._graph import ops
+from pullback._graph.graph import Graph, uncomputed
+from pullback._graph.node import Node
+from pullback._graph.types import TensorType
+from pullback._storage.container import Location, _split
+from pullback._tensor.compilation.survey import Survey
+from pullback._tensor.creation import asarray, zeros
+from pullback.graph import _graph as traced
+from pullback.graph._program import RANDOM, random_state
+from pullback.nn._buffer import Buffer
+from pullback.nn._module import Module
+from pullback.onnx._export import rules  # noqa: F401
+from pullback.onnx._export.builder import Builder, Value, value_of
+from pullback.onnx._export.files import Assembly, write_test_data
+from pullback.onnx._export.sizes import NotFollowingError, merged
+from pullback.onnx._export.walk import Traces, prepared, write
+from pullback.onnx._types import UnsupportedError
+
+
+def export(
+    model: Callable[..., Any],
+    example: tuple[Any, ...] | dict[str, Any],
+    path: Location,
+    *,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    free_batch: bool | Collection[str] = True,
+    external_data: bool = False,
+    test_data: bool = False,
+) -> None:
+    """Write a model or a function, in evaluation mode, as an ONNX file.
+
+    `example` is a tuple of its arguments, or a dict of them by name. The first axis stays free in
+    the inputs that `free_batch` lists, or else in each whose first axis is as long as the first
+    input's. Weights go into `path + ".data"` with `external_data`, or if they exceed 2 GB.
+    `test_data` writes the example and its results into `test_data_set_0`, beside the file.
+    """
+    if not isinstance(example, tuple | dict):
+        raise ArgumentTypeError(
+            f"The example must be a tuple or a dict of arguments, not {type(example).__name__}.",
+            hint="For one argument, pass (x,).",
+        )
+    folder, file = _split(path)
+    args, kwargs = (example, {}) if isinstance(example, tuple) else ((), example)
+    with _evaluating(model):
+        graph = model if isinstance(model, traced.Graph) else traced.trace(model, *args, **kwargs)
+        inputs = _named(list(graph.inputs), input_names, "input", ())
+        outputs = _named(list(graph.outputs), output_names, "output", inputs.values())
+        batched = [] if graph is model else _batched(graph, inputs, free_batch)
+        values = graph._bound(args, kwargs)
+        graphs = _at_other_sizes(model, graph, values, batched, len(args)) if batched else [graph]
+    _assembled(graphs, inputs, outputs, batched).save(folder, file, external_data)
+    if test_data:
+        tensors = {name: asarray(values[name], dtype=graph.inputs[name].dtype) for name in inputs}
+        results, _ = graph._program.apply({**graph.weights, **random_state(), **tensors})
+        write_test_data(folder, "input", list(inputs.values()), list(tensors.values()))
+        write_test_data(folder, "output", list(outputs.values()), [results[x] for x in outputs])
+
+
+@contextlib.contextmanager
+def _evaluating(model: Any) -> Iterator[None]:
+    """Put every module that a model or a function can reach in evaluation mode, for a while."""
+    modules = {id(x): x for x in Survey({"model": model}, set()).values if isinstance(x, Module)}
+    training = [module for module in modules.values() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def _named(
+    ours: list[str], chosen: Sequence[str] | None, kind: str, taken: Collection[str]
+) -> dict[str, str]:
+    """Map the trace's names to those in the file."""
+    if kind == "output" and not ours:
+        raise ArgumentError("The model returns no tensor, so there is nothing to export.")
+    names = [f"output.{x}" if x in taken else x for x in ours] if chosen is None else chosen
+    if isinstance(names, str) or not all(isinstance(name, str) and name for name in names):
+        raise ArgumentTypeError(f"{kind}_names must be a list of names, not {names!r}.")
+    if not len(ours) == len(names) == len(set(names) - set(taken)):
+        raise ArgumentError(f"Each {kind} of {ours} needs a name of its own, but got {names}.")
+    return dict(zip(ours, names, strict=True))
+
+
+def _batched(graph: traced.Graph, names: dict[str, str], free: bool | Collection[str]) -> list[str]:
+    sizes = {name: type.shape[0] for name, type in graph.inputs.items() if type.shape}
+    if isinstance(free, bool):
+        return [name for name in sizes if free and sizes[name] == next(iter(sizes.values()))]
+    possible = {names[name]: name for name in sizes}
+    if isinstance(free, str) or not isinstance(free, Collection) or set(free) - set(possible):
+        raise ArgumentError(
+            f"free_batch must be a bool or list some of {list(possible)}, not {free!r}."
+        )
+    return [possible[name] for name in free]
+
+
+def _at_other_sizes(
+    model: Callable[..., Any],
+    graph: traced.Graph,
+    values: dict[str, Any],
+    batched: list[str],
+    positional: int,
+) -> list[traced.Graph]:
+    """Trace at four batch sizes, odd and even, small and large.
+
+    None is a size within the model, at which a reshape or a slice might happen to do nothing.
+    """
+
+    def at(size: int) -> traced.Graph:
+        tensors = {
+            name: zeros((size, *type.shape[1:]), dtype=type.dtype)
+            if name in batched
+            else values[name]
+            for name, type in graph.inputs.items()
+        }
+        arguments = list(graph._program.arguments.filled(tensors).items())
+        try:
+            return traced.trace(
+                model, *[x for _, x in arguments[:positional]], **dict(arguments[positional:])
+            )
+        except (ValueError, IndexError, AssertionError) as error:
+            raise NotFollowingError(f"the model fails on a batch of {size}") from error
+
+    def unlike(example: traced.Graph, *starts: int) -> list[int]:
+        taken = set(_sizes_in(example._program.body))
+        chosen = []
+        for size in starts:
+            while size in taken:
+                size += 2
+            taken.add(size)
+            chosen.append(size)
+        return chosen
+
+    graphs = list(map(at, unlike(graph, 13, 18, 23)))
+    return [*graphs, *map(at, unlike(graphs[0], 2))]
+
+
+def _sizes_in(graph: Graph) -> Iterator[int]:
+    for node in (*graph.parameters, *graph.nodes):
+        yield from node.shape
+        for body in ops.bodies(node).values():
+            yield from _sizes_in(body)
+
+
+def _assembled(
+    graphs: list[traced.Graph], inputs: dict[str, str], outputs: dict[str, str], batched: list[str]
+) -> Assembly:
+    builder = Builder()
+    for name in (*inputs.values(), *outputs.values()):
+        builder.unique(name)
+    reads = [_reads(graph) for graph in graphs]
+    if any(list(each) != list(reads[0]) for each in reads):
+        raise NotFollowingError("the model makes a NumPy array that changes with it")
+    if not set(RANDOM).isdisjoint(reads[0]):
+        raise UnsupportedError(
+            "The model draws random numbers, even in evaluation mode.",
+            hint="Pass the noise as an input.",
+        )
+    if changed := [name for name in graphs[0]._program.changes if name in reads[0].keys() - inputs]:
+        warn(f"The model changes {', '.join(changed)}. The file keeps the present values.")
+    arguments: dict[str, Value] = {}
+    for name in reads[0]:
+        type: TensorType = merged([each[name].type for each in reads])
+        arguments[name] = value_of(inputs.get(name) or builder.unique(name), *type)
+        if name not in inputs:
+            weight = graphs[0].weights[name]
+            builder.arrays[arguments[name].name] = np.asarray(weight)
+            builder.trained[arguments[name].name] = not isinstance(weight, Buffer)
+    builder.batched = arguments[batched[0]] if batched else None
+    bodies = [
+        prepared(Graph.between(list(each.values()), graph._program.body.outputs[: len(outputs)]))
+        for graph, each in zip(graphs, reads, strict=True)
+    ]
+    results = write(builder, Traces(bodies), list(arguments.values()))
+    named = dict(zip(outputs.values(), results, strict=True))
+    return Assembly(builder, [arguments[name] for name in inputs], named)
+
+
+def _reads(graph: traced.Graph) -> dict[str, Node]:
+    """Return the inputs, and whatever else the outputs depend on."""
+    program = graph._program
+    results = program.body.outputs[: len(program.outputs)]
+    needed = set(uncomputed(results))
+    parameters = zip(program.reads, program.body.parameters, strict=True)
+    return {name: node for name, node in parameters if node in needed or name in program.inputs}

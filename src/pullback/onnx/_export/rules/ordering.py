@@ -1,0 +1,28 @@
+"""Sorts and running totals."""
+
+from pullback._graph.ops import ordering
+from pullback._tensor.cumulative import shifted
+from pullback._tensor.tensor import Tensor
+from pullback.onnx._export.builder import Builder, Laid, Value
+from pullback.onnx._export.table import RULES, WIDENED, expands
+
+WIDENED.update([ordering.argsort, ordering.cumulative_sum])
+
+
+@RULES.of(ordering.argsort)
+def _argsort(builder: Builder, x: Value, *, axis: int) -> Laid:
+    everything, held = builder.integers([x.shape[axis]]), x.layout.index(axis)
+    return Laid(builder.several("TopK", 2, x.name, everything, axis=held, largest=0)[1], x.layout)
+
+
+@RULES.of(ordering.cumulative_sum)
+def _cumulative_sum(builder: Builder, x: Value, *, axis: int) -> Laid:
+    return Laid(builder("CumSum", x.name, builder.integer(x.layout.index(axis))), x.layout)
+
+
+@expands(ordering.cumulative_prod)
+def _cumulative_prod(x: Tensor, *, axis: int) -> Tensor:
+    """Each round doubles the number of factors that an element holds."""
+    for power in range(max(x.shape[axis] - 1, 0).bit_length()):
+        x = x * shifted(x, 2**power, axis, 1)
+    return x

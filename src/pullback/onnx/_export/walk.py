@@ -1,0 +1,156 @@
+"""Walking the traces of one function side by side, and applying the rule of each op."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from pullback._graph import ops, passes
+from pullback._graph.graph import Graph
+from pullback._graph.node import Node, Op
+from pullback._graph.types import (
+    Dtype,
+    TensorType,
+    bfloat16,
+    boolean,
+    float32,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+)
+from pullback._source import attributed_to
+from pullback.onnx._export.builder import Builder, Laid, Value, value_of
+from pullback.onnx._export.fusions import fused
+from pullback.onnx._export.sizes import Differing, NotFollowingError, merged
+from pullback.onnx._export.table import EXPANSIONS, REFUSED, RULES, WIDENED
+from pullback.onnx._types import UnsupportedError
+
+_WIDER = {
+    **dict.fromkeys([boolean, int8, int16, uint8, uint16], int32),
+    uint32: int64,
+    bfloat16: float32,
+}
+
+
+class Traces(NamedTuple):
+    """One graph for each batch size."""
+
+    graphs: Sequence[Graph]
+
+
+def prepared(graph: Graph) -> Graph:
+    """Return a graph whose ops all have rules."""
+    # Unless it has an expansion too, an op that has a rule is not decomposed.
+    kept = {op: lambda *inputs, **attributes: None for op in RULES}
+    graph = passes.decompose(graph, kept | EXPANSIONS)
+    if refused := _refused(graph):
+        reasons = "; ".join(f"{op.name} ({REFUSED[op]})" for op in refused)
+        raise UnsupportedError(
+            f"These ops cannot be exported: {reasons}.", source=next(iter(refused.values())).source
+        )
+    return graph
+
+
+def _refused(graph: Graph) -> dict[Op, Node]:
+    found = {node.op: node for node in graph.nodes if node.op in REFUSED}
+    for node in graph.nodes:
+        for body in ops.bodies(node).values():
+            found |= _refused(body)
+    return found
+
+
+def write(builder: Builder, traces: Traces, arguments: Sequence[Value]) -> list[Value]:
+    """Add the nodes of a prepared graph, and return its outputs."""
+    _require_one_structure(traces.graphs)
+    graph = traces.graphs[0]
+    readers = collections.Counter(x for node in graph.nodes for x in set(node.inputs))
+    readers.update(graph.outputs)
+    values: dict[Node, Any] = dict(zip(graph.parameters, arguments, strict=True))
+    for nodes in zip(*[each.nodes for each in traces.graphs], strict=True):
+        node = nodes[0]
+        inputs = [values[operand] for operand in node.inputs]
+        if node.op is ops.result:
+            result = inputs[0][node["index"]]
+            values[node] = dataclasses.replace(result, is_shared=readers[node] > 1)
+            continue
+        with attributed_to(node.source):
+            results = _apply(builder, nodes, inputs, readers[node] > 1)
+        values[node] = results if node.op.has_several_results else results[0]
+    return [values[node] for node in graph.outputs]
+
+
+def _apply(
+    builder: Builder, nodes: Sequence[Node], inputs: list[Value], is_shared: bool
+) -> list[Value]:
+    op, attributes = nodes[0].op, _attributes(nodes)
+    types: list[TensorType] = list(merged([node.result_types for node in nodes]))
+    made = {"op": op, "inputs": inputs, "attributes": attributes, "is_shared": is_shared}
+    if not op.has_several_results and 0 in types[0].shape:  # Runtimes are at their weakest here.
+        return [
+            value_of(
+                builder(
+                    "Expand", builder.constant(0, types[0].dtype), builder.integers(types[0].shape)
+                ),
+                *types[0],
+            )
+        ]
+    narrow = {x.dtype for x in inputs if x.dtype in _WIDER and op in WIDENED}
+    if op is ops.where:
+        narrow &= {inputs[1].dtype}
+    wide = [
+        _as(builder, x, _WIDER[x.dtype])
+        if x.dtype in narrow and (place or op is not ops.where)
+        else x
+        for place, x in enumerate(inputs)
+    ]
+    written = fused(builder, op, wide, attributes) or RULES[op](builder, *wide, **attributes)
+    values = []
+    for index, (result, type) in enumerate(
+        zip(written if isinstance(written, list) else [written], types, strict=True)
+    ):
+        if isinstance(result, str):
+            result = value_of(result, *type)
+        elif isinstance(result, Laid):
+            result = Value(result.name, *type, tuple(result.layout))
+        if type.dtype in narrow:
+            result = _as(builder, result, type.dtype)
+        origin = made if index == 0 else {"op": None}
+        values.append(dataclasses.replace(result, shape=type.shape, dtype=type.dtype, **origin))
+    return values
+
+
+def _as(builder: Builder, x: Value, dtype: Dtype) -> Value:
+    return Value(builder.cast(x.name, dtype), x.shape, dtype, x.layout)
+
+
+def _attributes(nodes: Sequence[Node]) -> dict[str, Any]:
+    attributes = {}
+    for name, first in nodes[0].attributes:
+        each = [node[name] for node in nodes]
+        attributes[name] = value = Traces(each) if isinstance(first, Graph) else merged(each)
+        if isinstance(value, Differing) and nodes[0].op is not ops.constant:
+            raise NotFollowingError(f"the {name} of {nodes[0].op.name} changes with it")
+    return attributes
+
+
+def _require_one_structure(graphs: Sequence[Graph]) -> None:
+    def structure(graph: Graph) -> list[Any]:
+        numbers = {node: n for n, node in enumerate(graph.parameters + graph.nodes)}
+        return [
+            *[(x.op, len(x.shape), x.dtype, [numbers[y] for y in x.inputs]) for x in graph.nodes],
+            [numbers[node] for node in graph.outputs],
+        ]
+
+    first, *others = map(structure, graphs)
+    for graph, other in zip(graphs[1:], others, strict=True):
+        if other != first:
+            place = next(n for n, (x, y) in enumerate(zip(first, other, strict=False)) if x != y)
+            nodes = graphs[0].nodes[place:] or graph.nodes[place:]
+            raise NotFollowingError(
+                "the model runs other ops at other batch sizes",
+                source=nodes[0].source if nodes else None,
+            )
