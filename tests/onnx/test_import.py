@@ -106,7 +106,9 @@ def small_network():
         }"""
     return with_weights(
         parsed(text),
-        **{"kernel": normal(4, 2, 3, 3), "gate": normal(4, 1, 1), "head": normal(3, 8)},
+        kernel=normal(4, 2, 3, 3),
+        gate=normal(4, 1, 1),
+        head=normal(3, 8),
         **{
             name: abs(normal(4)) + n
             for n, name in enumerate(["scale", "shift", "mean", "variance"])
@@ -128,9 +130,9 @@ def test_weights_are_trained_statistics_are_buffers_and_settings_are_neither():
 
 def test_images_stay_channels_last_between_layers():
     body = pb.graph.trace(pb.onnx.load(small_network()), normal(3, 2, 4, 4))._program.body
-    moved = [node.inputs[0].shape for node in body.nodes if node.op.name == "transpose"]
-    assert (3, 4, 4, 4) not in moved[moved.index((3, 2, 4, 4)) + 1 :][:2]
-    assert (3, 8, 8, 8) not in moved
+    moved = {node.inputs[0].shape for node in body.nodes if node.op.name == "transpose"}
+    # The input, three weights, and the pooled features.
+    assert moved == {(3, 2, 4, 4), (4, 2, 3, 3), (1, 4, 1, 1), (3, 8), (3, 1, 1, 8)}
 
 
 def test_a_gradient_matches_differences_of_onnxruntime():

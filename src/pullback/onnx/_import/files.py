@@ -3,10 +3,11 @@
 import math
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from pullback._errors import DamagedFileError, FormatError, StorageError
 from pullback._graph.types import Array
@@ -29,7 +30,24 @@ def read_model(path: Path) -> onnx.ModelProto:
         raise DamagedFileError(
             f"{path} is not an ONNX model, or is cut short or damaged."
         ) from None
+    if not _has_valid_text(model):
+        raise DamagedFileError(f"{path} is damaged: it holds a name that is not UTF-8.")
     return model
+
+
+def _has_valid_text(message: Any) -> bool:
+    """protobuf gives bytes for a string that it cannot decode."""
+    for field in message.DESCRIPTOR.fields:
+        if field.type not in (field.TYPE_STRING, field.TYPE_MESSAGE):
+            continue
+        value = getattr(message, field.name)
+        if isinstance(value, str | bytes | Message):
+            value = [value] if message.HasField(field.name) else []
+        if not all(
+            isinstance(x, str) or (isinstance(x, Message) and _has_valid_text(x)) for x in value
+        ):
+            return False
+    return True
 
 
 def array_of(tensor: onnx.TensorProto, folder: Path | None) -> Array:

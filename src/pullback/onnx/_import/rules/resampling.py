@@ -113,14 +113,16 @@ def _resize(
 @imports("Upsample", since=7)
 @imports("Resize", since=10)
 def _upsample(x: Value, scales: Array, *, mode: Literal["nearest", "linear"] = "nearest") -> Value:
-    rounding: Literal["floor", "ceil"] = "floor" if min(scales) >= 1 else "ceil"
-    return _resize(
-        x,
-        scales=np.asarray(scales),
-        mode=mode,
-        coordinate_transformation_mode="asymmetric",
-        nearest_mode=rounding,
-    )
+    for axis, scale in zip(range(len(x.shape)), scales, strict=True):
+        x = _resize(
+            x,
+            scales=np.array([scale]),
+            axes=[axis],
+            mode=mode,
+            coordinate_transformation_mode="asymmetric",
+            nearest_mode="floor" if scale >= 1 else "ceil",
+        )
+    return x
 
 
 def _sizes(
