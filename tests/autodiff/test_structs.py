@@ -346,6 +346,14 @@ def test_learner_trains_the_float_fields_of_a_struct_and_no_other():
     assert values_of(model) == {"slope": -6, "offset": 1}
 
 
+def test_float_fields_in_a_model_are_frozen_saved_and_loaded(tmp_path):
+    frozen = nn.Sequential(Line(2.0)).freeze()
+    assert pb.gradient(lambda model, x: model(x), frozen, 1.0)[0][0].slope is None
+    nn.save_weights(nn.Sequential(Line(3.0)), tmp_path / "line.safetensors")
+    nn.load_weights(model := nn.Sequential(Line()), tmp_path / "line.safetensors")
+    assert float(model[0].slope) == 3
+
+
 def test_structs_in_a_model_accumulate_and_resume_to_the_bit(tmp_path):
     points = np.random.default_rng(0).normal(size=(3, 4, 3)).astype(np.float32)
     batches = [(x, x @ QUARTER_TURN.T) for x in points]

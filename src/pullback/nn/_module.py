@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from pullback._autodiff.structs import parameters_of
 from pullback._errors import ArgumentTypeError
 from pullback._graph.types import Array
 from pullback._tensor import trees
@@ -92,6 +93,7 @@ class Module(trees.Struct):
         return self._set_frozen(False)
 
     def _set_frozen(self, frozen: bool) -> Self:
+        parameters_of(self)  # This makes tensors of the float fields of structs.
         for tensor in trees.leaves(self).values():
             tensor._frozen = frozen
         for deferred in trees.walk(self, Deferred).values():

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from pullback._autodiff.structs import parameters_of
 from pullback._errors import ArgumentError, ArgumentTypeError, DamagedFileError, warn
 from pullback._graph.types import Array, is_float, kind_of
 from pullback._storage.container import Format, Location
@@ -47,6 +48,7 @@ def save_weights(
     The file appears whole or not at all. With the layout "torch" it holds the `state_dict` of the
     same model in PyTorch, and `flattened` is as for `load_weights`.
     """
+    parameters_of(model)  # This makes tensors of the float fields of structs.
     _check(model, layout, flattened)
     # A tie is stored once, but PyTorch wants it under each of its names.
     every = places(model)
@@ -86,6 +88,7 @@ def load_weights(
     - `flattened` gives, by path, the channels of the flattened image that a `Linear` takes, or a
       pair for what it takes and makes. Only the layout "torch" needs it, and says when.
     """
+    parameters_of(model)  # This makes tensors of the float fields of structs.
     _check(model, layout or "pullback", None)
     stored, known_layout, unsized = _read(path)
     if layout and known_layout not in (None, layout):
