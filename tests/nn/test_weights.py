@@ -1,6 +1,7 @@
 import copy
 import json
 import pickle
+import re
 
 import ml_dtypes
 import numpy as np
@@ -236,6 +237,26 @@ def test_pytorchs_rows_are_reordered_after_a_flatten(path):
     assert values_of(model) == before
     nn.load_weights(model, path, layout="torch", flattened={})
     assert model[3].weight.reshape(6).tolist() == [0, 1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize(
+    ("code", "guess"),
+    [
+        ("[Linear(6, 5), Conv1d(1, 2, 1)]", "{'0': 2}"),
+        ("[Conv1d(1, 2, 1), Linear(2, 2), Linear(6, 5)]", "{'2': 2}"),
+        ("[Sequential(Conv1d(1, 2, 1), Flatten(), Linear(6, 5)), Linear(6, 7)]", "{'1': 2}"),
+        ("[ConvTranspose1d(4, 1, 1), Linear(5, 12)]", "{'1': (1, 4)}"),
+    ],
+)
+def test_a_flattened_image_is_noticed_in_any_order_of_attributes(path, code, guess):
+    with pytest.raises(ValueError, match=re.escape(f"flattened={guess}")):
+        nn.save_weights(eval(code, dict(vars(nn))), path, layout="torch")
+
+
+def test_widths_that_other_layers_explain_need_no_word(path):
+    model = [nn.Conv1d(3, 4, 1), nn.Linear(4, 16), nn.Linear(16, 12)]
+    nn.save_weights(model, path, layout="torch")
+    assert nn.load_weights(model, path) == ([], [])
 
 
 def test_every_linear_that_may_hold_an_image_is_named(path):

@@ -27,6 +27,7 @@ from pullback.nn._pooling import Pool
 from pullback.nn._prelu import PReLU
 from pullback.nn._reshaping import EnsureShape, Flatten, Reshape
 from pullback.nn._separable_convolution import Depthwise
+from pullback.nn._transposed_convolution import TransposedConvolution
 from pullback.nn._upsampling import Upsample
 
 Flattened: TypeAlias = Mapping[str, int | Sequence[int]] | None
@@ -89,6 +90,9 @@ def _inferred(model: Any, arrays: Mapping[str, Array]) -> dict[str, tuple[int, i
             continue
         found.setdefault(linear, [1, 1])[side] = channels
         found |= {path: [channels, 1] for path in flat}
+    for linear, side, channels in _unexplained(layers, arrays):
+        if found.get(linear, [1, 1])[side] == doubts.get(linear, [1, 1])[side] == 1:
+            doubts.setdefault(linear, [1, 1])[side] = channels
     if doubts:
         guess = {path: (a, b) if b != 1 else a for path, (a, b) in doubts.items()}
         raise ArgumentError(
@@ -98,6 +102,32 @@ def _inferred(model: Any, arrays: Mapping[str, Array]) -> dict[str, tuple[int, i
             "If not, pass flattened={}.",
         )
     return {path: (inputs, outputs) for path, (inputs, outputs) in found.items()}
+
+
+def _unexplained(
+    layers: Mapping[str, Any], arrays: Mapping[str, Array]
+) -> Iterator[tuple[str, int, int]]:
+    """Find images wherever the attributes stand, by a width that no other layer has.
+
+    Yield a `Linear`, 0 for its input or 1 for its output, and the channels that divide that.
+    """
+    kernels = {p: _widths(layers, p, arrays) for p, x in layers.items() if isinstance(x, Kernel)}
+    linears = {p: arrays[key].shape for p in layers if (key := f"{p}.weight") in arrays}
+    linears = {path: shape for path, shape in linears.items() if path not in kernels}
+    made = [each[1] for each in reversed(kernels.values())]
+    # An image that a `Linear` makes goes to a transposed convolution that no other one feeds.
+    taken = [
+        each[0]
+        for path, each in kernels.items()
+        if isinstance(layers[path], TransposedConvolution) and each[0] not in made
+    ]
+    for (linear, shape), (side, counts) in itertools.product(
+        linears.items(), enumerate([made, taken])
+    ):
+        others = [each[1 - side] for path, each in (kernels | linears).items() if path != linear]
+        divisors = [n for n in counts if n and n > 1 and shape[side] % n == 0]
+        if divisors and shape[side] not in others:
+            yield linear, side, divisors[0]
 
 
 def _taking(features: int, paths: Iterable[str], arrays: Mapping[str, Array]) -> Iterator[str]:

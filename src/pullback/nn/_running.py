@@ -13,15 +13,15 @@ from pullback._tensor.trees import Struct
 
 class _Running(threading.local):
     module: Struct | None = None
-    observer: Callable[[Struct, Any], None] | None = None
-    replaced: list[tuple[Struct, str, Any]] | None = None
+    observer: Callable[[Any, Any], None] | None = None
+    replaced: list[tuple[Any, str, Any]] | None = None
 
 
 running = _Running()
 
 
 @contextlib.contextmanager
-def observed_by(observer: Callable[[Struct, Any], None]) -> Iterator[None]:
+def observed_by(observer: Callable[[Any, Any], None]) -> Iterator[None]:
     """Inside this block, pass each module that is called, and its result, to `observer`."""
     previous, running.observer = running.observer, observer
     try:
@@ -31,7 +31,7 @@ def observed_by(observer: Callable[[Struct, Any], None]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def noting_replacements(notes: list[tuple[Struct, str, Any]]) -> Iterator[None]:
+def noting_replacements(notes: list[tuple[Any, str, Any]]) -> Iterator[None]:
     """Inside this block, note each attribute of a module that is replaced, with its old value."""
     previous, running.replaced = running.replaced, notes
     try:
