@@ -22,6 +22,14 @@ _NOT_THE_USER = (
 )
 
 
+class _LibraryFiles(dict[str, bool]):
+    def __missing__(self, name: str) -> bool:
+        return self.setdefault(name, name.startswith(_NOT_THE_USER))
+
+
+_library_files = _LibraryFiles()
+
+
 class Source(NamedTuple):
     """An instruction of the user's code, with the module that was running and the device scope."""
 
@@ -54,13 +62,13 @@ def here() -> Source:
     if scope.source is not None:
         return scope.source
     frame = sys._getframe(1)
-    while frame.f_code.co_filename.startswith(_NOT_THE_USER) and (caller := frame.f_back):
+    while _library_files[frame.f_code.co_filename] and (caller := frame.f_back):
         frame = caller
     return Source(frame.f_code, frame.f_lasti, scope.module_path, scope.device)
 
 
 def is_library(code: CodeType) -> bool:
-    return code.co_filename.startswith(_NOT_THE_USER)
+    return _library_files[code.co_filename]
 
 
 def is_discarded(name: str) -> bool:

@@ -24,14 +24,16 @@ def with_short_tracebacks(function: Callable[Parameters, Result]) -> Callable[Pa
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            if not logging.getLogger("pullback").isEnabledFor(logging.DEBUG):
-                _shorten(error)
+            shorten(error)
             raise
 
     return wrapper
 
 
-def _shorten(error: Exception) -> None:
+def shorten(error: Exception) -> None:
+    """Do what `with_short_tracebacks` does, to an error that is about to be raised again."""
+    if logging.getLogger("pullback").isEnabledFor(logging.DEBUG):
+        return
     entries, entry = [], error.__traceback__
     while entry is not None:
         entries.append(entry)

@@ -17,8 +17,6 @@ from pullback import _machine
 from pullback._graph.types import Array, TensorType
 
 ALIGNMENT = 64
-# The pool is emptied when it holds this much more than is in use.
-_SLACK = 64 * 2**20
 
 
 # Held from the moment that tensors are given a device's empty values until they are filled.
@@ -41,27 +39,13 @@ class Block(NamedTuple):
 
 
 class _Pool:
+    """Idle blocks by their size. Buffers take and give them in line, as a step makes hundreds."""
+
     def __init__(self) -> None:
         self.blocks: defaultdict[int, list[Block]] = defaultdict(list)
         self.in_use = self.idle = 0
-
-    def take(self, size: int) -> Block:
-        try:
-            block = self.blocks[size].pop()
-            self.idle -= size
-        except IndexError:
-            block = Block.allocate(size)
-        self.in_use += size
-        return block
-
-    def give(self, block: Block) -> None:
-        size = len(block.memory)
-        self.blocks[size].append(block)
-        self.in_use -= size
-        self.idle += size
-        if self.idle > self.in_use + _SLACK:
-            self.blocks.clear()
-            self.idle = 0
+        # It is emptied when it holds this much more than is in use.
+        self.slack = 64 * 2**20
 
 
 _pool = _Pool()
@@ -99,12 +83,17 @@ class Value:
 class Buffer(Value):
     """A value in host memory, in row-major order."""
 
-    __slots__ = ("block",)
-    _give_back = _pool.give  # Globals may be gone when the interpreter's last buffers go.
+    __slots__ = ("_size", "block")
 
     def __init__(self, type: TensorType) -> None:
-        self.block = _pool.take(math.prod(type.shape) * type.dtype.itemsize)
-        self.type = type
+        size = math.prod(type.shape) * type.dtype.itemsize
+        try:
+            block = _pool.blocks[size].pop()
+            _pool.idle -= size
+        except IndexError:
+            block = Block.allocate(size)
+        _pool.in_use += size
+        self.type, self._size, self.block = type, size, block
 
     @staticmethod
     def copy_of(array: Array) -> Buffer:
@@ -115,6 +104,14 @@ class Buffer(Value):
     def view(self) -> Array:
         return np.ndarray(self.type.shape, self.type.dtype, self.block.memory)
 
-    def __del__(self) -> None:
-        if hasattr(self, "block"):  # It has none if the allocation failed.
-            self._give_back(self.block)
+    def __del__(self, pool: _Pool = _pool) -> None:  # Globals may go before the last buffers do.
+        try:
+            size = self._size
+        except AttributeError:  # The allocation failed.
+            return
+        pool.blocks[size].append(self.block)
+        pool.in_use -= size
+        pool.idle += size
+        if pool.idle > pool.in_use + pool.slack:
+            pool.blocks.clear()
+            pool.idle = 0

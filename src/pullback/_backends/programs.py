@@ -62,7 +62,8 @@ class Program:
             self._check(zip(executable.late, outputs[count:], strict=True))
             return outputs[:count], launch
         outputs = executable(inputs)
-        self._check(enumerate(outputs[count:]))
+        if self._valid:
+            self._check(enumerate(outputs[count:]))
         return outputs[:count], None
 
     def _check(self, bounds: Iterable[tuple[int, Value]]) -> None:
@@ -80,16 +81,17 @@ class ProgramCache:
     def __init__(self, native: bool) -> None:
         self._native = native
         self._programs: OrderedDict[Hashable, Program] = OrderedDict()
+        self._latest: Program | None = None
 
     def find(self, key: Hashable) -> Program | None:
-        program = self._programs.pop(key, None)
-        if program is not None:
-            self._programs[key] = program
+        program = self._programs.get(key)
+        if program is not None and program is not self._latest:  # A long key is dear to hash.
+            self._programs[key] = self._latest = self._programs.pop(key, program)
         return program
 
     def add(self, key: Hashable, graph: Graph, placement: Placement | None) -> Program:
         with _timeline.noting("(compiling)"):
-            self._programs[key] = program = Program(graph, self._native, placement)
+            self._programs[key] = self._latest = program = Program(graph, self._native, placement)
         if len(self._programs) > _MOST_PROGRAMS:
             self._programs.popitem(last=False)
         return program

@@ -47,18 +47,19 @@ def outline(nodes: Sequence[Node], outputs: Sequence[Node], first: Sequence[Node
     inputs = list(first)
     numbers = {node: ~position for position, node in enumerate(first)}
     key: list[Any] = []
-
-    def number_input(node: Node) -> int:
-        numbers[node] = number = ~len(inputs)
-        inputs.append(node)
-        return number
-
     for position, node in enumerate(nodes, 1):
         key += node.op, node.attributes, node.source.device
         for operand in node.inputs:
-            key.append(numbers.get(operand) or number_input(operand))
+            if operand not in numbers:
+                numbers[operand] = ~len(inputs)
+                inputs.append(operand)
+            key.append(numbers[operand])
         numbers[node] = position
-    key.append(tuple([numbers.get(node) or number_input(node) for node in outputs]))
+    for node in outputs:
+        if node not in numbers:
+            numbers[node] = ~len(inputs)
+            inputs.append(node)
+    key.append(tuple([numbers[node] for node in outputs]))
     key += [node.type for node in inputs]
     return Outline(inputs, nodes, outputs, tuple(key))
 

@@ -1,10 +1,11 @@
 """What each thread is in the middle of, and the handles through which it sees nodes."""
 
 import contextlib
+import dataclasses
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from pullback import _settings
 from pullback._graph.node import Node
@@ -18,7 +19,8 @@ class Handle:
     _node: Node
 
 
-class Rebinding(NamedTuple):
+@dataclasses.dataclass(slots=True, eq=False)
+class Rebinding:
     handle: weakref.ref[Handle]
     before: Node
     after: Node
@@ -95,6 +97,15 @@ def rebind(handle: Handle, node: Node) -> None:
         context.journal.append(Rebinding(reference, handle._node, node))
         context.pending.append(reference)
     handle._node = node
+
+
+def rebind_to_pending(handles: Sequence[Handle], nodes: Sequence[Node]) -> None:
+    """Do `rebind` for different handles and uncomputed nodes, outside of any trace."""
+    references = list(map(weakref.ref, handles))
+    context.journal += map(Rebinding, references, [handle._node for handle in handles], nodes)
+    context.pending += references
+    for handle, node in zip(handles, nodes, strict=False):
+        handle._node = node
 
 
 def eager() -> contextlib.AbstractContextManager[None]:

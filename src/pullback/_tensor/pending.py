@@ -3,7 +3,6 @@
 import contextlib
 import math
 import threading
-import weakref
 from collections.abc import Iterator, Sequence
 
 from pullback._backends import devices, programs, reference
@@ -28,7 +27,13 @@ _links = threading.RLock()
 def barrier() -> None:
     """Run all pending work now, as one program."""
     if context.trace is None:
-        evaluate(_held())
+        evaluate(None)
+
+
+def limit() -> None:
+    """Run all pending work if there is too much of it."""
+    if len(context.pending) + context.waiting > MOST_PENDING:
+        barrier()
 
 
 def read(handle: Handle) -> Value:
@@ -50,13 +55,14 @@ def copy_if_ready(view: Node) -> None:
             view.value, view.inputs = Buffer.copy_of(reference.compute(view, [source.view()])), ()
 
 
-def evaluate(roots: Sequence[Node], compiled: bool = False, is_final: bool = False) -> None:
-    """Compute `roots`. Whatever else is still needed of the work on the way is kept too.
+def evaluate(roots: Sequence[Node] | None, compiled: bool = False, is_final: bool = False) -> None:
+    """Compute `roots`, or with None, all that live tensors hold.
 
-    The work `is_final` if nothing will undo it once it has succeeded.
+    Whatever else is still needed of the work on the way is kept too. The work `is_final` if nothing
+    will undo it once it has succeeded.
     """
     with _links:
-        work = _outline(roots, _held())
+        work = _outline(roots)
         if not work.nodes:
             return _prune_journal()
         compiled = not context.eager and (compiled or context.always_compile or _is_heavy(work))
@@ -82,6 +88,8 @@ def evaluate(roots: Sequence[Node], compiled: bool = False, is_final: bool = Fal
     except Exception:
         _abandon(work, set(filter(_runs_python, work.nodes)))
         raise
+    if roots is None:
+        context.pending.clear()
     if launch is None:
         _store(work.outputs, values, found.places)
         return _prune_journal(work.nodes)
@@ -101,28 +109,35 @@ def step() -> Iterator[None]:
     with undone_by(BaseException):
         yield
         if context.trace is None:
-            evaluate(_held(), is_final=is_final)
+            evaluate(None, is_final=is_final)
 
 
-@contextlib.contextmanager
-def undone_by(failures: type[BaseException] | tuple[type[BaseException], ...]) -> Iterator[None]:
+class undone_by:  # A generator would cost more, at every compiled call.
     """Undo the block's changes of tensors if it raises one of `failures`."""
-    start, outer = len(context.journal), context.in_step
-    earlier = {id(reference): reference for reference in context.pending}
-    context.in_step = True
-    try:
-        yield
-    except failures:
+
+    def __init__(self, failures: type[BaseException] | tuple[type[BaseException], ...]) -> None:
+        self._failures = failures
+
+    def __enter__(self) -> None:
+        self._start, self._earlier = len(context.journal), context.pending.copy()
+        self._outer, context.in_step = context.in_step, True
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if error is not None and isinstance(error, self._failures):
+                self._undo()
+        finally:
+            context.in_step = self._outer
+            _prune_journal()
+
+    def _undo(self) -> None:
         # What the block left unfinished runs only if someone reads it.
+        earlier = set(map(id, self._earlier))
         context.pending[:] = [each for each in context.pending if id(each) in earlier]
-        while len(context.journal) > start:
+        while len(context.journal) > self._start:
             entry = context.journal.pop()
             if (handle := entry.handle()) is not None:
                 handle._node = entry.before
-        raise
-    finally:
-        context.in_step = outer
-        _prune_journal()
 
 
 def own_step() -> contextlib.AbstractContextManager[None]:
@@ -141,7 +156,7 @@ def _placement(work: Outline, compiled: bool, is_final: bool) -> Placement:
 
 def _store(nodes: Sequence[Node], values: Sequence[Value], places: Sequence[Place]) -> None:
     with _links:
-        for node, place in zip(nodes, places, strict=False):
+        for node, place in zip(nodes, places, strict=False) if places else ():
             _note_place(node, place)
         for node, value in zip(nodes, values, strict=True):
             node.value, node.inputs = value, ()
@@ -154,10 +169,13 @@ def _note_place(node: Node, place: Place) -> None:
 
 def _held() -> list[Node]:
     """Return the pending nodes that live tensors hold, and forget the other tensors."""
-    handles = [handle for reference in context.pending if (handle := reference()) is not None]
-    live = {id(handle): handle for handle in handles if handle._node.value is None}
-    context.pending[:] = map(weakref.ref, live.values())
-    return [handle._node for handle in live.values()]
+    live, nodes = {}, []
+    for each in context.pending:
+        if (handle := each()) is not None and handle._node.value is None:
+            live[id(handle)] = each
+            nodes.append(handle._node)
+    context.pending[:] = live.values()
+    return nodes
 
 
 def _prune_journal(done: Sequence[Node] = ()) -> None:
@@ -174,10 +192,11 @@ def _prune_journal(done: Sequence[Node] = ()) -> None:
         ]
 
 
-def _outline(roots: Sequence[Node], held: list[Node]) -> Outline:
-    nodes = uncomputed(roots)
-    running, needed = set(nodes), {*roots, *held}
-    waiting = uncomputed(held, running)
+def _outline(roots: Sequence[Node] | None) -> Outline:
+    held = _held()
+    nodes = uncomputed(held if roots is None else roots)
+    running, needed = set(nodes), {*(roots or ()), *held}
+    waiting = [] if running.issuperset(held) else uncomputed(held, running)
     context.waiting = len(waiting)
     for later in waiting:
         if later.op is ops.result and later.inputs[0] in running:

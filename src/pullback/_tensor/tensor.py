@@ -35,7 +35,7 @@ def _operator(name: str) -> tuple[Callable[[Tensor, Operand], Tensor], ...]:
     """Return the methods for `x + y`, `y + x` and `x += y`, by the name of the function."""
 
     def function(x: Operand, y: Operand) -> Tensor:
-        if not all(isinstance(each, _OPERAND_TYPES) for each in (x, y)):
+        if not (isinstance(x, _OPERAND_TYPES) and isinstance(y, _OPERAND_TYPES)):
             return NotImplemented  # type: ignore[no-any-return]
         result: Tensor = getattr(contraction if name == "matmul" else elementwise, name)(x, y)
         return result
@@ -345,6 +345,11 @@ def apply_several(op: Op, *inputs: Tensor, **attributes: Any) -> list[Tensor]:
 
 def call(graph: Graph, operands: Sequence[Node]) -> list[Tensor]:
     """Apply a whole graph as one op. The operands must have its parameters' types."""
+    return _added(*nodes_of_call(graph, operands))
+
+
+def nodes_of_call(graph: Graph, operands: Sequence[Node]) -> tuple[Node, list[Node]]:
+    """Return the node of a call, and one for each of its results."""
     source = here()
     node = Node(ops.call, tuple(operands), (("graph", graph),), NO_SINGLE_VALUE, source)
     if (selections := graph.derived.get(ops.result)) is None:
@@ -352,9 +357,8 @@ def call(graph: Graph, operands: Sequence[Node]) -> list[Tensor]:
             ((("index", index), ("type", output.type)), output.type)
             for index, output in enumerate(graph.outputs)
         ]
-    return _added(
-        node, [Node(ops.result, (node,), which, type, source) for which, type in selections]
-    )
+    result, inputs = ops.result, (node,)
+    return node, [Node(result, inputs, which, type, source) for which, type in selections]
 
 
 def assign(target: Tensor, value: Tensor) -> Tensor:
@@ -390,8 +394,8 @@ def _added(node: Node, results: list[Node]) -> list[Tensor]:
             context.inspector.run(node, results)
         elif context.eager:
             pending.evaluate(results)
-        elif len(context.pending) + context.waiting > pending.MOST_PENDING:
-            pending.barrier()
+        else:
+            pending.limit()
     return tensors
 
 

@@ -15,6 +15,7 @@ Readers = Mapping[type, Callable[[Any], Items] | None]
 
 # Walks recurse, some with three frames to a level, and must stay within Python's limit.
 DEEPEST = 256
+_INDEXED = (dict, list, collections.deque)
 
 
 class Struct:
@@ -69,7 +70,7 @@ def children(value: Any) -> dict[Any, Any]:
 
 
 def set_child(owner: Any, key: Any, child: Any) -> None:
-    if isinstance(owner, dict | list | collections.deque):
+    if isinstance(owner, _INDEXED):
         owner[key] = child
     elif isinstance(owner, type):
         setattr(owner, key, child)
@@ -83,7 +84,9 @@ def like_tuple(original: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ..
 
 
 def shallow_copy(value: Any) -> Any:
-    return value._shallow_copy() if isinstance(value, Struct) else copy.copy(value)
+    if isinstance(value, Struct):
+        return value._shallow_copy()
+    return value.copy() if type(value) in _INDEXED else copy.copy(value)
 
 
 def with_children(container: Any, parts: dict[Any, Any]) -> Any:

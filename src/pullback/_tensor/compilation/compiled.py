@@ -4,7 +4,7 @@ import functools
 import random
 from collections.abc import Callable, Hashable
 from types import MethodType
-from typing import Any, Generic, ParamSpec, TypeVar, cast
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -19,12 +19,13 @@ from pullback._errors import (
 from pullback._graph.node import Node
 from pullback._source import here
 from pullback._tensor import pending, trees
-from pullback._tensor.compilation.arrays import StandIns
+from pullback._tensor.compilation.arrays import StandIns, has_arrays
 from pullback._tensor.compilation.explanations import Explainer
 from pullback._tensor.compilation.recording import Recording, Refusal, Trace
 from pullback._tensor.compilation.survey import Survey
 from pullback._tensor.compilation.user_code import line_naming
 from pullback._tensor.context import context
+from pullback._tracebacks import shorten
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -71,12 +72,14 @@ class Compiled(Generic[Parameters, Result]):
         self._entries: dict[Hashable, _Entry] = {}
         self.explainer = Explainer(function)
 
-    def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        stand_ins = StandIns()
+    def __call__(self, /, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        call = self._call_with_arrays if has_arrays(*args, *kwargs.values()) else self._call
         try:
-            return cast(Result, self._call(*map(stand_ins.for_arrays_in, (args, kwargs))))
-        finally:
-            stand_ins.write_back()
+            result: Result = call(args, kwargs)
+        except Exception as error:
+            shorten(error)
+            raise
+        return result
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -89,6 +92,13 @@ class Compiled(Generic[Parameters, Result]):
         twin = Compiled(self.function)
         twin._names, twin._entries = self._names, self._entries
         return twin
+
+    def _call_with_arrays(self, args: Any, kwargs: Any) -> Any:
+        stand_ins = StandIns()
+        try:
+            return self._call(stand_ins.for_arrays_in(args), stand_ins.for_arrays_in(kwargs))
+        finally:
+            stand_ins.write_back()
 
     def _call(self, args: Any, kwargs: Any) -> Any:
         if context.eager or context.trace is not None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from pullback._errors import warn
+from pullback._graph.types import TensorType
 from pullback._source import Source, here
 from pullback._tensor import notices
 from pullback._tensor.compilation.recording import Refusal
@@ -72,7 +73,9 @@ class Explainer:
 
 def _describe(token: Any) -> str:
     match token:
-        case (kind, type, _) if issubclass(kind, Tensor):
+        case TensorType():
+            return str(token)
+        case (kind, (type, _)) if issubclass(kind, Tensor):
             return str(type)
         case (kind, value) if kind in (bool, int, float, str):
             return repr(float.fromhex(value) if kind is float else value)

@@ -9,10 +9,10 @@ from pullback._graph import ops
 from pullback._graph.graph import Graph, outline, uncomputed
 from pullback._graph.node import Node, next_serial
 from pullback._source import Source, here
-from pullback._tensor import trees
+from pullback._tensor import pending, trees
 from pullback._tensor.compilation.survey import Survey, is_immutable
-from pullback._tensor.context import context, rebind
-from pullback._tensor.tensor import Tensor, call, wrap
+from pullback._tensor.context import context, rebind_to_pending
+from pullback._tensor.tensor import Tensor, nodes_of_call, wrap
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +37,7 @@ class _Reference:
 class Recording:
     """What a call does, in terms of its tensors.
 
-    These are numbered: the survey's, then `hidden`, then those from `hosts`, then the outputs.
+    These are numbered: the survey's, then `hidden`, then those from `hosts`, then the new ones.
     """
 
     graph: Graph
@@ -46,13 +46,13 @@ class Recording:
     captured: list[tuple[Tensor, Any]]  # The former, with their types.
     hosts: list[Callable[[], Tensor]]
     operands: list[int]
-    writes: list[tuple[int, int]]  # Tensors changed in place, with their new values.
+    writes: list[int]  # Tensors changed in place. The first outputs are their new values.
     assigned: list[int]  # Places of the survey that were given another object.
     template: Any  # The result, then the values for `assigned`.
     pinned: list[Any]
 
     def fits(self, survey: Survey) -> bool:
-        return all(
+        return not self.captured or all(
             tensor._node.type == type and id(tensor) not in survey.positions
             for tensor, type in self.captured
         )
@@ -96,10 +96,13 @@ class Recording:
         if from_hosts is None:
             from_hosts = [function() for function in self.hosts]
         tensors = survey.tensors + self.hidden + from_hosts
-        outputs = call(self.graph, [tensors[number]._node for number in self.operands])
-        tensors += outputs
-        for target, value in self.writes:
-            rebind(tensors[target], tensors[value]._node)
+        call, outputs = nodes_of_call(self.graph, [tensors[n]._node for n in self.operands])
+        for tape in context.tapes:
+            tape.record(call, outputs)
+        if self.writes:
+            rebind_to_pending([tensors[number] for number in self.writes], outputs)
+        tensors += map(wrap, outputs[len(self.writes) :])
+        pending.limit()
 
         def fill(leaf: Any) -> Any:
             if not isinstance(leaf, _Reference):
@@ -107,9 +110,9 @@ class Recording:
             return (tensors if leaf.is_tensor else survey.values)[leaf.position]
 
         result, *values = trees.transform(self.template, fill, {})
-        for position, value in zip(self.assigned, values, strict=True):
+        for position, value in zip(self.assigned, values, strict=True) if values else ():
             survey.assign(position, value)
-        return result, [output._node for output in outputs]
+        return result, outputs
 
 
 class Trace:
@@ -186,7 +189,7 @@ class Trace:
         hidden = captured + list(constants.values())
         inputs = before.tensors + hidden + self.from_hosts
         number = {id(tensor): position for position, tensor in enumerate(inputs)}
-        made = dict(zip(map(id, changed + fresh), itertools.count(len(inputs))))
+        made = dict(zip(map(id, fresh), itertools.count(len(inputs))))
         for reference, tensor in references:
             reference.position = (number if id(tensor) in self._seen else made)[id(tensor)]
         for tensor, original, _ in self._seen.values():
@@ -198,7 +201,7 @@ class Trace:
             [(tensor, tensor._node.type) for tensor in captured],
             self.hosts,
             [number[id((owners if node in owners else constants)[node])] for node in work.inputs],
-            [(number[id(tensor)], made[id(tensor)]) for tensor in changed],
+            [number[id(tensor)] for tensor in changed],
             assigned,
             template,
             before.pinned,

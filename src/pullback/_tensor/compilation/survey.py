@@ -25,6 +25,8 @@ from pullback._tensor.tensor import Tensor
 _PLAIN = {type(None), type(...), bool, int, str, bytes, range}
 _VALUES = (np.dtype, np.generic, enum.Enum, complex, frozenset, int, float, str)
 _NEVER_TRACED = {"__init__", "__new__", "__init_subclass__", "__repr__", "__str__", "__del__"}
+# The arguments and functions that lead to a tree, and the classes and methods that lead on from it.
+_LEVELS_AROUND_TREES = 32
 
 # What stands for a value in the guards, and the values within it.
 _Reading = tuple[Hashable, dict[Any, Any]]
@@ -49,13 +51,23 @@ class Survey:
             known = len(names)
             self.values: list[Any] = []
             self.tokens: list[Hashable] = []
-            self.places: list[tuple[int, Any]] = []
+            self._contents: dict[int, dict[Any, Any]] = {}  # By their owner's position.
             self.positions: dict[int, int] = {}
             self.tensors: list[Tensor] = []
             self.codes: list[CodeType] = []
             # Objects that are guarded by their id, which must not be reused.
             self.pinned: list[Any] = []
-            self._visit(-1, roots | _ambient())
+            self._visit(-1, roots | _ambient(), -_LEVELS_AROUND_TREES)
+
+    @functools.cached_property
+    def places(self) -> list[tuple[int, Any]]:
+        places: list[tuple[int, Any]] = []
+        stack = [(-1, key) for key in reversed(self._contents[-1])]
+        while stack:
+            owner = len(places)
+            places.append(stack.pop())
+            stack += [(owner, key) for key in reversed(self._contents.get(owner, {}))]
+        return places
 
     def path(self, position: int) -> str:
         """Name a value as the user's code does, from the innermost function that reaches it."""
@@ -101,33 +113,34 @@ class Survey:
         else:
             owner.__globals__[key] = value
 
-    def _visit(self, owner: int, items: dict[Any, Any]) -> None:
-        values, tokens, places, positions = self.values, self.tokens, self.places, self.positions
-        for key, value in items.items():
+    def _visit(self, owner: int, items: dict[Any, Any], depth: int) -> None:
+        values, tokens, positions = self.values, self.tokens, self.positions
+        self._contents[owner] = items
+        for value in items.values():
             position = len(values)
             kind: Any = type(value)
             values.append(value)
-            places.append((owner, key))
             if kind in _PLAIN:
                 tokens.append((kind, value))
             elif kind is float:
                 tokens.append((kind, value.hex()))
             elif kind is not tuple and positions.setdefault(id(value), position) != position:
                 tokens.append(positions[id(value)])
-            elif isinstance(value, Tensor):
-                tokens.append((kind, value._node.type, value._frozen))
+            elif kind is Tensor and not value._frozen:
+                tokens.append(value._node.type)
                 self.tensors.append(value)
             else:
-                token, within = _reader_for(kind)(self, value)
+                if kind is dict:
+                    token, within = None, value.copy()
+                else:
+                    token, within = _reader_for(kind)(self, value)
                 tokens.append((kind, token, *within))
                 if within:
-                    self._visit(position, within)
+                    self._visit(position, within, trees.deeper(depth))
 
-    def _container(self, value: Any) -> _Reading:
-        within = trees.children(value)
-        if type(value) not in (tuple, list, dict) and is_users(type(value).__module__):
-            within["__class__"] = type(value)
-        return None, within
+    def _special_tensor(self, tensor: Tensor) -> _Reading:
+        self.tensors.append(tensor)
+        return (tensor._node.type, tensor._frozen), {}
 
     def _function(self, function: FunctionType) -> _Reading:
         code, within = function.__code__, {}
@@ -153,12 +166,13 @@ class Survey:
     def _class(self, kind: type) -> _Reading:
         """The methods and class attributes that the user's code, Python or a library may use."""
         within = {}
-        libraries = [base for base in kind.__mro__ if not is_users(base.__module__)]
+        libraries = [vars(base) for base in kind.__mro__ if not is_users(base.__module__)]
         for base in kind.__mro__:
-            for name, value in vars(base).items() if base not in libraries else ():
-                implied = name.startswith("__") or any(name in vars(each) for each in libraries)
-                used = name in self._names or (implied and isinstance(value, FunctionType))
-                if used and name not in _NEVER_TRACED:
+            for name, value in vars(base).items() if is_users(base.__module__) else ():
+                if name not in _NEVER_TRACED and (
+                    name in self._names
+                    or (type(value) is FunctionType and _is_implied(name, libraries))
+                ):
                     within[name if name not in within else f"{base.__name__}.{name}"] = value
         return kind, within
 
@@ -186,9 +200,14 @@ class Survey:
         namespace = getattr(value, "__dict__", {})
         within = {name: namespace[name] for name in sorted(self._names.intersection(namespace))}
         for base in type(value).__mro__:
-            slots = sorted(self._names.intersection(vars(base).get("__slots__", ())))
-            within |= {name: getattr(value, name) for name in slots if hasattr(value, name)}
+            if "__slots__" in vars(base):
+                slots = sorted(self._names.intersection(vars(base)["__slots__"]))
+                within |= {name: getattr(value, name) for name in slots if hasattr(value, name)}
         return within
+
+
+def _is_implied(method: str, libraries: list[Any]) -> bool:
+    return method.startswith("__") or any(method in namespace for namespace in libraries)
 
 
 def _ambient() -> dict[str, Any]:
@@ -212,9 +231,11 @@ def _content(token: Callable[[Any], Hashable]) -> Callable[[Survey, Any], _Readi
 
 @functools.lru_cache(maxsize=1024)
 def _reader_for(kind: type) -> Callable[[Survey, Any], _Reading]:
-    if trees.readers[kind]:
-        return Survey._container
+    if items := trees.readers[kind]:
+        own_class = {"__class__": kind} if is_users(kind.__module__) else {}
+        return lambda _, value: (None, dict(items(value), **own_class))
     readers: list[tuple[Any, Callable[[Survey, Any], _Reading]]] = [
+        (Tensor, Survey._special_tensor),
         (FunctionType, Survey._function),
         (type, Survey._class),
         (ModuleType, Survey._module),
@@ -224,6 +245,7 @@ def _reader_for(kind: type) -> Callable[[Survey, Any], _Reading]:
         (functools.partial, _attributes("func", "args", "keywords")),
         (slice, _attributes("start", "stop", "step")),
         (collections.deque, lambda _, value: (None, dict(enumerate(value)))),
+        (np.dtype, _content(lambda dtype: dtype)),
         (_VALUES, _content(repr)),
         (set, _content(frozenset)),
         (bytearray, _content(bytes)),
