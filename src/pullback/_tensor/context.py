@@ -93,18 +93,19 @@ def rebind(handle: Handle, node: Node) -> None:
     if context.trace is not None:
         context.trace.see(handle)
     if node.value is None or context.in_step:
-        reference = weakref.ref(handle)
-        context.journal.append(Rebinding(reference, handle._node, node))
-        context.pending.append(reference)
+        context.journal.append(Rebinding(weakref.ref(handle), handle._node, node))
+    if node.value is None:
+        context.pending.append(weakref.ref(handle))
     handle._node = node
 
 
-def rebind_to_pending(handles: Sequence[Handle], nodes: Sequence[Node]) -> None:
-    """Do `rebind` for different handles and uncomputed nodes, outside of any trace."""
+def rebind_to_results(handles: Sequence[Handle], results: Sequence[Node]) -> None:
+    """Do `rebind` for different handles and the results of one call, outside of any trace."""
     references = list(map(weakref.ref, handles))
-    context.journal += map(Rebinding, references, [handle._node for handle in handles], nodes)
-    context.pending += references
-    for handle, node in zip(handles, nodes, strict=False):
+    context.journal += map(Rebinding, references, [handle._node for handle in handles], results)
+    if results[0].value is None:
+        context.pending += references
+    for handle, node in zip(handles, results, strict=False):
         handle._node = node
 
 

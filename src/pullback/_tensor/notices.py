@@ -1,8 +1,9 @@
 """The warning for a line that keeps causing compilations."""
 
+from collections.abc import Sequence
+
 from pullback._errors import warn
-from pullback._graph.graph import Outline
-from pullback._graph.node import Op
+from pullback._graph.node import Node, Op
 from pullback._graph.types import TensorType
 from pullback._settings import logger
 from pullback._source import Source, here
@@ -14,9 +15,9 @@ TOO_MANY = 8
 _Steps = list[tuple[Op, TensorType, object, Source]]
 
 
-def count_compilation(work: Outline) -> None:
+def count_compilation(nodes: Sequence[Node]) -> None:
     place = str(here())  # One line's offsets change as Python specialises its bytecode.
-    steps: _Steps = [(node.op, node.type, node.attributes, node.source) for node in work.nodes]
+    steps: _Steps = [(node.op, node.type, node.attributes, node.source) for node in nodes]
     count, previous = context.compilations.get(place, (0, []))
     context.compilations[place] = count + 1, steps
     logger.info("Compiled a program at %s", place)

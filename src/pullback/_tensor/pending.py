@@ -13,6 +13,7 @@ from pullback._graph import checks, ops
 from pullback._graph.graph import Graph, Outline, outline, uncomputed
 from pullback._graph.node import Node
 from pullback._graph.places import HOST, Place
+from pullback._source import Source, here
 from pullback._tensor import notices, overwriting
 from pullback._tensor.context import Handle, context, node_of
 
@@ -77,14 +78,13 @@ def evaluate(roots: Sequence[Node] | None, compiled: bool = False, is_final: boo
             raise escaped()
         found = cache.add(key, found, placement)
         if compiled:
-            notices.count_compilation(work)
+            notices.count_compilation(work.nodes)
     try:
         values, launch = found(inputs)
     except programs.FailedChecks as failed:
         every = list(checks.checks_in(work.nodes))
         _abandon(work, {every[position][1] for position in failed.indices})
-        first = min(failed.indices)
-        raise checks.failure(every[first][0], failed.indices[first]) from None
+        raise _first_failure(work.nodes, failed) from None
     except Exception:
         _abandon(work, set(filter(_runs_python, work.nodes)))
         raise
@@ -100,6 +100,29 @@ def evaluate(roots: Sequence[Node] | None, compiled: bool = False, is_final: boo
         launch()
         with context.changed(in_step=False):
             _prune_journal()
+
+
+def call_at_once(graph: Graph, operands: Sequence[Node]) -> list[Node] | None:
+    """Return a graph's computed results, or None if there is more to do than to run that graph."""
+    inputs = [node.value for node in operands]
+    if devices.in_use or None in inputs or not graph.outputs:
+        return None
+    if (program := programs.compiled.find(graph)) is None:
+        program = programs.compiled.add(graph, graph, None)
+        notices.count_compilation(graph.nodes)
+    try:
+        values, _ = program(inputs)
+    except programs.FailedChecks as failed:
+        raise _first_failure(graph.nodes, failed) from None
+    source = here()
+    return [data(value, source) for value in values]
+
+
+def data(value: Value, source: Source) -> Node:
+    """Return a node that has its value from the start."""
+    node = Node(ops.parameter, (), (), value.type, source)
+    node.value = value
+    return node
 
 
 @contextlib.contextmanager
@@ -143,6 +166,11 @@ class undone_by:  # A generator would cost more, at every compiled call.
 def own_step() -> contextlib.AbstractContextManager[None]:
     """Like `step`, unless this is already part of a step, a trace or a derivative."""
     return step() if context.is_outermost else contextlib.nullcontext()
+
+
+def _first_failure(nodes: Sequence[Node], failed: programs.FailedChecks) -> Exception:
+    first = min(failed.indices)
+    return checks.failure(list(checks.checks_in(nodes))[first][0], failed.indices[first])
 
 
 def _placement(work: Outline, compiled: bool, is_final: bool) -> Placement:

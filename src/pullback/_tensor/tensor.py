@@ -315,9 +315,7 @@ def from_array(array: Array, dtype: Dtype | None = None) -> Tensor:
     _require_possible(array.shape)
     buffer = Buffer(TensorType(array.shape, array.dtype if dtype is None else dtype))
     buffer.view()[...] = array
-    node = Node(ops.parameter, (), (), buffer.type, here())
-    node.value = buffer
-    return wrap(node)
+    return wrap(pending.data(buffer, here()))
 
 
 def apply(op: Op, *inputs: Tensor, **attributes: Any) -> Tensor:

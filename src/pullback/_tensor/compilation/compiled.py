@@ -106,30 +106,38 @@ class Compiled(Generic[Parameters, Result]):
         roots = {"function": self.function, "args": args, "kwargs": kwargs}
         survey = Survey(roots, self._names)
         if not context.is_outermost:
-            return self._replay_or_trace(roots, survey)[0]
+            return self._replay_or_trace(roots, survey, is_whole_step=False)[0]
         # Outside a step or a derivative, a compiled call is a whole step, and so runs now.
         try:
             with pending.undone_by(_FAILURES):
-                result, nodes = self._replay_or_trace(roots, survey)
-                pending.evaluate(nodes, compiled=True, is_final=True)
+                result, nodes = self._replay_or_trace(roots, survey, is_whole_step=True)
+                if nodes:
+                    pending.evaluate(nodes, compiled=True, is_final=True)
         except _FAILURES:
             survey.restore(Survey(roots, self._names))
             raise
         return result
 
-    def _replay_or_trace(self, roots: dict[str, Any], survey: Survey) -> tuple[Any, list[Node]]:
-        """Return the call's result, and the nodes of everything that it made."""
+    def _replay_or_trace(
+        self, roots: dict[str, Any], survey: Survey, is_whole_step: bool
+    ) -> tuple[Any, list[Node]]:
+        """Return the call's result, and the nodes that it may have left pending."""
         entry = self._entries.get(key := tuple(survey.tokens))
         if entry and isinstance(recording := entry.recording, Recording):
             if not recording.fits(survey):
                 entry = None
             elif (calls := entry.calls + 1) < entry.next_check:
                 entry.calls, self.explainer.changes_in_a_row = calls, 0
-                return recording.replay(survey)
-        return self._trace(roots, survey, key, entry)
+                return recording.replay(survey, is_whole_step)
+        return self._trace(roots, survey, key, entry, is_whole_step)
 
     def _trace(
-        self, roots: dict[str, Any], before: Survey, key: Hashable, entry: _Entry | None
+        self,
+        roots: dict[str, Any],
+        before: Survey,
+        key: Hashable,
+        entry: _Entry | None,
+        is_whole_step: bool,
     ) -> tuple[Any, list[Node]]:
         expected = entry.recording if entry else None
         if not isinstance(expected, Recording):
@@ -161,7 +169,7 @@ class Compiled(Generic[Parameters, Result]):
             self._check(entry, expected, recording)
         else:
             self._remember(key, recording, before)
-        return recording.replay(before, trace.from_hosts)
+        return recording.replay(before, is_whole_step, trace.from_hosts)
 
     def _remember(self, key: Hashable, recording: Recording, survey: Survey) -> None:
         self._entries[key] = _Entry(recording)

@@ -11,7 +11,7 @@ from pullback._graph.node import Node, next_serial
 from pullback._source import Source, here
 from pullback._tensor import pending, trees
 from pullback._tensor.compilation.survey import Survey, is_immutable
-from pullback._tensor.context import context, rebind_to_pending
+from pullback._tensor.context import context, rebind_to_results
 from pullback._tensor.tensor import Tensor, nodes_of_call, wrap
 
 
@@ -48,7 +48,7 @@ class Recording:
     operands: list[int]
     writes: list[int]  # Tensors changed in place. The first outputs are their new values.
     assigned: list[int]  # Places of the survey that were given another object.
-    template: Any  # The result, then the values for `assigned`.
+    template: Any  # The result, or with any `assigned`, a tuple of it and their values.
     pinned: list[Any]
 
     def fits(self, survey: Survey) -> bool:
@@ -90,29 +90,35 @@ class Recording:
         return self.graph, self._operand_values(), self.writes, self.assigned, leaves
 
     def replay(
-        self, survey: Survey, from_hosts: list[Tensor] | None = None
+        self, survey: Survey, is_whole_step: bool, from_hosts: list[Tensor] | None = None
     ) -> tuple[Any, list[Node]]:
-        """Return the call's result, and the nodes of everything that it made."""
+        """Return the call's result, and the nodes that it left pending."""
         if from_hosts is None:
             from_hosts = [function() for function in self.hosts]
         tensors = survey.tensors + self.hidden + from_hosts
-        call, outputs = nodes_of_call(self.graph, [tensors[n]._node for n in self.operands])
-        for tape in context.tapes:
-            tape.record(call, outputs)
+        operands = [tensors[number]._node for number in self.operands]
+        computed = pending.call_at_once(self.graph, operands) if is_whole_step else None
+        if (outputs := computed) is None:
+            call, outputs = nodes_of_call(self.graph, operands)
+            for tape in context.tapes:
+                tape.record(call, outputs)
         if self.writes:
-            rebind_to_pending([tensors[number] for number in self.writes], outputs)
+            rebind_to_results([tensors[number] for number in self.writes], outputs)
         tensors += map(wrap, outputs[len(self.writes) :])
-        pending.limit()
+        if not is_whole_step:
+            pending.limit()
 
         def fill(leaf: Any) -> Any:
             if not isinstance(leaf, _Reference):
                 return leaf
             return (tensors if leaf.is_tensor else survey.values)[leaf.position]
 
-        result, *values = trees.transform(self.template, fill, {})
-        for position, value in zip(self.assigned, values, strict=True) if values else ():
-            survey.assign(position, value)
-        return result, outputs
+        result = trees.transform(self.template, fill, {})
+        if self.assigned:
+            result, *values = result
+            for position, value in zip(self.assigned, values, strict=True):
+                survey.assign(position, value)
+        return result, [] if computed else outputs
 
 
 class Trace:
@@ -173,7 +179,7 @@ class Trace:
             for identity, position in before.positions.items()
             if not isinstance(before.values[position], Tensor)
         }
-        kept = (result, *[after.values[position] for position in assigned])
+        kept = (result, *[after.values[position] for position in assigned]) if assigned else result
         template = trees.transform(kept, refer, existing)
         if self.refusal:
             return None

@@ -212,7 +212,7 @@ def _is_implied(method: str, libraries: list[Any]) -> bool:
 
 def _ambient() -> dict[str, Any]:
     return {
-        "the default float": dtypes.default_float(),
+        "the default float's bits": 8 * dtypes.default_float().itemsize,
         "pb.random": generator.current.generator,
         "the precision": f"{context.precision} {context.products_in}"
         if context.precision
