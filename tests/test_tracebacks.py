@@ -46,3 +46,9 @@ def test_debug_level_keeps_every_frame(caplog):
 
 def test_error_that_may_be_the_librarys_fault_keeps_every_frame():
     assert "differentiate" in frames_of(lambda x: pb.exp(x.__class__.__new__(pb.Tensor)))
+
+
+def test_compiled_function_shortens_its_own_tracebacks():
+    with pytest.raises(pb.ShapeError) as caught:
+        pb.compile(mismatched)(pb.ones(2))
+    assert [frame.name for frame in traceback.extract_tb(caught.tb)][1:] == ["mismatched"]

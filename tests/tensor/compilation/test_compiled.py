@@ -158,3 +158,38 @@ def test_failed_call_undoes_its_assignments(calls_before):
     with pytest.raises(IndexError, match="Index 3"):
         function(pb.asarray(3))
     assert values_of(state) == {"total": 1 + 2 * calls_before, "calls": 1 + calls_before}
+
+
+def nested(value, depth):
+    for _ in range(depth):
+        value = [value]
+    return value
+
+
+@pytest.mark.parametrize("make", [ones, np.ones], ids=["tensor", "array"])
+def test_argument_may_be_as_deep_as_any_tree_and_no_deeper(make):
+    total = pb.compile(lambda tree: sum(x.sum() for x in pb.leaves(tree).values()))
+    assert float(total(nested(make(2), 250))) == 2
+    with pytest.raises(pb.PullbackError, match="nested more than 256 deep"):
+        total(nested(make(2), 5000))
+
+
+def test_arguments_may_share_a_value_in_one_call_and_not_in_the_next():
+    function, x = pb.compile(lambda x, y: x - 2 * y), ones(1)
+    results = [float(function(x, y)) for y in (x.copy(), x.copy(), x.copy(), x + 1, ones(1))]
+    assert results == [-1, -1, -1, -3, -1]
+
+
+def test_call_on_computed_values_names_the_line_of_a_bad_index():
+    def pick(x, index):
+        return x[index]
+
+    compiled, x = pb.compile(pick), ones(3)
+    for index in range(3):
+        compiled(x, pb.asarray(index))
+    with pytest.raises(IndexError, match=f"test_compiled.py:{pick.__code__.co_firstlineno + 1}"):
+        compiled(x, pb.asarray(3))
+
+
+def test_keyword_may_be_named_self():
+    assert float(pb.compile(lambda self: -self)(self=ones())) == -1
