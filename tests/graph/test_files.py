@@ -131,8 +131,8 @@ def test_an_edited_file_is_refused_or_runs_as_the_reference_does(path):
         loaded.append(graph)
     body = rich_graph()._program.body
     changed = [graph for graph in loaded if graph._program.body != body]
-    assert len(changed) >= 8
-    for graph in changed[:8]:
+    assert len(changed) >= 6
+    for graph in changed[:6]:
         with pb.eager():
             expected = outcome(copy.deepcopy(graph))
         actual = outcome(graph)

@@ -1,4 +1,5 @@
 import random
+import signal
 import threading
 from pathlib import Path
 
@@ -24,7 +25,7 @@ add_count = add.rename({"item": "count"})
 @pytest.fixture(autouse=True)
 def no_thread_is_left():
     yield
-    assert "pullback-plan" not in [thread.name for thread in threading.enumerate()]
+    assert not any(x.name.startswith("pullback-plan") for x in threading.enumerate())
 
 
 @pytest.fixture(params=["made", "loaded"])
@@ -127,6 +128,17 @@ def test_a_failure_stops_every_other_step_and_names_its_lines(run):
     with pytest.raises(IndexError, match=f"Index 3 .*\n  at .*{op_line}") as caught:
         run([start, Step([endless, queue.get("x"), failing], parallel=True)])
     assert caught.value.__notes__[0].endswith(step_line)
+
+
+def test_ctrl_c_stops_every_branch():
+    def interrupt(count):
+        if count == 3:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return count + 1
+
+    endless = trace(lambda count: {"count": PythonOp(interrupt)(count), "never": False}, 0)
+    with pytest.raises(KeyboardInterrupt):
+        Plan([start, Step([Queue(1).get("x"), Step(endless, until="never")], parallel=True)]).run()
 
 
 def test_a_graph_that_fails_has_written_nothing():

@@ -106,34 +106,35 @@ class _Runner:
         keys = [int(generator.current.generator.next_key()) for _ in branches]
         eager, device = context.eager, scope.device
         closings: list[Closed] = []
-        ended = self.exchange.branch(len(branches))
+        ended, done = self.exchange.branch(len(branches)), threading.Semaphore(0)
 
         def work(branch: Callable[[], None], key: int) -> None:
             context.eager, scope.device = eager, device
             try:
                 with generator.keyed(key):
-                    branch()
+                    if not self.exchange.failure:
+                        branch()
             except Closed as closed:
                 closings.append(closed)
             except BaseException as error:
                 self.exchange.fail(error)
             finally:
                 ended()
+                done.release()
 
-        threads = []
+        threads = [
+            threading.Thread(target=work, args=each, name="pullback-plan", daemon=True)
+            for each in zip(branches, keys, strict=True)
+        ]
         try:
-            for arguments in zip(branches, keys, strict=True):
-                thread = threading.Thread(
-                    target=work, args=arguments, name="pullback-plan", daemon=True
-                )
-                thread.start()
-                threads.append(thread)
             for thread in threads:
-                thread.join()
+                thread.start()
+            for _ in threads:
+                done.acquire()  # An interrupted `join` would mark a running thread as ended.
         except BaseException as error:  # Ctrl-C, or a system that has no more threads to give.
             self.exchange.fail(error)
-            for thread in threads:
-                thread.join()
+        for thread in filter(threading.Thread.is_alive, threads):
+            thread.join()
         if self.exchange.failure:
             raise Stopped
         if closings:
