@@ -53,5 +53,5 @@ def _show_warning(
 
 def _is_users(place: str) -> bool:
     # With no code of the user's running, the innermost line outside of Pullback is a library's.
-    libraries = (Path(typer.__file__).parent, sysconfig.get_path("stdlib"))
+    libraries = (Path(typer.__file__).parent, Path(sysconfig.get_path("stdlib")))
     return not any(map(Path(place).absolute().is_relative_to, libraries))

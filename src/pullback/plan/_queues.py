@@ -2,6 +2,7 @@
 
 import collections
 import threading
+import time
 from collections.abc import Callable, Sequence
 
 from pullback._errors import PullbackError
@@ -33,6 +34,7 @@ class Exchange:
         self._closed: set[Queue] = set()
         self._changed = threading.Condition()
         self._threads = 1  # Those that are not just waiting for their own branches to end.
+        self._gave_way = time.monotonic()
         self._waits: dict[int, Callable[[], object]] = {}
 
     def put(self, queue: Queue, item: Sequence[Tensor]) -> None:
@@ -62,6 +64,16 @@ class Exchange:
         with self._changed:
             self.failure = self.failure or error
             self._changed.notify_all()
+
+    def give_way(self) -> None:
+        """Let the other branches run, about once a millisecond.
+
+        A loop of tiny graphs drops the GIL too briefly for another thread to take it, and too often
+        for Python to force a switch, so without this it can starve the others.
+        """
+        if self._threads > 1 and time.monotonic() - self._gave_way > 1e-3:
+            time.sleep(1e-5)
+            self._gave_way = time.monotonic()
 
     def branch(self, count: int) -> Callable[[], None]:
         """Count branches in place of their parent. Each calls the result when it ends."""

@@ -55,6 +55,7 @@ class _Runner:
         try:
             for _ in turns if parts else ():
                 for part in parts:
+                    self.exchange.give_way()
                     if self.exchange.failure:
                         raise Stopped
                     if isinstance(until, str) and _is_true(until, workspace, step):
