@@ -2,6 +2,7 @@
 
 By default that is `xla-cpu` beside plain JAX. With `--gpu` it is larger workloads on `gpu:0`,
 beside JAX and torch.compile. Each contestant runs in a process of its own, in alternating rounds.
+The peers find their data on the device, but PyTorch reads its loss after every step.
 """
 
 import argparse
@@ -12,7 +13,7 @@ from benchmarks import contest, with_pullback, workloads
 from benchmarks.compare import header, row
 
 LARGE = {
-    "mlp": workloads.mlp(4096, (4096, 8192, 4096, 10), steps=40),
+    "mlp": workloads.mlp(4096, (1024, 8192, 4096, 10), steps=40),
     "cnn": workloads.cnn((256, 64, 64, 3), (128, 256, 512), kernel=3, hidden=1024, steps=40),
     "resnet": workloads.resnet((256, 64, 64, 3), (64, 64, 128, 128, 256, 256, 512), steps=40),
     "gpt": workloads.gpt((8, 1024), tokens=32768, width=768, blocks=12, heads=12, steps=40),

@@ -136,16 +136,12 @@ def test_a_copy_that_is_thrown_away_is_pointed_out():
         pb.to_device(nn.Linear(1, 1), FIRST)
 
 
-def test_a_plan_copies_a_value_once_for_all_of_its_graphs(sent):
-    def using(name):
-        example = pb.ones((9, 9))
-        return pb.graph.trace(lambda x, y: {name: (x @ y).sum()}, example, example)
-
-    x, y = pb.ones((9, 9), device=FIRST), pb.ones((9, 9), device=SECOND)
-    job = pb.plan.Plan([pb.plan.Step([using("a"), using("b")], repeat=3)])
-    workspace = job.run(pb.plan.Workspace(x=x, y=y))
-    assert [(workspace[n].device, float(workspace[n])) for n in "ab"] == [(SECOND, 729)] * 2
-    assert sent == [((9, 9), SECOND)] * 2
+def test_a_graph_that_was_traced_elsewhere_runs_in_the_scope_of_its_call():
+    graph, x = pb.graph.trace(nn.Linear(9, 9), pb.ones((9, 9))), pb.asarray(np.ones((9, 9), "f4"))
+    with pb.device(SECOND):
+        y = graph(x)
+    assert_close(y, graph(x))
+    assert y.device == y._node.value.device == SECOND
 
 
 def test_a_compiled_function_follows_the_scope_and_the_device_of_its_argument():

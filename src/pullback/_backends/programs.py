@@ -12,7 +12,7 @@ from pullback._counters import totals
 from pullback._graph import checks
 from pullback._graph.graph import Graph
 from pullback._graph.passes import simplify
-from pullback._graph.places import places_of_outputs
+from pullback._graph.places import places_of_outputs, with_scopes
 
 Executable: TypeAlias = Callable[[Sequence[Any]], Sequence[Value]]
 # Starts the work that fills a program's results, and overwrites inputs that nobody holds by then.
@@ -37,7 +37,7 @@ class Program:
         self._valid = [checks.valid_range(check) for check, _ in checks.checks_in(graph.nodes)]
         self.places = places_of_outputs(graph, placement.given) if placement else []
         self.executable: Executable | Staged
-        graph = checks.inline_with_checks(graph)
+        graph = checks.inline_with_checks(with_scopes(graph) if native and placement else graph)
         if not native:
             self.executable = reference.prepare(graph)
         elif placement:

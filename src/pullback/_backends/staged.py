@@ -41,7 +41,8 @@ class Staged:
         count, needs_host = len(destinations), _never
         bounds = dict(enumerate(graph.outputs[count:]))
         self.early: list[int] = []
-        if {*destinations, *(node.source.device or default for node in graph.nodes)} - {HOST, None}:
+        named = {*destinations, *(node.source.device or default for node in graph.nodes)}
+        if named - {HOST, None}:
             from pullback._backends.xla.lowering import needs_host
 
             self.early = [position for position, node in bounds.items() if _is_light(node)]

@@ -12,7 +12,7 @@ from pullback._graph.graph import Graph, uncomputed
 from pullback._graph.loops import CONTROL
 from pullback._graph.node import Node
 from pullback._graph.ops import placement
-from pullback._graph.passes import INLINED
+from pullback._graph.passes import INLINED, with_bodies
 from pullback._graph.types import is_float
 
 Place: TypeAlias = str | None
@@ -30,6 +30,18 @@ def place_of(node: Node) -> Place:
 def places_of_outputs(graph: Graph, given: Sequence[Place], scope: Place = None) -> list[Place]:
     places = infer(graph.nodes, dict(zip(graph.parameters, given, strict=True)), scope)
     return [places[output] for output in graph.outputs]
+
+
+def with_scopes(graph: Graph, scope: Place = None) -> Graph:
+    """Give the nodes of called graphs the scopes of their calls, which inlining would lose."""
+
+    def rule(node: Node, inputs: list[Node]) -> Node:
+        own = node.source.device or scope
+        made = with_bodies(node, inputs, lambda body: with_scopes(body, own))
+        made.source = node.source._replace(device=own)
+        return made
+
+    return graph.rewrite(rule)
 
 
 def infer(

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import pullback as pb
-from pullback import nn
+from pullback import nn, optim, train
 from pullback._backends import programs
 from pullback._backends.xla import hardware, lowering, settings
 from pullback._graph import ops
@@ -103,3 +103,23 @@ def test_attention_that_cudnn_would_refuse_or_get_wrong_is_decomposed(
     shapes = (queries, width), (6, width), (6, width)
     check(lambda *x: nn.attention(*x, **options), *shapes, dtype=dtype)
     assert not gpu[1]
+
+
+class Attend(nn.Module):
+    def __call__(self, x):
+        return nn.attention(x, 2 * x, x + 1)
+
+
+def test_mixed_precision_training_gives_every_product_halves(gpu):
+    tokens = np.random.default_rng(0).normal(size=(4, 6, 16)).astype(np.float32)
+    model = nn.Sequential(nn.Conv1d(16, 16, 1), Attend(), nn.Linear(16, 3))
+    batches = [(tokens, (tokens[..., 0] > 0).astype(int))]
+    learner = train.Learner(
+        model, optim.SGD(lr=0.5), nn.cross_entropy, batches, precision="bfloat16", progress=False
+    )
+    learner.fit(epochs=1)
+    assert set(gpu[1]) == {("cudnn", HALF)}
+    own = [line for line in products_in(gpu[0]) if "batching_dims" not in line]  # Not attention's.
+    assert own and all(x.rpartition(" : ")[2].partition("->")[0].count("xbf16>") == 2 for x in own)
+    assert {x.dtype for x in pb.leaves(model).values()} == {pb.float32}
+    assert 0.5 < learner.history[0]["train/loss"] < 1.5

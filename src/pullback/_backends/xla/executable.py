@@ -1,6 +1,7 @@
 """A graph as one XLA executable, and one launch of it."""
 
 import collections
+import contextlib
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -71,7 +72,7 @@ class Launch:
         self._kept = [x for position, x in values.items() if position not in self._watched]
         self._arguments = memory.arguments(list(values.values()), device)
         waiting = _in_flight[device]
-        with memory.translating_errors(device):
+        with memory.translating_errors(device), contextlib.suppress(IndexError):  # Threads race.
             while len(waiting) >= _AHEAD:
                 waiting.popleft().block_until_ready()
 

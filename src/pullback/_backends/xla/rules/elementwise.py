@@ -2,6 +2,7 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.random import threefry2x32_p
 
 from pullback._graph import ops
 from pullback._graph.node import RuleTable
@@ -118,16 +119,8 @@ def _chain(seed: Array, slope: Array) -> Array:
 
 @rules.of(ops.threefry)
 def _threefry(key: Array, counter: Array) -> Array:
-    def halves(x: Array) -> list[Array]:
-        return [x.astype(jnp.uint32), (x >> 32).astype(jnp.uint32)]
-
-    words = halves(key)
-    words.append(words[0] ^ words[1] ^ 0x1BD11BDA)
-    low, high = (half + word for half, word in zip(halves(counter), words, strict=False))
-    for block in range(1, 6):
-        for bits in (13, 15, 26, 6) if block % 2 else (17, 29, 16, 24):
-            low += high
-            high = low ^ (high << bits | high >> 32 - bits)
-        low += words[block % 3]
-        high += words[(block + 1) % 3] + block
-    return low.astype(jnp.uint64) | high.astype(jnp.uint64) << 32
+    """Written out in simple ops, the cipher takes XLA minutes to compile for a CPU."""
+    words = [(x >> bits).astype(jnp.uint32) for x in (key, counter) for bits in (0, 32)]
+    low, high = (x.astype(jnp.uint64) for x in threefry2x32_p.bind(*jnp.broadcast_arrays(*words)))
+    joined: Array = low | high << 32
+    return joined
