@@ -15,7 +15,7 @@ from pullback._graph.types import HALVES, TensorType, boolean, float32, float64,
 from pullback._tensor.tensor import apply, apply_several
 
 # These families hold graphs or Python functions, or reach no back end, and have their own tests.
-STRUCTURAL = {"graph", "control", "custom", "foreign", "placement"}
+STRUCTURAL = {"graph", "control", "custom", "foreign", "placement", "collective"}
 COMPUTING = [op for op in OPS.values() if op.schema.__module__.rpartition(".")[2] not in STRUCTURAL]
 
 # tests/backends/test_halves.py runs the float32 samples in half precision.

@@ -7,6 +7,8 @@ import re
 from types import ModuleType
 
 from pullback import _settings
+from pullback._backends import cluster
+from pullback._backends.cluster import meetings
 from pullback._errors import ArgumentError, ArgumentTypeError, MissingExtraError, PullbackError
 from pullback._graph.places import HOST
 
@@ -87,4 +89,6 @@ def _xla(kind: str) -> ModuleType:
         raise MissingExtraError(
             f"The device {kind!r} needs JAX.", hint=f"Run: pip install {_EXTRAS[kind]}"
         )
+    if cluster.size > 1:
+        meetings.link()  # JAX must know of the other ranks before it starts.
     return importlib.import_module("pullback._backends.xla.hardware")

@@ -1,5 +1,6 @@
 """A graph that is spread over devices: an executable for each stage, and the copies between."""
 
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -78,6 +79,8 @@ class Staged:
             arguments = [slots[slot] for slot in stage.reads]
             if stage.device == HOST:
                 values = executable(on(HOST, arguments))
+            elif stage.is_collective:
+                values = executable(arguments)
             else:
                 launch = executable(arguments)
                 values = launch.outputs
@@ -92,7 +95,7 @@ class Staged:
         return outputs, launch
 
     def _ends_on_one_device(self) -> bool:
-        if not self.stages or (last := self.stages[-1]).device == HOST:
+        if not self.stages or (last := self.stages[-1]).device == HOST or last.is_collective:
             return False
         pairs = zip(self._slots, self._destinations, strict=True)
         return all(place in (None, last.device) for slot, place in pairs if slot in last.writes)
@@ -118,7 +121,10 @@ def _on_host(graph: Graph) -> Any:
 
 
 def _on_xla(stage: stages.Stage, replaced: Sequence[int]) -> Any:
+    from pullback._backends.xla import collectives
     from pullback._backends.xla.executable import Executable
 
+    if stage.is_collective:
+        return functools.partial(collectives.run, stage.graph, stage.device)
     spare = [position for position, slot in enumerate(stage.reads) if slot in replaced]
     return Executable(stage.graph, stage.device, spare)

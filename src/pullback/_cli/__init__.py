@@ -10,6 +10,7 @@ import typer
 
 from pullback._cli.info import info
 from pullback._cli.inspect import inspect
+from pullback._cli.launch import launch
 from pullback._cli.run import run
 from pullback._cli.train import train
 from pullback._errors import PullbackError, PullbackWarning
@@ -19,6 +20,7 @@ app.command()(train)
 app.command()(inspect)
 app.command()(info)
 app.command()(run)
+app.command(context_settings={"allow_interspersed_args": False})(launch)
 
 
 @app.callback()

@@ -7,11 +7,12 @@ from typing import NamedTuple
 from pullback._graph import ops
 from pullback._graph.graph import Graph, outline
 from pullback._graph.node import Node
-from pullback._graph.ops import placement
+from pullback._graph.ops import collective, placement
 from pullback._graph.places import HOST, Place, infer
 
 _VIEWS = {ops.reshape, ops.transpose, ops.broadcast}
 _SMALL = 64
+_AMONG_RANKS = " among ranks"  # After a device's name, it makes a home with stages of its own.
 
 
 class Stage(NamedTuple):
@@ -21,6 +22,7 @@ class Stage(NamedTuple):
     graph: Graph
     reads: list[int]
     writes: list[int]
+    is_collective: bool  # Whether it is nothing but reductions over the ranks, on an XLA device.
 
 
 class _Turn(NamedTuple):
@@ -92,7 +94,8 @@ def cut(
         nodes.reverse()
         work = outline(nodes, [node for node in nodes if given_by.get(node) == turn])
         reads, writes = ([slots[node] for node in each] for each in (work.inputs, work.outputs))
-        stages.append(Stage(turn.device, Graph(work), reads, writes))
+        device = turn.device.removesuffix(_AMONG_RANKS)
+        stages.append(Stage(device, Graph(work), reads, writes, device != turn.device))
     return stages, [slots[node] for node in graph.outputs]
 
 
@@ -101,6 +104,8 @@ def _homes(graph: Graph, default: str, needs_host: Callable[[Node], bool]) -> di
     for node in graph.nodes:
         if node.op is ops.result:
             homes[node] = homes[node.inputs[0]]
+        elif node.op is collective.all_reduce and (node.source.device or default) != HOST:
+            homes[node] = (node.source.device or default) + _AMONG_RANKS
         else:
             homes[node] = HOST if needs_host(node) else node.source.device or default
     return homes
@@ -119,4 +124,6 @@ def _following(
     for node in graph.nodes:
         if light.issuperset(node.inputs) and not needs_host(node):
             light.add(node)
-    return light | {node for node in graph.nodes if node.op in _VIEWS}
+    views = {node for node in graph.nodes if node.op in _VIEWS}
+    reduced = {x for node in graph.nodes if node.op is collective.all_reduce for x in node.inputs}
+    return (light | views) - reduced

@@ -15,6 +15,8 @@ from pullback._tensor.trees import Struct
 class Generator(Struct):
     """A key, and a count of the draws made with it. Each draw's key is a function of the two."""
 
+    stream: Tensor | None = None  # With several processes, it sets each one's draws apart.
+
     def __init__(self, key: int) -> None:
         self.key = asarray(key % 2**64, dtype=uint64)
         self.draws = asarray(0, dtype=uint64)
@@ -25,7 +27,8 @@ class Generator(Struct):
         assign(self.draws, fresh.draws)
 
     def next_key(self) -> Tensor:
-        key = apply(ops.threefry, self.key, self.draws)
+        key = self.key if self.stream is None else self.key ^ self.stream
+        key = apply(ops.threefry, key, self.draws)
         self.draws += constant(1, uint64)
         return key
 

@@ -1,5 +1,6 @@
 """The loader, which cuts a source into batches of tensors."""
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -8,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from pullback._backends import cluster
 from pullback._errors import ArgumentError, ArgumentTypeError, DtypeError, warn
 from pullback._graph.types import Array, is_float
 from pullback._tensor import dtypes, generator
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.context import eager
 from pullback._tensor.tensor import Tensor, from_array
-from pullback.data import _randomness, _workers
+from pullback.data import _randomness, _sharding, _workers
 from pullback.data._collate import Collate, stack
 from pullback.data._errors import DataError
 from pullback.data._fields import map_arrays
@@ -22,6 +24,7 @@ from pullback.data._randomness import SharedGenerator, key_of, shared_generators
 from pullback.data._sources import Arrays, Stream, as_source
 from pullback.data._stream import StreamPass
 from pullback.data._table import Table
+from pullback.distributed._shards import own_rows
 
 # One batch to load: each sample's index and, for a stream, the item that was read there.
 Job = list[tuple[int, Any]]
@@ -43,6 +46,7 @@ class Loader:
         prefetch: How many batches each worker may be ahead.
         collate: Joins a list of samples into a batch of arrays. By default they are stacked.
         dtype: The dtype that floats arrive in. By default it is the default float.
+        shard: With several processes, give each its part of every batch. Parts may be empty.
     """
 
     def __init__(
@@ -58,6 +62,7 @@ class Loader:
         prefetch: int = 2,
         collate: Collate | None = None,
         dtype: Any = None,
+        shard: bool = True,
     ) -> None:
         self.batch_size = as_integer(batch_size, "batch_size", least=1)
         self.workers = as_integer(workers, "workers", least=0)
@@ -82,6 +87,11 @@ class Loader:
         self.seed = as_integer(
             int(generator.current.generator.next_key()) if seed is None else seed, "seed"
         )
+        self._is_sharded = shard and cluster.size > 1
+        if self._is_sharded:
+            self.seed = _sharding.common_seed(self.seed, self._source, self.batch_size)
+        # If the latest batch was empty on this rank, a sample of another rank's in its place.
+        self._stand_in: Any = None
         self.epoch = 0
         self._pass: StreamPass | None = None
 
@@ -104,6 +114,25 @@ class Loader:
         Earlier samples are not loaded, though a stream is read up to there. Closing or dropping
         the iterator stops its workers.
         """
+        if not self._is_sharded:
+            return self._batches(epoch, start, lambda samples: samples)
+        return self._parts(epoch, start)
+
+    def _parts(self, epoch: int, start: int) -> Generator[Any]:
+        are_own: collections.deque[bool] = collections.deque()
+
+        def pick(samples: Any) -> Any:
+            own = samples[own_rows(len(samples))]
+            are_own.append(len(own) > 0)
+            return own if len(own) else samples[:1]
+
+        with contextlib.closing(self._batches(epoch, start, pick)) as batches:
+            for batch in batches:
+                self._stand_in = None if are_own.popleft() else batch
+                yield batch if self._stand_in is None else _sharding.emptied(batch)
+
+    def _batches(self, epoch: int, start: int, pick: Callable[[Any], Any]) -> Generator[Any]:
+        """`pick` chooses which of a batch's samples to load."""
         key = key_of(self.seed, as_integer(epoch, "epoch", least=0))
         start = as_integer(start, "start", least=0)
         floats = dtypes.as_dtype(float if self.dtype is None else self.dtype)
@@ -116,13 +145,13 @@ class Loader:
         source = self._source
         if isinstance(source, Arrays) and source.are_numbers and self.collate is None:
             for rows in self._rows(key, start):
-                yield source.gather(rows, as_tensor)
+                yield source.gather(pick(rows), as_tensor)
             return
         if isinstance(source, Stream):
             jobs = self._stream_jobs(key, start)
         else:
             jobs = ([(index, index) for index in rows.tolist()] for rows in self._rows(key, start))
-        with contextlib.closing(self._loaded(key, jobs)) as batches:
+        with contextlib.closing(self._loaded(key, map(pick, jobs))) as batches:
             for batch in batches:
                 yield map_arrays(as_tensor, batch)
 

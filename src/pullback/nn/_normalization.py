@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+from pullback import distributed
 from pullback._errors import ArgumentError, ShapeError
 from pullback._graph import ops
 from pullback._graph.ops import composite
@@ -12,6 +13,7 @@ from pullback._tensor.arguments import as_integer, as_integers
 from pullback._tensor.creation import as_float, astype, constant, ones, widened, zeros
 from pullback._tensor.elementwise import sqrt
 from pullback._tensor.tensor import Operand, Tensor, apply, apply_several, assign
+from pullback.distributed._shards import moments
 from pullback.nn._arguments import as_number, as_size, require_axes, require_channels
 from pullback.nn._buffer import Buffer
 from pullback.nn._deferred import Deferred, Pattern, sized
@@ -76,6 +78,7 @@ class BatchNorm(_Norm):
 
     Training uses the batch's statistics, and moves `running_mean` and `running_var` towards them
     by `momentum`; with None they are the mean over all batches. Evaluation uses the running ones.
+    With `shared`, the batch is that of all processes together, and not this one's part of it.
     """
 
     def __init__(
@@ -85,11 +88,13 @@ class BatchNorm(_Norm):
         momentum: float | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
+        *,
+        shared: bool = False,
     ) -> None:
         shape = (as_size(num_features, "num_features"),)
         super().__init__(shape, eps, affine, affine)
         self.momentum = None if momentum is None else as_number(momentum, "momentum", 0, 1)
-        self.track_running_stats = track_running_stats
+        self.track_running_stats, self.shared = track_running_stats, shared
         self.running_mean: Any = None
         self.running_var: Any = None
         if track_running_stats:
@@ -108,20 +113,30 @@ class BatchNorm(_Norm):
         if not self.training and self.running_mean is not None:
             y = (widened(x) - self.running_mean) * self._scale(self.running_var)
             return _narrowed(y if self.bias is None else y + self.bias, x)
-        if (count := math.prod(x.shape[:-1])) < 2:
-            raise ShapeError(
-                f"BatchNorm needs more than one value a channel, but the input is {x.shape}.",
-                hint="Use model.eval() to predict, or drop_last=True to skip a short last batch.",
-            )
-        _, mean, variance = self._normalized(x, range(x.ndim - 1))
+        mean, variance, correction = self._statistics(x)
         if self.running_mean is not None:
-            self._track(mean, variance * constant(count / (count - 1), variance.dtype))
+            self._track(mean, variance * correction)
         # With the weight folded into the scale, and the mean's derivative carried by a shift that
         # is zero, all three gradients share two sums over the batch, where they would need four.
         scale, centre = self._scale(variance), apply(ops.without_derivative, mean)
         shift = (centre - mean) * scale
         y = (widened(x) - centre) * scale + (shift if self.bias is None else shift + self.bias)
         return _narrowed(y, x)
+
+    def _statistics(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the batch's mean and variance, and the factor that makes the latter unbiased."""
+        problem = "BatchNorm needs more than one value a channel"
+        if self.shared and distributed.world_size() > 1:
+            total, mean, variance = moments(widened(x), range(x.ndim - 1))
+            variance = apply(ops.checked, variance, total > 1, message=f"{problem}.")
+            return mean, variance, astype(total / (total - 1), variance.dtype)
+        if (count := math.prod(x.shape[:-1])) < 2:
+            raise ShapeError(
+                f"{problem}, but the input is {x.shape}.",
+                hint="Use model.eval() to predict, or drop_last=True to skip a short last batch.",
+            )
+        _, mean, variance = self._normalized(x, range(x.ndim - 1))
+        return mean, variance, constant(count / (count - 1), variance.dtype)
 
     def _scale(self, variance: Tensor) -> Tensor:
         deviation = sqrt(widened(variance) + self.eps)

@@ -45,12 +45,19 @@ class Reader:
     def __init__(self) -> None:
         # A generator that a pause has left partly used, and how many batches it has given.
         self._partly_used: tuple[Any, int] = None, 0
+        self._source: Any = None
+
+    @property
+    def stand_in(self) -> Any:
+        """A batch to work on for show, if this rank has no sample of the latest. Else None."""
+        return getattr(self._source, "_stand_in", None)
 
     @contextlib.contextmanager
     def opened(
         self, source: Any, epoch: int, start: int, generators: Any
     ) -> Iterator[Iterator[Any]]:
         """`generators` is the random state in which this pass began, for a replay."""
+        self._source = source
         if is_loader(source):
             batches = source.batches(epoch, start)
         elif isinstance(source, Iterator):

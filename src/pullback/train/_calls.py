@@ -5,13 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pullback._autodiff.derivatives import as_objective, differentiate
+from pullback._backends import cluster
 from pullback._errors import ArgumentError, ArgumentTypeError, ShapeError
 from pullback._graph.types import is_float
 from pullback._tensor.compilation.compiled import Compiled
 from pullback._tensor.context import context
 from pullback._tensor.creation import as_tensor, astype, ones_like
 from pullback._tensor.tensor import Tensor
+from pullback.distributed._shards import own_samples
 from pullback.optim import Optimizer
+from pullback.train import _ranks
 from pullback.train._reports import weighted
 
 
@@ -56,9 +59,14 @@ def train_batch(
         loss, count = call_loss(loss_function, outputs, targets)
         return as_objective(loss)
 
-    loss, pullback = differentiate(forward, model)
+    with own_samples(samples):
+        loss, pullback = differentiate(forward, model)
     sums = measure(metrics, loss, outputs, targets, samples if count is None else count)
-    optimizer.update(model, grads := pullback(ones_like(loss)))
+    if cluster.size > 1:
+        loss, grads, _ = _ranks.whole_batch(loss, pullback, samples, count)
+    else:
+        grads = pullback(ones_like(loss))
+    optimizer.update(model, grads)
     return outputs, loss, grads, sums
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pullback._autodiff.derivatives import as_objective, differentiate
+from pullback._backends import cluster
 from pullback._errors import ArgumentError, ArgumentTypeError, warn
 from pullback._graph.types import Dtype, bfloat16
 from pullback._tensor.arguments import as_integer
@@ -15,8 +16,9 @@ from pullback._tensor.context import context
 from pullback._tensor.creation import ones_like
 from pullback._tensor.tensor import Tensor, from_array
 from pullback._tracebacks import with_short_tracebacks
+from pullback.distributed._shards import own_samples
 from pullback.optim import Optimizer
-from pullback.train import _batches, _calls, _modes
+from pullback.train import _batches, _calls, _modes, _ranks
 from pullback.train._accumulation import Window
 from pullback.train._dispatch import Dispatcher
 from pullback.train._events import CancelBatch, CancelEpoch, CancelFit, CancelStep, Event
@@ -140,7 +142,7 @@ class Learner(Run):
     def predict(self, loader: Iterable[Any]) -> Any:
         """Return the model's outputs for a loader, joined. Its batches need no labels."""
         self._pass_apart(loader, outputs := Outputs())
-        return outputs.joined()
+        return outputs.joined(is_sharded=getattr(loader, "_is_sharded", False))
 
     @contextlib.contextmanager
     def isolated(self) -> Iterator[None]:
@@ -162,34 +164,45 @@ class Learner(Run):
             self._restore_modes()
 
     def _work(self, batch: Any) -> Iterable[Any]:
-        self._unpack(batch)
-        self._emit(Event.BEFORE_BATCH)
-        self._samples = _batches.samples_in((self.inputs, self.targets)) or 1
+        # A rank with no sample goes through the same motions, on a stand-in that weighs nothing.
+        is_own = (stand_in := self._reader.stand_in) is None
+        self._unpack(batch if is_own else stand_in)
+        with own_samples(is_own):
+            self._emit(Event.BEFORE_BATCH)
+        self._samples = (_batches.samples_in((self.inputs, self.targets)) or 1) * is_own
         try:
             if self.training and self._is_unobserved():
                 self._train_batch_at_once()
             elif self.training:
                 self._train_batch()
             elif self._outputs is None:
-                self._forward()
+                with own_samples(is_own):
+                    self._forward()
                 self._record(self._measured())
             else:
-                self.outputs = self._compiled.model(self.model, self.inputs)
-                self._emit(Event.AFTER_FORWARD)
-                self._outputs.add(self.outputs)
+                with own_samples(is_own):
+                    self.outputs = self._compiled.model(self.model, self.inputs)
+                    self._emit(Event.AFTER_FORWARD)
+                self._outputs.add(self.outputs, is_own)
         except CancelFit:
             self.batch += 1  # What it has done is kept, so a later fit must not do it again.
             raise
         return ()
 
     def _train_batch(self) -> None:
-        loss, pullback = differentiate(self._forward, self.model)
+        with own_samples(self._samples):
+            loss, pullback = differentiate(self._forward, self.model)
         self._record(self._measured())
-        self.grads = pullback(ones_like(loss))
+        weight = self._label_count
+        if cluster.size > 1:
+            self.loss, self.grads, weight = _ranks.whole_batch(
+                loss, pullback, self._samples, weight
+            )
+        else:
+            self.grads = pullback(ones_like(loss))
         self._emit(Event.AFTER_BACKWARD)
         place = self._place
         if self.accumulate > 1 or place.window.batches:
-            weight = self._label_count
             weight = from_array(np.array(self._samples)) if weight is None else weight
             place.window = place.window.plus(self.model, self.grads, weight)
             if place.window.batches < self.accumulate and self.batch + 1 != self.batch_count:
@@ -248,8 +261,9 @@ class Learner(Run):
         return self._compiled.metrics(self.metrics, self.loss, self.outputs, self.targets, weight)
 
     def _record(self, sums: dict[str, Any]) -> None:
-        named = {self._prefix + name: each for name, each in sums.items()}
-        self._place.sums = self._place.sums.plus(named)
+        if self._samples:
+            named = {self._prefix + name: each for name, each in sums.items()}
+            self._place.sums = self._place.sums.plus(named)
 
     def _receive_report(self, name: str, value: Tensor | float) -> None:
         own = ("loss", *map(_calls.name_of, self.metrics))
@@ -287,6 +301,8 @@ class Learner(Run):
         else:
             self._place.modes = self._place.modes or _modes.of(self.model)
             _modes.evaluate(self.model)
+            if cluster.size > 1:
+                _ranks.share_buffers(self.objects)
 
     def _restore_modes(self) -> None:
         _modes.restore(self.model, self._place.modes or {})
@@ -317,7 +333,7 @@ class Learner(Run):
             with self._active(), contextlib.suppress(CancelEpoch, CancelFit):
                 for _ in self._pass(source, training=False):
                     pass
-            return self._place.sums.means(self.metrics)
+            return self._pool_sums().means(self.metrics)
         finally:
             self._restore_modes()
             vars(self).update(attributes)

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pullback import _timeline
+from pullback._backends import cluster
 from pullback._errors import ArgumentError
 from pullback._tensor import pending
 from pullback._tensor.tensor import Tensor
 from pullback.nn._running import noting_replacements
-from pullback.train import _batches
+from pullback.train import _batches, _ranks
 from pullback.train._dispatch import Dispatcher
 from pullback.train._events import Cancel, CancelBatch, CancelEpoch, CancelFit, CancelStep, Event
 from pullback.train._place import Goal, Place, placed
@@ -45,11 +46,19 @@ class Loop:
         self._reports: list[tuple[str, Tensor | float]] = []
         self._prefix, self._samples = "", 1  # What a report is named and weighted by just now.
         self._was_cut_short = False
+        self._pooled = Sums(), Sums()  # This rank's sums at some moment, and those of all.
 
     def recent(self) -> dict[str, float]:
         """Read the means so far in the current pass, under their names in the history."""
-        means = self._place.sums.means(self.metrics)
+        own, pooled = self._pooled
+        means = (pooled if own is self._place.sums else self._place.sums).means(self.metrics)
         return {name: x for name, x in means.items() if name.startswith(_PASSES[self.training][0])}
+
+    def _pool_sums(self) -> Sums:
+        """Return the sums of all ranks, which must all call it."""
+        own = self._place.sums
+        self._pooled = own, _ranks.pooled(own) if cluster.size > 1 else own
+        return self._pooled[1]
 
     def _fit(self) -> Iterator[Any]:
         try:
@@ -182,7 +191,7 @@ class Loop:
     def _close_epoch(self) -> None:
         self._place.fired += (Event.BEFORE_EPOCH,)  # Even if it was cancelled, its reports count.
         self._collect_reports()
-        means = self._place.sums.means(self.metrics)
+        means = self._pool_sums().means(self.metrics)
         self._place.sums, self._place.fired, self._place.generators = Sums(), (), None
         self.epoch += 1
         self.history.append({"epoch": self.epoch, "step": self.step, **means})

@@ -99,7 +99,7 @@ class Sums(NamedTuple):
                 tensors.append(value)
             else:
                 total, count = numbers.get(name, (0.0, 0))
-                numbers[name] = total + value * weight, count + weight
+                numbers[name] = total + (value * weight if weight else 0.0), count + weight
         sums = Sums(self.tensors, numbers)
         for name, pair in zip(names, _all_weighted(tensors, weight) if names else (), strict=True):
             sums = sums.plus({name: pair})

@@ -9,10 +9,13 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from pullback._backends import cluster
 from pullback._errors import ArgumentError, ArgumentTypeError
 from pullback._storage.folder import Folder
 from pullback._tensor.context import context
-from pullback.train import _batches
+from pullback.distributed import _messages
+from pullback.distributed._shards import own_samples
+from pullback.train import _batches, _ranks
 from pullback.train._dispatch import Dispatcher
 from pullback.train._events import Cancel, Event
 from pullback.train._loop import Loop
@@ -53,6 +56,8 @@ class Run(Loop):
         self._reporters = default_reporters(self.folder is not None, progress, callbacks)
         super().__init__(objects, [*callbacks, *self._reporters])
         self._keeper = Keeper(self, resume=resume, strict=strict, is_quiet=not progress)
+        if cluster.rank:  # Only rank 0 writes.
+            self.folder = None
         self._signals = Signals()
         self._source: Iterable[Any] = ()
         self._open_loop: weakref.ref[Generator[Any, None, None]] | None = None
@@ -109,6 +114,8 @@ class Run(Loop):
             raise ArgumentError(
                 "This run is already training.", hint="For a trial, use `with learner.isolated():`."
             )
+        if cluster.size > 1:
+            _ranks.start_equal(self.objects)
         with self._keeper.opened(request, resume, strict) as goal:
             if goal is None:
                 return
@@ -122,6 +129,9 @@ class Run(Loop):
     def _fit_and_keep(self) -> Iterator[Any]:
         try:
             yield from self._fit()
+            if cluster.size > 1:
+                _ranks.end_equal(self.objects)
+                self._pool_sums()
             with contextlib.suppress(Cancel):
                 self._announce(Event.AFTER_FIT)
         except GeneratorExit:  # The loop was left somewhere in its body, so the state is not whole.
@@ -135,7 +145,9 @@ class Run(Loop):
 
     def _fail(self, error: BaseException) -> None:
         """Save what can be saved and tell the callbacks, without hiding the error."""
-        steps: list[Callable[[], None]] = [] if self._signals.was_forced else [self._keeper.rescue]
+        # After an error the other ranks may be gone, or a step ahead.
+        is_whole = not self._signals.was_forced and cluster.size == 1
+        steps: list[Callable[[], None]] = [self._keeper.rescue] if is_whole else []
         steps.append(functools.partial(self._announce, Event.ON_ERROR))
         self.error = error
         for step in steps:
@@ -159,17 +171,27 @@ class Run(Loop):
     def _rest(self) -> None:
         if self._is_fitting:
             self._keeper.rest()
-            if self._signals.waiting:
+            if cluster.size > 1:
+                self._stop_together()
+            elif self._signals.waiting:
                 self._keeper.rescue()
                 self._signals.deliver()
+
+    def _stop_together(self) -> None:
+        if number := _messages.highest("the end of a batch", self._signals.waiting or 0):
+            self._keeper.rescue()
+            _messages.gather("the last snapshot")  # A rank that left earlier would end rank 0.
+            self._signals.waiting = number
+            self._signals.deliver()
 
     def _passes(self) -> Iterator[Any]:
         return self._pass(self._source, training=True)
 
     def _work(self, batch: Any) -> Iterable[Any]:
-        self._samples = _batches.samples_in(batch) or 1
-        self._emit(Event.BEFORE_BATCH)
-        yield batch
+        self._samples = (_batches.samples_in(batch) or 1) if self._reader.stand_in is None else 0
+        with own_samples(self._samples):
+            self._emit(Event.BEFORE_BATCH)
+            yield batch
         self.step += 1
 
     def _sources(self) -> dict[str, Any]:

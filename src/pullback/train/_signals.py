@@ -37,7 +37,7 @@ class Signals:
         number, self.waiting = self.waiting, None
         if number is None:
             return
-        if not callable(handler := self._previous[number]):
+        if not callable(handler := self._previous.get(number)):
             raise SystemExit(128 + number)
         handler(number, None)
 

@@ -8,8 +8,11 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from pullback._backends import cluster
 from pullback._errors import ArgumentError, ArgumentTypeError
 from pullback._tensor.arguments import as_integer
+from pullback.distributed import _messages
+from pullback.train import _ranks
 from pullback.train._events import Callback, Event
 
 if TYPE_CHECKING:
@@ -41,14 +44,14 @@ class Every(SavedTrigger):
         self._fired_at = -math.inf
 
     def __call__(self, event: Event, run: Run) -> bool:
-        fires = bool(
+        is_due = bool(
             (self.steps and any(step % self.steps == 0 for step in run._new_steps))
             or (self.epochs and event is Event.AFTER_EPOCH and run.epoch % self.epochs == 0)
             or (self.seconds and self._waited(run) >= self.seconds)
         )
-        if fires:
+        if is_due:
             self._fired_at = time.monotonic()
-        return fires
+        return is_due
 
     def _waited(self, run: Run) -> float:
         return time.monotonic() - max(self._fired_at, run._started_at)
@@ -75,8 +78,8 @@ class Once(SavedTrigger):
         self.has_fired = False
 
     def __call__(self, event: Event, run: Run) -> bool:
-        fires, self.has_fired = not self.has_fired, True
-        return fires
+        is_due, self.has_fired = not self.has_fired, True
+        return is_due
 
 
 class Best(SavedTrigger):
@@ -109,6 +112,21 @@ def as_trigger(trigger: Any) -> Trigger:
     return checked
 
 
+def fires(trigger: Trigger, event: Event, run: Run) -> bool:
+    """Ask a trigger. With several processes, it fires on all if it does on one."""
+    answer = bool(trigger(event, run))
+    if cluster.size == 1:
+        return answer
+    goes_by_steps = type(trigger) in (At, Best, Every) and not getattr(trigger, "seconds", None)
+    if not goes_by_steps or event is Event.AFTER_EPOCH:
+        answer = bool(_messages.highest(f"a trigger in {event}", answer))
+    if answer:
+        run._pool_sums()  # What fires often shows them.
+        if isinstance(trigger, Every):
+            trigger._fired_at = time.monotonic()
+    return answer
+
+
 def when(trigger: Trigger, action: Callable[[Any], Any]) -> Callback:
     """Return a callback that calls `action(learner)` each time the trigger fires."""
     if not callable(action):
@@ -121,11 +139,17 @@ class When(Callback):
         self.trigger, self._action = as_trigger(trigger), action
 
     def after_batch(self, run: Run) -> None:
-        if run.training and self.trigger(Event.AFTER_BATCH, run):
-            self._action(run)
+        if run.training and fires(self.trigger, Event.AFTER_BATCH, run):
+            self._act(run)
 
     def after_epoch(self, run: Run) -> None:
-        if self.trigger(Event.AFTER_EPOCH, run):
+        if fires(self.trigger, Event.AFTER_EPOCH, run):
+            self._act(run)
+
+    def _act(self, run: Run) -> None:
+        if cluster.size > 1:
+            _ranks.with_agreed_cancels(self._action, "the action of a trigger")(run)
+        else:
             self._action(run)
 
 

@@ -2,6 +2,7 @@
 
 from pullback._autodiff.rules import (
     attention,
+    collective,
     composite,
     contraction,
     control,

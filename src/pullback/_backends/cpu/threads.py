@@ -8,7 +8,8 @@ import threading
 from collections.abc import Callable
 from importlib import resources
 
-from pullback import _machine, _settings
+from pullback import _settings
+from pullback._backends import cluster
 from pullback._backends.buffer import Block
 from pullback._backends.cpu.kernel import Kernel
 from pullback._backends.cpu.machine_code import address_of
@@ -73,7 +74,7 @@ class Team:
 
 @functools.cache
 def team() -> Team:
-    return Team(_settings.threads() or _machine.cores())
+    return Team(_settings.threads() or cluster.own.cores())
 
 
 os.register_at_fork(after_in_child=team.cache_clear)  # A child inherits no threads.

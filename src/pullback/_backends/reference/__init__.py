@@ -10,6 +10,7 @@ import numpy as np
 from pullback._backends.buffer import Buffer
 from pullback._backends.reference import (
     attention,
+    collective,
     composite,
     contraction,
     control,
@@ -33,6 +34,7 @@ RULES = {
     op: rule
     for family in (
         attention,
+        collective,
         composite,
         contraction,
         control,

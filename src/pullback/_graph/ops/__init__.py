@@ -3,6 +3,7 @@
 from pullback._graph.graph import parameter
 from pullback._graph.ops import (
     attention,
+    collective,
     composite,
     control,
     custom,

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
+from pullback._backends import cluster
 from pullback.train._events import Callback, Order
 from pullback.train._reporters import text
 from pullback.train._reporters.history import COUNTERS, chosen_names, require_names, warn_of_unknown
@@ -43,20 +44,23 @@ class PrintedTable(Callback):
             shown = {
                 name: means[name] for name in chosen_names([means], self._columns) if name in means
             }
-            print(
-                f"step {run.step}, within epoch {run.epoch + 1}:",
-                *text.named_numbers(shown),
-                sep="  ",
-            )
+            place = f"step {run.step}, within epoch {run.epoch + 1}:"
+            print_once("  ".join([place, *text.named_numbers(shown)]))
         self._printed = None
         warn_of_unknown(run.history, self._columns)
 
     def _print(self, cells: list[str]) -> None:
         widths = [5, 7, *(max(9, len(text.printable(name))) for name in self._header[2:]), 5]
-        print("  ".join(map(str.rjust, cells, widths)), flush=True)
+        print_once("  ".join(map(str.rjust, cells, widths)))
 
 
 def say(run: Any, message: str) -> None:
     """Print a line, unless the run is a quiet one."""
     if any(isinstance(callback, PrintedTable) for callback in run.callbacks):
-        print(text.printable(message), flush=True)
+        print_once(text.printable(message))
+
+
+def print_once(line: str) -> None:
+    """Of several processes, only the first prints."""
+    if not cluster.rank:
+        print(line, flush=True)

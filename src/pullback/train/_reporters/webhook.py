@@ -6,10 +6,11 @@ import urllib.parse
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from pullback._backends import cluster
 from pullback._errors import ArgumentError, warn
 from pullback.train._events import Callback, Event, Order
 from pullback.train._reporters import text
-from pullback.train._triggers import Every, as_trigger
+from pullback.train._triggers import Every, as_trigger, fires
 
 _MOST_LINES = 20
 _MOST_CHARACTERS = 1000
@@ -43,13 +44,13 @@ class Webhook(Callback):
         self._say(f"started at epoch {run.epoch}, step {run.step}")
 
     def after_batch(self, run: Any) -> None:
-        if self._fitting and run.training and self.trigger(Event.AFTER_BATCH, run):
+        if self._fitting and run.training and fires(self.trigger, Event.AFTER_BATCH, run):
             self._say(", ".join(text.named_numbers({"step": run.step, **run.recent()})))
         elif self._post is not None and self._post.done():
             self._advance()
 
     def after_epoch(self, run: Any) -> None:
-        if self.trigger(Event.AFTER_EPOCH, run) and run.history:
+        if fires(self.trigger, Event.AFTER_EPOCH, run) and run.history:
             self._say(", ".join(text.named_numbers(run.history[-1])))
 
     def after_fit(self, run: Any) -> None:
@@ -67,6 +68,8 @@ class Webhook(Callback):
 
     def _say(self, message: str) -> None:
         """One post is under way at a time. What is said meanwhile goes out together."""
+        if cluster.rank:
+            return
         line = f"{self._title}: {message}".replace(self._url, "<webhook>")[:_MOST_CHARACTERS]
         self._waiting = [*self._waiting, line][-_MOST_LINES:]
         if self._post is None or self._post.done():

@@ -6,11 +6,15 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pullback._backends import cluster
 from pullback._errors import ArgumentTypeError, ResumeError, warn
 from pullback.train._place import Goal, Request
+from pullback.train._reporters.table import print_once
+from pullback.train._reports import Sums
 from pullback.train._resume import state
 from pullback.train._resume.restore import KEEP
 from pullback.train._resume.settings import Edits, Timeline, differences
+from pullback.train._resume.shared import SharedStore
 from pullback.train._resume.snapshots import Snapshots
 from pullback.train._resume.store import SUBFOLDER, WHOLE, Snapshot, Store
 
@@ -46,7 +50,9 @@ class Keeper:
     ) -> None:
         self.is_trial = False
         self._run, self._resume, self._strict, self._is_quiet = run, resume, strict, is_quiet
-        self._store = None if run.folder is None else Store(run.folder)
+        self._store: Store | None = None
+        if run.folder is not None:
+            self._store = SharedStore(run.folder, run) if cluster.size > 1 else Store(run.folder)
         self._default = Snapshots()
         self._calls: list[Call] = []
         self._timeline = Timeline()  # Two moments for each call: its start and its end.
@@ -61,9 +67,9 @@ class Keeper:
     ) -> Iterator[Goal | None]:
         """Begin a call, and give its goal, or None if there is nothing to do."""
         self._choose_snapshots()
-        with self._store.folder.locked() if self._store else contextlib.nullcontext():
-            if not (self._resume if resume is None else resume):
-                self._move_aside()
+        with self._store.locked() if self._store else contextlib.nullcontext():
+            if self._store and not (self._resume if resume is None else resume):
+                self._store.move_aside(_RUN_FILES)
             self._resume = True
             goal = self._begin(request, self._strict if strict is None else strict)
             self._saved_at = self._run._place.position
@@ -121,7 +127,7 @@ class Keeper:
         if has_work:
             return self._calls[-1].goal
         self._close()
-        print(
+        print_once(
             f"Nothing to train: this fit is already finished (epoch {run.epoch}, step {run.step})."
         )
         return None
@@ -158,13 +164,15 @@ class Keeper:
             del description["callbacks"]  # What they hold is about another model.
         state.restore(run, description, snapshot.arrays, live.code, pins | edits.pins())
         state.forget_parameters(run, edits.misfits)
+        if not snapshot.has_own_sums:
+            run._place.sums = Sums()
 
         del self._calls[number:]
         self._timeline = Timeline(self._timeline.changes[: 2 * number])
         self._open(Call(request, goal), edits.applied_to(initial))
         has_work = not is_passed and (is_continued or not run._place.has_reached(goal))
         if has_work and not self._is_quiet:
-            print(f"Resuming from {snapshot.name}, at epoch {run.epoch}, step {run.step}.")
+            print_once(f"Resuming from {snapshot.name}, at epoch {run.epoch}, step {run.step}.")
         return has_work
 
     def _open(self, call: Call, settings: dict[str, Any]) -> None:
@@ -203,9 +211,3 @@ class Keeper:
     def _whole(self) -> Snapshots:
         given = (x for x in self._run.callbacks if isinstance(x, Snapshots) and not x._only)
         return next(given, self._default)
-
-    def _move_aside(self) -> None:
-        if self._store:
-            folder, self._store.known = self._store.folder, None
-            if old := [name for name in _RUN_FILES if name in folder.names()]:
-                folder.move_aside(old, "earlier")

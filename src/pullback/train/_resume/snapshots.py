@@ -37,7 +37,7 @@ class Snapshots(When):
         run._keeper.request(self)
 
     def _check(self, run: Any) -> None:
-        if run.folder is None:
+        if run._keeper._store is None:
             raise ArgumentError("Snapshots need a run folder.", hint='Pass run_dir="runs/name".')
         for name in self._only or ():
             if name not in run.objects:

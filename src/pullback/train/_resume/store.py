@@ -1,7 +1,9 @@
 """The files in `snapshots/`: finding the newest, and writing in the background."""
 
 import concurrent.futures
+import contextlib
 import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from pullback._errors import DamagedFileError, warn
@@ -19,6 +21,7 @@ class Snapshot(NamedTuple):
     name: str
     content: Any
     arrays: Arrays
+    has_own_sums: bool = True  # Otherwise another rank takes them, and this one starts from zero.
 
 
 class Store:
@@ -27,6 +30,14 @@ class Store:
         self.known: str | None = None  # The whole snapshot that this process last wrote.
         self._writer = concurrent.futures.ThreadPoolExecutor(1, "pullback-snapshots")
         self._writing: tuple[concurrent.futures.Future[None], Any] | None = None
+
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        return self.folder.locked()
+
+    def move_aside(self, names: Iterable[str]) -> None:
+        self.known = None
+        if old := [name for name in names if name in self.folder.names()]:
+            self.folder.move_aside(old, "earlier")
 
     def newest(self) -> Snapshot | None:
         """Return the newest sound snapshot, or None if there are none or this process wrote it."""

@@ -1,0 +1,23 @@
+from collections.abc import Sequence
+
+from pullback._autodiff.rules.table import joint_vjp_of
+from pullback._errors import ArgumentError
+from pullback._graph.ops import collective as ops
+from pullback._tensor.tensor import Tensor, apply_several
+
+
+@joint_vjp_of(ops.all_reduce)
+def _all_reduce(
+    seeds: Sequence[Tensor | None],
+    results: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    wanted: Sequence[int],
+    *,
+    kind: str,
+) -> dict[int, Tensor]:
+    """Every rank's value reaches every rank's result, so the seeds add up too."""
+    if kind != "sum":
+        raise ArgumentError(f"The {kind} over the ranks has no gradient.")
+    seeded = {n: seed for n in wanted if (seed := seeds[n]) is not None}
+    _, *sums = apply_several(ops.all_reduce, results[0], *seeded.values(), kind=kind)
+    return dict(zip(seeded, sums, strict=True))

@@ -1,0 +1,12 @@
+from pullback._backends import cluster
+from pullback._backends.cluster import meetings
+from pullback._graph.node import RuleTable
+from pullback._graph.ops import collective as ops
+from pullback._graph.types import Array
+
+rules = RuleTable()
+
+
+@rules.of(ops.all_reduce)
+def _all_reduce(turn: Array, *values: Array, kind: str) -> list[Array]:
+    return [turn, *(meetings.reduce(kind, values) if cluster.size > 1 else values)]

@@ -1,0 +1,152 @@
+"""`pullback launch`: run a script as several processes."""
+
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
+
+from pullback._backends.cluster.errors import BYSTANDER
+from pullback._backends.cluster.launchers import JOINED, LOOPBACK, Address
+
+MOST_PROCESSES = 1024
+# Once a rank has failed, the others get so long to end by themselves, and again after SIGTERM.
+_GRACE_SECONDS = 5
+_PR_SET_PDEATHSIG = 1
+
+Process = subprocess.Popen[bytes]
+
+
+def launch(
+    command: Annotated[
+        list[str], typer.Argument(help="A script and its arguments, or with -m a module's name.")
+    ],
+    processes: Annotated[
+        int,
+        typer.Option("--processes", "-n", min=1, max=MOST_PROCESSES, help="Ranks on each host."),
+    ],
+    hosts: Annotated[int, typer.Option(min=1, help="How many hosts run this command.")] = 1,
+    host_rank: Annotated[int | None, typer.Option(min=0, help="This host's number.")] = None,
+    coordinator: Annotated[
+        str | None, typer.Option(help="HOST:PORT, where host 0 is to listen for the others.")
+    ] = None,
+    max_restarts: Annotated[
+        int, typer.Option(min=0, help="How often to start all ranks again after a failure.")
+    ] = 0,
+    module: Annotated[bool, typer.Option("--module", "-m", help="As python -m.")] = False,
+) -> None:
+    """Run a script as several processes that train together."""
+    if hosts > 1 and (host_rank is None or coordinator is None):
+        raise typer.BadParameter("several hosts need --host-rank and --coordinator.")
+    if (host_rank := host_rank or 0) >= hosts:
+        raise typer.BadParameter(f"--host-rank must be below --hosts, which is {hosts}.")
+    if not module and not os.path.exists(command[0]):
+        raise typer.BadParameter(f"there is no script {command[0]!r}.")
+    given = None if coordinator is None else Address.parsed(coordinator, "--coordinator")
+    arguments = [sys.executable, "-m" if module else "--", *command]
+    job = _Job(arguments, range(host_rank * processes, (host_rank + 1) * processes), hosts)
+    for restarts in range(max_restarts + 1):
+        # Hosts restart at their own pace. A new port keeps their new ranks from old ones.
+        address = given._replace(port=given.port + restarts) if given else _free_address()
+        code = job.run(address)
+        if not code or job.was_stopped or restarts == max_restarts:
+            raise typer.Exit(code)
+        _say(f"starting again, {restarts + 1} of {max_restarts} times.")
+
+
+class _Job:
+    def __init__(self, arguments: Sequence[str], ranks: range, hosts: int) -> None:
+        self._arguments, self._ranks, self._size = arguments, ranks, hosts * len(ranks)
+        self._running: dict[int, Process] = {}
+        self.was_stopped = False
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._pass_on)
+
+    def run(self, coordinator: Address) -> int:
+        """Run this host's ranks to their end, and return an exit code for them all."""
+        try:
+            for rank in self._ranks:
+                if not self.was_stopped:
+                    self._running[rank] = self._start(rank, coordinator)
+            failures = self._watch()
+        finally:
+            self._send(signal.SIGKILL)
+        if not failures:
+            return int(self.was_stopped)
+        rank, code = min(failures, key=lambda failure: failure[1] == BYSTANDER)
+        if not self.was_stopped:
+            _say(f"rank {rank} {_fate(code)}.")
+        return code if code > 0 else 128 - code
+
+    def _start(self, rank: int, coordinator: Address) -> Process:
+        place = {
+            "RANK": rank,
+            "WORLD_SIZE": self._size,
+            "LOCAL_RANK": self._ranks.index(rank),
+            "LOCAL_SIZE": len(self._ranks),
+            "COORDINATOR": coordinator,
+        }
+        variables = {name: value for name, value in os.environ.items() if name != JOINED}
+        variables |= {f"PULLBACK_{name}": str(value) for name, value in place.items()}
+        variables.setdefault("PYTHONUNBUFFERED", "1")  # A rank that is killed loses no output.
+        # In a session of its own, a rank gets Ctrl-C once: from here, not from the terminal too.
+        return subprocess.Popen(
+            self._arguments,
+            env=variables,
+            stdin=subprocess.DEVNULL if rank else None,
+            start_new_session=True,
+            preexec_fn=_die_with_parent if sys.platform == "linux" else None,
+        )
+
+    def _watch(self) -> list[tuple[int, int]]:
+        """Return the ranks that failed with their codes, the earliest first."""
+        failures: list[tuple[int, int]] = []
+        measures, due = [signal.SIGTERM, signal.SIGKILL], float("inf")
+        while self._running:
+            time.sleep(0.05)
+            for rank, process in list(self._running.items()):
+                if (code := process.poll()) is not None:
+                    del self._running[rank]
+                    failures += [(rank, code)] * (code != 0)
+            if failures and measures:
+                due = min(due, time.monotonic() + _GRACE_SECONDS)
+                if time.monotonic() >= due:
+                    self._send(measures.pop(0))
+                    due = float("inf")
+        return failures
+
+    def _pass_on(self, number: int, frame: Any) -> None:
+        self.was_stopped = True
+        self._send(number)
+
+    def _send(self, number: int) -> None:
+        for process in list(self._running.values()):
+            process.send_signal(number)
+
+
+def _die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _free_address() -> Address:
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        return Address(*probe.getsockname())
+
+
+def _fate(code: int) -> str:
+    if code == BYSTANDER:
+        return "stopped because of another rank"
+    if code < 0:
+        return f"was ended by signal {-code} ({signal.strsignal(-code)})"
+    return f"failed with exit code {code}"
+
+
+def _say(text: str) -> None:
+    print(f"pullback launch: {text}", file=sys.stderr, flush=True)

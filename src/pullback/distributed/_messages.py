@@ -1,0 +1,59 @@
+"""Messages between the ranks' Python: JSON and named arrays. Nothing is pickled."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pullback._backends.cluster import meetings
+from pullback._graph.types import Array
+from pullback.distributed._reduction import catch_up
+
+
+class Message(NamedTuple):
+    content: Any
+    arrays: dict[str, Array]
+
+
+def gather(purpose: str, content: Any = None, arrays: Mapping[str, Any] = {}) -> list[Message]:
+    """Return each rank's message. `purpose` says, for an error, where the rank is."""
+    catch_up()
+    return list(map(_decoded, meetings.gather(purpose, _encoded(content, arrays))))
+
+
+def broadcast(purpose: str, content: Any = None, arrays: Mapping[str, Any] = {}) -> Message:
+    """Return rank 0's message."""
+    catch_up()
+    return _decoded(meetings.broadcast(purpose, _encoded(content, arrays)))
+
+
+def highest(purpose: str, vote: int) -> int:
+    return int(max(message.content for message in gather(purpose, vote)))
+
+
+def digests(values: Mapping[str, Any]) -> dict[str, str]:
+    """Return a short text for each tensor or array, which is equal only for equal ones."""
+    arrays = ((name, np.asarray(value)) for name, value in values.items())
+    return {
+        name: f"{x.dtype}{list(x.shape)} #{hashlib.sha256(x.tobytes()).hexdigest()[:32]}"
+        for name, x in arrays
+    }
+
+
+def _encoded(content: Any, values: Mapping[str, Any]) -> bytes:
+    arrays = {name: np.asarray(value) for name, value in values.items()}
+    types = [(name, x.dtype.name, x.shape) for name, x in arrays.items()]
+    head = json.dumps([content, types]).encode()
+    return b"".join([head, b"\n", *(x.tobytes() for x in arrays.values())])
+
+
+def _decoded(data: bytes) -> Message:
+    start = data.index(b"\n") + 1
+    content, types = json.loads(data[:start])
+    arrays = {}
+    for name, dtype, shape in types:
+        arrays[name] = np.ndarray(shape, dtype, data, start)
+        start += arrays[name].nbytes
+    return Message(content, arrays)

@@ -1,0 +1,95 @@
+"""Combining tensors over the ranks, inside a step's program."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pullback._backends import cluster
+from pullback._errors import ArgumentError, ArgumentTypeError, ShapeError
+from pullback._graph import ops
+from pullback._graph.ops import collective
+from pullback._graph.types import HALVES, boolean, float32, float64, int64, is_float, uint8
+from pullback._tensor import pending, trees
+from pullback._tensor.context import context, rebind
+from pullback._tensor.creation import as_tensor, asarray, astype, constant
+from pullback._tensor.elementwise import where
+from pullback._tensor.tensor import Tensor, apply, apply_several, from_array
+
+_turn = from_array(np.zeros((), np.int32))
+
+
+def rank() -> int:
+    """Return this process's number, from 0 up to `world_size()`."""
+    return cluster.rank
+
+
+def world_size() -> int:
+    """Return how many processes the job has."""
+    return cluster.size
+
+
+def all_reduce(tree: Any, op: str = "sum", *, weight: Any = None) -> Any:
+    """Return a tree with each tensor's "sum", "mean", "min" or "max" over all ranks.
+
+    Every rank must call it, with a tree of the same shapes. Numbers and arrays in the tree become
+    tensors. With `weight`, such as the length of this rank's part of a batch, the mean is weighted,
+    and a rank of weight 0 adds nothing, not even a NaN. Sums and means are differentiable.
+    """
+    if op not in ("sum", "mean", "min", "max"):
+        raise ArgumentError(f'op must be "sum", "mean", "min" or "max", not {op!r}.')
+    if weight is not None and op != "mean":
+        raise ArgumentError(f'Only op="mean" takes a weight, and this is {op!r}.')
+    tree = trees.transform(tree, _as_leaf, {})
+    values = list(trees.leaves(tree).values())
+    if not values:
+        raise ArgumentTypeError(f"There are no tensors or numbers in this {type(tree).__name__}.")
+    if op == "mean":
+        results = _means(values, 1 if weight is None else weight)
+    else:
+        results = reduced([_countable(x) if op == "sum" else x for x in values], op)
+    found = dict(zip(map(id, values), results, strict=True))
+    return trees.map_leaves(lambda x: found[id(x)], tree)
+
+
+def reduced(values: Sequence[Tensor], kind: str = "sum") -> list[Tensor]:
+    """Combine tensors in one op, which sends them in a few large buckets."""
+    if cluster.size == 1:
+        return [astype(x, x.dtype) for x in values]
+    carriers = {boolean: uint8} | dict.fromkeys(HALVES, float32)
+    wide = [astype(x, carriers.get(x.dtype, x.dtype), copy=False) for x in values]
+    turn, *results = apply_several(collective.all_reduce, _turn, *wide, kind=kind)
+    rebind(_turn, turn._node)
+    if not context.in_step and context.trace is None:
+        catch_up()  # The others must not wait until this rank happens to read it.
+    return [astype(y, x.dtype, copy=False) for x, y in zip(values, results, strict=True)]
+
+
+def catch_up() -> None:
+    """Run the reductions that are pending. Another rank may have read them already."""
+    if _turn._node.value is None:
+        pending.evaluate([_turn._node])
+
+
+def _means(values: list[Tensor], weight: Any) -> list[Tensor]:
+    weight = apply(ops.without_derivative, asarray(weight, dtype=float64))
+    if weight.shape:
+        raise ShapeError(f"A rank's weight is one number, but this has shape {weight.shape}.")
+    values = [x if is_float(x.dtype) else astype(x, float) for x in values]
+    if cluster.size == 1:
+        return reduced(values)
+    wide = [astype(x, float32) if x.dtype in HALVES else x for x in values]
+    total, *sums = reduced([weight, *(apply(ops.chain, astype(weight, x.dtype), x) for x in wide)])
+    total = where(total == constant(0, float64), constant(1, float64), total)
+    return [astype(y / astype(total, y.dtype), x.dtype) for x, y in zip(values, sums, strict=True)]
+
+
+def _as_leaf(value: Any) -> Any:
+    if not isinstance(value, numbers.Real | np.ndarray | np.generic):
+        return value
+    return as_tensor(value)
+
+
+def _countable(x: Tensor) -> Tensor:
+    return astype(x, int64) if x.dtype == boolean else x

@@ -1,0 +1,156 @@
+"""Keeping the runs of several processes in step. A single process calls none of this."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from pullback._backends import cluster
+from pullback._backends.cluster.errors import LostRankError, RankError
+from pullback._errors import warn
+from pullback._graph import ops
+from pullback._graph.types import float64, int64
+from pullback._tensor import generator, trees
+from pullback._tensor.creation import asarray, astype, constant
+from pullback._tensor.elementwise import maximum
+from pullback._tensor.tensor import Tensor, apply, assign, from_array
+from pullback.distributed import _messages
+from pullback.distributed._reduction import reduced
+from pullback.nn import Module
+from pullback.nn._deferred import Deferred
+from pullback.train._events import Cancel, CancelBatch, CancelEpoch, CancelFit, CancelStep, Event
+from pullback.train._reports import Sums
+
+_CANCELS = (CancelStep, CancelBatch, CancelEpoch, CancelFit)
+_LAST = (Event.AFTER_FIT, Event.ON_ERROR)  # Nothing is left to cancel, and a rank may be gone.
+
+Handler = Callable[[Any], Any]
+
+
+def start_equal(objects: Any) -> None:
+    """Give every rank rank 0's tensors, keys of lazy layers, and random state."""
+    ours = generator.current.generator
+    _copy_from_rank_0("the start of a fit", {**objects, "pb.random": [ours.key, ours.draws]})
+    lazy = trees.walk(objects, Deferred)
+    keys = {path: each.key for path, each in lazy.items()}
+    for path, key in _messages.broadcast("the start of a fit", keys).content.items():
+        lazy[path].key = key
+
+
+def share_buffers(objects: Any) -> None:
+    """Give every rank rank 0's running statistics, so that all evaluate one model."""
+    buffers = {path: x for path, x in _in_modules(objects).items() if type(x) is not Tensor}
+    _copy_from_rank_0("the sharing of buffers", buffers)
+
+
+def end_equal(objects: Any) -> None:
+    share_buffers(objects)
+    trained = {path: x for path, x in _in_modules(objects).items() if x._is_parameter}
+    if paths := _differing("the end of a fit", trained):
+        warn(
+            f"The ranks have trained different weights, such as {paths[0]}. Average gradients "
+            "with pb.distributed.all_reduce, and change weights and settings alike on all ranks."
+        )
+
+
+def whole_batch(
+    loss: Tensor, pullback: Callable[[Any], Any], samples: int, labels: Tensor | None
+) -> tuple[Tensor, Any, Tensor]:
+    """Return the loss, gradient and weight of a batch, of which this rank has had a part."""
+    own = constant(samples, int64)
+    own = own if labels is None else astype(labels, int64) * constant(samples > 0, int64)
+    (total,) = reduced([own])
+    # The share goes into the seed, since gradients may cross between ranks on their way back.
+    share = astype(own, float64) / astype(maximum(total, constant(1, int64)), float64)
+    share = astype(share, loss.dtype)
+    grads = pullback(share)
+    parts = list(trees.leaves(grads).values())
+    loss, *sums = reduced([apply(ops.chain, share, loss), *parts])
+    found = dict(zip(map(id, parts), sums, strict=True))
+    return loss, trees.map_leaves(lambda x: found[id(x)], grads), total
+
+
+def agreeing(callback: Any, handlers: dict[Event, Handler]) -> dict[Event, Handler]:
+    """Return a callback's handlers, made to cancel on all ranks if they do on one."""
+    if type(callback).__module__.startswith(__package__):  # Ours go by what all ranks know.
+        return handlers
+    name = getattr(callback, "__name__", type(callback).__name__)
+    return {
+        event: handler if event in _LAST else with_agreed_cancels(handler, f"{event} of {name}")
+        for event, handler in handlers.items()
+    }
+
+
+def with_agreed_cancels(handler: Handler, purpose: str) -> Handler:
+    """If the handler cancels or fails on any rank, it does on all. The widest scope counts."""
+
+    def agreed(run: Any) -> None:
+        raised: Cancel | None = None
+        try:
+            handler(run)
+        except _CANCELS as cancel:
+            raised = cancel
+        except RankError:
+            raise
+        except Exception as error:
+            with contextlib.suppress(RankError):
+                _messages.gather(purpose, f"{type(error).__name__}: {error}")
+            raise
+        own = max((n for n, kind in enumerate(_CANCELS, 1) if isinstance(raised, kind)), default=0)
+        votes = [message.content for message in _messages.gather(purpose, own)]
+        for rank, vote in enumerate(votes):
+            if isinstance(vote, str):
+                raise LostRankError(f"In {purpose}, rank {rank} raised {vote}")
+        if widest := max(votes):
+            raise raised if raised and own == widest else _CANCELS[widest - 1]()
+
+    return agreed
+
+
+def pooled(sums: Sums) -> Sums:
+    """Return the sums of all ranks. Each may have reported other names."""
+    keys = {name: list(x) if isinstance(x, dict) else None for name, x in sums.tensors.items()}
+    groups = (x.values() if isinstance(x, dict) else [x] for x in sums.tensors.values())
+    arrays = {str(number): x for number, x in enumerate(itertools.chain(*groups))}
+    totals: dict[str, Any] = {}
+    numbers: dict[str, tuple[float, float]] = {}
+    for content, theirs in _messages.gather("the adding of metrics", [keys, sums.numbers], arrays):
+        values = iter(theirs.values())
+        for name, inner in content[0].items():
+            owner = totals if inner is None else totals.setdefault(name, {})
+            for key in [name] if inner is None else inner:
+                owner[key] = np.asarray(owner.get(key, 0) + next(values))
+        for name, (total, weight) in content[1].items():
+            so_far = numbers.get(name, (0.0, 0))
+            numbers[name] = so_far[0] + total, so_far[1] + weight
+    return Sums(trees.transform(totals, asarray, {}), numbers)
+
+
+def _in_modules(objects: Any) -> dict[str, Tensor]:
+    held = set(map(id, trees.leaves(list(trees.walk(objects, Module).values())).values()))
+    return {path: x for path, x in trees.leaves(objects).items() if id(x) in held}
+
+
+def _copy_from_rank_0(purpose: str, tree: Any) -> None:
+    tensors = trees.leaves(tree)
+    if paths := _differing(purpose, tensors):
+        sent = {} if cluster.rank else {path: tensors[path] for path in paths}
+        arrays = _messages.broadcast(purpose, None, sent).arrays
+        for path, array in arrays.items() if cluster.rank else ():
+            assign(tensors[path], from_array(array))
+
+
+def _differing(purpose: str, tensors: Mapping[str, Tensor]) -> list[str]:
+    """Return the paths of the tensors whose values are not the same on all ranks."""
+    first, *others = (x.content for x in _messages.gather(purpose, _messages.digests(tensors)))
+    for rank, other in enumerate(others, 1):
+        for path in first | other:
+            ours, theirs = (x.get(path, "missing").partition(" #")[0] for x in (first, other))
+            if ours != theirs:
+                raise RankError(
+                    f"{path} is {ours} on rank 0, but {theirs} on rank {rank}.",
+                    hint="All ranks must build the same model.",
+                )
+    return [path for path in first if any(other[path] != first[path] for other in others)]

@@ -1,0 +1,96 @@
+"""One snapshot for several processes, which only rank 0 reads and writes.
+
+It is the snapshot of a single process: rank 0's state, with the sums of all ranks. Beside that it
+has whatever differs on each rank, for a resume with the same number of them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from pullback._backends import cluster
+from pullback._storage.folder import Folder
+from pullback.distributed import _messages
+from pullback.train._resume import state
+from pullback.train._resume.store import WHOLE, Snapshot, Store
+
+if TYPE_CHECKING:
+    from pullback.train._run import Run
+
+
+class SharedStore(Store):
+    def __init__(self, folder: Folder, run: Run) -> None:
+        super().__init__(folder)
+        self._run = run
+
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if cluster.rank else super().locked()
+
+    def move_aside(self, names: Iterable[str]) -> None:
+        if not cluster.rank:
+            super().move_aside(names)
+
+    def newest(self) -> Snapshot | None:
+        found = None if cluster.rank else super().newest()
+        sent = ([found.name, found.content], found.arrays) if found else ()
+        described, arrays = _messages.broadcast("the search for a snapshot", *sent)
+        if described is None:
+            return None
+        name, content = described
+        if len(changes := content.pop("ranks", ())) != cluster.size:
+            return Snapshot(name, content, arrays, has_own_sums=not cluster.rank)
+        prefix = _prefix(cluster.rank)
+        own = {key.removeprefix(prefix): x for key, x in arrays.items() if key.startswith(prefix)}
+        return Snapshot(name, _changed(content, changes[cluster.rank]), arrays | own)
+
+    def write(
+        self, series: str, step: int, content: Any, values: dict[str, Any], keep: int | None
+    ) -> None:
+        if series == WHOLE:
+            content, values = self._joined(content, values)
+        if not cluster.rank:
+            super().write(series, step, content, values, keep)
+
+    def _joined(self, content: Any, values: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        place, purpose = self._run._place, "a snapshot"
+        own_sums, place.sums = place.sums, self._run._pool_sums()
+        try:
+            whole = state.State(self._run, ["progress"])
+        finally:
+            place.sums = own_sums
+        digests = _messages.digests(values)
+        base = content | {"state": content["state"] | whole.description}
+        sent = [base, digests | _messages.digests(whole.values)]
+        base, known = _messages.broadcast(purpose, sent).content
+        own = {name: x for name, x in values.items() if known.get(name) != digests[name]}
+        messages = _messages.gather(purpose, _change(base, json.loads(json.dumps(content))), own)
+        values = values | whole.values
+        for rank, message in enumerate(messages):
+            values |= {_prefix(rank) + name: x for name, x in message.arrays.items()}
+        return base | {"ranks": [message.content for message in messages]}, values
+
+
+def _prefix(rank: int) -> str:
+    return f"rank {rank}/"
+
+
+def _change(old: Any, new: Any) -> dict[str, Any]:
+    """Describe how one JSON value becomes another."""
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return {"set": new}
+    differing = (key for key in new if key not in old or repr(old[key]) != repr(new[key]))
+    inner = {key: _change(old.get(key), new[key]) for key in differing}
+    return {"in": inner} | ({} if list(old) == list(new) else {"keys": list(new)})
+
+
+def _changed(old: Any, change: dict[str, Any]) -> Any:
+    if "set" in change:
+        return change["set"]
+    inner = change["in"]
+    return {
+        key: _changed(old.get(key), inner[key]) if key in inner else old[key]
+        for key in change.get("keys", old)
+    }

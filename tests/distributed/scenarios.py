@@ -1,0 +1,267 @@
+"""Small jobs that give the same results on any number of ranks.
+
+`python scenarios.py FOLDER NAME...` runs some, and saves each rank's results in the folder.
+"""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+import pullback as pb
+from pullback import data, distributed, nn, optim, train
+from pullback._backends.cluster import meetings
+from pullback._backends.cluster.errors import RankError
+
+RANK = distributed.rank()
+NO_PLOT = train.Curves([])  # Matplotlib is slow to import.
+_source = np.random.default_rng(0)
+INPUTS, LABELS = _source.normal(size=(10, 4)).astype(np.float32), _source.integers(0, 3, 10)
+SOME_IGNORED = np.where(np.isin(np.arange(10), [0, 2, 3, 5]), -100, LABELS)
+
+
+def arrays(tree):
+    return {path: np.asarray(x) for path, x in pb.leaves(tree).items()}
+
+
+def loader(count=9, labels=LABELS, **options):
+    return data.Loader((INPUTS[:count], labels[:count]), batch_size=4, **options)
+
+
+def learner_of(*layers, train_data=None, **options):
+    pb.random.seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), *layers, nn.relu, nn.Linear(8, 3))
+    optimizer = optim.SGD(lr=0.1, momentum=0.9)
+    train_data = train_data or loader(shuffle=True)
+    options = {"valid": loader(), "progress": False} | options
+    return train.Learner(model, optimizer, nn.cross_entropy, train_data, **options)
+
+
+def outcome(learner, **more):
+    return {"weights": arrays(learner.model), "history": learner.history, **more}
+
+
+def nine_samples(folder):
+    """Batches of 4, 4 and 1, with a lazy layer, and another seed on each rank."""
+    pb.random.seed(RANK)
+
+    def flat(x):
+        train.report(size=x.sum(-1))
+        return x.reshape(len(x), -1)  # This fails on an empty batch.
+
+    model = nn.Sequential(flat, nn.Linear(4, 8), nn.relu, nn.Linear(None, 3))
+    data_sets = loader(shuffle=True), loader()
+    metrics = [train.accuracy, train.F1()]
+    learner = train.Learner(model, optim.SGD(lr=0.1), nn.cross_entropy, *data_sets, metrics)
+    learner.fit(epochs=2)
+    predicted = np.asarray(learner.predict(loader()))
+    learner.fit(steps=7)
+    return outcome(learner, predicted=predicted, means=[learner.evaluate(), learner.recent()])
+
+
+def ignored_labels(folder):
+    """Ranks count different numbers of labels, in a stream, with accumulation and clipping."""
+
+    class Stream:
+        def __iter__(self):
+            return zip(INPUTS[:9], SOME_IGNORED, strict=False)
+
+    losses = []
+    watch = train.when(train.Every(steps=1), lambda learner: losses.append(float(learner.loss)))
+    learner = learner_of(
+        train_data=data.Loader(Stream(), batch_size=4, workers=1),
+        valid=loader(labels=SOME_IGNORED),
+        metrics=[train.accuracy, train.Perplexity()],
+        callbacks=[train.ClipGradients(0.5), watch],
+        accumulate=2,
+    )
+    learner.fit(epochs=2)
+    return outcome(learner, losses=losses)
+
+
+def shared_statistics(folder):
+    learner = learner_of(nn.BatchNorm(8, shared=True), train_data=loader(10))
+    learner.fit(epochs=1)
+    return outcome(learner)
+
+
+def one_rank_decides(folder):
+    """Only the last rank cancels, fires, reports, and reads values in the middle of a step."""
+    is_last, fired = distributed.world_size() == RANK + 1, []
+
+    def meddle(event, learner):
+        place = event, learner.epoch, learner.batch, learner.training
+        if is_last and event is train.Event.AFTER_BACKWARD:
+            arrays(learner.grads)
+            train.report(only_here=2.0)
+        if is_last and place == (train.Event.AFTER_LOSS, 0, 1, True):
+            raise train.CancelBatch
+        if is_last and place == (train.Event.BEFORE_STEP, 1, 0, True):
+            raise train.CancelStep
+        if is_last and place == (train.Event.AFTER_BATCH, 1, 1, True):
+            raise train.CancelEpoch
+
+    def note(name):
+        return lambda learner: fired.append((name, learner.step, learner.recent()))
+
+    def stop(learner):
+        if is_last:
+            raise train.CancelFit
+
+    callbacks = [
+        meddle,
+        train.when(lambda event, learner: is_last and learner.step == 1, note("function")),
+        train.when(train.Every(seconds=1e-9 if is_last else 1e9), note("clock")),
+        train.when(train.Best("train/loss"), note("best")),
+        train.when(train.At(steps=4), stop),
+    ]
+    learner = learner_of(callbacks=callbacks)
+    learner.fit(epochs=5)
+    return outcome(learner, fired=fired, step=learner.step)
+
+
+def hand_written(folder):
+    pb.random.seed(RANK)
+    model, optimizer = nn.Linear(4, 3), optim.SGD(lr=0.1)
+
+    @pb.compile
+    def step(x, y):
+        loss, grads = pb.value_with_gradient(lambda m: ((m(x) - y[:, None]) ** 2).mean(), model)
+        optimizer.update(model, distributed.all_reduce(grads, "mean", weight=len(x)))
+        train.report(loss=loss)
+
+    run = train.Run({"model": model, "optimizer": optimizer}, progress=False)
+    for x, y in run.batches(loader(shuffle=True), epochs=2):
+        step(x, y)
+    return {"weights": arrays(model), "history": run.history}
+
+
+def on_a_device(folder):
+    with pb.device("xla-cpu"):
+        learner = learner_of(train_data=loader(8), valid=None)
+        learner.fit(epochs=1)
+    return outcome(learner, device=str(learner.model[0].weight.device))
+
+
+def reductions(folder):
+    meetings.BUCKET_BYTES = 4096
+    tree = {
+        "large": [pb.full((700,), RANK + n + 0.5) for n in range(3)],
+        "wide": np.full(300, 2**40 + RANK),
+        "half": pb.asarray([RANK], dtype=pb.bfloat16),
+        "flag": RANK == 1,
+        "nothing": pb.zeros((0, 2)),
+        "text": "kept",
+    }
+    results = {op: distributed.all_reduce(tree, op) for op in ("sum", "min", "max")}
+    assert results["sum"]["text"] == "kept"
+    results["mean"] = distributed.all_reduce(RANK, "mean")
+    results["weighted"] = distributed.all_reduce(RANK or np.nan, "mean", weight=RANK)
+    scaled = lambda x: (RANK + 1) * distributed.all_reduce(x)  # noqa: E731
+    results["gradient"] = pb.gradient(scaled, pb.asarray(1.0))
+    data_set = np.arange(9)
+    parts = [np.asarray(x).tolist() for x in data.Loader(data_set, batch_size=4)]
+    whole = [np.asarray(x).tolist() for x in data.Loader(data_set, batch_size=9, shard=False)]
+    return {"reduced": arrays(results), "parts": parts, "whole": whole}
+
+
+def random_draws(folder):
+    draws = {"before_batch": [], "before_step": []}
+
+    def draw(event, learner):
+        if event in draws:
+            draws[event].append(float(pb.random.uniform()))
+
+    learner_of(callbacks=[draw], valid=None).fit(steps=2)
+    return draws
+
+
+def mistakes(folder):
+    def message_of(action):
+        try:
+            with warnings.catch_warnings(action="error"):
+                action()
+        except (RankError, pb.PullbackWarning) as error:
+            return str(error)
+
+    def drift():
+        model = nn.Linear(4, 3)
+        for _ in train.Run({"model": model}, progress=False).batches([0], steps=1):
+            model.bias += RANK
+
+    return [
+        message_of(lambda: distributed.all_reduce(pb.zeros(RANK + 1))),
+        message_of(lambda: loader(9 - RANK)),
+        message_of(lambda: learner_of(nn.Linear(8, 8, bias=not RANK)).fit(epochs=1)),
+        message_of(drift),
+    ]
+
+
+def listening(folder):
+    distributed.all_reduce(0)
+    held = {os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()}
+    tables = [Path("/proc/self/net", name) for name in ("tcp", "tcp6", "udp", "udp6")]
+    rows = [
+        x.split() for each in tables if each.exists() for x in each.read_text().splitlines()[1:]
+    ]
+    ours = [row for row in rows if any(name.endswith(f"socket:[{row[9]}]") for name in held)]
+    # Of a socket that has no peer, keep the address. It is in words of the machine's byte order.
+    hexes = [row[1].partition(":")[0] for row in ours if row[2].endswith(":0000")]
+    return [np.frombuffer(bytes.fromhex(x), ">u4").astype("=u4").tobytes() for x in hexes]
+
+
+def child_process(folder):
+    code = "import pullback as pb; print(pb.distributed.world_size())"
+    return subprocess.check_output([sys.executable, "-c", code], text=True) if RANK == 1 else None
+
+
+class Accident(train.Callback):
+    """Does what $ACCIDENTS says to rank 1 at a step, once for each, and has state of its own."""
+
+    def __init__(self, folder):
+        self.total, self._folder = 0.0, folder
+
+    def after_batch(self, learner):
+        self.total += float(learner.inputs.sum())
+        for accident in os.environ.get("ACCIDENTS", "").split() if RANK == 1 else ():
+            how, step = accident.split("@")
+            if learner.step == int(step) and not (done := self._folder / accident).exists():
+                done.touch()
+                if how == "raise":
+                    raise ZeroDivisionError("a fault in rank one")
+                os.kill(os.getpid(), getattr(signal, how))
+
+
+def noisy(folder):
+    """Dropout, statistics, sums and a callback that all differ between the ranks."""
+    callbacks = [accident := Accident(folder), train.Snapshots(train.At(steps=[1, 3, 5])), NO_PLOT]
+    layers = nn.BatchNorm(8), nn.Dropout(0.3)
+    options = {"callbacks": callbacks, "run_dir": folder / "noisy", "progress": True}
+    learner = learner_of(*layers, train_data=loader(8, shuffle=True, seed=1), **options)
+    learner.fit(epochs=4)
+    return outcome(learner, total=accident.total)
+
+
+def paused(folder, steps=None):
+    """Each job goes on for four steps from where one with another number of ranks stopped."""
+    learner = learner_of(run_dir=folder.parent / "paused", callbacks=[NO_PLOT])
+    learner.fit(steps=steps or 4 * distributed.world_size() - 4)
+    return outcome(learner)
+
+
+def leaves_early(folder):
+    distributed.all_reduce(0)
+    if RANK == 1:
+        sys.exit(3)
+    distributed.all_reduce(0)
+
+
+if __name__ == "__main__":
+    _folder, *_names = sys.argv[1:]
+    _results = {name: globals()[name](Path(_folder)) for name in _names}
+    Path(_folder, f"rank-{RANK}.pickle").write_bytes(pickle.dumps(_results))
