@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo fashion test test-peers lint bench bench-gpu bench-training
+.PHONY: demo fashion test test-peers lint docs lock bench bench-gpu bench-training
 
 demo: .venv/with-data
 	$(BIN)/python examples/digits.py
@@ -21,6 +21,16 @@ lint: .venv/with-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: .venv/with-docs
+	PATH="$(CURDIR)/$(BIN):$$PATH" mkdocs build --strict
+
+# Pins the newest versions that fit, without local labels such as torch's +cpu.
+lock:
+	$(PYTHON) -m venv --clear build/lock
+	build/lock/bin/pip install --quiet --editable '.[peers,docs]'
+	build/lock/bin/pip freeze --exclude-editable > build/lock/frozen
+	{ echo '# The versions for development, written by `make lock`.'; sed 's/+.*//' build/lock/frozen; } > constraints.txt
+
 bench: .venv/with-peers
 	$(BIN)/python -m benchmarks.compare
 
@@ -35,6 +45,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # Installs the package with one of its extras, again whenever the dependencies change.
-.venv/with-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+.venv/with-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]'
 	touch $@

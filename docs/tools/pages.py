@@ -1,0 +1,35 @@
+"""What `make docs` adds to these pages: the README, the files that they link to, and the API."""
+
+import pkgutil
+from pathlib import Path
+
+from mkdocs.structure.files import File
+
+ROOT = Path(__file__).parents[2]
+LINKED = ("CONTRIBUTING.md", "LICENSE", "benchmarks/*.py", "configs/*", "examples/*.*")
+CONSTANTS = "\nThe dtypes and constants are in [the page on arrays](../arrays.md).\n"
+
+
+def on_files(files, config):
+    def add(name, **source):
+        files.append(File.generated(config, name, **source))
+
+    add("index.md", abs_src_path=str(ROOT / "README.md"))
+    for path in (path for pattern in LINKED for path in ROOT.glob(pattern)):
+        add(str(path.relative_to(ROOT)), abs_src_path=str(path))
+    add("reference/pullback.md", content=_reference("pullback") + CONSTANTS)
+    for module in pkgutil.iter_modules([str(ROOT / "src/pullback")], "pullback."):
+        if "._" not in module.name:
+            add(f"reference/{module.name}.md", content=_reference(module.name))
+    return files
+
+
+def on_page_markdown(markdown, page, **_):
+    """In the site, the pages and the root of the repository are one folder."""
+    if page.file.src_uri.startswith("reference/"):
+        return markdown
+    return markdown.replace("](../", "](").replace("](docs/", "](")
+
+
+def _reference(module):
+    return f"---\ntitle: {module}\n---\n::: {module}\n"
