@@ -59,18 +59,18 @@ class Staged:
             graph, given, destinations + [None] * len(bounds), default, needs_host
         )
         # Inputs are overwritten only by a last stage, after which nothing can fail.
-        self.donates = bool(replaced and not bounds and self._ends_on_one_device())
+        donates = bool(replaced and not bounds and self._ends_on_one_device())
         self._executables = [
             _on_host(stage.graph)
             if stage.device == HOST
-            else _on_xla(stage, replaced if self.donates and stage is self.stages[-1] else ())
+            else _on_xla(stage, replaced if donates and stage is self.stages[-1] else ())
             for stage in self.stages
         ]
 
     def early_bounds(self, inputs: Sequence[Value]) -> list[Value]:
         if self._check is None:
             return []
-        return self._check(on(HOST, [inputs[slot] for slot in self._checked]))
+        return list(self._check(on(HOST, [inputs[slot] for slot in self._checked])))
 
     def start(self, inputs: Sequence[Value]) -> tuple[list[Value], "Launch | None"]:
         """Return the results and the late bounds. If they are still to come, also their launch."""

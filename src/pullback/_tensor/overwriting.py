@@ -15,6 +15,10 @@ from pullback._graph.node import Node
 from pullback._tensor.context import Rebinding, context
 
 
+class LateInterrupt(KeyboardInterrupt):
+    """A Ctrl-C that came when a step could no longer be undone, so all of that step stands."""
+
+
 def replaced(work: Outline) -> tuple[int, ...]:
     """Return the positions of the inputs that were the values of tensors which `work` changes."""
     running = set(work.nodes)
@@ -50,5 +54,8 @@ def uninterrupted() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGINT, handler)
-        if caught:
-            handler(*caught[0])
+    try:
+        for arguments in caught:
+            handler(*arguments)
+    except KeyboardInterrupt:
+        raise LateInterrupt from None

@@ -8,6 +8,7 @@ from pullback import _timeline
 from pullback._backends import cluster
 from pullback._errors import ArgumentError
 from pullback._tensor import pending
+from pullback._tensor.overwriting import LateInterrupt
 from pullback._tensor.tensor import Tensor
 from pullback.nn._running import noting_replacements
 from pullback.train import _batches, _ranks
@@ -153,7 +154,7 @@ class Loop:
         try:
             with noting_replacements(replaced):
                 yield
-        except Cancel:
+        except (Cancel, LateInterrupt):
             raise
         except BaseException:
             vars(self._place).update(place)

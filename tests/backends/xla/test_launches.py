@@ -156,6 +156,23 @@ def test_ctrl_c_during_a_launch_arrives_after_it(x, monkeypatch):
     assert x.tolist() == [4, 8]
 
 
+def test_a_second_ctrl_c_during_a_launch_neither_loses_nor_repeats_the_batch(monkeypatch):
+    (whole := classifier([0, 1, 2] * 4)).fit(epochs=1)
+    pb.random.seed(0)
+    learner, real = classifier([0, 1, 2] * 4), executable.Launch.__call__
+
+    def interrupted(launch):
+        real(launch)
+        for _ in range(2 * (learner.step == 3)):
+            signal.raise_signal(signal.SIGINT)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(executable.Launch, "__call__", interrupted)
+        learner.fit(epochs=1)
+    learner.fit(epochs=1)
+    assert values_of(learner.model) == values_of(whole.model)
+
+
 def test_a_rare_op_runs_on_the_host_between_stages_and_inside_a_loop():
     a = np.random.default_rng(0).normal(size=(2, 9, 8))
     outside = pb.compile(lambda a: pb.linalg.pinv(a * 2) + 1)(a)

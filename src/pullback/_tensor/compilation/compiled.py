@@ -25,6 +25,7 @@ from pullback._tensor.compilation.recording import Recording, Refusal, Trace
 from pullback._tensor.compilation.survey import Survey
 from pullback._tensor.compilation.user_code import line_naming
 from pullback._tensor.context import context
+from pullback._tensor.overwriting import LateInterrupt
 from pullback._tracebacks import shorten
 
 Parameters = ParamSpec("Parameters")
@@ -113,6 +114,8 @@ class Compiled(Generic[Parameters, Result]):
                 result, nodes = self._replay_or_trace(roots, survey, is_whole_step=True)
                 if nodes:
                     pending.evaluate(nodes, compiled=True, is_final=True)
+        except LateInterrupt:
+            raise
         except _FAILURES:
             survey.restore(Survey(roots, self._names))
             raise

@@ -7,12 +7,12 @@ from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import RuleTable
 
-rules = RuleTable(
-    {
-        ops.result: lambda values, index, type: values[index],
-        ops.opaque: lambda *operands: lax.optimization_barrier(operands),
-    }
-)
+rules = RuleTable({ops.result: lambda values, index, type: values[index]})
+
+
+@rules.of(ops.opaque)
+def _opaque(*operands: Array) -> Any:
+    return lax.optimization_barrier(operands)
 
 
 def _run(graph: Graph, operands: Sequence[Array]) -> list[Array]:

@@ -16,7 +16,8 @@ def _total(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def rule(a: Array, *others: Array, **attributes: Any) -> Any:
         bad = ~jnp.isfinite(a).all(axis=(-2, -1))
-        a = jnp.where(bad[..., None, None], jnp.eye(*a.shape[-2:]), a.astype(jnp.float64))
+        stand_in = jnp.eye(a.shape[-2], a.shape[-1])
+        a = jnp.where(bad[..., None, None], stand_in, a.astype(jnp.float64))
         found = function(a, *(x.astype(jnp.float64) for x in others), **attributes)
         return jax.tree.map(lambda x: _spoilt(x, bad), found)
 
