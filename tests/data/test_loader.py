@@ -237,3 +237,10 @@ def test_a_missing_extra_names_the_install_command(module, reader, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match=r'pip install "pullback\[data\]"'):
         reader(__file__)
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_shuffled_rows_stay_whole_in_any_layout_of_memory(order):
+    x = np.arange(12, dtype=np.float32).reshape(6, 2).copy(order)
+    for rows, numbers in data.Loader((x, np.arange(6)), 4, shuffle=True):
+        assert rows.tolist() == [[2 * n, 2 * n + 1] for n in numbers.tolist()]

@@ -19,12 +19,12 @@ def parameter(*, type: TensorType) -> TensorType:
 
 def uncomputed(roots: Iterable[Node], boundary: Container[Node] = ()) -> list[Node]:
     """Return the nodes that must run to compute `roots`, in the order in which they were made."""
-    found: set[Node] = set()
+    found: dict[Node, None] = {}  # Unlike a set it is nearly in order, and so quick to sort.
     stack = list(roots)
     while stack:
         node = stack.pop()
         if node.value is None and node not in found and node not in boundary:
-            found.add(node)
+            found[node] = None
             stack += node.inputs
     return sorted(found, key=attrgetter("serial"))
 

@@ -175,6 +175,9 @@ def widened(x: Tensor) -> Tensor:
 
 def promote(*operands: Operand) -> list[Tensor]:
     """Return the operands as tensors of one dtype. NumPy's scalars count as Python numbers."""
+    match operands:
+        case Tensor() as x, Tensor() as y if x._node.type.dtype == y._node.type.dtype:
+            return [x, y]
     values = [
         each.item()
         if isinstance(each, np.generic)
@@ -191,6 +194,8 @@ def promote(*operands: Operand) -> list[Tensor]:
 
 def stored_as(value: Operand, dtype: Dtype) -> Tensor:
     """Convert a value that is about to be stored in a tensor, unless that would change its kind."""
+    if isinstance(value, Tensor) and value.dtype == dtype:
+        return value
     if isinstance(value, int | float) and dtypes.with_number(dtype, value) == dtype:
         return _in_dtype(value, dtype)
     value = asarray(value, dtype=dtype) if is_float(dtype) else as_tensor(value)

@@ -254,7 +254,8 @@ class Tensor(Handle):
                 f"A tensor of shape {self.shape} is not one number.",
                 hint="Reduce it first, with any(), all(), sum() or mean().",
             )
-        return self.__array__().item()
+        value = pending.read(self)
+        return value.view().item()
 
     def tolist(self) -> Any:
         return self.__array__().tolist()
@@ -318,6 +319,16 @@ def from_array(array: Array, dtype: Dtype | None = None) -> Tensor:
     return wrap(pending.data(buffer, here()))
 
 
+def from_rows(array: Array, rows: Array, dtype: Dtype) -> Tensor:
+    """Return `from_array(array[rows], dtype)` for rows that exist, in one copy where NumPy can."""
+    if array.dtype != dtype or not (array.flags.c_contiguous and array.flags.aligned):
+        return from_array(array[rows], dtype)  # `take` would first copy the whole array.
+    _require_possible(sizes := (len(rows), *array.shape[1:]))
+    buffer = Buffer(TensorType(sizes, dtype))
+    array.take(rows, axis=0, out=buffer.view(), mode="clip")  # Mode "raise" copies twice.
+    return wrap(pending.data(buffer, here()))
+
+
 def apply(op: Op, *inputs: Tensor, **attributes: Any) -> Tensor:
     if (
         (narrow := context.products_in) is not None
@@ -327,7 +338,7 @@ def apply(op: Op, *inputs: Tensor, **attributes: Any) -> Tensor:
         inputs = tuple(x.astype(narrow) if x.dtype == float32 else x for x in inputs)
         return apply(op, *inputs, **attributes).astype(float32)
     node = op(*map(node_of, inputs), **attributes)
-    _require_possible(node.shape)
+    _require_possible(node.type.shape)
     if (size := node.type.nbytes) > _machine.memory():
         _machine.require_memory(size, f"A tensor of {node.type}")
     return _added(node, [node])[0]

@@ -15,7 +15,7 @@ from pullback._graph.types import Array, is_float
 from pullback._tensor import dtypes, generator
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.context import eager
-from pullback._tensor.tensor import Tensor, from_array
+from pullback._tensor.tensor import Tensor, from_array, from_rows
 from pullback.data import _randomness, _sharding, _workers
 from pullback.data._collate import Collate, stack
 from pullback.data._errors import DataError
@@ -137,10 +137,9 @@ class Loader:
         start = as_integer(start, "start", least=0)
         floats = dtypes.as_dtype(float if self.dtype is None else self.dtype)
 
-        def as_tensor(array: Array) -> Tensor:
-            return from_array(
-                array, floats if is_float(array.dtype) else dtypes.as_dtype(array.dtype)
-            )
+        def as_tensor(array: Array, rows: Array | None = None) -> Tensor:
+            dtype = floats if is_float(array.dtype) else dtypes.as_dtype(array.dtype)
+            return from_array(array, dtype) if rows is None else from_rows(array, rows, dtype)
 
         source = self._source
         if isinstance(source, Arrays) and source.are_numbers and self.collate is None:

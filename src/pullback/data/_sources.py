@@ -1,6 +1,7 @@
 """The kinds of source, and how to map, split and subset them."""
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -40,11 +41,11 @@ class Arrays:
             self._structure, [each.copy() if isinstance(each, np.ndarray) else each for each in row]
         )
 
-    def gather(self, rows: Array, convert: Transform = lambda field: field) -> Any:
+    def gather(self, rows: Array, take: Callable[[Array, Array], Any] = operator.getitem) -> Any:
         return with_fields(
             self._structure,
             [
-                convert(field[rows]) if isinstance(field, np.ndarray) else Subset(field, rows)
+                take(field, rows) if isinstance(field, np.ndarray) else Subset(field, rows)
                 for field in self._fields
             ],
         )

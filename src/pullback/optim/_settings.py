@@ -17,12 +17,13 @@ Setting: TypeAlias = float | Tensor | Callable[[int], float]
 Groups: TypeAlias = Mapping[str, Mapping[str, Any]]
 
 _MOST_NAMED = 6
+_NUMBERS = (int, float, np.number, Tensor)
 
 
 def value_of(name: str, setting: Any, updates: int) -> float:
     is_schedule = callable(setting) and not isinstance(setting, trees.Struct)
     value = setting(updates) if is_schedule else setting
-    if not isinstance(value, int | float | np.number | Tensor):
+    if not isinstance(value, _NUMBERS):
         raise ArgumentTypeError(
             f"{name} must be a number or a schedule, not a {type(value).__name__}.",
             hint="An optimizer takes no parameters: pass the model to `update`.",
