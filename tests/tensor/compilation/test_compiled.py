@@ -1,5 +1,6 @@
 """When a compiled function is traced, replayed and compiled, and what it says about that."""
 
+import math
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -193,3 +194,20 @@ def test_call_on_computed_values_names_the_line_of_a_bad_index():
 
 def test_keyword_may_be_named_self():
     assert float(pb.compile(lambda self: -self)(self=ones())) == -1
+
+
+@pytest.mark.parametrize("calls_before", [0, 1, 2], ids=["traced", "checked", "replayed"])
+def test_call_whose_python_op_raises_leaves_nothing_to_fail_later(calls_before):
+    state = {"root": ones()}
+    root = pb.graph.PythonOp(lambda x: np.float32(math.sqrt(x)), like=np.abs)
+
+    @pb.compile
+    def function(x):
+        state["root"] = root(x)
+
+    for _ in range(calls_before):
+        function(ones())
+    with pytest.raises(pb.PullbackError, match="ValueError"):
+        function(pb.asarray(-1.0))
+    pb.barrier()
+    assert float(state["root"]) == 1

@@ -145,7 +145,7 @@ class Compiled(Generic[Parameters, Result]):
         expected = entry.recording if entry else None
         if not isinstance(expected, Recording):
             totals.traces += 1
-        trace, generators = Trace(), global_generators()
+        trace, generators, earlier = Trace(), global_generators(), len(context.pending)
         with context.changed(trace=trace):
             result = self.function(*roots["args"], **roots["kwargs"])
         after = Survey(roots, self._names)
@@ -172,6 +172,9 @@ class Compiled(Generic[Parameters, Result]):
             self._check(entry, expected, recording)
         else:
             self._remember(key, recording, before)
+        # The replay may fail, and then nothing of the trace may be left for a later step to run.
+        before.restore(after)
+        del context.pending[earlier:]
         return recording.replay(before, is_whole_step, trace.from_hosts)
 
     def _remember(self, key: Hashable, recording: Recording, survey: Survey) -> None:
