@@ -12,6 +12,7 @@ from pullback._graph import ops
 from pullback._graph.ops.requirements import broadcast_shapes
 from pullback._graph.types import HALVES, Dtype, Shape, float32, int32, int64, is_float, uint64
 from pullback._tensor import dtypes
+from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_integer, as_shape
 from pullback._tensor.creation import as_float, asarray, astype, constant, widened
 from pullback._tensor.elementwise import cos, log, sqrt, where
@@ -19,7 +20,7 @@ from pullback._tensor.float_bits import nextafter
 from pullback._tensor.generator import current
 from pullback._tensor.ordering import argsort
 from pullback._tensor.reduction import argmax
-from pullback._tensor.tensor import Operand, Tensor, apply
+from pullback._tensor.tensor import Operand, Tensor
 
 __all__ = ["bernoulli", "categorical", "integers", "normal", "permutation", "seed", "uniform"]
 

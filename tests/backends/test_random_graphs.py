@@ -15,7 +15,7 @@ import pullback as pb
 from pullback import nn
 from pullback._graph import ops
 from pullback._graph.ops import Geometry, Window
-from pullback._tensor.tensor import apply
+from pullback._tensor.applying import apply
 
 GREATEST_VALUE, MOST_ELEMENTS = 50, 4000
 SIZES = st.sampled_from([3, 2, 1, 5, 4, 7, 17, 16, 8, 33, 3, 2, 1, 9, 6, 0])

@@ -13,7 +13,7 @@ from pullback._errors import FormatError
 from pullback._graph import ops
 from pullback._graph.node import OPS
 from pullback._storage.container import Format
-from pullback._tensor.tensor import apply
+from pullback._tensor.applying import apply
 from pullback.graph import load, trace
 from tests.graph.files import edit, mutated
 from tests.helpers import assert_close, assert_equal

@@ -12,7 +12,7 @@ from pullback._graph import ops, types
 from pullback._graph.node import OPS, Op
 from pullback._graph.ops import Geometry, Window
 from pullback._graph.types import HALVES, TensorType, boolean, float32, float64, int64, uint64
-from pullback._tensor.tensor import apply, apply_several
+from pullback._tensor.applying import apply, apply_several
 
 # These families hold graphs or Python functions, or reach no back end, and have their own tests.
 STRUCTURAL = {"graph", "control", "custom", "foreign", "placement", "collective"}

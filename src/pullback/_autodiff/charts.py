@@ -15,10 +15,11 @@ from pullback._errors import ArgumentError, ArgumentTypeError, ShapeError
 from pullback._graph.node import Node
 from pullback._graph.ops import linalg
 from pullback._tensor import trees
+from pullback._tensor.applying import apply, wrap
 from pullback._tensor.context import node_of
 from pullback._tensor.creation import astype, eye, zeros
 from pullback._tensor.shape import concat, stack
-from pullback._tensor.tensor import Tensor, apply, wrap
+from pullback._tensor.tensor import Tensor
 
 # Translating a tangent back takes a backward pass for each number that the struct stores.
 _MOST_STORED = 256

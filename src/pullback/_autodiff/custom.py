@@ -22,10 +22,11 @@ from pullback._graph.ops.custom import with_derivative
 from pullback._graph.types import is_float
 from pullback._source import here
 from pullback._tensor import trees
+from pullback._tensor.applying import apply, apply_several
 from pullback._tensor.bodies import trace_body
 from pullback._tensor.context import context, node_of
 from pullback._tensor.creation import asarray
-from pullback._tensor.tensor import Tensor, apply, apply_several
+from pullback._tensor.tensor import Tensor
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")

@@ -16,9 +16,10 @@ from pullback._graph.node import Node
 from pullback._graph.types import is_float
 from pullback._source import is_discarded
 from pullback._tensor import pending, trees
+from pullback._tensor.applying import apply, beside
 from pullback._tensor.context import context
 from pullback._tensor.creation import asarray, ones_like, zeros
-from pullback._tensor.tensor import Tensor, apply, beside
+from pullback._tensor.tensor import Tensor
 from pullback._tracebacks import with_short_tracebacks
 
 Tree = TypeVar("Tree")

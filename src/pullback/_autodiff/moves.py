@@ -17,8 +17,9 @@ from pullback._autodiff.structs import (
 from pullback._autodiff.tangent import tangent_of
 from pullback._errors import ArgumentTypeError, ShapeError
 from pullback._tensor import trees
+from pullback._tensor.applying import assign
 from pullback._tensor.creation import as_tensor, asarray, zeros_like
-from pullback._tensor.tensor import Tensor, assign
+from pullback._tensor.tensor import Tensor
 
 
 def move(tree: Any, by: Any) -> None:

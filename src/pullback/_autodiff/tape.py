@@ -13,11 +13,12 @@ from pullback._graph.graph import Graph
 from pullback._graph.node import Node
 from pullback._graph.types import is_float
 from pullback._source import attributed_to
+from pullback._tensor.applying import apply, call
 from pullback._tensor.bodies import trace_body
 from pullback._tensor.context import context, node_of
 from pullback._tensor.reduction import sum as sum_of
 from pullback._tensor.shape import reshape
-from pullback._tensor.tensor import Tensor, apply, call
+from pullback._tensor.tensor import Tensor
 
 # From the results' seeds and the wanted inputs' positions, to cotangents by position.
 Rule = Callable[[list[Tensor | None], list[int]], dict[int, Tensor]]

@@ -15,11 +15,12 @@ from pullback._graph.passes import selecting
 from pullback._graph.types import TensorType
 from pullback._source import attributed_to
 from pullback._tensor import trees
+from pullback._tensor.applying import apply, apply_several, wrap
 from pullback._tensor.compilation.recording import from_host
 from pullback._tensor.compilation.survey import Survey
 from pullback._tensor.context import context, node_of, rebind
 from pullback._tensor.pending import escaped
-from pullback._tensor.tensor import Tensor, apply, apply_several, wrap
+from pullback._tensor.tensor import Tensor
 
 
 class Tracer:

@@ -5,10 +5,11 @@ import math
 from pullback._errors import ShapeError
 from pullback._graph import ops
 from pullback._graph.ops.requirements import broadcast_shapes
+from pullback._tensor.applying import apply
 from pullback._tensor.creation import promote
 from pullback._tensor.reduction import sum
 from pullback._tensor.shape import broadcast_to, moveaxis, reshape
-from pullback._tensor.tensor import Operand, Tensor, apply
+from pullback._tensor.tensor import Operand, Tensor
 
 
 def matmul(x1: Operand, x2: Operand, /) -> Tensor:

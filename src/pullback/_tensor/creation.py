@@ -25,9 +25,10 @@ from pullback._graph.types import (
     uint64,
 )
 from pullback._tensor import dlpack, dtypes
+from pullback._tensor.applying import apply, beside, from_array, wrap
 from pullback._tensor.arguments import as_integer, as_number, as_shape
 from pullback._tensor.context import context, node_of
-from pullback._tensor.tensor import Operand, Tensor, apply, beside, from_array, wrap
+from pullback._tensor.tensor import Operand, Tensor
 
 
 def asarray(

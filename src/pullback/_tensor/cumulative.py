@@ -8,10 +8,11 @@ from pullback._graph import ops
 from pullback._graph.node import Op
 from pullback._graph.ops import ordering
 from pullback._graph.types import int64, kind_of, uint64
+from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_axes, as_axis
 from pullback._tensor.creation import as_tensor, astype, constant
 from pullback._tensor.shape import concat, expand_dims, moveaxis, reshape
-from pullback._tensor.tensor import Axes, Operand, Tensor, apply
+from pullback._tensor.tensor import Axes, Operand, Tensor
 
 
 def cumulative_sum(

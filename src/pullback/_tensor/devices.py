@@ -14,8 +14,9 @@ from pullback._graph.places import Place, place_of
 from pullback._graph.types import DTYPES
 from pullback._source import is_discarded, scope
 from pullback._tensor import trees
+from pullback._tensor.applying import apply, from_array
 from pullback._tensor.context import context
-from pullback._tensor.tensor import Tensor, apply, from_array
+from pullback._tensor.tensor import Tensor
 
 Tree = TypeVar("Tree")
 

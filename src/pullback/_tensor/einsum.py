@@ -10,11 +10,12 @@ from typing import NamedTuple, TypeAlias
 from pullback._errors import ArgumentError, ArgumentTypeError, ShapeError
 from pullback._graph import ops
 from pullback._graph.ops.requirements import listed
+from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_axes, as_integer
 from pullback._tensor.creation import promote
 from pullback._tensor.reduction import sum as sum_of
 from pullback._tensor.shape import moveaxis, permute_dims, reshape, squeeze
-from pullback._tensor.tensor import Operand, Tensor, apply
+from pullback._tensor.tensor import Operand, Tensor
 
 # A letter, or for an axis that an ellipsis covers, its place counted from the ellipsis's end.
 Label: TypeAlias = str | int

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 from pullback._graph import ops
 from pullback._graph.node import Op
 from pullback._graph.types import boolean, extremes, is_float, kind_of
+from pullback._tensor.applying import apply
 from pullback._tensor.creation import as_float, as_tensor, astype, constant, promote, zeros_like
-from pullback._tensor.tensor import Operand, Tensor, apply
+from pullback._tensor.tensor import Operand, Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -5,9 +5,10 @@ import math
 import numpy as np
 
 from pullback._graph import ops
+from pullback._tensor.applying import apply
 from pullback._tensor.creation import as_float, constant, promote
 from pullback._tensor.elementwise import isfinite, isnan, where
-from pullback._tensor.tensor import Operand, Tensor, apply
+from pullback._tensor.tensor import Operand, Tensor
 
 
 def signbit(x: Operand, /) -> Tensor:

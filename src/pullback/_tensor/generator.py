@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 from pullback._graph import ops
 from pullback._graph.types import uint64
+from pullback._tensor.applying import apply, assign
 from pullback._tensor.creation import asarray, constant
-from pullback._tensor.tensor import Tensor, apply, assign
+from pullback._tensor.tensor import Tensor
 from pullback._tensor.trees import Struct
 
 

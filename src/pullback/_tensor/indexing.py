@@ -10,11 +10,12 @@ from pullback._graph import ops
 from pullback._graph.ops.requirements import INTEGERS, broadcast_shapes, require_dtype
 from pullback._graph.types import Shape, boolean, int64
 from pullback._tensor import pending
+from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_axis, as_integer
 from pullback._tensor.creation import arange, as_tensor, asarray, astype, constant, stored_as
 from pullback._tensor.elementwise import where
 from pullback._tensor.shape import broadcast_to, moveaxis, reshape
-from pullback._tensor.tensor import Operand, Tensor, apply
+from pullback._tensor.tensor import Operand, Tensor
 
 
 class _KeyShapeError(ShapeError, IndexError):

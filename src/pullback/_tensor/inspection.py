@@ -10,7 +10,8 @@ import numpy as np
 from pullback._errors import ArgumentError, DtypeError
 from pullback._graph.types import DTYPES, HALVES, Dtype, int64, is_float, kind_of
 from pullback._tensor import devices, dtypes
-from pullback._tensor.tensor import MOST_AXES, Tensor
+from pullback._tensor.applying import MOST_AXES
+from pullback._tensor.tensor import Tensor
 
 # A program that was written for an earlier version of the standard runs under this one.
 VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")

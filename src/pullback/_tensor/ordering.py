@@ -6,12 +6,13 @@ from pullback._errors import ArgumentError, ShapeError
 from pullback._graph import ops
 from pullback._graph.ops import ordering
 from pullback._graph.types import boolean, int64
+from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_axis, as_integer
 from pullback._tensor.creation import as_tensor, constant, promote
 from pullback._tensor.elementwise import isnan, where
 from pullback._tensor.indexing import take_along_axis
 from pullback._tensor.shape import along, flip, reshape
-from pullback._tensor.tensor import Operand, Tensor, apply
+from pullback._tensor.tensor import Operand, Tensor
 
 
 class TopKResult(NamedTuple):

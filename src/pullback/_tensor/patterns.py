@@ -9,6 +9,7 @@ from pullback import _machine
 from pullback._errors import ArgumentError, DtypeError, ShapeError
 from pullback._graph import ops
 from pullback._graph.types import boolean, int64
+from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_axis, as_integer, as_integers
 from pullback._tensor.creation import as_tensor, constant, promote
 from pullback._tensor.elementwise import where
@@ -21,7 +22,7 @@ from pullback._tensor.shape import (
     expand_dims,
     reshape,
 )
-from pullback._tensor.tensor import Axes, Operand, Tensor, apply
+from pullback._tensor.tensor import Axes, Operand, Tensor
 
 
 def tile(x: Operand, repetitions: int | Sequence[int], /) -> Tensor:

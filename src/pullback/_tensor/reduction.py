@@ -6,11 +6,12 @@ from typing import Any
 from pullback._graph import ops
 from pullback._graph.node import Op
 from pullback._graph.types import boolean, int64, is_float, kind_of, uint64
+from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_axes, as_axis, as_number
 from pullback._tensor.creation import as_float, as_tensor, astype, constant, widened
 from pullback._tensor.elementwise import sqrt, square, where
 from pullback._tensor.shape import expand_dims, reshape
-from pullback._tensor.tensor import Axes, Operand, Tensor, apply
+from pullback._tensor.tensor import Axes, Operand, Tensor
 
 
 def sum(x: Operand, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> Tensor:

@@ -9,9 +9,10 @@ from pullback._graph import ops
 from pullback._graph.ops.requirements import broadcast_shapes as joint_shape
 from pullback._graph.ops.requirements import listed, require_sizes
 from pullback._graph.types import Shape
+from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_axes, as_axis, as_shape
 from pullback._tensor.creation import as_tensor, promote
-from pullback._tensor.tensor import Axes, Operand, Tensor, apply
+from pullback._tensor.tensor import Axes, Operand, Tensor
 
 
 def reshape(x: Operand, /, shape: Any, *, copy: bool | None = None) -> Tensor:

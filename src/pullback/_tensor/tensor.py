@@ -1,9 +1,8 @@
-"""The `Tensor` class, and how an op is applied to tensors."""
+"""The `Tensor` class."""
 
 from __future__ import annotations
 
 import collections
-import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
@@ -11,24 +10,13 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from pullback import _machine
-from pullback._backends import devices as _devices
-from pullback._backends.buffer import Buffer
 from pullback._errors import ArgumentError, ArgumentTypeError, DtypeError, ShapeError
-from pullback._graph import ops
-from pullback._graph.graph import Graph
-from pullback._graph.node import NO_SINGLE_VALUE, Node, Op
-from pullback._graph.types import Array, Dtype, Shape, TensorType, bfloat16, float32, is_float
-from pullback._source import here
+from pullback._graph.types import Array, Dtype, Shape, bfloat16, float32, is_float
 from pullback._tensor import dlpack, pending
-from pullback._tensor.context import Handle, context, node_of, rebind
+from pullback._tensor.context import Handle, context, node_of
 
 Operand: TypeAlias = "Tensor | Array | np.generic | float | Sequence[Any]"
 Axes: TypeAlias = int | Sequence[int] | None
-
-MOST_AXES = 32
-# Mixed precision narrows these. A transposed convolution is the gradient of an input.
-_PRODUCTS = {ops.matmul, ops.convolution, ops.convolution_input_gradient, ops.attention.attention}
 
 
 def _operator(name: str) -> tuple[Callable[[Tensor, Operand], Tensor], ...]:
@@ -42,7 +30,7 @@ def _operator(name: str) -> tuple[Callable[[Tensor, Operand], Tensor], ...]:
 
     def in_place(x: Tensor, y: Operand) -> Tensor:
         result = function(x, y)
-        return result if result is NotImplemented else assign(x, result)
+        return result if result is NotImplemented else applying.assign(x, result)
 
     return function, lambda x, y: function(y, x), in_place
 
@@ -118,7 +106,7 @@ class Tensor(Handle):
         return elementwise.negative(self)
 
     def __pos__(self) -> Tensor:
-        return wrap(node_of(self))
+        return applying.wrap(node_of(self))
 
     def __abs__(self) -> Tensor:
         return elementwise.abs(self)
@@ -130,7 +118,7 @@ class Tensor(Handle):
         return indexing.select(self, key)
 
     def __setitem__(self, key: Any, value: Operand) -> None:
-        assign(self, indexing.replaced(self, key, value))
+        applying.assign(self, indexing.replaced(self, key, value))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -303,119 +291,8 @@ class Tensor(Handle):
 _OPERAND_TYPES = (Tensor, int, float, complex, np.ndarray, np.generic, list, tuple)
 
 
-def wrap(node: Node) -> Tensor:
-    tensor = Tensor.__new__(Tensor)
-    tensor._node, tensor._frozen = node, False
-    if node.value is None:
-        context.pending.append(weakref.ref(tensor))
-    return tensor
-
-
-def from_array(array: Array, dtype: Dtype | None = None) -> Tensor:
-    """Return a tensor that holds a copy of an array, in its dtype or `dtype`: one of ours."""
-    _require_possible(array.shape)
-    buffer = Buffer(TensorType(array.shape, array.dtype if dtype is None else dtype))
-    buffer.view()[...] = array
-    return wrap(pending.data(buffer, here()))
-
-
-def from_rows(array: Array, rows: Array, dtype: Dtype) -> Tensor:
-    """Return `from_array(array[rows], dtype)` for rows that exist, in one copy where NumPy can."""
-    if array.dtype != dtype or not (array.flags.c_contiguous and array.flags.aligned):
-        return from_array(array[rows], dtype)  # `take` would first copy the whole array.
-    _require_possible(sizes := (len(rows), *array.shape[1:]))
-    buffer = Buffer(TensorType(sizes, dtype))
-    array.take(rows, axis=0, out=buffer.view(), mode="clip")  # Mode "raise" copies twice.
-    return wrap(pending.data(buffer, here()))
-
-
-def apply(op: Op, *inputs: Tensor, **attributes: Any) -> Tensor:
-    if (
-        (narrow := context.products_in) is not None
-        and op in _PRODUCTS
-        and inputs[0].dtype == float32
-    ):
-        inputs = tuple(x.astype(narrow) if x.dtype == float32 else x for x in inputs)
-        return apply(op, *inputs, **attributes).astype(float32)
-    node = op(*map(node_of, inputs), **attributes)
-    _require_possible(node.type.shape)
-    if (size := node.type.nbytes) > _machine.memory():
-        _machine.require_memory(size, f"A tensor of {node.type}")
-    return _added(node, [node])[0]
-
-
-def apply_several(op: Op, *inputs: Tensor, **attributes: Any) -> list[Tensor]:
-    """Apply an op that has several results."""
-    node = op(*map(node_of, inputs), **attributes)
-    results = ops.results(node)
-    _machine.require_memory(sum(each.type.nbytes for each in results), f"The result of {op.name}")
-    return _added(node, results)
-
-
-def call(graph: Graph, operands: Sequence[Node]) -> list[Tensor]:
-    """Apply a whole graph as one op. The operands must have its parameters' types."""
-    return _added(*nodes_of_call(graph, operands))
-
-
-def nodes_of_call(graph: Graph, operands: Sequence[Node]) -> tuple[Node, list[Node]]:
-    """Return the node of a call, and one for each of its results."""
-    source = here()
-    node = Node(ops.call, tuple(operands), (("graph", graph),), NO_SINGLE_VALUE, source)
-    if (selections := graph.derived.get(ops.result)) is None:
-        selections = graph.derived[ops.result] = [
-            ((("index", index), ("type", output.type)), output.type)
-            for index, output in enumerate(graph.outputs)
-        ]
-    result, inputs = ops.result, (node,)
-    return node, [Node(result, inputs, which, type, source) for which, type in selections]
-
-
-def assign(target: Tensor, value: Tensor) -> Tensor:
-    """Change `target` in place. It keeps its shape, dtype and device."""
-    if value.shape != target.shape:
-        raise ShapeError(f"A tensor of shape {target.shape} cannot become {value.shape} in place.")
-    rebind(target, node_of(beside(creation.stored_as(value, target.dtype), target)))
-    return target
-
-
-def beside(value: Tensor, other: Tensor) -> Tensor:
-    """Return `value` on the device of `other`. Until a device is in use this adds no op."""
-    if not _devices.in_use:
-        return value
-    ours, theirs = value._node, other._node
-    if context.trace is None and ours.value is not None and theirs.value is not None:
-        if ours.source.device == theirs.source.device:
-            return value
-        if not context.tapes:  # Data stays data, so that reading a counter runs no program.
-            source = ours.source._replace(device=theirs.source.device)
-            node = Node(ops.parameter, (), (), ours.type, source)
-            node.value = ours.value
-            return wrap(node)
-    return apply(ops.placement.beside, value, other)
-
-
-def _added(node: Node, results: list[Node]) -> list[Tensor]:
-    for tape in context.tapes:
-        tape.record(node, results)
-    tensors = [wrap(result) for result in results]
-    if context.trace is None:
-        if context.inspector is not None:
-            context.inspector.run(node, results)
-        elif context.eager:
-            pending.evaluate(results)
-        else:
-            pending.limit()
-    return tensors
-
-
-def _require_possible(sizes: Shape) -> None:
-    if len(sizes) > MOST_AXES:
-        raise ShapeError(f"A tensor may have up to {MOST_AXES} axes, not {len(sizes)}.")
-    if 0 in sizes and math.prod(filter(None, sizes)) >= 2**56:  # Its strides would overflow.
-        raise ShapeError(f"Shape {sizes} is too large, even though it is empty.")
-
-
 from pullback._tensor import (  # noqa: E402
+    applying,
     contraction,
     creation,
     cumulative,

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from pullback._graph import ops
 from pullback._graph.types import int64
+from pullback._tensor.applying import apply
 from pullback._tensor.creation import arange, as_tensor, constant
 from pullback._tensor.cumulative import cumulative_sum, shifted
 from pullback._tensor.ordering import argsort
 from pullback._tensor.shape import reshape
-from pullback._tensor.tensor import Operand, Tensor, apply
+from pullback._tensor.tensor import Operand, Tensor
 
 
 class UniqueAllResult(NamedTuple):

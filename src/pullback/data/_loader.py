@@ -13,9 +13,10 @@ from pullback._backends import cluster
 from pullback._errors import ArgumentError, ArgumentTypeError, DtypeError, warn
 from pullback._graph.types import Array, is_float
 from pullback._tensor import dtypes, generator
+from pullback._tensor.applying import from_array, from_rows
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.context import eager
-from pullback._tensor.tensor import Tensor, from_array, from_rows
+from pullback._tensor.tensor import Tensor
 from pullback.data import _randomness, _sharding, _workers
 from pullback.data._collate import Collate, stack
 from pullback.data._errors import DataError

@@ -12,10 +12,11 @@ from pullback._graph import ops
 from pullback._graph.ops import collective
 from pullback._graph.types import HALVES, boolean, float32, float64, int64, is_float, uint8
 from pullback._tensor import pending, trees
+from pullback._tensor.applying import apply, apply_several, from_array
 from pullback._tensor.context import context, rebind
 from pullback._tensor.creation import as_tensor, asarray, astype, constant
 from pullback._tensor.elementwise import where
-from pullback._tensor.tensor import Tensor, apply, apply_several, from_array
+from pullback._tensor.tensor import Tensor
 
 _turn = from_array(np.zeros((), np.int32))
 

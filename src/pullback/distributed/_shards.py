@@ -9,9 +9,10 @@ from pullback._backends import cluster
 from pullback._graph import ops
 from pullback._graph.types import float64, uint64
 from pullback._tensor import generator
+from pullback._tensor.applying import apply, assign, from_array
 from pullback._tensor.creation import astype, constant
 from pullback._tensor.elementwise import maximum
-from pullback._tensor.tensor import Tensor, apply, assign, from_array
+from pullback._tensor.tensor import Tensor
 from pullback.distributed._reduction import reduced
 
 # It is 0 while this rank works on a stand-in, having no sample of its own.

@@ -10,8 +10,9 @@ from pullback._errors import ArgumentError, ArgumentTypeError
 from pullback._graph.ops import foreign
 from pullback._graph.types import TensorType
 from pullback._storage.container import Format, Location
+from pullback._tensor.applying import apply, assign
 from pullback._tensor.creation import as_tensor
-from pullback._tensor.tensor import Operand, Tensor, apply, assign
+from pullback._tensor.tensor import Operand, Tensor
 from pullback.graph import _drawing, _surgery
 from pullback.graph._attributes import require
 from pullback.graph._program import Program, random_state

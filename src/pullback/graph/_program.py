@@ -14,9 +14,10 @@ from pullback._graph.passes import with_bodies
 from pullback._graph.types import TensorType, is_float
 from pullback._source import Source
 from pullback._tensor import generator
+from pullback._tensor.applying import call
 from pullback._tensor.context import node_of
 from pullback._tensor.creation import asarray
-from pullback._tensor.tensor import Tensor, call
+from pullback._tensor.tensor import Tensor
 from pullback.graph._forms import Form
 
 # A graph draws from the generator of whoever runs it, as the traced function did.

@@ -15,8 +15,9 @@ from pullback._errors import ArgumentError, ArgumentTypeError, FormatError, warn
 from pullback._graph.ops import foreign
 from pullback._graph.ops.foreign import Foreign, Recipe
 from pullback._graph.types import TensorType
+from pullback._tensor.applying import apply_several
 from pullback._tensor.creation import as_tensor
-from pullback._tensor.tensor import Operand, Tensor, apply_several
+from pullback._tensor.tensor import Operand, Tensor
 
 
 class PythonOp:

@@ -21,7 +21,8 @@ from pullback._graph.ops.foreign import Foreign, Recipe
 from pullback._graph.types import Shape, TensorType, boolean, uint64
 from pullback._source import Source
 from pullback._storage.container import Arrays, Format, Location
-from pullback._tensor.tensor import MOST_AXES, Tensor, from_array
+from pullback._tensor.applying import MOST_AXES, from_array
+from pullback._tensor.tensor import Tensor
 from pullback.graph import _attributes
 from pullback.graph._attributes import Invalid, item, require
 from pullback.graph._forms import CONTAINERS, Form

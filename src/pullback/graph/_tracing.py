@@ -15,10 +15,11 @@ from pullback._graph.node import Node
 from pullback._graph.ops import foreign
 from pullback._source import here
 from pullback._tensor import pending, trees
+from pullback._tensor.applying import apply, wrap
 from pullback._tensor.compilation.recording import Trace
 from pullback._tensor.context import context, node_of, rebind
 from pullback._tensor.creation import as_tensor, asarray
-from pullback._tensor.tensor import Tensor, apply, wrap
+from pullback._tensor.tensor import Tensor
 from pullback.graph._forms import NUMERIC, Form, form_of, joined
 from pullback.graph._program import RANDOM, Program, edited, random_state, source_at
 from pullback.graph._surroundings import Surroundings

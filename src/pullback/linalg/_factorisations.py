@@ -3,9 +3,10 @@
 from typing import Literal, NamedTuple
 
 from pullback._graph.ops import linalg
+from pullback._tensor.applying import apply, apply_several
 from pullback._tensor.creation import as_float
 from pullback._tensor.ordering import require_choice
-from pullback._tensor.tensor import Operand, Tensor, apply, apply_several
+from pullback._tensor.tensor import Operand, Tensor
 from pullback.linalg._failures import checked
 
 

@@ -1,9 +1,10 @@
 """Turning the NaN of a failed op into an error."""
 
 from pullback._graph import ops
+from pullback._tensor.applying import apply
 from pullback._tensor.elementwise import isfinite
 from pullback._tensor.reduction import all
-from pullback._tensor.tensor import Tensor, apply
+from pullback._tensor.tensor import Tensor
 
 
 def checked(result: Tensor, *inputs: Tensor, message: str) -> Tensor:

@@ -8,12 +8,13 @@ from pullback._errors import ArgumentError
 from pullback._graph import ops
 from pullback._graph.ops.linalg import require_matrices
 from pullback._graph.types import Shape
+from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_axes
 from pullback._tensor.creation import as_float, astype, widened
 from pullback._tensor.elementwise import abs, isfinite, sqrt, where
 from pullback._tensor.reduction import max, min, sum
 from pullback._tensor.shape import expand_dims
-from pullback._tensor.tensor import Axes, Operand, Tensor, apply
+from pullback._tensor.tensor import Axes, Operand, Tensor
 from pullback.linalg._factorisations import svdvals
 
 

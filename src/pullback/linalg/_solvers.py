@@ -7,11 +7,12 @@ from pullback._errors import ShapeError
 from pullback._graph.ops import linalg
 from pullback._graph.ops.requirements import broadcast_shapes
 from pullback._graph.types import HALVES, float32
+from pullback._tensor.applying import apply, apply_several
 from pullback._tensor.creation import as_float, asarray, eye, promote
 from pullback._tensor.inspection import finfo
 from pullback._tensor.reduction import count_nonzero
 from pullback._tensor.shape import broadcast_to, moveaxis, reshape
-from pullback._tensor.tensor import Operand, Tensor, apply, apply_several
+from pullback._tensor.tensor import Operand, Tensor
 from pullback.linalg._factorisations import svdvals
 from pullback.linalg._failures import checked
 

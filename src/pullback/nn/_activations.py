@@ -8,13 +8,14 @@ from typing import Any, Literal, TypeVar, cast
 from pullback._errors import ShapeError
 from pullback._graph import ops
 from pullback._graph.ops import composite
+from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_axes, as_axis
 from pullback._tensor.context import context
 from pullback._tensor.creation import as_float, as_tensor, constant
 from pullback._tensor.elementwise import exp, expm1, isfinite, log, tanh, where
 from pullback._tensor.reduction import max as max_of
 from pullback._tensor.shape import squeeze
-from pullback._tensor.tensor import Axes, Operand, Tensor, apply
+from pullback._tensor.tensor import Axes, Operand, Tensor
 from pullback.nn._arguments import as_choice, as_number
 
 Function = TypeVar("Function", bound=Callable[..., Tensor])

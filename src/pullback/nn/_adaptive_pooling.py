@@ -9,10 +9,11 @@ from pullback._errors import ShapeError
 from pullback._graph import ops
 from pullback._graph.ops import Window
 from pullback._graph.types import Array
+from pullback._tensor.applying import apply
 from pullback._tensor.creation import as_float, as_tensor, asarray, constant
 from pullback._tensor.elementwise import where
 from pullback._tensor.indexing import take
-from pullback._tensor.tensor import Operand, Tensor, apply
+from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._arguments import require_axes, require_room
 from pullback.nn._module import Module
 from pullback.nn._windows import for_each_axis, require_rank

@@ -7,10 +7,11 @@ from pullback._errors import ArgumentTypeError, ShapeError
 from pullback._graph.ops import attention as ops
 from pullback._graph.ops.requirements import broadcast_shapes
 from pullback._graph.types import is_float
+from pullback._tensor.applying import apply
 from pullback._tensor.creation import arange, as_float, as_tensor, astype, constant, promote
 from pullback._tensor.elementwise import where
 from pullback._tensor.shape import broadcast_to, reshape
-from pullback._tensor.tensor import Operand, Tensor, apply
+from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._arguments import as_number
 from pullback.nn._cache import KeyValueCache
 from pullback.nn._dropout import Dropout

@@ -7,12 +7,13 @@ import numpy as np
 
 from pullback._errors import ShapeError
 from pullback._graph import ops
+from pullback._tensor.applying import apply, assign, beside, from_array
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.context import node_of, rebind
 from pullback._tensor.creation import arange, constant, stored_as, zeros_like
 from pullback._tensor.indexing import checked
 from pullback._tensor.shape import moveaxis
-from pullback._tensor.tensor import Tensor, apply, assign, beside, from_array
+from pullback._tensor.tensor import Tensor
 from pullback.nn._buffer import Buffer
 from pullback.nn._module import Module
 

@@ -6,9 +6,10 @@ from typing import ClassVar
 from pullback._errors import ArgumentError
 from pullback._graph import ops
 from pullback._graph.types import Array
+from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.creation import as_tensor, promote
-from pullback._tensor.tensor import Operand, Tensor, apply
+from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._arguments import as_choice, require_channels
 from pullback.nn._deferred import Deferred, sized
 from pullback.nn._initialisers import Initialiser

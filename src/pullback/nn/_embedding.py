@@ -3,11 +3,12 @@
 from pullback import random
 from pullback._errors import ArgumentError, ShapeError
 from pullback._graph import ops
+from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.creation import as_tensor, constant
 from pullback._tensor.elementwise import where
 from pullback._tensor.indexing import checked
-from pullback._tensor.tensor import Operand, Tensor, apply
+from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._deferred import Deferred
 from pullback.nn._module import Module
 

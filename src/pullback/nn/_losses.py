@@ -10,6 +10,7 @@ from typing import Literal, TypeAlias
 from pullback._errors import ArgumentError, DtypeError, ShapeError
 from pullback._graph import ops
 from pullback._graph.types import Shape, int64, is_float
+from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.context import context
 from pullback._tensor.creation import (
@@ -24,7 +25,7 @@ from pullback._tensor.creation import (
 from pullback._tensor.elementwise import abs, exp, expm1, log, log1p, square, where
 from pullback._tensor.indexing import checked
 from pullback._tensor.shape import broadcast_to
-from pullback._tensor.tensor import Operand, Tensor, apply
+from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._activations import log_softmax, relu
 from pullback.nn._arguments import as_number
 

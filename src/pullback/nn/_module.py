@@ -11,9 +11,10 @@ from pullback._autodiff.structs import parameters_of
 from pullback._errors import ArgumentTypeError
 from pullback._graph.types import Array
 from pullback._tensor import trees
+from pullback._tensor.applying import beside
 from pullback._tensor.context import context, node_of, rebind
 from pullback._tensor.creation import asarray
-from pullback._tensor.tensor import Tensor, beside
+from pullback._tensor.tensor import Tensor
 from pullback.nn._buffer import Buffer
 from pullback.nn._deferred import Deferred
 from pullback.nn._descriptions import settings_of

@@ -9,10 +9,11 @@ from pullback._errors import ArgumentError, ShapeError
 from pullback._graph import ops
 from pullback._graph.ops import composite
 from pullback._graph.types import HALVES, Shape, float64
+from pullback._tensor.applying import apply, apply_several, assign
 from pullback._tensor.arguments import as_integer, as_integers
 from pullback._tensor.creation import as_float, astype, constant, ones, widened, zeros
 from pullback._tensor.elementwise import sqrt
-from pullback._tensor.tensor import Operand, Tensor, apply, apply_several, assign
+from pullback._tensor.tensor import Operand, Tensor
 from pullback.distributed._shards import moments
 from pullback.nn._arguments import as_number, as_size, require_axes, require_channels
 from pullback.nn._buffer import Buffer

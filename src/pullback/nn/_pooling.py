@@ -7,8 +7,9 @@ import numpy as np
 from pullback._errors import ArgumentError
 from pullback._graph import ops
 from pullback._graph.ops import Window
+from pullback._tensor.applying import apply
 from pullback._tensor.creation import as_float, as_tensor, asarray, constant
-from pullback._tensor.tensor import Operand, Tensor, apply
+from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._module import Module
 from pullback.nn._padding import padded
 from pullback.nn._windows import Sizes, as_padding, for_each_axis, windows_over

@@ -11,8 +11,9 @@ from pullback._backends import devices
 from pullback._errors import ArgumentError
 from pullback._graph.places import place_of
 from pullback._tensor import trees
+from pullback._tensor.applying import beside
 from pullback._tensor.creation import astype
-from pullback._tensor.tensor import Tensor, beside
+from pullback._tensor.tensor import Tensor
 from pullback.nn._buffer import Buffer
 from pullback.nn._deferred import Deferred
 from pullback.nn._places import Place, places

@@ -6,9 +6,10 @@ from pullback._errors import ArgumentError, ShapeError
 from pullback._graph import ops
 from pullback._graph.ops import Geometry, Window
 from pullback._graph.types import Array, Shape
+from pullback._tensor.applying import apply
 from pullback._tensor.creation import as_tensor, promote
 from pullback._tensor.shape import permute_dims
-from pullback._tensor.tensor import Operand, Tensor, apply
+from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._arguments import require_channels
 from pullback.nn._convolution import KERNEL, Kernel
 from pullback.nn._initialisers import Initialiser

@@ -11,8 +11,9 @@ from pullback._errors import ArgumentError, ArgumentTypeError, DamagedFileError,
 from pullback._graph.types import Array, is_float, kind_of
 from pullback._storage.container import Format, Location
 from pullback._tensor import trees
+from pullback._tensor.applying import assign
 from pullback._tensor.creation import asarray
-from pullback._tensor.tensor import Tensor, assign
+from pullback._tensor.tensor import Tensor
 from pullback.nn._arguments import as_choice, fits
 from pullback.nn._deferred import Deferred
 from pullback.nn._entries import Rename, entries_of, packed, renamed, unpacked

@@ -12,11 +12,12 @@ from pullback._errors import ArgumentTypeError, ShapeError, warn
 from pullback._graph import ops
 from pullback._graph.types import HALVES, Dtype, Shape, float32, float64
 from pullback._tensor import pending, trees
+from pullback._tensor.applying import apply, assign, beside, from_array
 from pullback._tensor.compilation.compiled import compile
 from pullback._tensor.compilation.recording import from_host
 from pullback._tensor.context import context, node_of, rebind
 from pullback._tensor.creation import astype
-from pullback._tensor.tensor import Tensor, apply, assign, beside, from_array
+from pullback._tensor.tensor import Tensor
 from pullback.optim import _settings
 from pullback.optim._settings import Groups, Setting
 

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pullback._autodiff.moves import by_path, from_paths
+from pullback._tensor.applying import from_array
 from pullback._tensor.creation import astype
 from pullback._tensor.elementwise import maximum
-from pullback._tensor.tensor import Tensor, from_array
+from pullback._tensor.tensor import Tensor
 from pullback.train._reports import compile_quietly, zeros_as_data
 
 

@@ -11,10 +11,11 @@ from pullback._autodiff.derivatives import as_objective, differentiate
 from pullback._backends import cluster
 from pullback._errors import ArgumentError, ArgumentTypeError, warn
 from pullback._graph.types import Dtype, bfloat16
+from pullback._tensor.applying import from_array
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.context import context
 from pullback._tensor.creation import ones_like
-from pullback._tensor.tensor import Tensor, from_array
+from pullback._tensor.tensor import Tensor
 from pullback._tracebacks import with_short_tracebacks
 from pullback.distributed._shards import own_samples
 from pullback.optim import Optimizer

@@ -13,9 +13,10 @@ from pullback._errors import warn
 from pullback._graph import ops
 from pullback._graph.types import float64, int64
 from pullback._tensor import generator, trees
+from pullback._tensor.applying import apply, assign, from_array
 from pullback._tensor.creation import asarray, astype, constant
 from pullback._tensor.elementwise import maximum
-from pullback._tensor.tensor import Tensor, apply, assign, from_array
+from pullback._tensor.tensor import Tensor
 from pullback.distributed import _messages
 from pullback.distributed._reduction import reduced
 from pullback.nn import Module

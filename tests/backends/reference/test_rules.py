@@ -11,7 +11,7 @@ from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.passes import decompose
 from pullback._graph.types import TensorType
-from pullback._tensor.tensor import apply
+from pullback._tensor.applying import apply
 from tests.helpers import assert_close, assert_equal
 from tests.samples import COMPUTING, SAMPLES
 

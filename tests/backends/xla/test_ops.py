@@ -13,7 +13,7 @@ from pullback._graph import ops
 from pullback._graph.node import OPS
 from pullback._graph.ops import Window
 from pullback._graph.passes import INLINED
-from pullback._tensor.tensor import apply
+from pullback._tensor.applying import apply
 from tests.backends.test_ops import SUMMING, allowance
 from tests.helpers import assert_equal
 from tests.samples import COMPUTING, SAMPLES

@@ -9,7 +9,7 @@ from pullback import nn, optim, train
 from pullback._backends import programs
 from pullback._backends.xla import hardware, lowering, settings
 from pullback._graph import ops
-from pullback._tensor.tensor import apply
+from pullback._tensor.applying import apply
 
 HALF = pb.bfloat16
 

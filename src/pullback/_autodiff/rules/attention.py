@@ -3,8 +3,9 @@ from typing import Any
 
 from pullback._autodiff.rules.table import joint_vjp_of
 from pullback._graph.ops import attention
+from pullback._tensor.applying import apply, apply_several
 from pullback._tensor.creation import zeros_like
-from pullback._tensor.tensor import Tensor, apply, apply_several
+from pullback._tensor.tensor import Tensor
 
 
 @joint_vjp_of(attention.attention)

@@ -3,7 +3,8 @@ from collections.abc import Sequence
 from pullback._autodiff.rules.table import joint_vjp_of
 from pullback._errors import ArgumentError
 from pullback._graph.ops import collective as ops
-from pullback._tensor.tensor import Tensor, apply_several
+from pullback._tensor.applying import apply_several
+from pullback._tensor.tensor import Tensor
 
 
 @joint_vjp_of(ops.all_reduce)

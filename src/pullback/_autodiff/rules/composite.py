@@ -5,9 +5,10 @@ from pullback._autodiff.rules.elementwise import chain, slopes
 from pullback._autodiff.rules.table import joint_vjp_of, vjp_of
 from pullback._graph.ops import composite
 from pullback._graph.types import Shape
+from pullback._tensor.applying import apply
 from pullback._tensor.creation import zeros_like
 from pullback._tensor.elementwise import erf, exp, sqrt
-from pullback._tensor.tensor import Tensor, apply
+from pullback._tensor.tensor import Tensor
 
 slopes(composite.sigmoid, lambda y, x: y * (1 - y))
 slopes(composite.softplus, lambda y, x: apply(composite.sigmoid, x))

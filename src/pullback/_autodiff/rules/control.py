@@ -8,12 +8,13 @@ from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node
 from pullback._graph.types import int64, is_float
+from pullback._tensor.applying import apply, apply_several, wrap
 from pullback._tensor.bodies import Tracer, replay
 from pullback._tensor.control import flat
 from pullback._tensor.creation import constant, zeros, zeros_like
 from pullback._tensor.elementwise import where
 from pullback._tensor.reduction import sum
-from pullback._tensor.tensor import Tensor, apply, apply_several, wrap
+from pullback._tensor.tensor import Tensor
 
 Seeds = Sequence[Tensor | None]
 Cotangents = dict[int, Tensor]

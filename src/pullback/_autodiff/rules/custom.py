@@ -4,9 +4,10 @@ from pullback._autodiff.rules.table import joint_vjp_of
 from pullback._errors import ArgumentError, TracingError
 from pullback._graph.graph import Graph
 from pullback._graph.ops import custom
+from pullback._tensor.applying import call
 from pullback._tensor.context import node_of
 from pullback._tensor.creation import zeros_like
-from pullback._tensor.tensor import Tensor, call
+from pullback._tensor.tensor import Tensor
 
 # Rules that call each other could be traced without end. A graph holds this many orders of them.
 TRACED_ORDERS = 3

@@ -5,6 +5,7 @@ from typing import Any
 from pullback._autodiff.rules.table import vjp_of, without_slope
 from pullback._graph import ops
 from pullback._graph.node import Op
+from pullback._tensor.applying import apply
 from pullback._tensor.creation import astype
 from pullback._tensor.elementwise import (
     cos,
@@ -19,7 +20,7 @@ from pullback._tensor.elementwise import (
     sqrt,
     where,
 )
-from pullback._tensor.tensor import Tensor, apply
+from pullback._tensor.tensor import Tensor
 
 without_slope(
     ops.without_derivative,

@@ -4,8 +4,9 @@ from typing import Any
 from pullback._autodiff.rules.table import joint_vjp_of, vjp_of
 from pullback._errors import ArgumentTypeError
 from pullback._graph.ops import foreign as ops
+from pullback._tensor.applying import apply_several
 from pullback._tensor.creation import zeros_like
-from pullback._tensor.tensor import Tensor, apply_several
+from pullback._tensor.tensor import Tensor
 
 
 @vjp_of(ops.named)

@@ -1,10 +1,11 @@
 from pullback._autodiff.rules.table import vjp_of, without_slope
 from pullback._graph import ops
 from pullback._graph.types import int64
+from pullback._tensor.applying import apply
 from pullback._tensor.creation import zeros, zeros_like
 from pullback._tensor.elementwise import where
 from pullback._tensor.shape import reshape
-from pullback._tensor.tensor import Tensor, apply
+from pullback._tensor.tensor import Tensor
 
 without_slope(ops.checked_index)
 

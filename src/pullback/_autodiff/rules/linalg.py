@@ -7,12 +7,13 @@ from pullback._autodiff.rules.elementwise import chain
 from pullback._autodiff.rules.table import joint_vjp_of, vjp_of
 from pullback._graph.ops import linalg
 from pullback._graph.types import boolean, float32, float64
+from pullback._tensor.applying import apply
 from pullback._tensor.creation import eye, zeros_like
 from pullback._tensor.elementwise import abs, where
 from pullback._tensor.patterns import tril
 from pullback._tensor.reduction import max, sum
 from pullback._tensor.shape import broadcast_to, concat
-from pullback._tensor.tensor import Tensor, apply
+from pullback._tensor.tensor import Tensor
 
 Seeds: TypeAlias = Sequence[Tensor | None]
 Tensors: TypeAlias = Sequence[Tensor]

@@ -1,6 +1,7 @@
 from pullback._autodiff.rules.table import vjp_of
 from pullback._graph.ops import placement
-from pullback._tensor.tensor import Tensor, apply
+from pullback._tensor.applying import apply
+from pullback._tensor.tensor import Tensor
 
 
 @vjp_of(placement.to_device)

@@ -13,11 +13,12 @@ from pullback._graph.graph import Graph
 from pullback._graph.node import Node
 from pullback._graph.passes import REARRANGING, inlining
 from pullback._graph.types import is_float
+from pullback._tensor.applying import apply, apply_several
 from pullback._tensor.bodies import Tracer, symbol
 from pullback._tensor.context import node_of
 from pullback._tensor.creation import zeros_like
 from pullback._tensor.shape import reshape
-from pullback._tensor.tensor import Tensor, apply, apply_several
+from pullback._tensor.tensor import Tensor
 
 # Computing these again costs less than keeping them.
 _CHEAP = REARRANGING | {

@@ -3,9 +3,10 @@ from typing import Any
 from pullback._autodiff.rules.table import vjp_of, without_slope
 from pullback._graph import ops
 from pullback._graph.types import Shape
+from pullback._tensor.applying import apply
 from pullback._tensor.creation import constant, zeros_like
 from pullback._tensor.shape import moveaxis, reshape
-from pullback._tensor.tensor import Tensor, apply
+from pullback._tensor.tensor import Tensor
 
 without_slope(ops.constant, ops.iota)
 

@@ -3,7 +3,8 @@ from typing import Any
 from pullback._autodiff.rules.table import vjp_of
 from pullback._graph import ops
 from pullback._graph.ops import Window
-from pullback._tensor.tensor import Tensor, apply
+from pullback._tensor.applying import apply
+from pullback._tensor.tensor import Tensor
 
 
 @vjp_of(ops.windows)

@@ -10,9 +10,10 @@ from pullback._graph.graph import Graph, outline, uncomputed
 from pullback._graph.node import Node, next_serial
 from pullback._source import Source, here
 from pullback._tensor import pending, trees
+from pullback._tensor.applying import nodes_of_call, wrap
 from pullback._tensor.compilation.survey import Survey, is_immutable
 from pullback._tensor.context import context, rebind_to_results
-from pullback._tensor.tensor import Tensor, nodes_of_call, wrap
+from pullback._tensor.tensor import Tensor
 
 
 @dataclasses.dataclass(frozen=True)

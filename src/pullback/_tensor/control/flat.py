@@ -10,9 +10,10 @@ from pullback._errors import ShapeError
 from pullback._graph import ops
 from pullback._graph.node import Node, Op
 from pullback._graph.types import TensorType
+from pullback._tensor.applying import apply_several
 from pullback._tensor.bodies import Tracer, symbol
 from pullback._tensor.context import node_of, rebind
-from pullback._tensor.tensor import Tensor, apply_several
+from pullback._tensor.tensor import Tensor
 
 Tensors = Sequence[Tensor]
 

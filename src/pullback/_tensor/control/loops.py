@@ -8,6 +8,7 @@ from pullback._errors import ArgumentError, ArgumentTypeError, ShapeError
 from pullback._graph import checks, ops
 from pullback._graph.types import int64
 from pullback._tensor import pending
+from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.context import context
 from pullback._tensor.control import flat
@@ -16,7 +17,7 @@ from pullback._tensor.control.state import Flat
 from pullback._tensor.control.surroundings import Surroundings, settled
 from pullback._tensor.creation import constant, zeros
 from pullback._tensor.shape import stack
-from pullback._tensor.tensor import Tensor, apply
+from pullback._tensor.tensor import Tensor
 from pullback._tracebacks import with_short_tracebacks
 
 State = TypeVar("State")

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError, Message
 
 from pullback._errors import DamagedFileError, FormatError, StorageError
 from pullback._graph.types import Array
-from pullback._tensor.tensor import MOST_AXES
+from pullback._tensor.applying import MOST_AXES
 from pullback.onnx._types import dtype_of
 
 MOST_BYTES = 2**31 - 1  # Of one protobuf message.

@@ -12,9 +12,10 @@ import onnx
 
 from pullback._errors import ArgumentTypeError, DamagedFileError, FormatError, ShapeError
 from pullback._graph.types import Array, is_float
+from pullback._tensor.applying import from_array
 from pullback._tensor.context import context
 from pullback._tensor.creation import as_tensor, stored_as
-from pullback._tensor.tensor import Operand, Tensor, from_array
+from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._buffer import Buffer
 from pullback.nn._module import Module
 from pullback.onnx._import import rules  # noqa: F401

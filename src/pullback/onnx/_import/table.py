@@ -16,9 +16,10 @@ from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from pullback._graph.types import Array, Dtype, Shape
+from pullback._tensor.applying import from_array
 from pullback._tensor.creation import constant
 from pullback._tensor.shape import moveaxis
-from pullback._tensor.tensor import Tensor, from_array
+from pullback._tensor.tensor import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -3,7 +3,8 @@ from typing import Any
 import numpy as np
 
 from pullback._tensor import trees
-from pullback._tensor.tensor import Tensor, assign, from_array
+from pullback._tensor.applying import assign, from_array
+from pullback._tensor.tensor import Tensor
 from pullback.train._callbacks.arguments import part_of
 from pullback.train._callbacks.watcher import Mode, Watcher
 from pullback.train._callbacks.weight_average import WeightAverage

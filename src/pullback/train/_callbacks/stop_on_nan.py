@@ -6,10 +6,11 @@ from pullback._autodiff.nans import Finder
 from pullback._errors import NotFiniteError
 from pullback._graph import ops
 from pullback._tensor import generator, trees
+from pullback._tensor.applying import apply, assign
 from pullback._tensor.compilation.compiled import compile
 from pullback._tensor.context import context
 from pullback._tensor.creation import zeros
-from pullback._tensor.tensor import Tensor, apply, assign
+from pullback._tensor.tensor import Tensor
 from pullback.train._events import Callback, Order
 
 

@@ -4,9 +4,10 @@ import numpy as np
 
 from pullback._graph.types import float64
 from pullback._tensor import pending, trees
+from pullback._tensor.applying import assign, from_array
 from pullback._tensor.compilation.compiled import compile
 from pullback._tensor.creation import asarray, astype
-from pullback._tensor.tensor import Tensor, assign, from_array
+from pullback._tensor.tensor import Tensor
 from pullback.train._callbacks.arguments import as_number
 from pullback.train._events import Callback
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pullback._tensor import generator
-from pullback._tensor.tensor import assign
+from pullback._tensor.applying import assign
 
 
 def capture() -> dict[str, Any]:

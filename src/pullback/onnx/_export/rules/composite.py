@@ -7,9 +7,10 @@ from pullback._graph import ops
 from pullback._graph.node import Node
 from pullback._graph.ops import attention, composite
 from pullback._graph.types import HALVES, Shape, boolean, float32
+from pullback._tensor.applying import apply
 from pullback._tensor.creation import arange
 from pullback._tensor.elementwise import where
-from pullback._tensor.tensor import Tensor, apply
+from pullback._tensor.tensor import Tensor
 from pullback.onnx._export.builder import Builder, Laid, Value
 from pullback.onnx._export.layers import layer_norm
 from pullback.onnx._export.rules.elementwise import each

@@ -5,9 +5,10 @@ import math
 from pullback._graph import ops
 from pullback._graph.ops import Geometry, linalg
 from pullback._graph.types import Shape
+from pullback._tensor.applying import apply
 from pullback._tensor.padding import pad
 from pullback._tensor.shape import moveaxis, permute_dims
-from pullback._tensor.tensor import Tensor, apply
+from pullback._tensor.tensor import Tensor
 from pullback.onnx._export.layers import convolution, transposed_convolution
 from pullback.onnx._export.table import REFUSED, RULES, WIDENED, expands
 

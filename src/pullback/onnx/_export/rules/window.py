@@ -4,9 +4,10 @@ from pullback._graph import ops
 from pullback._graph.node import Node
 from pullback._graph.ops import Window
 from pullback._graph.types import is_float
+from pullback._tensor.applying import apply
 from pullback._tensor.creation import arange, zeros
 from pullback._tensor.shape import moveaxis
-from pullback._tensor.tensor import Tensor, apply
+from pullback._tensor.tensor import Tensor
 from pullback.onnx._export.builder import Builder, Laid, Value
 from pullback.onnx._export.layers import channels_first, window_attributes
 from pullback.onnx._export.sizes import NotFollowingError

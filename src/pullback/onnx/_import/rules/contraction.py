@@ -3,9 +3,10 @@
 from pullback import linalg
 from pullback._graph import ops
 from pullback._graph.ops import Geometry
+from pullback._tensor.applying import apply
 from pullback._tensor.einsum import einsum
 from pullback._tensor.shape import moveaxis
-from pullback._tensor.tensor import Tensor, apply
+from pullback._tensor.tensor import Tensor
 from pullback.onnx._import.rules.shape import pairs, resized
 from pullback.onnx._import.rules.window import AutoPad, split_padding, windows_over
 from pullback.onnx._import.table import ChannelsLast, Image, Ints, imports

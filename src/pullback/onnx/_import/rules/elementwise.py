@@ -10,10 +10,11 @@ from pullback import random
 from pullback._graph import ops
 from pullback._graph.types import Dtype, boolean, float64, is_float
 from pullback._tensor import elementwise
+from pullback._tensor.applying import apply
 from pullback._tensor.creation import astype, ones
 from pullback._tensor.elementwise import clip, where
 from pullback._tensor.float_bits import copysign
-from pullback._tensor.tensor import Tensor, apply
+from pullback._tensor.tensor import Tensor
 from pullback.nn import _activations as activations
 from pullback.onnx._import.table import Value, imports, tensor_of
 

@@ -8,13 +8,14 @@ import numpy as np
 
 from pullback._graph import ops
 from pullback._graph.types import Array, Shape, int64, is_float
+from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_axis
 from pullback._tensor.creation import arange, astype, constant, ones_like
 from pullback._tensor.elementwise import maximum, minimum, where
 from pullback._tensor.indexing import checked, take, take_along_axis
 from pullback._tensor.ordering import argsort
 from pullback._tensor.shape import broadcast_to, concat, expand_dims, moveaxis, reshape, unstack
-from pullback._tensor.tensor import Tensor, apply
+from pullback._tensor.tensor import Tensor
 from pullback.onnx._import.rules.shape import sliced
 from pullback.onnx._import.table import Value, imports, tensor_of
 

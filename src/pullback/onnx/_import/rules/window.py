@@ -7,10 +7,11 @@ from typing import Literal, TypeAlias
 from pullback._graph import ops
 from pullback._graph.ops import Window
 from pullback._graph.types import Shape, extremes
+from pullback._tensor.applying import apply
 from pullback._tensor.creation import arange, ones, zeros
 from pullback._tensor.indexing import take_along_axis
 from pullback._tensor.shape import moveaxis, permute_dims
-from pullback._tensor.tensor import Tensor, apply
+from pullback._tensor.tensor import Tensor
 from pullback.onnx._import.rules.shape import pairs, resized
 from pullback.onnx._import.table import ChannelsLast, Image, Ints, imports
 
