@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 import pullback as pb
 from pullback import nn
 from pullback._backends import programs
-from pullback._backends.cpu import chunking
+from pullback._backends.cpu import groups
 from tests.backends.test_random_graphs import programs as random_programs
 
 pytestmark = pytest.mark.filterwarnings("ignore:This line has compiled")
@@ -17,8 +17,8 @@ def run(function, arguments, in_chunks):
     """Return the bits of the results, and the executable. Chunks cost nothing, or everything."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(programs, "compiled", programs.ProgramCache(native=True))
-        patch.setattr(chunking, "_LEAST_WORK", 0 if in_chunks else np.inf)
-        patch.setattr(chunking._Group, "_alone", lambda self, step: 1e12)
+        patch.setattr(groups, "_LEAST_WORK", 0 if in_chunks else np.inf)
+        patch.setattr(groups.Group, "_alone", lambda self, step: 1e12)
         results = [np.asarray(x) for x in pb.leaves(pb.compile(function)(*arguments)).values()]
         made = [program.executable for program in programs.compiled._programs.values()]
     return results, made[-1] if made else None

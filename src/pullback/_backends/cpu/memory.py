@@ -20,7 +20,7 @@ def plan(
     for phase, used in enumerate(uses):
         for storage in used:
             if storage not in offsets and storage not in outside:
-                size = -(-storage.size * storage.dtype.itemsize // ALIGNMENT) * ALIGNMENT
+                size = -(-storage.nbytes // ALIGNMENT) * ALIGNMENT
                 offsets[storage] = start = _tightest_gap(alive, size)
                 bisect.insort(alive, (start, start + size))
                 ending[last_use[storage]].append((start, start + size))

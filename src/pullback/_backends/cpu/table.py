@@ -56,27 +56,20 @@ class Table:
         places = {x: (bases.get(home, 0), offsets.get(home, 0)) for x, home in homes.items()}
         self.places = [self._places(number, places) for number in range(len(phases))]
         # The scheduler returns at a row with no code, as it does after the last.
-        self.rows = np.zeros((len(phases) + 1, 6), np.int64)
-        for number, (phase, kernel) in enumerate(zip(phases, self.kernels, strict=True)):
-            code = address_of(kernel.text, target) if kernel.text else 0
-            tasks, distance = (
-                NOT_TIMED if outer else self._team.tasks_for_each_thread(kernel),
-                0,
-            )
-            if isinstance(phase, Jump):
-                tasks, distance = -1, phase.distance
-            elif isinstance(phase, Chunks):
-                code, distance = self.inner[number].address, len(kernel.arguments)
-            cycles = kernel.cycles + _CYCLES_A_PHASE
-            self.rows[number] = (
-                code,
-                self.places[number].ctypes.data,
-                kernel.units,
-                tasks,
-                distance,
-                cycles,
-            )
+        rows = [self._row(number, target, is_inner=bool(outer)) for number in range(len(phases))]
+        self.rows = np.array([*rows, [0] * 6], np.int64)
         self.address: int = self.rows.ctypes.data
+
+    def _row(self, number: int, target: Target, is_inner: bool) -> list[int]:
+        phase, kernel = self.phases[number], self.kernels[number]
+        code, distance = address_of(kernel.text, target) if kernel.text else 0, 0
+        tasks = NOT_TIMED if is_inner else self._team.tasks_for_each_thread(kernel)
+        if isinstance(phase, Jump):
+            tasks, distance = -1, phase.distance
+        elif isinstance(phase, Chunks):
+            code, distance = self.inner[number].address, len(kernel.arguments)
+        cycles = int(kernel.cycles) + _CYCLES_A_PHASE
+        return [code, self.places[number].ctypes.data, kernel.units, tasks, distance, cycles]
 
     def _kernel(self, number: int, target: Target) -> Kernel:
         phase = self.phases[number]

@@ -20,6 +20,10 @@ class Storage:
         self.shares: Storage | None = None
 
     @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
     def home(self) -> Storage:
         """The storage whose memory this one uses."""
         storage = self
