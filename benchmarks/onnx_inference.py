@@ -12,7 +12,7 @@ import onnxruntime
 from huggingface_hub import hf_hub_download
 
 import pullback as pb
-from pullback import _settings
+from pullback._backends.cpu.threads import team
 
 SHAPES = [(1, 16), (1, 128), (8, 64), (32, 128)]
 TOKENS_IN_A_ROUND = 4096
@@ -58,7 +58,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=7)
     rounds = parser.parse_args().rounds
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = _settings.threads()
+    options.intra_op_num_threads = team().size
     session = onnxruntime.InferenceSession(model_file(), options)
     model = pb.compile(pb.onnx.load(model_file()))
     print("| Batch x tokens | Pullback, ms | onnxruntime, ms | Ratio | Greatest difference |")

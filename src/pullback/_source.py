@@ -19,6 +19,7 @@ _NOT_THE_USER = (
     os.path.dirname(np.__file__) + os.sep,
     contextlib.__file__,
     copy.__file__,
+    functools.__file__,
 )
 
 

@@ -62,7 +62,14 @@ def attention(
 
 @op_with_several_results
 def attention_gradients(
-    seed: TensorType, y: TensorType, q: TensorType, k: TensorType, v: TensorType, **attributes: Any
+    seed: TensorType,
+    y: TensorType,
+    q: TensorType,
+    k: TensorType,
+    v: TensorType,
+    *,
+    causal: bool,
+    scale: float,
 ) -> tuple[TensorType, ...]:
     """The cotangents of `q`, `k` and `v` for `y = attention(q, k, v)`, which has no mask.
 
@@ -70,7 +77,9 @@ def attention_gradients(
     """
     require_dtype("attention", FLOATS, seed, y, q)
     for each in (seed, y):
-        require_shape("attention", each, attention.schema(q, k, v, **attributes).shape)
+        require_shape(
+            "attention", each, attention.schema(q, k, v, causal=causal, scale=scale).shape
+        )
     return q, k, v
 
 
