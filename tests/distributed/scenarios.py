@@ -141,6 +141,18 @@ def hand_written(folder):
     return {"weights": arrays(model), "history": run.history}
 
 
+def differentiated_mean(folder):
+    """Gradients go back through the ranks' exchanges, also on one whose part is empty."""
+    pb.random.seed(0)
+    model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm(3, shared=True), nn.relu)
+    x = next(iter(data.Loader(INPUTS[:6].reshape(2, 3, 4), batch_size=2)))
+
+    def loss(model):
+        return distributed.all_reduce((model(x) ** 2).mean(), "mean", weight=len(x))
+
+    return arrays(distributed.all_reduce(pb.compile(pb.gradient)(loss, model), "mean"))
+
+
 def on_a_device(folder):
     with pb.device("xla-cpu"):
         learner = learner_of(train_data=loader(8), valid=None)

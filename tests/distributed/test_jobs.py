@@ -22,6 +22,7 @@ LIKE_ONE = [
     "shared_statistics",
     "one_rank_decides",
     "hand_written",
+    "differentiated_mean",
 ]
 NAMES = {
     2: [*LIKE_ONE, "paused", "noisy", "mistakes", "on_a_device", "child_process", "listening"],
@@ -88,6 +89,10 @@ def check_that_all_follow_one_ranks_triggers_and_cancels(jobs, folder):
 
 def check_that_a_hand_written_loop_equals_one_process(jobs, folder):
     check_like_one_process(jobs, "hand_written", folder)
+
+
+def check_that_gradients_cross_between_ranks(jobs, folder):
+    check_like_one_process(jobs, "differentiated_mean", folder)
 
 
 def check_that_gradients_are_reduced_on_an_xla_device(jobs, folder):

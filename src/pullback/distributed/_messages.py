@@ -9,7 +9,7 @@ import numpy as np
 
 from pullback._backends.cluster import meetings
 from pullback._graph.types import Array
-from pullback.distributed._reduction import catch_up
+from pullback._tensor.collective import catch_up
 
 
 class Message(NamedTuple):

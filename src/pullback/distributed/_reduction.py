@@ -9,16 +9,13 @@ import numpy as np
 from pullback._backends import cluster
 from pullback._errors import ArgumentError, ArgumentTypeError, ShapeError
 from pullback._graph import ops
-from pullback._graph.ops import collective
 from pullback._graph.types import HALVES, boolean, float32, float64, int64, is_float, uint8
-from pullback._tensor import pending, trees
-from pullback._tensor.applying import apply, apply_several, from_array
-from pullback._tensor.context import context, rebind
+from pullback._tensor import trees
+from pullback._tensor.applying import apply
+from pullback._tensor.collective import reduced_in_turn
 from pullback._tensor.creation import as_tensor, asarray, astype, constant
 from pullback._tensor.elementwise import where
 from pullback._tensor.tensor import Tensor
-
-_turn = from_array(np.zeros((), np.int32))
 
 
 def rank() -> int:
@@ -60,17 +57,8 @@ def reduced(values: Sequence[Tensor], kind: str = "sum") -> list[Tensor]:
         return [astype(x, x.dtype) for x in values]
     carriers = {boolean: uint8} | dict.fromkeys(HALVES, float32)
     wide = [astype(x, carriers.get(x.dtype, x.dtype), copy=False) for x in values]
-    turn, *results = apply_several(collective.all_reduce, _turn, *wide, kind=kind)
-    rebind(_turn, turn._node)
-    if not context.in_step and context.trace is None:
-        catch_up()  # The others must not wait until this rank happens to read it.
+    results = reduced_in_turn(wide, kind)
     return [astype(y, x.dtype, copy=False) for x, y in zip(values, results, strict=True)]
-
-
-def catch_up() -> None:
-    """Run the reductions that are pending. Another rank may have read them already."""
-    if _turn._node.value is None:
-        pending.evaluate([_turn._node])
 
 
 def _means(values: list[Tensor], weight: Any) -> list[Tensor]:

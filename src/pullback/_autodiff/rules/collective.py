@@ -4,6 +4,9 @@ from pullback._autodiff.rules.table import joint_vjp_of
 from pullback._errors import ArgumentError
 from pullback._graph.ops import collective as ops
 from pullback._tensor.applying import apply_several
+from pullback._tensor.collective import reduced_in_turn
+from pullback._tensor.compilation.recording import Trace
+from pullback._tensor.context import context
 from pullback._tensor.tensor import Tensor
 
 
@@ -20,5 +23,8 @@ def _all_reduce(
     if kind != "sum":
         raise ArgumentError(f"The {kind} over the ranks has no gradient.")
     seeded = {n: seed for n in wanted if (seed := seeds[n]) is not None}
-    _, *sums = apply_several(ops.all_reduce, results[0], *seeded.values(), kind=kind)
+    if context.trace is None or isinstance(context.trace, Trace):
+        sums = reduced_in_turn(list(seeded.values()), kind)
+    else:  # The derivative of a whole graph changes no state, so it follows the forward op's turn.
+        _, *sums = apply_several(ops.all_reduce, results[0], *seeded.values(), kind=kind)
     return dict(zip(seeded, sums, strict=True))

@@ -1,0 +1,28 @@
+"""Reductions over the ranks, which must run in one order on all of them, whoever reads what."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pullback._graph.ops import collective
+from pullback._tensor import pending
+from pullback._tensor.applying import apply_several, from_array
+from pullback._tensor.context import context, rebind
+from pullback._tensor.tensor import Tensor
+
+# Each reduction takes this tensor and gives it back, as a random draw does the count of draws.
+_turn = from_array(np.zeros((), np.int32))
+
+
+def reduced_in_turn(values: Sequence[Tensor], kind: str) -> list[Tensor]:
+    turn, *results = apply_several(collective.all_reduce, _turn, *values, kind=kind)
+    rebind(_turn, turn._node)
+    if not context.in_step and context.trace is None:
+        catch_up()  # The others must not wait until this rank happens to read it.
+    return results
+
+
+def catch_up() -> None:
+    """Run the reductions that are pending. Another rank may have read them already."""
+    if _turn._node.value is None:
+        pending.evaluate([_turn._node])
