@@ -84,6 +84,14 @@ def ignored_labels(folder):
     return outcome(learner, losses=losses)
 
 
+def weighted_classes(folder):
+    """The weights of a batch add up to less than one."""
+    learner = learner_of(metrics=[train.accuracy])
+    learner.loss_function = lambda x, labels: nn.cross_entropy(x, labels, (0.01, 0.05, 0.2))
+    learner.fit(epochs=1)
+    return outcome(learner)
+
+
 def shared_statistics(folder):
     learner = learner_of(nn.BatchNorm(8, shared=True), train_data=loader(10))
     learner.fit(epochs=1)

@@ -19,6 +19,7 @@ ROUNDING = 1e-5
 LIKE_ONE = [
     "nine_samples",
     "ignored_labels",
+    "weighted_classes",
     "shared_statistics",
     "one_rank_decides",
     "hand_written",
@@ -75,6 +76,7 @@ def check_that_an_empty_rank_and_uneven_parts_change_nothing(jobs, folder):
 
 def check_that_ranks_are_weighted_by_the_labels_that_they_count(jobs, folder):
     check_like_one_process(jobs, "ignored_labels", folder)
+    check_like_one_process(jobs, "weighted_classes", folder)
 
 
 def check_that_shared_batch_norm_sees_the_whole_batch(jobs, folder):

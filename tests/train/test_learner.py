@@ -30,7 +30,8 @@ def test_accumulation_weights_by_samples_and_counts_a_short_window_by_its_size(a
 
 
 @pytest.mark.parametrize("ignored", [-100, 0])
-def test_accumulation_and_means_weight_by_counted_labels(ignored):
+@pytest.mark.parametrize("weight", [None, (0.01, 0.02, 0.3)])
+def test_accumulation_and_means_weight_by_counted_labels(ignored, weight):
     inputs, labels = samples(6)[0], np.array([1, ignored, ignored, 2, 1, 2])
 
     def fitted(size, accumulate):
@@ -38,7 +39,7 @@ def test_accumulation_and_means_weight_by_counted_labels(ignored):
         learner = train.Learner(
             nn.Linear(4, 3),
             optim.SGD(lr=1.0),
-            lambda outputs, targets: nn.cross_entropy(outputs, targets, ignore_index=ignored),
+            lambda x, targets: nn.cross_entropy(x, targets, weight, ignore_index=ignored),
             data.Loader((inputs, labels), batch_size=size),
             accumulate=accumulate,
             progress=False,
@@ -49,6 +50,18 @@ def test_accumulation_and_means_weight_by_counted_labels(ignored):
     for size, accumulate in [(3, 2), (1, 6)]:
         for parts, whole in zip(fitted(size, accumulate), fitted(6, 1), strict=True):
             np.testing.assert_allclose(parts, whole, atol=1e-6)
+
+
+def test_class_weights_count_in_the_mean_loss_but_not_in_metrics():
+    logits, labels = np.log([[0.8, 0.2], [0.8, 0.2], [0.6, 0.4]]), np.array([0, 1, 0])
+    learner = train.Learner(
+        nn.Identity(),
+        optim.SGD(),
+        lambda outputs, targets: nn.cross_entropy(outputs, targets, [1, 8]),
+        metrics=[train.accuracy],
+    )
+    means = learner.evaluate(data.Loader((logits, labels), batch_size=2))
+    assert means == pytest.approx({"loss": -np.log(0.8 * 0.2**8 * 0.6) / 10, "accuracy": 2 / 3})
 
 
 def test_history_holds_true_means_as_python_numbers():

@@ -75,11 +75,11 @@ def cross_entropy(
     losses = where(counted, smoothed(where(chosen, costs, zero).sum(-1)), zero)
     if reduction != "mean":
         return _reduced(losses, reduction)
-    total = counted.sum()
-    if context.label_counts is not None:
-        context.label_counts.append(total)
+    count = total = counted.sum()
     if weight is not None:
         total = where(counted, apply(ops.gather, weight, labels), zero).sum()
+    if context.label_counts is not None:
+        context.label_counts.append((count, total))
     total = astype(total, logits.dtype)
     return losses.sum() / where(total == zero, constant(1, total.dtype), total)
 

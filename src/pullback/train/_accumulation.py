@@ -3,12 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from pullback._autodiff.moves import by_path, from_paths
-from pullback._tensor.applying import from_array
 from pullback._tensor.creation import astype
-from pullback._tensor.elementwise import maximum
+from pullback._tensor.elementwise import where
 from pullback._tensor.tensor import Tensor
 from pullback.train._reports import compile_quietly, zeros_as_data
 
@@ -26,7 +23,7 @@ class Window(NamedTuple):
             path: self.totals[path] if path in self.totals else zeros_as_data(grad)
             for path, grad in new.items()
         }
-        so_far = from_array(np.array(0)) if self.weight is None else self.weight
+        so_far = zeros_as_data(weight) if self.weight is None else self.weight
         totals = {**self.totals, **_plus(old, new, weight)}
         return Window(totals, so_far + weight, self.batches + 1)
 
@@ -43,4 +40,5 @@ def _plus(totals: dict[str, Tensor], grads: dict[str, Tensor], weight: Tensor) -
 
 @compile_quietly
 def _divided(totals: Mapping[str, Tensor], weight: Tensor) -> dict[str, Tensor]:
-    return {path: x / astype(maximum(weight, 1), x.dtype) for path, x in totals.items()}
+    divisor = where(weight == 0, 1, weight)
+    return {path: x / astype(divisor, x.dtype) for path, x in totals.items()}

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from pullback._autodiff.derivatives import as_objective, differentiate
 from pullback._backends import cluster
@@ -16,6 +16,13 @@ from pullback.distributed._shards import own_samples
 from pullback.optim import Optimizer
 from pullback.train import _ranks
 from pullback.train._reports import weighted
+
+
+class Counted(NamedTuple):
+    """The labels that a loss did not ignore, and the divisor of its mean: their total weight."""
+
+    labels: Tensor
+    weight: Tensor
 
 
 class CompiledCalls:
@@ -61,9 +68,11 @@ def train_batch(
 
     with own_samples(samples):
         loss, pullback = differentiate(forward, model)
-    sums = measure(metrics, loss, outputs, targets, samples if count is None else count)
+    sums = measure(metrics, loss, outputs, targets, count or samples)
     if cluster.size > 1:
-        loss, grads, _ = _ranks.whole_batch(loss, pullback, samples, count)
+        loss, grads, _ = _ranks.whole_batch(
+            loss, pullback, samples, count.weight if count else None
+        )
     else:
         grads = pullback(ones_like(loss))
     optimizer.update(model, grads)
@@ -77,12 +86,12 @@ def call_model(model: Any, inputs: Any) -> Any:
         return model(*inputs) if isinstance(inputs, tuple) else model(inputs)
 
 
-def call_loss(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Tensor | None]:
+def call_loss(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Counted | None]:
     """Return a loss, and how many labels it counted if it is one that may ignore some."""
-    counts: list[Tensor] = []
+    counts: list[tuple[Tensor, Tensor]] = []
     with context.changed(label_counts=counts):
         loss = function(*arguments)
-    return loss, counts[0] if counts else None
+    return loss, Counted(*counts[0]) if counts else None
 
 
 def call_model_for_loss(model: Any, inputs: Any, targets: Any, key: str) -> tuple[Any, Any]:
@@ -105,9 +114,10 @@ def accepts(model: Any, inputs: Any) -> bool:
 
 
 def measure(
-    metrics: Sequence[Any], loss: Tensor, outputs: Any, targets: Any, weight: Tensor | int
+    metrics: Sequence[Any], loss: Tensor, outputs: Any, targets: Any, count: Counted | int
 ) -> dict[str, Any]:
     """Return what one batch adds to the sums of the loss and of each metric."""
+    labels, weight = count if isinstance(count, Counted) else (count, count)
     sums: dict[str, Any] = {"loss": weighted(loss, weight)}
     for metric in metrics:
         name = name_of(metric)
@@ -118,7 +128,7 @@ def measure(
                 f"The metric {name} must give a batch's mean, not {mean.shape} values."
             )
         else:
-            sums[name] = weighted(mean, weight)
+            sums[name] = weighted(mean, labels)
     return sums
 
 

@@ -98,7 +98,7 @@ class Learner(Run):
         self.loss: Any = None
         self.grads: Any = None
         self._targets_key = targets
-        self._label_count: Tensor | None = None
+        self._label_count: _calls.Counted | None = None
         self._outputs: Outputs | None = None  # Set while predicting.
         self._compiled = _calls.CompiledCalls()
 
@@ -194,7 +194,7 @@ class Learner(Run):
         with own_samples(self._samples):
             loss, pullback = differentiate(self._forward, self.model)
         self._record(self._measured())
-        weight = self._label_count
+        weight = self._label_count.weight if self._label_count else None
         if cluster.size > 1:
             self.loss, self.grads, weight = _ranks.whole_batch(
                 loss, pullback, self._samples, weight
@@ -258,8 +258,8 @@ class Learner(Run):
         self._emit(Event.AFTER_STEP)
 
     def _measured(self) -> dict[str, Any]:
-        weight = self._samples if self._label_count is None else self._label_count
-        return self._compiled.metrics(self.metrics, self.loss, self.outputs, self.targets, weight)
+        count = self._label_count or self._samples
+        return self._compiled.metrics(self.metrics, self.loss, self.outputs, self.targets, count)
 
     def _record(self, sums: dict[str, Any]) -> None:
         if self._samples:

@@ -15,7 +15,7 @@ from pullback._graph.types import float64, int64
 from pullback._tensor import generator, trees
 from pullback._tensor.applying import apply, assign, from_array
 from pullback._tensor.creation import asarray, astype, constant
-from pullback._tensor.elementwise import maximum
+from pullback._tensor.elementwise import where
 from pullback._tensor.tensor import Tensor
 from pullback.distributed import _messages
 from pullback.distributed._reduction import reduced
@@ -57,14 +57,14 @@ def end_equal(objects: Any) -> None:
 
 
 def whole_batch(
-    loss: Tensor, pullback: Callable[[Any], Any], samples: int, labels: Tensor | None
+    loss: Tensor, pullback: Callable[[Any], Any], samples: int, weight: Tensor | None
 ) -> tuple[Tensor, Any, Tensor]:
     """Return the loss, gradient and weight of a batch, of which this rank has had a part."""
     own = constant(samples, int64)
-    own = own if labels is None else astype(labels, int64) * constant(samples > 0, int64)
+    own = own if weight is None else weight * constant(samples > 0, weight.dtype)
     (total,) = reduced([own])
     # The share goes into the seed, since gradients may cross between ranks on their way back.
-    share = astype(own, float64) / astype(maximum(total, constant(1, int64)), float64)
+    share = astype(own, float64) / astype(where(total == 0, 1, total), float64)
     share = astype(share, loss.dtype)
     grads = pullback(share)
     parts = list(trees.leaves(grads).values())
