@@ -117,6 +117,7 @@ def test_sizes_and_numbers_follow_the_batch(name, path):
     "function",
     [
         lambda x: x[:8],
+        lambda x: x[:500],
         lambda x: x[::2],
         lambda x: x * len(x) ** 0.5,
         lambda x: x + np.ones(x.shape, np.float32),
@@ -263,6 +264,12 @@ def test_test_data_is_written_in_the_layout_of_onnx(path):
     assert_equal(stored("input_0.pb"), normal(2, 3))
     for number, result in enumerate(run(path, stored("input_0.pb"), stored("input_1.pb"))):
         assert_equal(stored(f"output_{number}.pb"), result)
+
+
+def test_a_python_op_is_refused_by_name(path):
+    function = pb.graph.PythonOp(np.sinc)
+    with pytest.raises(NotImplementedError, match=r"python \(it is a Python function"):
+        pb.onnx.export(function, (normal(2, 3),), path)
 
 
 def test_state_that_feeds_the_outputs_gets_a_warning(path):

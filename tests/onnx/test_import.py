@@ -38,7 +38,7 @@ def test_inputs_go_by_position_or_name_and_take_their_declared_dtypes():
         ([normal(1, 3)], {}, TypeError, r"takes the inputs \['x', 'n'\]"),
         ([normal(1, 3), [1]], {"n": [1]}, TypeError, "2 by position"),
         ([normal(1, 4), [1]], {}, ValueError, r"'x' has the shape \('N', 3\), not \(1, 4\)"),
-        ([normal(1, 3), [0.5]], {}, TypeError, "int32"),
+        ([normal(1, 3), [0.5]], {}, TypeError, "'n' is int32, not float32"),
     ],
 )
 def test_a_wrong_input_is_named(args, kwargs, error, message):
@@ -130,9 +130,9 @@ def test_weights_are_trained_statistics_are_buffers_and_settings_are_neither():
 
 def test_images_stay_channels_last_between_layers():
     body = pb.graph.trace(pb.onnx.load(small_network()), normal(3, 2, 4, 4))._program.body
-    moved = {node.inputs[0].shape for node in body.nodes if node.op.name == "transpose"}
-    # The input, three weights, and the pooled features.
-    assert moved == {(3, 2, 4, 4), (4, 2, 3, 3), (1, 4, 1, 1), (3, 8), (3, 1, 1, 8)}
+    transposes = [node for node in body.nodes if node.op.name == "transpose"]
+    # Only the pooled features go back to ONNX's layout.
+    assert [node.shape for node in transposes if node["axes"] == (0, 3, 1, 2)] == [(3, 8, 1, 1)]
 
 
 def test_a_gradient_matches_differences_of_onnxruntime():
@@ -188,7 +188,8 @@ def test_local_functions_take_attributes_and_defaults():
 
 
 LOOP = """
-    model (float[N] x, int64 most) => (float[M] y) <int64 three = {3}, bool yes = {1}> {
+    model (float[N] x, int64 most) => (float[M] y)
+    <int64 three = {3}, int64 endless = {9223372036854775807}, bool yes = {1}> {
         y = Loop (%s, yes, x) <body = turn (int64 i, bool c, float[K] v) => (bool d, float[L] w) {
             %s
         }>
@@ -202,6 +203,7 @@ SMALL = "s = ReduceMax <keepdims = 0> (w) l = Constant <value_float = 20.0> () d
         ("three", "w = Mul(v, x) d = Identity(c)", "scan"),
         ("most", "w = Mul(v, x) d = Identity(c)", "while_loop"),
         ('""', f"w = Mul(v, x) {SMALL}", "while_loop"),
+        ("endless", f"w = Mul(v, x) {SMALL}", "while_loop"),
         ("three", "w = Concat <axis = 0> (v, x) d = Identity(c)", "concatenate"),
         ("three", "w = CumSum(v, a) d = Identity(c)", "cumulative_sum"),
     ],

@@ -50,7 +50,7 @@ def transposed_convolution(
         for window, count, length in zip(geometry.windows, x.shape[1:], shape[1:], strict=False)
     ]
     settings = window_attributes(geometry.windows) | {"output_padding": _fixed(unreached)}
-    inputs = *_operands(builder, x, weight), *bias
+    inputs: list[str | Value] = [*_operands(builder, x, weight), *bias]
     return Laid(
         builder("ConvTranspose", *inputs, group=geometry.groups, **settings), channels_first(x)
     )

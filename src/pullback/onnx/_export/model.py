@@ -1,6 +1,7 @@
 """Exporting a function or a module."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -24,6 +25,9 @@ from pullback.onnx._export.files import Assembly, write_test_data
 from pullback.onnx._export.sizes import NotFollowingError, merged
 from pullback.onnx._export.walk import Traces, prepared, write
 from pullback.onnx._types import UnsupportedError
+
+# One trace has a batch this large, unless its largest tensor would then exceed so many bytes.
+_LARGE_BATCH, _MOST_BYTES = 1001, 2**28
 
 
 def export(
@@ -133,25 +137,31 @@ def _at_other_sizes(
         except (ValueError, IndexError, AssertionError) as error:
             raise NotFollowingError(f"the model fails on a batch of {size}") from error
 
-    def unlike(example: traced.Graph, *starts: int) -> list[int]:
-        taken = set(_sizes_in(example._program.body))
-        chosen = []
-        for size in starts:
-            while size in taken:
-                size += 2
-            taken.add(size)
-            chosen.append(size)
-        return chosen
-
-    graphs = list(map(at, unlike(graph, 13, 18, 23)))
-    return [*graphs, *map(at, unlike(graphs[0], 2))]
+    sizes, example = _sizes_in(graph), graph.inputs[batched[0]].shape[0]
+    affordable = (
+        _MOST_BYTES * example // max(1, *[x.nbytes for x in _types_in(graph._program.body)])
+    )
+    large = max(example + 1, min(_LARGE_BATCH, affordable), 23)
+    graphs = [at(_first_unlike(sizes, start, step=2)) for start in (13, 18, large)]
+    return [*graphs, at(_first_unlike(_sizes_in(graphs[0]) | sizes - {example}, 2, step=1))]
 
 
-def _sizes_in(graph: Graph) -> Iterator[int]:
+def _first_unlike(taken: set[int], start: int, step: int) -> int:
+    """Return the first size from `start` on that is not taken, and take it."""
+    size = next(size for size in itertools.count(start, step) if size not in taken)
+    taken.add(size)
+    return size
+
+
+def _sizes_in(graph: traced.Graph) -> set[int]:
+    return {size for type in _types_in(graph._program.body) for size in type.shape}
+
+
+def _types_in(graph: Graph) -> Iterator[TensorType]:
     for node in (*graph.parameters, *graph.nodes):
-        yield from node.shape
+        yield node.type
         for body in ops.bodies(node).values():
-            yield from _sizes_in(body)
+            yield from _types_in(body)
 
 
 def _assembled(

@@ -19,6 +19,8 @@ MOST_BYTES = 2**31 - 1  # Of one protobuf message.
 
 def read_model(path: Path) -> onnx.ModelProto:
     """Return a file's model, without its external data."""
+    if not os.path.isfile(path):
+        raise StorageError(f"There is no file {path}.")
     model = onnx.ModelProto()
     try:
         if path.stat().st_size > MOST_BYTES:

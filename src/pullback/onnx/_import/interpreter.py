@@ -1,6 +1,7 @@
 """Running a program's steps on tensors, and computing at once what depends on no data."""
 
 import collections
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -85,7 +86,7 @@ class Frame:
         """Compute a step with NumPy, out of sight of any trace, unless its results are large."""
         with context.changed(trace=None, tapes=(), pending=[], waiting=0, eager=False):
             results = self._apply(step, rule, inputs)
-            if any(not _is_known(x) and np.prod(x.shape) > _MOST_FOLDED for x in results):
+            if any(not _is_known(x) and math.prod(x.shape) > _MOST_FOLDED for x in results):
                 return []
             context.eager = True
             return [x if _is_known(x) else np.asarray(tensor_of(x)) for x in results]

@@ -10,7 +10,13 @@ from typing import Any, Self
 import numpy as np
 import onnx
 
-from pullback._errors import ArgumentTypeError, DamagedFileError, FormatError, ShapeError
+from pullback._errors import (
+    ArgumentTypeError,
+    DamagedFileError,
+    DtypeError,
+    FormatError,
+    ShapeError,
+)
 from pullback._graph.types import Array, is_float
 from pullback._tensor.applying import from_array
 from pullback._tensor.context import context
@@ -34,7 +40,8 @@ def load(source: "str | os.PathLike[str] | onnx.ModelProto", /) -> "Model":
     if isinstance(source, onnx.ModelProto):
         model, folder = source, None
     elif isinstance(source, str | os.PathLike):
-        model, folder = read_model(Path(source)), Path(source).parent
+        path = Path(source).expanduser()
+        model, folder = read_model(path), path.parent
     else:
         raise ArgumentTypeError(f"load takes a path or a ModelProto, not {type(source).__name__}.")
     if not (model.ir_version > 0 and model.graph.output and model.opset_import):
@@ -107,7 +114,13 @@ class _Graph:
 
     def fitted(self, name: str, value: Operand) -> Tensor:
         """Return an input in its declared dtype, having checked its declared sizes."""
-        x = stored_as(value, self._dtypes[name]) if name in self._dtypes else as_tensor(value)
+        dtype = self._dtypes.get(name)
+        try:
+            x = as_tensor(value) if dtype is None else stored_as(value, dtype)
+        except DtypeError:
+            raise DtypeError(
+                f"The input {name!r} is {dtype}, not {as_tensor(value).dtype}."
+            ) from None
         expected = self._shapes.get(name, x.shape)
         if len(expected) != x.ndim or any(
             isinstance(size, int) and size != actual

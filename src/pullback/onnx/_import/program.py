@@ -293,7 +293,7 @@ def _schema(node: onnx.NodeProto, domain: str, opset: int) -> OpSchema:
     faults += [
         f"has a bad attribute {name!r}"
         for name, kind in given.items()
-        if name not in declared or declared[name].type.value != kind
+        if name not in declared or int(declared[name].type) != kind
     ]
     faults += [
         f"lacks its input {formal.name}"

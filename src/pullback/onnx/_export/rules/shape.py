@@ -48,7 +48,7 @@ def _following(builder: Builder, numbers: list[float], dtype: Dtype) -> str:
 
 @RULES.of(ops.iota)
 def _iota(builder: Builder, *, shape: Lengths) -> str:
-    numbers = builder.count(math.prod(shape))  # type: ignore[arg-type]
+    numbers = builder.count(math.prod(shape))
     return numbers if len(shape) == 1 else builder.reshaped(numbers, shape)
 
 

@@ -6,6 +6,7 @@ from pullback.onnx._import.rules import (
     contraction,
     control,
     elementwise,
+    grid,
     indexing,
     ordering,
     quantization,

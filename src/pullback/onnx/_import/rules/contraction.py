@@ -46,7 +46,7 @@ def _determinant(x: Tensor) -> Tensor:
 
 
 @imports("Conv")
-def _convolution(
+def convolution(
     x: Image,
     weight: Tensor,
     bias: Tensor | None = None,

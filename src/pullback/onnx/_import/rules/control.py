@@ -15,7 +15,7 @@ from pullback._graph.types import int64
 from pullback._tensor.bodies import Tracer
 from pullback._tensor.context import context
 from pullback._tensor.control import flat
-from pullback._tensor.creation import arange, constant, zeros
+from pullback._tensor.creation import constant, zeros
 from pullback._tensor.shape import flip, moveaxis, stack
 from pullback._tensor.tensor import Tensor
 from pullback.onnx._import.interpreter import Frame, NotKnownError
@@ -119,18 +119,17 @@ def _loop(
     def counted() -> Values:
         unknown = Frame(frame.values, symbolic=True)
 
-        def turn(state: list[Tensor], number: list[Tensor]) -> list[Tensor]:
-            again, *results = unknown.run(body, [*number, yes, *state])
+        def turn(carries: list[Tensor], _: list[Tensor]) -> list[Tensor]:
+            number, *state = carries
+            again, *results = unknown.run(body, [number, yes, *state])
             if goes_on is not None and not unknown.read(again):
                 raise NotKnownError
-            return list(map(tensor_of, results))
+            return [number + 1, *map(tensor_of, results)]
 
         if most is None or not unknown.read(starts):
             raise NotKnownError
-        loop = flat.Loop(
-            turn, list(map(tensor_of, first)), [arange(length := unknown.read(most).item())]
-        )
-        return loop.scan(length)
+        length = unknown.read(most).item()
+        return flat.Loop(turn, [constant(0, int64), *map(tensor_of, first)]).scan(length)[1:]
 
     def conditional() -> Values:
         def within(again: Value, number: Tensor) -> Tensor:
@@ -138,7 +137,7 @@ def _loop(
             return truth if most is None else truth & (number < tensor_of(most).reshape(()))
 
         def turn(carries: list[Tensor], _: list[Tensor]) -> list[Tensor]:
-            _, number, *state = carries
+            number, *state = carries[1:]
             again, *state = _traced(frame, body, [number, yes, *state])
             return [within(again, number + 1), number + 1, *state]
 

@@ -1,6 +1,7 @@
 """Resizing. Which elements make each output, and their weights, are worked out in NumPy."""
 
 import math
+from collections.abc import Callable
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -22,7 +23,7 @@ Coordinates: TypeAlias = Literal[
     "asymmetric",
     "tf_crop_and_resize",
 ]
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda places: np.ceil(places - 0.5),
     "round_prefer_ceil": lambda places: np.floor(places + 0.5),
     "floor": np.floor,
@@ -32,29 +33,29 @@ _ROUNDINGS = {
 
 class _Axis(NamedTuple):
     length: int
-    count: int
+    outputs: int
     scale: float
     start: float  # Of the region, as a share of the length.
     end: float
 
     def places(self, coordinates: str) -> Array:
         """Return where in the input each output lies."""
-        _machine.require_memory(64 * self.count, f"An axis of {self.count} elements")
-        outputs, exact = np.arange(self.count), self.scale * self.length
+        _machine.require_memory(64 * self.outputs, f"An axis of {self.outputs} elements")
+        outputs, exact = np.arange(self.outputs), self.scale * self.length
         if coordinates == "asymmetric":
             return outputs / self.scale
         if coordinates == "align_corners":
-            return outputs * (self.length - 1) / max(self.count - 1, 1)
+            return outputs * (self.length - 1) / max(self.outputs - 1, 1)
         if coordinates == "tf_crop_and_resize":
-            shares = outputs / (self.count - 1) if self.count > 1 else outputs + 0.5
+            shares = outputs / (self.outputs - 1) if self.outputs > 1 else outputs + 0.5
             return (self.start + shares * (self.end - self.start)) * (self.length - 1)
-        if coordinates == "pytorch_half_pixel" and self.count == 1:
+        if coordinates == "pytorch_half_pixel" and self.outputs == 1:
             return np.zeros(1)
         is_symmetric = coordinates == "half_pixel_symmetric"
         return (
             (outputs + 0.5) / self.scale
             - 0.5
-            + is_symmetric * (1 - self.count / exact) * self.length / 2
+            + is_symmetric * (1 - self.outputs / exact) * self.length / 2
         )
 
 
@@ -81,7 +82,9 @@ def _resize(
     lengths = [x.shape[axis] for axis in chosen]
     is_crop = coordinate_transformation_mode == "tf_crop_and_resize"
     region = (
-        np.reshape(roi, (2, -1)).tolist() if is_crop else [[0] * len(chosen), [1] * len(chosen)]
+        np.asarray(roi).reshape(2, -1).tolist()
+        if is_crop
+        else [[0] * len(chosen), [1] * len(chosen)]
     )
     counts, factors = _sizes(lengths, scales, sizes, keep_aspect_ratio_policy)
     y = x.tensor if isinstance(x, ChannelsLast) else tensor_of(x)
