@@ -50,7 +50,8 @@ class Chart:
     def tangent_for(self, cotangents: Mapping[str, Tensor]) -> Any:
         """Return the tangent that stands for the gradients of the fields, given by path."""
         found = self._tape.backward([(self._fields[path], x) for path, x in cotangents.items()])
-        return trees.map_leaves(lambda x: +found.get(self._inputs[x], x), self._zero)
+        parts = {x: +found.get(node, x) for x, node in self._inputs.items()}
+        return trees.map_leaves(parts.__getitem__, self._zero)
 
     def cotangents_for(self, tangent: Any) -> list[tuple[Tensor, Tensor]]:
         """Return each field, with the smallest gradients for which `tangent` stands."""

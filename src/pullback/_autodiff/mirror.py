@@ -31,7 +31,7 @@ class Mirror:
         self._converted: list[tuple[Tensor, Node]] = []
         self._originals: dict[int, Any] = {}
         # A tensor that is passed twice is two inputs, each with its own partial derivative.
-        self.arguments = tuple(
+        self.arguments: tuple[Any, ...] = tuple(
             self._private(each) if isinstance(each, Tensor) else self._copy(each, keep_numbers, 1)
             for each in arguments
         )

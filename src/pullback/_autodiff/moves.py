@@ -52,8 +52,9 @@ def moving(tree: Any, tangent: Any) -> Iterator[dict[str, tuple[Tensor, Tensor]]
         # A change in place keeps ties, and a step that fails can undo it.
         for key, new in trees.children(struct).items():
             old = before.get(key)
-            are_tensors = isinstance(old, Tensor) and isinstance(new, Tensor)
-            if are_tensors and new is not old and new._node.type == old._node.type:
+            if not (isinstance(old, Tensor) and isinstance(new, Tensor)):
+                continue
+            if new is not old and new._node.type == old._node.type:
                 trees.set_child(struct, key, assign(old, new))
 
 

@@ -64,7 +64,7 @@ def differentiable(kind: Class) -> Class:
     Differentiable.register(struct)
     for cache in (trees.readers, varying_readers):  # Its instances may have been met already.
         cache.pop(struct, None)
-    layout_of.cache_clear()
+    _layout_of.cache_clear()
     return kind
 
 
@@ -84,17 +84,22 @@ class Layout(NamedTuple):
 
 
 @functools.cache
-def layout_of(kind: type) -> Layout:
+def _layout_of(kind: type) -> Layout:
     constants = _constants(kind) if dataclasses.is_dataclass(kind) else frozenset()
     if not issubclass(kind, Differentiable):
         is_tangent = issubclass(kind, Tangent) or hasattr(kind, "_is_tangent")
         return Layout(constants, tangent=kind if is_tangent else Tangent)
-    fields = [field for field in dataclasses.fields(kind) if field.name not in constants]
+    struct: Any = kind
+    fields = [field for field in dataclasses.fields(struct) if field.name not in constants]
     variables = {field.name: field.type in (float, "float") for field in fields}
-    tangent = kind.Tangent  # type: ignore[attr-defined]
+    tangent = struct.Tangent
     return Layout(
         constants, variables, tangent, _has_move(kind), not hasattr(tangent, "_is_synthesised")
     )
+
+
+# The cache's own signature asks for a Hashable, which mypy does not take a class to be.
+layout_of: Callable[[type], Layout] = _layout_of
 
 
 def _varying_fields(struct: Any) -> trees.Items:

@@ -75,9 +75,8 @@ def _means(values: list[Tensor], weight: Any) -> list[Tensor]:
 
 
 def _as_leaf(value: Any) -> Any:
-    if not isinstance(value, numbers.Real | np.ndarray | np.generic):
-        return value
-    return as_tensor(value)
+    is_numeric = isinstance(value, numbers.Real | np.ndarray | np.generic)
+    return as_tensor(value) if is_numeric else value
 
 
 def _countable(x: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import ipaddress
 import os
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ from pullback._graph.types import Array
 # A host that has been silent for so long counts as dead, and JAX then ends every process.
 _SILENT_SECONDS = 15
 _AXIS = "ranks"
-_COLLECTIVES = {
+_COLLECTIVES: dict[str, Callable[..., Any]] = {
     "sum": jax.lax.psum,
     "min": jax.lax.pmin,
     "max": jax.lax.pmax,
@@ -92,7 +92,7 @@ def _prepared(kind: str, device: Any) -> tuple[Any, Any]:
         for rank in range(jax.process_count(device.client))
     ]
     mesh, split = jax.sharding.Mesh(devices, (_AXIS,)), jax.P(_AXIS)
-    collective = functools.partial(_COLLECTIVES[kind], axis_name=_AXIS)  # type: ignore[arg-type]
+    collective = functools.partial(_COLLECTIVES[kind], axis_name=_AXIS)
     mapped = jax.shard_map(collective, mesh=mesh, in_specs=split, out_specs=split)
     return jax.sharding.NamedSharding(mesh, split), jax.jit(mapped)
 
@@ -100,7 +100,7 @@ def _prepared(kind: str, device: Any) -> tuple[Any, Any]:
 def _start(own: Membership) -> None:
     # JAX has no public way to say where Gloo listens, and picks the host name's address.
     from jax._src import distributed, xla_bridge
-    from jax._src.lib import _jax
+    from jax._src.lib import _jax  # type: ignore[attr-defined]
 
     if xla_bridge.backends_are_initialized():
         raise RankError(

@@ -86,7 +86,8 @@ def max_pool_pick(values: TensorType, x: TensorType, *, windows: tuple[Window, .
     """From each window of `values`, the element at the place of the first maximum of `x`."""
     require_dtype("max_pool_pick", FLOATS, values, x)
     require_shape("max_pool_pick", values, x.shape)
-    return max_pool.schema(x, windows=windows)
+    counts = window_counts("max_pool_pick", x.shape, windows)
+    return TensorType((x.shape[0], *counts, x.shape[-1]), x.dtype)
 
 
 @op

@@ -287,7 +287,8 @@ def _schema(node: onnx.NodeProto, domain: str, opset: int) -> OpSchema:
     if not onnx.defs.has(node.op_type, opset, domain):
         raise UnsupportedError(_full_name(node))
     schema = onnx.defs.get_schema(node.op_type, opset, domain)
-    declared, given = schema.attributes, {each.name: each.type for each in node.attribute}
+    declared: Mapping[str, Any] = schema.attributes
+    given = {each.name: each.type for each in node.attribute}
     optional = OpSchema.FormalParameterOption.Optional
     faults = [f"lacks {name}" for name, x in declared.items() if x.required and name not in given]
     faults += [
