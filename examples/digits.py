@@ -5,6 +5,8 @@ from sklearn.datasets import load_digits
 import pullback as pb
 from pullback import data, nn, optim, train
 
+RUN_DIR = "runs/digits"
+
 
 def main() -> None:
     digits = load_digits()
@@ -24,9 +26,11 @@ def main() -> None:
         train=data.Loader(training, batch_size=32, shuffle=True, drop_last=True),
         valid=data.Loader(held_out, batch_size=512),
         metrics=[train.accuracy],
+        run_dir=RUN_DIR,
     )
     learner.fit(epochs=25)
     print(f"Held-out accuracy: {learner.history[-1]['valid/accuracy']:.4f}")
+    print(f"The curves are in {RUN_DIR}/curves.png. Delete that folder to train afresh.")
 
 
 if __name__ == "__main__":

@@ -1,20 +1,93 @@
+import json
+import os
 import re
 from pathlib import Path
 
+import duckdb
+import numpy as np
 import pytest
+from jupyter_client.manager import run_kernel
+from PIL import Image
 
-DOCS = Path(__file__).parent.parent / "docs"
+import pullback as pb
+from pullback import data, nn, optim, train
+
+ROOT = Path(__file__).parent.parent
 
 
 def code_of(page):
     return "".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 
 
-# A page whose code asserts something is one program.
-PAGES = [page for page in sorted(DOCS.glob("*.md")) if "assert " in code_of(page)]
+# Each of these makes what a page leaves to its reader.
+
+
+def training():
+    images, labels = np.random.default_rng(0).random((128, 8, 8, 1)), np.arange(128) % 2
+    loader = data.Loader((images, labels), batch_size=32)
+    model = nn.Sequential(nn.Linear(1, 2), nn.Flatten(), nn.Linear(128, 2))
+    names = {"pb": pb, "data": data, "nn": nn, "optim": optim, "train": train, "os": os}
+    names |= {"images": images, "labels": labels, "test_images": images, "test_labels": labels}
+    names |= dict.fromkeys(["loader", "train_loader", "valid_loader"], loader)
+    return names | {"model": model, "loss": 1.0}
+
+
+def hand_written_loop():
+    models = {"g": nn.Linear(1, 1), "c": nn.Linear(1, 1), "og": optim.SGD(), "oc": optim.SGD()}
+    return training() | models
+
+
+def stages():
+    names = training()
+    names["model"].body = names["model"][0]
+    learner = train.Learner(names["model"], optim.SGD(), nn.cross_entropy, names["loader"])
+    return names | {"learner": learner}
+
+
+def files():
+    Path("photos/train/cat").mkdir(parents=True)
+    Image.new("RGB", (8, 8)).save("photos/train/cat/first.jpg")
+    Path("houses.csv").write_text("town,width,depth,price\nBath,4,5,100\n")
+    duckdb.sql("SELECT 'Bath' AS town, 94000 AS people").write_parquet("towns.parquet")
+    return {"inputs": np.ones((10, 2)), "labels": np.arange(10), "sentences": [[1, 2, 3]]}
+
+
+GIVEN = {
+    "README.md": training,
+    "callbacks.md": training,
+    "data.md": files,
+    "learner.md": hand_written_loop,
+    "resume.md": stages,
+}
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if code_of(page)]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_on_a_page_runs_and_its_claims_hold(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(compile(code_of(page), page.name, "exec"), {"__name__": "page"})
+    monkeypatch.setenv("SLACK_WEBHOOK", "http://127.0.0.1/never-posted-to")
+    given = GIVEN.get(page.name, dict)()
+    exec(compile(code_of(page), page.name, "exec"), {"__name__": "page", **given})
+
+
+def test_the_readme_lists_every_page():
+    linked = set(re.findall(r"\]\(docs/(\w+\.md)", (ROOT / "README.md").read_text()))
+    assert linked == {page.name for page in ROOT.glob("docs/*.md")}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:jupyter_client")
+def test_the_notebook_is_stored_without_outputs_and_runs_and_draws(tmp_path, monkeypatch):
+    for name in ("JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    cells = json.loads((ROOT / "examples/tour.ipynb").read_text())["cells"]
+    drawn = []
+    with run_kernel(cwd=tmp_path, startup_timeout=300) as kernel:
+        for cell in (cell for cell in cells if cell["cell_type"] == "code"):
+            assert (cell["outputs"], cell["execution_count"]) == ([], None)
+            reply = kernel.execute_interactive(
+                "".join(cell["source"]),
+                output_hook=lambda message: drawn.extend(message["content"].get("data", ())),
+                timeout=300,
+            )
+            assert reply["content"]["status"] == "ok", reply["content"]
+    assert {"image/png", "image/svg+xml"} <= set(drawn)

@@ -7,6 +7,7 @@ import struct
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pooch
@@ -26,8 +27,10 @@ def printed(pattern, capsys):
     return [float(x) for x in re.search(pattern, capsys.readouterr().out).groups()]
 
 
-def test_digits_reaches_97_percent(capsys):
+def test_digits_reaches_97_percent_and_writes_a_plot(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     digits.main()
+    assert Path("runs/digits/curves.png").read_bytes().startswith(b"\x89PNG")
     assert printed(r"Held-out accuracy: (\S+)", capsys)[0] >= 0.97
 
 

@@ -1,8 +1,8 @@
 """Pullback: ordinary, mutable Python, run as one compiled program for each training step."""
 
-import importlib
+import importlib.util
 from math import e, inf, nan, pi
-from types import ModuleType
+from typing import TYPE_CHECKING
 
 from pullback import _settings, data, nn, optim, random, train
 from pullback._autodiff.checking import check_gradient
@@ -373,12 +373,28 @@ __all__ = [
     "zeros_like",
 ]
 
+_LAZY = ("config", "distributed", "graph", "linalg", "onnx", "plan")
 
-def __getattr__(name: str) -> ModuleType:
-    """Import the less used modules when they are first named."""
-    if name in ("config", "distributed", "graph", "linalg", "onnx", "plan"):
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if TYPE_CHECKING:
+    from pullback import config as config
+    from pullback import distributed as distributed
+    from pullback import graph as graph
+    from pullback import linalg as linalg
+    from pullback import onnx as onnx
+    from pullback import plan as plan
+else:  # A type checker would take any misspelt name as defined.
+
+    def __getattr__(name):
+        """Import the less used modules when they are first named."""
+        if name in _LAZY:
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    # Tools fetch all that is listed, so `onnx` is there only if it can be imported.
+    modules = [name for name in _LAZY if name != "onnx" or importlib.util.find_spec("onnx")]
+    return [*__all__, *modules, *(name for name in globals() if name.startswith("__"))]
 
 
 _settings.configure_logging()

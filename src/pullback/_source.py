@@ -6,12 +6,12 @@ import dis
 import functools
 import os
 import sys
-import threading
-from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
 
 import numpy as np
+
+from pullback._thread_state import ThreadState
 
 # The user's line is the innermost one outside of these.
 _NOT_THE_USER = (
@@ -49,7 +49,7 @@ class Source(NamedTuple):
         return f"{place}, in {self.module_path}" if self.module_path else place
 
 
-class _Scope(threading.local):
+class _Scope(ThreadState):
     source: Source | None = None
     module_path = ""
     device: str | None = None
@@ -92,11 +92,6 @@ def _start(step: dis.Instruction) -> object:
     return step.positions and (step.positions.lineno, step.positions.col_offset)
 
 
-@contextlib.contextmanager
-def attributed_to(source: Source | None) -> Iterator[None]:
+def attributed_to(source: Source | None) -> contextlib.AbstractContextManager[None]:
     """Make derived work, such as a derivative, speak of the line that it derives from."""
-    previous, scope.source = scope.source, source
-    try:
-        yield
-    finally:
-        scope.source = previous
+    return scope.changed(source=source)

@@ -2,6 +2,7 @@ import copy
 import json
 import pickle
 import re
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -282,3 +283,10 @@ def test_the_best_weights_of_a_run_load(tmp_path):
     learner.fit(epochs=2)
     nn.load_weights(other, tmp_path / "best.safetensors")
     assert values_of(other) == values_of(model)
+
+
+def test_a_file_of_version_1_still_loads():
+    model = nn.Sequential(nn.Linear(None, 1), nn.BatchNorm(eps=0)).eval()
+    nn.load_weights(model, Path(__file__).with_name("weights-version-1.safetensors"))
+    # The weights are 1 and 2, the bias 3, the running mean 4 and the running variance 1.
+    assert model(pb.asarray([[10.0, 100.0]])).tolist() == [[209]]

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -43,3 +45,8 @@ def test_a_workspace_is_saved_and_loaded(tmp_path):
 def test_what_is_no_tensor_is_refused(value):
     with pytest.raises(TypeError):
         Workspace(a=value)
+
+
+def test_a_file_of_version_1_still_loads():
+    workspace = Workspace.load(Path(__file__).with_name("version-1.workspace"))
+    assert {name: x.tolist() for name, x in workspace.items()} == {"rate": 0.5, "counts": [0, 1, 2]}

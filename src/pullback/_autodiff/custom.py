@@ -6,7 +6,6 @@ rule's own pullback. Where a graph is being traced it is an op that holds the pu
 
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -27,6 +26,7 @@ from pullback._tensor.bodies import trace_body
 from pullback._tensor.context import context, node_of
 from pullback._tensor.creation import asarray
 from pullback._tensor.tensor import Tensor
+from pullback._thread_state import ThreadState
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -154,7 +154,7 @@ def _on_the_tapes(derivative: Derivative, value: Any, values: list[Tensor]) -> l
     return results
 
 
-class _Tracing(threading.local):
+class _Tracing(ThreadState):
     order = 0
 
 
@@ -173,11 +173,8 @@ def _in_a_graph(derivative: Derivative, value: Any, values: list[Tensor]) -> lis
     backward: tuple[Graph, ...] = ()
     operands = [*values, *inputs]
     if _tracing.order < TRACED_ORDERS:
-        _tracing.order += 1
-        try:
+        with _tracing.changed(order=_tracing.order + 1):
             body = trace_body(cotangents, values * 2, f"The rule for {derivative.name}")
-        finally:
-            _tracing.order -= 1
         graph = Graph.between(body.graph.parameters, body.graph.outputs[: len(body.result)])
         backward, operands = (graph,), [*values, *(inputs[n] for n in body.result), *body.captured]
     parameters = [ops.parameter(type=x._node.type) for x in operands]

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from pullback._source import Source, attributed_to
 from pullback._tensor import generator, trees
 from pullback._tensor.context import context, node_of
 from pullback._tensor.tensor import Tensor
+from pullback._thread_state import ThreadState
 
 # From a seed for each float tensor of the value, to cotangents by the number of their input.
 _Pullback = Callable[[Sequence[Tensor]], dict[int, Tensor]]
@@ -38,7 +38,7 @@ class _Known(NamedTuple):
     value: Any
 
 
-class _Running(threading.local):
+class _Running(ThreadState):
     call: _Known | None = None
 
 
@@ -180,14 +180,13 @@ class Derivative:
     @contextlib.contextmanager
     def _as_in_the_call(self, known: _Known | None) -> Iterator[None]:
         """Draw the call's random numbers again, and treat the block as the user's own code."""
-        previous = _running.call, generator.current.generator
-        _running.call = known
-        generator.current.generator = trees.map_leaves(copy.copy, self._generator)
-        try:
-            with context.changed(numbers_are_constants=False), attributed_to(None):
-                yield
-        finally:
-            _running.call, generator.current.generator = previous
+        with (
+            _running.changed(call=known),
+            generator.current.changed(generator=trees.map_leaves(copy.copy, self._generator)),
+            context.changed(numbers_are_constants=False),
+            attributed_to(None),
+        ):
+            yield
 
     def _error(self, kind: type[PullbackError], rule: Rule, problem: str) -> PullbackError:
         name = getattr(rule.function, "__name__", "_")

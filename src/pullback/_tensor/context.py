@@ -2,14 +2,14 @@
 
 import contextlib
 import dataclasses
-import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from pullback import _settings
 from pullback._graph.node import Node
 from pullback._graph.types import Dtype
+from pullback._thread_state import ThreadState
 
 
 class Handle:
@@ -44,7 +44,7 @@ class Tracer(Protocol):
     def from_host(self, function: Any) -> Any: ...
 
 
-class Context(threading.local):
+class Context(ThreadState):
     def __init__(self) -> None:
         self.eager = _settings.starts_eager()
         # Inside a run even a small read compiles, so that NumPy's rounding never feeds a step.
@@ -69,15 +69,6 @@ class Context(threading.local):
     @property
     def is_outermost(self) -> bool:
         return not (self.in_step or self.tapes or self.trace)
-
-    @contextlib.contextmanager
-    def changed(self, **fields: Any) -> Iterator[None]:
-        previous = {name: getattr(self, name) for name in fields}
-        vars(self).update(fields)
-        try:
-            yield
-        finally:
-            vars(self).update(previous)
 
 
 context = Context()

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -35,14 +34,9 @@ def device(name: str) -> contextlib.AbstractContextManager[None]:
     return placed(devices.checked(name))
 
 
-@contextlib.contextmanager
-def placed(name: Place) -> Iterator[None]:
+def placed(name: Place) -> contextlib.AbstractContextManager[None]:
     """A scope for a place that is known to exist. With None, what is made in it is unplaced."""
-    previous, scope.device = scope.device, name
-    try:
-        yield
-    finally:
-        scope.device = previous
+    return scope.changed(device=name)
 
 
 def to_device(tree: Tree, device: str) -> Tree:

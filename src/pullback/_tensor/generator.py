@@ -2,8 +2,6 @@
 
 import contextlib
 import secrets
-import threading
-from collections.abc import Iterator
 
 from pullback._graph import ops
 from pullback._graph.types import uint64
@@ -11,6 +9,7 @@ from pullback._tensor.applying import apply, assign
 from pullback._tensor.creation import asarray, constant
 from pullback._tensor.tensor import Tensor
 from pullback._tensor.trees import Struct
+from pullback._thread_state import ThreadState
 
 
 class Generator(Struct):
@@ -34,18 +33,13 @@ class Generator(Struct):
         return key
 
 
-class _Current(threading.local):
+class _Current(ThreadState):
     generator = Generator(secrets.randbits(64))
 
 
 current = _Current()
 
 
-@contextlib.contextmanager
-def keyed(key: int) -> Iterator[None]:
+def keyed(key: int) -> contextlib.AbstractContextManager[None]:
     """Inside this block, this thread draws from a generator of its own."""
-    previous, current.generator = current.generator, Generator(key)
-    try:
-        yield
-    finally:
-        current.generator = previous
+    return current.changed(generator=Generator(key))

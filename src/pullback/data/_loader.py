@@ -12,6 +12,7 @@ import numpy as np
 from pullback._backends import cluster
 from pullback._errors import ArgumentError, ArgumentTypeError, DtypeError, warn
 from pullback._graph.types import Array, is_float
+from pullback._shared_generators import SharedGenerator, preserved, shared_generators
 from pullback._tensor import dtypes, generator
 from pullback._tensor.applying import from_array, from_rows
 from pullback._tensor.arguments import as_integer
@@ -21,7 +22,7 @@ from pullback.data import _randomness, _sharding, _workers
 from pullback.data._collate import Collate, stack
 from pullback.data._errors import DataError
 from pullback.data._fields import map_arrays
-from pullback.data._randomness import SharedGenerator, key_of, shared_generators
+from pullback.data._randomness import key_of
 from pullback.data._sources import Arrays, Stream, as_source
 from pullback.data._stream import StreamPass
 from pullback.data._table import Table
@@ -226,7 +227,7 @@ class Loader:
         source = self._source
         fetch = source.transformed if isinstance(source, Stream) else source.__getitem__
         # On NumPy, a transform's tensor ops give the same bits in every thread and process.
-        with _randomness.preserved(shared), eager():
+        with preserved(shared), eager():
             samples = [call(fetch, item, f"sample {index}") for index, item in job]
             batch = call(
                 self.collate or stack, samples, f"the batch that begins with sample {job[0][0]}"

@@ -3,14 +3,11 @@
 import contextlib
 import hashlib
 import random
-import sys
-import threading
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
 
-import numpy as np
-
+from pullback._shared_generators import SharedGenerator, States
 from pullback._tensor import generator
+from pullback._thread_state import ThreadState
 
 
 def key_of(*parts: object) -> int:
@@ -20,66 +17,20 @@ def key_of(*parts: object) -> int:
     )
 
 
-class SharedGenerator(NamedTuple):
-    """A generator that all threads of a process have in common."""
-
-    seed: Callable[[int], object]
-    get_state: Callable[[], Any]
-    set_state: Callable[[Any], object]
-
-
-def _numpy_state() -> Any:
-    return np.random.get_state(legacy=False)
-
-
-def _seed_numpy(key: int) -> None:
-    # One number would be cut to 32 bits, which repeat within an epoch of 100,000 samples.
-    np.random.seed(divmod(key, 2**32))
-
-
-def shared_generators() -> list[SharedGenerator]:
-    found = [
-        SharedGenerator(random.seed, random.getstate, random.setstate),
-        SharedGenerator(_seed_numpy, _numpy_state, np.random.set_state),
-    ]
-    # A PyTorch data set draws from this one, and forked workers would repeat each other's draws.
-    if theirs := getattr(sys.modules.get("torch"), "default_generator", None):
-        found.append(SharedGenerator(theirs.manual_seed, theirs.get_state, theirs.set_state))
-    return found
-
-
 def seed_all(shared: list[SharedGenerator], key: int) -> None:
     # They use one algorithm, so with one key they would all draw the same numbers.
     for number, each in enumerate(shared):
         each.seed(key_of(key, number))
 
 
-@contextlib.contextmanager
-def preserved(shared: list[SharedGenerator]) -> Iterator[None]:
-    states = [each.get_state() for each in shared]
-    try:
-        yield
-    finally:
-        for each, state in zip(shared, states, strict=True):
-            each.set_state(state)
-
-
 def has_drawn(shared: list[SharedGenerator], key: int) -> bool:
     """Say whether any of the generators has moved on since `seed_all(shared, key)`."""
-    states = [each.get_state() for each in shared]
+    states = States(shared)
     seed_all(shared, key)
-    return not all(
-        _equal(state, each.get_state()) for each, state in zip(shared, states, strict=True)
-    )
+    return states.have_moved()
 
 
-def _equal(first: Any, second: Any) -> bool:
-    if isinstance(first, dict):
-        return all(_equal(first[name], second[name]) for name in first)
-    return first == second if isinstance(first, tuple) else np.array_equal(first, second)
-
-
-class _Sample(threading.local):
+class _Sample(ThreadState):
     key: int | None = None
 
 
@@ -90,12 +41,8 @@ _sample = _Sample()
 def keyed(key: int, shared: list[SharedGenerator]) -> Iterator[None]:
     """Inside this block, this thread's generators and those in `shared` follow from `key`."""
     seed_all(shared, key)
-    previous, _sample.key = _sample.key, key
-    try:
-        with generator.keyed(key):
-            yield
-    finally:
-        _sample.key = previous
+    with _sample.changed(key=key), generator.keyed(key):
+        yield
 
 
 def transform_generator() -> random.Random:

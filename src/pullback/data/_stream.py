@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from pullback._shared_generators import States, preserved, shared_generators
 from pullback._tensor import generator
 from pullback._tensor.context import eager
 from pullback.data import _randomness
@@ -24,10 +25,10 @@ class StreamPass:
         self._size, self._count = size, 0
         self._latest: collections.deque[list[Any]] = collections.deque(maxlen=kept)
         self._own = generator.Generator(key)
-        self._shared = _randomness.shared_generators()
-        with _randomness.preserved(self._shared):
+        self._shared = shared_generators()
+        with preserved(self._shared):
             _randomness.seed_all(self._shared, key)
-            self._states = [each.get_state() for each in self._shared]
+            self._states = States(self._shared)
 
     def chunks(self, start: int) -> Iterator[tuple[int, list[Any]]]:
         """Yield the number and the items of each batch from `start` on."""
@@ -48,12 +49,9 @@ class StreamPass:
         return self._count == 0
 
     def _read(self) -> list[Any]:
-        with _randomness.preserved(self._shared), eager():
-            for each, state in zip(self._shared, self._states, strict=True):
-                each.set_state(state)
-            previous, generator.current.generator = generator.current.generator, self._own
+        with preserved(self._shared), eager(), generator.current.changed(generator=self._own):
+            self._states.restore()
             try:
                 return list(itertools.islice(self._items, self._size))
             finally:
-                generator.current.generator = previous
-                self._states = [each.get_state() for each in self._shared]
+                self._states = States(self._shared)

@@ -20,17 +20,17 @@ from pullback.nn._windows import for_each_axis, require_rank
 
 
 class AdaptivePool(Module):
-    rank: ClassVar[int]
+    _rank: ClassVar[int]
 
     def __init__(self, output_size: int | Sequence[int | None]) -> None:
-        given = output_size if isinstance(output_size, Sequence) else [output_size] * self.rank
-        sizes = for_each_axis([1 if n is None else n for n in given], self.rank, "output_size")
+        given = output_size if isinstance(output_size, Sequence) else [output_size] * self._rank
+        sizes = for_each_axis([1 if n is None else n for n in given], self._rank, "output_size")
         self.output_size = tuple(
             None if given[axis % len(given)] is None else size for axis, size in enumerate(sizes)
         )
 
     def _counts(self, x: Tensor) -> list[int]:
-        require_rank(x, type(self).__name__, self.rank)
+        require_rank(x, type(self).__name__, self._rank)
         pairs = zip(self.output_size, _space(self, x), strict=True)
         require_room(x, counts := [n or x.shape[axis] for n, axis in pairs])
         return counts
@@ -85,37 +85,37 @@ class _AdaptiveAvgPool(AdaptivePool):
 class AdaptiveMaxPool1d(_AdaptiveMaxPool):
     """`AdaptiveMaxPool2d` for `(batch, length, channels)`."""
 
-    rank = 1
+    _rank = 1
 
 
 class AdaptiveMaxPool2d(_AdaptiveMaxPool):
     """Maxima that give `(batch, *output_size, channels)`. A size of None keeps its axis."""
 
-    rank = 2
+    _rank = 2
 
 
 class AdaptiveMaxPool3d(_AdaptiveMaxPool):
     """`AdaptiveMaxPool2d` for `(batch, depth, height, width, channels)`."""
 
-    rank = 3
+    _rank = 3
 
 
 class AdaptiveAvgPool1d(_AdaptiveAvgPool):
     """`AdaptiveAvgPool2d` for `(batch, length, channels)`."""
 
-    rank = 1
+    _rank = 1
 
 
 class AdaptiveAvgPool2d(_AdaptiveAvgPool):
     """Means that give `(batch, *output_size, channels)`. A size of None keeps its axis."""
 
-    rank = 2
+    _rank = 2
 
 
 class AdaptiveAvgPool3d(_AdaptiveAvgPool):
     """`AdaptiveAvgPool2d` for `(batch, depth, height, width, channels)`."""
 
-    rank = 3
+    _rank = 3
 
 
 class GlobalAvgPool(Module):

@@ -22,7 +22,7 @@ from pullback.nn._windows import Sizes, as_padding, for_each_axis, windows_over
 class Kernel(Module):
     """What plain and transposed convolutions share: their settings, weight and bias."""
 
-    rank: ClassVar[int]
+    _rank: ClassVar[int]
 
     def __init__(
         self,
@@ -38,10 +38,10 @@ class Kernel(Module):
         bias_init: Initialiser | None,
     ) -> None:
         self.out_channels = as_integer(out_channels, "out_channels", least=1)
-        self.kernel_size = for_each_axis(kernel_size, self.rank, "kernel_size")
-        self.stride = for_each_axis(stride, self.rank, "stride")
-        self.padding = as_padding(padding, self.rank)
-        self.dilation = for_each_axis(dilation, self.rank, "dilation")
+        self.kernel_size = for_each_axis(kernel_size, self._rank, "kernel_size")
+        self.stride = for_each_axis(stride, self._rank, "stride")
+        self.padding = as_padding(padding, self._rank)
+        self.dilation = for_each_axis(dilation, self._rank, "dilation")
         self.groups = as_integer(groups, "groups", least=1)
         self._require_groups(self.out_channels, "output")
         shape = (*self.kernel_size, None, self.out_channels)
@@ -123,7 +123,7 @@ class Convolution(Kernel):
 class Conv1d(Convolution):
     """`Conv2d` for `(batch, length, channels)`."""
 
-    rank = 1
+    _rank = 1
 
 
 class Conv2d(Convolution):
@@ -134,10 +134,10 @@ class Conv2d(Convolution):
     With None for `in_channels`, the layer is sized by its first input.
     """
 
-    rank = 2
+    _rank = 2
 
 
 class Conv3d(Convolution):
     """`Conv2d` for `(batch, depth, height, width, channels)`."""
 
-    rank = 3
+    _rank = 3

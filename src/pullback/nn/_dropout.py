@@ -32,32 +32,32 @@ def _dropped(x: Tensor, p: float, draws: Shape) -> Tensor:
 
 
 class _ChannelDropout(Dropout):
-    rank: ClassVar[int]
+    _rank: ClassVar[int]
 
     def __call__(self, x: Operand) -> Tensor:
         x = as_float(x)
-        require_rank(x, type(self).__name__, self.rank)
+        require_rank(x, type(self).__name__, self._rank)
         if not self.training or self.p == 0:
             return x
-        return _dropped(x, self.p, (len(x), *[1] * self.rank, x.shape[-1]))
+        return _dropped(x, self.p, (len(x), *[1] * self._rank, x.shape[-1]))
 
 
 class Dropout1d(_ChannelDropout):
     """`Dropout2d` for `(batch, length, channels)`."""
 
-    rank = 1
+    _rank = 1
 
 
 class Dropout2d(_ChannelDropout):
     """`Dropout` of whole channels of each sample of `(batch, height, width, channels)`."""
 
-    rank = 2
+    _rank = 2
 
 
 class Dropout3d(_ChannelDropout):
     """`Dropout2d` for `(batch, depth, height, width, channels)`."""
 
-    rank = 3
+    _rank = 3
 
 
 class AlphaDropout(Module):

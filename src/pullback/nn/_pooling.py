@@ -16,7 +16,7 @@ from pullback.nn._windows import Sizes, as_padding, for_each_axis, windows_over
 
 
 class Pool(Module):
-    rank: ClassVar[int]
+    _rank: ClassVar[int]
 
     def __init__(
         self,
@@ -27,10 +27,10 @@ class Pool(Module):
         *,
         ceil_mode: bool = False,
     ) -> None:
-        self.kernel_size = for_each_axis(kernel_size, self.rank, "kernel_size")
-        self.stride = for_each_axis(kernel_size if stride is None else stride, self.rank, "stride")
-        self.padding = as_padding(padding, self.rank)
-        self.dilation = for_each_axis(dilation, self.rank, "dilation")
+        self.kernel_size = for_each_axis(kernel_size, self._rank, "kernel_size")
+        self.stride = for_each_axis(kernel_size if stride is None else stride, self._rank, "stride")
+        self.padding = as_padding(padding, self._rank)
+        self.dilation = for_each_axis(dilation, self._rank, "dilation")
         self.ceil_mode = ceil_mode
         if not isinstance(self.padding, str) and any(
             2 * each > size for each, size in zip(self.padding, self.kernel_size, strict=True)
@@ -94,7 +94,7 @@ class _AvgPool(Pool):
 class MaxPool1d(_MaxPool):
     """`MaxPool2d` for `(batch, length, channels)`."""
 
-    rank = 1
+    _rank = 1
 
 
 class MaxPool2d(_MaxPool):
@@ -104,19 +104,19 @@ class MaxPool2d(_MaxPool):
     equal elements, the first takes the gradient.
     """
 
-    rank = 2
+    _rank = 2
 
 
 class MaxPool3d(_MaxPool):
     """`MaxPool2d` for `(batch, depth, height, width, channels)`."""
 
-    rank = 3
+    _rank = 3
 
 
 class AvgPool1d(_AvgPool):
     """`AvgPool2d` for `(batch, length, channels)`."""
 
-    rank = 1
+    _rank = 1
 
 
 class AvgPool2d(_AvgPool):
@@ -126,10 +126,10 @@ class AvgPool2d(_AvgPool):
     With `ceil_mode`, a last window may overhang, and the overhang never counts.
     """
 
-    rank = 2
+    _rank = 2
 
 
 class AvgPool3d(_AvgPool):
     """`AvgPool2d` for `(batch, depth, height, width, channels)`."""
 
-    rank = 3
+    _rank = 3

@@ -2,16 +2,16 @@
 
 import contextlib
 import functools
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from pullback._source import scope
 from pullback._tensor import trees
 from pullback._tensor.trees import Struct
+from pullback._thread_state import ThreadState
 
 
-class _Running(threading.local):
+class _Running(ThreadState):
     module: Struct | None = None
     observer: Callable[[Any, Any], None] | None = None
     replaced: list[tuple[Any, str, Any]] | None = None
@@ -20,24 +20,16 @@ class _Running(threading.local):
 running = _Running()
 
 
-@contextlib.contextmanager
-def observed_by(observer: Callable[[Any, Any], None]) -> Iterator[None]:
+def observed_by(observer: Callable[[Any, Any], None]) -> contextlib.AbstractContextManager[None]:
     """Inside this block, pass each module that is called, and its result, to `observer`."""
-    previous, running.observer = running.observer, observer
-    try:
-        yield
-    finally:
-        running.observer = previous
+    return running.changed(observer=observer)
 
 
-@contextlib.contextmanager
-def noting_replacements(notes: list[tuple[Any, str, Any]]) -> Iterator[None]:
+def noting_replacements(
+    notes: list[tuple[Any, str, Any]],
+) -> contextlib.AbstractContextManager[None]:
     """Inside this block, note each attribute of a module that is replaced, with its old value."""
-    previous, running.replaced = running.replaced, notes
-    try:
-        yield
-    finally:
-        running.replaced = previous
+    return running.changed(replaced=notes)
 
 
 def with_path(call: Callable[..., Any]) -> Callable[..., Any]:

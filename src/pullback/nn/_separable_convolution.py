@@ -45,19 +45,19 @@ class Depthwise(Convolution):
 class DepthwiseConv1d(Depthwise):
     """`DepthwiseConv2d` for `(batch, length, channels)`."""
 
-    rank = 1
+    _rank = 1
 
 
 class DepthwiseConv2d(Depthwise):
     """A `Conv2d` with a group for each input channel, and `multiplier` outputs in each group."""
 
-    rank = 2
+    _rank = 2
 
 
 class DepthwiseConv3d(Depthwise):
     """`DepthwiseConv2d` for `(batch, depth, height, width, channels)`."""
 
-    rank = 3
+    _rank = 3
 
 
 class _Separable(Module):

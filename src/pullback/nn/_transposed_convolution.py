@@ -38,7 +38,7 @@ class TransposedConvolution(Kernel):
     ) -> None:
         geometry = kernel_size, stride, padding, dilation, groups
         super().__init__(in_channels, out_channels, *geometry, bias, weight_init, bias_init)
-        self.output_padding = for_each_axis(output_padding, self.rank, "output_padding", least=0)
+        self.output_padding = for_each_axis(output_padding, self._rank, "output_padding", least=0)
         limits = map(max, self.stride, self.dilation)
         if any(extra >= limit for extra, limit in zip(self.output_padding, limits, strict=True)):
             raise ArgumentError(
@@ -47,9 +47,9 @@ class TransposedConvolution(Kernel):
 
     def __call__(self, x: Operand) -> Tensor:
         x = as_tensor(x)
-        require_rank(x, type(self).__name__, self.rank)
+        require_rank(x, type(self).__name__, self._rank)
         require_channels(self, x, self.in_channels)
-        cuts = [self._window(axis) for axis in range(self.rank)]
+        cuts = [self._window(axis) for axis in range(self._rank)]
         # Where less than nothing is cut from the end, the places added there meet no input.
         windows = tuple(each._replace(after=max(0, each.after)) for each in cuts)
         sizes = [
@@ -102,7 +102,7 @@ def _reversed(weight: Weight, groups: int) -> Weight:
 class ConvTranspose1d(TransposedConvolution):
     """`ConvTranspose2d` for `(batch, length, channels)`."""
 
-    rank = 1
+    _rank = 1
 
 
 class ConvTranspose2d(TransposedConvolution):
@@ -113,10 +113,10 @@ class ConvTranspose2d(TransposedConvolution):
     groups, out_channels)`.
     """
 
-    rank = 2
+    _rank = 2
 
 
 class ConvTranspose3d(TransposedConvolution):
     """`ConvTranspose2d` for `(batch, depth, height, width, channels)`."""
 
-    rank = 3
+    _rank = 3

@@ -2,7 +2,6 @@
 
 import functools
 import numbers
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,9 +17,10 @@ from pullback._tensor.context import context
 from pullback._tensor.creation import as_tensor, asarray, astype, ones_like
 from pullback._tensor.shape import stack
 from pullback._tensor.tensor import Tensor
+from pullback._thread_state import ThreadState
 
 
-class _Listener(threading.local):
+class _Listener(ThreadState):
     receive: Callable[[str, Tensor | float], None] | None = None
 
 

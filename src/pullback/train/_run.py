@@ -161,12 +161,11 @@ class Run(Loop):
 
     @contextlib.contextmanager
     def _active(self) -> Iterator[None]:
-        previous, listener.receive = listener.receive, self._receive_report
-        try:
-            with context.changed(always_compile=True, compilations={}):
-                yield
-        finally:
-            listener.receive = previous
+        with (
+            listener.changed(receive=self._receive_report),
+            context.changed(always_compile=True, compilations={}),
+        ):
+            yield
 
     def _rest(self) -> None:
         if self._is_fitting:

@@ -1,8 +1,7 @@
 """The NumPy interpreter: the debugger's mode, and the oracle for the other back ends."""
 
 import contextlib
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +28,7 @@ from pullback._graph.halves import computes_in_float32
 from pullback._graph.node import Node
 from pullback._graph.types import HALVES, Array, float32
 from pullback._source import attributed_to
+from pullback._thread_state import ThreadState
 
 RULES = {
     op: rule
@@ -56,21 +56,16 @@ _UNCHANGED = contextlib.nullcontext()
 _Observer = Callable[[Node, Sequence[Array], Any], None]
 
 
-class _Running(threading.local):
+class _Running(ThreadState):
     observer: _Observer | None = None
 
 
 _running = _Running()
 
 
-@contextlib.contextmanager
-def observed_by(observer: _Observer) -> Iterator[None]:
+def observed_by(observer: _Observer) -> contextlib.AbstractContextManager[None]:
     """Inside this block, pass each computed node, its inputs and its value to `observer`."""
-    previous, _running.observer = _running.observer, observer
-    try:
-        yield
-    finally:
-        _running.observer = previous
+    return _running.changed(observer=observer)
 
 
 def compute(node: Node, inputs: Sequence[Array]) -> Any:

@@ -17,6 +17,7 @@ from pullback._errors import (
     StepLimitError,
 )
 from pullback._graph.node import Node
+from pullback._shared_generators import States
 from pullback._source import here
 from pullback._tensor import pending, trees
 from pullback._tensor.compilation.arrays import StandIns, has_arrays
@@ -145,7 +146,7 @@ class Compiled(Generic[Parameters, Result]):
         expected = entry.recording if entry else None
         if not isinstance(expected, Recording):
             totals.traces += 1
-        trace, generators, earlier = Trace(), global_generators(), len(context.pending)
+        trace, generators, earlier = Trace(), States(), len(context.pending)
         with context.changed(trace=trace):
             result = self.function(*roots["args"], **roots["kwargs"])
         after = Survey(roots, self._names)
@@ -155,7 +156,7 @@ class Compiled(Generic[Parameters, Result]):
             self.explainer.changed_state(before, position, len(after.tensors) > len(before.tensors))
         elif isinstance(expected, Refusal):
             pass
-        elif global_generators() != generators:
+        elif generators.have_moved():
             source = line_naming(before.codes, ["random", *dir(random), *dir(np.random)])
             self.explainer.refused(
                 Refusal("draws Python's or NumPy's random numbers", source or here())
@@ -202,8 +203,3 @@ class Compiled(Generic[Parameters, Result]):
 
 # The parameters of a compiled layer are part of any tree that holds it.
 trees.readers[Compiled] = lambda compiled: [("function", compiled.function)]
-
-
-def global_generators() -> Hashable:
-    _, words, *position = np.random.get_state()
-    return random.getstate(), np.asarray(words).tobytes(), *position

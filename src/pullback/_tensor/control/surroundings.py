@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from pullback._errors import TracingError, warn
 from pullback._graph import ops
 from pullback._graph.graph import uncomputed
+from pullback._shared_generators import States
 from pullback._tensor import trees
-from pullback._tensor.compilation.compiled import global_generators
 from pullback._tensor.compilation.survey import Survey
 from pullback._tensor.context import context, node_of, rebind
 from pullback._tensor.tensor import Tensor
@@ -47,7 +47,7 @@ class Surroundings:
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call a function within a trace."""
-        before, generators = Survey(self._roots, self._names), global_generators()
+        before, generators = Survey(self._roots, self._names), States()
         result = function(*arguments)
         after = Survey(self._roots, self._names)
         # One tensor in the place of another is a carry, whatever else either is tied to.
@@ -62,7 +62,7 @@ class Surroundings:
             self._start_over(after, before.path(position))
         if len(before.values) == len(after.values):
             self._change_in_place(before, after)
-        if position is not None or generators != global_generators():
+        if position is not None or generators.have_moved():
             what = "draws Python's or NumPy's random numbers"
             what = what if position is None else f"changes {before.path(position)}"
             warn(

@@ -35,7 +35,7 @@ class Statistics(HistoryFile, When):
     of the model, so training itself is unchanged.
     """
 
-    needs_folder = False
+    _needs_folder = False
 
     def __init__(self, trigger: Any = None) -> None:
         super().__init__(Every(steps=50) if trigger is None else trigger, self._sample)

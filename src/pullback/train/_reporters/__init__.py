@@ -16,7 +16,7 @@ from pullback.train._reporters.table import PrintedTable
 def default_reporters(has_folder: bool, progress: bool, given: Sequence[Any]) -> list[Callback]:
     """Return the reporters that a run adds. One that is `given` replaces its default."""
     for each in given:
-        if isinstance(each, HistoryFile) and each.needs_folder and not has_folder:
+        if isinstance(each, HistoryFile) and each._needs_folder and not has_folder:
             raise ArgumentError(
                 f"{type(each).__name__} writes into the run folder, but this run has none.",
                 hint='Pass run_dir="runs/name".',

@@ -53,7 +53,7 @@ class HistoryFile(Callback):
     """
 
     order = Order.READS
-    needs_folder = True
+    _needs_folder = True
     _due = 0.0
 
     def before_fit(self, run: Any) -> None:

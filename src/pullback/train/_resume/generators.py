@@ -1,24 +1,24 @@
 """The state of the global random generators: Pullback's, Python's and NumPy's."""
 
 import contextlib
-import random
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from pullback._shared_generators import NUMPY, PYTHON
 from pullback._tensor import generator
 from pullback._tensor.applying import assign
 
 
 def capture() -> dict[str, Any]:
-    version, words, gauss = random.getstate()
+    version, words, gauss = PYTHON.get_state()
     ours = generator.current.generator
     return {
         "key": +ours.key,
         "draws": +ours.draws,
         "python": (version, np.array(words, np.uint32), gauss),
-        "numpy": np.random.get_state(legacy=False),
+        "numpy": NUMPY.get_state(),
     }
 
 
@@ -27,8 +27,8 @@ def restore(state: dict[str, Any]) -> None:
     ours = generator.current.generator
     assign(ours.key, state["key"])
     assign(ours.draws, state["draws"])
-    random.setstate((version, tuple(words.tolist()), gauss))
-    np.random.set_state(state["numpy"])
+    PYTHON.set_state((version, tuple(words.tolist()), gauss))
+    NUMPY.set_state(state["numpy"])
 
 
 @contextlib.contextmanager
