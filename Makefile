@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo fashion test test-peers lint docs lock bench bench-gpu bench-training
+.PHONY: demo fashion test test-peers lint docs lock bytecode bench bench-gpu bench-training
 
 demo: .venv/with-data
 	$(BIN)/python examples/digits.py
@@ -9,10 +9,10 @@ demo: .venv/with-data
 fashion: .venv/with-data
 	$(BIN)/python examples/fashion_mnist.py $(DATA)
 
-test: .venv/with-dev
+test: .venv/with-dev bytecode
 	$(BIN)/pytest -n auto
 
-test-peers: .venv/with-peers
+test-peers: .venv/with-peers bytecode
 	$(BIN)/pytest -n auto tests/peers
 
 lint: .venv/with-dev
@@ -31,7 +31,7 @@ lock:
 	build/lock/bin/pip freeze --exclude-editable > build/lock/frozen
 	{ echo '# The versions for development, written by `make lock`.'; sed 's/+.*//' build/lock/frozen; } > constraints.txt
 
-bench: .venv/with-peers
+bench: .venv/with-peers bytecode
 	$(BIN)/python -m benchmarks.compare
 
 bench-gpu: .venv/with-peers .venv/with-cuda
@@ -40,6 +40,10 @@ bench-gpu: .venv/with-peers .venv/with-cuda
 
 bench-training: .venv/with-data
 	$(BIN)/python -m benchmarks.training
+
+# As an ordinary install does. Tests and benchmarks start many processes.
+bytecode: | $(BIN)/python
+	$(BIN)/python -m compileall -q src
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -24,3 +25,15 @@ def fresh_state(monkeypatch):
         pb.random.seed(0)
         yield
     pb.set_default_float(pb.float32)
+
+
+@pytest.fixture(autouse=True)
+def no_plots_unless_asked(request, monkeypatch):
+    """Drawing takes far longer than these runs do."""
+    if not request.node.get_closest_marker("draws"):
+        for reporter in (pb.train.Curves, pb.train.Statistics):
+            monkeypatch.setattr(reporter, "_write", lambda self, run: None)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or else every full collection walks all tests and libraries again.

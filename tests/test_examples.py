@@ -27,6 +27,7 @@ def printed(pattern, capsys):
     return [float(x) for x in re.search(pattern, capsys.readouterr().out).groups()]
 
 
+@pytest.mark.draws
 def test_digits_reaches_97_percent_and_writes_a_plot(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     digits.main()

@@ -10,7 +10,7 @@ import pytest
 import pullback as pb
 from pullback import nn, optim, train
 from tests.helpers import assert_close, counting, values_of
-from tests.train.toy import batches_of, without_plots
+from tests.train.toy import batches_of
 
 
 @pb.differentiable
@@ -362,7 +362,7 @@ def test_structs_in_a_model_accumulate_and_resume_to_the_bit(tmp_path):
         model = nn.Sequential(Rotation(), Line(1.0))
         options = {"run_dir": tmp_path / folder, "accumulate": 2, "progress": False}
         learner = train.Learner(model, optim.Adam(lr=0.1), nn.mse_loss, batches, **options)
-        without_plots(learner).fit(epochs=epochs)
+        learner.fit(epochs=epochs)
         return values_of(model)
 
     halfway = fitted(1, "broken")

@@ -4,7 +4,7 @@ import numpy as np
 
 import pullback as pb
 from pullback import optim, train
-from tests.train.toy import lose_snapshots_after, without_plots
+from tests.train.toy import lose_snapshots_after
 
 
 def optimizers():
@@ -32,7 +32,7 @@ def test_every_optimizer_resumes_to_the_bit(tmp_path):
         snapshots = train.Snapshots(train.Every(steps=3), keep=None)
         run = train.Run(objects, tmp_path, callbacks=[snapshots], progress=False)
         count = 0
-        for grad in without_plots(run).batches(grads, epochs=1):
+        for grad in run.batches(grads, epochs=1):
             count += 1
             for model, optimizer in pairs:
                 optimizer.update(model, {"w": grad})

@@ -355,11 +355,12 @@ def test_the_built_in_callbacks_resume_together(tmp_path, kill_at):
     assert result() == unbroken
 
 
+@pytest.mark.draws
 def test_the_log_has_no_row_lost_or_doubled(tmp_path):
     unbroken = fitted(classifier(tmp_path, every_step()), epochs=3)
     lose_snapshots_after(tmp_path, 13)
     (tmp_path / "curves.png").unlink(missing_ok=True)
-    classifier(tmp_path, plots=True).fit(epochs=3)
+    classifier(tmp_path).fit(epochs=3)
     rows = [json.loads(line) for line in (tmp_path / "log.jsonl").read_text().splitlines()]
     assert rows == unbroken.history
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")

@@ -182,13 +182,14 @@ def s3_url(monkeypatch):
 
 
 @pytest.mark.parametrize("store", ["put_only_url", "s3_url"])
+@pytest.mark.draws
 def test_logs_snapshots_and_resume_work_in_an_object_store(request, store):
     url = request.getfixturevalue(store)
     snapshots = train.Snapshots(train.Every(steps=4), keep=2)
     classifier(url, snapshots).fit(steps=14)
     steps = []
     spy = at("after_step", lambda learner: steps.append(learner.step))
-    resumed = fitted(classifier(url, snapshots, spy, plots=True), epochs=2)
+    resumed = fitted(classifier(url, snapshots, spy), epochs=2)
     assert (steps[0], outcome(resumed)) == (15, outcome(fitted(classifier(), epochs=2)))
     folder = Folder(url)
     assert folder.names() == ["curves.png", "log.jsonl", "snapshots"]

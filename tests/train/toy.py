@@ -25,7 +25,7 @@ def batches_of(*groups):
 def scalar_learner(*groups, lr=1.0, **options):
     """Its loss is the mean of `w * x` from w = 1, so a batch's gradient is the batch's mean."""
     options = {"train": batches_of(*groups), "progress": False, **options}
-    return without_plots(train.Learner(Scale(), optim.SGD(lr=lr), mean_output, **options))
+    return train.Learner(Scale(), optim.SGD(lr=lr), mean_output, **options)
 
 
 def samples(count=40):
@@ -37,9 +37,7 @@ def network(width=8):
     return nn.Sequential(nn.Linear(None, width), nn.relu, nn.Dropout(0.25), nn.Linear(None, 3))
 
 
-def classifier(
-    run_dir=None, *callbacks, seed=0, model=network, optimizer=None, plots=False, **options
-):
+def classifier(run_dir=None, *callbacks, seed=0, model=network, optimizer=None, **options):
     """Ten shuffled batches an epoch, with dropout and lazy layers."""
     pb.random.seed(seed)
     options = {
@@ -50,16 +48,9 @@ def classifier(
         **options,
     }
     optimizer = optimizer or optim.Adam(lr=0.01)
-    learner = train.Learner(
+    return train.Learner(
         model(), optimizer, nn.cross_entropy, callbacks=callbacks, run_dir=run_dir, **options
     )
-    return learner if plots else without_plots(learner)
-
-
-def without_plots(learner):
-    """Drawing takes longer than these runs do."""
-    learner.callbacks[:] = [x for x in learner.callbacks if type(x).__name__ != "Curves"]
-    return learner
 
 
 def fitted(learner, **goal):

@@ -58,6 +58,7 @@ def test_the_search_leaves_no_trace(tmp_path, capsys, accumulate):
     assert script(True, run_dir=tmp_path, progress=True) == script(False)
 
 
+@pytest.mark.draws
 def test_statistics_are_those_of_numpy(tmp_path):
     statistics = train.Statistics(train.Every(steps=3))
     learner_with(statistics, model=nn.Sequential(Line()), run_dir=tmp_path).fit(epochs=2)

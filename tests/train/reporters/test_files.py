@@ -40,6 +40,7 @@ def url(request, tmp_path):
     return str(tmp_path) if request.param == "disk" else f"memory://{tmp_path.name}"
 
 
+@pytest.mark.draws
 def test_the_files_continue_after_a_resume_with_no_row_lost_or_doubled(url, tmp_path):
     def script(step):
         snapshots = train.Snapshots(train.Every(epochs=1), keep=9)
@@ -125,6 +126,7 @@ def test_curves_pair_training_with_validation_and_show_names_as_text():
     assert Image.open(io.BytesIO(plots.as_png(figure))).format == "PNG"
 
 
+@pytest.mark.draws
 def test_given_curves_replace_the_default(tmp_path):
     learner = learner_with(train.Curves(["valid/loss"]), run_dir=tmp_path)
     learner.fit(epochs=2)

@@ -6,7 +6,7 @@ from typing import Any
 from pullback._graph import ops, passes
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node
-from pullback._graph.ops import foreign
+from pullback._graph.ops import collective, foreign
 from pullback._graph.types import boolean, int64
 from pullback.onnx._export.builder import Body, Builder, Value, value_of
 from pullback.onnx._export.sizes import Length
@@ -23,6 +23,7 @@ EXPANSIONS[ops.opaque] = lambda *operands: list(operands)
 # ONNX cannot assert.
 EXPANSIONS[ops.checked] = EXPANSIONS[ops.checked_finite] = lambda x, *holds, **attributes: x
 REFUSED[foreign.python] = REFUSED[foreign.python_gradient] = "it is a Python function"
+REFUSED[collective.all_reduce] = "it needs the other processes"
 
 
 def _body(
