@@ -35,5 +35,8 @@ def no_plots_unless_asked(request, monkeypatch):
             monkeypatch.setattr(reporter, "_write", lambda self, run: None)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Or else every full collection walks all tests and libraries again.
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """Or else each full collection walks every library, and the programs of all earlier tests."""
+    gc.collect()
+    gc.freeze()

@@ -70,7 +70,7 @@ def test_native_code_agrees_with_the_reference(op, target):
     inputs = [[pb.asarray(x) for x in sample.inputs] for sample in samples]
 
     def every_sample(inputs):
-        return [sample(*tensors) for sample, tensors in zip(SAMPLES[op], inputs, strict=True)]
+        return [sample(*tensors) for sample, tensors in zip(samples, inputs, strict=True)]
 
     with pb.eager():
         expected = [np.asarray(y) for y in every_sample(inputs)]

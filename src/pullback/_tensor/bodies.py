@@ -44,7 +44,7 @@ class Tracer:
     def run(self, function: Callable[[], Any]) -> tuple[Any, dict[Tensor, Node]]:
         """Return the result, and the new node of each outer tensor that it changed in place."""
         try:
-            with context.changed(trace=self, tapes=(self,), pending=[], journal=[]):
+            with context.changed(trace=self, tapes=(self,), pending=[], journal=[], eager=False):
                 result = function()
             seen = self._seen.values()
             return result, {x: x._node for x, *before in seen if x._node not in before}

@@ -65,7 +65,7 @@ def test_xla_agrees_with_the_reference(op):
     inputs = [[pb.asarray(x) for x in sample.inputs] for sample in samples]
 
     def every_sample(inputs):
-        return [sample(*tensors) for sample, tensors in zip(SAMPLES[op], inputs, strict=True)]
+        return [sample(*tensors) for sample, tensors in zip(samples, inputs, strict=True)]
 
     with pb.eager():
         expected = [np.asarray(y) for y in every_sample(inputs)]

@@ -294,3 +294,19 @@ def test_a_tensor_cannot_leave_a_body():
 def test_mistakes_name_their_cause_and_line(call, message):
     with pytest.raises(pb.PullbackError, match=rf"{message}.*\n  at .*test_loops"):
         call()
+
+
+def test_a_scan_of_no_rows_may_hold_a_branch(mode):
+    def step(total, x):
+        return pb.cond(x > 0, lambda: total + x, lambda: total), x
+
+    total, rows = pb.scan(step, 2.0, pb.zeros(0))
+    assert (float(total), rows.shape) == (2, (0,))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("unroll", [1, 2, 3, 6, 7])
+def test_a_partly_unrolled_scan_gives_running_totals(mode, unroll, reverse):
+    rows, order = np.arange(1, 7 + (unroll == 3)), slice(None, None, -1 if reverse else 1)
+    total, totals = pb.scan(lambda x, y: (x + y, x + y), 0, rows, reverse=reverse, unroll=unroll)
+    assert (int(total), totals.tolist()) == (rows.sum(), rows[order].cumsum()[order].tolist())

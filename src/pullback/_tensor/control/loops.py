@@ -1,5 +1,6 @@
 """`scan` and `while_loop`."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -16,8 +17,9 @@ from pullback._tensor.control.branches import require_functions, truth
 from pullback._tensor.control.state import Flat
 from pullback._tensor.control.surroundings import Surroundings, settled
 from pullback._tensor.creation import constant, zeros
-from pullback._tensor.shape import stack
+from pullback._tensor.shape import concat, stack
 from pullback._tensor.tensor import Tensor
+from pullback._tensor.trees import map_leaves
 from pullback._tracebacks import with_short_tracebacks
 
 State = TypeVar("State")
@@ -33,19 +35,24 @@ def scan(
     *,
     length: int | None = None,
     reverse: bool = False,
-    unroll: bool = False,
+    unroll: bool | int = False,
 ) -> tuple[State, Any]:
     """Run `state, y = step(state, x)` for each row `x` of `inputs`, as one loop in the graph.
 
     Returns the last state, and the `y`s stacked along a new first axis. All three may be trees.
-    With no inputs, `length` says how often. `unroll` repeats the step's ops instead.
+    With no inputs, `length` says how often. `unroll=True` repeats the step's ops instead of
+    looping, and `unroll=4` takes four steps in each turn of the loop.
     """
     require_functions("scan", step)
     first, sequences = Flat(state), Flat(inputs)
     length = _length(sequences, length)
-    if length and (unroll or context.eager):
+    if not isinstance(unroll, bool):
+        unroll = as_integer(unroll, "unroll", least=1)
+    if length and (unroll is True or context.eager or 1 < length <= unroll):
         turns = range(length)[:: -1 if reverse else 1]
         return _unrolled(step, first, sequences, turns)
+    if 1 < unroll < length:
+        return _partly_unrolled(step, state, sequences, length, unroll, reverse)
     surroundings, outputs = Surroundings(_STEP, step=step), Flat(None)
 
     def turn(carries: list[Tensor], rows: list[Tensor]) -> list[Tensor]:
@@ -85,6 +92,26 @@ def _unrolled(
     ]
     last = Flat(state)
     return last.holding(list(last.tensors.values())), outputs[0].holding(stacked)
+
+
+def _partly_unrolled(
+    step: Callable[..., Any], state: Any, sequences: Flat, length: int, size: int, reverse: bool
+) -> tuple[Any, Any]:
+    """Loop over groups of `size` rows, and then take the rows that are left over."""
+    groups, left = divmod(length, size)
+    looped = length - left
+    grouped, rest = (
+        (slice(left, None), slice(left)) if reverse else (slice(looped), slice(looped, None))
+    )
+    inputs = sequences.tensors.values()
+    several = functools.partial(scan, step, length=size, reverse=reverse, unroll=True)
+    rows = sequences.holding([x[grouped].reshape(groups, size, *x.shape[1:]) for x in inputs])
+    state, outputs = scan(several, state, rows, length=groups, reverse=reverse)
+    parts = [map_leaves(lambda y: y.reshape(looped, *y.shape[2:]), outputs)]
+    if left:
+        state, outputs = several(state, sequences.holding([x[rest] for x in inputs]), length=left)
+        parts.insert(0 if reverse else 1, outputs)
+    return state, map_leaves(lambda *ys: concat(ys), *parts)
 
 
 def _pair(result: Any) -> tuple[Any, Any]:
