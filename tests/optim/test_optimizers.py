@@ -248,3 +248,11 @@ def test_a_bad_setting_is_named_and_the_update_changes_nothing(name, value, mess
     with pytest.raises(pb.PullbackError, match=message):
         optimizer.update(weight, weight)
     assert (optimizer.updates, weight.tolist()) == (0, [[1, 1], [1, 1]])
+
+
+def test_the_mean_of_a_gradient_that_has_stopped_reaches_zero():
+    x, optimizer = pb.ones(2), optim.Adam()
+    optimizer.update(x, pb.asarray([1e-36, 1.0]))
+    for _ in range(25):  # 1e-37 * 0.9**25 is 7e-39, and the least normal number is 1.2e-38.
+        optimizer.update(x, pb.zeros(2))
+    assert optimizer.state[""]["mean"].tolist() == [0, pytest.approx(0.1 * 0.9**25, rel=1e-5)]

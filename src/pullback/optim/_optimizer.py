@@ -10,13 +10,14 @@ import numpy as np
 from pullback._autodiff.moves import moving
 from pullback._errors import ArgumentTypeError, ShapeError, warn
 from pullback._graph import ops
-from pullback._graph.types import HALVES, Dtype, Shape, float32, float64
+from pullback._graph.types import HALVES, Dtype, Shape, float32, float64, is_float
 from pullback._tensor import pending, trees
 from pullback._tensor.applying import apply, assign, beside, from_array
 from pullback._tensor.compilation.compiled import compile
 from pullback._tensor.compilation.recording import from_host
 from pullback._tensor.context import context, node_of, rebind
-from pullback._tensor.creation import astype
+from pullback._tensor.creation import astype, constant
+from pullback._tensor.elementwise import where
 from pullback._tensor.tensor import Tensor
 from pullback.optim import _settings
 from pullback.optim._settings import Groups, Setting
@@ -209,7 +210,19 @@ class Optimizer:
             with context.changed(numbers_are_constants=True):
                 parameter += self._advance(self._chosen(path, given[dtype]), state, *operands)
             for field, tensor in self.state[path].items():
-                rebind(tensor, node_of(beside(getattr(state, field), parameter)))
+                rebind(tensor, node_of(beside(_flushed(getattr(state, field)), parameter)))
+
+
+def _flushed(state: Tensor) -> Tensor:
+    """Return the state with subnormal numbers as zero.
+
+    A mean whose gradient has stopped decays into them and, by rounding, stays there. Intel
+    processors take many times as long over each.
+    """
+    if not state.shape or not is_float(state.dtype):
+        return state
+    tiny, zero = (constant(x, state.dtype) for x in (np.finfo(state.dtype).smallest_normal, 0))
+    return where(abs(state) < tiny, zero, state)
 
 
 def _working_dtype(parameter: Tensor) -> Dtype:

@@ -339,6 +339,11 @@ class Code:
             return self.splat(value, lanes)
         return self.shuffle(value, [min(lane, count - 1) for lane in range(lanes)])
 
+    def prefetch(self, pointer: Value) -> None:
+        """Ask for the cache line at an address. One that does not exist does no harm."""
+        to_read, to_keep, as_data = (self.constant(x, int32) for x in (0, 3, 1))
+        self._call("llvm.prefetch.p0", None, [pointer, to_read, to_keep, as_data])
+
     def store(self, value: Value, pointer: Value, count: int = 1) -> None:
         value = self.convert(value, uint8) if value.dtype == boolean else value
         size = value.dtype.itemsize

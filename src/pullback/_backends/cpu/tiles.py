@@ -11,6 +11,7 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+from pullback._backends.buffer import ALIGNMENT
 from pullback._backends.cpu.code import Code, Index, Value, Variable
 from pullback._backends.cpu.kernel import Blocks, Kernel, advance, digits_of, with_edge
 from pullback._backends.cpu.target import Target
@@ -22,6 +23,7 @@ from pullback._graph.types import Dtype
 # blocks, so that its part of `right` stays in the second-level cache.
 _MOST_ROWS, _LEAST_ROWS, _PANEL_BYTES = 96, 24, 128 * 1024
 _ENOUGH_UNITS = 32
+_TURNS_AHEAD = 8
 
 
 class Axis(NamedTuple):
@@ -193,6 +195,7 @@ class Contraction:
             for axis, (first, stop) in zip(self.summed, blocks.ranges(code, block), strict=True):
                 index = first if stop is None else nest.enter_context(code.loop(first, stop))
                 left, right = _moved(code, [left, right], [axis], [index], dtype)
+            self._prefetch(code, left, right, rows, columns)
             vectors = {
                 start: code.load(code.at(right, start, dtype), dtype, lanes, count)
                 for start, count in counts.items()
@@ -204,6 +207,18 @@ class Contraction:
                     total.set(multiply_add(number, vector, total.get()))
         for (row, start), total in sums.items():
             code.store(total.get(), output(row, start), counts[start])
+
+    def _prefetch(self, code: Code, left: Value, right: Value, rows: int, columns: int) -> None:
+        """Ask for a later turn's operands, since hardware does not follow strides across pages."""
+        inner, dtype = self.summed[-1], self.out.dtype
+        if inner.size <= 2 * _TURNS_AHEAD:
+            return
+        line = ALIGNMENT // dtype.itemsize
+        if abs(inner.left) >= 4 * line:
+            last_row = (rows - 1) * self.rows[self.tile.axis].left
+            code.prefetch(code.at(left, _TURNS_AHEAD * inner.left + last_row, dtype))
+        for start in range(0, columns, line):
+            code.prefetch(code.at(right, _TURNS_AHEAD * inner.right + start, dtype))
 
 
 def _turns(axes: Sequence[Axis]) -> int:
