@@ -33,6 +33,8 @@ OPEN_MPI = "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_
         (f"{SLURM} SLURM_STEP_NODELIST=gpu[03-04,09]-ib,cpu7", (3, 6, 1, 2), "gpu03-ib"),
         (f"{SLURM} SLURM_STEP_NODELIST=a,b[1,2]", (3, 6, 1, 2), "a"),
         (f"{SLURM} SLURM_STEP_NODELIST=a SLURM_STEP_NUM_NODES=1", (3, 6, 1, 6), "127.0.0.1"),
+        (f"{SLURM} SLURM_STEP_NODELIST=a WORLD_SIZE=6 MASTER_ADDR=a", (3, 6, 1, 2), "a"),
+        (f"{OPEN_MPI} OMPI_COMM_WORLD_LOCAL_SIZE=2 WORLD_SIZE=4", (1, 4, 1, 2), None),
         (f"{OPEN_MPI} OMPI_COMM_WORLD_LOCAL_SIZE=4", (1, 4, 1, 4), "127.0.0.1"),
         (f"{OPEN_MPI} OMPI_COMM_WORLD_LOCAL_SIZE=2", (1, 4, 1, 2), None),
         (f"{OPEN_MPI} PULLBACK_COORDINATOR=[2001:db8::1]:80", (1, 4, 1, 1), "2001:db8::1"),

@@ -54,7 +54,9 @@ class Membership(NamedTuple):
 
 def membership(variables: Variables) -> Membership:
     """The innermost launcher counts: `pullback launch` and torchrun may run under the others."""
-    read = next((read for name, read in _LAUNCHERS.items() if variables.get(name)), None)
+    read = next(
+        (read for names, read in _LAUNCHERS.items() if all(map(variables.get, names))), None
+    )
     if read is None or JOINED in variables:
         return Membership()
     found = read(variables)
@@ -74,8 +76,6 @@ def _pullback(variables: Variables) -> Membership:
 
 
 def _torchrun(variables: Variables) -> Membership:
-    if not (variables.get("RANK") and variables.get("MASTER_ADDR")):
-        return Membership()
     # torchrun's own store holds MASTER_PORT.
     port = _number(variables, "MASTER_PORT", default=29500) + 1
     numbers = _numbers(variables, "", "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE")
@@ -100,11 +100,12 @@ def _slurm(variables: Variables) -> Membership:
 
 
 # A batch script has SLURM_NTASKS too, though it is one process. Only `srun` makes a step.
-_LAUNCHERS: dict[str, Callable[[Variables], Membership]] = {
-    "PULLBACK_WORLD_SIZE": _pullback,
-    "WORLD_SIZE": _torchrun,
-    "OMPI_COMM_WORLD_SIZE": _open_mpi,
-    "SLURM_STEP_NUM_TASKS": _slurm,
+# One written for PyTorch often exports WORLD_SIZE and MASTER_ADDR, and leaves the rank to `srun`.
+_LAUNCHERS: dict[tuple[str, ...], Callable[[Variables], Membership]] = {
+    ("PULLBACK_WORLD_SIZE",): _pullback,
+    ("WORLD_SIZE", "RANK", "MASTER_ADDR"): _torchrun,
+    ("OMPI_COMM_WORLD_SIZE",): _open_mpi,
+    ("SLURM_STEP_NUM_TASKS",): _slurm,
 }
 
 
