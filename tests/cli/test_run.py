@@ -22,6 +22,13 @@ def test_values_come_from_arguments_and_files_and_go_to_a_file(command):
     assert float(Workspace.load("out")["y"]) == 6
 
 
+@pytest.mark.filterwarnings("always::pullback.PullbackWarning")
+def test_a_workspace_of_which_nothing_is_read_gets_a_warning(command):
+    Workspace(factor=5.0).save("other")
+    code, printed = command("run", "job.plan", "row=1", "scale=3", "--workspace", "other")
+    assert code == 0 and "reads nothing from other, which has names like 'factor'" in printed
+
+
 def test_python_ops_need_permission(command):
     Plan(pb.graph.trace(lambda: {"y": python_ops.scaled_sine(2)(0.0)})).save("job.plan")
     assert command("run", "job.plan")[0] == 1

@@ -1,3 +1,5 @@
+import copy
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +41,24 @@ def test_a_child_sees_its_parent_but_never_changes_it():
 def test_a_workspace_is_saved_and_loaded(tmp_path):
     Workspace(a=[1.5, 2], done=True).child(b=3).save(tmp_path / "file")
     assert values_of(dict(Workspace.load(tmp_path / "file"))) == {"a": [1.5, 2], "b": 3, "done": 1}
+
+
+def test_saved_weights_load_as_a_workspace(tmp_path):
+    nn.save_weights({"model": (model := nn.Linear(2, 1))}, tmp_path / "file")
+    expected = {"model.bias": model.bias.tolist(), "model.weight": model.weight.tolist()}
+    assert values_of(dict(Workspace.load(tmp_path / "file"))) == expected
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+def test_a_copy_goes_its_own_way(duplicate):
+    original = Workspace(a=1).child(b=2)
+    other = duplicate(original)
+    other["a"] += 10
+    other["b"] += 10
+    assert values_of(dict(original)) == {"a": 1, "b": 2}
+    assert values_of(dict(other)) == {"a": 11, "b": 12}
 
 
 @pytest.mark.parametrize("value", ["text", None, print])

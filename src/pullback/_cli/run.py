@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from pullback import plan, random
+from pullback._errors import warn
 from pullback._storage.container import require_writable
 from pullback.plan._workspace import described
 
@@ -18,7 +19,7 @@ def run(
         list[str] | None, typer.Argument(help="Values for the workspace, such as lr=0.1.")
     ] = None,
     workspace: Annotated[
-        str | None, typer.Option(help="A saved workspace, or any safetensors file, to start from.")
+        str | None, typer.Option(help="A saved workspace, or a file of weights, to start from.")
     ] = None,
     output: Annotated[str | None, typer.Option(help="Where to save the final workspace.")] = None,
     allow: Annotated[
@@ -34,6 +35,11 @@ def run(
     if unknown := sorted(given.keys() - job.reads):
         raise typer.BadParameter(f"the plan reads no {', '.join(unknown)}.")
     space = plan.Workspace.load(workspace) if workspace else plan.Workspace()
+    if space and job.reads and job.reads.isdisjoint(space):
+        warn(
+            f"The plan reads nothing from {workspace}, which has names like {min(space)!r}. "
+            f"The plan's are like {max(job.reads, key=len)!r}."
+        )
     space.update(given)
     if output:
         require_writable(output)

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from pullback._errors import ArgumentTypeError, PullbackError
-from pullback._storage.container import Format, Location
+from pullback._storage.container import Format, Location, kind_of_file
 from pullback._tensor import pending
 from pullback._tensor.creation import asarray
 from pullback._tensor.tensor import Tensor
 from pullback.graph._forms import form_of
 from pullback.graph._text import shown
+from pullback.nn._weights import WEIGHTS
 
 FORMAT = Format("workspace", version=1, accepts_plain=True)
 
@@ -48,8 +49,9 @@ class Workspace(MutableMapping[str, Tensor]):
 
     @staticmethod
     def load(path: Location) -> "Workspace":
-        """Read a saved workspace, or a plain safetensors file."""
-        return Workspace(dict(sorted(FORMAT.load(path)[1].items())))
+        """Read a saved workspace, a file from `nn.save_weights`, or a plain safetensors file."""
+        format = WEIGHTS if kind_of_file(path) == WEIGHTS.kind else FORMAT
+        return Workspace(dict(sorted(format.load(path)[1].items())))
 
     def __getitem__(self, name: str) -> Tensor:
         with self._lock:
@@ -85,6 +87,10 @@ class Workspace(MutableMapping[str, Tensor]):
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy holds all that this workspace sees, and has a lock of its own."""
+        return Workspace, (self._read(self),), {"children": list(self.children)}
 
     def __repr__(self) -> str:
         return f"Workspace({', '.join(described(*item) for item in self.items())})"
