@@ -1,3 +1,4 @@
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -108,6 +109,17 @@ except ImportError as error:
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True)
     expected = [3 * np.sin(1) + 0.5 * np.sin(2), 3 * np.cos(1) + np.cos(2)]
     assert_close(list(map(float, printed.split())), expected)
+
+
+def test_a_graph_pickles_with_its_weights_bodies_and_python_ops():
+    scale = pb.asarray(2.0)
+
+    def function(x):
+        return {"y": pb.cond(x > 0, lambda: scale * python_ops.scaled_sine(3)(x), lambda: x)}
+
+    graph = pickle.loads(pickle.dumps(trace(function, 1.0)))
+    with pb.eager():
+        assert_close([graph(1.0)["y"], graph(x=-1.0)["y"]], [6 * np.sin(1), -1])
 
 
 def test_a_file_can_call_nothing_but_a_builder(saved):

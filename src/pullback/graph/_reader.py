@@ -149,6 +149,12 @@ class Reader:
         return _attributes.decode(data, self._bodies, self._foreigns)
 
 
+def unpickled(content: Any, *names_and_forms: Any) -> Program:
+    """Return the program whose body is the content's last. A pickle may import what it likes."""
+    foreigns = [following(Recipe(*entry)) for entry in content["python"]]
+    return Program(Reader(content, {}, foreigns)._bodies[-1], *names_and_forms)
+
+
 def _python_ops(content: Any, allow: Collection[str], url: Location) -> list[Foreign]:
     recipes = [Recipe(*entry) for entry in content["python"]]
     require(all(_are_texts(recipe) for recipe in recipes), "a Python op is malformed")

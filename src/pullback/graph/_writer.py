@@ -1,5 +1,6 @@
 """Programs and their weights, as the JSON and the arrays of a file."""
 
+import copyreg
 import hashlib
 import json
 from collections.abc import Hashable, Mapping
@@ -16,7 +17,7 @@ from pullback._tensor.tensor import Tensor
 from pullback.graph import _attributes
 from pullback.graph._program import Program, numbered, operations
 from pullback.graph._python import recipe_of
-from pullback.graph._reader import Reader
+from pullback.graph._reader import Reader, unpickled
 from pullback.nn._buffer import Buffer
 
 
@@ -100,3 +101,14 @@ class Writer:
         digest = hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest()
         kind = "buffer" if isinstance(tensor, Buffer) else "frozen" if tensor._frozen else "tensor"
         return [str(self._arrays.add(array, (tensor._node.type, digest))), kind]
+
+
+def _pickled(program: Program) -> tuple[Any, ...]:
+    """Ops and source lines do not pickle, so the body travels as it does in a file."""
+    writer = Writer()
+    writer._number(program.body)
+    content = json.loads(json.dumps(writer.finished()[0]))
+    return unpickled, (content, program.reads, program.changes, program.arguments, program.result)
+
+
+copyreg.pickle(Program, _pickled)
