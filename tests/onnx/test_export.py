@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import onnx
 import pytest
@@ -138,6 +140,30 @@ def test_only_the_listed_inputs_have_a_batch_axis(path):
     assert_close(run(path, normal(7, 3), normal(3, 2))[0], normal(7, 3) @ normal(3, 2))
 
 
+def test_an_example_keeps_its_classes_and_a_module_in_it_is_evaluated(path):
+    @dataclasses.dataclass
+    class Batch:
+        pixels: pb.Tensor
+
+        def scaled(self):
+            return self.pixels / 255
+
+    head = nn.Sequential(nn.Dropout(0.5), nn.Linear(3, 2))
+    pb.onnx.export(lambda batch, head: head(batch.scaled()), (Batch(normal(4, 3)), head), path)
+    x, weight, bias = normal(5, 3), normal(3, 2), normal(2)
+    assert_close(run(path, x, weight, bias)[0], x / 255 @ weight + bias)
+    assert head.training
+
+
+def test_a_refusal_names_a_real_line(path):
+    def unrolled(x):
+        return pb.scan(lambda total, row: (total / 2 + row, None), x[0], x, unroll=2)[0]
+
+    for function in (pb.linalg.inv, unrolled):
+        with pytest.raises(NotImplementedError, match=r"at \S*test_export.py:[1-9]"):
+            pb.onnx.export(function, (normal(4, 2, 2),), path)
+
+
 def _branch(x):
     weight = pb.asarray(normal(3, 3))
     return pb.cond(x.sum() > 0, lambda x: (x @ weight, x), lambda x: (-x, -x), x)
@@ -216,6 +242,12 @@ def test_inputs_outputs_nodes_and_weights_have_names(path):
     }
 
 
+def test_a_built_in_layer_with_no_line_of_the_users_has_only_its_path(path):
+    pb.onnx.export(nn.Sequential(nn.Linear(3, 2)), (normal(2, 3),), path)
+    [node] = onnx.load(path).graph.node
+    assert {x.key: x.value for x in node.metadata_props} == {"module": "model.0"}
+
+
 def test_chosen_names_may_be_those_of_weights(path):
     model = nn.Linear(3, 2)
     pb.onnx.export(model, (normal(2, 3),), path, input_names=["weight"], output_names=["bias"])
@@ -242,6 +274,8 @@ def test_a_traced_graph_exports_with_its_fixed_shapes(path):
     graph = pb.graph.trace(nn.Linear(3, 2), normal(4, 3))
     pb.onnx.export(graph, (normal(4, 3),), path)
     assert_runs_alike(graph, path, normal(4, 3))
+    with pytest.raises(ValueError, match="no batch axis to leave free"):
+        pb.onnx.export(graph, (normal(4, 3),), path, free_batch=["x"])
 
 
 @pytest.mark.parametrize("is_asked", [True, False])

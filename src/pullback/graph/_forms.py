@@ -65,6 +65,14 @@ class Form(NamedTuple):
             else {"tuple": tuple, "list": list}[self.kind](parts.values())
         )
 
+    def refilled(self, example: Any, tensors: Mapping[str, Tensor]) -> Any:
+        """Return a copy of a tree of this form, of the same classes, with some tensors replaced."""
+        if self.kind not in CONTAINERS:
+            return tensors.get(self.content, example) if self.kind == "tensor" else example
+        parts = trees.children(example)
+        parts |= {key: part.refilled(parts[key], tensors) for key, part in self.content}
+        return trees.with_children(example, parts)
+
     def match(self, value: Any, path: str, found: dict[str, Any]) -> None:
         """Add to `found` what an argument holds at each tensor's place."""
         if self.kind == "tensor":

@@ -109,7 +109,8 @@ class Builder:
         if key not in self._written:
             source = here()
             path = source.module_path
-            metadata = {"source": f"{os.path.basename(source.code.co_filename)}:{source.line}"}
+            line = f"{os.path.basename(source.code.co_filename)}:{source.line}"
+            metadata = {"source": line} if source.line else {}
             outputs = [self.unique(f"{path}/{op}" if path else op) for _ in range(count)]
             metadata |= {"module": path} if path else {}
             self.steps.append(Step(op, names, outputs, attributes, metadata))

@@ -55,13 +55,20 @@ def export(
         )
     folder, file = _split(path)
     args, kwargs = (example, {}) if isinstance(example, tuple) else ((), example)
-    with _evaluating(model):
+    with _evaluating(model, example):
         graph = model if isinstance(model, traced.Graph) else traced.trace(model, *args, **kwargs)
         inputs = _named(list(graph.inputs), input_names, "input", ())
         outputs = _named(list(graph.outputs), output_names, "output", inputs.values())
-        batched = [] if graph is model else _batched(graph, inputs, free_batch)
+        batched = _batched(graph, inputs, free_batch)
+        if graph is model:
+            if batched and free_batch is not True:
+                raise ArgumentError(
+                    "A traced graph keeps its shapes, so it has no batch axis to leave free.",
+                    hint="Export the model itself, or leave out free_batch.",
+                )
+            batched = []
         values = graph._bound(args, kwargs)
-        graphs = _at_other_sizes(model, graph, values, batched, len(args)) if batched else [graph]
+        graphs = _at_other_sizes(model, graph, example, batched) if batched else [graph]
     _assembled(graphs, inputs, outputs, batched).save(folder, file, external_data)
     if test_data:
         tensors = {name: asarray(values[name], dtype=graph.inputs[name].dtype) for name in inputs}
@@ -71,9 +78,10 @@ def export(
 
 
 @contextlib.contextmanager
-def _evaluating(model: Any) -> Iterator[None]:
-    """Put every module that a model or a function can reach in evaluation mode, for a while."""
-    modules = {id(x): x for x in Survey({"model": model}, set()).values if isinstance(x, Module)}
+def _evaluating(model: Any, example: Any) -> Iterator[None]:
+    """Put every module that a model and its arguments reach in evaluation mode, for a while."""
+    reached = Survey({"model": model, "example": example}, set()).values
+    modules = {id(x): x for x in reached if isinstance(x, Module)}
     training = [module for module in modules.values() if module.training]
     for module in training:
         module.training = False
@@ -113,27 +121,28 @@ def _batched(graph: traced.Graph, names: dict[str, str], free: bool | Collection
 def _at_other_sizes(
     model: Callable[..., Any],
     graph: traced.Graph,
-    values: dict[str, Any],
+    arguments: tuple[Any, ...] | dict[str, Any],
     batched: list[str],
-    positional: int,
 ) -> list[traced.Graph]:
     """Trace at four batch sizes, odd and even, small and large.
 
     None is a size within the model, at which a reshape or a slice might happen to do nothing.
     """
+    form = graph._program.arguments
+    if is_positional := isinstance(arguments, tuple):
+        arguments = dict(zip(dict(form.content), arguments, strict=True))
 
     def at(size: int) -> traced.Graph:
         tensors = {
             name: zeros((size, *type.shape[1:]), dtype=type.dtype)
-            if name in batched
-            else values[name]
             for name, type in graph.inputs.items()
+            if name in batched
         }
-        arguments = list(graph._program.arguments.filled(tensors).items())
+        resized = form.refilled(arguments, tensors)
         try:
-            return traced.trace(
-                model, *[x for _, x in arguments[:positional]], **dict(arguments[positional:])
-            )
+            if is_positional:
+                return traced.trace(model, *resized.values())
+            return traced.trace(model, **resized)
         except (ValueError, IndexError, AssertionError) as error:
             raise NotFollowingError(f"the model fails on a batch of {size}") from error
 

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from pullback._graph import ops, passes
@@ -22,7 +22,7 @@ from pullback._graph.types import (
     uint16,
     uint32,
 )
-from pullback._source import attributed_to
+from pullback._source import Source, attributed_to
 from pullback.onnx._export.builder import Builder, Laid, Value, value_of
 from pullback.onnx._export.fusions import fused
 from pullback.onnx._export.sizes import Differing, NotFollowingError, merged
@@ -50,7 +50,7 @@ def prepared(graph: Graph) -> Graph:
     if refused := _refused(graph):
         reasons = "; ".join(f"{op.name} ({REFUSED[op]})" for op in refused)
         raise UnsupportedError(
-            f"These ops cannot be exported: {reasons}.", source=next(iter(refused.values())).source
+            f"These ops cannot be exported: {reasons}.", source=_first_line(refused.values())
         )
     return graph
 
@@ -149,8 +149,12 @@ def _require_one_structure(graphs: Sequence[Graph]) -> None:
     for graph, other in zip(graphs[1:], others, strict=True):
         if other != first:
             place = next(n for n, (x, y) in enumerate(zip(first, other, strict=False)) if x != y)
-            nodes = graphs[0].nodes[place:] or graph.nodes[place:]
             raise NotFollowingError(
                 "the model runs other ops at other batch sizes",
-                source=nodes[0].source if nodes else None,
+                source=_first_line([*graphs[0].nodes[place:], *graph.nodes[place:]]),
             )
+
+
+def _first_line(nodes: Iterable[Node]) -> Source | None:
+    """Pass over numbers, and built-in layers that `trace` called, which have no line."""
+    return next((node.source for node in nodes if node.source.line), None)
