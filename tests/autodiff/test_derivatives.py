@@ -1,7 +1,9 @@
+import collections
 import copy
 import dataclasses
 import functools
 import math
+import types
 
 import numpy as np
 import pytest
@@ -154,6 +156,15 @@ def test_value_that_does_not_depend_on_the_input_gives_zeros_and_a_warning(funct
     with pytest.warns(pb.PullbackWarning, match=f"(?s)does not depend.*{place(1)}"):
         result = pb.gradient(function, pb.ones(2))
     assert result.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "holding", [lambda x: types.SimpleNamespace(parts=[x]), lambda x: collections.deque([x])]
+)
+def test_argument_that_holds_parameters_but_is_no_tree_gives_a_warning(holding):
+    with pytest.warns(pb.PullbackWarning, match=f"(?s)not a tree.*{place(1)}"):
+        assert pb.gradient(lambda holder, x: 2 * x, holding(pb.ones(2)), 1.0) == (None, 2)
+    assert pb.gradient(lambda holder, x: 2 * x, holding(pb.arange(2)), 1.0) == (None, 2)
 
 
 def test_discarded_without_derivative_warns_and_changes_nothing():

@@ -1,7 +1,9 @@
 """The differential operators."""
 
 import operator
+from collections import deque
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -35,6 +37,12 @@ def value_with_pullback(
     argument, or a tuple for several. It may be called any number of times.
     """
     require_call(function, arguments)
+    for argument in arguments:
+        if _hides_parameters(argument):
+            warn(
+                f"A {type(argument).__name__} is not a tree, so its tensors get no gradient. Use a "
+                "list, a dict, an nn.Module or a @pb.differentiable struct, or else capture it."
+            )
     if context.is_outermost:
         # In a hand-written loop one step ends here, and each step is then the same program.
         pending.evaluate([tensor._node for tensor in trees.leaves(arguments).values()])
@@ -147,3 +155,11 @@ def differentiate(function: Callable[[], Any], tree: Any) -> tuple[Any, Callable
 def require_call(function: Any, arguments: tuple[Any, ...]) -> None:
     if not arguments or not callable(function):
         raise ArgumentTypeError("Pass a function and then its arguments, as in gradient(f, x).")
+
+
+def _hides_parameters(value: Any) -> bool:
+    """Is this a holder of parameters that trees do not enter, such as a plain class's object?"""
+    if trees.readers[type(value)] or isinstance(value, Tensor | type | ModuleType):
+        return False
+    inside = list(value) if isinstance(value, deque) else getattr(value, "__dict__", None)
+    return any(tensor._is_parameter for tensor in trees.leaves(inside).values())
