@@ -131,6 +131,7 @@ def test_an_entry_may_refer_to_its_neighbour(written):
         ({"widht": 1}, "Did you mean 'width'"),
         ({"modle.type": "x"}, "Did you mean 'model'"),
         ({"sizes.smal": 1}, "Did you mean 'small'"),
+        ({"small": 1}, "Did you mean 'sizes.small'"),
         ({"model.args.3": 1}, "The choices are 0, 1, 2"),
         ({"model.args.0.bais": False}, "Did you mean 'bias'"),
         ({"same.small": 1}, "is the reference"),

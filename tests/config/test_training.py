@@ -66,6 +66,7 @@ def test_each_config_that_a_run_has_trained_under_is_kept(written):
         ("epochs = 2", "", "'epochs' or 'steps'"),
         ("epochs = 2", 'epochs = "two"', r"(?s)'two'.*run\.toml:2"),
         ('{ import = "nn.mse_loss" }', '"mse_loss"', r'(?s)toml:7.*{ import = "nn.mse_loss" }'),
+        ("optimizer = {", 'optimizer = "SGD" # {', '{ type = "optim.SGD" }'),
     ],
 )
 def test_a_mistake_at_the_top_level_is_found_before_anything_is_written(written, old, new, said):

@@ -139,7 +139,9 @@ class Builder:
         suspects = [(at, x) for at, x in inside if isinstance(x, str | dict) and repr(x) in message]
         match suspects:
             case [(keys, str(text))] if name := _names.ours_like(text):
-                hint = f'For the function of that name, write {{ import = "{name}" }}.'
+                is_class = isinstance(_names.find(name, ()), type)
+                meant, maker = ("an object", "type") if is_class else ("the function", "import")
+                hint = f'For {meant} of that name, write {{ {maker} = "{name}" }}.'
             case [(keys, str())]:
                 pass
             case [(keys, dict(table)), *_]:

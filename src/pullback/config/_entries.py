@@ -80,7 +80,10 @@ class Entries(NamedTuple):
         if found != keys[:-1]:
             raise _no_entry(keys, len(found), children(parent), place)
         if keys[-1] not in known and not maker_of(parent):
-            raise _no_entry(keys, len(found), dict.fromkeys(known), place)
+            error = _no_entry(keys, len(found), dict.fromkeys(known), place)
+            if deeper := [".".join(at) for at, _ in walk(tree) if at[-len(keys) :] == keys]:
+                error.hint = f"Did you mean {' or '.join(map(repr, deeper))}?"
+            raise error
         parent[int(keys[-1]) if isinstance(parent, list) else keys[-1]] = _plain(value, place)
         return Entries(tree, self.files, (*self.overridden, keys))
 
