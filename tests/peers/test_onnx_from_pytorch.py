@@ -31,7 +31,8 @@ def vision():
 
 
 def transformer():
-    return nn.TransformerEncoderLayer(8, 2, 16, activation="gelu", batch_first=True)
+    # Wrapped, because PyTorch's exporter would turn the default of `is_causal` into a tensor.
+    return nn.Sequential(nn.TransformerEncoderLayer(8, 2, 16, activation="gelu", batch_first=True))
 
 
 @pytest.mark.parametrize("opset", [14, 20])
