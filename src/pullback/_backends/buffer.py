@@ -6,6 +6,7 @@ training loop asks the system for nothing and takes no page faults.
 
 from __future__ import annotations
 
+import ctypes
 import math
 import threading
 from collections import defaultdict
@@ -33,7 +34,7 @@ class Block(NamedTuple):
     def allocate(size: int) -> Block:
         _machine.require_memory(size + _pool.in_use, "This step, with the tensors that exist,")
         memory = np.empty(size + ALIGNMENT, np.uint8)
-        address = memory.ctypes.data
+        address = ctypes.addressof(ctypes.c_byte.from_buffer(memory.data))  # `.ctypes` is slower.
         skip = -address % ALIGNMENT
         return Block(memory[skip : skip + size], address + skip)
 
@@ -43,9 +44,13 @@ class _Pool:
 
     def __init__(self) -> None:
         self.blocks: defaultdict[int, list[Block]] = defaultdict(list)
-        self.in_use = self.idle = 0
+        self.total = self.idle = 0
         # It is emptied when it holds this much more than is in use.
         self.slack = 64 * 2**20
+
+    @property
+    def in_use(self) -> int:
+        return self.total - self.idle
 
 
 _pool = _Pool()
@@ -85,15 +90,16 @@ class Buffer(Value):
 
     __slots__ = ("_size", "block")
 
-    def __init__(self, type: TensorType) -> None:
-        size = math.prod(type.shape) * type.dtype.itemsize
+    def __init__(self, type: TensorType, size: int = 0) -> None:
+        """`size` is the type's count of bytes, if the caller has it at hand."""
+        size = size or math.prod(type.shape) * type.dtype.itemsize
         try:
-            block = _pool.blocks[size].pop()
+            self.block = _pool.blocks[size].pop()
             _pool.idle -= size
         except IndexError:
-            block = Block.allocate(size)
-        _pool.in_use += size
-        self.type, self._size, self.block = type, size, block
+            self.block = Block.allocate(size)
+            _pool.total += size
+        self.type, self._size = type, size
 
     @staticmethod
     def copy_of(array: Array) -> Buffer:
@@ -110,8 +116,7 @@ class Buffer(Value):
         except AttributeError:  # The allocation failed.
             return
         pool.blocks[size].append(self.block)
-        pool.in_use -= size
-        pool.idle += size
-        if pool.idle > pool.in_use + pool.slack:
+        pool.idle = idle = pool.idle + size
+        if idle > pool.slack and idle > pool.in_use + pool.slack:
             pool.blocks.clear()
-            pool.idle = 0
+            pool.total, pool.idle = pool.in_use, 0

@@ -81,13 +81,8 @@ def nodes_of_call(graph: Graph, operands: Sequence[Node]) -> tuple[Node, list[No
     """Return the node of a call, and one for each of its results."""
     source = here()
     node = Node(ops.call, tuple(operands), (("graph", graph),), NO_SINGLE_VALUE, source)
-    if (selections := graph.derived.get(ops.result)) is None:
-        selections = graph.derived[ops.result] = [
-            ((("index", index), ("type", output.type)), output.type)
-            for index, output in enumerate(graph.outputs)
-        ]
     result, inputs = ops.result, (node,)
-    return node, [Node(result, inputs, which, type, source) for which, type in selections]
+    return node, [Node(result, inputs, each, each[1][1], source) for each in ops.selections(graph)]
 
 
 def assign(target: Tensor, value: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from pullback._graph.types import (
     is_float,
 )
 
+_BY_IDENTITY = {id(dtype): dtype for dtype in DTYPES}
 _default_float: Dtype = float32
 
 
@@ -39,6 +40,8 @@ def set_default_float(dtype: Any) -> None:
 def as_dtype(dtype: Any) -> Dtype:
     if dtype is float:
         return _default_float
+    if id(dtype) in _BY_IDENTITY:
+        return _BY_IDENTITY[id(dtype)]
     if dtype is None:  # NumPy would take it for float64.
         raise DtypeError("None is not a dtype.")
     try:

@@ -222,6 +222,9 @@ def _prune_journal(done: Sequence[Node] = ()) -> None:
 
 def _outline(roots: Sequence[Node] | None) -> Outline:
     held = _held()
+    if roots is None and (work := _lone_call(held)):
+        context.waiting = 0
+        return work
     nodes = uncomputed(held if roots is None else roots)
     running, needed = set(nodes), {*(roots or ()), *held}
     waiting = [] if running.issuperset(held) else uncomputed(held, running)
@@ -234,6 +237,19 @@ def _outline(roots: Sequence[Node] | None) -> Outline:
         else:
             needed.update(later.inputs)
     return outline(nodes, [node for node in nodes if node in needed])
+
+
+def _lone_call(held: list[Node]) -> Outline | None:
+    """Outline the usual step with no walk: one call on computed operands, and all its results."""
+    if not held or held[0].op is not ops.result or (call := held[0].inputs[0]).op is not ops.call:
+        return None
+    graph, operands = call["graph"], list(call.inputs)
+    is_lone = (
+        [node.inputs for node in held] == [(call,)] * len(graph.outputs)
+        and [node.attributes for node in held] == ops.selections(graph)
+        and len({node for node in operands if node.value is not None}) == len(operands)
+    )
+    return Outline(operands, [call, *held], held, (graph, call.source.device)) if is_lone else None
 
 
 def _is_heavy(work: Outline) -> bool:

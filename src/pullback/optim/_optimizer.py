@@ -1,18 +1,19 @@
 """What all optimizers share: settings, state for each parameter, and one compiled update."""
 
 from fnmatch import fnmatchcase
-from numbers import Real
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from pullback._autodiff.moves import moving
+from pullback._backends.buffer import Buffer
 from pullback._errors import ArgumentTypeError, ShapeError, warn
 from pullback._graph import ops
-from pullback._graph.types import HALVES, Dtype, Shape, float32, float64, is_float
+from pullback._graph.types import HALVES, Dtype, Shape, float32, is_float
+from pullback._source import here
 from pullback._tensor import pending, trees
-from pullback._tensor.applying import apply, assign, beside, from_array
+from pullback._tensor.applying import apply, beside, from_array, wrap
 from pullback._tensor.compilation.compiled import compile
 from pullback._tensor.compilation.recording import from_host
 from pullback._tensor.context import context, node_of, rebind
@@ -21,9 +22,7 @@ from pullback._tensor.elementwise import where
 from pullback._tensor.tensor import Tensor
 from pullback.optim import _settings
 from pullback.optim._settings import Groups, Setting
-
-# Where a setting is given: the pattern of its group, or None for the optimizer, and its name.
-_Place = tuple[str | None, str]
+from pullback.optim._sheet import Place, Sheet, sheet_of
 
 _TORCH_NAMES = {
     "step": "optimizer.update(model, grads)",
@@ -56,7 +55,7 @@ class Optimizer:
         self.state: dict[str, dict[str, Tensor]] = {}
         self._updates = from_array(np.array(0))  # A tensor, so that a failed step undoes it too.
         self._compiled = compile(self._update)
-        self._values(0)
+        self._sheet().values(0)
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_setting = name == "groups" or name in vars(self).get("_setting_names", ())
@@ -100,7 +99,7 @@ class Optimizer:
                 )
             if self.groups:
                 _settings.require_matches(self.groups, model, trees.leaves(model) | work)
-            forms = self._forms()
+            forms = self._sheet().forms
             for path, (parameter, _) in work.items():
                 self._prepare(path, parameter, self._chosen(path, forms))
             self._compiled(work, from_host(self._count_update))
@@ -120,10 +119,10 @@ class Optimizer:
         """Return `weight_decay * parameter`. With no decay, an infinity does no harm."""
         return apply(ops.chain, settings.weight_decay, parameter)
 
-    def _given(self) -> dict[_Place, Any]:
+    def _given(self) -> dict[Place, Any]:
         """Return the optimizer's own settings, and those of each group."""
         names = self._setting_names
-        given: dict[_Place, Any] = {(None, name): getattr(self, name) for name in names}
+        given: dict[Place, Any] = {(None, name): getattr(self, name) for name in names}
         for pattern, group in self.groups.items():
             given |= {
                 (pattern, k): x for k, x in _settings.overrides(pattern, group, names).items()
@@ -134,18 +133,10 @@ class Optimizer:
         """Whether any setting depends on the count of updates."""
         return any(map(callable, self._given().values()))
 
-    def _forms(self) -> dict[_Place, Any]:
-        """Return what the compiled update depends on: for most, just the position in `_values`."""
-        forms = {}
-        for position, (place, value) in enumerate(self._given().items()):
-            if place[1] in self._switches or isinstance(value, Tensor):
-                forms[place] = value
-            else:
-                is_off = place[1] in self._optional and isinstance(value, Real) and value == 0
-                forms[place] = None if is_off else position
-        return forms
+    def _sheet(self) -> Sheet:
+        return sheet_of(self._given(), self._switches, self._optional)
 
-    def _chosen(self, path: str, given: dict[_Place, Any]) -> SimpleNamespace:
+    def _chosen(self, path: str, given: dict[Place, Any]) -> SimpleNamespace:
         """Return the settings that hold for one parameter."""
         owners = [pattern for pattern in self.groups if fnmatchcase(path, pattern)]
         chosen = {name: given[None, name] for name in self._setting_names}
@@ -154,13 +145,7 @@ class Optimizer:
         return SimpleNamespace(**chosen)
 
     def _guarded(self) -> dict[str, Any]:
-        guarded: dict[str, Any] = {"state": self.state}
-        forms = self._forms()
-        for (pattern, name), form in forms.items():
-            if isinstance(form, Tensor):
-                guarded[name if pattern is None else f"{name} of {pattern}"] = form
-                forms[pattern, name] = "a tensor"
-        return guarded | {"settings": repr(forms)}
+        return {"state": self.state, **self._sheet().guarded}
 
     def _prepare(self, path: str, parameter: Tensor, settings: Any) -> None:
         state = self.state.setdefault(path, {})
@@ -177,19 +162,12 @@ class Optimizer:
                     "If you replaced a layer, optimizer.state.clear() starts afresh.",
                 )
 
-    def _values(self, updates: int) -> list[float]:
-        return [
-            0.0
-            if name in self._switches or isinstance(setting, Tensor)
-            else _settings.value_of(name, setting, updates)
-            for (_, name), setting in self._given().items()
-        ]
-
     def _count_update(self) -> Tensor:
         """Return the settings for this update. It runs in Python even inside a compiled step."""
         updates = self.updates
-        values = from_array(np.array(self._values(updates), float64))
-        assign(self._updates, from_array(np.array(updates + 1)))
+        values = wrap(pending.data(self._sheet().values(updates), here()))
+        count = pending.data(Buffer.copy_of(np.array(updates + 1)), self._updates._node.source)
+        rebind(self._updates, count)
         return values
 
     def _update(self, work: dict[str, tuple[Tensor, Tensor]], values: Tensor) -> None:
@@ -200,8 +178,9 @@ class Optimizer:
                 raise ShapeError(f"{name} must be one number, not a tensor of shape {form.shape}.")
             return astype(form if isinstance(form, Tensor) else values[form], dtype)
 
+        forms = self._sheet().forms
         given = {
-            dtype: {place: in_dtype(place[1], x, dtype) for place, x in self._forms().items()}
+            dtype: {place: in_dtype(place[1], x, dtype) for place, x in forms.items()}
             for dtype in dict.fromkeys(_working_dtype(x) for x, _ in work.values())
         }
         for path, (parameter, grad) in work.items():

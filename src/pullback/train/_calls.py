@@ -53,8 +53,9 @@ def train_batch(
     targets: Any,
     key: str,
     samples: int,
+    totals: dict[str, Tensor],
 ) -> tuple[Any, Tensor, Any, dict[str, Any]]:
-    """Make one update. Return the outputs, the loss, the gradient and the batch's sums."""
+    """Make one update. Return the outputs, the loss, the gradient, and the sums plus `totals`."""
     outputs = count = None
 
     def forward() -> Tensor:
@@ -76,7 +77,7 @@ def train_batch(
     else:
         grads = pullback(ones_like(loss))
     optimizer.update(model, grads)
-    return outputs, loss, grads, sums
+    return outputs, loss, grads, sums | {name: x + sums[name] for name, x in totals.items()}
 
 
 def call_model(model: Any, inputs: Any) -> Any:
@@ -130,6 +131,11 @@ def measure(
         else:
             sums[name] = weighted(mean, labels)
     return sums
+
+
+def averaged(metrics: Sequence[Any]) -> list[str]:
+    """Name the sums of `measure` whose form is known in advance: pairs from `weighted`."""
+    return ["loss", *[name_of(metric) for metric in metrics if not hasattr(metric, "sums")]]
 
 
 def name_of(metric: Any) -> str:

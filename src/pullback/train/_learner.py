@@ -223,10 +223,12 @@ class Learner(Run):
     def _train_batch_at_once(self) -> None:
         """The ops of `_train_batch` for half the Python: one compiled call instead of four."""
         batch = self.inputs, self.targets, self._targets_key, self._samples
+        names, so_far = _calls.averaged(self.metrics), self._place.sums
+        totals = {name: so_far.pair(self._prefix + name) for name in names}
         self.outputs, self.loss, self.grads, sums = self._compiled.train_batch(
-            self.model, self.loss_function, self.optimizer, self.metrics, *batch
+            self.model, self.loss_function, self.optimizer, self.metrics, *batch, totals
         )
-        self._record(sums)
+        self._record(sums, added_up=names)
         self._place.step += 1
         self._emit(Event.AFTER_STEP)
 
@@ -261,10 +263,11 @@ class Learner(Run):
         count = self._label_count or self._samples
         return self._compiled.metrics(self.metrics, self.loss, self.outputs, self.targets, count)
 
-    def _record(self, sums: dict[str, Any]) -> None:
+    def _record(self, sums: dict[str, Any], added_up: Sequence[str] = ()) -> None:
         if self._samples:
             named = {self._prefix + name: each for name, each in sums.items()}
-            self._place.sums = self._place.sums.plus(named)
+            whole = [self._prefix + name for name in added_up]
+            self._place.sums = self._place.sums.plus(named, whole)
 
     def _receive_report(self, name: str, value: Tensor | float) -> None:
         own = ("loss", *map(_calls.name_of, self.metrics))

@@ -89,8 +89,13 @@ class Sums(NamedTuple):
     # Python numbers are added up on the host, so that reporting one changes no program.
     numbers: Mapping[str, tuple[float, float]] = {}
 
-    def plus(self, increments: Mapping[str, Any]) -> "Sums":
-        return Sums(_added(self.tensors, increments), self.numbers)
+    def pair(self, name: str) -> Tensor:
+        found: Tensor | None = self.tensors.get(name)
+        return from_array(np.zeros(2)) if found is None else found
+
+    def plus(self, increments: Mapping[str, Any], whole: Sequence[str] = ()) -> "Sums":
+        """The increments named in `whole` include the sums so far."""
+        return Sums(_added(self.tensors, increments, whole), self.numbers)
 
     def plus_reports(self, reports: Sequence[tuple[str, Tensor | float]], weight: int) -> "Sums":
         numbers, names, tensors = dict(self.numbers), [], []
@@ -120,10 +125,14 @@ class Sums(NamedTuple):
         return means
 
 
-def _added(sums: Mapping[str, Any], increments: Mapping[str, Any]) -> dict[str, Any]:
+def _added(
+    sums: Mapping[str, Any], increments: Mapping[str, Any], whole: Sequence[str] = ()
+) -> dict[str, Any]:
     result = dict(sums)
     for name, increment in increments.items():
-        if isinstance(increment, dict):
+        if name in whole:
+            result[name] = increment
+        elif isinstance(increment, dict):
             result[name] = _added(sums.get(name, {}), increment)
         else:
             result[name] = (sums[name] if name in sums else zeros_as_data(increment)) + increment

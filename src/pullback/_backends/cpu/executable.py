@@ -94,7 +94,7 @@ class Executable:
     def __init__(self, graph: Graph, target: Target) -> None:
         self.table = table = Table(*lower(graph, target), target)
         self.arena_bytes = table.arena_bytes
-        self._output_types = [node.type for node in graph.outputs]
+        self._outputs = [(node.type, node.type.nbytes) for node in graph.outputs]
         self._cursors = [0] * table.cursor_count
         self._shares_work = bool((table.rows[:, TASKS] > 0).any())
 
@@ -104,7 +104,7 @@ class Executable:
         return [kernel for table in tables for kernel in table.kernels if kernel.text]
 
     def __call__(self, inputs: Sequence[Buffer]) -> list[Buffer]:
-        outputs = [Buffer(type) for type in self._output_types]
+        outputs = [Buffer(type, size) for type, size in self._outputs]
         arena, _arena.block = _arena.block, None
         try:
             if arena is None or len(arena.memory) < self.arena_bytes:

@@ -30,6 +30,7 @@ from pullback._graph.ops.control import (
     result,
     results,
     scan,
+    selections,
     while_loop,
 )
 from pullback._graph.ops.elementwise import (

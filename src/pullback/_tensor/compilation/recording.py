@@ -12,6 +12,7 @@ from pullback._source import Source, here
 from pullback._tensor import pending, trees
 from pullback._tensor.applying import nodes_of_call, wrap
 from pullback._tensor.compilation.survey import Survey, is_immutable
+from pullback._tensor.compilation.template import Reference, Template
 from pullback._tensor.context import context, rebind_to_results
 from pullback._tensor.tensor import Tensor
 
@@ -22,16 +23,6 @@ class Refusal:
 
     reason: str
     source: Source
-
-
-class _Reference:
-    """In a template, stands for one of a call's tensors or one of its survey's values."""
-
-    def __init__(self, position: int, is_tensor: bool) -> None:
-        self.position, self.is_tensor = position, is_tensor
-
-    def __repr__(self) -> str:
-        return f"{'tensor' if self.is_tensor else 'value'} {self.position}"
 
 
 @dataclasses.dataclass
@@ -49,7 +40,7 @@ class Recording:
     operands: list[int]
     writes: list[int]  # Tensors changed in place. The first outputs are their new values.
     assigned: list[int]  # Places of the survey that were given another object.
-    template: Any  # The result, or with any `assigned`, a tuple of it and their values.
+    template: Template  # The result, or with any `assigned`, a tuple of it and their values.
     pinned: list[Any]
 
     def fits(self, survey: Survey) -> bool:
@@ -87,7 +78,7 @@ class Recording:
 
     def _summary(self) -> tuple[Any, ...]:
         leaves: list[Any] = []
-        trees.transform(self.template, lambda leaf: leaves.append(repr(leaf)), {})
+        trees.transform(self.template.tree, lambda leaf: leaves.append(repr(leaf)), {})
         return self.graph, self._operand_values(), self.writes, self.assigned, leaves
 
     def replay(
@@ -108,13 +99,7 @@ class Recording:
         tensors += map(wrap, outputs[len(self.writes) :])
         if not is_whole_step:
             pending.limit()
-
-        def fill(leaf: Any) -> Any:
-            if not isinstance(leaf, _Reference):
-                return leaf
-            return (tensors if leaf.is_tensor else survey.values)[leaf.position]
-
-        result = trees.transform(self.template, fill, {})
+        result = self.template.filled(tensors, survey.values)
         if self.assigned:
             result, *values = result
             for position, value in zip(self.assigned, values, strict=True):
@@ -162,21 +147,21 @@ class Trace:
     def record(self, result: Any, before: Survey, after: Survey) -> Recording | None:
         """Return the call's recording, and undo its changes so that a replay can make them."""
         assigned = before.reassigned(after)
-        references: list[tuple[_Reference, Tensor]] = []
+        references: list[tuple[Reference, Tensor]] = []
 
         def refer(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
                 self.see(leaf)
                 if id(leaf) not in self._seen and (type(leaf) is not Tensor or leaf._frozen):
                     self.refuse("makes a buffer or a frozen tensor")
-                references.append((_Reference(-1, is_tensor=True), leaf))
+                references.append((Reference(-1, is_tensor=True), leaf))
                 return references[-1][0]
             if not is_immutable(leaf):
                 self.refuse(f"returns or stores a new {type(leaf).__name__}")
             return leaf
 
         existing = {
-            identity: _Reference(position, is_tensor=False)
+            identity: Reference(position, is_tensor=False)
             for identity, position in before.positions.items()
             if not isinstance(before.values[position], Tensor)
         }
@@ -210,7 +195,7 @@ class Trace:
             [number[id((owners if node in owners else constants)[node])] for node in work.inputs],
             [number[id(tensor)] for tensor in changed],
             assigned,
-            template,
+            Template(template),
             before.pinned,
         )
 

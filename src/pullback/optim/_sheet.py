@@ -1,0 +1,55 @@
+"""An optimizer's settings at one moment, as its compiled update takes them."""
+
+import functools
+from collections.abc import Iterable
+from numbers import Real
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from pullback._backends.buffer import Buffer
+from pullback._tensor.tensor import Tensor
+from pullback.optim._settings import value_of
+
+# Where a setting is given: the pattern of its group, or None for the optimizer, and its name.
+Place: TypeAlias = tuple[str | None, str]
+_Names: TypeAlias = tuple[str, ...]
+
+_CONSTANT = {bool, int, float}
+
+
+class Sheet:
+    """`forms` is what the update's ops depend on: for most settings, a position in `values`."""
+
+    def __init__(
+        self, given: Iterable[tuple[Place, Any]], switches: _Names, optional: _Names
+    ) -> None:
+        self.forms: dict[Place, Any] = {}
+        self.guarded: dict[str, Any] = {}
+        self._inputs: list[tuple[str, Any]] = []
+        for position, ((pattern, name), value) in enumerate(given):
+            is_input = name not in switches and not isinstance(value, Tensor)
+            is_off = name in optional and isinstance(value, Real) and value == 0
+            self.forms[pattern, name] = (None if is_off else position) if is_input else value
+            self._inputs.append((name, value if is_input else 0.0))
+            if isinstance(value, Tensor):
+                self.guarded[name if pattern is None else f"{name} of {pattern}"] = value
+        shown = {k: "a tensor" if isinstance(x, Tensor) else x for k, x in self.forms.items()}
+        self.guarded["settings"] = repr(shown)
+        self._values: Buffer | None = None
+
+    def values(self, updates: int) -> Buffer:
+        """Return the numbers for the update that follows so many."""
+        if self._values is None:
+            numbers = [value_of(name, setting, updates) for name, setting in self._inputs]
+            self._values = Buffer.copy_of(np.array(numbers, np.float64))
+        return self._values
+
+
+_shared_sheet = functools.lru_cache(maxsize=16)(Sheet)
+
+
+def sheet_of(given: dict[Place, Any], switches: _Names, optional: _Names) -> Sheet:
+    """Constant settings give the same sheet at every step, so that is made only once."""
+    make = _shared_sheet if _CONSTANT.issuperset(map(type, given.values())) else Sheet
+    return make(tuple(given.items()), switches, optional)
