@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import pullback as pb
-from pullback import train
+from pullback import data, nn, optim, train
 from tests.train.toy import (
     at,
     at_step,
@@ -139,6 +139,15 @@ class Meddler(train.Callback):
 
 def slow_down(learner):
     learner.optimizer.lr *= 0.99
+
+
+def test_the_first_step_is_the_same_program_as_the_later_ones():
+    model = nn.Sequential(nn.Linear(3, 11), nn.LayerNorm(11), nn.Linear(11, 1))
+    loader = data.Loader((np.ones((12, 3)), np.ones((12, 1))), batch_size=4)
+    counts = []
+    counting = train.when(train.Every(steps=1), lambda _: counts.append(pb.counters()))
+    train.Learner(model, optim.Adam(), nn.mse_loss, loader, callbacks=[counting]).fit(epochs=1)
+    assert len(counts) == 3 and len({(x.traces, x.compilations) for x in counts}) == 1
 
 
 @pytest.mark.parametrize("accumulate", [1, 3])

@@ -47,8 +47,8 @@ def test_a_hand_written_loop_resumes_to_the_bit(tmp_path):
 def test_the_body_of_a_hand_written_loop_is_one_program():
     before = pb.counters()
     adversaries(None)
-    # Initial weights are drawn, and read, on the reference back end.
-    assert pb.counters().compiled_runs - before.compiled_runs == 15
+    # Initial weights are drawn on the reference back end. One program ends the setting up.
+    assert pb.counters().compiled_runs - before.compiled_runs == 1 + 15
 
 
 def test_events_of_a_run_and_a_cancelled_batch():

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from pullback._autodiff.moves import moving
+from pullback._autodiff.structs import Differentiable
 from pullback._backends.buffer import Buffer
 from pullback._errors import ArgumentTypeError, ShapeError, warn
 from pullback._graph import ops
@@ -103,6 +104,16 @@ class Optimizer:
             for path, (parameter, _) in work.items():
                 self._prepare(path, parameter, self._chosen(path, forms))
             self._compiled(work, from_host(self._count_update))
+
+    def _anticipate(self, model: Any) -> None:
+        """Make a model's state now, so that its first step is the same program as the rest."""
+        if self.state or type(self).update is not Optimizer.update:
+            return
+        if not trees.walk(model, Differentiable):  # A struct's tangent may have another form.
+            forms = self._sheet().forms
+            for path, x in trees.leaves(model).items():
+                if x._is_parameter:
+                    self._prepare(path, x, self._chosen(path, forms))
 
     def _state_shapes(self, settings: Any, shape: Shape) -> dict[str, Shape]:
         """Name the tensors that are kept for a parameter. They start as zeros.

@@ -223,6 +223,7 @@ class Learner(Run):
     def _train_batch_at_once(self) -> None:
         """The ops of `_train_batch` for half the Python: one compiled call instead of four."""
         batch = self.inputs, self.targets, self._targets_key, self._samples
+        self.optimizer._anticipate(self.model)
         names, so_far = _calls.averaged(self.metrics), self._place.sums
         totals = {name: so_far.pair(self._prefix + name) for name in names}
         self.outputs, self.loss, self.grads, sums = self._compiled.train_batch(

@@ -65,6 +65,7 @@ class Loop:
         try:
             self._emit(Event.BEFORE_FIT)
             self._reports.clear()  # It fires again on resume, so they would count twice.
+            pending.barrier()  # Work left from before would make the first step a special program.
             while not self._place.has_reached(self.goal):
                 self._rest()
                 yield from self._epoch()

@@ -46,6 +46,26 @@ def python(script, **environment):
     )
 
 
+ALWAYS_WITH_HELPERS = """
+from pullback._backends.cpu import machine_code
+machine_code._CHARACTERS_A_PROCESS = 1
+"""
+
+LEAVING_ALL_TO_HELPERS = f"""{ALWAYS_WITH_HELPERS}
+import time
+from pullback._backends.cpu import object_files, threads
+
+def wait_for_it(path, text, machine):
+    deadline = time.monotonic() + 60
+    while not path.exists() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return object_files._read(path)
+
+threads._scheduler()
+object_files.cached = wait_for_it
+"""
+
+
 def output(script, **environment):
     finished = python(script, **environment)
     assert finished.returncode == 0, finished.stderr
@@ -92,8 +112,29 @@ def test_several_python_threads_run_programs_at_once():
 def test_a_second_process_takes_its_kernels_from_the_disk(tmp_path):
     script = PRODUCT + "print(float(product(2.0)))"
     assert output(script, PULLBACK_CACHE_DIR=tmp_path) == "600.0"
-    no_compiler = "from pullback._backends.cpu import machine_code\ndel machine_code.object_code\n"
+    no_compiler = "from pullback._backends.cpu import object_files\ndel object_files.object_code\n"
     assert output(no_compiler + script, PULLBACK_CACHE_DIR=tmp_path) == "600.0"
+
+
+def test_helper_processes_compile_the_same_kernels(tmp_path):
+    script = PRODUCT + "print(float(product(2.0)))"
+    output(script, PULLBACK_CACHE_DIR=tmp_path / "alone", PULLBACK_THREADS=3)
+    together = output(
+        LEAVING_ALL_TO_HELPERS + script, PULLBACK_CACHE_DIR=tmp_path, PULLBACK_THREADS=3
+    )
+    assert together == "600.0"
+    ours, theirs = (
+        {path.name: path.read_bytes() for path in (folder / "kernels").iterdir()}
+        for folder in (tmp_path / "alone", tmp_path)
+    )
+    assert ours == theirs
+
+
+@pytest.mark.parametrize("executable", ["/no/such/python", "false"])
+def test_helpers_that_fail_are_done_without(tmp_path, executable):
+    script = f"{ALWAYS_WITH_HELPERS}import sys\nsys.executable = {executable!r}\n"
+    script += PRODUCT + "print(float(product(2.0)))"
+    assert output(script, PULLBACK_CACHE_DIR=tmp_path, PULLBACK_THREADS=2) == "600.0"
 
 
 def test_a_damaged_cache_is_rebuilt(tmp_path):

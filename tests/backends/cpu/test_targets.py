@@ -4,7 +4,7 @@ import pytest
 import pullback as pb
 from pullback import nn
 from pullback._backends import cpu, programs
-from pullback._backends.cpu import executable, machine_code, table
+from pullback._backends.cpu import executable, object_files, table
 from pullback._backends.cpu.target import Target
 
 AVX512 = "+avx,+avx2,+fma,+avx512f,+avx512bw,+avx512vl"
@@ -32,8 +32,9 @@ def test_a_gradient_compiles_for_other_processors(name, monkeypatch):
     pb.compile(pb.gradient)(loss, model)
     texts = []
     monkeypatch.setattr(table, "address_of", lambda text, _: texts.append(text) or 1)
+    monkeypatch.setattr(table, "load_together", lambda *_: None)
     executable.Executable(graphs[0], target)
     assert len(texts) > 10
     for text in texts:
-        compiled = machine_code.object_code(text, target)
+        compiled = object_files.object_code(text, target.machine)
         assert (compiled[:4], compiled[18]) == (b"\x7fELF", architecture)

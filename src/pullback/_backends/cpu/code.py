@@ -162,7 +162,11 @@ class Code:
         return Value(self, text if lanes == 1 else f"splat ({_type(dtype)} {text})", dtype, lanes)
 
     def sequence(self, numbers: Sequence[int], dtype: Dtype) -> Value:
-        elements = ", ".join(str(self.constant(number, dtype)) for number in numbers)
+        if dtype.kind == "i":  # Shuffles have thousands of these.
+            type = _type(dtype)
+            elements = ", ".join([f"{type} {int(number)}" for number in numbers])
+        else:
+            elements = ", ".join(str(self.constant(number, dtype)) for number in numbers)
         return Value(self, f"<{elements}>", dtype, len(numbers))
 
     def splat(self, value: Value, lanes: int) -> Value:

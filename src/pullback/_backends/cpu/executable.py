@@ -100,8 +100,7 @@ class Executable:
 
     @property
     def kernels(self) -> list[Kernel]:
-        tables = [self.table, *self.table.inner.values()]
-        return [kernel for table in tables for kernel in table.kernels if kernel.text]
+        return self.table.with_code
 
     def __call__(self, inputs: Sequence[Buffer]) -> list[Buffer]:
         outputs = [Buffer(type, size) for type, size in self._outputs]

@@ -1,10 +1,15 @@
-"""From LLVM's text to a function's address, through a cache in memory and one on disk."""
+"""From LLVM's text to a function's address, with other processes to help when there is much."""
 
+import contextlib
 import functools
 import hashlib
 import os
+import pickle
+import subprocess
+import sys
+import tempfile
 import threading
-import uuid
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +17,13 @@ import llvmlite
 from llvmlite import binding
 
 from pullback import _settings
+from pullback._backends.cpu import object_files
 from pullback._backends.cpu.code import ENTRY_POINT
 from pullback._backends.cpu.target import Target, host
 
-_CHECKSUM_BYTES = 32
+# LLVM takes about twice as long over so much text as a helper takes to start.
+_CHARACTERS_A_PROCESS, _MOST_PROCESSES = 120_000, 8
+
 _addresses: dict[str, int] = {}
 _lock = threading.Lock()
 os.register_at_fork(
@@ -25,65 +33,61 @@ os.register_at_fork(
 
 def address_of(text: str, target: Target) -> int:
     """Return the address of the text's entry point. Equal texts compile once."""
-    key = f"{llvmlite.__version__} {binding.llvm_version_info} {target}\n{text}"
-    name = "kernel_" + hashlib.sha256(key.encode()).hexdigest()[:40]
+    name = _name(text, target)
     with _lock:
         if name not in _addresses:
-            path = _settings.cache_folder() / "kernels" / name
-            if (compiled := _read(path)) is None:
-                compiled = object_code(text.replace(ENTRY_POINT, name), target)
-                _write(path, compiled)
+            compiled = object_files.cached(*_job(name, text, target))
             _engine().add_object_file(binding.ObjectFileRef.from_data(compiled))
             _engine().finalize_object()
             _addresses[name] = _engine().get_function_address(name)
         return _addresses[name]
 
 
-def object_code(text: str, target: Target) -> bytes:
-    machine, module = _machine(target), binding.parse_assembly(text)
-    module.triple, module.data_layout = target.triple, str(machine.target_data)
-    module.verify()  # LLVM would end the process on faulty code.
-    # Kernels arrive vectorised, tiled and hoisted. Only their variables must become registers.
-    passes = binding.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.run(module, binding.create_pass_builder(machine, binding.PipelineTuningOptions(1)))
-    return bytes(machine.emit_object(module))
+def load_together(texts: Iterable[str], target: Target, cores: int) -> None:
+    """Make `address_of` quick for many texts.
+
+    llvmlite lets one thread at a time into LLVM, so the helpers are processes. They fill the disk
+    cache from the end of the list, while this one goes through all of it from the start.
+    """
+    names = {_name(text, target): text for text in dict.fromkeys(texts)}
+    jobs = [_job(name, text, target) for name, text in names.items() if name not in _addresses]
+    jobs = sorted((job for job in jobs if not os.path.exists(job[0])), key=lambda job: len(job[1]))
+    worthwhile = sum(len(text) for _, text, _ in jobs) // _CHARACTERS_A_PROCESS
+    count = min(cores, worthwhile, _MOST_PROCESSES) - 1
+    with contextlib.ExitStack() as helpers:
+        for number in range(count):
+            with contextlib.suppress(OSError):  # This process then does that part too.
+                helpers.enter_context(_helper(jobs[::-1][number::count]))
+        for path, _, _ in jobs:
+            address_of(names[path.name], target)
 
 
-def _new_machine(target: Target) -> Any:
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
-    return binding.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.processor, features=target.features, jit=True
-    )
+def _name(text: str, target: Target) -> str:
+    key = f"{llvmlite.__version__} {binding.llvm_version_info} {target}\n{text}"
+    return "kernel_" + hashlib.sha256(key.encode()).hexdigest()[:40]
 
 
-_machine = functools.cache(_new_machine)
+def _job(name: str, text: str, target: Target) -> tuple[Path, str, object_files.Machine]:
+    path = _settings.cache_folder() / "kernels" / name
+    return path, text.replace(ENTRY_POINT, name), target.machine
+
+
+@contextlib.contextmanager
+def _helper(jobs: list[Any]) -> Iterator[None]:
+    with tempfile.TemporaryFile() as letter:
+        pickle.dump(jobs, letter)
+        letter.seek(0)
+        # Without -P, this folder's `code.py` would hide Python's own.
+        command, nowhere = [sys.executable, "-P", object_files.__file__], subprocess.DEVNULL
+        process = subprocess.Popen(command, stdin=letter, stdout=nowhere, stderr=nowhere)
+    with process:
+        try:
+            yield
+        finally:
+            process.kill()
 
 
 @functools.cache
 def _engine() -> Any:
-    return binding.create_mcjit_compiler(binding.parse_assembly(""), _new_machine(host()))
-
-
-def _read(path: Path) -> bytes | None:
-    try:
-        stored = path.read_bytes()
-    except OSError:
-        return None
-    checksum, compiled = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
-    return compiled if checksum == _checksum(path, compiled) else None
-
-
-def _write(path: Path, compiled: bytes) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        partial = path.with_suffix(f".{uuid.uuid4().hex}")
-        partial.write_bytes(_checksum(path, compiled) + compiled)
-        partial.replace(path)
-    except OSError as error:
-        _settings.logger.info("Could not cache a kernel: %s", error)
-
-
-def _checksum(path: Path, compiled: bytes) -> bytes:
-    return hashlib.sha256(path.name.encode() + compiled).digest()
+    emitter = object_files.new_emitter(host().machine)
+    return binding.create_mcjit_compiler(binding.parse_assembly(""), emitter)

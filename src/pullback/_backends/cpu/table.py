@@ -7,7 +7,7 @@ import numpy as np
 from pullback._backends.buffer import ALIGNMENT
 from pullback._backends.cpu import loops, memory, threads
 from pullback._backends.cpu.kernel import Kernel
-from pullback._backends.cpu.machine_code import address_of
+from pullback._backends.cpu.machine_code import address_of, load_together
 from pullback._backends.cpu.nests import Loop
 from pullback._backends.cpu.regions import Chunks, Jump, Phase
 from pullback._backends.cpu.target import Target
@@ -55,8 +55,20 @@ class Table:
         self.cursor_count, self.threads = len(cursors), self._team.size
         places = {x: (bases.get(home, 0), offsets.get(home, 0)) for x, home in homes.items()}
         self.places = [self._places(number, places) for number in range(len(phases))]
+        if outer is None:
+            load_together((kernel.text for kernel in self.with_code), target, self.threads)
+            for table in [*self.inner.values(), self]:
+                table._link(target, is_inner=table is not self)
+
+    @property
+    def with_code(self) -> list[Kernel]:
+        """The kernels that have a text, those of chunks included."""
+        tables = [self, *self.inner.values()]
+        return [kernel for table in tables for kernel in table.kernels if kernel.text]
+
+    def _link(self, target: Target, is_inner: bool) -> None:
         # The scheduler returns at a row with no code, as it does after the last.
-        rows = [self._row(number, target, is_inner=bool(outer)) for number in range(len(phases))]
+        rows = [self._row(number, target, is_inner) for number in range(len(self.phases))]
         self.rows = np.array([*rows, [0] * 6], np.int64)
         self.address: int = self.rows.ctypes.data
 

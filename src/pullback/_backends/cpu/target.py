@@ -16,6 +16,10 @@ class Target(NamedTuple):
     has_fused_multiply_add: bool
 
     @property
+    def machine(self) -> tuple[str, str, str]:
+        return self.triple, self.processor, self.features
+
+    @property
     def multiplies_pairs(self) -> bool:
         """Whether one instruction adds two products of bfloat16 to each lane."""
         return {"+avx512bf16", "+avx512vl"} <= set(self.features.split(","))

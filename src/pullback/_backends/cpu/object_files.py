@@ -1,0 +1,79 @@
+"""From LLVM's text to object code, through a cache on disk.
+
+As a script, this fills the cache for another process. To start quickly it imports only llvmlite.
+"""
+
+import functools
+import hashlib
+import logging
+import pickle
+import sys
+import uuid
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from llvmlite import binding
+
+# A triple, a processor and its features.
+Machine: TypeAlias = tuple[str, str, str]
+
+_CHECKSUM_BYTES = 32
+
+
+def cached(path: Path, text: str, machine: Machine) -> bytes:
+    """Return the object code of a text, which is kept at `path`."""
+    if (compiled := _read(path)) is None:
+        _write(path, compiled := object_code(text, machine))
+    return compiled
+
+
+def object_code(text: str, machine: Machine) -> bytes:
+    emitter, module = _emitter(machine), binding.parse_assembly(text)
+    module.triple, module.data_layout = machine[0], str(emitter.target_data)
+    module.verify()  # LLVM would end the process on faulty code.
+    # Kernels arrive vectorised, tiled and hoisted. Only their variables must become registers.
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.run(module, binding.create_pass_builder(emitter, binding.PipelineTuningOptions(1)))
+    return bytes(emitter.emit_object(module))
+
+
+def new_emitter(machine: Machine) -> Any:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    triple, processor, features = machine
+    target = binding.Target.from_triple(triple)
+    return target.create_target_machine(cpu=processor, features=features, jit=True)
+
+
+_emitter = functools.cache(new_emitter)
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    checksum, compiled = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+    return compiled if checksum == _checksum(path, compiled) else None
+
+
+def _write(path: Path, compiled: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        partial = path.with_suffix(f".{uuid.uuid4().hex}")
+        partial.write_bytes(_checksum(path, compiled) + compiled)
+        partial.replace(path)
+    except OSError as error:
+        logging.getLogger("pullback").info("Could not cache a kernel: %s", error)
+
+
+def _checksum(path: Path, compiled: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + compiled).digest()
+
+
+if __name__ == "__main__":
+    for job in pickle.load(sys.stdin.buffer):
+        cached(*job)
+        if not job[0].exists():  # The cache cannot be written, so nobody would get the rest.
+            break
