@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from llvmlite import binding
 
 import pullback as pb
 from pullback import nn
@@ -35,6 +36,8 @@ def test_a_gradient_compiles_for_other_processors(name, monkeypatch):
     monkeypatch.setattr(table, "load_together", lambda *_: None)
     executable.Executable(graphs[0], target)
     assert len(texts) > 10
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
     for text in texts:
         compiled = object_files.object_code(text, target.machine)
         assert (compiled[:4], compiled[18]) == (b"\x7fELF", architecture)

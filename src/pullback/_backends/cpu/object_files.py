@@ -39,8 +39,8 @@ def object_code(text: str, machine: Machine) -> bytes:
 
 
 def new_emitter(machine: Machine) -> Any:
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
+    binding.initialize_native_target()  # The others would take 10 MB.
+    binding.initialize_native_asmprinter()
     triple, processor, features = machine
     target = binding.Target.from_triple(triple)
     return target.create_target_machine(cpu=processor, features=features, jit=True)
