@@ -17,6 +17,7 @@ from pullback._thread_state import ThreadState
 _NOT_THE_USER = (
     os.path.dirname(__file__) + os.sep,
     os.path.dirname(np.__file__) + os.sep,
+    "<frozen ",  # Such as the machinery of imports.
     contextlib.__file__,
     copy.__file__,
     functools.__file__,

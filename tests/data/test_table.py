@@ -136,3 +136,11 @@ def test_errors_name_the_cause(action, error, message):
     with pytest.raises(error, match=message) as caught:
         action()
     assert isinstance(caught.value, pb.PullbackError)
+
+
+@pytest.mark.parametrize("other", ["ROSÉ", "rose\u0301", "rosé.", "\uff52osé"])
+def test_categories_that_look_alike_are_kept_apart_with_a_warning(other):
+    table = data.Table({"wine": ["rosé", other, "red"], "letter": ["a", "A", "."]})
+    with pytest.warns(pb.PullbackWarning, match="'wine' has both .* two categories"):
+        assert len(table.categories("wine")) == 3
+    assert table.categories("letter") == [".", "A", "a"]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from pullback._errors import ShapeError
+from pullback._errors import ShapeError, warn
 from pullback._graph.types import Array
 from pullback._tensor import dtypes
 from pullback.data._errors import DataError
@@ -148,6 +149,20 @@ class Column:
             + (f" Bad cells in later rows: {others}." if others else ""),
             hint=mend,
         )
+
+
+def warn_of_lookalikes(name: str, categories: Sequence[str]) -> None:
+    """Single letters of another case, as in a set of handwriting, are meant to differ."""
+    seen: dict[str, str] = {}
+    for text in categories:
+        plain = unicodedata.normalize("NFKC", text).rstrip(".")
+        other = seen.setdefault(plain.casefold() if len(plain) > 1 else plain or text, text)
+        if other != text:
+            warn(
+                f"Column {name!r} has both {other!a} and {text!a}, which count as two categories. "
+                "If they are one, spell them alike. If not, pass categories= to encode."
+            )
+            return
 
 
 def take(columns: dict[str, Column], rows: Array) -> dict[str, Column]:

@@ -145,7 +145,10 @@ class Table:
 
     def categories(self, name: str) -> list[Any]:
         """Return a column's distinct values, sorted."""
-        return sorted(set(self._column(name).values(name).tolist()))
+        found = sorted(set((column := self._column(name)).values(name).tolist()))
+        if column.is_text:
+            _column.warn_of_lookalikes(name, found)
+        return found
 
     def encode(self, name: str, categories: Sequence[Any] | None = None) -> Table:
         """Replace each value of a column by its position in `categories`, by default its own."""
