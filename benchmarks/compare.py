@@ -74,7 +74,7 @@ def header(*cells):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--save", type=Path, help="write the figures as JSON, for benchmarks.chart")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):

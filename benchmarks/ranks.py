@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.workloads import WARM_UP_STEPS, WORKLOADS
 
-TARGET, ROUNDS = 1.6, 3
+TARGET, ROUNDS = 1.6, 7
 
 
 def step_seconds(ranks, name):
