@@ -1,7 +1,9 @@
 """Programs: graphs made ready on a back end, and cached by structure."""
 
+import contextlib
+import gc
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from pullback import _timeline
@@ -75,6 +77,18 @@ class Program:
             raise FailedChecks(failed)
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Compiling makes many objects and few cycles. Looking for those would add an eighth to it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class ProgramCache:
     """The programs, compiled or interpreted, that were used last."""
 
@@ -90,7 +104,7 @@ class ProgramCache:
         return program
 
     def add(self, key: Hashable, graph: Graph, placement: Placement | None) -> Program:
-        with _timeline.noting("(compiling)"):
+        with _timeline.noting("(compiling)"), _without_collections():
             self._programs[key] = self._latest = program = Program(graph, self._native, placement)
         if len(self._programs) > _MOST_PROGRAMS:
             self._programs.popitem(last=False)

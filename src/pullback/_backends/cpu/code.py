@@ -121,10 +121,17 @@ class Code:
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.begin, self.end = Value(self, "%begin", int64, 1), Value(self, "%end", int64, 1)
         self._slots: list[str] = []
         self._lines: list[str] = []
         self._declarations: dict[str, None] = {}
+
+    @property
+    def begin(self) -> Value:  # As an attribute it would be a cycle, which keeps all the lines.
+        return Value(self, "%begin", int64, 1)
+
+    @property
+    def end(self) -> Value:
+        return Value(self, "%end", int64, 1)
 
     def text(self, result: Value | None = None) -> str:
         width = 8 * self.target.vector_bytes
