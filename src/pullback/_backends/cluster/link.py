@@ -126,7 +126,8 @@ def _start(own: Membership) -> None:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
     def cpu_client() -> Any:
-        gloo = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=here)
+        with _making_patient_threads():
+            gloo = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=here)
         return xla_bridge.make_cpu_client(gloo)
 
     jax.extend.backend.register_backend_factory("cpu", cpu_client, fail_quietly=False)
@@ -155,6 +156,22 @@ def _addresses(own: Membership) -> tuple[Address, str]:
     if is_misnamed and own.local_size < own.size:
         raise RankError(f"Here {host} means {address}, which no other host can reach.", hint=hint)
     return Address(address, port), here
+
+
+@contextlib.contextmanager
+def _making_patient_threads() -> Iterator[None]:
+    """Threads that start in this block do not take the core from another when they wake.
+
+    Gloo's would spin, for a whole tick of the scheduler, on a lock that the other one holds.
+    """
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(OSError):  # A sandbox may refuse.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 @contextlib.contextmanager
