@@ -141,6 +141,21 @@ def slow_down(learner):
     learner.optimizer.lr *= 0.99
 
 
+@pytest.mark.parametrize("sizes", [(5, 3), (3, 2)], ids=["wrong input", "too few classes"])
+def test_a_model_whose_first_step_failed_can_be_replaced(sizes):
+    def learner_of(model):
+        batches = [(np.ones((2, 3), np.float32), np.array([0, 2]))]
+        return train.Learner(model, optim.Adam(), nn.cross_entropy, batches, progress=False)
+
+    learner, unbroken = learner_of(nn.Linear(*sizes)), learner_of(nn.Linear(3, 3))
+    with pytest.raises((ValueError, IndexError)):
+        learner.fit(epochs=1)
+    learner.model = pb.map_leaves(lambda x: +x, unbroken.model)
+    for each in (learner, unbroken):
+        each.fit(epochs=2)
+    assert learner.model.weight.tolist() == unbroken.model.weight.tolist()
+
+
 def test_the_first_step_is_the_same_program_as_the_later_ones():
     model = nn.Sequential(nn.Linear(3, 11), nn.LayerNorm(11), nn.Linear(11, 1))
     loader = data.Loader((np.ones((12, 3)), np.ones((12, 1))), batch_size=4)

@@ -161,7 +161,7 @@ class Optimizer:
     def _prepare(self, path: str, parameter: Tensor, settings: Any) -> None:
         state = self.state.setdefault(path, {})
         for field, shape in self._state_shapes(settings, parameter.shape).items():
-            if field not in state:
+            if field not in state or (state[field].shape != shape and _is_unused(state)):
                 dtype = int if field == "steps" else _working_dtype(parameter)
                 state[field] = from_array(np.zeros(shape, dtype))
             elif state[field].shape != shape:
@@ -201,6 +201,12 @@ class Optimizer:
                 parameter += self._advance(self._chosen(path, given[dtype]), state, *operands)
             for field, tensor in self.state[path].items():
                 rebind(tensor, node_of(beside(_flushed(getattr(state, field)), parameter)))
+
+
+def _is_unused(state: dict[str, Tensor]) -> bool:
+    """Whether it is still all zeros, as after a first step that failed. No trace sees the reads."""
+    values = [tensor._node.value for tensor in state.values()]
+    return all(value is not None and not value.view().any() for value in values)
 
 
 def _flushed(state: Tensor) -> Tensor:

@@ -46,10 +46,13 @@ class Sheet:
         return self._values
 
 
-_shared_sheet = functools.lru_cache(maxsize=16)(Sheet)
+@functools.lru_cache(maxsize=16)
+def _shared_sheet(kinds: tuple[type, ...], *arguments: Any) -> Sheet:
+    """`kinds` keeps apart 1, 1.0 and True, which are equal."""
+    return Sheet(*arguments)
 
 
 def sheet_of(given: dict[Place, Any], switches: _Names, optional: _Names) -> Sheet:
     """Constant settings give the same sheet at every step, so that is made only once."""
-    make = _shared_sheet if _CONSTANT.issuperset(map(type, given.values())) else Sheet
-    return make(tuple(given.items()), switches, optional)
+    kinds, arguments = tuple(map(type, given.values())), (tuple(given.items()), switches, optional)
+    return _shared_sheet(kinds, *arguments) if _CONSTANT.issuperset(kinds) else Sheet(*arguments)

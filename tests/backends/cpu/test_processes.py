@@ -130,7 +130,7 @@ def test_helper_processes_compile_the_same_kernels(tmp_path):
     assert ours == theirs
 
 
-@pytest.mark.parametrize("executable", ["/no/such/python", "false"])
+@pytest.mark.parametrize("executable", ["/no/such/python", "false", None])
 def test_helpers_that_fail_are_done_without(tmp_path, executable):
     script = f"{ALWAYS_WITH_HELPERS}import sys\nsys.executable = {executable!r}\n"
     script += PRODUCT + "print(float(product(2.0)))"

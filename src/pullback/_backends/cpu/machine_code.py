@@ -53,7 +53,9 @@ def load_together(texts: Iterable[str], target: Target, cores: int) -> None:
     jobs = [_job(name, text, target) for name, text in names.items() if name not in _addresses]
     jobs = sorted((job for job in jobs if not os.path.exists(job[0])), key=lambda job: len(job[1]))
     worthwhile = sum(len(text) for _, text, _ in jobs) // _CHARACTERS_A_PROCESS
-    count = min(cores, worthwhile, _MOST_PROCESSES) - 1
+    # An embedded Python may have no executable, and a frozen one's is the user's application.
+    has_python = sys.executable and not getattr(sys, "frozen", False)
+    count = min(cores, worthwhile, _MOST_PROCESSES) - 1 if has_python else 0
     with contextlib.ExitStack() as helpers:
         for number in range(count):
             with contextlib.suppress(OSError):  # This process then does that part too.
