@@ -1,11 +1,8 @@
 import copy
 import dataclasses
 import json
-import multiprocessing
 import random
-import signal
 import threading
-import time
 from json import dumps
 
 import numpy as np
@@ -18,23 +15,17 @@ from tests.train.toy import (
     at,
     at_step,
     classifier,
+    every_step,
     fitted,
+    frozen_then_free,
+    halve_rate,
     lose_snapshots_after,
-    network,
     outcome,
     raising,
     samples,
     scalar_learner,
     snapshots_in,
 )
-
-
-def every_step():
-    return train.Snapshots(train.Every(steps=1), keep=None)
-
-
-def halve_rate(learner):
-    learner.optimizer.lr /= 2
 
 
 def test_a_rate_that_a_callback_halves_goes_on_halving(tmp_path):
@@ -92,13 +83,6 @@ def test_a_finished_run_can_be_extended(tmp_path):
     assert outcome(longer) == outcome(fitted(classifier(), epochs=3))
 
 
-def frozen_then_free(learner):
-    learner.model[0].freeze()
-    learner.fit(epochs=1)
-    learner.model.unfreeze()
-    learner.fit(epochs=3)
-
-
 def slower_each_time(learner):
     for goal in ({"more_epochs": 1}, {"more_epochs": 1}, {"epochs": 3}):
         learner.fit(**goal)
@@ -133,65 +117,6 @@ def test_a_script_goes_on_from_a_notebook_s_many_fits(tmp_path):
     notebook.fit(epochs=2)
     script = fitted(classifier(tmp_path), epochs=3)
     assert outcome(script) == outcome(fitted(classifier(), epochs=3))
-
-
-@pytest.mark.parametrize("goal", ["epochs", "more_epochs"])
-@pytest.mark.parametrize("restart", ["no folder", "same learner", "new learner"])
-@pytest.mark.parametrize(
-    ("number", "stop", "is_now", "place"),
-    [
-        (signal.SIGINT, KeyboardInterrupt, at_step(6), (6, 7)),
-        (signal.SIGTERM, SystemExit, lambda learner: not learner.training, (4, 1)),
-    ],
-)
-def test_a_signal_stops_after_a_whole_batch_and_nothing_is_lost(
-    tmp_path, number, stop, is_now, place, restart, goal
-):
-    def made(*callbacks):
-        return classifier(None if restart == "no folder" else tmp_path, *callbacks, accumulate=3)
-
-    unsent = [number]
-    send = lambda _: signal.raise_signal(unsent.pop())  # noqa: E731
-    learner = made(at("after_forward", send, lambda x: unsent and is_now(x)))
-    with pytest.raises(stop):
-        learner.fit(**{goal: 2})
-    assert (learner.step, learner.batch) == place
-    learner = made() if restart == "new learner" else learner
-    learner.fit(**{goal: 2})
-    assert outcome(learner) == outcome(fitted(classifier(accumulate=3), epochs=2))
-
-
-def test_a_second_ctrl_c_stops_at_once(tmp_path):
-    twice = lambda _: [signal.raise_signal(signal.SIGINT) for _ in range(2)]  # noqa: E731
-    learner = classifier(tmp_path, at("after_loss", twice, at_step(3)))
-    with pytest.raises(KeyboardInterrupt):
-        learner.fit(epochs=1)
-    assert (learner.step, snapshots_in(tmp_path)) == (3, [])
-
-
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_process_forked_during_a_fit_can_be_terminated():
-    def fork(_):
-        forking = multiprocessing.get_context("fork")
-        started = forking.Event()
-        child = forking.Process(target=lambda: (started.set(), time.sleep(30)))
-        child.start()
-        started.wait(30)
-        child.terminate()
-        child.join()
-        codes.append(child.exitcode)
-
-    codes = []
-    scalar_learner([1], callbacks=[at("after_epoch", fork)]).fit(epochs=1)
-    assert codes == [-signal.SIGTERM]
-
-
-def test_a_fit_outside_the_main_thread_works():
-    learner = scalar_learner([1])
-    thread = threading.Thread(target=learner.fit, args=[2])
-    thread.start()
-    thread.join()
-    assert learner.step == 2
 
 
 def test_an_error_leaves_a_snapshot_of_the_last_whole_step(tmp_path):
@@ -328,14 +253,6 @@ def test_a_function_that_the_script_does_not_define_by_name_gives_a_warning(tmp_
         assert result() is not function
 
 
-def test_an_edited_batch_size_applies_with_a_warning(tmp_path):
-    scalar_learner(train=data.Loader((np.ones(8), np.ones(8)), 4), run_dir=tmp_path).fit(steps=1)
-    learner = scalar_learner(train=data.Loader((np.ones(8), np.ones(8)), 2), run_dir=tmp_path)
-    with pytest.warns(pb.PullbackWarning, match="train.batch_size was 4 and is now 2"):
-        learner.fit(epochs=1)
-    assert (learner.step, learner.batch_count) == (4, 4)
-
-
 @pytest.mark.parametrize("kill_at", [5, 10, 15])
 def test_the_built_in_callbacks_resume_together(tmp_path, kill_at):
     def result():
@@ -364,75 +281,6 @@ def test_the_log_has_no_row_lost_or_doubled(tmp_path):
     rows = [json.loads(line) for line in (tmp_path / "log.jsonl").read_text().splitlines()]
     assert rows == unbroken.history
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_an_edited_setting_applies_once_with_a_warning(tmp_path):
-    def resumed(lr, steps):
-        callbacks = [at("after_step", halve_rate)]
-        return fitted(
-            scalar_learner([1], lr=lr, callbacks=callbacks, run_dir=tmp_path), steps=steps
-        )
-
-    resumed(1.0, steps=2)
-    with pytest.warns(pb.PullbackWarning, match=r"optimizer\.lr was 1\.0 and is now 8\.0"):
-        assert float(resumed(8.0, steps=3).model.w) == 1 - 1 - 0.5 - 8
-    assert float(resumed(8.0, steps=4).model.w) == 1 - 1 - 0.5 - 8 - 4
-
-
-def test_an_edit_reaches_a_later_stage_with_one_warning(tmp_path):
-    frozen_then_free(classifier(tmp_path, every_step()))
-    lose_snapshots_after(tmp_path, 15)
-    learner = classifier(tmp_path, optimizer=optim.Adam(lr=0.5))
-    with pytest.warns(pb.PullbackWarning, match="optimizer.lr") as warnings:
-        frozen_then_free(learner)
-    assert (len(warnings), learner.optimizer.lr, learner.step) == (1, 0.5, 30)
-
-
-def sized(classes=3, bias=True, extra=()):
-    return nn.Sequential(nn.Linear(4, 8), nn.relu, nn.Linear(8, classes, bias=bias), *extra)
-
-
-@pytest.mark.parametrize(
-    ("before", "after", "message"),
-    [
-        (sized, lambda: sized(5), r"model\.2\.weight is float32 \(8, 3\) .* float32 \(8, 5\)"),
-        (sized, lambda: sized(bias=False), r"model\.2\.bias"),
-        (sized, lambda: sized(extra=[nn.Linear(3, 3)]), r"model\.3\.weight is missing"),
-        (lambda: sized(extra=[nn.Linear(3, 3)]), sized, r"model\.3\.weight .* missing now"),
-        (network, lambda: network(width=9), r"model\.0\.weight"),
-    ],
-)
-def test_an_edited_shape_is_an_error_and_nothing_is_overwritten(tmp_path, before, after, message):
-    classifier(tmp_path, model=before).fit(epochs=1)
-    files = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
-    edited = classifier(tmp_path, model=after)
-    untouched = copy.deepcopy(outcome(edited))
-    with pytest.raises(pb.PullbackError, match=message):
-        edited.fit(epochs=2)
-    assert outcome(edited) == untouched
-    assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == files
-
-
-def test_another_kind_of_optimizer_is_an_error(tmp_path):
-    classifier(tmp_path).fit(epochs=1)
-    with pytest.raises(pb.PullbackError, match="optimizer is Adam in the snapshot, but SGD now"):
-        classifier(tmp_path, optimizer=optim.SGD()).fit(epochs=2)
-
-
-def test_without_strictness_a_changed_model_keeps_what_fits(tmp_path):
-    old = fitted(classifier(tmp_path, model=sized), epochs=1)
-    new = classifier(tmp_path, model=lambda: sized(5), strict=False, seed=1)
-    head = new.model[2].weight.tolist()
-    with pytest.warns(pb.PullbackWarning) as warnings:
-        new.fit(epochs=1)
-    assert "model.2.weight" in str(warnings[0].message)
-    assert (new.model[0].weight.tolist(), new.model[2].weight.tolist()) == (
-        old.model[0].weight.tolist(),
-        head,
-    )
-    new.fit(epochs=2)
-    steps = {path: int(state["steps"]) for path, state in new.optimizer.state.items()}
-    assert steps == {"0.weight": 20, "0.bias": 20, "2.weight": 10, "2.bias": 10}
 
 
 def test_tied_weights_stay_one_tensor(tmp_path):

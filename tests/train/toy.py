@@ -98,3 +98,18 @@ def lose_snapshots_after(run_dir, step):
     for path in snapshots_in(run_dir):
         if int(path.stem.rpartition("-")[2]) > step:
             path.unlink()
+
+
+def every_step():
+    return train.Snapshots(train.Every(steps=1), keep=None)
+
+
+def halve_rate(learner):
+    learner.optimizer.lr /= 2
+
+
+def frozen_then_free(learner):
+    learner.model[0].freeze()
+    learner.fit(epochs=1)
+    learner.model.unfreeze()
+    learner.fit(epochs=3)

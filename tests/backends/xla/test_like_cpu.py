@@ -26,11 +26,11 @@ from tests.train.test_learner import (
     test_fits_in_pieces_equal_one_fit,
 )
 from tests.train.test_resume import (
-    test_a_second_ctrl_c_stops_at_once,
     test_an_error_leaves_a_snapshot_of_the_last_whole_step,
     test_the_built_in_callbacks_resume_together,
     test_tied_weights_stay_one_tensor,
 )
+from tests.train.test_signals import test_a_second_ctrl_c_stops_at_once
 
 
 @pytest.fixture
