@@ -82,7 +82,8 @@ def nodes_of_call(graph: Graph, operands: Sequence[Node]) -> tuple[Node, list[No
     source = here()
     node = Node(ops.call, tuple(operands), (("graph", graph),), NO_SINGLE_VALUE, source)
     result, inputs = ops.result, (node,)
-    return node, [Node(result, inputs, each, each[1][1], source) for each in ops.selections(graph)]
+    pairs = zip(ops.selections(graph), graph.outputs, strict=True)
+    return node, [Node(result, inputs, which, output.type, source) for which, output in pairs]
 
 
 def assign(target: Tensor, value: Tensor) -> Tensor:
