@@ -7,7 +7,7 @@ import pytest
 
 import pullback as pb
 from pullback._backends import devices
-from pullback._tensor.context import context
+from pullback._runtime.context import context
 
 # Tests share compiled kernels with each other, but leave the user's own cache alone.
 os.environ.setdefault(

@@ -4,20 +4,10 @@ import importlib.util
 from math import e, inf, nan, pi
 from typing import TYPE_CHECKING
 
-from pullback import _settings, data, nn, optim, random, train
-from pullback._autodiff.checking import check_gradient
-from pullback._autodiff.custom import custom_derivative, derivative_of
-from pullback._autodiff.derivatives import (
-    gradient,
-    value_with_gradient,
-    value_with_pullback,
-    without_derivative,
-)
-from pullback._autodiff.moves import move
-from pullback._autodiff.nans import find_nans
-from pullback._autodiff.structs import differentiable, no_derivative
-from pullback._counters import counters
-from pullback._errors import DtypeError, PullbackError, PullbackWarning, ShapeError
+from pullback import data, nn, optim, random, train
+from pullback._base import settings
+from pullback._base.counters import counters
+from pullback._base.errors import DtypeError, PullbackError, PullbackWarning, ShapeError
 from pullback._graph.types import (
     bfloat16,
     float16,
@@ -33,12 +23,10 @@ from pullback._graph.types import (
     uint64,
 )
 from pullback._graph.types import boolean as bool
-from pullback._profile import profile
-from pullback._tensor.compilation.compiled import compile
-from pullback._tensor.context import eager
+from pullback._runtime.context import eager
+from pullback._runtime.pending import barrier
+from pullback._runtime.profile import profile
 from pullback._tensor.contraction import matmul, vecdot
-from pullback._tensor.control.branches import checkpoint, cond
-from pullback._tensor.control.loops import scan, while_loop
 from pullback._tensor.creation import (
     arange,
     asarray,
@@ -138,10 +126,10 @@ from pullback._tensor.inspection import (
     isdtype,
     result_type,
 )
+from pullback._tensor.leaves import leaves, map_leaves
 from pullback._tensor.ordering import argsort, isin, searchsorted, sort, top_k
 from pullback._tensor.padding import pad
 from pullback._tensor.patterns import diff, meshgrid, repeat, roll, tile, tril, triu
-from pullback._tensor.pending import barrier
 from pullback._tensor.reduction import (
     all,
     any,
@@ -171,8 +159,21 @@ from pullback._tensor.shape import (
     unstack,
 )
 from pullback._tensor.tensor import Tensor
-from pullback._tensor.trees import leaves, map_leaves
 from pullback._tensor.unique import unique_all, unique_counts, unique_inverse, unique_values
+from pullback._transforms.autodiff.checking import check_gradient
+from pullback._transforms.autodiff.custom import custom_derivative, derivative_of
+from pullback._transforms.autodiff.derivatives import (
+    gradient,
+    value_with_gradient,
+    value_with_pullback,
+    without_derivative,
+)
+from pullback._transforms.autodiff.moves import move
+from pullback._transforms.autodiff.nans import find_nans
+from pullback._transforms.autodiff.structs import differentiable, no_derivative
+from pullback._transforms.compiled import compile
+from pullback._transforms.control.branches import checkpoint, cond
+from pullback._transforms.control.loops import scan, while_loop
 
 newaxis = None
 
@@ -397,4 +398,4 @@ def __dir__() -> list[str]:
     return [*__all__, *modules, *(name for name in globals() if name.startswith("__"))]
 
 
-_settings.configure_logging()
+settings.configure_logging()

@@ -7,7 +7,7 @@ random code compiles and replays like any other, and gives the same integers on 
 import math
 from typing import Any
 
-from pullback._errors import ArgumentError, DtypeError
+from pullback._base.errors import ArgumentError, DtypeError
 from pullback._graph import ops
 from pullback._graph.ops.requirements import broadcast_shapes
 from pullback._graph.types import HALVES, Dtype, Shape, float32, int32, int64, is_float, uint64

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import pullback as pb
-from pullback._autodiff.rules import RULES as VJP_RULES
 from pullback._backends import reference
 from pullback._graph import ops
+from pullback._transforms.autodiff.rules import RULES as VJP_RULES
 from tests.samples import COMPUTING, SAMPLES
 
 SUMMING = {

@@ -15,8 +15,8 @@ import numpy as np
 
 import pullback as pb
 from pullback import data, distributed, nn, optim, train
-from pullback._backends.cluster import meetings
-from pullback._backends.cluster.errors import RankError
+from pullback._cluster import meetings
+from pullback._cluster.errors import RankError
 
 RANK = distributed.rank()
 NO_PLOT = train.Curves([])  # Matplotlib is slow to import.

@@ -11,7 +11,7 @@ import types
 
 import pytest
 
-from pullback._backends.cluster.errors import BYSTANDER
+from pullback._cluster.errors import BYSTANDER
 from tests.distributed import scenarios
 from tests.distributed.jobs import LAUNCH, SCRIPT, assert_alike, finished, launch, results_in, start
 

@@ -8,8 +8,8 @@ import pytest
 from typer.testing import CliRunner
 
 import pullback as pb
-from pullback._backends.cluster.launchers import Address, Membership, membership
 from pullback._cli import app
+from pullback._cluster.launchers import Address, Membership, membership
 from tests.distributed.jobs import LAUNCH, finished, start
 
 
@@ -80,7 +80,7 @@ def test_bad_variables_are_named(change, message):
     [(16, 4, False, 4), (8, 4, False, 2), (2, 4, False, 1), (4, 4, True, 4), (16, 4, True, 4)],
 )
 def test_ranks_share_out_the_cores(monkeypatch, allowed, ranks, pinned, share):
-    monkeypatch.setattr("pullback._machine.cores", lambda: allowed)
+    monkeypatch.setattr("pullback._base.machine.cores", lambda: allowed)
     monkeypatch.setattr(os, "cpu_count", lambda: 16)
     assert Membership(local_size=ranks, may_be_pinned=pinned).cores() == share
 

@@ -6,7 +6,7 @@ import pytest
 
 import pullback as pb
 from pullback import distributed, nn
-from pullback._backends.cluster import meetings
+from pullback._cluster import meetings
 from pullback._graph.types import TensorType, float32, int64
 
 

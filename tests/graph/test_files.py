@@ -9,7 +9,7 @@ import pytest
 
 import pullback as pb
 from pullback import nn
-from pullback._errors import FormatError
+from pullback._base.errors import FormatError
 from pullback._graph import ops
 from pullback._graph.node import OPS
 from pullback._storage.container import Format

@@ -8,7 +8,7 @@ import pytest
 
 import pullback as pb
 from pullback import data, nn, optim, train
-from pullback._tensor.context import context
+from pullback._runtime.context import context
 from pullback.graph import load, trace
 from tests.helpers import assert_close, assert_equal, place, values_of
 

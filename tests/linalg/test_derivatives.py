@@ -7,8 +7,8 @@ import pytest
 
 import pullback as pb
 from pullback import linalg
-from tests.autodiff.test_rules import assert_gradient_matches, slope_along
 from tests.helpers import assert_close
+from tests.transforms.autodiff.test_rules import assert_gradient_matches, slope_along
 
 
 def drawn(*shape):

@@ -8,7 +8,7 @@ import pytest
 
 import pullback as pb
 from pullback import nn, optim, plan
-from pullback._errors import FormatError
+from pullback._base.errors import FormatError
 from pullback._storage.container import Format
 from pullback.graph import PythonOp, trace
 from pullback.plan import Plan, Queue, Step, Workspace

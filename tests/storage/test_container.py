@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from pullback._errors import DamagedFileError, FormatError
+from pullback._base.errors import DamagedFileError, FormatError
 from pullback._storage.container import Format
 from pullback._storage.folder import Folder
 

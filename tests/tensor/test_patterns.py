@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import pullback as pb
-from tests.autodiff.test_rules import assert_gradient_matches, slope_along
 from tests.helpers import assert_close, assert_equal
+from tests.transforms.autodiff.test_rules import assert_gradient_matches, slope_along
 
 MODES = ["constant", "edge", "reflect", "symmetric", "wrap"]
 MATRIX = np.random.default_rng(0).normal(size=(3, 4))

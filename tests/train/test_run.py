@@ -6,7 +6,7 @@ import pytest
 
 import pullback as pb
 from pullback import data, nn, optim, train
-from pullback._tensor.context import context
+from pullback._runtime.context import context
 from tests.train.toy import Scale, batches_of, lose_snapshots_after, raising, samples
 
 

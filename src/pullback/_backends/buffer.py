@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pullback import _machine
+from pullback._base import machine
 from pullback._graph.types import Array, TensorType
 
 ALIGNMENT = 64
@@ -32,7 +32,7 @@ class Block(NamedTuple):
 
     @staticmethod
     def allocate(size: int) -> Block:
-        _machine.require_memory(size + _pool.in_use, "This step, with the tensors that exist,")
+        machine.require_memory(size + _pool.in_use, "This step, with the tensors that exist,")
         memory = np.empty(size + ALIGNMENT, np.uint8)
         address = ctypes.addressof(ctypes.c_byte.from_buffer(memory.data))  # `.ctypes` is slower.
         skip = -address % ALIGNMENT

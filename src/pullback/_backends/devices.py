@@ -6,10 +6,10 @@ import pkgutil
 import re
 from types import ModuleType
 
-from pullback import _settings
-from pullback._backends import cluster
-from pullback._backends.cluster import meetings
-from pullback._errors import ArgumentError, ArgumentTypeError, MissingExtraError, PullbackError
+from pullback import _cluster
+from pullback._base import settings
+from pullback._base.errors import ArgumentError, ArgumentTypeError, MissingExtraError, PullbackError
+from pullback._cluster import meetings
 from pullback._graph.places import HOST
 
 _NAME = re.compile(r"(gpu|tpu|xla-cpu)(?::([0-9]{1,9}))?")
@@ -28,7 +28,7 @@ def _has_gpu_plugin() -> bool:
 
 
 # Until a device is named, nothing is placed, and no step pays for placement.
-in_use = _settings.device() != HOST and bool(_settings.device() or _has_gpu_plugin())
+in_use = settings.device() != HOST and bool(settings.device() or _has_gpu_plugin())
 
 
 def checked(name: object) -> str:
@@ -44,7 +44,7 @@ def checked(name: object) -> str:
 @functools.cache
 def default() -> str:
     """Return the device for work that is placed nowhere else."""
-    if chosen := _settings.device():
+    if chosen := settings.device():
         try:
             return _full_name(chosen)
         except PullbackError as error:
@@ -89,6 +89,6 @@ def _xla(kind: str) -> ModuleType:
         raise MissingExtraError(
             f"The device {kind!r} needs JAX.", hint=f"Run: pip install {_EXTRAS[kind]}"
         )
-    if cluster.size > 1:
+    if _cluster.size > 1:
         meetings.link()  # JAX must know of the other ranks before it starts.
     return importlib.import_module("pullback._backends.xla.hardware")

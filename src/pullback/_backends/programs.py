@@ -6,11 +6,11 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-from pullback import _timeline
 from pullback._backends import reference
 from pullback._backends.buffer import Value
 from pullback._backends.staged import Placement, Staged
-from pullback._counters import totals
+from pullback._base import timeline
+from pullback._base.counters import totals
 from pullback._graph import checks
 from pullback._graph.graph import Graph
 from pullback._graph.passes import simplify
@@ -104,7 +104,7 @@ class ProgramCache:
         return program
 
     def add(self, key: Hashable, graph: Graph, placement: Placement | None) -> Program:
-        with _timeline.noting("(compiling)"), _without_collections():
+        with timeline.noting("(compiling)"), _without_collections():
             self._programs[key] = self._latest = program = Program(graph, self._native, placement)
         if len(self._programs) > _MOST_PROGRAMS:
             self._programs.popitem(last=False)

@@ -8,12 +8,12 @@ from typing import Any
 
 import typer
 
+from pullback._base.errors import PullbackError, PullbackWarning
 from pullback._cli.info import info
 from pullback._cli.inspect import inspect
 from pullback._cli.launch import launch
 from pullback._cli.run import run
 from pullback._cli.train import train
-from pullback._errors import PullbackError, PullbackWarning
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(train)

@@ -3,8 +3,8 @@
 import platform
 from importlib import metadata
 
-from pullback import _machine, _settings
 from pullback._backends import devices
+from pullback._base import machine, settings
 from pullback._cli.text import print_fields, size
 
 _LIBRARIES = ("numpy", "llvmlite", "safetensors", "fsspec")
@@ -17,7 +17,7 @@ def info() -> None:
 
     from pullback._backends.cpu.target import host
 
-    target, cache = host(), _settings.cache_folder()
+    target, cache = host(), settings.cache_folder()
     cached = [path.stat().st_size for path in cache.rglob("*") if path.is_file()]
     fields = {
         "pullback": _version("pullback"),
@@ -27,8 +27,8 @@ def info() -> None:
         **{f"extra {extra}": _state_of(extra, name) for extra, name in _EXTRAS.items()},
         "processor": target.processor,
         "vector width": f"{8 * target.vector_bytes} bits",
-        "threads": f"{_settings.threads() or _machine.cores()} (cores: {_machine.cores()})",
-        "memory": size(_machine.memory()),
+        "threads": f"{settings.threads() or machine.cores()} (cores: {machine.cores()})",
+        "memory": size(machine.memory()),
         "cache": f"{cache} ({size(sum(cached))})",
     }
     # A broken driver is a likely reason to run this command, so all else is printed first.

@@ -10,8 +10,8 @@ from typing import Annotated, Any
 import typer
 
 from pullback import graph, plan
+from pullback._base.errors import DamagedFileError, FormatError
 from pullback._cli.text import print_fields, print_table, size
-from pullback._errors import DamagedFileError, FormatError
 from pullback._graph.types import TensorType
 from pullback._storage.container import Format, kind_of_file
 from pullback._storage.folder import Folder

@@ -12,8 +12,8 @@ from typing import Annotated, Any
 
 import typer
 
-from pullback._backends.cluster.errors import BYSTANDER
-from pullback._backends.cluster.launchers import JOINED, LOOPBACK, Address
+from pullback._cluster.errors import BYSTANDER
+from pullback._cluster.launchers import JOINED, LOOPBACK, Address
 
 MOST_PROCESSES = 1024
 # Once a rank has failed, the others get so long to end by themselves, and again after SIGTERM.

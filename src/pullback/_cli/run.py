@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from pullback import plan, random
-from pullback._errors import warn
+from pullback._base.errors import warn
 from pullback._storage.container import require_writable
 from pullback.plan._workspace import described
 

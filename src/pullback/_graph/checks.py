@@ -6,20 +6,20 @@ highest reading of each check. If one is out of range, the caller throws the res
 
 from collections.abc import Iterator, Sequence
 
-from pullback._errors import (
+from pullback._base.errors import (
     ArgumentError,
     IndexRangeError,
     NotFiniteError,
     PullbackError,
     StepLimitError,
 )
+from pullback._base.source import attributed_to
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.loops import CONTROL
 from pullback._graph.node import Node
 from pullback._graph.passes import inlining
 from pullback._graph.types import int64
-from pullback._source import attributed_to
 
 # The noun of the check with which a `while_loop` counts up to its `max_steps`.
 STEP = "step"

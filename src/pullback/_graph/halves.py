@@ -3,13 +3,13 @@
 A back end therefore only has to move 16-bit floats, and to convert them to and from float32.
 """
 
+from pullback._base.source import attributed_to
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node, Op
 from pullback._graph.ops import contraction, elementwise, indexing, reduction, window
 from pullback._graph.passes import selecting
 from pullback._graph.types import HALVES, Dtype, float32
-from pullback._source import attributed_to
 
 _COMPUTING = {
     family.__name__

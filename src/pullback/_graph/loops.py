@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from pullback._base.source import attributed_to
 from pullback._graph import ops
 from pullback._graph.graph import Graph, uncomputed
 from pullback._graph.node import Node
-from pullback._source import attributed_to
 
 CONTROL = {ops.cond, ops.scan, ops.while_loop}
 

@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
+from pullback._base.source import Source, here
 from pullback._graph.types import Dtype, Shape, TensorType, boolean
-from pullback._source import Source, here
 
 Attributes: TypeAlias = tuple[tuple[str, Any], ...]
 Rule = TypeVar("Rule", bound=Callable[..., Any])

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from pullback._base.source import attributed_to
 from pullback._graph import loops, ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node, Op
 from pullback._graph.types import Array
-from pullback._source import attributed_to
 
 # These only stand for their `graph`, so no back end meets them.
 INLINED = {ops.call, ops.checkpoint, ops.custom.with_derivative}

@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from pullback._errors import (
+from pullback._base.errors import (
     ArgumentError,
     ArgumentTypeError,
     DamagedFileError,

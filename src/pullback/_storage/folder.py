@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pullback._errors import ArgumentError, ArgumentTypeError, FolderInUseError, StorageError
+from pullback._base.errors import ArgumentError, ArgumentTypeError, FolderInUseError, StorageError
 
 _UNFINISHED = ".unfinished"
 _LOCK = ".lock"

@@ -5,17 +5,17 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from pullback import _machine
 from pullback._backends import devices
 from pullback._backends.buffer import Buffer
-from pullback._errors import ShapeError
+from pullback._base import machine
+from pullback._base.errors import ShapeError
+from pullback._base.source import here
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import NO_SINGLE_VALUE, Node, Op
 from pullback._graph.types import Array, Dtype, Shape, TensorType, float32
-from pullback._source import here
-from pullback._tensor import pending
-from pullback._tensor.context import context, node_of, rebind
+from pullback._runtime import pending
+from pullback._runtime.context import context, node_of, rebind
 from pullback._tensor.tensor import Tensor
 
 MOST_AXES = 32
@@ -59,8 +59,8 @@ def apply(op: Op, *inputs: Tensor, **attributes: Any) -> Tensor:
         return apply(op, *inputs, **attributes).astype(float32)
     node = op(*map(node_of, inputs), **attributes)
     _require_possible(node.type.shape)
-    if (size := node.type.nbytes) > _machine.memory():
-        _machine.require_memory(size, f"A tensor of {node.type}")
+    if (size := node.type.nbytes) > machine.memory():
+        machine.require_memory(size, f"A tensor of {node.type}")
     return _added(node, [node])[0]
 
 
@@ -68,7 +68,7 @@ def apply_several(op: Op, *inputs: Tensor, **attributes: Any) -> list[Tensor]:
     """Apply an op that has several results."""
     node = op(*map(node_of, inputs), **attributes)
     results = ops.results(node)
-    _machine.require_memory(sum(each.type.nbytes for each in results), f"The result of {op.name}")
+    machine.require_memory(sum(each.type.nbytes for each in results), f"The result of {op.name}")
     return _added(node, results)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._errors import ArgumentError, ArgumentTypeError, IndexRangeError, ShapeError
+from pullback._base.errors import ArgumentError, ArgumentTypeError, IndexRangeError, ShapeError
 from pullback._graph.types import Shape
 
 

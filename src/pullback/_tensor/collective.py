@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from pullback._graph.ops import collective
-from pullback._tensor import pending
+from pullback._runtime import pending
+from pullback._runtime.context import context, rebind
 from pullback._tensor.applying import apply_several, from_array
-from pullback._tensor.context import context, rebind
 from pullback._tensor.tensor import Tensor
 
 # Each reduction takes this tensor and gives it back, as a random draw does the count of draws.

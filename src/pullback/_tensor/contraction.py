@@ -2,7 +2,7 @@
 
 import math
 
-from pullback._errors import ShapeError
+from pullback._base.errors import ShapeError
 from pullback._graph import ops
 from pullback._graph.ops.requirements import broadcast_shapes
 from pullback._tensor.applying import apply

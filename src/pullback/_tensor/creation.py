@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from pullback import _machine
-from pullback._errors import ArgumentError, DtypeError, ShapeError
+from pullback._base import machine
+from pullback._base.errors import ArgumentError, DtypeError, ShapeError
 from pullback._graph import ops
 from pullback._graph.ops.requirements import listed
 from pullback._graph.types import (
@@ -24,10 +24,10 @@ from pullback._graph.types import (
     kind_of,
     uint64,
 )
+from pullback._runtime.context import context, node_of
 from pullback._tensor import dlpack, dtypes
 from pullback._tensor.applying import apply, beside, from_array, wrap
 from pullback._tensor.arguments import as_integer, as_number, as_shape
-from pullback._tensor.context import context, node_of
 from pullback._tensor.tensor import Operand, Tensor
 
 
@@ -221,7 +221,7 @@ def _new(obj: Any, dtype: Any) -> Tensor:
     kind = kind_of(array.dtype)
     if kind in "cmMSUV" or (kind == "O" and not all(isinstance(x, Real) for x in array.flat)):
         raise DtypeError(f"Cannot make a tensor of {dtype} from {reprlib.repr(obj)}.")
-    _machine.require_memory(array.size * dtype.itemsize, f"A tensor of {dtype} {array.shape}")
+    machine.require_memory(array.size * dtype.itemsize, f"A tensor of {dtype} {array.shape}")
     if array.dtype == dtype:
         return from_array(array, dtype)
     if kind == "f" and dtype.kind in "iu" and _holds_arrays(obj):  # NumPy would not saturate.

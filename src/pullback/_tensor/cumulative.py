@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from pullback._errors import ShapeError
+from pullback._base.errors import ShapeError
 from pullback._graph import ops
 from pullback._graph.node import Op
 from pullback._graph.ops import ordering

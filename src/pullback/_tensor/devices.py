@@ -7,14 +7,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pullback._backends import devices
-from pullback._errors import warn
+from pullback._base import trees
+from pullback._base.errors import warn
+from pullback._base.source import is_discarded, scope
 from pullback._graph.ops import placement
 from pullback._graph.places import Place, place_of
 from pullback._graph.types import DTYPES
-from pullback._source import is_discarded, scope
-from pullback._tensor import trees
+from pullback._runtime.context import context
 from pullback._tensor.applying import apply, from_array
-from pullback._tensor.context import context
+from pullback._tensor.leaves import map_leaves
 from pullback._tensor.tensor import Tensor
 
 Tree = TypeVar("Tree")
@@ -50,7 +51,7 @@ def to_device(tree: Tree, device: str) -> Tree:
 
     def in_module(value: Any) -> Any:
         if isinstance(value, Tensor):
-            return trees.map_leaves(lambda tensor: moved(tensor, device), value)
+            return map_leaves(lambda tensor: moved(tensor, device), value)
         if hasattr(value, "_device"):  # A parameter that is not yet sized.
             value = done.setdefault(id(value), copy.copy(value))
             value._device = name

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._errors import ArgumentError, ArgumentTypeError
+from pullback._base.errors import ArgumentError, ArgumentTypeError
 from pullback._graph.types import Array, bfloat16, uint16
 
 HOST = (1, 0)  # DLPack's number for the CPU, and the first of them.

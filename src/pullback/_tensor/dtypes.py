@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._errors import DtypeError
+from pullback._base.errors import DtypeError
 from pullback._graph.ops.requirements import listed
 from pullback._graph.types import (
     DTYPES,

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, TypeAlias
 
-from pullback._errors import ArgumentError, ArgumentTypeError, ShapeError
+from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError
 from pullback._graph import ops
 from pullback._graph.ops.requirements import listed
 from pullback._tensor.applying import apply

@@ -3,13 +3,13 @@
 import contextlib
 import secrets
 
+from pullback._base.thread_state import ThreadState
+from pullback._base.trees import Struct
 from pullback._graph import ops
 from pullback._graph.types import uint64
 from pullback._tensor.applying import apply, assign
 from pullback._tensor.creation import asarray, constant
 from pullback._tensor.tensor import Tensor
-from pullback._tensor.trees import Struct
-from pullback._thread_state import ThreadState
 
 
 class Generator(Struct):

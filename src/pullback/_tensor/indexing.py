@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from pullback._errors import ArgumentError, DtypeError, IndexRangeError, ShapeError
+from pullback._base.errors import ArgumentError, DtypeError, IndexRangeError, ShapeError
 from pullback._graph import ops
 from pullback._graph.ops.requirements import INTEGERS, broadcast_shapes, require_dtype
 from pullback._graph.types import Shape, boolean, int64
-from pullback._tensor import pending
+from pullback._runtime import pending
 from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_axis, as_integer
 from pullback._tensor.creation import arange, as_tensor, asarray, astype, constant, stored_as

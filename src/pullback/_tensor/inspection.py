@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from pullback._errors import ArgumentError, DtypeError
+from pullback._base.errors import ArgumentError, DtypeError
 from pullback._graph.types import DTYPES, HALVES, Dtype, int64, is_float, kind_of
 from pullback._tensor import devices, dtypes
 from pullback._tensor.applying import MOST_AXES

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, NamedTuple
 
-from pullback._errors import ArgumentError, ShapeError
+from pullback._base.errors import ArgumentError, ShapeError
 from pullback._graph import ops
 from pullback._graph.ops import ordering
 from pullback._graph.types import boolean, int64

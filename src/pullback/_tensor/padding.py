@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from pullback._errors import ArgumentError, ShapeError
+from pullback._base.errors import ArgumentError, ShapeError
 from pullback._graph import ops
 from pullback._graph.types import int64
+from pullback._runtime.context import context
 from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_integers
-from pullback._tensor.context import context
 from pullback._tensor.creation import arange, as_tensor, constant, stored_as
 from pullback._tensor.elementwise import clip, minimum
 from pullback._tensor.shape import concat, moveaxis

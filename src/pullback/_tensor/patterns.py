@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from pullback import _machine
-from pullback._errors import ArgumentError, DtypeError, ShapeError
+from pullback._base import machine
+from pullback._base.errors import ArgumentError, DtypeError, ShapeError
 from pullback._graph import ops
 from pullback._graph.types import boolean, int64
 from pullback._tensor.applying import apply
@@ -50,7 +50,7 @@ def repeat(x: Operand, repeats: Operand, /, *, axis: int | None = None) -> Tenso
     as_integer(counts.astype(object).min(initial=0), "A count of repeats", least=0)
     if counts.size == 1:
         return _repeated(x, axis, counts.item(), new_axis=axis + 1)
-    _machine.require_memory(int64.itemsize * sum(counts.tolist()), "The result of repeat")
+    machine.require_memory(int64.itemsize * sum(counts.tolist()), "The result of repeat")
     return take(x, np.repeat(np.arange(len(counts)), counts.astype(int64)), axis=axis)
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from pullback._errors import ArgumentTypeError, ShapeError
+from pullback._base.errors import ArgumentTypeError, ShapeError
 from pullback._graph import ops
 from pullback._graph.ops.requirements import broadcast_shapes as joint_shape
 from pullback._graph.ops.requirements import listed, require_sizes

@@ -10,10 +10,11 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from pullback._errors import ArgumentError, ArgumentTypeError, DtypeError, ShapeError
+from pullback._base.errors import ArgumentError, ArgumentTypeError, DtypeError, ShapeError
 from pullback._graph.types import Array, Dtype, Shape, bfloat16, float32, is_float
-from pullback._tensor import dlpack, pending
-from pullback._tensor.context import Handle, context, node_of
+from pullback._runtime import pending
+from pullback._runtime.context import Handle, context, node_of
+from pullback._tensor import dlpack
 
 Operand: TypeAlias = "Tensor | Array | np.generic | float | Sequence[Any]"
 Axes: TypeAlias = int | Sequence[int] | None

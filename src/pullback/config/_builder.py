@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from pullback._errors import MissingExtraError, PullbackError
+from pullback._base.errors import MissingExtraError, PullbackError
 from pullback.config import _names
 from pullback.config._entries import Entries
 from pullback.config._errors import ConfigError, nearest, suggestion

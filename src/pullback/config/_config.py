@@ -9,7 +9,7 @@ from typing import Any
 import tomli_w
 
 from pullback import random
-from pullback._errors import ArgumentTypeError
+from pullback._base.errors import ArgumentTypeError
 from pullback.config import _training
 from pullback.config._builder import Builder
 from pullback.config._entries import Entries

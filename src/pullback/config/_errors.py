@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable
 
-from pullback._errors import PullbackError
+from pullback._base.errors import PullbackError
 
 _MOST_LISTED = 24
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-from pullback._errors import MissingExtraError
+from pullback._base.errors import MissingExtraError
 from pullback.config._errors import ConfigError, nearest
 
 # Names start as they do in a script that has the usual imports.

@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from pullback._errors import warn
+from pullback._base.errors import warn
 from pullback.config._builder import Builder
 from pullback.config._entries import Entries
 from pullback.config._errors import nearest

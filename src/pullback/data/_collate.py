@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._errors import ArgumentError, DtypeError, ShapeError
+from pullback._base.errors import ArgumentError, DtypeError, ShapeError
 from pullback._graph.types import Array, is_float
 from pullback._tensor.arguments import as_integer
 from pullback.data._errors import DataError

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._errors import ShapeError, warn
+from pullback._base.errors import ShapeError, warn
 from pullback._graph.types import Array
 from pullback._tensor import dtypes
 from pullback.data._errors import DataError

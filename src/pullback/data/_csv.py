@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._errors import ArgumentError
+from pullback._base.errors import ArgumentError
 from pullback.data._column import Column, Origin
 from pullback.data._database import connection
 from pullback.data._errors import DataError

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from pullback._errors import MissingExtraError, PullbackError
+from pullback._base.errors import MissingExtraError, PullbackError
 
 
 class DataError(PullbackError, ValueError):

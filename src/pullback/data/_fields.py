@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from pullback._base.trees import like_tuple
 from pullback._graph.types import Array, kind_of
-from pullback._tensor.trees import like_tuple
 
 
 def has_fields(value: Any) -> bool:

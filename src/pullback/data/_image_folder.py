@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pullback._errors import ArgumentError
+from pullback._base.errors import ArgumentError
 from pullback._graph.types import Array
 from pullback.data._errors import DataError, MissingFileError, import_extra
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._errors import ArgumentError, ArgumentTypeError, ShapeError
+from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError
 from pullback._graph.types import Array
 from pullback._tensor.arguments import as_integer, as_integers
 from pullback.data._errors import import_extra

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from pullback._backends import cluster
-from pullback._errors import ArgumentError, ArgumentTypeError, DtypeError, warn
+from pullback import _cluster
+from pullback._base.errors import ArgumentError, ArgumentTypeError, DtypeError, warn
+from pullback._base.shared_generators import SharedGenerator, preserved, shared_generators
 from pullback._graph.types import Array, is_float
-from pullback._shared_generators import SharedGenerator, preserved, shared_generators
+from pullback._runtime.context import eager
 from pullback._tensor import dtypes, generator
 from pullback._tensor.applying import from_array, from_rows
 from pullback._tensor.arguments import as_integer
-from pullback._tensor.context import eager
 from pullback._tensor.tensor import Tensor
 from pullback.data import _randomness, _sharding, _workers
 from pullback.data._collate import Collate, stack
@@ -89,7 +89,7 @@ class Loader:
         self.seed = as_integer(
             int(generator.current.generator.next_key()) if seed is None else seed, "seed"
         )
-        self._is_sharded = shard and cluster.size > 1
+        self._is_sharded = shard and _cluster.size > 1
         if self._is_sharded:
             self.seed = _sharding.common_seed(self.seed, self._source, self.batch_size)
         # If the latest batch was empty on this rank, a sample of another rank's in its place.

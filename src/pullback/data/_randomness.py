@@ -5,9 +5,9 @@ import hashlib
 import random
 from collections.abc import Iterator
 
-from pullback._shared_generators import SharedGenerator, States
+from pullback._base.shared_generators import SharedGenerator, States
+from pullback._base.thread_state import ThreadState
 from pullback._tensor import generator
-from pullback._thread_state import ThreadState
 
 
 def key_of(*parts: object) -> int:

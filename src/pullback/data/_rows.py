@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._errors import ArgumentTypeError, IndexRangeError, ShapeError
+from pullback._base.errors import ArgumentTypeError, IndexRangeError, ShapeError
 from pullback._graph.types import Array
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._backends.cluster.errors import RankError
+from pullback._cluster.errors import RankError
 from pullback._tensor.applying import from_array
 from pullback._tensor.tensor import Tensor
 from pullback.data._fields import fields_of, has_fields, with_fields

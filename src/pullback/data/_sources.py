@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._errors import ArgumentError, ArgumentTypeError, ShapeError
+from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError
 from pullback._graph.types import Array
 from pullback._tensor.arguments import as_integer
 from pullback.data._fields import fields_of, holds_numbers, with_fields

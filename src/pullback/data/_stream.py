@@ -5,9 +5,9 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from pullback._shared_generators import States, preserved, shared_generators
+from pullback._base.shared_generators import States, preserved, shared_generators
+from pullback._runtime.context import eager
 from pullback._tensor import generator
-from pullback._tensor.context import eager
 from pullback.data import _randomness
 from pullback.data._errors import DataError
 

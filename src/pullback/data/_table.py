@@ -11,8 +11,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pullback import _machine
-from pullback._errors import ArgumentError, ArgumentTypeError
+from pullback._base import machine
+from pullback._base.errors import ArgumentError, ArgumentTypeError
 from pullback._graph.types import Array
 from pullback._tensor import dtypes
 from pullback._tensor.arguments import as_integer
@@ -198,7 +198,7 @@ class Table:
         found = [matches.get(key, unmatched) for key in self._keys(on, as_text)]
         counts = np.array([len(rows) for rows in found], np.int64)
         size = 16 * int(counts.sum()) * (len(self._columns) + len(added))
-        _machine.require_memory(size, f"This join, of {counts.sum():,} rows,")
+        machine.require_memory(size, f"This join, of {counts.sum():,} rows,")
         ours = np.repeat(np.arange(len(self)), counts)
         theirs = np.fromiter((row for rows in found for row in rows), np.int64)
         added = _column.take(_column.with_empty_row(added), theirs)

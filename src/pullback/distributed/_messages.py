@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pullback._backends.cluster import meetings
+from pullback._cluster import meetings
 from pullback._graph.types import Array
 from pullback._tensor.collective import catch_up
 

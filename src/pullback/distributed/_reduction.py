@@ -6,26 +6,27 @@ from typing import Any
 
 import numpy as np
 
-from pullback._backends import cluster
-from pullback._errors import ArgumentError, ArgumentTypeError, ShapeError
+from pullback import _cluster
+from pullback._base import trees
+from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError
 from pullback._graph import ops
 from pullback._graph.types import HALVES, boolean, float32, float64, int64, is_float, uint8
-from pullback._tensor import trees
 from pullback._tensor.applying import apply
 from pullback._tensor.collective import reduced_in_turn
 from pullback._tensor.creation import as_tensor, asarray, astype, constant
 from pullback._tensor.elementwise import where
+from pullback._tensor.leaves import leaves, map_leaves
 from pullback._tensor.tensor import Tensor
 
 
 def rank() -> int:
     """Return this process's number, from 0 up to `world_size()`."""
-    return cluster.rank
+    return _cluster.rank
 
 
 def world_size() -> int:
     """Return how many processes the job has."""
-    return cluster.size
+    return _cluster.size
 
 
 def all_reduce(tree: Any, op: str = "sum", *, weight: Any = None) -> Any:
@@ -40,7 +41,7 @@ def all_reduce(tree: Any, op: str = "sum", *, weight: Any = None) -> Any:
     if weight is not None and op != "mean":
         raise ArgumentError(f'Only op="mean" takes a weight, and this is {op!r}.')
     tree = trees.transform(tree, _as_leaf, {})
-    values = list(trees.leaves(tree).values())
+    values = list(leaves(tree).values())
     if not values:
         raise ArgumentTypeError(f"There are no tensors or numbers in this {type(tree).__name__}.")
     if op == "mean":
@@ -48,12 +49,12 @@ def all_reduce(tree: Any, op: str = "sum", *, weight: Any = None) -> Any:
     else:
         results = reduced([_countable(x) if op == "sum" else x for x in values], op)
     found = dict(zip(map(id, values), results, strict=True))
-    return trees.map_leaves(lambda x: found[id(x)], tree)
+    return map_leaves(lambda x: found[id(x)], tree)
 
 
 def reduced(values: Sequence[Tensor], kind: str = "sum") -> list[Tensor]:
     """Combine tensors in one op, which sends them in a few large buckets."""
-    if cluster.size == 1:
+    if _cluster.size == 1:
         return [astype(x, x.dtype) for x in values]
     carriers = {boolean: uint8} | dict.fromkeys(HALVES, float32)
     wide = [astype(x, carriers.get(x.dtype, x.dtype), copy=False) for x in values]
@@ -66,7 +67,7 @@ def _means(values: list[Tensor], weight: Any) -> list[Tensor]:
     if weight.shape:
         raise ShapeError(f"A rank's weight is one number, but this has shape {weight.shape}.")
     values = [x if is_float(x.dtype) else astype(x, float) for x in values]
-    if cluster.size == 1:
+    if _cluster.size == 1:
         return reduced(values)
     wide = [astype(x, float32) if x.dtype in HALVES else x for x in values]
     total, *sums = reduced([weight, *(apply(ops.chain, astype(weight, x.dtype), x) for x in wide)])

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from pullback._backends import cluster
+from pullback import _cluster
 from pullback._graph import ops
 from pullback._graph.types import float64, uint64
 from pullback._tensor import generator
@@ -21,25 +21,25 @@ _stream = from_array(np.zeros((), uint64))
 _SPREAD = 0x9E3779B97F4A7C15  # Keeps a rank's key far from the seeds that people choose.
 _ALONE = contextlib.nullcontext()
 
-if cluster.size > 1:
+if _cluster.size > 1:
     generator.current.generator.stream = _stream
 
 
 def own_rows(count: int) -> slice:
     """Return this rank's run of a batch's samples. The first ranks get the odd ones."""
-    each, odd = divmod(count, cluster.size)
-    start = cluster.rank * each + min(cluster.rank, odd)
-    return slice(start, start + each + (cluster.rank < odd))
+    each, odd = divmod(count, _cluster.size)
+    start = _cluster.rank * each + min(_cluster.rank, odd)
+    return slice(start, start + each + (_cluster.rank < odd))
 
 
 def own_samples(count: int) -> contextlib.AbstractContextManager[None]:
     """Inside this block, the rank works on `count` samples, and draws numbers of its own."""
-    return _ALONE if cluster.size == 1 else _own_samples(count)
+    return _ALONE if _cluster.size == 1 else _own_samples(count)
 
 
 @contextlib.contextmanager
 def _own_samples(count: int) -> Iterator[None]:
-    assign(_stream, from_array(np.array(cluster.rank * _SPREAD % 2**64, uint64)))
+    assign(_stream, from_array(np.array(_cluster.rank * _SPREAD % 2**64, uint64)))
     assign(_presence, from_array(np.array(float(count > 0))))
     try:
         yield

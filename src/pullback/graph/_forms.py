@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pullback._autodiff.algebra import Tangent
-from pullback._errors import ArgumentError, ArgumentTypeError
-from pullback._tensor import trees
+from pullback._base import trees
+from pullback._base.errors import ArgumentError, ArgumentTypeError
 from pullback._tensor.tensor import Tensor
+from pullback._transforms.autodiff.algebra import Tangent
 
 NUMERIC = (Tensor, np.ndarray, np.generic, int, float)
 CONTAINERS = ("tuple", "list", "dict", "fields", "record", "tangent")

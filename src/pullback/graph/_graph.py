@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._errors import ArgumentError, ArgumentTypeError
+from pullback._base.errors import ArgumentError, ArgumentTypeError
 from pullback._graph.ops import foreign
 from pullback._graph.types import TensorType
 from pullback._storage.container import Format, Location

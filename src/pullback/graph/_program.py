@@ -5,17 +5,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from pullback import _machine
-from pullback._errors import DtypeError, ShapeError
+from pullback._base import machine
+from pullback._base.errors import DtypeError, ShapeError
+from pullback._base.source import Source
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node
 from pullback._graph.passes import with_bodies
 from pullback._graph.types import TensorType, is_float
-from pullback._source import Source
+from pullback._runtime.context import node_of
 from pullback._tensor import generator
 from pullback._tensor.applying import call
-from pullback._tensor.context import node_of
 from pullback._tensor.creation import asarray
 from pullback._tensor.tensor import Tensor
 from pullback.graph._forms import Form
@@ -78,7 +78,7 @@ class Program:
 
     def apply(self, values: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Add one call to the pending work. Return its outputs, and the changes to be made."""
-        _machine.require_memory(self._largest_value, "A value of this graph")
+        machine.require_memory(self._largest_value, "A value of this graph")
         operands = [node_of(_fitted(name, values[name], type)) for name, type in self.types.items()]
         return self.named(call(self.body, operands))
 

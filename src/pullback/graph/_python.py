@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._errors import ArgumentError, ArgumentTypeError, FormatError, warn
+from pullback._base.errors import ArgumentError, ArgumentTypeError, FormatError, warn
 from pullback._graph.ops import foreign
 from pullback._graph.ops.foreign import Foreign, Recipe
 from pullback._graph.types import TensorType

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from pullback._backends import devices
-from pullback._errors import ArgumentTypeError, FormatError, PullbackError
+from pullback._base.errors import ArgumentTypeError, FormatError, PullbackError
+from pullback._base.source import Source
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import OPS, Node
 from pullback._graph.ops import placement
 from pullback._graph.ops.foreign import Foreign, Recipe
 from pullback._graph.types import Shape, TensorType, boolean, uint64
-from pullback._source import Source
 from pullback._storage.container import Arrays, Format, Location
 from pullback._tensor.applying import MOST_AXES, from_array
 from pullback._tensor.tensor import Tensor

@@ -4,7 +4,7 @@ import collections
 import difflib
 from collections.abc import Callable, Collection, Sequence
 
-from pullback._errors import ArgumentError, ShapeError
+from pullback._base.errors import ArgumentError, ShapeError
 from pullback._graph import loops, ops, passes
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node

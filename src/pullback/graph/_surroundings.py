@@ -4,10 +4,10 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from pullback._errors import ArgumentError
-from pullback._tensor.compilation.compiled import Compiled
-from pullback._tensor.compilation.survey import Survey
+from pullback._base.errors import ArgumentError
+from pullback._capture.survey import Survey
 from pullback._tensor.tensor import Tensor
+from pullback._transforms.compiled import Compiled
 from pullback.graph._forms import joined
 
 # The traced function itself, and the steps from a method to its object, add nothing to a name.

@@ -8,17 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from pullback._errors import ArgumentTypeError, TracingError, warn
+from pullback._base import trees
+from pullback._base.errors import ArgumentTypeError, TracingError, warn
+from pullback._base.source import here
+from pullback._capture.recording import Trace
 from pullback._graph import ops
 from pullback._graph.graph import Graph, outline, uncomputed
 from pullback._graph.node import Node
 from pullback._graph.ops import foreign
-from pullback._source import here
-from pullback._tensor import pending, trees
+from pullback._runtime import pending
+from pullback._runtime.context import context, node_of, rebind
 from pullback._tensor.applying import apply, wrap
-from pullback._tensor.compilation.recording import Trace
-from pullback._tensor.context import context, node_of, rebind
 from pullback._tensor.creation import as_tensor, asarray
+from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
 from pullback.graph._forms import NUMERIC, Form, form_of, joined
 from pullback.graph._program import RANDOM, Program, edited, random_state, source_at
@@ -160,7 +162,7 @@ class _Call:
         """Give a module's result the module's name."""
         if name := self.before.names.get(id(module)):
             self._marks.add(name := _unique(name, self._marks))
-            for path, tensor in trees.leaves(result).items():
+            for path, tensor in leaves(result).items():
                 # An input or a weight that is only passed on has a name already.
                 if node_of(tensor) is tensor._node and tensor._node.op is not ops.parameter:
                     full = joined(name, path) if path else name

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._errors import FormatError
+from pullback._base.errors import FormatError
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node
 from pullback._graph.ops.foreign import Foreign

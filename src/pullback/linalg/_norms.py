@@ -4,7 +4,7 @@ import math
 from numbers import Real
 from typing import Literal
 
-from pullback._errors import ArgumentError
+from pullback._base.errors import ArgumentError
 from pullback._graph import ops
 from pullback._graph.ops.linalg import require_matrices
 from pullback._graph.types import Shape

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pullback._errors import ShapeError
+from pullback._base.errors import ShapeError
 from pullback._graph.ops.linalg import require_matrices
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.creation import as_tensor, eye, promote

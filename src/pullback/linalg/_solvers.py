@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from pullback._errors import ShapeError
+from pullback._base.errors import ShapeError
 from pullback._graph.ops import linalg
 from pullback._graph.ops.requirements import broadcast_shapes
 from pullback._graph.types import HALVES, float32

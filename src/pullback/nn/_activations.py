@@ -5,12 +5,12 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, cast
 
-from pullback._errors import ShapeError
+from pullback._base.errors import ShapeError
 from pullback._graph import ops
 from pullback._graph.ops import composite
+from pullback._runtime.context import context
 from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_axes, as_axis
-from pullback._tensor.context import context
 from pullback._tensor.creation import as_float, as_tensor, constant
 from pullback._tensor.elementwise import exp, expm1, isfinite, log, tanh, where
 from pullback._tensor.reduction import max as max_of

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from pullback._errors import ShapeError
+from pullback._base.errors import ShapeError
 from pullback._graph import ops
 from pullback._graph.ops import Window
 from pullback._graph.types import Array

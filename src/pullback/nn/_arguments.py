@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
-from pullback import _machine
-from pullback._errors import ArgumentError, ArgumentTypeError, ShapeError
+from pullback._base import machine
+from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.tensor import Tensor
 
@@ -50,7 +50,7 @@ def fits(shape: Sequence[int], pattern: Sequence[object]) -> bool:
 def require_room(x: Tensor, space: Sequence[int]) -> None:
     """Refuse a result too large for memory, before tables as long as its axes are made."""
     shape = (len(x), *space, x.shape[-1])
-    _machine.require_memory(
+    machine.require_memory(
         math.prod(filter(None, shape)) * x.dtype.itemsize, f"A tensor of {shape}"
     )
 

@@ -3,7 +3,7 @@
 import contextlib
 import math
 
-from pullback._errors import ArgumentTypeError, ShapeError
+from pullback._base.errors import ArgumentTypeError, ShapeError
 from pullback._graph.ops import attention as ops
 from pullback._graph.ops.requirements import broadcast_shapes
 from pullback._graph.types import is_float

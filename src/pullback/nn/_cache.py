@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pullback._errors import ShapeError
+from pullback._base.errors import ShapeError
 from pullback._graph import ops
+from pullback._runtime.context import node_of, rebind
 from pullback._tensor.applying import apply, assign, beside, from_array
 from pullback._tensor.arguments import as_integer
-from pullback._tensor.context import node_of, rebind
 from pullback._tensor.creation import arange, constant, stored_as, zeros_like
 from pullback._tensor.indexing import checked
 from pullback._tensor.shape import moveaxis

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from pullback._errors import ArgumentTypeError, ShapeError
+from pullback._base.errors import ArgumentTypeError, ShapeError
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.creation import as_float, astype, zeros
 from pullback._tensor.elementwise import tanh

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-from pullback import _machine
-from pullback._errors import ArgumentTypeError, IndexRangeError, PullbackError
-from pullback._tensor import trees
+from pullback._base import machine
+from pullback._base.errors import ArgumentTypeError, IndexRangeError, PullbackError
 from pullback._tensor.arguments import as_integer
+from pullback._tensor.leaves import leaves
 from pullback.nn._module import Module
 from pullback.nn._recipes import fresh
 
@@ -78,8 +78,8 @@ class Sequential(Module):
         """
         layers = list(self) if type(self) is Sequential else [self]  # A subclass may add to them.
         rounds = range(count := as_integer(count, "count", least=0))
-        copied = 0 if share else sum(x.size * x.dtype.itemsize for x in trees.leaves(self).values())
-        _machine.require_memory(count * (copied + _BYTES_OF_A_PLACE), f"A repeat of {count}")
+        copied = 0 if share else sum(x.size * x.dtype.itemsize for x in leaves(self).values())
+        machine.require_memory(count * (copied + _BYTES_OF_A_PLACE), f"A repeat of {count}")
         return Sequential(*[each for _ in rounds for each in (layers if share else fresh(layers))])
 
 

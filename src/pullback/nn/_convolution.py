@@ -3,7 +3,7 @@
 import math
 from typing import ClassVar
 
-from pullback._errors import ArgumentError
+from pullback._base.errors import ArgumentError
 from pullback._graph import ops
 from pullback._graph.types import Array
 from pullback._tensor.applying import apply

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from pullback import random
-from pullback._errors import ArgumentError, ArgumentTypeError, ShapeError
+from pullback._base import trees
+from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError
+from pullback._base.source import scope
 from pullback._graph.types import Shape
-from pullback._source import scope
-from pullback._tensor import generator, pending, trees
-from pullback._tensor.context import context
+from pullback._runtime import pending
+from pullback._runtime.context import context
+from pullback._tensor import generator
 from pullback._tensor.creation import asarray
 from pullback._tensor.devices import moved
 from pullback._tensor.tensor import Tensor

@@ -1,7 +1,7 @@
 """A table of vectors, one for each token."""
 
 from pullback import random
-from pullback._errors import ArgumentError, ShapeError
+from pullback._base.errors import ArgumentError, ShapeError
 from pullback._graph import ops
 from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_integer

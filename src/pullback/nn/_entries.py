@@ -5,9 +5,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from pullback._errors import ArgumentError, ArgumentTypeError
+from pullback._base.errors import ArgumentError, ArgumentTypeError
+from pullback._base.trees import joined
 from pullback._graph.types import Array
-from pullback._tensor.trees import joined
 from pullback.nn._layouts import Stored
 from pullback.nn._module import Module
 from pullback.nn._places import places

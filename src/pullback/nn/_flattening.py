@@ -10,11 +10,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from pullback._errors import ArgumentError, ArgumentTypeError
+from pullback._base.errors import ArgumentError, ArgumentTypeError
+from pullback._base.trees import joined
 from pullback._graph.types import Array
 from pullback._tensor.arguments import as_integer, as_integers
 from pullback._tensor.elementwise import tanh
-from pullback._tensor.trees import joined
 from pullback.nn import _activations, _dropout
 from pullback.nn._adaptive_pooling import AdaptivePool
 from pullback.nn._containers import Identity, Sequential

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from pullback import random
-from pullback._errors import ShapeError
+from pullback._base.errors import ShapeError
 from pullback._graph.types import Shape
 from pullback._tensor.arguments import as_shape
 from pullback._tensor.creation import asarray

@@ -1,6 +1,6 @@
 """Layers that multiply by a matrix."""
 
-from pullback._errors import ShapeError
+from pullback._base.errors import ShapeError
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.creation import as_tensor
 from pullback._tensor.tensor import Operand, Tensor

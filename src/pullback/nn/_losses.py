@@ -7,12 +7,12 @@ and all compute in at least float32.
 import math
 from typing import Literal, TypeAlias
 
-from pullback._errors import ArgumentError, DtypeError, ShapeError
+from pullback._base.errors import ArgumentError, DtypeError, ShapeError
 from pullback._graph import ops
 from pullback._graph.types import Shape, int64, is_float
+from pullback._runtime.context import context
 from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_integer
-from pullback._tensor.context import context
 from pullback._tensor.creation import (
     arange,
     as_float,

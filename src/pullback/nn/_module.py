@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from pullback._autodiff.structs import parameters_of
-from pullback._errors import ArgumentTypeError
+from pullback._base import trees
+from pullback._base.errors import ArgumentTypeError
 from pullback._graph.types import Array
-from pullback._tensor import trees
+from pullback._runtime.context import context, node_of, rebind
 from pullback._tensor.applying import beside
-from pullback._tensor.context import context, node_of, rebind
 from pullback._tensor.creation import asarray
+from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
+from pullback._transforms.autodiff.structs import parameters_of
 from pullback.nn._buffer import Buffer
 from pullback.nn._deferred import Deferred
 from pullback.nn._descriptions import settings_of
@@ -58,7 +59,7 @@ class Module(trees.Struct):
         if isinstance(value, Deferred) and value is not old:
             value.claim(f"{type(self).__name__}.{name}")
         if context.tapes and not isinstance(old, Tensor):
-            for tensor in trees.leaves(value).values():
+            for tensor in leaves(value).values():
                 for tape in context.tapes if tensor._is_parameter else ():
                     tape.adopt(node_of(tensor))
         if running.replaced is not None and vars(self).get(name, value) is not value:
@@ -95,7 +96,7 @@ class Module(trees.Struct):
 
     def _set_frozen(self, frozen: bool) -> Self:
         parameters_of(self)  # This makes tensors of the float fields of structs.
-        for tensor in trees.leaves(self).values():
+        for tensor in leaves(self).values():
             tensor._frozen = frozen
         for deferred in trees.walk(self, Deferred).values():
             deferred.frozen = frozen

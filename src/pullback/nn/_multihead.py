@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from pullback import random
-from pullback._errors import ArgumentError, ArgumentTypeError, ShapeError
+from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError
 from pullback._graph.types import int64
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.creation import arange, as_float, as_tensor, constant, zeros

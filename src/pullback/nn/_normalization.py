@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from pullback import distributed
-from pullback._errors import ArgumentError, ShapeError
+from pullback._base.errors import ArgumentError, ShapeError
 from pullback._graph import ops
 from pullback._graph.ops import composite
 from pullback._graph.types import HALVES, Shape, float64

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pullback._errors import ArgumentError, ShapeError
+from pullback._base.errors import ArgumentError, ShapeError
 from pullback._tensor.arguments import as_integers
 from pullback._tensor.creation import as_tensor
 from pullback._tensor.padding import pad

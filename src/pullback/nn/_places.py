@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from pullback._tensor import trees
+from pullback._base import trees
+from pullback._base.trees import joined
 from pullback._tensor.tensor import Tensor
-from pullback._tensor.trees import joined
 from pullback.nn._deferred import Deferred
 
 

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from pullback._errors import ArgumentError
+from pullback._base.errors import ArgumentError
 from pullback._graph import ops
 from pullback._graph.ops import Window
 from pullback._tensor.applying import apply

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sized
 from typing import Any, Self, TypeVar
 
 from pullback._backends import devices
-from pullback._errors import ArgumentError
+from pullback._base import trees
+from pullback._base.errors import ArgumentError
 from pullback._graph.places import place_of
-from pullback._tensor import trees
 from pullback._tensor.applying import beside
 from pullback._tensor.creation import astype
 from pullback._tensor.tensor import Tensor

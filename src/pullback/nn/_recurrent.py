@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from pullback._errors import ArgumentError, ArgumentTypeError, ShapeError
-from pullback._tensor import trees
+from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError
+from pullback._capture.bodies import labelled
 from pullback._tensor.arguments import as_integer
-from pullback._tensor.bodies import labelled
-from pullback._tensor.control.loops import scan
 from pullback._tensor.creation import arange, as_float, as_tensor, constant
 from pullback._tensor.elementwise import where
 from pullback._tensor.indexing import checked
+from pullback._tensor.leaves import leaves, map_leaves
 from pullback._tensor.shape import concat, moveaxis, stack
 from pullback._tensor.tensor import Operand, Tensor
+from pullback._transforms.control.loops import scan
 from pullback.nn._arguments import as_choice, require_batch_first
 from pullback.nn._cells import BIASES, WEIGHTS, Cell, GRUCell, LSTMCell, RNNCell
 from pullback.nn._dropout import Dropout
@@ -145,10 +145,10 @@ def _along(
     def step(state: Any, inputs: tuple[Tensor, Tensor | None]) -> tuple[Any, Tensor]:
         x, within = inputs
         following = cell(x, state)
-        if (output := next(iter(trees.leaves(following).values()), None)) is None:
+        if (output := next(iter(leaves(following).values()), None)) is None:
             raise ArgumentTypeError(f"A cell must return its next state, not {following!r}.")
         if within is not None:
-            following = trees.map_leaves(lambda *xs: _chosen(within, *xs), following, state)
+            following = map_leaves(lambda *xs: _chosen(within, *xs), following, state)
         return following, output
 
     # Padding may hold anything, and a NaN there would reach the weights' gradients.

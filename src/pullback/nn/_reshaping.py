@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from types import EllipsisType
 from typing import Any
 
-from pullback._errors import ArgumentError, ArgumentTypeError, ShapeError
+from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError
 from pullback._tensor.arguments import as_axis, as_integer, as_shape
 from pullback._tensor.creation import as_tensor
 from pullback._tensor.tensor import Operand, Tensor

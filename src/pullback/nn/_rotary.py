@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pullback._errors import ArgumentError, ShapeError
+from pullback._base.errors import ArgumentError, ShapeError
 from pullback._graph.types import HALVES, float32
 from pullback._tensor.creation import arange, as_float, as_tensor, asarray, astype
 from pullback._tensor.elementwise import cos, sin

@@ -5,10 +5,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from pullback._source import scope
-from pullback._tensor import trees
-from pullback._tensor.trees import Struct
-from pullback._thread_state import ThreadState
+from pullback._base import trees
+from pullback._base.source import scope
+from pullback._base.thread_state import ThreadState
+from pullback._base.trees import Struct
 
 
 class _Running(ThreadState):

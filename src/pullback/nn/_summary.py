@@ -3,9 +3,10 @@
 import copy
 from typing import Any
 
-from pullback._errors import ArgumentTypeError
+from pullback._base import trees
+from pullback._base.errors import ArgumentTypeError
 from pullback._graph.types import is_float
-from pullback._tensor import trees
+from pullback._tensor.leaves import leaves
 from pullback.nn._buffer import Buffer
 from pullback.nn._module import Module
 from pullback.nn._running import observed_by
@@ -27,14 +28,14 @@ def summary(model: Module, /, *args: Any, **kwargs: Any) -> str:
     model, outputs = copy.deepcopy(model).eval(), {}
 
     def note(module: object, result: Any) -> None:
-        outputs[id(module)] = ", ".join(str(x.shape) for x in trees.leaves(result).values())
+        outputs[id(module)] = ", ".join(str(x.shape) for x in leaves(result).values())
 
     with observed_by(note):
         model(*args, **kwargs)
     modules = trees.walk(model, Module)
     counts = dict.fromkeys(modules, 0)
     totals = {"trained": 0, "frozen": 0, "buffered": 0}
-    for path, tensor in trees.leaves(model).items():
+    for path, tensor in leaves(model).items():
         if isinstance(tensor, Buffer) or not is_float(tensor.dtype):
             totals["buffered"] += tensor.size
             continue

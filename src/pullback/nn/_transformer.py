@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from pullback._errors import ArgumentError
+from pullback._base.errors import ArgumentError
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.creation import as_float
 from pullback._tensor.tensor import Operand, Tensor

@@ -2,7 +2,7 @@
 
 from typing import TypeVar
 
-from pullback._errors import ArgumentError, ShapeError
+from pullback._base.errors import ArgumentError, ShapeError
 from pullback._graph import ops
 from pullback._graph.ops import Geometry, Window
 from pullback._graph.types import Array, Shape

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pullback._errors import ArgumentError, ShapeError
+from pullback._base.errors import ArgumentError, ShapeError
 from pullback._graph.types import Array
 from pullback._tensor.arguments import as_integer, as_integers
 from pullback._tensor.creation import as_float, as_tensor, asarray

@@ -6,14 +6,14 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from pullback._autodiff.structs import parameters_of
-from pullback._errors import ArgumentError, ArgumentTypeError, DamagedFileError, warn
+from pullback._base import trees
+from pullback._base.errors import ArgumentError, ArgumentTypeError, DamagedFileError, warn
 from pullback._graph.types import Array, is_float, kind_of
 from pullback._storage.container import Format, Location
-from pullback._tensor import trees
 from pullback._tensor.applying import assign
 from pullback._tensor.creation import asarray
 from pullback._tensor.tensor import Tensor
+from pullback._transforms.autodiff.structs import parameters_of
 from pullback.nn._arguments import as_choice, fits
 from pullback.nn._deferred import Deferred
 from pullback.nn._entries import Rename, entries_of, packed, renamed, unpacked

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from pullback._errors import ArgumentError, ShapeError
+from pullback._base.errors import ArgumentError, ShapeError
 from pullback._graph.ops import Window
 from pullback._graph.types import Shape
 from pullback._tensor.arguments import as_integer, as_integers

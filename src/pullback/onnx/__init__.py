@@ -1,6 +1,6 @@
 """Export models to ONNX, and import ONNX models as modules that can be trained."""
 
-from pullback._errors import MissingExtraError
+from pullback._base.errors import MissingExtraError
 
 try:
     from pullback.onnx._export.model import export

@@ -2,7 +2,7 @@
 
 import onnx
 
-from pullback._errors import FormatError
+from pullback._base.errors import FormatError
 from pullback._graph.types import DTYPES, Dtype
 
 CODES: dict[Dtype, int] = {dtype: onnx.helper.np_dtype_to_tensor_dtype(dtype) for dtype in DTYPES}

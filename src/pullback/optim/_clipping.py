@@ -3,10 +3,11 @@
 from numbers import Real
 from typing import Any, TypeVar
 
-from pullback._errors import ArgumentError, ArgumentTypeError
-from pullback._tensor import trees
+from pullback._base import trees
+from pullback._base.errors import ArgumentError, ArgumentTypeError
 from pullback._tensor.creation import astype, widened, zeros
 from pullback._tensor.elementwise import clip, maximum, sqrt, square
+from pullback._tensor.leaves import leaves, map_leaves
 from pullback._tensor.tensor import Tensor
 
 Tree = TypeVar("Tree")
@@ -21,13 +22,13 @@ def clip_by_norm(grads: Tree, max_norm: float | Tensor) -> Tree:
     norm = sqrt(sum((square(widened(part)).sum() for part in parts), zeros(())))
     # Dividing by one, where the norm is within the limit, changes no bit.
     excess = maximum(norm / max_norm, 1)
-    return trees.map_leaves(lambda grad: astype(grad / excess, grad.dtype, copy=False), grads)
+    return map_leaves(lambda grad: astype(grad / excess, grad.dtype, copy=False), grads)
 
 
 def clip_by_value(grads: Tree, max_value: float | Tensor) -> Tree:
     """Limit each element of a tree of gradients to the range from `-max_value` to `max_value`."""
     _checked("value", grads, max_value)
-    return trees.map_leaves(
+    return map_leaves(
         lambda grad: astype(clip(grad, -max_value, max_value), grad.dtype, copy=False), grads
     )
 
@@ -37,7 +38,7 @@ def _checked(measure: str, grads: Any, limit: float | Tensor) -> list[Tensor]:
         raise ArgumentTypeError(f"max_{measure} must be a number, not {limit!r}.")
     if not isinstance(limit, Tensor) and not limit > 0:
         raise ArgumentError(f"max_{measure} must be positive, but is {limit}.")
-    parts = list(trees.leaves(grads).values())
+    parts = list(leaves(grads).values())
     if not parts and grads is not None and not trees.readers[type(grads)]:
         raise ArgumentTypeError(f"clip_by_{measure} takes tensors, not a {type(grads).__name__}.")
     return parts

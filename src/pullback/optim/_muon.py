@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from pullback._errors import ArgumentError
+from pullback._base.errors import ArgumentError
 from pullback._graph.types import Shape
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.elementwise import maximum, sqrt, square

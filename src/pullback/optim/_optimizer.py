@@ -6,21 +6,23 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from pullback._autodiff.moves import moving
-from pullback._autodiff.structs import Differentiable
 from pullback._backends.buffer import Buffer
-from pullback._errors import ArgumentTypeError, ShapeError, warn
+from pullback._base import trees
+from pullback._base.errors import ArgumentTypeError, ShapeError, warn
+from pullback._base.source import here
+from pullback._capture.recording import from_host
 from pullback._graph import ops
 from pullback._graph.types import HALVES, Dtype, Shape, float32, is_float
-from pullback._source import here
-from pullback._tensor import pending, trees
+from pullback._runtime import pending
+from pullback._runtime.context import context, node_of, rebind
 from pullback._tensor.applying import apply, beside, from_array, wrap
-from pullback._tensor.compilation.compiled import compile
-from pullback._tensor.compilation.recording import from_host
-from pullback._tensor.context import context, node_of, rebind
 from pullback._tensor.creation import astype, constant
 from pullback._tensor.elementwise import where
+from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
+from pullback._transforms.autodiff.moves import moving
+from pullback._transforms.autodiff.structs import Differentiable
+from pullback._transforms.compiled import compile
 from pullback.optim import _settings
 from pullback.optim._settings import Groups, Setting
 from pullback.optim._sheet import Place, Sheet, sheet_of
@@ -90,16 +92,16 @@ class Optimizer:
 
         A struct with a `move` of its own is moved by that, along a step of its own tangent type.
         """
-        if grads is None and any(x._is_parameter for x in trees.leaves(model).values()):
+        if grads is None and any(x._is_parameter for x in leaves(model).values()):
             raise ArgumentTypeError("update needs the model's gradient, but got None.")
         with pending.own_step(), moving(model, grads) as work:
-            if not work and not trees.leaves(model):
+            if not work and not leaves(model):
                 raise ArgumentTypeError(
                     f"There are no tensors to update in this {type(model).__name__}.",
                     hint="A lazy layer has none until its first use.",
                 )
             if self.groups:
-                _settings.require_matches(self.groups, model, trees.leaves(model) | work)
+                _settings.require_matches(self.groups, model, leaves(model) | work)
             forms = self._sheet().forms
             for path, (parameter, _) in work.items():
                 self._prepare(path, parameter, self._chosen(path, forms))
@@ -111,7 +113,7 @@ class Optimizer:
             return
         if not trees.walk(model, Differentiable):  # A struct's tangent may have another form.
             forms = self._sheet().forms
-            for path, x in trees.leaves(model).items():
+            for path, x in leaves(model).items():
                 if x._is_parameter:
                     self._prepare(path, x, self._chosen(path, forms))
 

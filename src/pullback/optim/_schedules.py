@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from pullback._errors import ArgumentError, ArgumentTypeError
+from pullback._base.errors import ArgumentError, ArgumentTypeError
 from pullback._tensor.arguments import as_integer
 from pullback.optim._settings import Setting, value_of
 

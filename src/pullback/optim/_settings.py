@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from pullback._errors import ArgumentError, ArgumentTypeError
-from pullback._tensor import trees
-from pullback._tensor.context import context
+from pullback._base import trees
+from pullback._base.errors import ArgumentError, ArgumentTypeError
+from pullback._runtime.context import context
 from pullback._tensor.tensor import Tensor
 
 # A number, or a function of the count of updates already made.

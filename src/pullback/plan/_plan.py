@@ -4,10 +4,10 @@ import collections
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from pullback._errors import ArgumentError, ArgumentTypeError, warn
-from pullback._source import attributed_to
+from pullback._base.errors import ArgumentError, ArgumentTypeError, warn
+from pullback._base.source import attributed_to
+from pullback._runtime.context import context
 from pullback._storage.container import Format, Location
-from pullback._tensor.context import context
 from pullback._tensor.tensor import Tensor
 from pullback.graph import Graph
 from pullback.graph._attributes import Invalid, item

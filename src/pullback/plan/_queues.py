@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from pullback._errors import PullbackError
+from pullback._base.errors import PullbackError
 from pullback._tensor.tensor import Tensor
 from pullback.plan._steps import Queue
 

@@ -6,11 +6,12 @@ import itertools
 import threading
 from collections.abc import Callable, Sequence
 
-from pullback._errors import ShapeError
-from pullback._source import Source, attributed_to, scope
-from pullback._tensor import generator, pending
+from pullback._base.errors import ShapeError
+from pullback._base.source import Source, attributed_to, scope
+from pullback._runtime import pending
+from pullback._runtime.context import context
+from pullback._tensor import generator
 from pullback._tensor.applying import assign
-from pullback._tensor.context import context
 from pullback.graph import Graph
 from pullback.graph._program import RANDOM, random_state
 from pullback.plan._queues import Closed, Exchange, PlanError, Stopped

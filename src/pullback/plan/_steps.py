@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Literal, TypeAlias
 
-from pullback._errors import ArgumentError, ArgumentTypeError
-from pullback._source import Source, here
+from pullback._base.errors import ArgumentError, ArgumentTypeError
+from pullback._base.source import Source, here
 from pullback._tensor.arguments import as_integer
 from pullback.graph import Graph
 

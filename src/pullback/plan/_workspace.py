@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from pullback._errors import ArgumentTypeError, PullbackError
+from pullback._base.errors import ArgumentTypeError, PullbackError
+from pullback._runtime import pending
 from pullback._storage.container import Format, Location, kind_of_file
-from pullback._tensor import pending
 from pullback._tensor.creation import asarray
 from pullback._tensor.tensor import Tensor
 from pullback.graph._forms import form_of

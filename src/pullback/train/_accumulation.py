@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from pullback._autodiff.moves import by_path, from_paths
 from pullback._tensor.creation import astype
 from pullback._tensor.elementwise import where
 from pullback._tensor.tensor import Tensor
+from pullback._transforms.autodiff.moves import by_path, from_paths
 from pullback.train._reports import compile_quietly, zeros_as_data
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from pullback._errors import ArgumentError, ArgumentTypeError
+from pullback._base import trees
+from pullback._base.errors import ArgumentError, ArgumentTypeError
 from pullback._graph.types import kind_of
-from pullback._tensor import trees
 from pullback._tensor.creation import asarray
 from pullback._tensor.tensor import Tensor
 from pullback.train._resume import generators as random_state

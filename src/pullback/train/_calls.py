@@ -4,14 +4,14 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from pullback._autodiff.derivatives import as_objective, differentiate
-from pullback._backends import cluster
-from pullback._errors import ArgumentError, ArgumentTypeError, ShapeError
+from pullback import _cluster
+from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError
 from pullback._graph.types import is_float
-from pullback._tensor.compilation.compiled import Compiled
-from pullback._tensor.context import context
+from pullback._runtime.context import context
 from pullback._tensor.creation import as_tensor, astype, ones_like
 from pullback._tensor.tensor import Tensor
+from pullback._transforms.autodiff.derivatives import as_objective, differentiate
+from pullback._transforms.compiled import Compiled
 from pullback.distributed._shards import own_samples
 from pullback.optim import Optimizer
 from pullback.train import _ranks
@@ -70,7 +70,7 @@ def train_batch(
     with own_samples(samples):
         loss, pullback = differentiate(forward, model)
     sums = measure(metrics, loss, outputs, targets, count or samples)
-    if cluster.size > 1:
+    if _cluster.size > 1:
         loss, grads, _ = _ranks.whole_batch(
             loss, pullback, samples, count.weight if count else None
         )

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pullback._backends import cluster
-from pullback._errors import ArgumentTypeError
+from pullback import _cluster
+from pullback._base.errors import ArgumentTypeError
 from pullback.train import _ranks
 from pullback.train._events import Callback, Cancel, CancelFit, Event, Order, check_event_names
 
@@ -54,7 +54,7 @@ class Dispatcher:
         # Holding the callbacks keeps their ids from being used again.
         self._ordered = sorted(callbacks, key=lambda each: getattr(each, "order", Order.EDITS))
         found = [(callback, _handlers_of(callback)) for callback in self._ordered]
-        if cluster.size > 1:
+        if _cluster.size > 1:
             found = [(callback, _ranks.agreeing(callback, own)) for callback, own in found]
         self._handlers = {
             event: [(callback, own[event]) for callback, own in found if event in own]

@@ -4,7 +4,7 @@ import difflib
 import enum
 from typing import Any
 
-from pullback._errors import ArgumentError
+from pullback._base.errors import ArgumentError
 
 _ONE_SLIP = 0.92  # How alike a name and an event are when one letter is missing or added.
 

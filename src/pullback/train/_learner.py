@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from pullback._autodiff.derivatives import as_objective, differentiate
-from pullback._backends import cluster
-from pullback._errors import ArgumentError, ArgumentTypeError, warn
+from pullback import _cluster
+from pullback._base.errors import ArgumentError, ArgumentTypeError, warn
+from pullback._base.tracebacks import with_short_tracebacks
 from pullback._graph.types import Dtype, bfloat16
+from pullback._runtime.context import context
 from pullback._tensor.applying import from_array
 from pullback._tensor.arguments import as_integer
-from pullback._tensor.context import context
 from pullback._tensor.creation import ones_like
 from pullback._tensor.tensor import Tensor
-from pullback._tracebacks import with_short_tracebacks
+from pullback._transforms.autodiff.derivatives import as_objective, differentiate
 from pullback.distributed._shards import own_samples
 from pullback.optim import Optimizer
 from pullback.train import _batches, _calls, _modes, _ranks
@@ -195,7 +195,7 @@ class Learner(Run):
             loss, pullback = differentiate(self._forward, self.model)
         self._record(self._measured())
         weight = self._label_count.weight if self._label_count else None
-        if cluster.size > 1:
+        if _cluster.size > 1:
             self.loss, self.grads, weight = _ranks.whole_batch(
                 loss, pullback, self._samples, weight
             )
@@ -306,7 +306,7 @@ class Learner(Run):
         else:
             self._place.modes = self._place.modes or _modes.of(self.model)
             _modes.evaluate(self.model)
-            if cluster.size > 1:
+            if _cluster.size > 1:
                 _ranks.share_buffers(self.objects)
 
     def _restore_modes(self) -> None:

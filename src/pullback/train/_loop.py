@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from pullback import _timeline
-from pullback._backends import cluster
-from pullback._errors import ArgumentError
-from pullback._tensor import pending
-from pullback._tensor.overwriting import LateInterrupt
+from pullback import _cluster
+from pullback._base import timeline
+from pullback._base.errors import ArgumentError
+from pullback._runtime import pending
+from pullback._runtime.overwriting import LateInterrupt
 from pullback._tensor.tensor import Tensor
 from pullback.nn._running import noting_replacements
 from pullback.train import _batches, _ranks
@@ -58,7 +58,7 @@ class Loop:
     def _pool_sums(self) -> Sums:
         """Return the sums of all ranks, which must all call it."""
         own = self._place.sums
-        self._pooled = own, _ranks.pooled(own) if cluster.size > 1 else own
+        self._pooled = own, _ranks.pooled(own) if _cluster.size > 1 else own
         return self._pooled[1]
 
     def _fit(self) -> Iterator[Any]:
@@ -108,7 +108,7 @@ class Loop:
 
     def _batches(self, source: Iterable[Any]) -> Iterator[Any]:
         with self._reader.opened(source, self.epoch, self.batch, self._place.generators) as batches:
-            for batch in _timeline.waiting_for("(waiting for data)", batches):
+            for batch in timeline.waiting_for("(waiting for data)", batches):
                 yield from self._batch(_batches.as_tensors(batch))
                 if self.training and self._place.has_reached(self.goal):
                     raise CancelFit

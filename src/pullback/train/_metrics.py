@@ -10,7 +10,7 @@ from typing import Literal
 
 import numpy as np
 
-from pullback._errors import ArgumentError, DtypeError, ShapeError
+from pullback._base.errors import ArgumentError, DtypeError, ShapeError
 from pullback._graph.types import Array, float64, int64, is_float
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.creation import arange, as_float, as_tensor, astype, constant, zeros_like

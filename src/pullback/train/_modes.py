@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pullback._tensor import trees
+from pullback._base import trees
 from pullback.nn import Module
 
 

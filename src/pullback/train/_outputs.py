@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from pullback._errors import ShapeError
+from pullback._base.errors import ShapeError
 from pullback._graph.types import Array
-from pullback._tensor import trees
 from pullback._tensor.creation import asarray
+from pullback._tensor.leaves import map_leaves
 from pullback._tensor.tensor import Tensor
 from pullback.distributed import _messages
 
@@ -25,7 +25,7 @@ class Outputs:
         """Join on the host: a program with an input for each batch would compile for nothing."""
         if not self._batches:
             return None
-        return trees.map_leaves(self._gathered if is_sharded else _joined, *self._batches)
+        return map_leaves(self._gathered if is_sharded else _joined, *self._batches)
 
     def _gathered(self, *parts: Tensor) -> Tensor:
         """Join the parts of all ranks, in the order of a single process."""

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-from pullback._errors import ArgumentError
+from pullback._base.errors import ArgumentError
 from pullback._tensor.arguments import as_integer
 from pullback.train._accumulation import Window
 from pullback.train._events import Event

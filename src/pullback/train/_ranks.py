@@ -7,15 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from pullback._backends import cluster
-from pullback._backends.cluster.errors import LostRankError, RankError
-from pullback._errors import warn
+from pullback import _cluster
+from pullback._base import trees
+from pullback._base.errors import warn
+from pullback._cluster.errors import LostRankError, RankError
 from pullback._graph import ops
 from pullback._graph.types import float64, int64
-from pullback._tensor import generator, trees
+from pullback._tensor import generator
 from pullback._tensor.applying import apply, assign, from_array
 from pullback._tensor.creation import asarray, astype, constant
 from pullback._tensor.elementwise import where
+from pullback._tensor.leaves import leaves, map_leaves
 from pullback._tensor.tensor import Tensor
 from pullback.distributed import _messages
 from pullback.distributed._reduction import reduced
@@ -67,10 +69,10 @@ def whole_batch(
     share = astype(own, float64) / astype(where(total == 0, 1, total), float64)
     share = astype(share, loss.dtype)
     grads = pullback(share)
-    parts = list(trees.leaves(grads).values())
+    parts = list(leaves(grads).values())
     loss, *sums = reduced([apply(ops.chain, share, loss), *parts])
     found = dict(zip(map(id, parts), sums, strict=True))
-    return loss, trees.map_leaves(lambda x: found[id(x)], grads), total
+    return loss, map_leaves(lambda x: found[id(x)], grads), total
 
 
 def agreeing(callback: Any, handlers: dict[Event, Handler]) -> dict[Event, Handler]:
@@ -130,16 +132,16 @@ def pooled(sums: Sums) -> Sums:
 
 
 def _in_modules(objects: Any) -> dict[str, Tensor]:
-    held = set(map(id, trees.leaves(list(trees.walk(objects, Module).values())).values()))
-    return {path: x for path, x in trees.leaves(objects).items() if id(x) in held}
+    held = set(map(id, leaves(list(trees.walk(objects, Module).values())).values()))
+    return {path: x for path, x in leaves(objects).items() if id(x) in held}
 
 
 def _copy_from_rank_0(purpose: str, tree: Any) -> None:
-    tensors = trees.leaves(tree)
+    tensors = leaves(tree)
     if paths := _differing(purpose, tensors):
-        sent = {} if cluster.rank else {path: tensors[path] for path in paths}
+        sent = {} if _cluster.rank else {path: tensors[path] for path in paths}
         arrays = _messages.broadcast(purpose, None, sent).arrays
-        for path, array in arrays.items() if cluster.rank else ():
+        for path, array in arrays.items() if _cluster.rank else ():
             assign(tensors[path], from_array(array))
 
 

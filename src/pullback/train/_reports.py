@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pullback._errors import ArgumentTypeError
+from pullback._base.errors import ArgumentTypeError
+from pullback._base.thread_state import ThreadState
+from pullback._capture.recording import from_host
 from pullback._graph import ops
 from pullback._graph.types import float64
+from pullback._runtime.context import context
 from pullback._tensor.applying import apply, from_array
-from pullback._tensor.compilation.compiled import Compiled, Parameters, Result
-from pullback._tensor.compilation.recording import from_host
-from pullback._tensor.context import context
 from pullback._tensor.creation import as_tensor, asarray, astype, ones_like
 from pullback._tensor.shape import stack
 from pullback._tensor.tensor import Tensor
-from pullback._thread_state import ThreadState
+from pullback._transforms.compiled import Compiled, Parameters, Result
 
 
 class _Listener(ThreadState):

@@ -9,10 +9,10 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from pullback._backends import cluster
-from pullback._errors import ArgumentError, ArgumentTypeError
+from pullback import _cluster
+from pullback._base.errors import ArgumentError, ArgumentTypeError
+from pullback._runtime.context import context
 from pullback._storage.folder import Folder
-from pullback._tensor.context import context
 from pullback.distributed import _messages
 from pullback.distributed._shards import own_samples
 from pullback.train import _batches, _ranks
@@ -56,7 +56,7 @@ class Run(Loop):
         self._reporters = default_reporters(self.folder is not None, progress, callbacks)
         super().__init__(objects, [*callbacks, *self._reporters])
         self._keeper = Keeper(self, resume=resume, strict=strict, is_quiet=not progress)
-        if cluster.rank:  # Only rank 0 writes.
+        if _cluster.rank:  # Only rank 0 writes.
             self.folder = None
         self._signals = Signals()
         self._source: Iterable[Any] = ()
@@ -114,7 +114,7 @@ class Run(Loop):
             raise ArgumentError(
                 "This run is already training.", hint="For a trial, use `with learner.isolated():`."
             )
-        if cluster.size > 1:
+        if _cluster.size > 1:
             _ranks.start_equal(self.objects)
         with self._keeper.opened(request, resume, strict) as goal:
             if goal is None:
@@ -129,7 +129,7 @@ class Run(Loop):
     def _fit_and_keep(self) -> Iterator[Any]:
         try:
             yield from self._fit()
-            if cluster.size > 1:
+            if _cluster.size > 1:
                 _ranks.end_equal(self.objects)
                 self._pool_sums()
             with contextlib.suppress(Cancel):
@@ -146,7 +146,7 @@ class Run(Loop):
     def _fail(self, error: BaseException) -> None:
         """Save what can be saved and tell the callbacks, without hiding the error."""
         # After an error the other ranks may be gone, or a step ahead.
-        is_whole = not self._signals.was_forced and cluster.size == 1
+        is_whole = not self._signals.was_forced and _cluster.size == 1
         steps: list[Callable[[], None]] = [self._keeper.rescue] if is_whole else []
         steps.append(functools.partial(self._announce, Event.ON_ERROR))
         self.error = error
@@ -170,7 +170,7 @@ class Run(Loop):
     def _rest(self) -> None:
         if self._is_fitting:
             self._keeper.rest()
-            if cluster.size > 1:
+            if _cluster.size > 1:
                 self._stop_together()
             elif self._signals.waiting:
                 self._keeper.rescue()

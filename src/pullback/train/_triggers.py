@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from pullback._backends import cluster
-from pullback._errors import ArgumentError, ArgumentTypeError
+from pullback import _cluster
+from pullback._base.errors import ArgumentError, ArgumentTypeError
 from pullback._tensor.arguments import as_integer
 from pullback.distributed import _messages
 from pullback.train import _ranks
@@ -115,7 +115,7 @@ def as_trigger(trigger: Any) -> Trigger:
 def fires(trigger: Trigger, event: Event, run: Run) -> bool:
     """Ask a trigger. With several processes, it fires on all if it does on one."""
     answer = bool(trigger(event, run))
-    if cluster.size == 1:
+    if _cluster.size == 1:
         return answer
     goes_by_steps = type(trigger) in (At, Best, Every) and not getattr(trigger, "seconds", None)
     if not goes_by_steps or event is Event.AFTER_EPOCH:
@@ -147,7 +147,7 @@ class When(Callback):
             self._act(run)
 
     def _act(self, run: Run) -> None:
-        if cluster.size > 1:
+        if _cluster.size > 1:
             _ranks.with_agreed_cancels(self._action, "the action of a trigger")(run)
         else:
             self._action(run)

@@ -11,7 +11,7 @@ from pullback._backends import cpu, programs
 from pullback._backends.cpu import executable, memory
 from pullback._backends.cpu.rules import elementwise
 from pullback._backends.cpu.terms import Storage
-from pullback._tensor.context import context
+from pullback._runtime.context import context
 from tests.samples import COMPUTING
 
 

@@ -8,19 +8,6 @@ from hypothesis import HealthCheck, given, settings
 import pullback as pb
 from tests.backends import test_halves, test_random_graphs
 from tests.helpers import assert_close, assert_equal
-from tests.tensor.control.test_branches import (
-    test_checkpoint_nests_and_differentiates_twice,
-    test_only_the_chosen_branch_changes_state,
-    test_the_other_branch_poisons_nothing_and_fails_no_check,
-)
-from tests.tensor.control.test_loops import (
-    test_a_bad_index_stops_a_loop_that_would_not_end,
-    test_a_loop_carries_randomness_statistics_and_lazy_layers,
-    test_max_steps_raises_only_if_it_cuts_the_loop_short,
-    test_nested_loops_and_branches_differentiate,
-    test_scan_equals_its_unrolled_form_to_second_order,
-    test_while_loop_differentiates_twice,
-)
 from tests.train.test_learner import (
     test_evaluate_and_predict_agree_with_numpy_and_leave_the_mode,
     test_fits_in_pieces_equal_one_fit,
@@ -31,6 +18,19 @@ from tests.train.test_resume import (
     test_tied_weights_stay_one_tensor,
 )
 from tests.train.test_signals import test_a_second_ctrl_c_stops_at_once
+from tests.transforms.control.test_branches import (
+    test_checkpoint_nests_and_differentiates_twice,
+    test_only_the_chosen_branch_changes_state,
+    test_the_other_branch_poisons_nothing_and_fails_no_check,
+)
+from tests.transforms.control.test_loops import (
+    test_a_bad_index_stops_a_loop_that_would_not_end,
+    test_a_loop_carries_randomness_statistics_and_lazy_layers,
+    test_max_steps_raises_only_if_it_cuts_the_loop_short,
+    test_nested_loops_and_branches_differentiate,
+    test_scan_equals_its_unrolled_form_to_second_order,
+    test_while_loop_differentiates_twice,
+)
 
 
 @pytest.fixture

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pullback import _timeline
 from pullback._backends import reference
 from pullback._backends.buffer import Block, Buffer
 from pullback._backends.cpu import threads
@@ -33,11 +32,12 @@ from pullback._backends.cpu.rules.bfloat16 import with_products_of_pairs
 from pullback._backends.cpu.table import CLOCK, NANOSECONDS, NOT_TIMED, TASKS, Table
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage
+from pullback._base import timeline
+from pullback._base.source import Source, attributed_to
 from pullback._graph.graph import Graph
 from pullback._graph.halves import widened
 from pullback._graph.loops import CONTROL
 from pullback._graph.passes import decompose, simplify, with_bodies
-from pullback._source import Source, attributed_to
 
 EXPANSIONS = {
     op: rule
@@ -111,7 +111,7 @@ class Executable:
                 arena = Block.allocate(self.arena_bytes)
             addresses = [buffer.block.address for buffer in (*inputs, *outputs)]
             bases, number = array.array("Q", [arena.address, *addresses, *self._cursors]), 0
-            run = self._run_timed if _timeline.profiles else self._run_from
+            run = self._run_timed if timeline.profiles else self._run_from
             while number < len(self.table.phases):
                 number = run(number, bases)
         finally:
@@ -152,7 +152,7 @@ class Executable:
         for (name, source, operations), share in zip(
             self._descriptions[number], shares, strict=True
         ):
-            _timeline.note(_timeline.Span(name, source, start, seconds * share, operations))
+            timeline.note(timeline.Span(name, source, start, seconds * share, operations))
             start += seconds * share
         return following
 

@@ -16,10 +16,10 @@ from typing import Any
 import llvmlite
 from llvmlite import binding
 
-from pullback import _settings
 from pullback._backends.cpu import object_files
 from pullback._backends.cpu.code import ENTRY_POINT
 from pullback._backends.cpu.target import Target, host
+from pullback._base import settings
 
 # LLVM takes about twice as long over so much text as a helper takes to start.
 _CHARACTERS_A_PROCESS, _MOST_PROCESSES = 120_000, 8
@@ -70,7 +70,7 @@ def _name(text: str, target: Target) -> str:
 
 
 def _job(name: str, text: str, target: Target) -> tuple[Path, str, object_files.Machine]:
-    path = _settings.cache_folder() / "kernels" / name
+    path = settings.cache_folder() / "kernels" / name
     return path, text.replace(ENTRY_POINT, name), target.machine
 
 

@@ -1,10 +1,10 @@
 """The cotangents of neighbouring slices, as one concatenation instead of a sum of padded arrays."""
 
+from pullback._base.source import attributed_to
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node
 from pullback._graph.passes import with_bodies
-from pullback._source import attributed_to
 
 
 def with_pieces_joined(graph: Graph) -> Graph:

@@ -13,9 +13,9 @@ from pullback._backends.cpu.nests import Loop
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage, Term, members
 from pullback._backends.cpu.tiles import Contraction
+from pullback._base.source import Source
 from pullback._graph.node import Node
 from pullback._graph.types import int64
-from pullback._source import Source
 
 
 @dataclasses.dataclass

@@ -8,12 +8,12 @@ import threading
 from collections.abc import Callable
 from importlib import resources
 
-from pullback import _settings
-from pullback._backends import cluster
+from pullback import _cluster
 from pullback._backends.buffer import Block
 from pullback._backends.cpu.kernel import Kernel
 from pullback._backends.cpu.machine_code import address_of
 from pullback._backends.cpu.target import host
+from pullback._base import settings
 
 # The size of a `%Counter` in scheduler.ll, and the numbers of two fields of `%Team`.
 _COUNTER_BYTES = 128
@@ -74,7 +74,7 @@ class Team:
 
 @functools.cache
 def team() -> Team:
-    return Team(_settings.threads() or cluster.own.cores())
+    return Team(settings.threads() or _cluster.own.cores())
 
 
 os.register_at_fork(after_in_child=team.cache_clear)  # A child inherits no threads.

@@ -23,12 +23,12 @@ from pullback._backends.reference import (
     shape,
     window,
 )
+from pullback._base.source import attributed_to
+from pullback._base.thread_state import ThreadState
 from pullback._graph.graph import Graph
 from pullback._graph.halves import computes_in_float32
 from pullback._graph.node import Node
 from pullback._graph.types import HALVES, Array, float32
-from pullback._source import attributed_to
-from pullback._thread_state import ThreadState
 
 RULES = {
     op: rule

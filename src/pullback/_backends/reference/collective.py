@@ -1,5 +1,5 @@
-from pullback._backends import cluster
-from pullback._backends.cluster import meetings
+from pullback import _cluster
+from pullback._cluster import meetings
 from pullback._graph.node import RuleTable
 from pullback._graph.ops import collective as ops
 from pullback._graph.types import Array
@@ -9,4 +9,4 @@ rules = RuleTable()
 
 @rules.of(ops.all_reduce)
 def _all_reduce(turn: Array, *values: Array, kind: str) -> list[Array]:
-    return [turn, *(meetings.reduce(kind, values) if cluster.size > 1 else values)]
+    return [turn, *(meetings.reduce(kind, values) if _cluster.size > 1 else values)]

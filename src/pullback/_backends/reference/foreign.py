@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._errors import DtypeError, PullbackError, ShapeError
+from pullback._base.errors import DtypeError, PullbackError, ShapeError
 from pullback._graph.node import RuleTable
 from pullback._graph.ops import foreign as ops
 from pullback._graph.types import Array, TensorType, is_float, kind_of

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from pullback._backends import reference
+from pullback._base.source import attributed_to
 from pullback._graph.node import Node
 from pullback._graph.types import Array, TensorType
-from pullback._source import attributed_to
 
 # XLA passes on only the text of an exception.
 _failures: list[Exception] = []

@@ -10,12 +10,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pullback._backends import cluster
+from pullback import _cluster
 from pullback._backends.buffer import Value
-from pullback._backends.cluster import meetings
 from pullback._backends.transfers import on
 from pullback._backends.xla import settings
 from pullback._backends.xla.memory import DeviceBuffer
+from pullback._cluster import meetings
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node
 from pullback._graph.passes import selecting
@@ -25,7 +25,7 @@ from pullback._graph.types import TensorType
 def run(graph: Graph, device: str, inputs: Sequence[Value]) -> list[Value]:
     def reduce(node: Node, arrays: list[Any]) -> list[Any]:
         turn, *values = arrays
-        if cluster.size == 1:
+        if _cluster.size == 1:
             return arrays
         kind, types = node["kind"], node.result_types[1:]
         meetings.gather(f"{meetings.plan(kind, types)[0]} on {device}")

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pullback import _timeline
 from pullback._backends.buffer import Value
 from pullback._backends.xla import callbacks, hardware, lowering, memory, settings
 from pullback._backends.xla.memory import DeviceBuffer
+from pullback._base import timeline
 from pullback._graph.graph import Graph
 
 # The host may be this many launches ahead of a device. It prepares and sends batches meanwhile.
@@ -82,14 +82,14 @@ class Launch:
         for position, copy in _copies(held, device).items():
             arguments[position] = copy.array
         with (
-            _timeline.noting(f"XLA on {device}"),
+            timeline.noting(f"XLA on {device}"),
             settings.wide_types(),
             memory.translating_errors(device),
             callbacks.raising_their_errors(),
         ):
             *results, end = executable.compiled(*arguments)
             # Python may raise, and the step must then be undone.
-            if executable.calls_python or _timeline.profiles:
+            if executable.calls_python or timeline.profiles:
                 end.block_until_ready()
         for output, array in zip(self.outputs, results, strict=True):
             output._array = array

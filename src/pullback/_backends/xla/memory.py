@@ -12,7 +12,7 @@ from pullback._backends.buffer import Value, launching
 from pullback._backends.devices import DeviceError
 from pullback._backends.transfers import on
 from pullback._backends.xla import hardware, settings
-from pullback._errors import OutOfMemoryError
+from pullback._base.errors import OutOfMemoryError
 from pullback._graph.places import HOST
 from pullback._graph.types import Array, TensorType
 

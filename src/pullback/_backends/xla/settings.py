@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from pullback import _settings
+from pullback._base import settings
 
 _OPTIONS: dict[str, dict[str, Any]] = {
     # YNNPACK's fused reductions give wrong sums or crash in jaxlib 0.10.2 and 0.11.0.
@@ -57,7 +57,7 @@ def cached_on_disk(kind: str) -> Iterator[None]:
             yield
             return
         changes: dict[str, Any] = {
-            "jax_compilation_cache_dir": str(_settings.cache_folder() / "xla")
+            "jax_compilation_cache_dir": str(settings.cache_folder() / "xla")
         }
         if kind == "gpu":  # Kernels are chosen by timing. A resumed run must get the same choice.
             changes["jax_persistent_cache_min_compile_time_secs"] = 0

@@ -9,7 +9,7 @@ last query with the last key. A query that sees no key has weights of zero.
 import math
 from typing import Any
 
-from pullback._errors import DtypeError, ShapeError
+from pullback._base.errors import DtypeError, ShapeError
 from pullback._graph.node import Node, op, op_with_several_results
 from pullback._graph.ops import contraction, elementwise, reduction
 from pullback._graph.ops.requirements import FLOATS, require_dtype, require_shape

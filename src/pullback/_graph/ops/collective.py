@@ -1,6 +1,6 @@
 """The op in which the processes of a job combine their values."""
 
-from pullback._errors import ArgumentError
+from pullback._base.errors import ArgumentError
 from pullback._graph.node import Op
 from pullback._graph.types import TensorType
 

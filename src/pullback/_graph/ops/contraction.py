@@ -6,7 +6,7 @@ The derivatives of each of the three convolution ops are the other two.
 
 from typing import NamedTuple
 
-from pullback._errors import ShapeError
+from pullback._base.errors import ShapeError
 from pullback._graph.node import op
 from pullback._graph.ops.requirements import FLOATS, NUMBERS, require_dtype, require_shape
 from pullback._graph.ops.window import Window, window_counts

@@ -6,7 +6,7 @@ nothing but its parameters.
 
 from collections.abc import Sequence
 
-from pullback._errors import ShapeError
+from pullback._base.errors import ShapeError
 from pullback._graph.graph import Graph
 from pullback._graph.node import Attributes, Node, op, op_with_several_results
 from pullback._graph.ops.requirements import FLOATS, listed, require_dtype

@@ -1,6 +1,6 @@
 """The op that keeps a hand-written derivative in a graph."""
 
-from pullback._errors import ShapeError
+from pullback._base.errors import ShapeError
 from pullback._graph.graph import Graph
 from pullback._graph.node import op_with_several_results
 from pullback._graph.ops.control import applied

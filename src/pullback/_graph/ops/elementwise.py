@@ -2,7 +2,7 @@
 
 import math
 
-from pullback._errors import DtypeError
+from pullback._base.errors import DtypeError
 from pullback._graph.node import Node, Op
 from pullback._graph.ops.requirements import (
     ANY,

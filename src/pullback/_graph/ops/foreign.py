@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from pullback._errors import ShapeError
+from pullback._base.errors import ShapeError
 from pullback._graph.node import Node, Op, op
 from pullback._graph.types import TensorType
 

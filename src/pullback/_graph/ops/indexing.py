@@ -1,6 +1,6 @@
 """Ops whose positions are data. They index the first axis, and clamp what is out of range."""
 
-from pullback._errors import DtypeError, IndexRangeError, ShapeError
+from pullback._base.errors import DtypeError, IndexRangeError, ShapeError
 from pullback._graph.node import Node, Op, op
 from pullback._graph.ops import elementwise
 from pullback._graph.ops.requirements import ANY, INTEGERS, NUMBERS, require_dtype, require_shape

@@ -6,7 +6,7 @@ None of them fails. A matrix that an op cannot take, or that is not finite, give
 from collections.abc import Callable
 from typing import Any
 
-from pullback._errors import ShapeError
+from pullback._base.errors import ShapeError
 from pullback._graph.node import Op
 from pullback._graph.ops.requirements import FLOATS, require_dtype, require_shape
 from pullback._graph.types import Shape, TensorType

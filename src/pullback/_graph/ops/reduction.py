@@ -1,6 +1,6 @@
 """Ops that combine the elements along some axes. A reduced axis is dropped."""
 
-from pullback._errors import ShapeError
+from pullback._base.errors import ShapeError
 from pullback._graph.node import Node, Op, op
 from pullback._graph.ops import elementwise
 from pullback._graph.ops.requirements import ANY, FLOATS, NUMBERS, require_axes, require_dtype

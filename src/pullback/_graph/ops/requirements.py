@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pullback._errors import DtypeError, ShapeError
+from pullback._base.errors import DtypeError, ShapeError
 from pullback._graph.types import Shape, TensorType, kind_of
 
 # Sets of the letters that `kind_of` gives.

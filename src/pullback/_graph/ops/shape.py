@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._errors import ShapeError
+from pullback._base.errors import ShapeError
 from pullback._graph.node import Node, op
 from pullback._graph.ops.requirements import (
     ANY,

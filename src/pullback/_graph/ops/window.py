@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from pullback._errors import ShapeError
+from pullback._base.errors import ShapeError
 from pullback._graph.node import Node, op
 from pullback._graph.ops import elementwise, reduction
 from pullback._graph.ops.requirements import (

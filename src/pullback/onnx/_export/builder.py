@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pullback._base.source import here
 from pullback._graph.node import Op
 from pullback._graph.types import Array, Dtype, Shape, int64
-from pullback._source import here
 from pullback.onnx._export.sizes import Length, Lengths, Size, typical
 from pullback.onnx._types import CODES
 

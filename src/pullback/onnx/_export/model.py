@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from pullback._errors import ArgumentError, ArgumentTypeError, warn
+from pullback._base.errors import ArgumentError, ArgumentTypeError, warn
+from pullback._capture.survey import Survey
 from pullback._graph import ops
 from pullback._graph.graph import Graph, uncomputed
 from pullback._graph.node import Node
 from pullback._graph.types import TensorType
 from pullback._storage.container import Location, _split
-from pullback._tensor.compilation.survey import Survey
 from pullback._tensor.creation import asarray, zeros
 from pullback.graph import _graph as traced
 from pullback.graph._program import RANDOM, random_state

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from pullback._graph.node import Node, Op, RuleTable
+from pullback._runtime.context import context
 from pullback._tensor.applying import wrap
-from pullback._tensor.context import context
 from pullback._tensor.tensor import Tensor
 
 # `rule(builder, *input values, **attributes)` gives a name, a `Laid` or a `Value`, or a list.

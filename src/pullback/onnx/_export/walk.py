@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from pullback._base.source import Source, attributed_to
 from pullback._graph import ops, passes
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node, Op
@@ -22,7 +23,6 @@ from pullback._graph.types import (
     uint16,
     uint32,
 )
-from pullback._source import Source, attributed_to
 from pullback.onnx._export.builder import Builder, Laid, Value, value_of
 from pullback.onnx._export.fusions import fused
 from pullback.onnx._export.sizes import Differing, NotFollowingError, merged

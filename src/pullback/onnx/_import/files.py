@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError, Message
 
-from pullback._errors import DamagedFileError, FormatError, StorageError
+from pullback._base.errors import DamagedFileError, FormatError, StorageError
 from pullback._graph.types import Array
 from pullback._tensor.applying import MOST_AXES
 from pullback.onnx._types import dtype_of

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import onnx
 
-from pullback._errors import FormatError, PullbackError
+from pullback._base.errors import FormatError, PullbackError
+from pullback._base.source import scope
 from pullback._graph.types import Array
-from pullback._source import scope
-from pullback._tensor.context import context
+from pullback._runtime.context import context
 from pullback._tensor.shape import reshape
 from pullback._tensor.tensor import Tensor
 from pullback.onnx._import.program import Definition, Program, Step

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 import onnx
 
-from pullback._errors import (
+from pullback._base.errors import (
     ArgumentTypeError,
     DamagedFileError,
     DtypeError,
@@ -18,8 +18,8 @@ from pullback._errors import (
     ShapeError,
 )
 from pullback._graph.types import Array, is_float
+from pullback._runtime.context import context
 from pullback._tensor.applying import from_array
-from pullback._tensor.context import context
 from pullback._tensor.creation import as_tensor, stored_as
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._buffer import Buffer

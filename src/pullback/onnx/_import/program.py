@@ -11,7 +11,7 @@ import onnx
 from onnx import AttributeProto
 from onnx.defs import OpSchema
 
-from pullback._errors import DamagedFileError, FormatError
+from pullback._base.errors import DamagedFileError, FormatError
 from pullback._graph.types import Array, Dtype
 from pullback.onnx._import.files import array_of
 from pullback.onnx._import.table import RULES, Rule, form_of, rule_for

@@ -1,7 +1,7 @@
 from typing import Any
 
-from pullback._tensor.compilation.compiled import compile
 from pullback._tensor.creation import asarray
+from pullback._transforms.compiled import compile
 from pullback.optim import clip_by_norm
 from pullback.train._callbacks.arguments import as_number, part_of
 from pullback.train._events import Callback

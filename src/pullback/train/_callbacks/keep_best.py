@@ -2,8 +2,8 @@ from typing import Any
 
 import numpy as np
 
-from pullback._tensor import trees
 from pullback._tensor.applying import assign, from_array
+from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
 from pullback.train._callbacks.arguments import part_of
 from pullback.train._callbacks.watcher import Mode, Watcher
@@ -50,7 +50,7 @@ class KeepBest(Watcher):
             if isinstance(each, WeightAverage) and each.validate:
                 model = each.averaged(model)  # These are the weights that earned the value.
         self.epoch = run.epoch
-        self.weights = {path: +x for path, x in trees.leaves(model).items()}
+        self.weights = {path: +x for path, x in leaves(model).items()}
         if run.folder is not None:
             from safetensors.numpy import save
 
@@ -58,7 +58,7 @@ class KeepBest(Watcher):
             run.folder.write("best.safetensors", save(arrays))
 
     def after_fit(self, run: Any) -> None:
-        for path, tensor in trees.leaves(self._model_of(run)).items() if self.restore else ():
+        for path, tensor in leaves(self._model_of(run)).items() if self.restore else ():
             if path in self.weights:
                 # A copy: sharing a value with an average would make the next step a new program.
                 assign(tensor, from_array(np.asarray(self.weights[path])))

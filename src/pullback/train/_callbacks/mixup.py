@@ -4,12 +4,12 @@ from typing import Any
 import numpy as np
 
 from pullback import random
-from pullback._errors import ArgumentError
+from pullback._base.errors import ArgumentError
 from pullback._graph.types import is_float
-from pullback._tensor import trees
-from pullback._tensor.compilation.compiled import compile
 from pullback._tensor.creation import asarray, astype
+from pullback._tensor.leaves import leaves, map_leaves
 from pullback._tensor.tensor import Tensor
+from pullback._transforms.compiled import compile
 from pullback.train._callbacks.arguments import as_number, part_of
 from pullback.train._events import Callback
 
@@ -37,7 +37,7 @@ class MixUp(Callback):
         self._draw = None
         if not learner.training:
             return
-        floats = [x for x in trees.leaves(learner.inputs).values() if _is_blended(x)]
+        floats = [x for x in leaves(learner.inputs).values() if _is_blended(x)]
         if not floats:
             raise ArgumentError("MixUp blends float inputs, but this batch has none.")
         # A function of the place in the run, so that there is no state to lose.
@@ -60,7 +60,7 @@ def _is_blended(x: Tensor) -> bool:
 
 
 def _blend(inputs: Any, partners: Tensor, share: Tensor) -> Any:
-    return trees.map_leaves(
+    return map_leaves(
         lambda x: x + astype(share, x.dtype) * (x[partners] - x) if _is_blended(x) else x, inputs
     )
 
@@ -69,6 +69,6 @@ def _change_of_loss(
     loss: Callable[..., Tensor], outputs: Any, targets: Any, partners: Tensor, share: Tensor
 ) -> Tensor:
     """A change, not a new loss, so that what other callbacks have added keeps its weight."""
-    theirs = trees.map_leaves(lambda target: target[partners], targets)
+    theirs = map_leaves(lambda target: target[partners], targets)
     change = loss(outputs, theirs) - loss(outputs, targets)
     return astype(share, change.dtype) * change

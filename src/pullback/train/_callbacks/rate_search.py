@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pullback._errors import ArgumentError
+from pullback._base.errors import ArgumentError
 from pullback._tensor.arguments import as_integer
 from pullback.optim._settings import groups_with_a_rate, value_of
 from pullback.train._callbacks.arguments import as_number

@@ -1,6 +1,6 @@
 from typing import Any
 
-from pullback._errors import ArgumentError
+from pullback._base.errors import ArgumentError
 from pullback._tensor.arguments import as_integer
 from pullback.optim import Optimizer
 from pullback.optim._settings import groups_with_a_rate

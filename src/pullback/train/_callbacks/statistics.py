@@ -1,12 +1,13 @@
 import operator
 from typing import TYPE_CHECKING, Any
 
-from pullback._errors import ArgumentError
-from pullback._tensor import trees
-from pullback._tensor.compilation.compiled import compile
+from pullback._base import trees
+from pullback._base.errors import ArgumentError
 from pullback._tensor.creation import astype
+from pullback._tensor.leaves import leaves, map_leaves
 from pullback._tensor.shape import stack
 from pullback._tensor.tensor import Tensor
+from pullback._transforms.compiled import compile
 from pullback.nn._module import Module
 from pullback.nn._running import observed_by
 from pullback.train._callbacks.arguments import part_of
@@ -79,7 +80,7 @@ class Statistics(HistoryFile, When):
         self.firings += 1
         if self.firings % self.stride:
             return
-        model = trees.map_leaves(operator.pos, learner.model)
+        model = map_leaves(operator.pos, learner.model)
         targets = learner.targets if learner.loss_function is None else None
         receive, listener.receive = listener.receive, None
         try:
@@ -124,16 +125,16 @@ def _measure(
     outputs: dict[str, Tensor] = {}
 
     def observe(module: Module, result: Any) -> None:
-        if id(module) in paths and (tensors := list(trees.leaves(result).values())):
+        if id(module) in paths and (tensors := list(leaves(result).values())):
             outputs[paths[id(module)]] = +tensors[0]
 
     if inputs is not None:
         with observed_by(observe):
             call_model_for_loss(model, inputs, targets, key)
-    parameters = {path: x for path, x in trees.leaves(model).items() if x._is_parameter}
+    parameters = {path: x for path, x in leaves(model).items() if x._is_parameter}
     return {
         kind: {path: _summary(x) for path, x in tensors.items()}
-        for kind, tensors in zip(_KINDS, [outputs, parameters, trees.leaves(grads)], strict=True)
+        for kind, tensors in zip(_KINDS, [outputs, parameters, leaves(grads)], strict=True)
     }
 
 

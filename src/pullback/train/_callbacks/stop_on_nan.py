@@ -2,15 +2,16 @@ import copy
 import math
 from typing import Any
 
-from pullback._autodiff.nans import Finder
-from pullback._errors import NotFiniteError
+from pullback._base.errors import NotFiniteError
 from pullback._graph import ops
-from pullback._tensor import generator, trees
+from pullback._runtime.context import context
+from pullback._tensor import generator
 from pullback._tensor.applying import apply, assign
-from pullback._tensor.compilation.compiled import compile
-from pullback._tensor.context import context
 from pullback._tensor.creation import zeros
+from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
+from pullback._transforms.autodiff.nans import Finder
+from pullback._transforms.compiled import compile
 from pullback.train._events import Callback, Order
 
 
@@ -38,7 +39,7 @@ class StopOnNaN(Callback):
         if self._finder is None:
             self._checked = self._check(learner.loss, learner.grads)
             return
-        self._finder.check(x._node for x in trees.leaves([learner.loss, learner.grads]).values())
+        self._finder.check(x._node for x in leaves([learner.loss, learner.grads]).values())
         raise NotFiniteError("The replay of this batch found no op that made it.")
 
     def after_batch(self, run: Any) -> None:
@@ -71,6 +72,6 @@ def _check(loss: Tensor, grads: Any) -> Tensor:
     total = zeros(())
     for noun, tree in {"loss": loss, "gradient": grads}.items():
         # x - x is NaN unless x is finite. Each check uses the one before, so the first speaks.
-        total = sum(((x - x).sum() for x in trees.leaves(tree).values()), total)
+        total = sum(((x - x).sum() for x in leaves(tree).values()), total)
         total = apply(ops.checked_finite, total, noun=noun)
     return total

@@ -3,7 +3,7 @@
 import math
 from typing import Any, Literal
 
-from pullback._errors import ArgumentError, ArgumentTypeError
+from pullback._base.errors import ArgumentError, ArgumentTypeError
 from pullback.train._callbacks.arguments import as_number
 from pullback.train._events import Callback
 

@@ -3,11 +3,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pullback._graph.types import float64
-from pullback._tensor import pending, trees
+from pullback._runtime import pending
 from pullback._tensor.applying import assign, from_array
-from pullback._tensor.compilation.compiled import compile
 from pullback._tensor.creation import asarray, astype
+from pullback._tensor.leaves import leaves, map_leaves
 from pullback._tensor.tensor import Tensor
+from pullback._transforms.compiled import compile
 from pullback.train._callbacks.arguments import as_number
 from pullback.train._events import Callback
 
@@ -37,8 +38,8 @@ class WeightAverage(Callback):
 
     def averaged(self, model: Tree) -> Tree:
         """Return a copy of `model` that has the averaged weights."""
-        chosen = {id(x): self.averages.get(path, x) for path, x in trees.leaves(model).items()}
-        return trees.map_leaves(lambda x: +chosen[id(x)], model)
+        chosen = {id(x): self.averages.get(path, x) for path, x in leaves(model).items()}
+        return map_leaves(lambda x: +chosen[id(x)], model)
 
     def before_step(self, learner: Any) -> None:
         self._pairs(learner.model)  # New averages start from weights that no failure can spoil.
@@ -67,7 +68,7 @@ class WeightAverage(Callback):
     after_forward = after_batch = after_epoch = after_fit = _put_back
 
     def _pairs(self, model: Any) -> list[tuple[Tensor, Tensor]]:
-        weights = trees.leaves(model)
+        weights = leaves(model)
         for path, weight in weights.items():
             if path not in self.averages and weight._is_parameter:
                 self.averages[path] = +weight

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from time import monotonic
 from typing import Any
 
-from pullback._errors import ArgumentTypeError, warn
+from pullback._base.errors import ArgumentTypeError, warn
 from pullback.train._events import Callback, Order
 
 COUNTERS = ("epoch", "step")

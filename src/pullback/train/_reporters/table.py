@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
-from pullback._backends import cluster
+from pullback import _cluster
 from pullback.train._events import Callback, Order
 from pullback.train._reporters import text
 from pullback.train._reporters.history import COUNTERS, chosen_names, require_names, warn_of_unknown
@@ -62,5 +62,5 @@ def say(run: Any, message: str) -> None:
 
 def print_once(line: str) -> None:
     """Of several processes, only the first prints."""
-    if not cluster.rank:
+    if not _cluster.rank:
         print(line, flush=True)

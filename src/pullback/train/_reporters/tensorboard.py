@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from pullback._errors import MissingExtraError
+from pullback._base.errors import MissingExtraError
 from pullback.train._reporters.history import HistoryFile, chosen_names, numbers_of
 
 _NAME = "tensorboard/events.out.tfevents.pullback"

@@ -6,8 +6,8 @@ import urllib.parse
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from pullback._backends import cluster
-from pullback._errors import ArgumentError, warn
+from pullback import _cluster
+from pullback._base.errors import ArgumentError, warn
 from pullback.train._events import Callback, Event, Order
 from pullback.train._reporters import text
 from pullback.train._triggers import Every, as_trigger, fires
@@ -68,7 +68,7 @@ class Webhook(Callback):
 
     def _say(self, message: str) -> None:
         """One post is under way at a time. What is said meanwhile goes out together."""
-        if cluster.rank:
+        if _cluster.rank:
             return
         line = f"{self._title}: {message}".replace(self._url, "<webhook>")[:_MOST_CHARACTERS]
         self._waiting = [*self._waiting, line][-_MOST_LINES:]

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from pullback._base import trees
 from pullback._graph.types import DTYPES
-from pullback._tensor import trees
 from pullback._tensor.tensor import Tensor
 from pullback.nn import Buffer, Module
 from pullback.nn._deferred import Deferred

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._shared_generators import NUMPY, PYTHON
+from pullback._base.shared_generators import NUMPY, PYTHON
 from pullback._tensor import generator
 from pullback._tensor.applying import assign
 

@@ -6,8 +6,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pullback._backends import cluster
-from pullback._errors import ArgumentTypeError, ResumeError, warn
+from pullback import _cluster
+from pullback._base.errors import ArgumentTypeError, ResumeError, warn
 from pullback.train._place import Goal, Request
 from pullback.train._reporters.table import print_once
 from pullback.train._reports import Sums
@@ -52,7 +52,7 @@ class Keeper:
         self._run, self._resume, self._strict, self._is_quiet = run, resume, strict, is_quiet
         self._store: Store | None = None
         if run.folder is not None:
-            self._store = SharedStore(run.folder, run) if cluster.size > 1 else Store(run.folder)
+            self._store = SharedStore(run.folder, run) if _cluster.size > 1 else Store(run.folder)
         self._default = Snapshots()
         self._calls: list[Call] = []
         self._timeline = Timeline()  # Two moments for each call: its start and its end.

@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from pullback._errors import ResumeError, warn
+from pullback._base import trees
+from pullback._base.errors import ResumeError, warn
+from pullback._base.source import scope
 from pullback._graph.places import Place, place_of
-from pullback._source import scope
-from pullback._tensor import trees
-from pullback._tensor.context import rebind
+from pullback._runtime.context import rebind
 from pullback._tensor.creation import asarray
 from pullback._tensor.devices import placed
+from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
 from pullback.nn import Buffer
 from pullback.nn._deferred import Deferred
@@ -47,7 +48,7 @@ class Restoration:
         self._made: dict[str, Any] = {"": run}
         self._claimed: set[int] = set()
         self._changes: list[Callable[[], object]] = []
-        own = [*trees.leaves(run.objects).values(), *trees.walk(run.objects, Deferred).values()]
+        own = [*leaves(run.objects).values(), *trees.walk(run.objects, Deferred).values()]
         places = set(map(_place_of, own)) - {None}
         self._home = places.pop() if len(places) == 1 else scope.device
 

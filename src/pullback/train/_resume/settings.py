@@ -7,7 +7,7 @@ differs from the one at the start, and from the saved one, is an edit.
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from pullback._errors import ResumeError, warn
+from pullback._base.errors import ResumeError, warn
 from pullback.train._resume.restore import ABSENT, KEEP
 
 Settings = Mapping[str, Any]

@@ -11,7 +11,7 @@ import json
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from pullback._backends import cluster
+from pullback import _cluster
 from pullback._storage.folder import Folder
 from pullback.distributed import _messages
 from pullback.train._resume import state
@@ -27,31 +27,31 @@ class SharedStore(Store):
         self._run = run
 
     def locked(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if cluster.rank else super().locked()
+        return contextlib.nullcontext() if _cluster.rank else super().locked()
 
     def move_aside(self, names: Iterable[str]) -> None:
-        if not cluster.rank:
+        if not _cluster.rank:
             super().move_aside(names)
 
     def newest(self) -> Snapshot | None:
-        found = None if cluster.rank else super().newest()
+        found = None if _cluster.rank else super().newest()
         sent = ([found.name, found.content], found.arrays) if found else ()
         described, arrays = _messages.broadcast("the search for a snapshot", *sent)
         if described is None:
             return None
         name, content = described
-        if len(changes := content.pop("ranks", ())) != cluster.size:
-            return Snapshot(name, content, arrays, has_own_sums=not cluster.rank)
-        prefix = _prefix(cluster.rank)
+        if len(changes := content.pop("ranks", ())) != _cluster.size:
+            return Snapshot(name, content, arrays, has_own_sums=not _cluster.rank)
+        prefix = _prefix(_cluster.rank)
         own = {key.removeprefix(prefix): x for key, x in arrays.items() if key.startswith(prefix)}
-        return Snapshot(name, _changed(content, changes[cluster.rank]), arrays | own)
+        return Snapshot(name, _changed(content, changes[_cluster.rank]), arrays | own)
 
     def write(
         self, series: str, step: int, content: Any, values: dict[str, Any], keep: int | None
     ) -> None:
         if series == WHOLE:
             content, values = self._joined(content, values)
-        if not cluster.rank:
+        if not _cluster.rank:
             super().write(series, step, content, values, keep)
 
     def _joined(self, content: Any, values: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pullback._errors import ArgumentError, ArgumentTypeError
+from pullback._base.errors import ArgumentError, ArgumentTypeError
 from pullback._tensor.arguments import as_integer
 from pullback.train._events import Order
 from pullback.train._triggers import Every, Trigger, When

@@ -6,7 +6,7 @@ import collections
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from pullback._tensor import trees
+from pullback._base import trees
 from pullback.optim import Optimizer
 from pullback.train._accumulation import Window
 from pullback.train._batches import is_loader

@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from pullback._errors import DamagedFileError, warn
+from pullback._base.errors import DamagedFileError, warn
+from pullback._runtime import pending
 from pullback._storage.container import Arrays, Format
 from pullback._storage.folder import Folder
-from pullback._tensor import pending
 from pullback._tensor.tensor import Tensor
 
 FORMAT = Format("snapshot", version=1)

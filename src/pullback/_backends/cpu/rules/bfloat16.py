@@ -8,12 +8,12 @@ import math
 
 from pullback._backends.cpu.rules import contraction, convolution
 from pullback._backends.cpu.rules.reduction import along
+from pullback._base.source import attributed_to
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node
 from pullback._graph.passes import decompose, with_bodies
 from pullback._graph.types import bfloat16, float32, uint16, uint32
-from pullback._source import attributed_to
 
 # The axis of each operand that the op sums over.
 _SUMMED = {

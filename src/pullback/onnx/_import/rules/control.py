@@ -10,14 +10,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pullback._errors import ShapeError
+from pullback._base.errors import ShapeError
+from pullback._capture.bodies import Tracer
 from pullback._graph.types import int64
-from pullback._tensor.bodies import Tracer
-from pullback._tensor.context import context
-from pullback._tensor.control import flat
+from pullback._runtime.context import context
 from pullback._tensor.creation import constant, zeros
 from pullback._tensor.shape import flip, moveaxis, stack
 from pullback._tensor.tensor import Tensor
+from pullback._transforms.control import flat
 from pullback.onnx._import.interpreter import Frame, NotKnownError
 from pullback.onnx._import.program import Program
 from pullback.onnx._import.table import Ints, Value, imports, tensor_of

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from pullback import _machine
+from pullback._base import machine
 from pullback._graph.types import Array, float32, int64, is_float
 from pullback._tensor import elementwise
 from pullback._tensor.arguments import as_axes
@@ -40,7 +40,7 @@ class _Axis(NamedTuple):
 
     def places(self, coordinates: str) -> Array:
         """Return where in the input each output lies."""
-        _machine.require_memory(64 * self.outputs, f"An axis of {self.outputs} elements")
+        machine.require_memory(64 * self.outputs, f"An axis of {self.outputs} elements")
         outputs, exact = np.arange(self.outputs), self.scale * self.length
         if coordinates == "asymmetric":
             return outputs / self.scale

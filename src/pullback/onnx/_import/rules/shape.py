@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pullback._errors import ShapeError
+from pullback._base.errors import ShapeError
 from pullback._graph.types import Array, Dtype, float32, float64, int64, is_float
 from pullback._tensor.arguments import as_axes, as_axis
 from pullback._tensor.creation import arange, astype, eye

@@ -1,0 +1,1 @@
+"""What every layer needs: trees, errors, source lines, settings and the operating system."""

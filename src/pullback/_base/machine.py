@@ -1,0 +1,43 @@
+"""The cores and memory that this process may use, under its affinity and its cgroup."""
+
+import functools
+import math
+import os
+from pathlib import Path
+
+from pullback._base.errors import OutOfMemoryError
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    match _limits("cpu.max") or _limits("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
+        case [quota, period]:
+            return min(allowed or 1, math.ceil(quota / period))
+        case _:
+            return allowed or 1
+
+
+@functools.cache
+def memory() -> int:
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([physical, *_limits("memory.max"), *_limits("memory/memory.limit_in_bytes")])
+
+
+def require_memory(size: int, what: str) -> None:
+    """Refuse in advance: the system would grant the memory, then kill the process for using it."""
+    if size > memory():
+        raise OutOfMemoryError(
+            f"{what} needs {size / 2**30:,.1f} GiB, but this machine has "
+            f"{memory() / 2**30:,.1f} GiB of memory."
+        )
+
+
+def _limits(*names: str) -> list[int]:
+    """Read cgroup files. "No limit" is written as `max` or -1, and is left out."""
+    try:
+        words = [word for name in names for word in (_CGROUP / name).read_text().split()]
+    except OSError:
+        return []
+    return [int(word) for word in words if word.isdecimal()]

@@ -1,0 +1,1 @@
+"""Turning a call of Python code into a graph, and writing its changes back."""

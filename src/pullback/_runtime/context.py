@@ -1,0 +1,106 @@
+"""What each thread is in the middle of, and the handles through which it sees nodes."""
+
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from pullback._base import settings
+from pullback._base.thread_state import ThreadState
+from pullback._base.trees import Leaf
+from pullback._graph.node import Node
+from pullback._graph.types import Dtype
+
+
+class Handle(Leaf):
+    """A mutable reference to an immutable node."""
+
+    __slots__ = ("__weakref__", "_node")
+    _node: Node
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Rebinding:
+    handle: weakref.ref[Handle]
+    before: Node
+    after: Node
+
+
+class Recorder(Protocol):
+    """A differentiation in progress."""
+
+    def record(self, node: Node, results: Sequence[Node]) -> None: ...
+
+    def adopt(self, node: Node) -> None: ...
+
+
+class Tracer(Protocol):
+    """A compiled function that is being traced."""
+
+    def see(self, handle: Any) -> Node: ...
+
+    def refuse(self, reason: str) -> None: ...
+
+    def from_host(self, function: Any) -> Any: ...
+
+
+class Context(ThreadState):
+    def __init__(self) -> None:
+        self.eager = settings.starts_eager()
+        # Inside a run even a small read compiles, so that NumPy's rounding never feeds a step.
+        self.always_compile = False
+        self.in_step = False
+        # Python numbers are inputs of a program, so that changing one recompiles nothing. In
+        # derivative and update rules they never change, and are constants.
+        self.numbers_are_constants = False
+        # The dtype that a learner wants its model's products in, and the one that they are in now.
+        self.precision: Dtype | None = None
+        self.products_in: Dtype | None = None
+        self.pending: list[weakref.ref[Handle]] = []
+        self.waiting = 0  # How many nodes the last run left uncomputed.
+        self.journal: list[Rebinding] = []
+        self.tapes: tuple[Recorder, ...] = ()
+        self.trace: Tracer | None = None
+        self.inspector: Any = None  # It runs each eager op, and looks for NaNs.
+        self.compilations: dict[Any, Any] = {}
+        # A loss that may ignore labels adds how many it counted, for the learner's means.
+        self.label_counts: list[Any] | None = None
+
+    @property
+    def is_outermost(self) -> bool:
+        return not (self.in_step or self.tapes or self.trace)
+
+
+context = Context()
+
+
+def node_of(handle: Handle) -> Node:
+    """Return a handle's node. All uses go through here, so that a trace learns what it captures."""
+    return handle._node if context.trace is None else context.trace.see(handle)
+
+
+def rebind(handle: Handle, node: Node) -> None:
+    """Point a handle at another node, in a way that a failure can undo."""
+    if context.trace is not None:
+        context.trace.see(handle)
+    if node.value is None or context.in_step:
+        context.journal.append(Rebinding(weakref.ref(handle), handle._node, node))
+    if node.value is None:
+        context.pending.append(weakref.ref(handle))
+    handle._node = node
+
+
+def rebind_to_results(handles: Sequence[Handle], results: Sequence[Node]) -> None:
+    """Do `rebind` for different handles and the results of one call, outside of any trace."""
+    references = list(map(weakref.ref, handles))
+    context.journal += map(Rebinding, references, [handle._node for handle in handles], results)
+    if results[0].value is None:
+        context.pending += references
+    for handle, node in zip(handles, results, strict=False):
+        handle._node = node
+
+
+def eager() -> contextlib.AbstractContextManager[None]:
+    """Inside this block, run each op at once on NumPy. Compiled functions run as plain Python."""
+    return context.changed(eager=True)

@@ -1,0 +1,46 @@
+"""The warning for a line that keeps causing compilations."""
+
+from collections.abc import Sequence
+
+from pullback._base.errors import warn
+from pullback._base.settings import logger
+from pullback._base.source import Source, here
+from pullback._graph.node import Node, Op
+from pullback._graph.types import TensorType
+from pullback._runtime.context import context
+
+# Training and validation, each with a shorter last batch and a first step, stay below this.
+TOO_MANY = 8
+
+_Steps = list[tuple[Op, TensorType, object, Source]]
+
+
+def count_compilation(nodes: Sequence[Node]) -> None:
+    place = str(here())  # One line's offsets change as Python specialises its bytecode.
+    steps: _Steps = [(node.op, node.type, node.attributes, node.source) for node in nodes]
+    count, previous = context.compilations.get(place, (0, []))
+    context.compilations[place] = count + 1, steps
+    logger.info("Compiled a program at %s", place)
+    if count + 1 == TOO_MANY:
+        warn(
+            f"This line has compiled {TOO_MANY} programs. Last, {_difference(previous, steps)}. "
+            "Keep shapes to a few sizes, and pass a changing index as a tensor."
+        )
+
+
+def consider_explained() -> None:
+    """Give no notice for the running line, which is getting a better one."""
+    context.compilations[str(here())] = TOO_MANY, []
+
+
+def _difference(previous: _Steps, steps: _Steps) -> str:
+    for (old_op, old_type, old, _), (op, type, new, source) in zip(previous, steps, strict=False):
+        if op is not old_op:
+            return f"{old_op.name} gave way to {op.name} at {source}"
+        if type != old_type:
+            return f"a value changed from {old_type} to {type} at {source}"
+        if new != old:
+            return f"the {op.name} at {source} changed"
+    if len(previous) != len(steps):
+        return f"the number of ops changed from {len(previous)} to {len(steps)}"
+    return "an input's shape changed, or which results were kept"

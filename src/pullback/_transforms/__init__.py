@@ -1,0 +1,1 @@
+"""Functions of functions: `compile`, derivatives, control flow and `checkpoint`."""

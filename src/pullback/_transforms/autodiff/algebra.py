@@ -1,0 +1,93 @@
+"""The arithmetic of tangents."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pullback._base import trees
+from pullback._base.errors import ArgumentError, ShapeError
+from pullback._tensor.creation import as_float
+from pullback._tensor.leaves import matched
+from pullback._tensor.tensor import Tensor
+
+_NUMERIC = (Tensor, int, float, np.ndarray, np.number)
+
+_Function = Callable[[Any, Any], Any]
+
+
+def mapped(function: Callable[[Tensor], Any], tangent: Any) -> Any:
+    """Apply a function to each part of a tangent. One made by hand may hold numbers and arrays."""
+    return trees.transform(
+        tangent, lambda x: function(as_float(x)) if isinstance(x, _NUMERIC) else x, {}
+    )
+
+
+def _zipped(function: _Function, left: Any, right: Any, path: str, done: dict[Any, Any]) -> Any:
+    """Combine two tangents part by part. None is zero."""
+    if left is None:
+        return mapped(lambda x: function(0, x), right)
+    if right is None:
+        return mapped(lambda x: function(x, 0), left)
+    if isinstance(left, _NUMERIC) and isinstance(right, _NUMERIC):
+        x, y = as_float(left), as_float(right)
+        if x.shape != y.shape:
+            raise ShapeError(f"The tangents differ: {path!r} has shapes {x.shape} and {y.shape}.")
+        if (x, y) not in done:  # This keeps ties.
+            done[x, y] = function(x, y)
+        return done[x, y]
+    ours, theirs = trees.children(left), trees.children(right)
+    if any(isinstance(side, _NUMERIC) for side in (left, right)):
+        raise ArgumentError(f"The tangents differ: only one has a tensor at {path!r}.")
+    matched(path, ours.items(), right)
+    parts = {
+        key: _zipped(function, part, theirs.get(key), trees.joined(path, key), done)
+        for key, part in ours.items()
+    }
+    return trees.with_children(left, parts)
+
+
+def _operators(function: _Function) -> tuple[_Function, _Function]:
+    def forward(tangent: Any, other: Any) -> Any:
+        if isinstance(other, _NUMERIC):
+            return mapped(lambda x: function(x, other), tangent)
+        if isinstance(other, Tangent | type(tangent)):
+            return _zipped(function, tangent, other, "", {})
+        return NotImplemented
+
+    def reflected(tangent: Any, other: Any) -> Any:
+        if isinstance(other, _NUMERIC):
+            return mapped(lambda x: function(other, x), tangent)
+        return NotImplemented
+
+    return forward, reflected
+
+
+class Algebra:
+    """`+`, `-`, `*` and `/` for a tree, with another of its shape or with a scalar."""
+
+    __array_ufunc__ = None  # Makes NumPy's scalars leave `scalar * tangent` to us.
+
+    __add__, __radd__ = _operators(operator.add)
+    __sub__, __rsub__ = _operators(operator.sub)
+    __mul__, __rmul__ = _operators(operator.mul)
+    __truediv__, __rtruediv__ = _operators(operator.truediv)
+
+    def __neg__(self) -> Any:
+        return mapped(operator.neg, self)
+
+
+class Tangent(Algebra, trees.Struct):
+    """A gradient with the attributes of its module or struct, and with `+`, `-`, `*` and `/`.
+
+    An attribute without a derivative, such as a buffer or a frozen parameter, is None.
+    """
+
+    def __getitem__(self, index: int) -> Any:
+        """Return the gradient of one layer of a `Sequential`."""
+        return [value for name, value in vars(self).items() if name.isdecimal()][index]
+
+    def __repr__(self) -> str:
+        fields = (f"{name}={value!r}" for name, value in vars(self).items() if value is not None)
+        return f"{type(self).__qualname__}({', '.join(fields)})"

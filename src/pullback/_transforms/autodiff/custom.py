@@ -1,0 +1,189 @@
+"""Functions with hand-written derivatives: declaring them, and calling them.
+
+A call computes its value from constant arguments, and then attaches the rule. On a tape that is the
+rule's own pullback. Where a graph is being traced it is an op that holds the pullback's graph.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar, cast
+
+from pullback._base import trees
+from pullback._base.errors import ArgumentError, ArgumentTypeError, TracingError
+from pullback._base.source import here
+from pullback._base.thread_state import ThreadState
+from pullback._capture.bodies import trace_body
+from pullback._graph import ops
+from pullback._graph.graph import Graph
+from pullback._graph.ops.custom import with_derivative
+from pullback._graph.types import is_float
+from pullback._runtime.context import context, node_of
+from pullback._tensor.applying import apply, apply_several
+from pullback._tensor.creation import asarray
+from pullback._tensor.leaves import leaves
+from pullback._tensor.tensor import Tensor
+from pullback._transforms.autodiff.custom_rules import Derivative, Rule, Rules, known_value
+from pullback._transforms.autodiff.mirror import Mirror
+from pullback._transforms.autodiff.rules.custom import (
+    TRACED_ORDERS,
+    filled,
+    require_constant_values,
+)
+from pullback._transforms.autodiff.structs import REAL, parameters_of
+from pullback._transforms.autodiff.tape import Tape
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def custom_derivative(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Let a function or method be given rules for its derivative, with `derivative_of`."""
+    if not callable(function) or isinstance(function, type):
+        raise ArgumentTypeError(f"custom_derivative decorates a function, not {function!r}.")
+    signature, rules = inspect.signature(function), Rules()
+
+    @functools.wraps(function)
+    def wrapper(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        if not rules:
+            return function(*args, **kwargs)
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return cast(Result, _call(function, rules, (*bound.args, bound.kwargs)))
+
+    vars(wrapper)["_rules"] = rules
+    return wrapper
+
+
+def derivative_of(
+    function: Callable[..., Any], wrt: int | str | Sequence[int | str] | None = None
+) -> Callable[[Function], Function]:
+    """Register a rule, which takes the function's arguments and returns `(value, pullback)`.
+
+    The pullback takes a seed and returns a gradient for each positional argument, or for those that
+    `wrt` names or numbers. None is zero. An argument that no rule is for is differentiated through
+    the function's own code.
+    """
+    rules = getattr(function, "_rules", None)
+    if not isinstance(rules, Rules):
+        raise ArgumentTypeError(
+            f"{getattr(function, '__name__', function)} cannot be given a rule.",
+            hint="Decorate it with @pb.custom_derivative first.",
+        )
+    positions = None if wrt is None else _positions(function, wrt)
+
+    def register(rule: Function) -> Function:
+        if not callable(rule):
+            raise ArgumentTypeError(f"A rule is a function, not {rule!r}.")
+        rules.pop(positions, None)
+        rules[positions] = Rule(rule, here())
+        return rule
+
+    return register
+
+
+def _positions(function: Callable[..., Any], wrt: Any) -> tuple[int, ...]:
+    parameters = inspect.signature(getattr(function, "__func__", function)).parameters
+    names = [name for name, x in parameters.items() if x.kind <= x.POSITIONAL_OR_KEYWORD]
+    known = {key: position for position, name in enumerate(names) for key in (position, name)}
+    keys = list(wrt) if isinstance(wrt, list | tuple) else [wrt]
+    positions = tuple(known[key] for key in keys if isinstance(key, int | str) and key in known)
+    if not keys or len(set(positions)) != len(keys):
+        raise ArgumentError(f"wrt must name or number some of {names}, once each, but is {wrt!r}.")
+    return positions
+
+
+def _call(function: Callable[..., Any], rules: Rules, arguments: tuple[Any, ...]) -> Any:
+    """The last of `arguments` is the dict of those that are passed by name."""
+    if known := known_value(rules, arguments):
+        return known[0]
+    is_followed = context.tapes or context.trace is not None
+    derivative = Derivative(function, rules, arguments) if is_followed else None
+    value = _constant_value(function, arguments)
+    if derivative is None or not derivative.inputs:
+        return value
+    values = [x for x in leaves(value).values() if is_float(x.dtype)]
+    results = None
+    if values and context.trace is not None:
+        try:
+            results = _in_a_graph(derivative, value, values)
+        except TracingError:
+            context.trace.refuse(f"needs a tensor's value in the rule for {derivative.name}")
+    return _replaced(value, values, results or _on_the_tapes(derivative, value, values))
+
+
+def _constant_value(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    mirror = Mirror(arguments, keep_numbers=True)
+    private = {x: x._node for x in parameters_of(mirror.arguments).values()}
+    try:
+        for tensor in private:
+            tensor._node = apply(ops.without_derivative, tensor)._node
+        value = function(*mirror.arguments[:-1], **mirror.arguments[-1])
+        return trees.transform(value, _own_tensor, {})
+    finally:
+        for tensor, node in private.items():  # No rule could account for a change in place.
+            tensor._node = node
+        mirror.write_back()
+
+
+def _own_tensor(leaf: Any) -> Any:
+    return asarray(leaf, copy=True) if isinstance(leaf, (Tensor, *REAL)) else leaf
+
+
+def _replaced(value: Any, old: Sequence[Tensor], new: Sequence[Tensor]) -> Any:
+    replacements = {id(x): y for x, y in zip(old, new, strict=True)}
+    return trees.transform(value, lambda leaf: leaf, replacements)
+
+
+def _on_the_tapes(derivative: Derivative, value: Any, values: list[Tensor]) -> list[Tensor]:
+    inputs = [node_of(x) for x in (*values, *derivative.inputs)]
+    tapes = [x for x in context.tapes if isinstance(x, Tape) and not x.tracked.isdisjoint(inputs)]
+    if not tapes or not values:
+        return values
+    with context.changed(tapes=()):
+        results = [apply(ops.identity, x) for x in values]
+    kept, count = [+x for x in results], len(values)
+
+    def backward(seeds: list[Tensor | None], wanted: list[int]) -> dict[int, Tensor]:
+        require_constant_values(derivative.name, wanted, count)
+        found = pullback(filled(seeds, kept))
+        return {n: found[n - count] for n in wanted if n - count in found}
+
+    for tape in tapes:
+        tape.record_rule(inputs, [x._node for x in results], backward)
+    varying = [n for n, x in enumerate(inputs[count:]) if any(x in tape.tracked for tape in tapes)]
+    # Only an outer tape can differentiate the rule. This also ends rules that call each other.
+    with context.changed(tapes=context.tapes[:-1]):
+        pullback = derivative.pullback(_replaced(value, values, kept), kept, varying)
+    return results
+
+
+class _Tracing(ThreadState):
+    order = 0
+
+
+_tracing = _Tracing()
+
+
+def _in_a_graph(derivative: Derivative, value: Any, values: list[Tensor]) -> list[Tensor]:
+    inputs, count = derivative.inputs, len(values)
+
+    def cotangents(*tensors: Tensor) -> dict[int, Tensor]:
+        results, seeds = tensors[:count], tensors[count:]
+        everything = range(len(inputs))
+        found = derivative.pullback(_replaced(value, values, results), results, everything)(seeds)
+        return {n: +x for n, x in found.items()}
+
+    backward: tuple[Graph, ...] = ()
+    operands = [*values, *inputs]
+    if _tracing.order < TRACED_ORDERS:
+        with _tracing.changed(order=_tracing.order + 1):
+            body = trace_body(cotangents, values * 2, f"The rule for {derivative.name}")
+        graph = Graph.between(body.graph.parameters, body.graph.outputs[: len(body.result)])
+        backward, operands = (graph,), [*values, *(inputs[n] for n in body.result), *body.captured]
+    parameters = [ops.parameter(type=x._node.type) for x in operands]
+    selection = Graph.between(parameters, parameters[:count])
+    return apply_several(
+        with_derivative, *operands, graph=selection, backward=backward, name=derivative.name
+    )

@@ -1,0 +1,23 @@
+"""Importing this package fills the table of rules."""
+
+from pullback._transforms.autodiff.rules import (
+    attention,
+    collective,
+    composite,
+    contraction,
+    control,
+    custom,
+    elementwise,
+    foreign,
+    indexing,
+    linalg,
+    ordering,
+    placement,
+    reduction,
+    scan,
+    shape,
+    window,
+)
+from pullback._transforms.autodiff.rules.table import RULES
+
+__all__ = ["RULES"]

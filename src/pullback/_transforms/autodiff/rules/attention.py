@@ -1,0 +1,75 @@
+from collections.abc import Sequence
+from typing import Any
+
+from pullback._graph.ops import attention
+from pullback._tensor.applying import apply, apply_several
+from pullback._tensor.creation import zeros_like
+from pullback._tensor.tensor import Tensor
+from pullback._transforms.autodiff.rules.table import joint_vjp_of
+
+
+@joint_vjp_of(attention.attention)
+def _attention(
+    seeds: Sequence[Tensor],
+    results: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    wanted: Sequence[int],
+    **attributes: Any,
+) -> dict[int, Tensor]:
+    (seed,), (y,), (q, k, v, *masks) = seeds, results, inputs
+    if not masks:
+        found = apply_several(attention.attention_gradients, seed, y, q, k, v, **attributes)
+        return dict(enumerate(found))
+    # Where attention is decomposed, this merges with the forward pass's own weights.
+    weights = apply(attention.attention_weights, q, k, *masks, **attributes)
+    # The weighted mean of `seed @ v.mT` over the keys is a shorter sum over the width.
+    scores = weights * (seed @ v.mT - (seed * y).sum(-1, keepdims=True))
+    of_q, of_k = _of_queries_and_keys(scores, q, k, attributes["scale"])
+    return dict(enumerate([of_q, of_k, weights.mT @ seed, *[scores] * len(masks)]))
+
+
+@joint_vjp_of(attention.attention_weights)
+def _weights(
+    seeds: Sequence[Tensor],
+    results: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    wanted: Sequence[int],
+    **attributes: Any,
+) -> dict[int, Tensor]:
+    (seed,), (weights,), (q, k, *masks) = seeds, results, inputs
+    scores = weights * (seed - (seed * weights).sum(-1, keepdims=True))
+    of_q, of_k = _of_queries_and_keys(scores, q, k, attributes["scale"])
+    return dict(enumerate([of_q, of_k, *[scores] * len(masks)]))
+
+
+@joint_vjp_of(attention.attention_gradients)
+def _gradients(
+    seeds: Sequence[Tensor | None],
+    results: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    wanted: Sequence[int],
+    **attributes: Any,
+) -> dict[int, Tensor]:
+    (seed, y, q, k, v), scale = inputs, attributes["scale"]
+    on_q, on_k, on_v = (
+        zeros_like(result) if each is None else each
+        for each, result in zip(seeds, results, strict=True)
+    )
+    weights = apply(attention.attention_weights, q, k, **attributes)
+    centred = seed @ v.mT - (seed * y).sum(-1, keepdims=True)
+    on_scores = (on_q @ k.mT + q @ on_k.mT) * scale
+    on_centred, on_weights = on_scores * weights, on_scores * centred + seed @ on_v.mT
+    on_mean = -on_centred.sum(-1, keepdims=True)
+    directly = _of_queries_and_keys(weights * centred, on_q, on_k, scale)
+    through_weights = _weights([on_weights], [weights], [q, k], wanted, **attributes)
+    return {
+        0: on_centred @ v + on_mean * y + weights @ on_v,
+        1: on_mean * seed,
+        2: directly[0] + through_weights[0],
+        3: directly[1] + through_weights[1],
+        4: on_centred.mT @ seed,
+    }
+
+
+def _of_queries_and_keys(seed: Tensor, q: Tensor, k: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    return seed @ k * scale, seed.mT @ q * scale

@@ -1,0 +1,159 @@
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from pullback._graph.ops import linalg
+from pullback._graph.types import boolean, float32, float64
+from pullback._tensor.applying import apply
+from pullback._tensor.creation import eye, zeros_like
+from pullback._tensor.elementwise import abs, where
+from pullback._tensor.patterns import tril
+from pullback._tensor.reduction import max, sum
+from pullback._tensor.shape import broadcast_to, concat
+from pullback._tensor.tensor import Tensor
+from pullback._transforms.autodiff.rules.elementwise import chain
+from pullback._transforms.autodiff.rules.table import joint_vjp_of, vjp_of
+
+Seeds: TypeAlias = Sequence[Tensor | None]
+Tensors: TypeAlias = Sequence[Tensor]
+Cotangents: TypeAlias = dict[int, Tensor]
+
+# Eigenvalues or singular values tie if they are this many roundings of the largest apart.
+_TIE = 8
+
+
+@joint_vjp_of(linalg.solve)
+def _solve(seeds: Tensors, results: Tensors, inputs: Tensors, wanted: list[int]) -> Cotangents:
+    of_b = apply(linalg.solve, inputs[0].mT, seeds[0])
+    return {0: -of_b @ results[0].mT, 1: of_b} if 0 in wanted else {1: of_b}
+
+
+@vjp_of(linalg.det)
+def _det(seed: Tensor, y: Tensor, a: Tensor) -> Tensor:
+    return chain(seed[..., None, None], apply(linalg.cofactors, a))
+
+
+@vjp_of(linalg.cofactors)
+def _cofactors(seed: Tensor, y: Tensor, a: Tensor) -> Tensor:
+    """Row `i` of `seed * y` sums to the determinant of `a` with that row taken from `seed`.
+
+    Unlike a formula with an inverse, this holds for singular matrices, and so at every order.
+    """
+    is_replaced = eye(a.shape[-1], dtype=boolean)[:, :, None]
+    replaced = where(is_replaced, seed[..., None, :, :], a[..., None, :, :])
+    return sum(where(is_replaced, 0, apply(linalg.cofactors, replaced)), axis=-3)
+
+
+@joint_vjp_of(linalg.slogdet)
+def _slogdet(seeds: Seeds, results: Tensors, inputs: Tensors, wanted: list[int]) -> Cotangents:
+    (_, seed), (a,) = seeds, inputs
+    if seed is None:
+        return {}
+    identity = broadcast_to(eye(a.shape[-1], dtype=a.dtype), a.shape)
+    return {0: chain(seed[..., None, None], apply(linalg.solve, a.mT, identity))}
+
+
+@vjp_of(linalg.pinv)
+def _pinv(seed: Tensor, y: Tensor, a: Tensor, rtol: Tensor) -> Tensor:
+    """The derivative at constant rank. Going through `svd` would fail where its values tie."""
+    if a.shape[-2] < a.shape[-1]:  # The products below stay small for a tall matrix.
+        return _pinv(seed.mT, y.mT, a.mT, rtol).mT
+    left, right = seed.mT @ (y @ y.mT), y.mT @ (y @ seed.mT)
+    return left - a @ (y @ left) + right - right @ (y @ a) - y.mT @ (seed @ y.mT)
+
+
+@vjp_of(linalg.cholesky)
+def _cholesky(seed: Tensor, lower: Tensor, a: Tensor) -> Tensor:
+    middle = _mirrored(lower.mT @ seed) / 2
+    return _symmetric(apply(linalg.solve, lower.mT, _over_transposed(middle, lower.mT)))
+
+
+@joint_vjp_of(linalg.eigh)
+def _eigh(seeds: Seeds, results: Tensors, inputs: Tensors, wanted: list[int]) -> Cotangents:
+    values, vectors = results
+    of_values, of_vectors = seeds
+    scaled = vectors * _or_zeros(of_values, values)[..., None, :]
+    if of_vectors is not None:
+        gaps = values[..., None, :] - values[..., None]
+        scaled = scaled + vectors @ _divided(vectors.mT @ of_vectors, gaps, values)
+    return {0: _symmetric(scaled @ vectors.mT)}
+
+
+@joint_vjp_of(linalg.qr)
+def _qr(
+    seeds: Seeds, results: Tensors, inputs: Tensors, wanted: list[int], *, complete: bool
+) -> Cotangents:
+    (a,), (of_q, of_r) = inputs, map(_or_zeros, seeds, results)
+    size = min(a.shape[-2:])
+    q, of_q = _reduced(results[0], of_q, size)
+    r, of_r = results[1][..., :size, :size], of_r[..., :size, :]
+    # The columns of a wide matrix beyond the first square do not shape `q`. They only meet it.
+    of_rest = of_r[..., size:]
+    of_q = of_q + a[..., size:] @ of_rest.mT
+    middle = _mirrored(r @ of_r[..., :size].mT - of_q.mT @ q)
+    return {0: concat([_over_transposed(of_q + q @ middle, r), q @ of_rest], axis=-1)}
+
+
+@joint_vjp_of(linalg.svd)
+def _svd(
+    seeds: Seeds, results: Tensors, inputs: Tensors, wanted: list[int], *, complete: bool
+) -> Cotangents:
+    (u, values, vh), (of_u, of_values, of_vh) = results, map(_or_zeros, seeds, results)
+    size, row = values.shape[-1], values[..., None, :]
+    (u, of_u), (v, of_v) = _reduced(u, of_u, size), _reduced(vh.mT, of_vh.mT, size)
+    scaled = u * of_values[..., None, :]
+    if seeds[0] is None and seeds[2] is None:
+        return {0: scaled @ v.mT}
+    left, right = u.mT @ of_u, v.mT @ of_v
+    # Apart like this, the turn of `u` against `v` keeps its derivative where two values tie.
+    together = _divided(_skew(left + right), row - row.mT, values)
+    opposed = _divided(_skew(left - right), row + row.mT, values)
+    cotangent = (scaled + u @ (together + opposed)) @ v.mT
+    if u.shape[-2] > size:
+        cotangent = cotangent + _divided(of_u - u @ left, row, values) @ v.mT
+    if v.shape[-2] > size:
+        cotangent = cotangent + u @ _divided(of_v - v @ right, row, values).mT
+    return {0: cotangent}
+
+
+def _reduced(basis: Tensor, seed: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """Return the first columns of an orthonormal basis, and a seed for them that serves for all.
+
+    The other columns are taken to turn no more than they must to stay orthogonal to the first.
+    """
+    if basis.shape[-1] == size:
+        return basis, seed
+    first, rest = basis[..., :size], basis[..., size:]
+    return first, seed[..., :size] - rest @ (seed[..., size:].mT @ first)
+
+
+def _divided(x: Tensor, gaps: Tensor, values: Tensor) -> Tensor:
+    """Return `x / gaps`, but zero where a gap is lost in the rounding of the `values`."""
+    if values.size == 0:
+        return x
+    rounding = float(np.finfo(float64 if x.dtype == float64 else float32).eps)
+    ties = abs(gaps) <= _TIE * rounding * max(abs(values), axis=-1)[..., None, None]
+    return where(ties, 0, x / where(ties, 1, gaps))
+
+
+def _over_transposed(x: Tensor, a: Tensor) -> Tensor:
+    """Return `x @ inv(a.mT)`."""
+    return apply(linalg.solve, a, x.mT).mT
+
+
+def _mirrored(x: Tensor) -> Tensor:
+    """Return the symmetric matrix that has the lower triangle of `x`."""
+    return tril(x) + tril(x, k=-1).mT
+
+
+def _symmetric(x: Tensor) -> Tensor:
+    return (x + x.mT) / 2
+
+
+def _skew(x: Tensor) -> Tensor:
+    return (x - x.mT) / 2
+
+
+def _or_zeros(seed: Tensor | None, result: Tensor) -> Tensor:
+    return zeros_like(result) if seed is None else seed

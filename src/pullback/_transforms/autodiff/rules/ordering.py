@@ -1,0 +1,34 @@
+from pullback._graph.ops import ordering
+from pullback._tensor.cumulative import cumulative_sum, shifted
+from pullback._tensor.elementwise import isinf, where
+from pullback._tensor.shape import flip
+from pullback._tensor.tensor import Tensor
+from pullback._transforms.autodiff.rules.elementwise import chain
+from pullback._transforms.autodiff.rules.table import vjp_of, without_slope
+
+without_slope(ordering.argsort)
+
+
+@vjp_of(ordering.cumulative_sum)
+def _cumulative_sum(seed: Tensor, y: Tensor, x: Tensor, *, axis: int) -> Tensor:
+    return flip(cumulative_sum(flip(seed, axis=axis), axis=axis), axis=axis)
+
+
+@vjp_of(ordering.cumulative_prod)
+def _cumulative_prod(seed: Tensor, y: Tensor, x: Tensor, *, axis: int) -> Tensor:
+    """Dividing by `x` would fail at zeros, so this only multiplies.
+
+    The cotangent of each product is `total[i] = seed[i] + x[i + 1] * total[i + 1]`. Each round
+    doubles the number of seeds that a total has taken in.
+    """
+    total, factor, reach = seed, shifted(x, -1, axis, fill=0), 1
+    while reach < x.shape[axis]:
+        total = total + _times(shifted(total, -reach, axis, fill=0), factor)
+        factor = _times(shifted(factor, -reach, axis, fill=0), factor)
+        reach *= 2
+    return _times(total, shifted(y, 1, axis, fill=1))
+
+
+def _times(a: Tensor, b: Tensor) -> Tensor:
+    """Return `a * b`, which is zero if either is, even if the other has overflowed."""
+    return where(isinf(a), chain(b, a), chain(a, b))

@@ -1,0 +1,154 @@
+"""The tape: a record of the ops that depend on some inputs, and the walk back along it."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from pullback._base.source import attributed_to
+from pullback._capture.bodies import trace_body
+from pullback._graph import ops
+from pullback._graph.graph import Graph
+from pullback._graph.node import Node
+from pullback._graph.types import is_float
+from pullback._runtime.context import context, node_of
+from pullback._tensor.applying import apply, call
+from pullback._tensor.reduction import sum as sum_of
+from pullback._tensor.shape import reshape
+from pullback._tensor.tensor import Tensor
+from pullback._transforms.autodiff.rules import RULES
+from pullback._transforms.autodiff.rules.control import by_position, pulled_back
+from pullback._transforms.autodiff.rules.table import JOINT
+
+# From the results' seeds and the wanted inputs' positions, to cotangents by position.
+Rule = Callable[[list[Tensor | None], list[int]], dict[int, Tensor]]
+
+
+class _Entry(NamedTuple):
+    node: Node
+    inputs: tuple[Node, ...]  # A node forgets these when it is read, but its derivative needs them.
+    results: Sequence[Node]
+    rule: Rule | None = None
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.tracked: set[Node] = set()
+        self.adopted: set[Node] = set()
+        self._entries: list[_Entry] = []
+
+    def recording(self) -> contextlib.AbstractContextManager[None]:
+        return context.changed(tapes=(*context.tapes, self))
+
+    def watch(self, tensor: Tensor) -> Node:
+        """Return a fresh node with the tensor's value, which no other use of it is mistaken for."""
+        node = apply(ops.identity, tensor)._node
+        self.tracked.add(node)
+        return node
+
+    def adopt(self, node: Node) -> None:
+        """Track a parameter that was created while this tape was recording."""
+        if node not in self.tracked:
+            self.tracked.add(node)
+            self.adopted.add(node)
+
+    def record(self, node: Node, results: Sequence[Node]) -> None:
+        if not self.tracked.isdisjoint(node.inputs) and (node.op is ops.call or RULES[node.op]):
+            floats = [result for result in results if is_float(result.type.dtype)]
+            if floats:
+                self.tracked.update(floats)
+                self._entries.append(_Entry(node, node.inputs, results))
+
+    def record_rule(self, inputs: Sequence[Node], results: Sequence[Node], rule: Rule) -> None:
+        """Record that `results` depend on `inputs` in a way that only `rule` knows."""
+        self.tracked.update(results)
+        self._entries.append(_Entry(results[0], tuple(inputs), results, rule))
+
+    def backward(self, seeds: Sequence[tuple[Node, Tensor]]) -> dict[Node, Tensor]:
+        """Return the cotangent of each input that the seeded nodes depend on. Zeros are absent."""
+        cotangents: dict[Node, Tensor] = {}
+
+        def add(node: Node, cotangent: Tensor) -> None:
+            cotangents[node] = cotangents[node] + cotangent if node in cotangents else cotangent
+
+        for node, seed in seeds:
+            if node in self.tracked:
+                add(node, seed)
+        with context.changed(numbers_are_constants=True):
+            for entry in reversed(self._entries):
+                found = [cotangents.pop(result, None) for result in entry.results]
+                if any(seed is not None for seed in found):
+                    wanted = [n for n, node in enumerate(entry.inputs) if node in self.tracked]
+                    with attributed_to(entry.node.source):
+                        for position, cotangent in _through(entry, found, wanted).items():
+                            add(entry.inputs[position], cotangent)
+        return cotangents
+
+
+def _through(entry: _Entry, seeds: list[Any], wanted: list[int]) -> dict[int, Tensor]:
+    if entry.rule is not None:
+        rule: Rule = entry.rule
+    else:
+        rule = functools.partial(_through_call if entry.node.op is ops.call else _through_op, entry)
+    if context.inspector is None:
+        return rule(seeds, wanted)
+    subject = "a custom rule" if entry.rule else f"the gradient of `{entry.node.op.name}`"
+    found: dict[int, Tensor] = context.inspector.derive(subject, lambda: rule(seeds, wanted))
+    return found
+
+
+def _through_op(entry: _Entry, seeds: list[Any], wanted: list[int]) -> dict[int, Tensor]:
+    rules, attributes = RULES[entry.node.op], dict(entry.node.attributes)
+    if JOINT in rules:
+        results, inputs = (list(map(_unlisted, nodes)) for nodes in (entry.results, entry.inputs))
+        found = rules[JOINT](seeds, results, inputs, wanted, **attributes)
+        return {n: _summed_to(found[n], inputs[n].shape) for n in wanted if n in found}
+    values = [seeds[0], *map(_unlisted, (entry.node, *entry.inputs))]
+    cotangents = {}
+    for position in wanted:
+        if None in rules:
+            cotangent = rules[None](*values, **attributes, input=position)
+        elif position in rules:
+            cotangent = rules[position](*values, **attributes)
+        else:
+            continue
+        cotangents[position] = _summed_to(cotangent, entry.inputs[position].shape)
+    return cotangents
+
+
+def _through_call(entry: _Entry, seeds: list[Any], wanted: list[int]) -> dict[int, Tensor]:
+    """The VJP of a call is another call.
+
+    It repeats the forward pass, and that copy goes when the two are inlined into one program.
+    """
+    graph: Graph = entry.node["graph"]
+    given = by_position(seeds)
+    operands = [*map(_unlisted, entry.inputs), *given.values()]
+
+    def cotangents(*tensors: Tensor) -> dict[int, Tensor]:
+        inputs = tensors[: len(entry.inputs)]
+        symbols = dict(zip(given, tensors[len(inputs) :], strict=True))
+        found = pulled_back(graph, inputs, list(map(symbols.get, range(len(seeds)))), set(wanted))
+        return {position: +found[position] for position in sorted(found)}
+
+    if (key := ("vjp", tuple(given), tuple(wanted))) not in graph.derived:
+        body = trace_body(cotangents, operands, "A derivative rule")
+        graph.derived[key] = body.graph, body.captured, list(body.result)
+    backward, captured, reached = graph.derived[key]
+    return dict(zip(reached, call(backward, [*map(node_of, operands + captured)]), strict=True))
+
+
+def _unlisted(node: Node) -> Tensor:
+    """Wrap a recorded node without asking the next barrier to keep its value."""
+    tensor = Tensor.__new__(Tensor)
+    tensor._node, tensor._frozen = node, False
+    return tensor
+
+
+def _summed_to(cotangent: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Undo broadcasting."""
+    if cotangent.shape == shape:
+        return cotangent
+    aligned = (1,) * (cotangent.ndim - len(shape)) + shape
+    axes = [axis for axis, size in enumerate(aligned) if size != cotangent.shape[axis]]
+    return reshape(sum_of(cotangent, axis=axes) if axes else cotangent, shape)

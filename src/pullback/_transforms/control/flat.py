@@ -1,0 +1,94 @@
+"""The control ops over flat lists of tensors, for functions that change no Python state.
+
+A tensor from outside that a function changes in place becomes one more result, or carry.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from pullback._base.errors import ShapeError
+from pullback._capture.bodies import Tracer, symbol
+from pullback._graph import ops
+from pullback._graph.node import Node, Op
+from pullback._graph.types import TensorType
+from pullback._runtime.context import node_of, rebind
+from pullback._tensor.applying import apply_several
+from pullback._tensor.tensor import Tensor
+
+Tensors = Sequence[Tensor]
+
+
+class Traced(NamedTuple):
+    outputs: list[Node]
+    changes: dict[Tensor, Node]
+
+
+def traced(tracer: Tracer, function: Callable[[], Tensors]) -> Traced:
+    found = Traced(*tracer.run(lambda: [node_of(tensor) for tensor in function()]))
+    for tensor, node in found.changes.items():
+        if node.type != tensor._node.type:
+            raise ShapeError(
+                f"{tracer.subject} changes a tensor of {tensor._node.type} into {node.type}.",
+                source=node.source,
+                hint="What a branch or a loop changes must keep its shape and dtype.",
+            )
+    return found
+
+
+def cond(predicate: Tensor, tracer: Tracer, if_true: Traced, if_false: Traced) -> list[Tensor]:
+    changed = list(if_true.changes | if_false.changes)
+    outputs = [
+        branch.outputs + [branch.changes.get(x) or tracer.before(x) for x in changed]
+        for branch in (if_true, if_false)
+    ]
+    if not outputs[0]:
+        return []
+    (true, false), operands = tracer.graphs([], *outputs)
+    results = apply_several(ops.cond, predicate, *operands, if_true=true, if_false=false)
+    return _written_back(changed, results, len(if_true.outputs))
+
+
+class Loop:
+    """One turn of a loop, traced. `step(carries, rows)` returns the next carries, then rows."""
+
+    def __init__(
+        self,
+        step: Callable[[list[Tensor], list[Tensor]], Tensors],
+        carries: Tensors,
+        sliced: Tensors = (),
+        subject: str = "A derivative rule",
+    ) -> None:
+        self.carries, self.sliced, self.tracer = carries, sliced, Tracer(subject)
+        state = [symbol(x._node.type) for x in carries]
+        rows = [symbol(TensorType(x.shape[1:], x.dtype)) for x in sliced]
+        self._parameters = [x._node for x in state + rows]
+        self.outputs, self.changes = traced(self.tracer, lambda: step(state, rows))
+
+    def scan(self, length: int, reverse: bool = False) -> list[Tensor]:
+        """Return the last carries, then the stacked rows."""
+        carries = len(self.carries) + len(self.changes)
+        return self._apply(
+            ops.scan, carries=carries, sliced=len(self.sliced), length=length, reverse=reverse
+        )
+
+    def while_true(self) -> list[Tensor]:
+        """Return the carries once the first is false."""
+        return self._apply(ops.while_loop)
+
+    def _apply(self, op: Op, **attributes: int) -> list[Tensor]:
+        count, changed = len(self.carries), list(self.changes)
+        parameters, outputs = list(self._parameters), list(self.outputs)
+        parameters[count:count] = map(self.tracer.before, changed)
+        outputs[count:count] = self.changes.values()
+        if not outputs:
+            return []
+        (body,), constants = self.tracer.graphs(parameters, outputs)
+        operands = [*self.carries, *changed, *self.sliced, *constants]
+        return _written_back(changed, apply_several(op, *operands, body=body, **attributes), count)
+
+
+def _written_back(changed: Tensors, results: list[Tensor], start: int) -> list[Tensor]:
+    """Give changed tensors their new values, which begin at `start`, and return the others."""
+    for tensor, value in zip(changed, results[start:], strict=False):
+        rebind(tensor, value._node)
+    return results[:start] + results[start + len(changed) :]

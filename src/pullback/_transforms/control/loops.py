@@ -1,0 +1,182 @@
+"""`scan` and `while_loop`."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError
+from pullback._base.tracebacks import with_short_tracebacks
+from pullback._graph import checks, ops
+from pullback._graph.types import int64
+from pullback._runtime import pending
+from pullback._runtime.context import context
+from pullback._tensor.applying import apply
+from pullback._tensor.arguments import as_integer
+from pullback._tensor.creation import constant, zeros
+from pullback._tensor.leaves import map_leaves
+from pullback._tensor.shape import concat, stack
+from pullback._tensor.tensor import Tensor
+from pullback._transforms.control import flat
+from pullback._transforms.control.branches import require_functions, truth
+from pullback._transforms.control.state import Flat
+from pullback._transforms.control.surroundings import Surroundings, settled
+
+State = TypeVar("State")
+
+_STEP, _BODY = "The step of scan", "The body of while_loop"
+
+
+@with_short_tracebacks
+def scan(
+    step: Callable[[State, Any], tuple[State, Any]],
+    state: State,
+    inputs: Any = None,
+    *,
+    length: int | None = None,
+    reverse: bool = False,
+    unroll: bool | int = False,
+) -> tuple[State, Any]:
+    """Run `state, y = step(state, x)` for each row `x` of `inputs`, as one loop in the graph.
+
+    Returns the last state, and the `y`s stacked along a new first axis. All three may be trees.
+    With no inputs, `length` says how often. `unroll=True` repeats the step's ops instead of
+    looping, and `unroll=4` takes four steps in each turn of the loop.
+    """
+    require_functions("scan", step)
+    first, sequences = Flat(state), Flat(inputs)
+    length = _length(sequences, length)
+    if not isinstance(unroll, bool):
+        unroll = as_integer(unroll, "unroll", least=1)
+    if length and (unroll is True or context.eager or 1 < length <= unroll):
+        turns = range(length)[:: -1 if reverse else 1]
+        return _unrolled(step, first, sequences, turns)
+    if 1 < unroll < length:
+        return _partly_unrolled(step, state, sequences, length, unroll, reverse)
+    surroundings, outputs = Surroundings(_STEP, step=step), Flat(None)
+
+    def turn(carries: list[Tensor], rows: list[Tensor]) -> list[Tensor]:
+        nonlocal outputs
+        following, y = _pair(
+            surroundings.call(step, first.holding(carries), sequences.holding(rows))
+        )
+        outputs = Flat(y)
+        return [*first.advanced(following, _STEP), *outputs.tensors.values()]
+
+    sliced = list(sequences.tensors.values())
+    loop = settled(lambda: flat.Loop(turn, list(first.tensors.values()), sliced, _STEP), _STEP)
+    count = len(loop.carries)
+    if length:
+        results = loop.scan(length, bool(reverse))
+    else:
+        results = [
+            *loop.carries,
+            *(zeros((0, *y.shape), dtype=y.dtype) for y in loop.outputs[count:]),
+        ]
+    return first.holding(results[:count]), outputs.holding(results[count:])
+
+
+def _unrolled(
+    step: Callable[..., Any], first: Flat, sequences: Flat, turns: range
+) -> tuple[Any, Any]:
+    state, outputs = first.holding(list(first.tensors.values())), {}
+    for turn in turns:
+        state, y = _pair(
+            step(state, sequences.holding([x[turn] for x in sequences.tensors.values()]))
+        )
+        outputs[turn] = Flat(y)
+        outputs[turn].tensors = {path: +x for path, x in outputs[turn].tensors.items()}
+    stacked = [
+        stack([outputs[turn].tensors[path] for turn in sorted(turns)])
+        for path in outputs[0].tensors
+    ]
+    last = Flat(state)
+    return last.holding(list(last.tensors.values())), outputs[0].holding(stacked)
+
+
+def _partly_unrolled(
+    step: Callable[..., Any], state: Any, sequences: Flat, length: int, size: int, reverse: bool
+) -> tuple[Any, Any]:
+    """Loop over groups of `size` rows, and then take the rows that are left over."""
+    groups, left = divmod(length, size)
+    looped = length - left
+    grouped, rest = (
+        (slice(left, None), slice(left)) if reverse else (slice(looped), slice(looped, None))
+    )
+    inputs = sequences.tensors.values()
+    several = functools.partial(scan, step, length=size, reverse=reverse, unroll=True)
+    rows = sequences.holding([x[grouped].reshape(groups, size, *x.shape[1:]) for x in inputs])
+    state, outputs = scan(several, state, rows, length=groups, reverse=reverse)
+    parts = [map_leaves(lambda y: y.reshape(looped, *y.shape[2:]), outputs)]
+    if left:
+        state, outputs = several(state, sequences.holding([x[rest] for x in inputs]), length=left)
+        parts.insert(0 if reverse else 1, outputs)
+    return state, map_leaves(lambda *ys: concat(ys), *parts)
+
+
+def _pair(result: Any) -> tuple[Any, Any]:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise ArgumentTypeError(f"{_STEP} must return a pair: (state, y).", hint="y may be None.")
+    return result[0], result[1]
+
+
+def _length(sequences: Flat, length: int | None) -> int:
+    shapes = [x.shape for x in sequences.tensors.values()]
+    if () in shapes:
+        raise ShapeError(
+            "scan takes the rows of its inputs, but one of them is a single number.",
+            hint="Pass an array, or length= to say how often.",
+        )
+    lengths = {shape[0] for shape in shapes}
+    if length is not None:
+        lengths.add(as_integer(length, "length", least=0))
+    if not lengths:
+        raise ArgumentError("scan needs tensors as its inputs, or length= to say how often.")
+    if len(lengths) > 1:
+        raise ShapeError(f"The inputs of scan must have one length, but have {sorted(lengths)}.")
+    return lengths.pop()
+
+
+@with_short_tracebacks
+def while_loop(
+    condition: Callable[[State], Any],
+    body: Callable[[State], State],
+    state: State,
+    max_steps: int | None = None,
+) -> State:
+    """Run `state = body(state)` while `condition(state)` holds, as one loop in the graph.
+
+    It raises if the condition still holds after `max_steps` steps. It is differentiable with or
+    without that bound.
+    """
+    require_functions("while_loop", condition, body)
+    max_steps = None if max_steps is None else as_integer(max_steps, "max_steps", least=1)
+    first = Flat(state)
+
+    def goes_on(state: State) -> Tensor:
+        return truth(condition(state), "The condition of while_loop")
+
+    def counted(steps: Tensor) -> Tensor:
+        return apply(ops.checked_index, steps, size=max_steps, noun=checks.STEP)
+
+    state = first.holding(list(first.tensors.values()))
+    if context.eager:
+        for steps in itertools.count():
+            if not goes_on(state):
+                return state
+            if steps == max_steps:
+                pending.read(counted(constant(steps, int64)))
+            following = Flat(body(state))
+            state = following.holding(list(following.tensors.values()))
+    surroundings = Surroundings(_BODY, condition=condition, body=body)
+    counters = [goes_on(state), *([constant(0, int64)] if max_steps else [])]
+
+    def turn(carries: list[Tensor], _: list[Tensor]) -> list[Tensor]:
+        following = surroundings.call(body, first.holding(carries[len(counters) :]))
+        tensors = first.advanced(following, _BODY)
+        steps = [counted(carries[1]) + constant(1, int64)] if max_steps else []
+        return [surroundings.call(goes_on, first.holding(tensors)), *steps, *tensors]
+
+    loop = settled(lambda: flat.Loop(turn, [*counters, *first.tensors.values()], (), _BODY), _BODY)
+    last: State = first.holding(loop.while_true()[len(counters) :])
+    return last

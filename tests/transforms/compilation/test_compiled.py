@@ -1,0 +1,213 @@
+"""When a compiled function is traced, replayed and compiled, and what it says about that."""
+
+import math
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import pullback as pb
+from pullback import nn, optim
+from pullback._base.errors import ReplayError
+from pullback._runtime import pending
+from tests.helpers import assert_close, counting, place, values_of
+
+
+def ones(*shape):
+    return pb.asarray(np.ones(shape, np.float32))
+
+
+def test_each_signature_is_traced_once_and_each_call_is_one_native_run():
+    function = pb.compile(lambda x, scale: (x * scale).sum())
+    with counting() as counted:
+        for _ in range(10):
+            assert [float(function(ones(n), scale)) for n, scale in [(2, 1), (3, 1), (3, 2)]] == [
+                2,
+                3,
+                6,
+            ]
+    assert (counted.traces, counted.compiled_runs, counted.interpreted_runs) == (3, 30, 0)
+    assert counted.compilations <= 2
+
+
+def test_python_runs_for_only_a_thinning_sample_of_calls(capsys):
+    function = pb.compile(lambda x: print("traced") or -x)
+    for _ in range(100):
+        function(ones(1))
+    assert capsys.readouterr().out.count("traced") == 4
+
+
+def test_changed_settings_compile_nothing():
+    model, optimizer, x = nn.Sequential(nn.Linear(3, 3), nn.Dropout(0.5)), optim.Adam(), ones(2, 3)
+
+    @pb.compile
+    def step():
+        optimizer.update(model, pb.gradient(lambda model: model(x).sum(), model))
+
+    step(), step()
+    with counting() as for_rates:
+        for optimizer.lr in (0.1, 0.2, lambda updates: 1 / updates):
+            step()
+    with counting() as for_dropout:
+        model[1].p = 0.25
+        step()
+    assert (for_rates.traces, for_rates.compilations, for_rates.compiled_runs) == (0, 0, 3)
+    assert (for_dropout.traces, for_dropout.compilations) == (1, 0)
+
+
+def test_compiled_calls_and_their_gradients_join_one_program():
+    inner, x = pb.compile(pb.tanh), ones(2)
+    with counting() as counted, pending.step():
+        result = pb.gradient(lambda x: inner(inner(x)).sum(), x)
+    assert (counted.compiled_runs, counted.interpreted_runs) == (1, 0)
+    assert_close(result, [(np.cosh(1) * np.cosh(np.tanh(1))) ** -2] * 2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "change"),
+    [
+        (lambda n: (ones(n, 13), 0.5), "`x` changed from float32 (7, 13) to float32 (8, 13)."),
+        (lambda n: (ones(2), n / 10), "`rate` changed from 0.7 to 0.8."),
+    ],
+)
+def test_one_notice_explains_repeated_traces(arguments, change):
+    @pb.compile
+    def scaled(x, rate):
+        return x * rate
+
+    call = place(3)
+    with pytest.warns(pb.PullbackWarning) as caught:
+        for number in range(1, 12):
+            scaled(*arguments(number))
+    (message,) = [str(warning.message) for warning in caught]
+    assert message.startswith(
+        f"The compiled function `scaled` has been traced 8 times. Last, {change}"
+    )
+    assert message.endswith(call)
+
+
+def test_notice_names_the_line_that_reads_a_value():
+    @pb.compile
+    def function(x):
+        return x * float(x.sum())
+
+    with pytest.warns(pb.PullbackWarning, match=f"(?s)reads a tensor's value.*{place(-2)}"):
+        assert function(ones(2)).tolist() == [2, 2]
+
+
+def hidden_scale(x):
+    return x * float(os.environ["HIDDEN_SCALE"])
+
+
+def test_hidden_dependence_found_before_any_replay_costs_only_speed(monkeypatch):
+    function = pb.compile(hidden_scale)
+    with pytest.warns(pb.PullbackWarning, match="guards cannot see"):
+        for scale in range(5):
+            monkeypatch.setenv("HIDDEN_SCALE", str(scale))
+            assert float(function(ones())) == scale
+
+
+def test_hidden_dependence_found_after_replays_is_an_error_with_its_line(monkeypatch):
+    function = pb.compile(hidden_scale)
+    monkeypatch.setenv("HIDDEN_SCALE", "1")
+    for _ in range(3):
+        function(ones())
+    monkeypatch.setenv("HIDDEN_SCALE", "2")
+    with pytest.raises(
+        ReplayError, match=f"test_compiled.py:{hidden_scale.__code__.co_firstlineno + 1}"
+    ):
+        for _ in range(8):
+            function(ones())
+    assert float(function(ones())) == 2
+
+
+def test_threads_share_a_compiled_function():
+    layer = nn.Linear(3, 1)
+    function = pb.compile(lambda x: pb.gradient(lambda layer: layer(x).sum(), layer).weight)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda n: function(ones(1 + n % 2, 3) * n).tolist(), range(200)))
+    assert results == [[[n * (1 + n % 2)]] * 3 for n in range(200)]
+
+
+def test_trace_longer_than_the_pending_limit_is_replayed_whole(monkeypatch):
+    weight, optimizer = ones(), optim.SGD(lambda updates: pb.asarray(0.5) * 2)
+
+    @pb.compile
+    def step(x):
+        for _ in range(30):
+            x = x + 1
+        optimizer.update(weight, x)
+
+    monkeypatch.setattr(pending, "MOST_PENDING", 20)
+    for number in range(4):
+        step(pb.asarray(float(number)))
+    assert float(weight) == 1 - (30 + 31 + 32 + 33)
+
+
+@pytest.mark.parametrize("calls_before", [0, 1, 2], ids=["traced", "checked", "replayed"])
+def test_failed_call_undoes_its_assignments(calls_before):
+    state = {"total": ones(), "calls": ones()}
+
+    @pb.compile
+    def function(index):
+        state["calls"] += 1
+        state["total"] = state["total"] + pb.arange(3.0)[index]
+
+    for _ in range(calls_before):
+        function(pb.asarray(2))
+    with pytest.raises(IndexError, match="Index 3"):
+        function(pb.asarray(3))
+    assert values_of(state) == {"total": 1 + 2 * calls_before, "calls": 1 + calls_before}
+
+
+def nested(value, depth):
+    for _ in range(depth):
+        value = [value]
+    return value
+
+
+@pytest.mark.parametrize("make", [ones, np.ones], ids=["tensor", "array"])
+def test_argument_may_be_as_deep_as_any_tree_and_no_deeper(make):
+    total = pb.compile(lambda tree: sum(x.sum() for x in pb.leaves(tree).values()))
+    assert float(total(nested(make(2), 250))) == 2
+    with pytest.raises(pb.PullbackError, match="nested more than 256 deep"):
+        total(nested(make(2), 5000))
+
+
+def test_arguments_may_share_a_value_in_one_call_and_not_in_the_next():
+    function, x = pb.compile(lambda x, y: x - 2 * y), ones(1)
+    results = [float(function(x, y)) for y in (x.copy(), x.copy(), x.copy(), x + 1, ones(1))]
+    assert results == [-1, -1, -1, -3, -1]
+
+
+def test_call_on_computed_values_names_the_line_of_a_bad_index():
+    def pick(x, index):
+        return x[index]
+
+    compiled, x = pb.compile(pick), ones(3)
+    for index in range(3):
+        compiled(x, pb.asarray(index))
+    with pytest.raises(IndexError, match=f"test_compiled.py:{pick.__code__.co_firstlineno + 1}"):
+        compiled(x, pb.asarray(3))
+
+
+def test_keyword_may_be_named_self():
+    assert float(pb.compile(lambda self: -self)(self=ones())) == -1
+
+
+@pytest.mark.parametrize("calls_before", [0, 1, 2], ids=["traced", "checked", "replayed"])
+def test_call_whose_python_op_raises_leaves_nothing_to_fail_later(calls_before):
+    state = {"root": ones()}
+    root = pb.graph.PythonOp(lambda x: np.float32(math.sqrt(x)), like=np.abs)
+
+    @pb.compile
+    def function(x):
+        state["root"] = root(x)
+
+    for _ in range(calls_before):
+        function(ones())
+    with pytest.raises(pb.PullbackError, match="ValueError"):
+        function(pb.asarray(-1.0))
+    pb.barrier()
+    assert float(state["root"]) == 1
