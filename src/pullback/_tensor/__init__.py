@@ -1,4 +1,3 @@
-"""The lazy `Tensor`, its functions, trees of tensors, pending work and `compile`."""
+"""The lazy `Tensor`, its functions, and trees of tensors."""
 
-# Tensor's operators call the function modules, which need the class, so it must load first.
-from pullback._tensor import tensor as tensor
+from pullback._tensor import operators as operators  # It completes the class.

@@ -8,12 +8,12 @@ from typing import Any
 from pullback._backends import devices
 from pullback._backends.buffer import Buffer
 from pullback._base import machine
-from pullback._base.errors import ShapeError
+from pullback._base.errors import DtypeError, ShapeError
 from pullback._base.source import here
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import NO_SINGLE_VALUE, Node, Op
-from pullback._graph.types import Array, Dtype, Shape, TensorType, float32
+from pullback._graph.types import Array, Dtype, Shape, TensorType, float32, kind_of
 from pullback._runtime import pending
 from pullback._runtime.context import context, node_of, rebind
 from pullback._tensor.tensor import Tensor
@@ -90,8 +90,20 @@ def assign(target: Tensor, value: Tensor) -> Tensor:
     """Change `target` in place. It keeps its shape, dtype and device."""
     if value.shape != target.shape:
         raise ShapeError(f"A tensor of shape {target.shape} cannot become {value.shape} in place.")
-    rebind(target, node_of(beside(creation.stored_as(value, target.dtype), target)))
+    rebind(target, node_of(beside(storable(value, target.dtype), target)))
     return target
+
+
+def storable(value: Tensor, dtype: Dtype) -> Tensor:
+    """Convert a tensor that is about to be stored in another, unless that would change its kind."""
+    if value.dtype == dtype:
+        return value
+    if kind_of(value.dtype) == "f" != kind_of(dtype) or dtype.kind == "b" != value.dtype.kind:
+        raise DtypeError(
+            f"Cannot store {value._node.type} in a tensor of {dtype}.",
+            hint="Convert one of them with astype.",
+        )
+    return apply(ops.convert, value, dtype=dtype)
 
 
 def beside(value: Tensor, other: Tensor) -> Tensor:
@@ -127,6 +139,3 @@ def _require_possible(sizes: Shape) -> None:
         raise ShapeError(f"A tensor may have up to {MOST_AXES} axes, not {len(sizes)}.")
     if 0 in sizes and math.prod(filter(None, sizes)) >= 2**56:  # Its strides would overflow.
         raise ShapeError(f"Shape {sizes} is too large, even though it is empty.")
-
-
-from pullback._tensor import creation  # noqa: E402

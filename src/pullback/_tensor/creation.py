@@ -26,7 +26,7 @@ from pullback._graph.types import (
 )
 from pullback._runtime.context import context, node_of
 from pullback._tensor import dlpack, dtypes
-from pullback._tensor.applying import apply, beside, from_array, wrap
+from pullback._tensor.applying import apply, beside, from_array, storable, wrap
 from pullback._tensor.arguments import as_integer, as_number, as_shape
 from pullback._tensor.tensor import Operand, Tensor
 
@@ -195,17 +195,11 @@ def promote(*operands: Operand) -> list[Tensor]:
 
 def stored_as(value: Operand, dtype: Dtype) -> Tensor:
     """Convert a value that is about to be stored in a tensor, unless that would change its kind."""
-    if isinstance(value, Tensor) and value.dtype == dtype:
-        return value
+    if isinstance(value, Tensor):
+        return storable(value, dtype)
     if isinstance(value, int | float) and dtypes.with_number(dtype, value) == dtype:
         return _in_dtype(value, dtype)
-    value = asarray(value, dtype=dtype) if is_float(dtype) else as_tensor(value)
-    if kind_of(value.dtype) == "f" != kind_of(dtype) or dtype.kind == "b" != value.dtype.kind:
-        raise DtypeError(
-            f"Cannot store {value._node.type} in a tensor of {dtype}.",
-            hint="Convert one of them with astype.",
-        )
-    return _in_dtype(value, dtype)
+    return storable(asarray(value, dtype=dtype if is_float(dtype) else None), dtype)
 
 
 def _new(obj: Any, dtype: Any) -> Tensor:

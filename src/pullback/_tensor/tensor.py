@@ -6,7 +6,7 @@ import collections
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
-from typing import Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 
@@ -20,20 +20,24 @@ Operand: TypeAlias = "Tensor | Array | np.generic | float | Sequence[Any]"
 Axes: TypeAlias = int | Sequence[int] | None
 
 
-def _operator(name: str) -> tuple[Callable[[Tensor, Operand], Tensor], ...]:
-    """Return the methods for `x + y`, `y + x` and `x += y`, by the name of the function."""
+class _Functions:
+    """The array functions that the methods call. They need the class, so `operators` adds them."""
 
-    def function(x: Operand, y: Operand) -> Tensor:
-        if not (isinstance(x, _OPERAND_TYPES) and isinstance(y, _OPERAND_TYPES)):
-            return NotImplemented  # type: ignore[no-any-return]
-        result: Tensor = getattr(contraction if name == "matmul" else elementwise, name)(x, y)
-        return result
+    device_of: Callable[[Tensor], str]
+    namespace: Callable[[str | None], ModuleType]
 
-    def in_place(x: Tensor, y: Operand) -> Tensor:
-        result = function(x, y)
-        return result if result is NotImplemented else applying.assign(x, result)
+    if TYPE_CHECKING:
 
-    return function, lambda x, y: function(y, x), in_place
+        def __getattr__(self, name: str) -> Callable[..., Tensor]: ...
+
+
+functions = _Functions()
+
+if TYPE_CHECKING:
+
+    def _unary(x: Tensor, /) -> Tensor: ...
+
+    def _binary(x: Tensor, y: Operand, /) -> Tensor: ...
 
 
 class Tensor(Handle):
@@ -48,7 +52,7 @@ class Tensor(Handle):
     _frozen: bool
 
     def __init__(self, value: Operand) -> None:
-        self._node = node_of(creation.asarray(value))
+        self._node = node_of(functions.asarray(value))
         self._frozen = False
         context.pending.append(weakref.ref(self))
 
@@ -70,7 +74,7 @@ class Tensor(Handle):
 
     @property
     def device(self) -> str:
-        return devices.device_of(self)
+        return functions.device_of(self)
 
     @property
     def _is_parameter(self) -> bool:
@@ -78,48 +82,37 @@ class Tensor(Handle):
 
     @property
     def T(self) -> Tensor:
-        return shape.permute_dims(self, tuple(reversed(range(self.ndim))))
+        return functions.permute_dims(self, tuple(reversed(range(self.ndim))))
 
     @property
     def mT(self) -> Tensor:
-        return shape.matrix_transpose(self)
+        return functions.matrix_transpose(self)
 
-    __add__, __radd__, __iadd__ = _operator("add")
-    __sub__, __rsub__, __isub__ = _operator("subtract")
-    __mul__, __rmul__, __imul__ = _operator("multiply")
-    __truediv__, __rtruediv__, __itruediv__ = _operator("divide")
-    __floordiv__, __rfloordiv__, __ifloordiv__ = _operator("floor_divide")
-    __mod__, __rmod__, __imod__ = _operator("remainder")
-    __pow__, __rpow__, __ipow__ = _operator("pow")
-    __matmul__, __rmatmul__, __imatmul__ = _operator("matmul")
-    __and__, __rand__, __iand__ = _operator("bitwise_and")
-    __or__, __ror__, __ior__ = _operator("bitwise_or")
-    __xor__, __rxor__, __ixor__ = _operator("bitwise_xor")
-    __lshift__, __rlshift__, __ilshift__ = _operator("bitwise_left_shift")
-    __rshift__, __rrshift__, __irshift__ = _operator("bitwise_right_shift")
-    __lt__, __gt__ = _operator("less")[:2]
-    __le__, __ge__ = _operator("less_equal")[:2]
-    __eq__ = _operator("equal")[0]  # type: ignore[assignment]
-    __ne__ = _operator("not_equal")[0]  # type: ignore[assignment]
+    if TYPE_CHECKING:  # `operators` defines these.
+        __add__ = __radd__ = __iadd__ = _binary
+        __sub__ = __rsub__ = __isub__ = _binary
+        __mul__ = __rmul__ = __imul__ = _binary
+        __truediv__ = __rtruediv__ = __itruediv__ = _binary
+        __floordiv__ = __rfloordiv__ = __ifloordiv__ = _binary
+        __mod__ = __rmod__ = __imod__ = _binary
+        __pow__ = __rpow__ = __ipow__ = _binary
+        __matmul__ = __rmatmul__ = __imatmul__ = _binary
+        __and__ = __rand__ = __iand__ = _binary
+        __or__ = __ror__ = __ior__ = _binary
+        __xor__ = __rxor__ = __ixor__ = _binary
+        __lshift__ = __rlshift__ = __ilshift__ = _binary
+        __rshift__ = __rrshift__ = __irshift__ = _binary
+        __lt__ = __le__ = __gt__ = __ge__ = _binary
+        __eq__ = __ne__ = _binary  # type: ignore[assignment]
+        __neg__ = __pos__ = __abs__ = __invert__ = _unary
+
     __hash__ = Handle.__hash__
 
-    def __neg__(self) -> Tensor:
-        return elementwise.negative(self)
-
-    def __pos__(self) -> Tensor:
-        return applying.wrap(node_of(self))
-
-    def __abs__(self) -> Tensor:
-        return elementwise.abs(self)
-
-    def __invert__(self) -> Tensor:
-        return elementwise.bitwise_invert(self)
-
     def __getitem__(self, key: Any) -> Tensor:
-        return indexing.select(self, key)
+        return functions.select(self, key)
 
     def __setitem__(self, key: Any, value: Operand) -> None:
-        applying.assign(self, indexing.replaced(self, key, value))
+        functions.assign(self, functions.replaced(self, key, value))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -130,78 +123,78 @@ class Tensor(Handle):
         return (self[row] for row in range(len(self)))
 
     def __contains__(self, value: Operand) -> bool:
-        return bool(reduction.any(self == value))
+        return bool(functions.any(self == value))
 
     def to_device(self, device: str, /, *, stream: None = None) -> Tensor:
         """Return the value on a device. It is differentiable."""
         if stream is not None:
             raise ArgumentError("Pullback orders a device's work itself, and takes no stream.")
-        return devices.moved(self, device)
+        return functions.moved(self, device)
 
     def copy(self) -> Tensor:
         return +self
 
     def clip(self, min: Operand | None = None, max: Operand | None = None) -> Tensor:
-        return elementwise.clip(self, min, max)
+        return functions.clip(self, min, max)
 
     def round(self) -> Tensor:
-        return elementwise.round(self)
+        return functions.round(self)
 
     def flatten(self) -> Tensor:
-        return shape.reshape(self, self.size)
+        return functions.reshape(self, self.size)
 
     def transpose(self, *axes: Any) -> Tensor:
         """Put all the axes in the given order, as in NumPy. `swapaxes` exchanges two."""
-        return shape.permute_dims(self, axes[0] if len(axes) == 1 else axes) if axes else self.T
+        return functions.permute_dims(self, axes[0] if len(axes) == 1 else axes) if axes else self.T
 
     def swapaxes(self, axis1: int, axis2: int) -> Tensor:
-        return shape.swap_axes(self, axis1, axis2)
+        return functions.swap_axes(self, axis1, axis2)
 
     def astype(self, dtype: Any) -> Tensor:
-        return creation.astype(self, dtype)
+        return functions.astype(self, dtype)
 
     def reshape(self, *sizes: Any) -> Tensor:
-        return shape.reshape(self, sizes[0] if len(sizes) == 1 else sizes)
+        return functions.reshape(self, sizes[0] if len(sizes) == 1 else sizes)
 
     def squeeze(self, axis: Axes = None) -> Tensor:
-        return shape.squeeze(self, axis)
+        return functions.squeeze(self, axis)
 
     def sum(self, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
-        return reduction.sum(self, axis=axis, dtype=dtype, keepdims=keepdims)
+        return functions.sum(self, axis=axis, dtype=dtype, keepdims=keepdims)
 
     def prod(self, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
-        return cumulative.prod(self, axis=axis, dtype=dtype, keepdims=keepdims)
+        return functions.prod(self, axis=axis, dtype=dtype, keepdims=keepdims)
 
     def cumsum(self, axis: int | None = None, *, dtype: Any = None) -> Tensor:
         x = self.flatten() if axis is None else self
-        return cumulative.cumulative_sum(x, axis=axis, dtype=dtype)
+        return functions.cumulative_sum(x, axis=axis, dtype=dtype)
 
     def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return reduction.mean(self, axis=axis, keepdims=keepdims)
+        return functions.mean(self, axis=axis, keepdims=keepdims)
 
     def var(self, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
-        return reduction.var(self, axis=axis, correction=correction, keepdims=keepdims)
+        return functions.var(self, axis=axis, correction=correction, keepdims=keepdims)
 
     def std(self, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
-        return reduction.std(self, axis=axis, correction=correction, keepdims=keepdims)
+        return functions.std(self, axis=axis, correction=correction, keepdims=keepdims)
 
     def max(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return reduction.max(self, axis=axis, keepdims=keepdims)
+        return functions.max(self, axis=axis, keepdims=keepdims)
 
     def min(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return reduction.min(self, axis=axis, keepdims=keepdims)
+        return functions.min(self, axis=axis, keepdims=keepdims)
 
     def any(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return reduction.any(self, axis=axis, keepdims=keepdims)
+        return functions.any(self, axis=axis, keepdims=keepdims)
 
     def all(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return reduction.all(self, axis=axis, keepdims=keepdims)
+        return functions.all(self, axis=axis, keepdims=keepdims)
 
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-        return reduction.argmax(self, axis=axis, keepdims=keepdims)
+        return functions.argmax(self, axis=axis, keepdims=keepdims)
 
     def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-        return reduction.argmin(self, axis=axis, keepdims=keepdims)
+        return functions.argmin(self, axis=axis, keepdims=keepdims)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         dlpack.refuse_to_share(copy)
@@ -209,7 +202,7 @@ class Tensor(Handle):
         return np.array(buffer.view(), dtype)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
-        return inspection.namespace(api_version)
+        return functions.namespace(api_version)
 
     def __dlpack__(
         self,
@@ -287,20 +280,3 @@ class Tensor(Handle):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.__array__(),), (None, {"_frozen": self._frozen})
-
-
-_OPERAND_TYPES = (Tensor, int, float, complex, np.ndarray, np.generic, list, tuple)
-
-
-from pullback._tensor import (  # noqa: E402
-    applying,
-    contraction,
-    creation,
-    cumulative,
-    devices,
-    elementwise,
-    indexing,
-    inspection,
-    reduction,
-    shape,
-)
