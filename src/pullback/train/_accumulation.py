@@ -25,7 +25,7 @@ class Window(NamedTuple):
         }
         so_far = zeros_as_data(weight) if self.weight is None else self.weight
         totals = {**self.totals, **_plus(old, new, weight)}
-        return Window(totals, so_far + weight, self.batches + 1)
+        return Window(totals, so_far + weight, self.batches)
 
     def mean(self, model: Any) -> Any:
         """Return the mean gradient, in the shape of the model."""

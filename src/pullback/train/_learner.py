@@ -5,18 +5,13 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from pullback import _cluster
 from pullback._base.errors import ArgumentError, ArgumentTypeError, warn
 from pullback._base.tracebacks import with_short_tracebacks
 from pullback._graph.types import Dtype, bfloat16
 from pullback._runtime.context import context
-from pullback._tensor.applying import from_array
 from pullback._tensor.arguments import as_integer
-from pullback._tensor.creation import ones_like
 from pullback._tensor.tensor import Tensor
-from pullback._transforms.autodiff.derivatives import as_objective, differentiate
 from pullback.distributed._shards import own_samples
 from pullback.optim import Optimizer
 from pullback.train import _batches, _calls, _modes, _ranks
@@ -26,8 +21,8 @@ from pullback.train._events import CancelBatch, CancelEpoch, CancelFit, CancelSt
 from pullback.train._outputs import Outputs
 from pullback.train._place import Place, Request
 from pullback.train._run import Run
+from pullback.train._stepper import Stepper
 
-_WITHIN_A_STEP = Event.AFTER_FORWARD, Event.AFTER_LOSS, Event.AFTER_BACKWARD, Event.BEFORE_STEP
 _NARROWED = {"float32": None, "bfloat16": bfloat16}
 
 
@@ -98,9 +93,8 @@ class Learner(Run):
         self.loss: Any = None
         self.grads: Any = None
         self._targets_key = targets
-        self._label_count: _calls.Counted | None = None
         self._outputs: Outputs | None = None  # Set while predicting.
-        self._compiled = _calls.CompiledCalls()
+        self._stepper = Stepper()
 
     @property
     def precision(self) -> str:
@@ -125,7 +119,6 @@ class Learner(Run):
         """Train until epoch `epochs` or update `steps`, or for `more_epochs` from here."""
         if self.train is None:
             raise ArgumentError("There is no data to train on.", hint="Pass train= to the Learner.")
-        self._compiled.start_counting()
         if self.training:  # An epoch may be under way, and the mode changed in between.
             _modes.start_training(self.model)
         elif self._place.modes:
@@ -144,13 +137,6 @@ class Learner(Run):
         """Return the model's outputs for a loader, joined. Its batches need no labels."""
         self._pass_apart(loader, outputs := Outputs())
         return outputs.joined(is_sharded=getattr(loader, "_is_sharded", False))
-
-    @contextlib.contextmanager
-    def isolated(self) -> Iterator[None]:
-        with super().isolated():
-            # A lazy layer that a trial sizes is sized again later, which is no cause for a notice.
-            self._compiled = _calls.CompiledCalls()
-            yield
 
     def _one_program(self) -> Any:
         narrow = _NARROWED[self.precision]
@@ -172,103 +158,17 @@ class Learner(Run):
             self._emit(Event.BEFORE_BATCH)
         self._samples = (_batches.samples_in((self.inputs, self.targets)) or 1) * is_own
         try:
-            if self.training and self._is_unobserved():
-                self._train_batch_at_once()
-            elif self.training:
-                self._train_batch()
+            if self.training:
+                self._stepper.train(self)
             elif self._outputs is None:
-                with own_samples(is_own):
-                    self._forward()
-                self._record(self._measured())
+                self._stepper.validate(self)
             else:
-                with own_samples(is_own):
-                    self.outputs = self._compiled.model(self.model, self.inputs)
-                    self._emit(Event.AFTER_FORWARD)
+                self._stepper.predict(self)
                 self._outputs.add(self.outputs, is_own)
         except CancelFit:
             self.batch += 1  # What it has done is kept, so a later fit must not do it again.
             raise
         return ()
-
-    def _train_batch(self) -> None:
-        with own_samples(self._samples):
-            loss, pullback = differentiate(self._forward, self.model)
-        self._record(self._measured())
-        weight = self._label_count.weight if self._label_count else None
-        if _cluster.size > 1:
-            self.loss, self.grads, weight = _ranks.whole_batch(
-                loss, pullback, self._samples, weight
-            )
-        else:
-            self.grads = pullback(ones_like(loss))
-        self._emit(Event.AFTER_BACKWARD)
-        place = self._place
-        if self.accumulate > 1 or place.window.batches:
-            weight = from_array(np.array(self._samples)) if weight is None else weight
-            place.window = place.window.plus(self.model, self.grads, weight)
-            if place.window.batches < self.accumulate and self.batch + 1 != self.batch_count:
-                return
-        self._update()
-
-    def _is_unobserved(self) -> bool:
-        return (
-            self.accumulate == 1
-            and not self._place.window.batches
-            and not self._dispatcher.has_listeners(_WITHIN_A_STEP, self)
-            and isinstance(self.optimizer, Optimizer)
-            and (self.targets is not None or self.loss_function is None)
-            and self._compiled.can_do_all_at_once()
-        )
-
-    def _train_batch_at_once(self) -> None:
-        """The ops of `_train_batch` for half the Python: one compiled call instead of four."""
-        batch = self.inputs, self.targets, self._targets_key, self._samples
-        self.optimizer._anticipate(self.model)
-        names, so_far = _calls.averaged(self.metrics), self._place.sums
-        totals = {name: so_far.pair(self._prefix + name) for name in names}
-        self.outputs, self.loss, self.grads, sums = self._compiled.train_batch(
-            self.model, self.loss_function, self.optimizer, self.metrics, *batch, totals
-        )
-        self._record(sums, added_up=names)
-        self._place.step += 1
-        self._emit(Event.AFTER_STEP)
-
-    def _forward(self) -> Tensor:
-        if self.loss_function is None:
-            self.outputs, self._label_count = self._compiled.model_for_loss(
-                self.model, self.inputs, self.targets, self._targets_key
-            )
-            self._emit(Event.AFTER_FORWARD)
-            self.loss = self.outputs
-        else:
-            if self.targets is None and not _calls.accepts(self.model, self.inputs):
-                self._required_targets()  # They are likely among the inputs, by another name.
-            self.outputs = self._compiled.model(self.model, self.inputs)
-            self._emit(Event.AFTER_FORWARD)
-            self.loss, self._label_count = self._compiled.loss(
-                self.loss_function, self.outputs, self._required_targets()
-            )
-        self._emit(Event.AFTER_LOSS)
-        return as_objective(self.loss)
-
-    def _update(self) -> None:
-        if (window := self._place.window).batches:
-            self.grads, self._place.window = window.mean(self.model), Window()
-        with contextlib.suppress(CancelStep):
-            self._emit(Event.BEFORE_STEP)
-            self.optimizer.update(self.model, self.grads)
-            self._place.step += 1
-        self._emit(Event.AFTER_STEP)
-
-    def _measured(self) -> dict[str, Any]:
-        count = self._label_count or self._samples
-        return self._compiled.metrics(self.metrics, self.loss, self.outputs, self.targets, count)
-
-    def _record(self, sums: dict[str, Any], added_up: Sequence[str] = ()) -> None:
-        if self._samples:
-            named = {self._prefix + name: each for name, each in sums.items()}
-            whole = [self._prefix + name for name in added_up]
-            self._place.sums = self._place.sums.plus(named, whole)
 
     def _receive_report(self, name: str, value: Tensor | float) -> None:
         own = ("loss", *map(_calls.name_of, self.metrics))
@@ -289,16 +189,6 @@ class Learner(Run):
         if self.training:
             place.input_count = len(self.inputs) if isinstance(self.inputs, tuple) else 1
 
-    def _required_targets(self) -> Any:
-        if self.targets is None:
-            raise ArgumentError(
-                f"The batch has no {self._targets_key!r} to use as targets, only {[*self.inputs]}."
-                if isinstance(self.inputs, dict)
-                else "The batch has one item, so there are no targets for the loss.",
-                hint="Give (inputs, targets), or name a dict's item with Learner(targets=...).",
-            )
-        return self.targets
-
     def _open_pass(self, source: Iterable[Any], training: bool) -> None:
         super()._open_pass(source, training)
         if training:
@@ -316,7 +206,7 @@ class Learner(Run):
     def _close_pass(self) -> None:
         if self.training and self._place.window.batches:  # A stream ends without notice.
             with self._one_program(), contextlib.suppress(CancelBatch, CancelStep):
-                self._update()
+                self._stepper.close_window(self)
 
     def _close_epoch(self) -> None:
         self._restore_modes()
@@ -332,7 +222,6 @@ class Learner(Run):
         self._place = Place(
             self.step, self.epoch, checked_step=self.step, input_count=self._place.input_count
         )
-        self._compiled.start_counting()
         self._reports, self._outputs, self._is_fitting = [], outputs, False
         try:
             with self._active(), contextlib.suppress(CancelEpoch, CancelFit):

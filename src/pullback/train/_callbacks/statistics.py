@@ -11,7 +11,7 @@ from pullback._transforms.compiled import compile
 from pullback.nn._module import Module
 from pullback.nn._running import observed_by
 from pullback.train._callbacks.arguments import part_of
-from pullback.train._calls import call_model_for_loss
+from pullback.train._calls import call_model, with_targets
 from pullback.train._reporters import plots
 from pullback.train._reporters.history import HistoryFile
 from pullback.train._reports import listener
@@ -130,7 +130,7 @@ def _measure(
 
     if inputs is not None:
         with observed_by(observe):
-            call_model_for_loss(model, inputs, targets, key)
+            call_model(model, with_targets(model, inputs, targets, key))
     parameters = {path: x for path, x in leaves(model).items() if x._is_parameter}
     return {
         kind: {path: _summary(x) for path, x in tensors.items()}

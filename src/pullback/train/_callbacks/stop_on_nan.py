@@ -60,7 +60,7 @@ class StopOnNaN(Callback):
         try:
             with learner._one_program(), self._finder.watching():
                 assign(generator.current.generator.draws, draws)
-                learner._train_batch()
+                learner._stepper.train(learner)
         except NotFiniteError as cause:
             return str(cause)
         finally:

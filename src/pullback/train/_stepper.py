@@ -1,0 +1,105 @@
+"""Running the functions of `_step` for a learner, and keeping what they make."""
+
+from typing import Any
+
+from pullback.distributed._shards import own_samples
+from pullback.optim import Optimizer
+from pullback.train import _calls, _step
+from pullback.train._accumulation import Window
+from pullback.train._events import Event
+from pullback.train._reports import compile_quietly
+
+_WITHIN_A_STEP = Event.AFTER_FORWARD, Event.AFTER_LOSS, Event.AFTER_BACKWARD, Event.BEFORE_STEP
+
+
+class Stepper:
+    """Holds one learner's compiled programs. A step that no callback listens to is one call."""
+
+    def __init__(self) -> None:
+        self._train = compile_quietly(_step.train_step)
+        self._validate = compile_quietly(_step.validation_step)
+        self._model = compile_quietly(_calls.call_counting)
+
+    def train(self, learner: Any) -> None:
+        batch = _batch_of(learner)
+        place, optimizer = learner._place, learner.optimizer
+        batches = place.window.batches + 1
+        updates = batches >= learner.accumulate or learner.batch + 1 == learner.batch_count
+        # The count stays out of the arguments, so that one program serves the whole window.
+        window = None if updates and batches == 1 else place.window._replace(batches=0)
+        handover = _Handover(learner, batch.samples)
+        parts = learner.model, learner.loss_function, optimizer, learner.metrics
+        arguments = *parts, batch, handover.so_far, window, updates
+        if isinstance(optimizer, Optimizer) and not _is_heard(learner, _WITHIN_A_STEP):
+            optimizer._anticipate(learner.model)
+            made = self._train(*arguments)
+        else:
+            made = _step.train_step(*arguments, handover.hear, self._model)
+        handover.keep(made)
+        if updates:
+            _after_update(learner, made.has_updated)
+
+    def close_window(self, learner: Any) -> None:
+        """Make the update of a window that the end of the data has cut short."""
+        step = _step.Step(learner.model, window=learner._place.window)
+        step.outputs, step.loss = learner.outputs, learner.loss
+        _after_update(learner, _step.update(step, _Handover(learner, 0).hear))
+
+    def validate(self, learner: Any) -> None:
+        batch = _batch_of(learner)
+        handover = _Handover(learner, batch.samples)
+        arguments = learner.model, learner.loss_function, learner.metrics, batch, handover.so_far
+        if _is_heard(learner, _WITHIN_A_STEP[:2]):
+            handover.keep(_step.validation_step(*arguments, handover.hear, self._model))
+        else:
+            handover.keep(self._validate(*arguments))
+
+    def predict(self, learner: Any) -> None:
+        batch = _batch_of(learner)
+        with own_samples(batch.samples):
+            learner.outputs, _ = self._model(learner.model, batch.inputs)
+            learner._emit(Event.AFTER_FORWARD)
+
+
+class _Handover:
+    """Hands the learner what a step has made so far, since a cancel may end it at any event."""
+
+    def __init__(self, learner: Any, samples: int) -> None:
+        self._learner, self._counts = learner, samples > 0
+        sums, prefix = learner._place.sums, learner._prefix
+        self.so_far = {name: sums.pair(prefix + name) for name in _calls.averaged(learner.metrics)}
+
+    def hear(self, event: Event, step: _step.Step) -> None:
+        learner = self._learner
+        self.keep(step)
+        step.sums, step.window = {}, None
+        learner._emit(event)
+        step.model, step.loss_function = learner.model, learner.loss_function
+        step.optimizer, step.metrics = learner.optimizer, learner.metrics
+        step.inputs, step.targets = learner.inputs, learner.targets
+        step.outputs, step.loss, step.grads = learner.outputs, learner.loss, learner.grads
+
+    def keep(self, made: _step.Made | _step.Step) -> None:
+        learner, place = self._learner, self._learner._place
+        learner.outputs, learner.loss, learner.grads = made.outputs, made.loss, made.grads
+        if made.sums and self._counts:
+            named = {learner._prefix + name: each for name, each in made.sums.items()}
+            place.sums = place.sums.plus(named, [learner._prefix + name for name in self.so_far])
+        if (window := made.window) is not None:
+            is_closed = window.weight is None
+            place.window = (
+                Window() if is_closed else window._replace(batches=place.window.batches + 1)
+            )
+
+
+def _batch_of(learner: Any) -> _step.Batch:
+    return _step.Batch(learner.inputs, learner.targets, learner._targets_key, learner._samples)
+
+
+def _is_heard(learner: Any, events: tuple[Event, ...]) -> bool:
+    return bool(learner._dispatcher.has_listeners(events, learner))
+
+
+def _after_update(learner: Any, has_updated: bool) -> None:
+    learner._place.step += has_updated
+    learner._emit(Event.AFTER_STEP)
