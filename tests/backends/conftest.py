@@ -22,6 +22,6 @@ def targets():
 def target(request, monkeypatch):
     """The processor that native code is generated for."""
     chosen = targets()[request.param]
-    monkeypatch.setattr(cpu, "prepare", lambda graph: cpu.Executable(graph, chosen))
+    monkeypatch.setattr(cpu, "prepare", lambda graph, *pairs: cpu.Executable(graph, chosen, *pairs))
     monkeypatch.setattr(programs, "compiled", programs.ProgramCache(native=True))
     return chosen

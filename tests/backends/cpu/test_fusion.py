@@ -19,7 +19,7 @@ from tests.samples import COMPUTING
 def executables(monkeypatch):
     """The native programs that the test has compiled."""
     made, prepare = [], cpu.prepare
-    monkeypatch.setattr(cpu, "prepare", lambda graph: made.append(prepare(graph)) or made[-1])
+    monkeypatch.setattr(cpu, "prepare", lambda *given: made.append(prepare(*given)) or made[-1])
     monkeypatch.setattr(programs, "compiled", programs.ProgramCache(native=True))
     return made
 

@@ -23,7 +23,7 @@ def test_a_gradient_compiles_for_other_processors(name, monkeypatch):
     target, vector_bytes, registers, architecture = PROCESSORS[name]
     assert (target.vector_bytes, target.registers) == (vector_bytes, registers)
     graphs, prepare = [], cpu.prepare
-    monkeypatch.setattr(cpu, "prepare", lambda graph: graphs.append(graph) or prepare(graph))
+    monkeypatch.setattr(cpu, "prepare", lambda graph, *_: graphs.append(graph) or prepare(graph))
     monkeypatch.setattr(programs, "compiled", programs.ProgramCache(native=True))
     model = nn.Sequential(nn.Conv2d(3, 7, 3), nn.MaxPool2d(2), nn.Flatten(), nn.Dropout())
 

@@ -5,18 +5,20 @@ import ctypes
 import functools
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from pullback._backends import reference
 from pullback._backends.buffer import Block, Buffer
 from pullback._backends.cpu import threads
-from pullback._backends.cpu.arranging import arranged
+from pullback._backends.cpu.arranging import around_commit_point, arranged
 from pullback._backends.cpu.kernel import Kernel
 from pullback._backends.cpu.lowering import Lowering
+from pullback._backends.cpu.overwriting import Overwrites
 from pullback._backends.cpu.pieces import with_pieces_joined
-from pullback._backends.cpu.regions import HostCall, Phase, described
+from pullback._backends.cpu.regions import CommitPoint, HostCall, Phase, described
 from pullback._backends.cpu.rules import (
     attention,
     contraction,
@@ -58,7 +60,10 @@ RULES = {
 }
 
 # Native code returns to Python after about so many cycles, which lets Ctrl-C in.
-_PATIENCE = 2**28
+_PATIENCE, _TO_THE_END = 2**28, 2**62
+
+# The addresses of the arena, the inputs, the outputs and the cursors, then the next phase's number.
+Bases: TypeAlias = "array.array[int]"
 
 
 class _Arena(threading.local):
@@ -76,14 +81,28 @@ def _widened(graph: Graph) -> Graph:
     return widened(graph)
 
 
-def lower(graph: Graph, target: Target) -> tuple[list[Phase], list[Storage]]:
+def lower(
+    graph: Graph, target: Target, pairs: Mapping[int, int]
+) -> tuple[list[Phase], list[Storage]]:
     """Return the phases, and the storages of the inputs and then the outputs."""
     graph = with_products_of_pairs(graph) if target.multiplies_pairs else graph
     graph = simplify(decompose(_widened(graph), EXPANSIONS), reference.compute)
     graph = with_pieces_joined(graph)
     inputs = [Storage(node.type.size, node.dtype) for node in graph.parameters]
     lowering = Lowering(graph, [storage.whole() for storage in inputs], target, RULES)
-    return arranged(lowering), inputs + lowering.outputs
+    if not pairs:
+        return arranged(lowering), inputs + lowering.outputs
+    overwrites = Overwrites(inputs, lowering.outputs, pairs)
+    return around_commit_point(lowering, overwrites), inputs + overwrites.outputs
+
+
+def _possible(graph: Graph, overwrites: Mapping[int, int]) -> dict[int, int]:
+    """Keep the pairs of one type, and for each input the first."""
+    takers: dict[int, int] = {}
+    for output, source in overwrites.items():
+        if graph.outputs[output].type == graph.parameters[source].type:
+            takers.setdefault(source, output)
+    return {output: source for source, output in takers.items()}
 
 
 def _memory_at(address: int, size: int) -> memoryview:
@@ -91,40 +110,86 @@ def _memory_at(address: int, size: int) -> memoryview:
 
 
 class Executable:
-    def __init__(self, graph: Graph, target: Target) -> None:
-        self.table = table = Table(*lower(graph, target), target)
+    """A run is `compute`, and then `commit` unless it is abandoned.
+
+    Each output in `overwrites` may be given its input's address, if no other input has that too.
+    Only `commit` uses those outputs' addresses. Between the two calls the thread's arena holds the
+    run's values, so the thread must run no other program.
+    """
+
+    def __init__(self, graph: Graph, target: Target, overwrites: Mapping[int, int] = {}) -> None:
+        self.overwrites = _possible(graph, overwrites)
+        self.table = table = Table(*lower(graph, target, self.overwrites), target)
         self.arena_bytes = table.arena_bytes
         self._outputs = [(node.type, node.type.nbytes) for node in graph.outputs]
-        self._cursors = [0] * table.cursor_count
-        self._shares_work = bool((table.rows[:, TASKS] > 0).any())
+        self._own_bases = [0] * (table.cursor_count + 1)
+        self._end = len(table.phases)
+        self._commit_point = next(
+            (n for n, phase in enumerate(table.phases) if isinstance(phase, CommitPoint)), self._end
+        )
+        # A side with nothing to share leaves the workers asleep.
+        self._threads_before, self._threads_after = (
+            table.threads if (rows[:, TASKS] > 0).any() else 0
+            for rows in np.split(table.rows, [self._commit_point])
+        )
 
     @property
     def kernels(self) -> list[Kernel]:
         return self.table.with_code
 
     def __call__(self, inputs: Sequence[Buffer]) -> list[Buffer]:
+        """Run with fresh memory for every output."""
         outputs = [Buffer(type, size) for type, size in self._outputs]
+        bases = self.bases([buffer.block.address for buffer in (*inputs, *outputs)])
+        self.compute(bases)
+        self.commit(bases)
+        return outputs
+
+    def bases(self, addresses: Sequence[int]) -> Bases:
+        """Given the inputs' and then the outputs' addresses, return a table with the n-th at n + 1.
+
+        It may be changed and used again, by one run at a time.
+        """
+        return array.array("Q", [0, *addresses, *self._own_bases])
+
+    def compute(self, bases: Bases) -> None:
+        """Run up to the commit point. That writes every output that is not in `overwrites`."""
+        bases[-1] = 0
         arena, _arena.block = _arena.block, None
         try:
             if arena is None or len(arena.memory) < self.arena_bytes:
                 arena = None  # The old one goes first.
                 arena = Block.allocate(self.arena_bytes)
-            addresses = [buffer.block.address for buffer in (*inputs, *outputs)]
-            bases, number = array.array("Q", [arena.address, *addresses, *self._cursors]), 0
-            run = self._run_timed if timeline.profiles else self._run_from
-            while number < len(self.table.phases):
-                number = run(number, bases)
+            bases[0] = arena.address
+            run = self._run_timed if timeline.profiles else self._run
+            while bases[-1] < self._commit_point:
+                run(bases, self._threads_before)
         finally:
             _arena.block = arena
-        return outputs
 
-    def _run_from(self, number: int, bases: "array.array[int]", cycles: int = _PATIENCE) -> int:
-        """Run phases for about so many cycles, and return the number of the next."""
-        if not isinstance(call := self.table.phases[number], HostCall):
-            team, start = threads.team(), bases.buffer_info()[0]
-            # After a fork there may be more threads than the plan has memory for.
-            shares_work = self._shares_work and team.size <= self.table.threads
-            return team.run(start, self.table.address, number, cycles, shares_work)
+    def commit(self, bases: Bases) -> None:
+        """Write the outputs in `overwrites`. If a signal's handler raises, it wrote all or none."""
+        if not self.overwrites:
+            return
+        bases[-1] = self._commit_point + 1
+        if not timeline.profiles:
+            threads.team().run(bases, self.table.address, _TO_THE_END, self._threads_after)
+            return
+        try:
+            while bases[-1] < self._end:
+                self._run_timed(bases, self._threads_after)
+        finally:
+            threads.team().run(bases, self.table.address, _TO_THE_END, 0)
+
+    def has_committed(self, bases: Bases) -> bool:
+        """Whether the last run has written everything, for a caller that was interrupted."""
+        return bases[-1] == self._end
+
+    def _run(self, bases: Bases, thread_count: int, cycles: int = _PATIENCE) -> None:
+        """Run phases for about so many cycles."""
+        if not isinstance(call := self.table.phases[number := bases[-1]], HostCall):
+            threads.team().run(bases, self.table.address, cycles, thread_count)
+            return
         node = call.node
         types = [*(x.type for x in node.inputs), *node.result_types]
         views = [
@@ -136,15 +201,15 @@ class Executable:
         values = values if node.op.has_several_results else [values]
         for view, value in zip(views[len(node.inputs) :], values, strict=True):
             view[...] = value
-        return number + 1
+        bases[-1] = number + 1
 
-    def _run_timed(self, number: int, bases: "array.array[int]") -> int:
+    def _run_timed(self, bases: Bases, thread_count: int) -> None:
         """Run one phase. The steps of a chunk share its time as the threads' clocks say."""
-        inner = self.table.inner.get(number)
+        inner = self.table.inner.get(number := bases[-1])
         if inner:
             inner.rows[:, CLOCK], inner.rows[:, NANOSECONDS] = time.CLOCK_MONOTONIC, 1
         start = time.perf_counter()
-        following = self._run_from(number, bases, 1)
+        self._run(bases, thread_count, 1)
         seconds, shares = time.perf_counter() - start, [1.0]
         if inner:
             inner.rows[:, CLOCK], spent = NOT_TIMED, inner.rows[:-1, NANOSECONDS]
@@ -154,7 +219,6 @@ class Executable:
         ):
             timeline.note(timeline.Span(name, source, start, seconds * share, operations))
             start += seconds * share
-        return following
 
     @functools.cached_property
     def _descriptions(self) -> list[list[tuple[str, Source | None, int]]]:

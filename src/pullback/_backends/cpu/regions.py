@@ -55,6 +55,13 @@ class HostCall:
         return Kernel("", [(x.place[0], x.place[1].offset) for x in self.terms], 1, 0)
 
 
+class CommitPoint:
+    """Nothing after it can fail, and nothing before it writes over an input."""
+
+    def emit(self, target: Target) -> Kernel:
+        return Kernel("", [], 1, 0)
+
+
 @dataclasses.dataclass
 class Chunks:
     """Steps that one thread runs in a row, `count` times, each time `strides` further on.
@@ -86,7 +93,7 @@ class Region:
 
 
 Step: TypeAlias = Loop | Contraction | Chunks | HostCall | Region
-Phase: TypeAlias = Loop | Contraction | Chunks | HostCall | Jump
+Phase: TypeAlias = Loop | Contraction | Chunks | HostCall | Jump | CommitPoint
 
 
 def flattened(steps: Iterable[Step]) -> list[Phase]:
@@ -99,7 +106,7 @@ def described(phase: Phase, count: int = 1) -> list[tuple[str, Source | None, in
     """Return what a profile says of each kernel: a name, a line, and its products' operations."""
     if isinstance(phase, Chunks):
         return [each for step in phase.steps for each in described(step, phase.count)]
-    if isinstance(phase, Jump):
+    if isinstance(phase, Jump | CommitPoint):
         return [("(branches and loops)", None, 0)]
     if isinstance(phase, HostCall):
         return [(f"{phase.node.op} on NumPy", phase.node.source, 0)]

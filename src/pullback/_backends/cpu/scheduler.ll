@@ -24,17 +24,33 @@ declare i32 @sched_yield()
 declare i32 @clock_gettime(i32, ptr)
 
 ; With no phases, worker `number` serves the team until it has been idle for a while. Otherwise
-; this runs from phase `number`, alone if there is no team, until a phase has no kernel or `cycles`
-; are spent, and returns the number of the next phase.
-define i64 @ENTRY_POINT(ptr %team, ptr %bases, ptr %phases, i64 %number, i64 %cycles) nounwind {
+; this runs from the phase that `bases[number]` names, until a phase has no kernel or `cycles` are
+; spent, and leaves the next phase there. It works alone if there is no team or another caller has it.
+define void @ENTRY_POINT(ptr %team, ptr %bases, ptr %phases, i64 %number, i64 %cycles) nounwind {
   %is_worker = icmp eq ptr %phases, null
   br i1 %is_worker, label %worker, label %caller
 worker:
   call void @serve(ptr %team, i64 %number)
-  ret i64 0
+  ret void
 caller:
-  %next = call i64 @run(ptr %team, ptr %bases, ptr %phases, i64 %number, i64 %cycles)
-  ret i64 %next
+  %position = getelementptr i64, ptr %bases, i64 %number
+  %first = load i64, ptr %position
+  %has_team = icmp ne ptr %team, null
+  br i1 %has_team, label %claim, label %alone
+claim:
+  %running.at = getelementptr %Team, ptr %team, i64 0, i32 5
+  %attempt = cmpxchg ptr %running.at, i64 0, i64 1 acquire monotonic
+  %won = extractvalue { i64, i1 } %attempt, 1
+  br i1 %won, label %together, label %alone
+together:
+  %next = call i64 @run(ptr %team, ptr %bases, ptr %phases, i64 %first, i64 %cycles)
+  store i64 %next, ptr %position
+  store atomic i64 0, ptr %running.at release, align 8
+  ret void
+alone:
+  %following = call i64 @run(ptr null, ptr %bases, ptr %phases, i64 %first, i64 %cycles)
+  store i64 %following, ptr %position
+  ret void
 }
 
 define private i64 @run(ptr %team, ptr %bases, ptr %phases, i64 %first, i64 %cycles) nounwind {

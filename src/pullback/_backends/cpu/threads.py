@@ -1,5 +1,6 @@
 """The thread pool. Workers spin in native code while work is near, and otherwise sleep here."""
 
+import array
 import ctypes
 import functools
 import math
@@ -15,17 +16,16 @@ from pullback._backends.cpu.machine_code import address_of
 from pullback._backends.cpu.target import host
 from pullback._base import settings
 
-# The size of a `%Counter` in scheduler.ll, and the numbers of two fields of `%Team`.
+# The size of a `%Counter` in scheduler.ll.
 _COUNTER_BYTES = 128
-_SIZE, _RUNNING = 0, 5
 # Handing a task to another thread costs about a twentieth of this.
 _CYCLES_A_TASK, _MOST_TASKS_A_THREAD = 10_000, 16
 
 
 @functools.cache
-def _scheduler() -> Callable[[int | None, int | None, int | None, int, int], int]:
+def _scheduler() -> Callable[[int | None, int | None, int | None, int, int], None]:
     text = resources.files(__package__).joinpath("scheduler.ll").read_text(encoding="utf-8")
-    signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 2)
+    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 2)
     return signature(address_of(text, host()))
 
 
@@ -35,10 +35,10 @@ class Team:
     def __init__(self, size: int) -> None:
         self.size = size
         self._state = Block.allocate((2 + size) * _COUNTER_BYTES)
-        self._fields = self._state.memory.view("int64")
-        self._fields[:] = 0
-        self._fields[_SIZE] = size
-        self._in_use = threading.Lock()
+        fields = self._state.memory.view("int64")
+        fields[0], fields[1:] = size, 0
+        self._address, self._scheduler = self._state.address, _scheduler()
+        self._may_sleep = True  # Whether some worker's alarm may be clear.
         self._alarms = [threading.Event() for _ in range(size - 1)]
         for each in enumerate(self._alarms, 1):
             threading.Thread(target=self._serve, args=each, name="pullback", daemon=True).start()
@@ -50,26 +50,30 @@ class Team:
             return 0
         return min(math.ceil(tasks / self.size), _MOST_TASKS_A_THREAD)
 
-    def run(self, bases: int, phases: int, first: int, cycles: int, shares_work: bool) -> int:
-        """Run phases in one native call, which releases the GIL. Return the number of the next."""
-        scheduler = _scheduler()
-        # A second caller works alone. That gives the same bits.
-        if not shares_work or self._in_use.locked():
-            return scheduler(None, bases, phases, first, cycles)
-        with self._in_use:
+    def run(self, bases: "array.array[int]", phases: int, cycles: int, threads: int) -> None:
+        """Run phases in one native call, which releases the GIL.
+
+        It starts at the phase that the last of `bases` names, and leaves the next one there. The
+        work is shared if the plan has memory for so many `threads`. A second caller works alone.
+        """
+        address, count = bases.buffer_info()
+        if threads < self.size:
+            return self._scheduler(None, address, phases, count - 1, cycles)
+        if self._may_sleep:
+            self._may_sleep = False
             try:
-                self._fields[_RUNNING] = 1
                 for alarm in self._alarms:
-                    if not alarm.is_set():
-                        alarm.set()
-                return scheduler(self._state.address, bases, phases, first, cycles)
-            finally:
-                self._fields[_RUNNING] = 0
+                    alarm.set()
+            except BaseException:
+                self._may_sleep = True
+                raise
+        return self._scheduler(self._address, address, phases, count - 1, cycles)
 
     def _serve(self, number: int, alarm: threading.Event) -> None:
         while alarm.wait():
             alarm.clear()
-            _scheduler()(self._state.address, None, None, number, 0)
+            self._may_sleep = True
+            self._scheduler(self._address, None, None, number, 0)
 
 
 @functools.cache
