@@ -236,7 +236,7 @@ def _reader_for(kind: type) -> Callable[[Survey, Any], _Reading]:
         own_class = {"__class__": kind} if is_users(kind.__module__) else {}
         if issubclass(kind, trees.Struct):
             return lambda _, value: (None, vars(value) | own_class)
-        return lambda _, value: (None, dict(items(value), **own_class))
+        return lambda _, value: (None, dict(items(value) or {}, **own_class))
     readers: list[tuple[Any, Callable[[Survey, Any], _Reading]]] = [
         (Tensor, Survey._special_tensor),
         (FunctionType, Survey._function),

@@ -44,7 +44,7 @@ class Template:
         """Return whether each result has another object in this one's place."""
         if isinstance(value, Reference):
             self._references[id(value)] = value
-        elif (reader := trees.readers[type(value)]) is None:
+        elif trees.readers[type(value)] is None:
             return False
         elif isinstance(value, tuple):
             for child in value:
@@ -52,7 +52,7 @@ class Template:
             self._tuples[id(value)] = value
         elif id(value) not in self._mutable:
             self._mutable[id(value)] = value
-            for key, child in reader(value):
+            for key, child in trees.children(value).items():
                 if self._note(child):
                     self._links.append((id(value), key, id(child)))
         return True

@@ -15,7 +15,7 @@ from pullback._graph.places import Place, place_of
 from pullback._graph.types import DTYPES
 from pullback._runtime.context import context
 from pullback._tensor.applying import apply, from_array
-from pullback._tensor.leaves import map_leaves
+from pullback._tensor.leaves import in_role_of
 from pullback._tensor.tensor import Tensor
 
 Tree = TypeVar("Tree")
@@ -49,22 +49,18 @@ def to_device(tree: Tree, device: str) -> Tree:
     if is_discarded("to_device"):
         warn("This does nothing: to_device returns a copy, which is thrown away here.")
 
-    def in_module(value: Any) -> Any:
+    flat = trees.flatten(tree, whole=True)
+    in_module, unsized, new = flat.inside(trees.Struct), dict[int, Any](), {}
+    for n in flat.leaves():
+        value = flat.values[n]
+        if isinstance(value, np.ndarray) and value.dtype in DTYPES and not in_module[n]:
+            value = from_array(value)
         if isinstance(value, Tensor):
-            return map_leaves(lambda tensor: moved(tensor, device), value)
-        if hasattr(value, "_device"):  # A parameter that is not yet sized.
-            value = done.setdefault(id(value), copy.copy(value))
-            value._device = name
-        return value
-
-    def elsewhere(value: Any) -> Any:
-        is_array = isinstance(value, np.ndarray) and value.dtype in DTYPES
-        return in_module(from_array(value) if is_array else value)
-
-    done: dict[int, Any] = {}
-    for module in trees.walk(tree, trees.Struct).values():
-        trees.transform(module, in_module, done)
-    result: Tree = trees.transform(tree, elsewhere, done)
+            new[n] = in_role_of(value, moved(value, device))
+        elif hasattr(value, "_device"):  # A parameter that is not yet sized.
+            new[n] = unsized.setdefault(id(value), copy.copy(value))
+            new[n]._device = name
+    result: Tree = flat.unflatten(new)
     return result
 
 

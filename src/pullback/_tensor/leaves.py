@@ -1,11 +1,12 @@
 """The tensors of a tree."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
+from pullback._base import trees
 from pullback._base.errors import ArgumentError
-from pullback._base.trees import Items, Tree, children, deeper, joined, readers, transform, walk
+from pullback._base.trees import Flat, Tree
 from pullback._tensor.tensor import Tensor
 
 
@@ -14,43 +15,63 @@ def leaves(tree: Any) -> dict[str, Tensor]:
 
     Buffers and frozen parameters are included. A tensor that two paths reach is listed once.
     """
-    return walk(tree, Tensor)
+    if isinstance(tree, Tensor):
+        return {"": tree}
+    flat = trees.flatten(tree)
+    return flat.by_path(tensors_in(flat))
+
+
+def tensors_in(flat: Flat) -> list[int]:
+    """Return the first position of each tensor."""
+    values = flat.values
+    return [n for n in flat.positions.values() if isinstance(values[n], Tensor)]
+
+
+def aligned(flat: Flat, other: Any) -> list[Any]:
+    """Return for each position what `other` holds at that path, or else None.
+
+    None in `other` stands for a whole branch, as it does in a gradient. What is tied in `flat` gets
+    the first part that `other` has for it.
+    """
+    owners, keys, contents, given = flat.owners, flat.keys, flat.contents, {0: other}
+    while True:
+        found, theirs = [], dict[int, trees.Children]()
+        for n, owner in enumerate(owners):
+            part = theirs[owner].get(keys[n]) if owner in theirs else None
+            found.append(part := given.get(n) if part is None else part)
+            if part is not None and n in contents:
+                theirs[n] = trees.children(part)
+                if theirs[n].keys() != contents[n].keys():
+                    require_same_tensors(flat.path(n), contents[n], theirs[n])
+        late = [n for n, x in flat.repeats.items() if found[x] is None and found[n] is not None]
+        if not late:
+            return found
+        given |= {flat.repeats[n]: found[n] for n in reversed(late)}
+
+
+def require_same_tensors(path: str, ours: trees.Children, theirs: trees.Children) -> None:
+    for some, others, fault in (
+        (ours, theirs, "only the first has"),
+        (theirs, ours, "the first lacks"),
+    ):
+        for key, child in some.items():
+            if key not in others and leaves(child):
+                raise ArgumentError(f"The trees differ: {fault} {trees.joined(path, key)!r}.")
 
 
 def counterparts(tree: Any, other: Any) -> list[tuple[str, Tensor, Any]]:
-    """Pair each tensor of `tree`, once, with what `other` holds at its path.
-
-    None in `other` stands for a whole branch, as it does in a gradient.
-    """
-    return list(_pairs("", tree, other, set(), 0))
-
-
-def _pairs(
-    path: str, value: Any, other: Any, seen: set[int], depth: int
-) -> Iterator[tuple[str, Tensor, Any]]:
-    if other is None or id(value) in seen:
-        return
-    if isinstance(value, Tensor):
-        seen.add(id(value))
-        yield path, value, other
-    elif reader := readers[type(value)]:
-        seen.add(id(value))
-        for key, child, counterpart in matched(path, reader(value), other):
-            yield from _pairs(joined(path, key), child, counterpart, seen, deeper(depth))
+    """Pair each tensor of `tree`, once, with what `other` holds at its path, if anything."""
+    flat = trees.flatten(tree)
+    parts = aligned(flat, other)
+    return [
+        (flat.path(n), flat.values[n], parts[n]) for n in tensors_in(flat) if parts[n] is not None
+    ]
 
 
-def matched(path: str, items: Items, other: Any) -> list[tuple[Any, Any, Any]]:
-    """Return each key and child for which `other` has a child too, with that child."""
-    theirs, found = children(other), []
-    for key, child in items:
-        if key not in theirs and leaves(child):
-            raise ArgumentError(f"The trees differ: only the first has {joined(path, key)!r}.")
-        if (counterpart := theirs.pop(key, None)) is not None:
-            found.append((key, child, counterpart))
-    for key, child in theirs.items():
-        if leaves(child):
-            raise ArgumentError(f"The trees differ: the first lacks {joined(path, key)!r}.")
-    return found
+def matched(path: str, items: Any, other: Any) -> list[tuple[Any, Any, Any]]:
+    ours, theirs = dict(items), trees.children(other)
+    require_same_tensors(path, ours, theirs)
+    return [(key, x, theirs[key]) for key, x in ours.items() if theirs.get(key) is not None]
 
 
 def map_leaves(function: Callable[..., Any], tree: Tree, *others: Any) -> Tree:
@@ -59,18 +80,22 @@ def map_leaves(function: Callable[..., Any], tree: Tree, *others: Any) -> Tree:
     Ties are kept. Where another tree holds None, as a gradient does for a buffer, the tensor is
     copied unchanged.
     """
-    matches = [{id(x): match for _, x, match in counterparts(tree, other)} for other in others]
-
-    def leaf(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        if not all(id(value) in each for each in matches):
-            return copy.copy(value)
-        result = function(value, *[each[id(value)] for each in matches])
-        if isinstance(result, Tensor) and (type(value) is not Tensor or value._frozen):
-            result = type(value)(result)
-            result._frozen = value._frozen
-        return result
-
-    mapped: Tree = transform(tree, leaf, {})
+    flat = trees.flatten(tree)
+    matches = [aligned(flat, other) for other in others]
+    new = {n: trees.shallow_copy(flat.values[n]) for n in flat.skipped}
+    for n in tensors_in(flat):
+        tensor, parts = flat.values[n], [each[n] for each in matches]
+        if any(part is None for part in parts):
+            new[n] = copy.copy(tensor)
+        else:
+            new[n] = in_role_of(tensor, function(tensor, *parts))
+    mapped: Tree = flat.unflatten(new)
     return mapped
+
+
+def in_role_of(tensor: Tensor, value: Any) -> Any:
+    """Return a value as a buffer, or as frozen, if `tensor` is."""
+    if isinstance(value, Tensor) and (type(tensor) is not Tensor or tensor._frozen):
+        value = type(tensor)(value)
+        value._frozen = tensor._frozen
+    return value

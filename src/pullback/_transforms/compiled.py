@@ -204,4 +204,4 @@ class Compiled(Generic[Parameters, Result]):
 
 
 # The parameters of a compiled layer are part of any tree that holds it.
-trees.readers[Compiled] = lambda compiled: [("function", compiled.function)]
+trees.readers[Compiled] = lambda compiled: {"function": compiled.function}

@@ -25,7 +25,9 @@ class Redirection:
             cell = self._done[id(value)] = CellType()
             cell.cell_contents = self.of(value.cell_contents)
         elif trees.readers[type(value)]:
-            self._done[id(value)] = trees.transform(value, self.of, self._done)
+            self._done[id(value)] = value
+            parts = {key: self.of(x) for key, x in trees.children(value).items()}
+            self._done[id(value)] = trees.with_children(value, parts)
         else:
             self._done[id(value)] = _rebuilt(value, *map(self.of, _parts_of(value)))
         return self._done[id(value)]

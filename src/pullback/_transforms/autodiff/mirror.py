@@ -105,7 +105,7 @@ class Mirror:
             copy = self._copies[id(value)] = trees.shallow_copy(value)
             keep_numbers = keep_numbers or isinstance(value, trees.Struct)
             layout, depth = layout_of(type(value)), trees.deeper(depth)
-            for key, child in reader(value):
+            for key, child in trees.children(value).items():
                 if key not in layout.constants:
                     keep = keep_numbers and key not in layout.variables
                     trees.set_child(copy, key, self._copy(layout.as_real(key, child), keep, depth))

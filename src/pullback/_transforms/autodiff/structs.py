@@ -102,27 +102,23 @@ def _layout_of(kind: type) -> Layout:
 layout_of: Callable[[type], Layout] = _layout_of
 
 
-def _varying_fields(struct: Any) -> trees.Items:
+def _varying_fields(struct: Any) -> trees.Children:
     layout = layout_of(type(struct))
     fields = {k: x for k, x in trees.children(struct).items() if k not in layout.constants}
     for name in layout.variables.keys() & fields.keys():
         if isinstance(value := layout.as_real(name, fields[name]), REAL):
             fields[name] = asarray(value)
             trees.set_child(struct, name, fields[name])
-    return fields.items()
+    return fields
 
 
-class _VaryingReaders(dict[type, Callable[[Any], trees.Items] | None]):
-    def __missing__(self, kind: type) -> Callable[[Any], trees.Items] | None:
-        layout = layout_of(kind)
-        self[kind] = (
-            _varying_fields if layout.constants or layout.variables else trees.readers[kind]
-        )
-        return self[kind]
+def _varying_reader_of(kind: type) -> trees.Reader | None:
+    layout = layout_of(kind)
+    return _varying_fields if layout.constants or layout.variables else trees.readers[kind]
 
 
 # Like `trees.readers`, but these skip `no_derivative` fields and turn float fields into tensors.
-varying_readers = _VaryingReaders()
+varying_readers = trees.Readers(_varying_reader_of)
 
 
 def parameters_of(tree: Any) -> dict[str, Tensor]:

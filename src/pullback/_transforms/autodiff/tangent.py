@@ -33,7 +33,7 @@ def _arranged(value: Any, done: dict[int, Any], at: Mapping[Tensor, Node], in_st
     done[id(value)] = None  # A link back to an owner has no gradient of its own.
     parts = {
         key: None if key in layout.constants else _arranged(child, done, at, in_struct or is_struct)
-        for key, child in reader(value)
+        for key, child in trees.children(value).items()
     }
     result: Any
     if is_struct:

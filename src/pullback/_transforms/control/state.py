@@ -43,7 +43,7 @@ def _mapped(
         ties[id(tree)] = result
     children = {
         key: _mapped(child, function, f"{path}.{key}" if path else str(key), is_plain, ties)
-        for key, child in reader(tree)
+        for key, child in trees.children(tree).items()
     }
     if isinstance(tree, tuple):
         return trees.like_tuple(tree, children.values())
