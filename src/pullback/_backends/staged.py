@@ -4,9 +4,8 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pullback._backends import reference
+from pullback._backends import reference, transfers
 from pullback._backends.buffer import Value
-from pullback._backends.transfers import on
 from pullback._graph import stages
 from pullback._graph.graph import Graph, outline, uncomputed
 from pullback._graph.node import Node
@@ -70,7 +69,7 @@ class Staged:
     def early_bounds(self, inputs: Sequence[Value]) -> list[Value]:
         if self._check is None:
             return []
-        return list(self._check(on(HOST, [inputs[slot] for slot in self._checked])))
+        return list(self._check(transfers.on_host([inputs[slot] for slot in self._checked])))
 
     def start(self, inputs: Sequence[Value]) -> tuple[list[Value], "Launch | None"]:
         """Return the results and the late bounds. If they are still to come, also their launch."""
@@ -78,7 +77,7 @@ class Staged:
         for stage, executable in zip(self.stages, self._executables, strict=True):
             arguments = [slots[slot] for slot in stage.reads]
             if stage.device == HOST:
-                values = executable(on(HOST, arguments))
+                values = executable(transfers.on_host(arguments))
             elif stage.is_collective:
                 values = executable(arguments)
             else:
@@ -91,7 +90,7 @@ class Staged:
         for position, place in enumerate(self._destinations):
             # Data on the host stays there until it is used, so that reading it waits for nothing.
             if place and outputs[position].device not in (place, HOST):
-                outputs[position] = on(place, [outputs[position]])[0]
+                outputs[position] = _moved(outputs[position], place)
         return outputs, launch
 
     def _ends_on_one_device(self) -> bool:
@@ -99,6 +98,14 @@ class Staged:
             return False
         pairs = zip(self._slots, self._destinations, strict=True)
         return all(place in (None, last.device) for slot, place in pairs if slot in last.writes)
+
+
+def _moved(value: Value, place: str) -> Any:
+    if place == HOST:
+        return transfers.on_host([value])[0]
+    from pullback._backends.xla import memory
+
+    return memory.on(place, [value])[0]
 
 
 def _never(node: Node) -> bool:

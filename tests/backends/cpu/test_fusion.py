@@ -8,8 +8,7 @@ import pytest
 import pullback as pb
 from pullback import nn
 from pullback._backends import cpu, programs
-from pullback._backends.cpu import executable, memory
-from pullback._backends.cpu.rules import elementwise
+from pullback._backends.cpu import elementwise, executable, memory
 from pullback._backends.cpu.terms import Storage
 from pullback._runtime.context import context
 from tests.samples import COMPUTING

@@ -7,8 +7,8 @@ import pytest
 
 import pullback as pb
 from pullback._backends import programs
+from pullback._backends.xla.lowering import RULES
 from pullback._backends.xla.memory import DeviceBuffer
-from pullback._backends.xla.rules import RULES
 from pullback._graph import ops
 from pullback._graph.node import OPS
 from pullback._graph.ops import Window

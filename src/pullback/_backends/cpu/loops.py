@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pullback._backends.cpu import elementwise
 from pullback._backends.cpu.code import Code, Index, Value, Variable
 from pullback._backends.cpu.kernel import Blocks, Kernel, advance, with_edge
 from pullback._backends.cpu.layout import Layout
 from pullback._backends.cpu.nests import Level, Loop, nest, transposed
-from pullback._backends.cpu.rules import elementwise
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage, Term, members
 from pullback._graph import ops

@@ -9,11 +9,10 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from pullback._backends.cpu import views
+from pullback._backends.cpu import elementwise, views
 from pullback._backends.cpu.layout import Layout, common_sizes
 from pullback._backends.cpu.nests import Loop
 from pullback._backends.cpu.regions import HostCall, Step
-from pullback._backends.cpu.rules import elementwise
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage, Term, layouts, members, storages
 from pullback._graph import ops

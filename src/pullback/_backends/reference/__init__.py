@@ -1,6 +1,7 @@
 """The NumPy interpreter: the debugger's mode, and the oracle for the other back ends."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -84,6 +85,13 @@ def compute(node: Node, inputs: Sequence[Array]) -> Any:
     if _running.observer is not None:
         _running.observer(node, inputs, value)
     return value
+
+
+def _run(graph: Graph, operands: Sequence[Array]) -> list[Array]:
+    return graph.evaluate(operands, compute)
+
+
+RULES |= {op: functools.partial(rule, _run) for op, rule in control.nested.items()}
 
 
 def prepare(graph: Graph) -> Callable[[Sequence[Buffer]], list[Buffer]]:

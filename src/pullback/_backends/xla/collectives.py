@@ -12,9 +12,8 @@ import jax.numpy as jnp
 
 from pullback import _cluster
 from pullback._backends.buffer import Value
-from pullback._backends.transfers import on
 from pullback._backends.xla import settings
-from pullback._backends.xla.memory import DeviceBuffer
+from pullback._backends.xla.memory import DeviceBuffer, on
 from pullback._cluster import meetings
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node

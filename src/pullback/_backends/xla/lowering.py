@@ -1,5 +1,6 @@
 """From a graph to JAX's ops."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from pullback._backends import reference
 from pullback._backends.xla import callbacks, tensor_cores
 from pullback._backends.xla.hardware import Target
 from pullback._backends.xla.joins import joined
-from pullback._backends.xla.rules import RULES
+from pullback._backends.xla.rules import RULES, control
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.halves import widened
@@ -37,6 +38,9 @@ def calls_python(graph: Graph) -> bool:
 
 def evaluate(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
     return graph.evaluate(inputs, _lowered)
+
+
+RULES.update({op: functools.partial(rule, evaluate) for op, rule in control.nested.items()})
 
 
 def _lowered(node: Node, inputs: list[Any]) -> Any:

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from pullback._backends import transfers
 from pullback._backends.buffer import Value, launching
 from pullback._backends.devices import DeviceError
-from pullback._backends.transfers import on
 from pullback._backends.xla import hardware, settings
 from pullback._base.errors import OutOfMemoryError
 from pullback._graph.places import HOST
@@ -47,6 +47,10 @@ class DeviceBuffer(Value):
             )
         with translating_errors(self.device):
             return np.asarray(self.array)
+
+
+def on(device: str, values: Sequence[Value]) -> list[Any]:
+    return transfers.on(device, values, lambda absent: copied(absent, device))
 
 
 def arguments(values: Sequence[Value], device: str) -> list[Any]:

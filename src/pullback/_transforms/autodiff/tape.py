@@ -2,23 +2,21 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from pullback._base.source import attributed_to
-from pullback._capture.bodies import trace_body
+from pullback._capture.bodies import replay, trace_body
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node
 from pullback._graph.types import is_float
 from pullback._runtime.context import context, node_of
-from pullback._tensor.applying import apply, call
+from pullback._tensor.applying import apply, call, wrap
 from pullback._tensor.reduction import sum as sum_of
 from pullback._tensor.shape import reshape
 from pullback._tensor.tensor import Tensor
-from pullback._transforms.autodiff.rules import RULES
-from pullback._transforms.autodiff.rules.control import by_position, pulled_back
-from pullback._transforms.autodiff.rules.table import JOINT
+from pullback._transforms.autodiff.table import JOINT, RULES
 
 # From the results' seeds and the wanted inputs' positions, to cotangents by position.
 Rule = Callable[[list[Tensor | None], list[int]], dict[int, Tensor]]
@@ -83,6 +81,27 @@ class Tape:
                         for position, cotangent in _through(entry, found, wanted).items():
                             add(entry.inputs[position], cotangent)
         return cotangents
+
+
+def pulled_back(
+    graph: Graph,
+    inputs: Sequence[Tensor],
+    seeds: Sequence[Tensor | None],
+    wanted: Collection[int],
+    values: dict[Node, Any] | None = None,
+) -> dict[int, Tensor]:
+    """Apply a graph, and return the cotangent of each wanted input. Zeros are absent."""
+    tape = Tape()
+    inputs = [wrap(tape.watch(x)) if n in wanted else x for n, x in enumerate(inputs)]
+    with tape.recording():
+        outputs = replay(graph, inputs, values)
+    pairs = zip(outputs, seeds, strict=True)
+    found = tape.backward([(y._node, seed) for y, seed in pairs if seed is not None])
+    return {n: found[inputs[n]._node] for n in wanted if inputs[n]._node in found}
+
+
+def by_position(seeds: Sequence[Tensor | None]) -> dict[int, Tensor]:
+    return {position: seed for position, seed in enumerate(seeds) if seed is not None}
 
 
 def _through(entry: _Entry, seeds: list[Any], wanted: list[int]) -> dict[int, Tensor]:

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax import Array, lax
@@ -15,23 +15,22 @@ def _opaque(*operands: Array) -> Any:
     return lax.optimization_barrier(operands)
 
 
-def _run(graph: Graph, operands: Sequence[Array]) -> list[Array]:
-    from pullback._backends.xla.lowering import evaluate  # It imports this table.
-
-    return evaluate(graph, operands)
-
-
-@rules.of(ops.cond)
-def _cond(predicate: Array, *operands: Array, if_true: Graph, if_false: Graph) -> Any:
-    return lax.cond(predicate, lambda: _run(if_true, operands), lambda: _run(if_false, operands))
+# Rules for ops that hold graphs. Each first takes the function that runs one.
+nested = RuleTable()
+_Run = Callable[[Graph, Sequence[Array]], list[Array]]
 
 
-@rules.of(ops.scan)
+@nested.of(ops.cond)
+def _cond(run: _Run, predicate: Array, *operands: Array, if_true: Graph, if_false: Graph) -> Any:
+    return lax.cond(predicate, lambda: run(if_true, operands), lambda: run(if_false, operands))
+
+
+@nested.of(ops.scan)
 def _scan(
-    *operands: Array, body: Graph, carries: int, sliced: int, length: int, reverse: bool
+    run: _Run, *operands: Array, body: Graph, carries: int, sliced: int, length: int, reverse: bool
 ) -> list[Array]:
     def turn(state: list[Array], rows: list[Array]) -> tuple[list[Array], list[Array]]:
-        results = _run(body, [*state, *rows, *operands[carries + sliced :]])
+        results = run(body, [*state, *rows, *operands[carries + sliced :]])
         return results[:carries], results[carries:]
 
     inputs = list(operands[carries : carries + sliced])
@@ -39,9 +38,9 @@ def _scan(
     return state + stacked
 
 
-@rules.of(ops.while_loop)
-def _while_loop(*operands: Array, body: Graph) -> list[Array]:
+@nested.of(ops.while_loop)
+def _while_loop(run: _Run, *operands: Array, body: Graph) -> list[Array]:
     first, constants = list(operands[: len(body.outputs)]), operands[len(body.outputs) :]
     return lax.while_loop(
-        lambda state: state[0], lambda state: _run(body, [*state, *constants]), first
+        lambda state: state[0], lambda state: run(body, [*state, *constants]), first
     )

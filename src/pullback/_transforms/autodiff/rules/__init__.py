@@ -18,6 +18,6 @@ from pullback._transforms.autodiff.rules import (
     shape,
     window,
 )
-from pullback._transforms.autodiff.rules.table import RULES
+from pullback._transforms.autodiff.table import RULES
 
 __all__ = ["RULES"]

@@ -5,7 +5,7 @@ from pullback._graph.ops import attention
 from pullback._tensor.applying import apply, apply_several
 from pullback._tensor.creation import zeros_like
 from pullback._tensor.tensor import Tensor
-from pullback._transforms.autodiff.rules.table import joint_vjp_of
+from pullback._transforms.autodiff.table import joint_vjp_of
 
 
 @joint_vjp_of(attention.attention)

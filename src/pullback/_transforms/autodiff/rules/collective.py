@@ -7,7 +7,7 @@ from pullback._runtime.context import context
 from pullback._tensor.applying import apply_several
 from pullback._tensor.collective import reduced_in_turn
 from pullback._tensor.tensor import Tensor
-from pullback._transforms.autodiff.rules.table import joint_vjp_of
+from pullback._transforms.autodiff.table import joint_vjp_of
 
 
 @joint_vjp_of(ops.all_reduce)

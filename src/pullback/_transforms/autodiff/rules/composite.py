@@ -8,7 +8,7 @@ from pullback._tensor.creation import zeros_like
 from pullback._tensor.elementwise import erf, exp, sqrt
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.rules.elementwise import chain, slopes
-from pullback._transforms.autodiff.rules.table import joint_vjp_of, vjp_of
+from pullback._transforms.autodiff.table import joint_vjp_of, vjp_of
 
 slopes(composite.sigmoid, lambda y, x: y * (1 - y))
 slopes(composite.softplus, lambda y, x: apply(composite.sigmoid, x))

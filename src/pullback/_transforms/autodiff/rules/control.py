@@ -1,50 +1,27 @@
 """The VJPs of branches and loops, which are branches and loops themselves."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from pullback._capture.bodies import Tracer, replay
 from pullback._graph import ops
 from pullback._graph.graph import Graph
-from pullback._graph.node import Node
 from pullback._graph.types import int64, is_float
-from pullback._tensor.applying import apply, apply_several, wrap
+from pullback._tensor.applying import apply, apply_several
 from pullback._tensor.creation import constant, zeros, zeros_like
 from pullback._tensor.elementwise import where
 from pullback._tensor.reduction import sum
 from pullback._tensor.tensor import Tensor
-from pullback._transforms.autodiff.rules.table import joint_vjp_of, vjp_of
+from pullback._transforms.autodiff.table import joint_vjp_of, vjp_of
+from pullback._transforms.autodiff.tape import by_position, pulled_back
 from pullback._transforms.control import flat
 
 Seeds = Sequence[Tensor | None]
 Cotangents = dict[int, Tensor]
 
 
-def pulled_back(
-    graph: Graph,
-    inputs: Sequence[Tensor],
-    seeds: Seeds,
-    wanted: Collection[int],
-    values: dict[Node, Any] | None = None,
-) -> Cotangents:
-    """Apply a graph, and return the cotangent of each wanted input. Zeros are absent."""
-    from pullback._transforms.autodiff.tape import Tape  # It imports the rules.
-
-    tape = Tape()
-    inputs = [wrap(tape.watch(x)) if n in wanted else x for n, x in enumerate(inputs)]
-    with tape.recording():
-        outputs = replay(graph, inputs, values)
-    pairs = zip(outputs, seeds, strict=True)
-    found = tape.backward([(y._node, seed) for y, seed in pairs if seed is not None])
-    return {n: found[inputs[n]._node] for n in wanted if inputs[n]._node in found}
-
-
 def or_zeros(found: Cotangents, like: Sequence[Tensor], positions: Sequence[int]) -> list[Tensor]:
     return [found[n] if n in found else zeros_like(like[n]) for n in positions]
-
-
-def by_position(seeds: Seeds) -> Cotangents:
-    return {position: seed for position, seed in enumerate(seeds) if seed is not None}
 
 
 @vjp_of(ops.checked)

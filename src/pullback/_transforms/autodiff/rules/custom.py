@@ -7,7 +7,7 @@ from pullback._runtime.context import node_of
 from pullback._tensor.applying import call
 from pullback._tensor.creation import zeros_like
 from pullback._tensor.tensor import Tensor
-from pullback._transforms.autodiff.rules.table import joint_vjp_of
+from pullback._transforms.autodiff.table import joint_vjp_of
 
 # Rules that call each other could be traced without end. A graph holds this many orders of them.
 TRACED_ORDERS = 3

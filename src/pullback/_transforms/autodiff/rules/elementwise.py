@@ -20,7 +20,7 @@ from pullback._tensor.elementwise import (
     where,
 )
 from pullback._tensor.tensor import Tensor
-from pullback._transforms.autodiff.rules.table import vjp_of, without_slope
+from pullback._transforms.autodiff.table import vjp_of, without_slope
 
 without_slope(
     ops.without_derivative,

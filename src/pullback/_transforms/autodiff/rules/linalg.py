@@ -13,7 +13,7 @@ from pullback._tensor.reduction import max, sum
 from pullback._tensor.shape import broadcast_to, concat
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.rules.elementwise import chain
-from pullback._transforms.autodiff.rules.table import joint_vjp_of, vjp_of
+from pullback._transforms.autodiff.table import joint_vjp_of, vjp_of
 
 Seeds: TypeAlias = Sequence[Tensor | None]
 Tensors: TypeAlias = Sequence[Tensor]

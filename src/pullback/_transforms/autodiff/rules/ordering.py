@@ -4,7 +4,7 @@ from pullback._tensor.elementwise import isinf, where
 from pullback._tensor.shape import flip
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.rules.elementwise import chain
-from pullback._transforms.autodiff.rules.table import vjp_of, without_slope
+from pullback._transforms.autodiff.table import vjp_of, without_slope
 
 without_slope(ordering.argsort)
 

@@ -1,7 +1,7 @@
 from pullback._graph.ops import placement
 from pullback._tensor.applying import apply
 from pullback._tensor.tensor import Tensor
-from pullback._transforms.autodiff.rules.table import vjp_of
+from pullback._transforms.autodiff.table import vjp_of
 
 
 @vjp_of(placement.to_device)

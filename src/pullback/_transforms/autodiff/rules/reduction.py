@@ -6,7 +6,7 @@ from pullback._tensor.reduction import sum
 from pullback._tensor.shape import broadcast_to, expand_dims
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.rules.elementwise import chain
-from pullback._transforms.autodiff.rules.table import vjp_of, without_slope
+from pullback._transforms.autodiff.table import vjp_of, without_slope
 
 without_slope(ops.argmax)
 

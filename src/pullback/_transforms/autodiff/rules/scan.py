@@ -20,11 +20,10 @@ from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.rules.control import (
     Cotangents,
     Seeds,
-    by_position,
     or_zeros,
-    pulled_back,
 )
-from pullback._transforms.autodiff.rules.table import joint_vjp_of
+from pullback._transforms.autodiff.table import joint_vjp_of
+from pullback._transforms.autodiff.tape import by_position, pulled_back
 
 # Computing these again costs less than keeping them.
 _CHEAP = REARRANGING | {

@@ -6,7 +6,7 @@ from pullback._tensor.applying import apply
 from pullback._tensor.creation import constant, zeros_like
 from pullback._tensor.shape import moveaxis, reshape
 from pullback._tensor.tensor import Tensor
-from pullback._transforms.autodiff.rules.table import vjp_of, without_slope
+from pullback._transforms.autodiff.table import vjp_of, without_slope
 
 without_slope(ops.constant, ops.iota)
 

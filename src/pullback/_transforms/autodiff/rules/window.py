@@ -4,7 +4,7 @@ from pullback._graph import ops
 from pullback._graph.ops import Window
 from pullback._tensor.applying import apply
 from pullback._tensor.tensor import Tensor
-from pullback._transforms.autodiff.rules.table import vjp_of
+from pullback._transforms.autodiff.table import vjp_of
 
 
 @vjp_of(ops.windows)
