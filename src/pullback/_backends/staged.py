@@ -41,7 +41,7 @@ class Staged:
         count, needs_host = len(destinations), _never
         bounds = dict(enumerate(graph.outputs[count:]))
         self.early: list[int] = []
-        named = {*destinations, *(node.source.device or default for node in graph.nodes)}
+        named = {*destinations, *(node.device or default for node in graph.nodes)}
         if named - {HOST, None}:
             from pullback._backends.xla.lowering import needs_host
 

@@ -33,12 +33,11 @@ _library_files = _LibraryFiles()
 
 
 class Source(NamedTuple):
-    """An instruction of the user's code, with the module that was running and the device scope."""
+    """An instruction of the user's code, with the module that was running."""
 
     code: CodeType
     offset: int
     module_path: str = ""
-    device: str | None = None
 
     @property
     def line(self) -> int:
@@ -66,7 +65,7 @@ def here() -> Source:
     frame = sys._getframe(1)
     while _library_files[frame.f_code.co_filename] and (caller := frame.f_back):
         frame = caller
-    return Source(frame.f_code, frame.f_lasti, scope.module_path, scope.device)
+    return Source(frame.f_code, frame.f_lasti, scope.module_path)
 
 
 def is_library(code: CodeType) -> bool:

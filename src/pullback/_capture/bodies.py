@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 
 from pullback._base import trees
 from pullback._base.errors import TracingError
-from pullback._base.source import attributed_to
 from pullback._capture.recording import from_host
 from pullback._capture.survey import Survey
 from pullback._graph import ops
 from pullback._graph.graph import Graph, outline, uncomputed
-from pullback._graph.node import Node, Op, next_serial
+from pullback._graph.node import Node, Op, derived_from, next_serial
 from pullback._graph.passes import selecting
 from pullback._graph.types import TensorType
 from pullback._runtime.context import context, node_of, rebind
@@ -187,7 +186,7 @@ def replay(
 
     @selecting
     def rule(node: Node, inputs: list[Tensor]) -> Any:
-        with attributed_to(node.source):
+        with derived_from(node):
             attributes = dict(node.attributes)
             value = (apply_several if node.op.has_several_results else apply)(
                 node.op, *inputs, **attributes

@@ -13,11 +13,10 @@ from pullback._base.errors import (
     PullbackError,
     StepLimitError,
 )
-from pullback._base.source import attributed_to
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.loops import CONTROL
-from pullback._graph.node import Node
+from pullback._graph.node import Node, derived_from
 from pullback._graph.passes import inlining
 from pullback._graph.types import int64
 
@@ -42,7 +41,7 @@ def inline_with_checks(graph: Graph) -> Graph:
 
     def copy(node: Node, inputs: list[Node]) -> Node | list[Node]:
         if node.op in CONTROL:
-            with attributed_to(node.source):
+            with derived_from(node):
                 results, count = _THREADING[node.op](node, inputs), len(node.result_types)
             bounds.extend(results[count:])
             return results[:count]

@@ -48,7 +48,7 @@ def outline(nodes: Sequence[Node], outputs: Sequence[Node], first: Sequence[Node
     numbers = {node: ~position for position, node in enumerate(first)}
     key: list[Any] = []
     for position, node in enumerate(nodes, 1):
-        key += node.op, node.attributes, node.source.device
+        key += node.op, node.attributes, node.device
         for operand in node.inputs:
             if operand not in numbers:
                 numbers[operand] = ~len(inputs)

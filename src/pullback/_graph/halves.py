@@ -3,10 +3,9 @@
 A back end therefore only has to move 16-bit floats, and to convert them to and from float32.
 """
 
-from pullback._base.source import attributed_to
 from pullback._graph import ops
 from pullback._graph.graph import Graph
-from pullback._graph.node import Node, Op
+from pullback._graph.node import Node, Op, derived_from
 from pullback._graph.ops import contraction, elementwise, indexing, reduction, window
 from pullback._graph.passes import selecting
 from pullback._graph.types import HALVES, Dtype, float32
@@ -32,7 +31,7 @@ def widened(graph: Graph) -> Graph:
 
     @selecting
     def rule(node: Node, inputs: list[Node]) -> Node | list[Node]:
-        with attributed_to(node.source):
+        with derived_from(node):
             if node.op is ops.convert:
                 return _converted(inputs[0], node.dtype)
             if not computes_in_float32(node):

@@ -4,10 +4,9 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from pullback._base.source import attributed_to
 from pullback._graph import ops
 from pullback._graph.graph import Graph, uncomputed
-from pullback._graph.node import Node
+from pullback._graph.node import Node, derived_from
 
 CONTROL = {ops.cond, ops.scan, ops.while_loop}
 
@@ -101,7 +100,7 @@ class _Smaller:
         if self.node.op is ops.scan:
             attributes["carries"] = sum(number < self.carries for number in self.operands)
             attributes["sliced"] = sum(number in self.sliced for number in self.operands)
-        with attributed_to(self.node.source):
+        with derived_from(self.node):
             made = ops.results(self.node.op(*(inputs[n] for n in self.operands), **attributes))
         passed = {position: inputs[number] for position, number in self.passed.items()}
         return dict(zip(self.results, made, strict=True)) | passed

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
-from pullback._base.source import Source, here
+from pullback._base.source import Source, here, scope
 from pullback._graph.types import Dtype, Shape, TensorType, boolean
 
 Attributes: TypeAlias = tuple[tuple[str, Any], ...]
@@ -24,9 +25,20 @@ class Node:
 
     Its meaning never changes. Once it has been computed it holds its `value` and lets go of its
     inputs, so that finished work can be freed. `serial` orders every node after its inputs.
+    `device` is where its value is, or until then the device scope in which it was made.
     """
 
-    __slots__ = ("attributes", "inputs", "op", "serial", "source", "type", "value")
+    __slots__ = (
+        "attributes",
+        "device",
+        "form",
+        "inputs",
+        "op",
+        "serial",
+        "source",
+        "type",
+        "value",
+    )
 
     def __init__(
         self,
@@ -35,12 +47,17 @@ class Node:
         attributes: Attributes,
         type: TensorType,
         source: Source,
+        device: str | None = None,
+        form: object = None,
     ) -> None:
         self.op = op
         self.inputs = inputs
         self.attributes = attributes
         self.type = type
         self.source = source
+        self.device = device
+        # If set, it stands for the op, attributes and device in a cache key, and is quick to hash.
+        self.form = form
         self.serial = next_serial()
         self.value: Any = None
 
@@ -64,7 +81,7 @@ class Node:
 
     def with_inputs(self, inputs: tuple[Node, ...]) -> Node:
         """Return the same op on other inputs of the same types."""
-        return Node(self.op, inputs, self.attributes, self.type, self.source)
+        return Node(self.op, inputs, self.attributes, self.type, self.source, self.device)
 
     def __repr__(self) -> str:
         return f"<{self.op.name}: {self.type}>"
@@ -97,7 +114,7 @@ class Op:
     def __call__(self, *inputs: Node, **attributes: Any) -> Node:
         result = self.schema(*[node.type for node in inputs], **attributes)
         type = NO_SINGLE_VALUE if self.has_several_results else result
-        return Node(self, inputs, tuple(sorted(attributes.items())), type, here())
+        return Node(self, inputs, tuple(sorted(attributes.items())), type, here(), scope.device)
 
     def decomposes(self, rule: Rule) -> Rule:
         self.decomposition = rule
@@ -105,6 +122,11 @@ class Op:
 
     def __repr__(self) -> str:
         return self.name
+
+
+def derived_from(node: Node) -> contextlib.AbstractContextManager[None]:
+    """Give the nodes that this block makes, such as a derivative's, a node's line and device."""
+    return scope.changed(source=node.source, device=node.device)
 
 
 def op(schema: Callable[..., TensorType]) -> Op:

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from pullback._base.source import attributed_to
 from pullback._graph import loops, ops
 from pullback._graph.graph import Graph
-from pullback._graph.node import Node, Op
+from pullback._graph.node import Node, Op, derived_from
 from pullback._graph.types import Array
 
 # These only stand for their `graph`, so no back end meets them.
@@ -46,7 +45,7 @@ def with_bodies(node: Node, inputs: Sequence[Node], change: Callable[[Graph], Gr
     if not node.op.has_several_results:
         return node.with_inputs(tuple(inputs))
     attributes = [(name, change(x) if isinstance(x, Graph) else x) for name, x in node.attributes]
-    return Node(node.op, tuple(inputs), tuple(attributes), node.type, node.source)
+    return Node(node.op, tuple(inputs), tuple(attributes), node.type, node.source, node.device)
 
 
 def decompose(graph: Graph, expansions: dict[Op, Callable[..., Any]]) -> Graph:
@@ -58,7 +57,7 @@ def decompose(graph: Graph, expansions: dict[Op, Callable[..., Any]]) -> Graph:
     @selecting
     def expand(node: Node, inputs: list[Node]) -> Node | list[Node]:
         expansion = expansions.get(node.op, node.op.decomposition)
-        with attributed_to(node.source):
+        with derived_from(node):
             expanded = expansion and expansion(*inputs, **dict(node.attributes))
         if expanded is None:
             return with_bodies(node, inputs, lambda body: decompose(body, expansions))
@@ -83,7 +82,7 @@ def simplify(graph: Graph, compute: Callable[[Node, Sequence[Array]], Array]) ->
     def rule(node: Node, inputs: list[Node]) -> Node | list[Node]:
         if _does_nothing(node):
             return inputs[0]
-        with attributed_to(node.source):
+        with derived_from(node):
             if folded := _fold(node, inputs, compute):
                 return once(folded)
             node = with_bodies(node, inputs, lambda body: simplify(body, compute))

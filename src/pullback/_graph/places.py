@@ -1,7 +1,7 @@
 """Inferring each node's device from its inputs.
 
 A place is a device's name, or None for a value that nothing has placed. A value that is already
-computed keeps its place in `source.device`. For any other node that is the scope it was made in.
+computed keeps its place in `device`. For any other node that is the scope it was made in.
 """
 
 from collections.abc import Sequence
@@ -23,8 +23,8 @@ HOST = "cpu"
 def place_of(node: Node) -> Place:
     """Return the place of any node, computed or not."""
     nodes = uncomputed([node])
-    given = {x: x.source.device for each in nodes for x in each.inputs if x.value is not None}
-    return infer(nodes, given)[node] if nodes else node.source.device
+    given = {x: x.device for each in nodes for x in each.inputs if x.value is not None}
+    return infer(nodes, given)[node] if nodes else node.device
 
 
 def places_of_outputs(graph: Graph, given: Sequence[Place], scope: Place = None) -> list[Place]:
@@ -36,9 +36,9 @@ def with_scopes(graph: Graph, scope: Place = None) -> Graph:
     """Give the nodes of called graphs the scopes of their calls, which inlining would lose."""
 
     def rule(node: Node, inputs: list[Node]) -> Node:
-        own = node.source.device or scope
+        own = node.device or scope
         made = with_bodies(node, inputs, lambda body: with_scopes(body, own))
-        made.source = node.source._replace(device=own)
+        made.device = own
         return made
 
     return graph.rewrite(rule)
@@ -53,7 +53,7 @@ def infer(
     for node in nodes:
         inputs = [places[operand] for operand in node.inputs]
         if node.op in INLINED or node.op in CONTROL:
-            own, operands = node.source.device or scope, inputs[node.op is ops.cond :]
+            own, operands = node.device or scope, inputs[node.op is ops.cond :]
             bodies = [node["graph"]] if node.op in INLINED else ops.bodies(node).values()
             found = [places_of_outputs(body, operands, own) for body in bodies]
             inner[node] = [next(filter(None, each), None) for each in zip(*found, strict=True)]
@@ -64,7 +64,7 @@ def infer(
         elif node.op in (placement.beside, ops.identity, ops.result):
             places[node] = inputs[-1]
         else:
-            places[node] = among(node.inputs, inputs) or node.source.device or scope
+            places[node] = among(node.inputs, inputs) or node.device or scope
     return places
 
 

@@ -38,14 +38,13 @@ class _Turn(NamedTuple):
 
 
 def settled(graph: Graph, given: Sequence[Place]) -> Graph:
-    """Write each node's place into its source, and drop the ops that only place."""
+    """Write each node's place into it, and drop the ops that only place."""
     places = infer(graph.nodes, dict(zip(graph.parameters, given, strict=True)))
 
     def rule(node: Node, inputs: list[Node]) -> Node:
         if node.op in (placement.to_device, placement.beside):
             return inputs[0]
-        source = node.source._replace(device=places[node])
-        return Node(node.op, tuple(inputs), node.attributes, node.type, source)
+        return Node(node.op, tuple(inputs), node.attributes, node.type, node.source, places[node])
 
     return graph.rewrite(rule)
 
@@ -104,10 +103,10 @@ def _homes(graph: Graph, default: str, needs_host: Callable[[Node], bool]) -> di
     for node in graph.nodes:
         if node.op is ops.result:
             homes[node] = homes[node.inputs[0]]
-        elif node.op is collective.all_reduce and (node.source.device or default) != HOST:
-            homes[node] = (node.source.device or default) + _AMONG_RANKS
+        elif node.op is collective.all_reduce and (node.device or default) != HOST:
+            homes[node] = (node.device or default) + _AMONG_RANKS
         else:
-            homes[node] = HOST if needs_host(node) else node.source.device or default
+            homes[node] = HOST if needs_host(node) else node.device or default
     return homes
 
 

@@ -35,7 +35,9 @@ def release(work: Outline) -> None:
         if handle._node not in running:
             entries.append(entry)
         elif entry.before.value is not None and entry.before not in running:
-            twin = Node(ops.parameter, (), (), entry.before.type, entry.before.source)
+            twin = Node(
+                ops.parameter, (), (), entry.before.type, entry.before.source, entry.before.device
+            )
             twin.value = entry.before.value.twin()
             entries.append(Rebinding(entry.handle, twin, twin))
     context.journal[:] = entries

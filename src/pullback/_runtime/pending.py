@@ -52,7 +52,7 @@ def copy_if_ready(view: Node) -> None:
     """Give a view of computed data its value at once. Copying rounds nothing."""
     with _links:
         if view.value is None and (source := view.inputs[0].value) is not None:
-            _note_place(view, view.inputs[0].source.device or view.source.device)
+            view.device = view.inputs[0].device or view.device
             view.value, view.inputs = Buffer.copy_of(reference.compute(view, [source.view()])), ()
 
 
@@ -115,12 +115,12 @@ def call_at_once(graph: Graph, operands: Sequence[Node]) -> list[Node] | None:
     except programs.FailedChecks as failed:
         raise _first_failure(graph.nodes, failed) from None
     source = here()
-    return [data(value, source) for value in values]
+    return [data(value, source, None) for value in values]
 
 
-def data(value: Value, source: Source) -> Node:
+def data(value: Value, source: Source, device: Place) -> Node:
     """Return a node that has its value from the start."""
-    node = Node(ops.parameter, (), (), value.type, source)
+    node = Node(ops.parameter, (), (), value.type, source, device)
     node.value = value
     return node
 
@@ -174,7 +174,7 @@ def _first_failure(nodes: Sequence[Node], failed: programs.FailedChecks) -> Exce
 
 
 def _placement(work: Outline, compiled: bool, is_final: bool) -> Placement:
-    given = tuple([node.source.device for node in work.inputs])
+    given = tuple([node.device for node in work.inputs])
     if not compiled:
         return Placement(given)
     default = devices.default()
@@ -185,14 +185,9 @@ def _placement(work: Outline, compiled: bool, is_final: bool) -> Placement:
 def _store(nodes: Sequence[Node], values: Sequence[Value], places: Sequence[Place]) -> None:
     with _links:
         for node, place in zip(nodes, places, strict=False) if places else ():
-            _note_place(node, place)
+            node.device = place
         for node, value in zip(nodes, values, strict=True):
             node.value, node.inputs = value, ()
-
-
-def _note_place(node: Node, place: Place) -> None:
-    if node.source.device != place:
-        node.source = node.source._replace(device=place)
 
 
 def _held() -> list[Node]:
@@ -249,7 +244,7 @@ def _lone_call(held: list[Node]) -> Outline | None:
         and [node.attributes for node in held] == ops.selections(graph)
         and len({node for node in operands if node.value is not None}) == len(operands)
     )
-    return Outline(operands, [call, *held], held, (graph, call.source.device)) if is_lone else None
+    return Outline(operands, [call, *held], held, (graph, call.device)) if is_lone else None
 
 
 def _is_heavy(work: Outline) -> bool:

@@ -9,7 +9,7 @@ from pullback._backends import devices
 from pullback._backends.buffer import Buffer
 from pullback._base import machine
 from pullback._base.errors import DtypeError, ShapeError
-from pullback._base.source import here
+from pullback._base.source import here, scope
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import NO_SINGLE_VALUE, Node, Op
@@ -36,7 +36,7 @@ def from_array(array: Array, dtype: Dtype | None = None) -> Tensor:
     _require_possible(array.shape)
     buffer = Buffer(TensorType(array.shape, array.dtype if dtype is None else dtype))
     buffer.view()[...] = array
-    return wrap(pending.data(buffer, here()))
+    return wrap(pending.data(buffer, here(), scope.device))
 
 
 def from_rows(array: Array, rows: Array, dtype: Dtype) -> Tensor:
@@ -46,7 +46,7 @@ def from_rows(array: Array, rows: Array, dtype: Dtype) -> Tensor:
     _require_possible(sizes := (len(rows), *array.shape[1:]))
     buffer = Buffer(TensorType(sizes, dtype))
     array.take(rows, axis=0, out=buffer.view(), mode="clip")  # Mode "raise" copies twice.
-    return wrap(pending.data(buffer, here()))
+    return wrap(pending.data(buffer, here(), scope.device))
 
 
 def apply(op: Op, *inputs: Tensor, **attributes: Any) -> Tensor:
@@ -79,11 +79,13 @@ def call(graph: Graph, operands: Sequence[Node]) -> list[Tensor]:
 
 def nodes_of_call(graph: Graph, operands: Sequence[Node]) -> tuple[Node, list[Node]]:
     """Return the node of a call, and one for each of its results."""
-    source = here()
-    node = Node(ops.call, tuple(operands), (("graph", graph),), NO_SINGLE_VALUE, source)
+    source, device = here(), scope.device
+    node = Node(ops.call, tuple(operands), (("graph", graph),), NO_SINGLE_VALUE, source, device)
     result, inputs = ops.result, (node,)
     pairs = zip(ops.selections(graph), graph.outputs, strict=True)
-    return node, [Node(result, inputs, which, output.type, source) for which, output in pairs]
+    return node, [
+        Node(result, inputs, which, output.type, source, device) for which, output in pairs
+    ]
 
 
 def assign(target: Tensor, value: Tensor) -> Tensor:
@@ -112,11 +114,10 @@ def beside(value: Tensor, other: Tensor) -> Tensor:
         return value
     ours, theirs = value._node, other._node
     if context.trace is None and ours.value is not None and theirs.value is not None:
-        if ours.source.device == theirs.source.device:
+        if ours.device == theirs.device:
             return value
         if not context.tapes:  # Data stays data, so that reading a counter runs no program.
-            source = ours.source._replace(device=theirs.source.device)
-            return wrap(pending.data(ours.value, source))
+            return wrap(pending.data(ours.value, ours.source, theirs.device))
     return apply(ops.placement.beside, value, other)
 
 

@@ -170,9 +170,9 @@ class _Call:
 
     def _without_own_line(self, node: Node) -> None:
         """The line that calls `trace` is no part of the program, so it must not change a file."""
-        code, offset, module_path, device = node.source
+        code, offset, module_path = node.source
         if code is self._origin.code and offset == self._origin.offset:
-            node.source = source_at(code.co_filename, 0, module_path)._replace(device=device)
+            node.source = source_at(code.co_filename, 0, module_path)
 
 
 def _constant(tensor: Tensor, reads: dict[str, Node], weights: Weights) -> Node:

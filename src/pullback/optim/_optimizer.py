@@ -178,8 +178,10 @@ class Optimizer:
     def _count_update(self) -> Tensor:
         """Return the settings for this update. It runs in Python even inside a compiled step."""
         updates = self.updates
-        values = wrap(pending.data(self._sheet().values(updates), here()))
-        count = pending.data(Buffer.copy_of(np.array(updates + 1)), self._updates._node.source)
+        values = wrap(pending.data(self._sheet().values(updates), here(), None))
+        count = pending.data(
+            Buffer.copy_of(np.array(updates + 1)), here(), self._updates._node.device
+        )
         rebind(self._updates, count)
         return values
 

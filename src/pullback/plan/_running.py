@@ -1,13 +1,12 @@
 """One run of a plan."""
 
-import contextlib
 import functools
 import itertools
 import threading
 from collections.abc import Callable, Sequence
 
 from pullback._base.errors import ShapeError
-from pullback._base.source import Source, attributed_to, scope
+from pullback._base.source import attributed_to, scope
 from pullback._runtime import pending
 from pullback._runtime.context import context
 from pullback._tensor import generator
@@ -72,7 +71,7 @@ class _Runner:
         if isinstance(part, Step):
             return self.step(part, workspace, ending)
         try:
-            with _at(step._source if isinstance(part, Graph) else part.source):
+            with attributed_to(step._source if isinstance(part, Graph) else part.source):
                 if isinstance(part, Graph):
                     _apply(part, workspace)
                 else:
@@ -164,8 +163,3 @@ def _is_true(name: str, workspace: Workspace, step: Step) -> bool:
             f"`until` needs one value, but {name} has shape {value.shape}.", source=step._source
         )
     return bool(value)
-
-
-def _at(source: Source) -> contextlib.AbstractContextManager[None]:
-    """Let errors speak of a line of the plan, while the device stays that of the run."""
-    return attributed_to(source._replace(device=scope.device))

@@ -6,6 +6,7 @@ import pullback as pb
 from pullback import nn, train
 from pullback._backends import programs
 from pullback._base.errors import TracingError
+from pullback._runtime.context import context
 
 
 @pytest.mark.parametrize(("x", "value", "slope", "curve"), [(2.0, 8, 12, 12), (-3.0, 15, -5, 0)])
@@ -125,7 +126,7 @@ def test_checkpoint_changes_no_bit_of_gradients_state_or_randomness(compiled):
             return (model(x) * x).sum()
 
         step = pb.compile(lambda model: pb.gradient(loss, model)) if compiled else None
-        with pb._tensor.context.context.changed(always_compile=True):
+        with context.changed(always_compile=True):
             grads = [step(model) if step else pb.gradient(loss, model) for _ in range(2)]
             pb.barrier()
             found.append([np.asarray(each) for each in pb.leaves([grads, model]).values()])

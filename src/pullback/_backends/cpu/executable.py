@@ -35,10 +35,11 @@ from pullback._backends.cpu.table import CLOCK, NANOSECONDS, NOT_TIMED, TASKS, T
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage
 from pullback._base import timeline
-from pullback._base.source import Source, attributed_to
+from pullback._base.source import Source
 from pullback._graph.graph import Graph
 from pullback._graph.halves import widened
 from pullback._graph.loops import CONTROL
+from pullback._graph.node import derived_from
 from pullback._graph.passes import decompose, simplify, with_bodies
 
 EXPANSIONS = {
@@ -196,7 +197,7 @@ class Executable:
             np.ndarray(*type, _memory_at(bases[base] + offset, type.nbytes))
             for type, (base, offset) in zip(types, self.table.places[number].tolist(), strict=True)
         ]
-        with attributed_to(node.source):  # A rule may keep its inputs, so it gets copies.
+        with derived_from(node):  # A rule may keep its inputs, so it gets copies.
             values = reference.compute(node, [view.copy() for view in views[: len(node.inputs)]])
         values = values if node.op.has_several_results else [values]
         for view, value in zip(views[len(node.inputs) :], values, strict=True):

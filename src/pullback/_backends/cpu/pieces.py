@@ -1,9 +1,8 @@
 """The cotangents of neighbouring slices, as one concatenation instead of a sum of padded arrays."""
 
-from pullback._base.source import attributed_to
 from pullback._graph import ops
 from pullback._graph.graph import Graph
-from pullback._graph.node import Node
+from pullback._graph.node import Node, derived_from
 from pullback._graph.passes import with_bodies
 
 
@@ -21,7 +20,7 @@ def with_pieces_joined(graph: Graph) -> Graph:
         low, high = sorted(inputs, key=lambda pad: pad["ranges"][axis].start)
         ranges = list(low["ranges"])
         ranges[axis] = range(ranges[axis].start, high["ranges"][axis].stop)
-        with attributed_to(node.source):
+        with derived_from(node):
             both = ops.concatenate(
                 *pieces(low.inputs[0], axis), *pieces(high.inputs[0], axis), axis=axis
             )

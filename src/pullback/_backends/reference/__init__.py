@@ -24,11 +24,10 @@ from pullback._backends.reference import (
     shape,
     window,
 )
-from pullback._base.source import attributed_to
 from pullback._base.thread_state import ThreadState
 from pullback._graph.graph import Graph
 from pullback._graph.halves import computes_in_float32
-from pullback._graph.node import Node
+from pullback._graph.node import Node, derived_from
 from pullback._graph.types import HALVES, Array, float32
 
 RULES = {
@@ -72,7 +71,7 @@ def observed_by(observer: _Observer) -> contextlib.AbstractContextManager[None]:
 def compute(node: Node, inputs: Sequence[Array]) -> Any:
     """Return a node's value, or a list if it has several."""
     # An op on the host may raise, and then speaks of its own line.
-    with np.errstate(all="ignore"), attributed_to(node.source) if node.op.on_host else _UNCHANGED:
+    with np.errstate(all="ignore"), derived_from(node) if node.op.on_host else _UNCHANGED:
         if computes_in_float32(node):
             inputs = [x.astype(float32) if x.dtype in HALVES else x for x in inputs]
         value = RULES[node.op](*inputs, **dict(node.attributes))

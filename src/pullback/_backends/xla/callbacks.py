@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pullback._backends import reference
-from pullback._base.source import attributed_to
-from pullback._graph.node import Node
+from pullback._graph.node import Node, derived_from
 from pullback._graph.types import Array, TensorType
 
 # XLA passes on only the text of an exception.
@@ -26,7 +25,7 @@ def call(node: Node, inputs: Sequence[jax.Array]) -> Any:
             for x, operand in zip(words, node.inputs, strict=True)
         ]
         try:
-            with attributed_to(node.source):
+            with derived_from(node):
                 found = reference.compute(node, arrays)
         except Exception as error:
             _failures.append(error)

@@ -5,11 +5,10 @@ import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from pullback._base.source import attributed_to
 from pullback._capture.bodies import replay, trace_body
 from pullback._graph import ops
 from pullback._graph.graph import Graph
-from pullback._graph.node import Node
+from pullback._graph.node import Node, derived_from
 from pullback._graph.types import is_float
 from pullback._runtime.context import context, node_of
 from pullback._tensor.applying import apply, call, wrap
@@ -77,7 +76,7 @@ class Tape:
                 found = [cotangents.pop(result, None) for result in entry.results]
                 if any(seed is not None for seed in found):
                     wanted = [n for n, node in enumerate(entry.inputs) if node in self.tracked]
-                    with attributed_to(entry.node.source):
+                    with derived_from(entry.node):
                         for position, cotangent in _through(entry, found, wanted).items():
                             add(entry.inputs[position], cotangent)
         return cotangents

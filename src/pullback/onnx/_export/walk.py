@@ -5,10 +5,10 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from pullback._base.source import Source, attributed_to
+from pullback._base.source import Source
 from pullback._graph import ops, passes
 from pullback._graph.graph import Graph
-from pullback._graph.node import Node, Op
+from pullback._graph.node import Node, Op, derived_from
 from pullback._graph.types import (
     Dtype,
     TensorType,
@@ -77,7 +77,7 @@ def write(builder: Builder, traces: Traces, arguments: Sequence[Value]) -> list[
             result = inputs[0][node["index"]]
             values[node] = dataclasses.replace(result, is_shared=readers[node] > 1)
             continue
-        with attributed_to(node.source):
+        with derived_from(node):
             results = _apply(builder, nodes, inputs, readers[node] > 1)
         values[node] = results if node.op.has_several_results else results[0]
     return [values[node] for node in graph.outputs]

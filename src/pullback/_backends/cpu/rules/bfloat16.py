@@ -8,10 +8,9 @@ import math
 
 from pullback._backends.cpu.rules import contraction, convolution
 from pullback._backends.cpu.rules.reduction import along
-from pullback._base.source import attributed_to
 from pullback._graph import ops
 from pullback._graph.graph import Graph
-from pullback._graph.node import Node
+from pullback._graph.node import Node, derived_from
 from pullback._graph.passes import decompose, with_bodies
 from pullback._graph.types import bfloat16, float32, uint16, uint32
 
@@ -27,7 +26,7 @@ _LEAST_ELEMENTS = 1024
 
 def with_products_of_pairs(graph: Graph) -> Graph:
     def rule(node: Node, inputs: list[Node]) -> Node:
-        with attributed_to(node.source):
+        with derived_from(node):
             return (_suits(node) and _in_pairs(node, inputs)) or with_bodies(
                 node, inputs, with_products_of_pairs
             )
