@@ -31,7 +31,7 @@ def test_a_run_saved_on_one_device_resumes_with_all_its_state_on_another(
 
     def look(learner):
         state = {"model": learner.model, "adam": learner.optimizer.state}
-        state["sums"] = learner._place.sums.tensors
+        state["sums"] = learner._meter.sums.tensors
         restored.update({path: x.device for path, x in pb.leaves(state).items()})
 
     def callbacks():

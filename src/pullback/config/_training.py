@@ -8,7 +8,7 @@ from pullback.config._builder import Builder
 from pullback.config._entries import Entries
 from pullback.config._errors import nearest
 from pullback.train import Callback, Learner
-from pullback.train._place import Request
+from pullback.train._position import Request
 
 RESOLVED = "resolved.toml"
 

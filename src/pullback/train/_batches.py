@@ -12,7 +12,7 @@ from pullback._base.errors import ArgumentError, ArgumentTypeError
 from pullback._graph.types import kind_of
 from pullback._tensor.creation import asarray
 from pullback._tensor.tensor import Tensor
-from pullback.train._resume import generators as random_state
+from pullback.train import _generators
 
 
 def is_loader(source: Any) -> bool:
@@ -80,7 +80,7 @@ class Reader:
 
 def _replayed(source: Iterable[Any], skip: int, generators: Any) -> Iterator[Any]:
     """Skip batches with the random state that they first had, so that a shuffle comes out equal."""
-    with random_state.borrowed(generators) if skip else contextlib.nullcontext():
+    with _generators.borrowed(generators) if skip else contextlib.nullcontext():
         batches = iter(source)
         skipped = sum(1 for _ in itertools.islice(batches, skip))
     if skipped < skip:

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from pullback import _cluster
 from pullback._base.errors import ArgumentError, ArgumentTypeError, warn
 from pullback._base.tracebacks import with_short_tracebacks
 from pullback._graph.types import Dtype, bfloat16
@@ -14,12 +13,13 @@ from pullback._tensor.arguments import as_integer
 from pullback._tensor.tensor import Tensor
 from pullback.distributed._shards import own_samples
 from pullback.optim import Optimizer
-from pullback.train import _batches, _calls, _modes, _ranks
+from pullback.train import _batches, _calls, _modes
 from pullback.train._accumulation import Window
 from pullback.train._dispatch import Dispatcher
 from pullback.train._events import CancelBatch, CancelEpoch, CancelFit, CancelStep, Event
+from pullback.train._meter import Meter
 from pullback.train._outputs import Outputs
-from pullback.train._place import Place, Request
+from pullback.train._position import Position, Request
 from pullback.train._run import Run
 from pullback.train._stepper import Stepper
 
@@ -121,7 +121,7 @@ class Learner(Run):
             raise ArgumentError("There is no data to train on.", hint="Pass train= to the Learner.")
         if self.training:  # An epoch may be under way, and the mode changed in between.
             _modes.start_training(self.model)
-        elif self._place.modes:
+        elif self._position.modes:
             _modes.evaluate(self.model)
         for _ in self._session(Request(epochs, steps, more_epochs).checked(), resume, strict):
             pass
@@ -156,7 +156,7 @@ class Learner(Run):
         self._unpack(batch if is_own else stand_in)
         with own_samples(is_own):
             self._emit(Event.BEFORE_BATCH)
-        self._samples = (_batches.samples_in((self.inputs, self.targets)) or 1) * is_own
+        self._meter.samples = (_batches.samples_in((self.inputs, self.targets)) or 1) * is_own
         try:
             if self.training:
                 self._stepper.train(self)
@@ -172,45 +172,44 @@ class Learner(Run):
 
     def _receive_report(self, name: str, value: Tensor | float) -> None:
         own = ("loss", *map(_calls.name_of, self.metrics))
-        if self._prefix and name.removeprefix(self._prefix) in own:
+        if self._meter.prefix and name.removeprefix(self._meter.prefix) in own:
             warn(f"The report {name!r} is left out: the learner's own column has that name.")
         else:
             super()._receive_report(name, value)
 
     def _unpack(self, batch: Any) -> None:
-        has_targets, place = True, self._place
+        has_targets, position = True, self._position
         if self._outputs is not None and isinstance(batch, tuple | list):
-            known = place.input_count
+            known = position.input_count
             has_targets = (
                 len(batch) > known if known else _calls.accepts(self.model, (*batch[:-1],))
             )
         self.inputs, self.targets = _batches.split(batch, self._targets_key, has_targets)
         self.outputs = self.loss = self.grads = None
         if self.training:
-            place.input_count = len(self.inputs) if isinstance(self.inputs, tuple) else 1
+            position.input_count = len(self.inputs) if isinstance(self.inputs, tuple) else 1
 
     def _open_pass(self, source: Iterable[Any], training: bool) -> None:
         super()._open_pass(source, training)
         if training:
             _modes.start_training(self.model)
         else:
-            self._place.modes = self._place.modes or _modes.of(self.model)
+            self._position.modes = self._position.modes or _modes.of(self.model)
             _modes.evaluate(self.model)
-            if _cluster.size > 1:
-                _ranks.share_buffers(self.objects)
+            self._strategy.before_validation(self.objects)
 
     def _restore_modes(self) -> None:
-        _modes.restore(self.model, self._place.modes or {})
-        self._place.modes = None
+        _modes.restore(self.model, self._position.modes or {})
+        self._position.modes = None
 
     def _close_pass(self) -> None:
-        if self.training and self._place.window.batches:  # A stream ends without notice.
+        if self.training and self._position.window.batches:  # A stream ends without notice.
             with self._one_program(), contextlib.suppress(CancelBatch, CancelStep):
                 self._stepper.close_window(self)
 
     def _close_epoch(self) -> None:
         self._restore_modes()
-        self._place.window = Window()
+        self._position.window = Window()
         super()._close_epoch()
 
     def _pass_apart(self, loader: Any, outputs: Outputs | None) -> dict[str, float]:
@@ -219,15 +218,16 @@ class Learner(Run):
         # A callback that evaluates does not hear of it, or it might evaluate again without end.
         self.callbacks = [x for x in self._own_callbacks() if x is not self._dispatcher.speaker]
         self._dispatcher, self._reader = Dispatcher(self.callbacks), _batches.Reader()
-        self._place = Place(
-            self.step, self.epoch, checked_step=self.step, input_count=self._place.input_count
+        self._position = Position(
+            self.step, self.epoch, checked_step=self.step, input_count=self._position.input_count
         )
-        self._reports, self._outputs, self._is_fitting = [], outputs, False
+        self._meter = Meter(self.history, self._strategy.pooled)
+        self._outputs, self._is_fitting = outputs, False
         try:
             with self._active(), contextlib.suppress(CancelEpoch, CancelFit):
                 for _ in self._pass(source, training=False):
                     pass
-            return self._pool_sums().means(self.metrics)
+            return self._meter.pooled().means(self.metrics)
         finally:
             self._restore_modes()
             vars(self).update(attributes)

@@ -9,25 +9,23 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from pullback import _cluster
 from pullback._base.errors import ArgumentError, ArgumentTypeError
 from pullback._runtime.context import context
 from pullback._storage.folder import Folder
-from pullback.distributed import _messages
 from pullback.distributed._shards import own_samples
-from pullback.train import _batches, _ranks
+from pullback.train import _batches
 from pullback.train._dispatch import Dispatcher
 from pullback.train._events import Cancel, Event
-from pullback.train._loop import Loop
-from pullback.train._place import Request
+from pullback.train._loop import TrainingLoop
+from pullback.train._position import Request
 from pullback.train._reporters import default_reporters
 from pullback.train._reports import listener
 from pullback.train._resume import state
-from pullback.train._resume.keeper import Keeper
+from pullback.train._resume.resumer import Resumer
 from pullback.train._signals import Signals
 
 
-class Run(Loop):
+class Run(TrainingLoop):
     """Gives a hand-written loop callbacks, triggers, reports, snapshots and resume.
 
     `objects` names all that is to be saved: models, optimizers and other trees. `run_dir` is a
@@ -51,18 +49,16 @@ class Run(Loop):
             )
         if not isinstance(callbacks, list | tuple):
             raise ArgumentTypeError(f"callbacks must be a list, not {callbacks!r}.")
-        self.folder = None if run_dir is None else Folder(run_dir)
+        folder = None if run_dir is None else Folder(run_dir)
         self.error: BaseException | None = None
-        self._reporters = default_reporters(self.folder is not None, progress, callbacks)
+        self._reporters = default_reporters(folder is not None, progress, callbacks)
         super().__init__(objects, [*callbacks, *self._reporters])
-        self._keeper = Keeper(self, resume=resume, strict=strict, is_quiet=not progress)
-        if _cluster.rank:  # Only rank 0 writes.
-            self.folder = None
+        self._resumer = Resumer(self, folder, resume, strict, is_quiet=not progress)
+        self.folder = folder if self._strategy.is_writer else None
         self._signals = Signals()
         self._source: Iterable[Any] = ()
         self._open_loop: weakref.ref[Generator[Any, None, None]] | None = None
         self._is_fitting = False
-        self._started_at = time.monotonic()
 
     def batches(
         self,
@@ -92,11 +88,12 @@ class Run(Loop):
         The exception is the attributes of callbacks, which may hold what the trial found.
         """
         attributes, objects = vars(self).copy(), dict(self.objects)
-        self._place, self._reports = copy.copy(self._place), []
+        self._position, self._meter = copy.copy(self._position), copy.copy(self._meter)
+        self._meter.reports = []
         self.callbacks = self._own_callbacks()
         self.folder, self._is_fitting, self._signals = None, False, Signals()
-        self._keeper, self._dispatcher = Keeper(self), Dispatcher(self.callbacks)
-        self._keeper.is_trial = True
+        self._resumer, self._dispatcher = Resumer(self), Dispatcher(self.callbacks)
+        self._resumer.is_trial = True
         before = state.State(self, ["objects", "progress"])
         try:
             yield
@@ -104,7 +101,7 @@ class Run(Loop):
             vars(self).update(attributes)
             self.objects.update(objects)
             state.restore(self, before.description, before.values, before.code, pins={})
-            self._place = attributes["_place"]
+            self._position = attributes["_position"]
 
     def _session(
         self, request: Request, resume: bool | None = None, strict: bool | None = None
@@ -114,24 +111,22 @@ class Run(Loop):
             raise ArgumentError(
                 "This run is already training.", hint="For a trial, use `with learner.isolated():`."
             )
-        if _cluster.size > 1:
-            _ranks.start_equal(self.objects)
-        with self._keeper.opened(request, resume, strict) as goal:
+        self._strategy.start(self.objects)
+        with self._resumer.opened(request, resume, strict) as goal:
             if goal is None:
                 return
             self.goal, self._started_at, self._is_fitting = goal, time.monotonic(), True
             try:
                 with self._signals.deferred(), self._active():
-                    yield from self._fit_and_keep()
+                    yield from self._fit_and_save()
             finally:
                 self._is_fitting = False
 
-    def _fit_and_keep(self) -> Iterator[Any]:
+    def _fit_and_save(self) -> Iterator[Any]:
         try:
             yield from self._fit()
-            if _cluster.size > 1:
-                _ranks.end_equal(self.objects)
-                self._pool_sums()
+            self._strategy.end(self.objects)
+            self._meter.pooled()
             with contextlib.suppress(Cancel):
                 self._announce(Event.AFTER_FIT)
         except GeneratorExit:  # The loop was left somewhere in its body, so the state is not whole.
@@ -141,13 +136,12 @@ class Run(Loop):
         except BaseException as error:
             self._fail(error)
             raise
-        self._keeper.finish()
+        self._resumer.finish()
 
     def _fail(self, error: BaseException) -> None:
         """Save what can be saved and tell the callbacks, without hiding the error."""
-        # After an error the other ranks may be gone, or a step ahead.
-        is_whole = not self._signals.was_forced and _cluster.size == 1
-        steps: list[Callable[[], None]] = [self._keeper.rescue] if is_whole else []
+        is_whole = self._strategy.can_save_after_an_error and not self._signals.was_forced
+        steps: list[Callable[[], None]] = [self._resumer.rescue] if is_whole else []
         steps.append(functools.partial(self._announce, Event.ON_ERROR))
         self.error = error
         for step in steps:
@@ -168,27 +162,23 @@ class Run(Loop):
             yield
 
     def _rest(self) -> None:
-        if self._is_fitting:
-            self._keeper.rest()
-            if _cluster.size > 1:
-                self._stop_together()
-            elif self._signals.waiting:
-                self._keeper.rescue()
-                self._signals.deliver()
-
-    def _stop_together(self) -> None:
-        if number := _messages.highest("the end of a batch", self._signals.waiting or 0):
-            self._keeper.rescue()
-            _messages.gather("the last snapshot")  # A rank that left earlier would end rank 0.
-            self._signals.waiting = number
+        if not self._is_fitting:
+            return
+        self._resumer.rest()
+        if number := self._strategy.highest("the end of a batch", self._signals.waiting or 0):
+            self._resumer.rescue()
+            # A rank that left earlier would end rank 0.
+            self._signals.waiting = self._strategy.highest("the last snapshot", number)
             self._signals.deliver()
 
     def _passes(self) -> Iterator[Any]:
         return self._pass(self._source, training=True)
 
     def _work(self, batch: Any) -> Iterable[Any]:
-        self._samples = (_batches.samples_in(batch) or 1) if self._reader.stand_in is None else 0
-        with own_samples(self._samples):
+        self._meter.samples = (
+            (_batches.samples_in(batch) or 1) if self._reader.stand_in is None else 0
+        )
+        with own_samples(self._meter.samples):
             self._emit(Event.BEFORE_BATCH)
             yield batch
         self.step += 1

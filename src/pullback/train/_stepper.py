@@ -22,11 +22,11 @@ class Stepper:
 
     def train(self, learner: Any) -> None:
         batch = _batch_of(learner)
-        place, optimizer = learner._place, learner.optimizer
-        batches = place.window.batches + 1
+        position, optimizer = learner._position, learner.optimizer
+        batches = position.window.batches + 1
         updates = batches >= learner.accumulate or learner.batch + 1 == learner.batch_count
         # The count stays out of the arguments, so that one program serves the whole window.
-        window = None if updates and batches == 1 else place.window._replace(batches=0)
+        window = None if updates and batches == 1 else position.window._replace(batches=0)
         handover = _Handover(learner, batch.samples)
         parts = learner.model, learner.loss_function, optimizer, learner.metrics
         arguments = *parts, batch, handover.so_far, window, updates
@@ -41,7 +41,7 @@ class Stepper:
 
     def close_window(self, learner: Any) -> None:
         """Make the update of a window that the end of the data has cut short."""
-        step = _step.Step(learner.model, window=learner._place.window)
+        step = _step.Step(learner.model, window=learner._position.window)
         step.outputs, step.loss = learner.outputs, learner.loss
         _after_update(learner, _step.update(step, _Handover(learner, 0).hear))
 
@@ -66,7 +66,7 @@ class _Handover:
 
     def __init__(self, learner: Any, samples: int) -> None:
         self._learner, self._counts = learner, samples > 0
-        sums, prefix = learner._place.sums, learner._prefix
+        sums, prefix = learner._meter.sums, learner._meter.prefix
         self.so_far = {name: sums.pair(prefix + name) for name in _calls.averaged(learner.metrics)}
 
     def hear(self, event: Event, step: _step.Step) -> None:
@@ -80,20 +80,24 @@ class _Handover:
         step.outputs, step.loss, step.grads = learner.outputs, learner.loss, learner.grads
 
     def keep(self, made: _step.Made | _step.Step) -> None:
-        learner, place = self._learner, self._learner._place
+        learner, position = self._learner, self._learner._position
         learner.outputs, learner.loss, learner.grads = made.outputs, made.loss, made.grads
         if made.sums and self._counts:
-            named = {learner._prefix + name: each for name, each in made.sums.items()}
-            place.sums = place.sums.plus(named, [learner._prefix + name for name in self.so_far])
+            named = {learner._meter.prefix + name: each for name, each in made.sums.items()}
+            learner._meter.sums = learner._meter.sums.plus(
+                named, [learner._meter.prefix + name for name in self.so_far]
+            )
         if (window := made.window) is not None:
             is_closed = window.weight is None
-            place.window = (
-                Window() if is_closed else window._replace(batches=place.window.batches + 1)
+            position.window = (
+                Window() if is_closed else window._replace(batches=position.window.batches + 1)
             )
 
 
 def _batch_of(learner: Any) -> _step.Batch:
-    return _step.Batch(learner.inputs, learner.targets, learner._targets_key, learner._samples)
+    return _step.Batch(
+        learner.inputs, learner.targets, learner._targets_key, learner._meter.samples
+    )
 
 
 def _is_heard(learner: Any, events: tuple[Event, ...]) -> bool:
@@ -101,5 +105,5 @@ def _is_heard(learner: Any, events: tuple[Event, ...]) -> bool:
 
 
 def _after_update(learner: Any, has_updated: bool) -> None:
-    learner._place.step += has_updated
+    learner._position.step += has_updated
     learner._emit(Event.AFTER_STEP)

@@ -1,12 +1,10 @@
 """Triggers, which say when. Each is asked after every batch and after every epoch."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import time
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from pullback import _cluster
 from pullback._base.errors import ArgumentError, ArgumentTypeError
@@ -14,9 +12,7 @@ from pullback._tensor.arguments import as_integer
 from pullback.distributed import _messages
 from pullback.train import _ranks
 from pullback.train._events import Callback, Event
-
-if TYPE_CHECKING:
-    from pullback.train._run import Run
+from pullback.train._loop import TrainingLoop
 
 Trigger: TypeAlias = Callable[[Event, Any], bool]
 
@@ -24,7 +20,7 @@ Trigger: TypeAlias = Callable[[Event, Any], bool]
 class SavedTrigger:
     """The base of the built-in triggers. Their public attributes go into snapshots."""
 
-    def __call__(self, event: Event, run: Run) -> bool:
+    def __call__(self, event: Event, run: TrainingLoop) -> bool:
         raise NotImplementedError
 
 
@@ -43,9 +39,9 @@ class Every(SavedTrigger):
         self.seconds = seconds
         self._fired_at = -math.inf
 
-    def __call__(self, event: Event, run: Run) -> bool:
+    def __call__(self, event: Event, run: TrainingLoop) -> bool:
         is_due = bool(
-            (self.steps and any(step % self.steps == 0 for step in run._new_steps))
+            (self.steps and any(step % self.steps == 0 for step in run._position.new_steps))
             or (self.epochs and event is Event.AFTER_EPOCH and run.epoch % self.epochs == 0)
             or (self.seconds and self._waited(run) >= self.seconds)
         )
@@ -53,7 +49,7 @@ class Every(SavedTrigger):
             self._fired_at = time.monotonic()
         return is_due
 
-    def _waited(self, run: Run) -> float:
+    def _waited(self, run: TrainingLoop) -> float:
         return time.monotonic() - max(self._fired_at, run._started_at)
 
 
@@ -65,8 +61,8 @@ class At(SavedTrigger):
     ) -> None:
         self.steps, self.epochs = _points(steps, "steps"), _points(epochs, "epochs")
 
-    def __call__(self, event: Event, run: Run) -> bool:
-        return any(step in self.steps for step in run._new_steps) or (
+    def __call__(self, event: Event, run: TrainingLoop) -> bool:
+        return any(step in self.steps for step in run._position.new_steps) or (
             event is Event.AFTER_EPOCH and run.epoch in self.epochs
         )
 
@@ -77,7 +73,7 @@ class Once(SavedTrigger):
     def __init__(self) -> None:
         self.has_fired = False
 
-    def __call__(self, event: Event, run: Run) -> bool:
+    def __call__(self, event: Event, run: TrainingLoop) -> bool:
         is_due, self.has_fired = not self.has_fired, True
         return is_due
 
@@ -90,13 +86,13 @@ class Best(SavedTrigger):
             raise ArgumentError(f'mode must be "min" or "max", not {mode!r}.')
         self.key, self.mode = key, mode
 
-    def __call__(self, event: Event, run: Run) -> bool:
+    def __call__(self, event: Event, run: TrainingLoop) -> bool:
         if event is not Event.AFTER_EPOCH:
             return False
         sign = 1 if self.mode == "min" else -1
         *earlier, latest = [sign * row.get(self.key, math.nan) for row in run.history]
         columns = dict.fromkeys(name for row in run.history for name in row)
-        if self.key not in columns and not run._was_cut_short:
+        if self.key not in columns and not run._position.was_cut_short:
             raise ArgumentError(f"The history has no {self.key!r}, only {', '.join(columns)}.")
         return not (math.isnan(latest) or any(value <= latest for value in earlier))
 
@@ -112,7 +108,7 @@ def as_trigger(trigger: Any) -> Trigger:
     return checked
 
 
-def fires(trigger: Trigger, event: Event, run: Run) -> bool:
+def fires(trigger: Trigger, event: Event, run: TrainingLoop) -> bool:
     """Ask a trigger. With several processes, it fires on all if it does on one."""
     answer = bool(trigger(event, run))
     if _cluster.size == 1:
@@ -121,7 +117,7 @@ def fires(trigger: Trigger, event: Event, run: Run) -> bool:
     if not goes_by_steps or event is Event.AFTER_EPOCH:
         answer = bool(_messages.highest(f"a trigger in {event}", answer))
     if answer:
-        run._pool_sums()  # What fires often shows them.
+        run._meter.pooled()  # What fires often shows them.
         if isinstance(trigger, Every):
             trigger._fired_at = time.monotonic()
     return answer
@@ -138,15 +134,15 @@ class When(Callback):
     def __init__(self, trigger: Trigger, action: Callable[[Any], Any]) -> None:
         self.trigger, self._action = as_trigger(trigger), action
 
-    def after_batch(self, run: Run) -> None:
+    def after_batch(self, run: TrainingLoop) -> None:
         if run.training and fires(self.trigger, Event.AFTER_BATCH, run):
             self._act(run)
 
-    def after_epoch(self, run: Run) -> None:
+    def after_epoch(self, run: TrainingLoop) -> None:
         if fires(self.trigger, Event.AFTER_EPOCH, run):
             self._act(run)
 
-    def _act(self, run: Run) -> None:
+    def _act(self, run: TrainingLoop) -> None:
         if _cluster.size > 1:
             _ranks.with_agreed_cancels(self._action, "the action of a trigger")(run)
         else:

@@ -10,12 +10,12 @@ from pullback._tensor.tensor import Tensor
 from pullback._transforms.compiled import compile
 from pullback.nn._module import Module
 from pullback.nn._running import observed_by
+from pullback.train import _generators
 from pullback.train._callbacks.arguments import part_of
 from pullback.train._calls import call_model, with_targets
 from pullback.train._reporters import plots
 from pullback.train._reporters.history import HistoryFile
 from pullback.train._reports import listener
-from pullback.train._resume import generators
 from pullback.train._triggers import Every, When
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ class Statistics(HistoryFile, When):
         targets = learner.targets if learner.loss_function is None else None
         receive, listener.receive = listener.receive, None
         try:
-            with generators.borrowed(generators.capture()):
+            with _generators.borrowed(_generators.capture()):
                 measured = self._measure(
                     model, learner.inputs, targets, learner._targets_key, learner.grads
                 )

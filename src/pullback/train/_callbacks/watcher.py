@@ -32,7 +32,7 @@ class Watcher(Callback):
         """Look at the newest row. Return whether it held the value."""
         self._follow_settings()
         if self.name not in run.history[-1]:
-            if not run._was_cut_short:
+            if not run._position.was_cut_short:
                 self._require_known(run.history)
             return False
         value, sign = run.history[-1][self.name], 1 if self.mode == "min" else -1

@@ -4,25 +4,21 @@ It is the snapshot of a single process: rank 0's state, with the sums of all ran
 has whatever differs on each rank, for a resume with the same number of them.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pullback import _cluster
 from pullback._storage.folder import Folder
 from pullback.distributed import _messages
+from pullback.train._loop import TrainingLoop
 from pullback.train._resume import state
 from pullback.train._resume.store import WHOLE, Snapshot, Store
 
-if TYPE_CHECKING:
-    from pullback.train._run import Run
-
 
 class SharedStore(Store):
-    def __init__(self, folder: Folder, run: Run) -> None:
+    def __init__(self, folder: Folder, run: TrainingLoop) -> None:
         super().__init__(folder)
         self._run = run
 
@@ -55,12 +51,12 @@ class SharedStore(Store):
             super().write(series, step, content, values, keep)
 
     def _joined(self, content: Any, values: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        place, purpose = self._run._place, "a snapshot"
-        own_sums, place.sums = place.sums, self._run._pool_sums()
+        meter, purpose = self._run._meter, "a snapshot"
+        own_sums, meter.sums = meter.sums, meter.pooled()
         try:
             whole = state.State(self._run, ["progress"])
         finally:
-            place.sums = own_sums
+            meter.sums = own_sums
         digests = _messages.digests(values)
         base = content | {"state": content["state"] | whole.description}
         sent = [base, digests | _messages.digests(whole.values)]

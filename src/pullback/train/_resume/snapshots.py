@@ -34,10 +34,10 @@ class Snapshots(When):
         self._only = None if only is None else tuple(only)
 
     def _request(self, run: Any) -> None:
-        run._keeper.request(self)
+        run._resumer.request(self)
 
     def _check(self, run: Any) -> None:
-        if run._keeper._store is None:
+        if run._resumer._store is None:
             raise ArgumentError("Snapshots need a run folder.", hint='Pass run_dir="runs/name".')
         for name in self._only or ():
             if name not in run.objects:

@@ -1,23 +1,19 @@
 """The whole state of a run."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pullback._base import trees
 from pullback.optim import Optimizer
+from pullback.train import _generators
 from pullback.train._accumulation import Window
 from pullback.train._batches import is_loader
-from pullback.train._place import Place
+from pullback.train._loop import TrainingLoop
+from pullback.train._position import Position
 from pullback.train._reports import Sums
-from pullback.train._resume import generators
 from pullback.train._resume.capture import Capture, attributes_of, public
 from pullback.train._resume.restore import ABSENT, Restoration
-
-if TYPE_CHECKING:
-    from pullback.train._run import Run
 
 _FROM_THE_SCRIPT = ("objects", "callbacks", "learner", "loaders")
 _LOADER_SETTINGS = ("batch_size", "shuffle", "drop_last")
@@ -28,7 +24,7 @@ class State:
     """A run as it is now. Tensors are immutable values, so this copies none."""
 
     def __init__(
-        self, run: Run, parts: Collection[str] = PARTS, only: Sequence[str] | None = None
+        self, run: TrainingLoop, parts: Collection[str] = PARTS, only: Sequence[str] | None = None
     ) -> None:
         capture = Capture(run)
         self.unsaved = capture.unsaved
@@ -44,7 +40,7 @@ class State:
 
 
 def restore(
-    run: Run,
+    run: TrainingLoop,
     description: Mapping[str, Mapping[str, Any]],
     values: Mapping[str, Any],
     code: Mapping[str, Any],
@@ -73,12 +69,13 @@ def restore(
     for name, seed in restored.get("seeds", {}).items():
         run._sources()[name].seed = seed
     run.history[:] = progress.pop("history")
-    generators.restore(progress.pop("random"))
-    progress |= {"sums": Sums(**progress["sums"]), "window": Window(**progress["window"])}
-    run._place = Place(**progress)
+    _generators.restore(progress.pop("random"))
+    run._meter.sums = Sums(**progress.pop("sums"))
+    progress["window"] = Window(**progress["window"])
+    run._position = Position(**progress)
 
 
-def forget_parameters(run: Run, paths: Collection[str]) -> None:
+def forget_parameters(run: TrainingLoop, paths: Collection[str]) -> None:
     """Drop what optimizers and accumulation hold for parameters that have changed."""
 
     def has_changed(key: str) -> bool:
@@ -88,16 +85,16 @@ def forget_parameters(run: Run, paths: Collection[str]) -> None:
     for optimizer in trees.walk(run.objects, Optimizer).values():
         for key in list(filter(has_changed, optimizer.state)):
             del optimizer.state[key]
-    window = run._place.window
+    window = run._position.window
     totals = {key: total for key, total in window.totals.items() if not has_changed(key)}
-    run._place.window = window._replace(totals=totals)
+    run._position.window = window._replace(totals=totals)
 
 
 def _path(part: str, name: str) -> str:
     return name if part == "objects" else f"{part}.{name}"
 
 
-def _live(run: Run, part: str) -> Mapping[str, Any]:
+def _live(run: TrainingLoop, part: str) -> Mapping[str, Any]:
     if part == "objects":
         return run.objects
     if part == "callbacks":  # One that is not a `Callback` is saved as a dict of its attributes.
@@ -113,17 +110,17 @@ def _live(run: Run, part: str) -> Mapping[str, Any]:
             name: {key: x for key, x in vars(loader).items() if key in _LOADER_SETTINGS}
             for name, loader in loaders.items()
         }
-    place = run._place
-    return vars(place) | {
-        "sums": place.sums._asdict(),
-        "window": place.window._asdict(),
-        "fired": tuple(map(str, place.fired)),
+    position = run._position
+    return {name: x for name, x in vars(position).items() if name != "was_cut_short"} | {
+        "sums": run._meter.sums._asdict(),
+        "window": position.window._asdict(),
+        "fired": tuple(map(str, position.fired)),
         "history": run.history,
-        "random": generators.capture(),
+        "random": _generators.capture(),
     }
 
 
-def _callbacks(run: Run) -> dict[str, Any]:
+def _callbacks(run: TrainingLoop) -> dict[str, Any]:
     """Name callbacks by their classes, so that adding one does not disturb the others."""
     counts: collections.Counter[str] = collections.Counter()
     named = {}

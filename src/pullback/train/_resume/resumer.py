@@ -1,14 +1,14 @@
 """What happens around each `fit`: locking, restoring the right stage, and taking snapshots."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from pullback import _cluster
 from pullback._base.errors import ArgumentTypeError, ResumeError, warn
-from pullback.train._place import Goal, Request
+from pullback._storage.folder import Folder
+from pullback.train._loop import TrainingLoop
+from pullback.train._position import Goal, Request
 from pullback.train._reporters.table import print_once
 from pullback.train._reports import Sums
 from pullback.train._resume import state
@@ -17,9 +17,6 @@ from pullback.train._resume.settings import Edits, Timeline, differences
 from pullback.train._resume.shared import SharedStore
 from pullback.train._resume.snapshots import Snapshots
 from pullback.train._resume.store import SUBFOLDER, WHOLE, Snapshot, Store
-
-if TYPE_CHECKING:
-    from pullback.train._run import Run
 
 _RUN_FILES = (
     "log.jsonl",
@@ -44,15 +41,20 @@ class Call(NamedTuple):
     goal: Goal
 
 
-class Keeper:
+class Resumer:
     def __init__(
-        self, run: Run, resume: bool = True, strict: bool = True, is_quiet: bool = True
+        self,
+        run: TrainingLoop,
+        folder: Folder | None = None,
+        resume: bool = True,
+        strict: bool = True,
+        is_quiet: bool = True,
     ) -> None:
         self.is_trial = False
         self._run, self._resume, self._strict, self._is_quiet = run, resume, strict, is_quiet
         self._store: Store | None = None
-        if run.folder is not None:
-            self._store = SharedStore(run.folder, run) if _cluster.size > 1 else Store(run.folder)
+        if folder is not None:
+            self._store = SharedStore(folder, run) if _cluster.size > 1 else Store(folder)
         self._default = Snapshots()
         self._calls: list[Call] = []
         self._timeline = Timeline()  # Two moments for each call: its start and its end.
@@ -72,7 +74,7 @@ class Keeper:
                 self._store.move_aside(_RUN_FILES)
             self._resume = True
             goal = self._begin(request, self._strict if strict is None else strict)
-            self._saved_at = self._run._place.position
+            self._saved_at = self._run._position.key
             try:
                 yield goal
             finally:
@@ -93,7 +95,7 @@ class Keeper:
     def rescue(self) -> None:
         """Save a run that is about to stop, if it has moved since the last snapshot."""
         if self._store:
-            if self._run._place.position != self._saved_at:
+            if self._run._position.key != self._saved_at:
                 self._due[WHOLE] = self._whole()
             self.rest()
             self._store.wait()
@@ -120,10 +122,12 @@ class Keeper:
             has_work = True
         else:
             # If the stage before would train on when repeated, a restart must see that it is past.
-            if self._calls and not run._place.has_reached(self._calls[-1].request.goal(run.epoch)):
+            if self._calls and not run._position.has_reached(
+                self._calls[-1].request.goal(run.epoch)
+            ):
                 self.request(self._whole())
             self._open(Call(request, request.goal(run.epoch)), live.settings if live else {})
-            has_work = not run._place.has_reached(self._calls[-1].goal)
+            has_work = not run._position.has_reached(self._calls[-1].goal)
         if has_work:
             return self._calls[-1].goal
         self._close()
@@ -165,12 +169,12 @@ class Keeper:
         state.restore(run, description, snapshot.arrays, live.code, pins | edits.pins())
         state.forget_parameters(run, edits.misfits)
         if not snapshot.has_own_sums:
-            run._place.sums = Sums()
+            run._meter.sums = Sums()
 
         del self._calls[number:]
         self._timeline = Timeline(self._timeline.changes[: 2 * number])
         self._open(Call(request, goal), edits.applied_to(initial))
-        has_work = not is_passed and (is_continued or not run._place.has_reached(goal))
+        has_work = not is_passed and (is_continued or not run._position.has_reached(goal))
         if has_work and not self._is_quiet:
             print_once(f"Resuming from {snapshot.name}, at epoch {run.epoch}, step {run.step}.")
         return has_work
@@ -190,7 +194,7 @@ class Keeper:
         if snapshots._only:
             now = state.State(run, ["objects"], snapshots._only)
         else:
-            now, self._saved_at = state.State(run), run._place.position
+            now, self._saved_at = state.State(run), run._position.key
             latest = [self._timeline.change_to(now.settings)] if self._is_open else []
             content |= {"calls": list(self._calls), "finished": not self._is_open}
             content |= {"settings": self._timeline.changes + latest}

@@ -1,13 +1,13 @@
 """Where a run stands, and where it is going."""
 
 import dataclasses
+import operator
 from typing import Any, NamedTuple
 
 from pullback._base.errors import ArgumentError
 from pullback._tensor.arguments import as_integer
 from pullback.train._accumulation import Window
 from pullback.train._events import Event
-from pullback.train._reports import Sums
 
 
 class Goal(NamedTuple):
@@ -38,7 +38,7 @@ class Request(NamedTuple):
 
 
 @dataclasses.dataclass
-class Place:
+class Position:
     """All that the loop itself remembers. Its values are replaced and never changed in place."""
 
     step: int = 0
@@ -48,15 +48,21 @@ class Place:
     training: bool = False
     fired: tuple[str, ...] = ()  # This epoch's events so far, other than those of its batches.
     checked_step: int = 0  # Triggers have been asked about the steps up to this one.
-    sums: Sums = dataclasses.field(default_factory=Sums)
     window: Window = dataclasses.field(default_factory=Window)
     generators: Any = None  # The random state at the start of this pass.
     modes: dict[str, bool] | None = None  # In validation, each module's mode before it.
     input_count: int | None = None  # How many inputs the model was last trained on.
+    was_cut_short: bool = False  # Whether the latest epoch was cancelled.
 
     @property
-    def position(self) -> tuple[Any, ...]:
+    def key(self) -> tuple[Any, ...]:
+        """It changes whenever the run moves on."""
         return self.epoch, self.step, self.batch, self.fired
+
+    @property
+    def new_steps(self) -> range:
+        """The steps that triggers have not been asked about."""
+        return range(self.checked_step + 1, self.step + 1)
 
     def has_reached(self, goal: Goal) -> bool:
         if goal.epochs is not None and self.epoch >= goal.epochs:
@@ -68,8 +74,9 @@ class Place:
         return goal.steps is not None and self.step >= goal.steps and not is_trained
 
 
-def placed(name: str) -> Any:
-    """Return a property of a run that lives in its place."""
+def of_position(name: str) -> Any:
+    """Return a property of a run that is a field of its position."""
     return property(
-        lambda run: getattr(run._place, name), lambda run, value: setattr(run._place, name, value)
+        operator.attrgetter(f"_position.{name}"),
+        lambda run, value: setattr(run._position, name, value),
     )
