@@ -28,7 +28,7 @@ def test_padding_gives_few_sizes_even_where_a_batch_is_not_ragged():
 
 def test_each_field_may_have_its_own_filling_or_none():
     source = {"x": [[1], [2, 3]], "y": [[4], [5, 6]], "fixed": np.eye(2)}
-    batch = only_batch(source, collate=data.pad(3, value={"x": 0, "y": -100}))
+    batch = only_batch(source, collate=data.pad(3, value={"y": -100, "fixed": None}))
     assert {name: np.asarray(x).tolist() for name, x in batch.items()} == {
         "x": [[1, 0, 0], [2, 3, 0]],
         "y": [[4, -100, -100], [5, 6, -100]],

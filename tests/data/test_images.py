@@ -62,10 +62,11 @@ def test_stray_files_are_ignored_and_extensions_have_any_case(tmp_path):
         data.ImageFolder(tmp_path, classes=["cat"])
 
 
-def test_a_photograph_is_turned_upright(tmp_path):
+@pytest.mark.parametrize("name", ["one.png", "one.tiff"])
+def test_a_photograph_is_turned_upright(tmp_path, name):
     exif = Image.Exif()
     exif[0x0112] = 6  # The camera was turned: show it a quarter turn clockwise.
-    save(Image.fromarray(GRID[..., 0].astype(np.uint8)), tmp_path / "a" / "one.png", exif=exif)
+    save(Image.fromarray(GRID[..., 0].astype(np.uint8)), tmp_path / "a" / name, exif=exif)
     pixels, _ = data.ImageFolder(tmp_path, channels=1)[0]
     np.testing.assert_allclose(pixels, np.rot90(GRID, -1) / 255)
 
@@ -92,6 +93,21 @@ def test_resize_interpolates_between_pixel_centres():
     np.testing.assert_array_equal(data.Resize((1, 4))(ramp), expected, strict=True)
     assert data.Resize(2)(GRID).shape == (2, 3, 1)
     assert data.Resize(8)(GRID[..., 0].T).shape == (12, 8)
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.int32, np.int8, bool])
+def test_resizing_a_mask_makes_up_no_class(dtype):
+    mask = np.array([[0, 8]]).astype(dtype)
+    np.testing.assert_array_equal(data.Resize((1, 4))(mask), mask.repeat(2, axis=1), strict=True)
+    crop = data.RandomResizedCrop(4, scale=(1, 1), ratio=(2, 2))
+    assert np.unique(crop(mask)).tolist() == mask[0].tolist()
+
+
+def test_a_mask_of_bytes_is_known_by_its_palette_or_by_an_argument():
+    mask = np.random.default_rng(0).integers(0, 9, (5, 7), np.uint8)
+    expected = Image.fromarray(mask).resize((3, 9), Image.Resampling.NEAREST)
+    np.testing.assert_array_equal(data.Resize((9, 3), nearest=True)(mask), expected)
+    np.testing.assert_array_equal(data.Resize((9, 3))(Image.fromarray(mask).convert("P")), expected)
 
 
 def test_random_crop_reaches_every_place():

@@ -1,8 +1,10 @@
 import collections
+import functools
 import itertools
 import random
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -177,6 +179,119 @@ def test_what_a_stream_draws_depends_on_the_seed_and_the_epoch(name):
     draws = two_epochs(source)
     assert len(set(draws)) == 16
     assert two_epochs(source, batch_size=3, workers=2) == draws
+
+
+MODULE_LEVEL = np.random.default_rng()
+
+
+class Noisy:
+    def __init__(self, make, draw="random", is_lazy=False):
+        self.make, self.draw, self.parts = make, draw, {"own": None if is_lazy else make()}
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        self.parts["own"] = self.parts["own"] or self.make()
+        return getattr(self.parts["own"], self.draw)()
+
+
+def with_torchs_generator():
+    torch = pytest.importorskip("torch")
+    own = torch.Generator()
+    return data.map(range(8), lambda _: torch.rand((), generator=own))
+
+
+HOLDERS = {
+    "generator": lambda: Noisy(np.random.default_rng),
+    "random state": lambda: Noisy(np.random.RandomState),
+    "random state of another kind": lambda: Noisy(lambda: np.random.RandomState(np.random.PCG64())),
+    "python": lambda: data.subset(Noisy(random.Random), range(8)),
+    "made at first use": lambda: Noisy(np.random.default_rng, is_lazy=True),
+    "global": lambda: data.map(range(8), lambda _: MODULE_LEVEL.random()),
+    "method": lambda: data.map([1.0] * 8, np.random.default_rng().normal),
+    "partial": lambda: data.map([1.0] * 8, functools.partial(random.Random().uniform, 0)),
+    "default": lambda: data.map(range(8), lambda _, own=random.Random(): own.random()),  # noqa: B008
+    "pytorch": with_torchs_generator,
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_data_sets_own_generator_is_seeded_for_each_sample(holder):
+    make = HOLDERS[holder]
+    draws = two_epochs(make(), workers=2)
+    assert len(set(draws)) == 16
+    assert two_epochs(make(), batch_size=3) == draws
+    assert lists(data.Loader(make(), 2, seed=7, dtype=pb.float64).batches(1, 3)) == [draws[-2:]]
+    with pytest.warns(pb.PullbackWarning, match="without its threads"):
+        assert two_epochs(make(), workers=2, threads=True) == draws
+
+
+def test_a_streams_own_generator_is_seeded_for_each_epoch_and_left_as_it_was():
+    before = MODULE_LEVEL.bit_generator.state
+    source = Repeatable(lambda: MODULE_LEVEL.random(8))
+    draws = two_epochs(source)
+    assert len(set(draws)) == 16
+    assert lists(data.Loader(source, 8, seed=7, dtype=pb.float64).batches(1)) == [draws[8:]]
+    assert MODULE_LEVEL.bit_generator.state == before
+
+
+@pytest.mark.parametrize("name", ["python", "numpy"])
+def test_with_threads_a_late_draw_repeats_or_is_an_error(name):
+    source = data.map(range(24), lambda x: DRAWS[name](x) if x == 15 else float(x))
+
+    def beside_a_loop_that_draws(**workers):
+        random.seed(1), np.random.seed(1)
+        return [(x.tolist(), DRAWS[name](0)) for x in data.Loader(source, 2, seed=7, **workers)]
+
+    with pytest.warns(pb.PullbackWarning, match="without its threads"):
+        assert beside_a_loop_that_draws(workers=2, threads=True) == beside_a_loop_that_draws()
+    with pytest.raises(data.DataError, match="sample 14 draws from a generator"):
+        list(data.Loader(source, 2, workers=2, threads=True))
+
+
+def test_a_draw_of_the_loop_is_not_blamed_on_the_threads():
+    loading, drawn = threading.Event(), threading.Event()
+
+    def slow(index):
+        return index if index != 3 or (loading.set() or drawn.wait(60)) else -1
+
+    batches = iter(data.Loader(data.map(range(12), slow), 1, workers=2, threads=True))
+    first = [next(batches), next(batches)]
+    assert loading.wait(60)
+    random.random(), drawn.set()
+    assert lists([*first, *batches]) == [[index] for index in range(12)]
+
+
+def test_a_pytorch_stream_with_a_length_is_iterated():
+    class Counting(pytest.importorskip("torch").utils.data.IterableDataset):
+        def __len__(self):
+            return 3
+
+        def __iter__(self):
+            return iter(range(3))
+
+    loader = data.Loader(Counting(), 2)
+    assert (len(loader), lists(loader)) == (2, [[0, 1], [2]])
+
+
+class Rotating:
+    """Like a shuffled stream of Hugging Face's."""
+
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter(np.roll(np.arange(3), self.epoch))
+
+
+@every_kind
+def test_a_source_is_told_each_epoch(workers):
+    loader = data.Loader(data.map(Rotating(), abs), 3, **workers)
+    assert lists(loader) + lists(loader) == [[0, 1, 2], [2, 0, 1]]
+    assert lists(loader.batches(2)) == [[1, 2, 0]]
 
 
 def test_a_stream_may_seed_itself():

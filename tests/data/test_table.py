@@ -51,6 +51,13 @@ def test_concat_matches_columns_by_name_and_errors_name_the_original_row(tmp_pat
         table["pay"]
 
 
+def test_tables_that_were_encoded_apart_are_put_together_by_name():
+    first, second = people[:2].encode("town"), people[2:].encode("town")
+    assert first.concat(second)["town"].tolist() == [0, 1, 0, 2]  # Oslo, Rome, Oslo, Bern.
+    joined = first[["town", "age"]].join(second[["town", "id"]], on="town")
+    assert list(joined) == [{"town": 0, "age": 30.5, "id": 2}]
+
+
 def test_missing_cells_can_be_dropped_or_filled_but_mistakes_cannot():
     table = data.Table({"x": [1, None, "NA", 4], "y": ["a", "b", "NA", None]})
     assert list(table.drop_missing()) == [{"x": 1, "y": "a"}]

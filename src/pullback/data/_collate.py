@@ -24,8 +24,8 @@ def pad(multiple: int = 1, value: Any = 0) -> Collate:
     """Return a `collate` function that pads the first axis of each sample's fields at its end.
 
     A field's length becomes the batch's longest, rounded up to `multiple`, so that few shapes are
-    compiled. `value` is the filling, or a tuple or dict with one for each field. A field whose
-    value is None, or that the dict leaves out, is stacked without padding.
+    compiled. `value` is the filling, or a tuple or dict with one for each field. A field that
+    it leaves out is filled with 0, and one whose value is None is stacked without padding.
     """
     multiple = as_integer(multiple, "multiple", least=1)
     return functools.partial(_joined, multiple=multiple, value=value)
@@ -46,7 +46,7 @@ def _joined(samples: Sequence[Any], multiple: int, value: Any, path: str = "") -
     if has_fields(first):
         values = fields_of(value) if has_fields(value) else dict.fromkeys(fields, value)
         parts = [
-            _joined([x[key] for x in samples], multiple, values.get(key), f"{path}[{key!r}]")
+            _joined([x[key] for x in samples], multiple, values.get(key, 0), f"{path}[{key!r}]")
             for key in fields
         ]
         return with_fields(first, parts)

@@ -71,7 +71,8 @@ class ImageFolder:
 
         path = self.paths[index]
         try:
-            with Image.open(path) as image:
+            # Given a path, Pillow maps an uncompressed TIFF with its sides already swapped.
+            with open(path, "rb") as file, Image.open(file) as image:
                 pixels = _pixels(ImageOps.exif_transpose(image), self.channels)
         except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
             raise DataError(f"Cannot read the image {path}: {error}.") from None

@@ -17,19 +17,26 @@ Size = int | tuple[int, int]
 
 
 class Resize:
-    """Scale the shorter side to `size`, or both sides to `(height, width)`, bilinearly."""
+    """Scale the shorter side to `size`, or both sides to `(height, width)`.
 
-    def __init__(self, size: Size) -> None:
-        self.size = _as_size(size)
+    A picture is interpolated bilinearly. A mask of classes takes the `nearest` pixel. By default
+    floats, uint8 and uint16 are pictures, and other integers, booleans and palettes are masks.
+    """
+
+    def __init__(self, size: Size, *, nearest: bool | None = None) -> None:
+        self.size, self.nearest = _as_size(size), nearest
         self.keeps_ratio = not isinstance(size, Sequence)
 
     def __call__(self, image: Any) -> Array:
-        pixels = _as_image(image)
+        pixels, nearest = (
+            _as_image(image),
+            _is_mask(image) if self.nearest is None else self.nearest,
+        )
         height, width = pixels.shape[:2]
         if not self.keeps_ratio:
-            return _resized(pixels, *self.size)
+            return _resized(pixels, *self.size, nearest)
         side, shorter = self.size[0], min(height, width)
-        return _resized(pixels, height * side // shorter, width * side // shorter)
+        return _resized(pixels, height * side // shorter, width * side // shorter, nearest)
 
 
 class CenterCrop:
@@ -61,7 +68,7 @@ class RandomResizedCrop:
     """Cut out a random part and resize it to `size`.
 
     The part's share of the area lies within `scale`, and its width over its height within `ratio`,
-    as far as the image's own sides allow.
+    as far as the image's own sides allow. `nearest` is as for `Resize`.
     """
 
     def __init__(
@@ -69,8 +76,10 @@ class RandomResizedCrop:
         size: Size,
         scale: tuple[float, float] = (0.08, 1.0),
         ratio: tuple[float, float] = (3 / 4, 4 / 3),
+        *,
+        nearest: bool | None = None,
     ) -> None:
-        self.size, self.scale, self.ratio = _as_size(size), scale, ratio
+        self.size, self.scale, self.ratio, self.nearest = _as_size(size), scale, ratio, nearest
         if np.shape(scale) != (2,) or not 0 < scale[0] <= scale[1] <= 1:
             raise ArgumentError(f"scale must be (low, high), above 0 and up to 1, not {scale}.")
         if np.shape(ratio) != (2,) or not 0 < ratio[0] <= ratio[1] < math.inf:
@@ -82,7 +91,8 @@ class RandomResizedCrop:
         ratio = math.exp(generator.uniform(math.log(self.ratio[0]), math.log(self.ratio[1])))
         height = min(math.sqrt(area / ratio), pixels.shape[0], pixels.shape[1] / ratio)
         part = max(1, round(height)), max(1, round(height * ratio))
-        return _resized(_cut_at_random(pixels, part), *self.size)
+        nearest = _is_mask(image) if self.nearest is None else self.nearest
+        return _resized(_cut_at_random(pixels, part), *self.size, nearest)
 
 
 class _RandomFlip:
@@ -172,7 +182,17 @@ def _cut_at_random(pixels: Array, size: tuple[int, int]) -> Array:
     return _cut(pixels, generator.randint(0, rows), generator.randint(0, columns), size)
 
 
-def _resized(pixels: Array, height: int, width: int) -> Array:
+def _is_mask(image: Any) -> bool:
+    dtype = np.asarray(image).dtype
+    is_palette = getattr(image, "mode", None) == "P"
+    return is_palette or (dtype.kind in "biu" and dtype not in (np.uint8, np.uint16))
+
+
+def _resized(pixels: Array, height: int, width: int, nearest: bool) -> Array:
+    if nearest:
+        rows = (2 * np.arange(height) + 1) * pixels.shape[0] // (2 * height)
+        columns = (2 * np.arange(width) + 1) * pixels.shape[1] // (2 * width)
+        return np.asarray(pixels[rows[:, None], columns])
     pillow = import_extra("PIL.Image", "Resizing images")
     # Pillow holds floats only in images of one channel.
     planes = [
@@ -180,4 +200,4 @@ def _resized(pixels: Array, height: int, width: int) -> Array:
         for plane in np.moveaxis(np.atleast_3d(pixels), -1, 0).astype(np.float32, order="C")
     ]
     resized = np.stack(planes, axis=-1).reshape(height, width, *pixels.shape[2:])
-    return (resized if pixels.dtype.kind == "f" else np.rint(resized)).astype(pixels.dtype)
+    return (np.rint(resized) if pixels.dtype.kind in "biu" else resized).astype(pixels.dtype)

@@ -2,34 +2,29 @@
 
 import collections
 import contextlib
-import functools
-import itertools
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sized
 from typing import Any
 
 import numpy as np
 
 from pullback import _cluster
-from pullback._base.errors import ArgumentError, ArgumentTypeError, DtypeError, warn
-from pullback._base.shared_generators import SharedGenerator, preserved, shared_generators
+from pullback._base.errors import ArgumentError, ArgumentTypeError, DtypeError
 from pullback._graph.types import Array, is_float
-from pullback._runtime.context import eager
 from pullback._tensor import dtypes, generator
 from pullback._tensor.applying import from_array, from_rows
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.tensor import Tensor
-from pullback.data import _randomness, _sharding, _workers
-from pullback.data._collate import Collate, stack
+from pullback.data import _sharding, _workers
+from pullback.data._collate import Collate
 from pullback.data._errors import DataError
 from pullback.data._fields import map_arrays
+from pullback.data._jobs import Job, JobLoader
 from pullback.data._randomness import key_of
-from pullback.data._sources import Arrays, Stream, as_source
+from pullback.data._sources import Arrays, Stream, announce_epoch, as_source
 from pullback.data._stream import StreamPass
 from pullback.data._table import Table
+from pullback.data._threads import load_in_threads
 from pullback.distributed._shards import own_rows
-
-# One batch to load: each sample's index and, for a stream, the item that was read there.
-Job = list[tuple[int, Any]]
 
 
 class Loader:
@@ -98,9 +93,10 @@ class Loader:
         self._pass: StreamPass | None = None
 
     def __len__(self) -> int:
-        if isinstance(self._source, Stream):
-            raise ArgumentTypeError("A loader over a stream has no length.")
-        whole, rest = divmod(len(self._source), self.batch_size)
+        samples = self._source.items if isinstance(self._source, Stream) else self._source
+        if not isinstance(samples, Sized):
+            raise ArgumentTypeError("A loader has no length if its stream has none.")
+        whole, rest = divmod(len(samples), self.batch_size)
         return whole + (rest > 0 and not self.drop_last)
 
     def __bool__(self) -> bool:
@@ -148,6 +144,7 @@ class Loader:
             for rows in self._rows(key, start):
                 yield source.gather(pick(rows), as_tensor)
             return
+        announce_epoch(source, epoch)
         if isinstance(source, Stream):
             jobs = self._stream_jobs(key, start)
         else:
@@ -182,57 +179,14 @@ class Loader:
             )
 
     def _loaded(self, key: int, jobs: Iterator[Job]) -> Generator[Any]:
-        load = functools.partial(self._load, key, shared_generators())
-        ahead = self.workers * self.prefetch
-        if self.workers and not self.threads:
-            yield from _workers.in_processes(load, jobs, self.workers, ahead)
-        elif self.workers:
-            # Threads cannot seed what they share with the training loop. The first batch is
-            # loaded here, to find out whether samples need that.
-            drew: list[bool] = []
-            yield from (load(job, drew.append) for job in itertools.islice(jobs, 1))
-            if any(drew):
-                warn(
-                    "This loader runs without its threads, because its samples draw from a global "
-                    "generator such as `random` or `np.random`. Use processes, or pb.random."
-                )
-                yield from map(load, jobs)
-            else:
-                load = functools.partial(self._load, key, [])
-                yield from _workers.in_threads(load, jobs, self.workers, ahead)
+        loader, ahead = JobLoader(self._source, self.collate, key), self.workers * self.prefetch
+        if not self.workers:
+            yield from map(loader.load, jobs)
+        elif self.threads:
+            is_stream = isinstance(self._source, Stream)
+            yield from load_in_threads(loader, jobs, self.workers, ahead, is_stream)
         else:
-            yield from map(load, jobs)
-
-    def _load(
-        self,
-        key: int,
-        shared: list[SharedGenerator],
-        job: Job,
-        observe: Callable[[bool], None] | None = None,
-    ) -> Any:
-        """Return a batch of NumPy arrays. `observe` is told of each use of `shared`."""
-
-        def call(function: Callable[[Any], Any], argument: Any, what: str) -> Any:
-            own_key = key_of(key, what)
-            try:
-                with _randomness.keyed(own_key, shared):
-                    result = function(argument)
-            except Exception as error:
-                error.add_note(f"The loader was at {what}.")
-                raise
-            if observe:
-                observe(_randomness.has_drawn(shared, own_key))
-            return result
-
-        source = self._source
-        fetch = source.transformed if isinstance(source, Stream) else source.__getitem__
-        # On NumPy, a transform's tensor ops give the same bits in every thread and process.
-        with preserved(shared), eager():
-            samples = [call(fetch, item, f"sample {index}") for index, item in job]
-            batch = call(
-                self.collate or stack, samples, f"the batch that begins with sample {job[0][0]}"
-            )
-            return map_arrays(np.array if self.collate else np.asarray, batch)
+            yield from _workers.in_processes(loader.load, jobs, self.workers, ahead)
 
     def _no_batches(self, count: str) -> DataError:
         dropped = f" of {self.batch_size} with drop_last=True" if self.drop_last else ""

@@ -4,10 +4,14 @@ import contextlib
 import hashlib
 import random
 from collections.abc import Iterator
+from typing import Any
 
-from pullback._base.shared_generators import SharedGenerator, States
+from pullback._base.shared_generators import SharedGenerator, States, shared_generators
 from pullback._base.thread_state import ThreadState
 from pullback._tensor import generator
+from pullback.data._held_generators import held_generators
+
+Generators = dict[str, SharedGenerator]
 
 
 def key_of(*parts: object) -> int:
@@ -17,16 +21,21 @@ def key_of(*parts: object) -> int:
     )
 
 
-def seed_all(shared: list[SharedGenerator], key: int) -> None:
-    # They use one algorithm, so with one key they would all draw the same numbers.
-    for number, each in enumerate(shared):
-        each.seed(key_of(key, number))
+def generators_of(roots: dict[str, Any]) -> Generators:
+    """Return the global generators, and those that `roots` hold."""
+    return {str(n): each for n, each in enumerate(shared_generators())} | held_generators(roots)
 
 
-def has_drawn(shared: list[SharedGenerator], key: int) -> bool:
-    """Say whether any of the generators has moved on since `seed_all(shared, key)`."""
-    states = States(shared)
-    seed_all(shared, key)
+def seed_all(generators: Generators, key: int) -> None:
+    # Several use one algorithm, so with one key they would all draw the same numbers.
+    for name, each in generators.items():
+        each.seed(key_of(key, name))
+
+
+def has_drawn(generators: Generators, key: int) -> bool:
+    """Say whether any of them has moved on since `seed_all(generators, key)`."""
+    states = States(list(generators.values()))
+    seed_all(generators, key)
     return states.have_moved()
 
 
@@ -38,9 +47,9 @@ _sample = _Sample()
 
 
 @contextlib.contextmanager
-def keyed(key: int, shared: list[SharedGenerator]) -> Iterator[None]:
-    """Inside this block, this thread's generators and those in `shared` follow from `key`."""
-    seed_all(shared, key)
+def keyed(key: int, generators: Generators) -> Iterator[None]:
+    """Inside this block, this thread's own generators and the given ones follow from `key`."""
+    seed_all(generators, key)
     with _sample.changed(key=key), generator.keyed(key):
         yield
 

@@ -1,7 +1,8 @@
 """The kinds of source, and how to map, split and subset them."""
 
+import copy
+import dataclasses
 import math
-import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError
 from pullback._graph.types import Array
 from pullback._tensor.arguments import as_integer
 from pullback.data._fields import fields_of, holds_numbers, with_fields
+from pullback.data._names import rows_with_names
 from pullback.data._randomness import key_of
 from pullback.data._rows import as_rows
 from pullback.data._table import Table
@@ -41,7 +43,13 @@ class Arrays:
             self._structure, [each.copy() if isinstance(each, np.ndarray) else each for each in row]
         )
 
-    def gather(self, rows: Array, take: Callable[[Array, Array], Any] = operator.getitem) -> Any:
+    def fields(self) -> dict[Any, Any]:
+        return dict(zip(fields_of(self._structure), self._fields, strict=True))
+
+    def with_fields(self, others: dict[Any, Any]) -> "Arrays":
+        return Arrays(with_fields(self._structure, list({**self.fields(), **others}.values())))
+
+    def gather(self, rows: Array, take: Callable[[Array, Array], Any] = rows_with_names) -> Any:
         return with_fields(
             self._structure,
             [
@@ -105,6 +113,61 @@ def is_indexable(source: Any) -> bool:
     return hasattr(source, "__len__") and hasattr(source, "__getitem__")
 
 
+def _only_iterates(source: Any) -> bool:
+    """PyTorch's streams inherit a `__getitem__` that does nothing but raise."""
+    for kind in type(source).__mro__:
+        if "__getitem__" in vars(kind):
+            return (
+                kind.__module__.startswith("torch.")
+                and kind.__name__ == "Dataset"
+                and isinstance(source, Iterable)
+            )
+    return False
+
+
+def layers_of(source: Any) -> list[Any]:
+    """Return a source and those that it is made of, from the outside in."""
+    name = _inner(source)
+    return [source, *layers_of(getattr(source, name))] if name else [source]
+
+
+def with_base(source: Any, base: Any) -> Any:
+    """Return a source like this one with another innermost layer."""
+    if not (name := _inner(source)):
+        return base
+    outer = copy.copy(source)
+    vars(outer)[name] = with_base(getattr(source, name), base)
+    return outer
+
+
+def _inner(source: Any) -> str | None:
+    """Return the attribute that holds the source which this one wraps."""
+    if isinstance(source, Subset | Mapped):
+        return "_source"
+    if isinstance(source, Stream):
+        return "items"
+    is_torchs = type(source).__module__.startswith("torch.")  # Its DataLoader or Subset.
+    return "dataset" if is_torchs and hasattr(source, "dataset") else None
+
+
+def transforms_of(layers: list[Any]) -> list[Transform]:
+    mapped = [layer._transform for layer in layers if isinstance(layer, Mapped)]
+    return mapped + [x for layer in layers if isinstance(layer, Stream) for x in layer.transforms]
+
+
+def announce_epoch(source: Any, epoch: int) -> None:
+    """Hugging Face's streams and PyTorch's samplers shuffle by what `set_epoch` last told them."""
+    cutter = getattr(source, "batch_sampler", None)
+    samplers: list[Any] = [
+        getattr(source, "sampler", None),
+        cutter,
+        getattr(cutter, "sampler", None),
+    ]
+    for each in {id(each): each for each in [*layers_of(source), *samplers]}.values():
+        if callable(getattr(type(each), "set_epoch", None)):
+            each.set_epoch(epoch)
+
+
 def as_source(source: Any) -> Any:
     """Return a `Stream`, or something that has a length and gives a sample for an index."""
     if isinstance(source, Stream | Table):
@@ -118,7 +181,7 @@ def as_source(source: Any) -> Any:
         return Table(source)
     if isinstance(source, tuple | Mapping) or hasattr(source, "__array__"):
         return Arrays(source)
-    if is_indexable(source):
+    if is_indexable(source) and not _only_iterates(source):
         return source
     if isinstance(source, Iterable):
         return Stream(source)
@@ -138,7 +201,7 @@ def map(source: Any, *transforms: Transform, field: int | str | None = None) -> 
     for transform in transforms:
         if not callable(transform):
             raise ArgumentTypeError(f"A transform must be a function, not {transform!r}.")
-        whole = transform if field is None else _on_field(transform, field)
+        whole = transform if field is None else OnField(transform, field)
         if isinstance(source, Stream):
             source = Stream(source.items, [*source.transforms, whole])
         else:
@@ -146,14 +209,17 @@ def map(source: Any, *transforms: Transform, field: int | str | None = None) -> 
     return source
 
 
-def _on_field(transform: Transform, field: int | str) -> Transform:
-    def apply(sample: Any) -> Any:
-        fields = fields_of(sample)
-        if field not in fields:
-            raise ArgumentError(f"The sample has no field {field!r}, only {list(fields)}.")
-        return with_fields(sample, list({**fields, field: transform(fields[field])}.values()))
+@dataclasses.dataclass(eq=False)
+class OnField:
+    transform: Transform
+    field: int | str
 
-    return apply
+    def __call__(self, sample: Any) -> Any:
+        fields = fields_of(sample)
+        if self.field not in fields:
+            raise ArgumentError(f"The sample has no field {self.field!r}, only {list(fields)}.")
+        fields[self.field] = self.transform(fields[self.field])
+        return with_fields(sample, list(fields.values()))
 
 
 def subset(source: Any, rows: Any) -> Any:

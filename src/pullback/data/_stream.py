@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from pullback._base.shared_generators import States, preserved, shared_generators
+from pullback._base.shared_generators import States, preserved
 from pullback._runtime.context import eager
 from pullback._tensor import generator
 from pullback.data import _randomness
@@ -25,9 +25,10 @@ class StreamPass:
         self._size, self._count = size, 0
         self._latest: collections.deque[list[Any]] = collections.deque(maxlen=kept)
         self._own = generator.Generator(key)
-        self._shared = shared_generators()
+        generators = _randomness.generators_of({"stream": items})
+        self._shared = list(generators.values())
         with preserved(self._shared):
-            _randomness.seed_all(self._shared, key)
+            _randomness.seed_all(generators, key)
             self._states = States(self._shared)
 
     def chunks(self, start: int) -> Iterator[tuple[int, list[Any]]]:

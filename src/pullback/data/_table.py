@@ -5,7 +5,8 @@ from __future__ import annotations
 import difflib
 import operator
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,6 +22,7 @@ from pullback.data._column import Column, Origin
 from pullback.data._csv import read_csv
 from pullback.data._database import read_frame, read_parquet
 from pullback.data._errors import ColumnError, DataError, MissingFileError
+from pullback.data._names import named, names_of
 from pullback.data._rows import as_rows
 
 
@@ -79,7 +81,7 @@ class Table:
             self._columns = source._columns
         elif isinstance(source, Mapping) and source:
             origin = Origin.of("the table", operator.length_hint(next(iter(source.values()))))
-            self._columns = {str(name): Column.of(x, name, origin) for name, x in source.items()}
+            self._columns = {str(name): _as_column(x, name, origin) for name, x in source.items()}
         elif hasattr(source, "columns"):
             self._columns = read_frame(source)
         else:
@@ -102,7 +104,8 @@ class Table:
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str):
-            return self._column(key).as_numbers(key)
+            numbers, categories = self._column(key).as_numbers(key), self._columns[key].categories
+            return numbers if categories is None else named(numbers, {key: categories})
         if isinstance(key, int | np.integer):
             row = int(as_rows([key], len(self))[0]) % len(self)
             one = slice(row, row + 1)
@@ -112,12 +115,13 @@ class Table:
         return _table(_column.take(self._columns, as_rows(key, len(self))))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        columns = [self[name] for name in self._columns]
+        columns = [each.as_numbers(name) for name, each in self._columns.items()]
         floats = dtypes.default_float() if dtype is None else dtype
-        return np.stack(columns, axis=1, dtype=floats, casting="unsafe")
+        matrix = np.stack(columns, axis=1, dtype=floats, casting="unsafe")
+        return named(matrix, {name: each.categories for name, each in self._columns.items()})
 
     def text(self, name: str) -> Array:
-        """Return a column as an array of strings."""
+        """Return a column as an array of strings, each as it was written."""
         return self._column(name).as_text(name)
 
     def drop(self, *names: str) -> Table:
@@ -139,29 +143,19 @@ class Table:
         """Add or replace columns. Each is an array, or a function of the table that returns one."""
         table, origin = self, Origin.of("the table that it was assigned to", len(self))
         for name, values in columns.items():
-            column = Column.of(values(table) if callable(values) else values, name, origin)
-            table = _table({**table._columns, name: column})
+            column = _as_column(values(table) if callable(values) else values, name, origin)
+            table = table._with({name: column})
         return table
 
     def categories(self, name: str) -> list[Any]:
-        """Return a column's distinct values, sorted."""
-        found = sorted(set((column := self._column(name)).values(name).tolist()))
-        if column.is_text:
-            _column.warn_of_lookalikes(name, found)
+        """Return a column's distinct values, sorted. Codes such as 007 and 1.10 are text."""
+        _, found = self._column(name).labels(name)
+        _column.warn_of_lookalikes(name, found)
         return found
 
     def encode(self, name: str, categories: Sequence[Any] | None = None) -> Table:
         """Replace each value of a column by its position in `categories`, by default its own."""
-        categories = self.categories(name) if categories is None else categories
-        codes = {category: code for code, category in enumerate(categories)}
-        values = self._column(name).values(name).tolist()
-        for row, value in enumerate(values):
-            if value not in codes:
-                raise DataError(
-                    f"Column {name!r} holds {value!r} in {self._columns[name].origin.place(row)}, "
-                    f"which is not among {list(codes)!r:.200}."
-                )
-        return self.assign(**{name: np.array([codes[value] for value in values], np.int64)})
+        return self._with({name: self._column(name).encoded(name, categories)})
 
     def drop_missing(self, *names: str) -> Table:
         """Return the rows that have a value in these columns, or else in all of them."""
@@ -175,7 +169,7 @@ class Table:
             raise ArgumentError(f"Cells are filled with a finite number or a text, not {value!r}.")
         chosen = names or [name for name, each in self._columns.items() if each.is_text == is_text]
         filled = {name: self._column(name).filled(value, name) for name in chosen}
-        return _table({**self._columns, **filled})
+        return self._with(filled)
 
     def join(
         self, other: Table, on: str | Sequence[str], how: Literal["inner", "left"] = "inner"
@@ -187,15 +181,16 @@ class Table:
         if how not in ("inner", "left"):
             raise ArgumentError(f"how must be 'inner' or 'left', not {how!r}.")
         other, on = Table(other), _as_names(on)
-        as_text = [self._column(name).is_text | other._column(name).is_text for name in on]
+        keys = [_column.join_keys(self._column(name), other._column(name), name) for name in on]
+        our_keys, their_keys = (zip(*side, strict=True) for side in zip(*keys, strict=True))
         added = {name: each for name, each in other._columns.items() if name not in on}
         if both := [name for name in added if name in self]:
             raise DataError(f"Both tables have the columns {both}.", hint="Drop or rename them.")
         matches: dict[Any, list[int]] = {}
-        for row, key in enumerate(other._keys(on, as_text)):
+        for row, key in enumerate(their_keys):
             matches.setdefault(key, []).append(row)
         unmatched = [len(other)] if how == "left" else []
-        found = [matches.get(key, unmatched) for key in self._keys(on, as_text)]
+        found = [matches.get(key, unmatched) for key in our_keys]
         counts = np.array([len(rows) for rows in found], np.int64)
         size = 16 * int(counts.sum()) * (len(self._columns) + len(added))
         machine.require_memory(size, f"This join, of {counts.sum():,} rows,")
@@ -212,12 +207,8 @@ class Table:
                 raise DataError(f"Only some of the tables have the columns {differing}.")
         return _table(_column.concatenate(tables))
 
-    def _keys(self, names: list[str], as_text: list[bool]) -> Iterable[tuple[Any, ...]]:
-        columns = [
-            self.text(name) if text else self[name]
-            for name, text in zip(names, as_text, strict=True)
-        ]
-        return zip(*[column.tolist() for column in columns], strict=True)
+    def _with(self, columns: dict[str, Column]) -> Table:
+        return _table({**self._columns, **columns})
 
     def _column(self, name: str) -> Column:
         if name not in self._columns:
@@ -235,6 +226,14 @@ def _table(columns: dict[str, Column]) -> Table:
     table = Table.__new__(Table)
     table._columns = columns
     return table
+
+
+def _as_column(values: Any, name: str, origin: Origin) -> Column:
+    column, names = Column.of(values, name, origin), names_of(values)
+    if names is None or not names.still_fit(values):
+        return column
+    (categories,) = names.columns.values()
+    return replace(column, categories=categories)
 
 
 def _as_names(names: str | Sequence[str]) -> list[str]:

@@ -1,0 +1,135 @@
+"""Finding the random generators that a data set, a transform or their code keeps for itself."""
+
+import collections
+import contextlib
+import functools
+import itertools
+import random
+import sys
+from collections.abc import Iterator
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from pullback._base.shared_generators import SharedGenerator
+from pullback._base.trees import Leaf
+
+# A container that is longer holds samples, which are all of a kind.
+_MOST_ITEMS = 256
+_MOST_OBJECTS = 20_000
+# The code of these keeps no generator but the global ones. Their objects may hold any.
+_KNOWN = {"pullback", "numpy", "torch", "scipy", "pandas", "PIL", "jax", "sklearn", "datasets"}
+_KNOWN |= sys.stdlib_module_names
+_ATOMS = (str, bytes, int, float, type(None), np.ndarray, np.generic, Leaf, ModuleType)
+
+
+def held_generators(roots: dict[str, Any]) -> dict[str, SharedGenerator]:
+    """Return those within reach of `roots`, each under the shortest path to it."""
+    torch = sys.modules.get("torch")
+    global_ones = [
+        vars(random)["_inst"],
+        np.random.mtrand._rand,
+        getattr(torch, "default_generator", None),
+    ]
+    seen = {id(each): each for each in global_ones}
+    found, waiting = {}, collections.deque(roots.items())
+    while waiting and len(seen) < _MOST_OBJECTS:
+        path, value = waiting.popleft()
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value
+        if (generator := _as_generator(value, getattr(torch, "Generator", ()))) is not None:
+            found[path] = generator
+        else:
+            parts = ((key, x) for key, x in _parts(value) if not issubclass(type(x), _ATOMS))
+            waiting += ((f"{path}.{key}", x) for key, x in parts)
+    return found
+
+
+def _as_generator(value: Any, of_torch: Any) -> SharedGenerator | None:
+    kind = type(value)
+    if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
+        return SharedGenerator(value.seed, value.getstate, value.setstate)
+    if issubclass(kind, of_torch):
+        return SharedGenerator(value.manual_seed, value.get_state, value.set_state)
+    if issubclass(kind, np.random.RandomState):
+        bits = type(value._bit_generator)
+
+        def seed(key: int) -> None:
+            if bits is np.random.MT19937:  # The only kind that has this quicker way.
+                value.seed(divmod(key, 2**32))
+            else:
+                value.set_state(bits(key).state)
+
+        return SharedGenerator(seed, functools.partial(value.get_state, False), value.set_state)
+    if issubclass(kind, np.random.Generator | np.random.BitGenerator):
+        own = getattr(value, "bit_generator", value)
+        set_state = functools.partial(setattr, own, "state")
+        return SharedGenerator(
+            lambda key: set_state(type(own)(key).state), lambda: own.state, set_state
+        )
+    return None
+
+
+def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
+    """Yield what a value refers to, without running any code of its own."""
+    kind = type(value)
+    if issubclass(kind, type):
+        for base in filter(_is_unknown, value.__mro__):
+            yield from list(vars(base).items())
+        return
+    if issubclass(kind, dict):
+        items = list(itertools.islice(dict.items(value), _MOST_ITEMS))
+        yield from ((key if type(key) is str else n, x) for n, (key, x) in enumerate(items))
+    for sequence in (list, tuple, collections.deque):
+        if issubclass(kind, sequence):
+            yield from enumerate(list(itertools.islice(sequence.__iter__(value), _MOST_ITEMS)))
+    if kind is FunctionType:
+        yield from _named_by(value)
+    elif kind in (dict, list, tuple):
+        return
+    elif issubclass(kind, MethodType | type(len)) or kind.__name__.startswith("cython_function"):
+        yield "self", getattr(value, "__self__", None)
+    with contextlib.suppress(AttributeError):
+        yield from list(object.__getattribute__(value, "__dict__").items())
+    for name, slot in _slots(kind):  # type: ignore[arg-type]
+        with contextlib.suppress(AttributeError):
+            yield name, slot.__get__(value)
+    yield "class", kind
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(kind: type) -> list[tuple[str, Any]]:
+    """These also hold the parts of a partial, a method and a property."""
+    members = [item for base in kind.__mro__ for item in vars(base).items()]
+    slots = [(name, x) for name, x in members if isinstance(x, MemberDescriptorType)]
+    return [] if kind is FunctionType else slots
+
+
+def _named_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    yield "defaults", (function.__defaults__, function.__kwdefaults__)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # It is not yet assigned.
+            yield name, cell.cell_contents
+    if not _is_unknown(function):
+        return
+    names, modules = _names_in(function.__code__), set()
+    waiting = [("", function.__globals__)]
+    for prefix, scope in waiting:
+        for name in filter(scope.__contains__, names):
+            value = scope[name]
+            if type(value) is not ModuleType:
+                yield prefix + name, value
+            elif value.__name__ not in modules and value.__name__.partition(".")[0] not in _KNOWN:
+                modules.add(value.__name__)
+                waiting.append((f"{prefix}{name}.", vars(value)))
+
+
+def _names_in(code: CodeType) -> list[str]:
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    return list(dict.fromkeys(itertools.chain(code.co_names, *inner)))
+
+
+def _is_unknown(code: Any) -> bool:
+    return str(code.__module__).partition(".")[0] not in _KNOWN
