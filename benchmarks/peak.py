@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from pullback._backends.cpu.code import Code, Variable
-from pullback._backends.cpu.machine_code import address_of
+from pullback._backends.cpu.machine_code import load
 from pullback._backends.cpu.target import host
 from pullback._backends.cpu.threads import team
 from pullback._graph.types import float32
@@ -26,7 +26,8 @@ def operations_a_second():
     for total, place in zip(totals, places, strict=False):
         code.store(total.get(), place, lanes)
     signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 2)
-    kernel = signature(address_of(code.text(), host()))
+    (function,) = load([code.text()], host()).values()
+    kernel = signature(function.address)
 
     def work(_):
         zeros = np.zeros((count + 1) * lanes, float32)

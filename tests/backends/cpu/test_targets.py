@@ -6,6 +6,7 @@ import pullback as pb
 from pullback import nn
 from pullback._backends import cpu, programs
 from pullback._backends.cpu import executable, object_files, table
+from pullback._backends.cpu.machine_code import Function
 from pullback._backends.cpu.target import Target
 
 AVX512 = "+avx,+avx2,+fma,+avx512f,+avx512bw,+avx512vl"
@@ -31,10 +32,8 @@ def test_a_gradient_compiles_for_other_processors(name, monkeypatch):
         return nn.cross_entropy(model(pb.ones((5, 9, 9, 3))), np.arange(5))
 
     pb.compile(pb.gradient)(loss, model)
-    texts = []
-    monkeypatch.setattr(table, "address_of", lambda text, _: texts.append(text) or 1)
-    monkeypatch.setattr(table, "load_together", lambda *_: None)
-    executable.Executable(graphs[0], target)
+    monkeypatch.setattr(table, "load", lambda texts, *_: dict.fromkeys(texts, Function(1, None)))
+    texts = [kernel.text for kernel in executable.Executable(graphs[0], target).kernels]
     assert len(texts) > 10
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()

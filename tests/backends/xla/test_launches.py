@@ -3,6 +3,7 @@
 import copy
 import os
 import signal
+import types
 
 import jax
 import numpy as np
@@ -237,8 +238,20 @@ def test_executables_are_kept_in_the_cache_folder(tmp_path, monkeypatch):
     assert list((tmp_path / "xla").iterdir()) == kept
 
 
+def test_the_cache_folder_is_trimmed_after_a_long_compilation(tmp_path, monkeypatch):
+    monkeypatch.setenv("PULLBACK_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(settings, "_MOST_CACHED_BYTES", 0)
+    monkeypatch.setattr(settings, "time", types.SimpleNamespace(monotonic=[5, 0].pop))
+    with settings.cached_on_disk("gpu"):
+        jax.jit(lambda x: x * 23).lower(1.0).compile()
+        assert any((tmp_path / "xla").iterdir())
+    assert not any((tmp_path / "xla").iterdir())
+
+
 def test_a_flag_of_the_users_replaces_our_option(monkeypatch):
     options = settings.compiler_options("gpu")
     assert jax.jit(lambda x: x + 1, compiler_options=options)(1) == 2  # XLA knows their names.
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_exclude_nondeterministic_ops=false")
-    assert options and not settings.compiler_options("gpu")
+    assert options.keys() - settings.compiler_options("gpu") == {
+        "xla_gpu_exclude_nondeterministic_ops"
+    }

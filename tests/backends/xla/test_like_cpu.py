@@ -1,11 +1,14 @@
 """Tests of the cpu back end, which are run again here with xla-cpu as the current device."""
 
 # ruff: noqa: F401
+import re
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 
 import pullback as pb
+from pullback._backends.xla import settings as xla_settings
 from tests.backends import test_halves, test_random_graphs
 from tests.helpers import assert_close, assert_equal
 from tests.train.test_learner import (
@@ -58,6 +61,26 @@ def test_halves_round_after_every_op_and_accumulate_in_float32(half):
     test_halves.test_a_fused_chain_rounds_after_every_op(half, pb.compile)
     test_halves.test_sums_and_means_accumulate_in_float32(half, pb.compile)
     test_halves.test_conversions_to_and_from_every_dtype(half, pb.compile)
+
+
+def test_no_processor_can_fuse_a_product_of_halves_with_a_sum(tmp_path, monkeypatch):
+    """One with half arithmetic would, wherever LLVM's code gives the one straight to the other."""
+    options = xla_settings.compiler_options("xla-cpu") | {"xla_dump_to": str(tmp_path)}
+    monkeypatch.setattr(xla_settings, "compiler_options", lambda kind: options)
+    x = pb.asarray(np.ones((5, 19)), dtype=pb.float16)
+    np.asarray(pb.compile(lambda x: (x * x + x) ** 2 - x)(x))
+    code = "".join(path.read_text() for path in tmp_path.glob("*ir-with-opt*.ll"))
+    products = set(re.findall(r"(%\w+) = fmul ", code))
+    sums = re.findall(r"= f(?:add|sub) .*", code)
+    assert products and sums
+    assert products.isdisjoint(re.findall(r"%\w+", " ".join(sums)))
+
+
+def test_a_rounding_stays_when_the_value_is_widened_again():
+    x = np.float32([1 / 3, 1e-3, 101])
+    for half in (pb.float16, pb.bfloat16):
+        wide = pb.compile(lambda x, half: (x * x).astype(half).astype(pb.float32))(x, half)
+        assert_equal(wide, (x * x).astype(half).astype(np.float32))
 
 
 def test_random_numbers_are_those_of_cpu():

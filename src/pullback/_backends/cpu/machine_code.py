@@ -1,7 +1,6 @@
 """From LLVM's text to a function's address, with other processes to help when there is much."""
 
 import contextlib
-import functools
 import hashlib
 import os
 import pickle
@@ -9,13 +8,14 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import llvmlite
 from llvmlite import binding
 
+from pullback._backends import disk_cache
 from pullback._backends.cpu import object_files
 from pullback._backends.cpu.code import ENTRY_POINT
 from pullback._backends.cpu.target import Target, host
@@ -23,55 +23,88 @@ from pullback._base import settings
 
 # LLVM takes about twice as long over so much text as a helper takes to start.
 _CHARACTERS_A_PROCESS, _MOST_PROCESSES = 120_000, 8
+# The folder is listed about once for each sixteenth of this that is written.
+_MOST_CACHED_BYTES, _TRIMS = 256 * 2**20, 16
 
-_addresses: dict[str, int] = {}
+
+class Function(NamedTuple):
+    """A kernel's entry point, which is valid while this is held."""
+
+    address: int
+    library: "_Library"
+
+
+class _Library:
+    """Kernels that were loaded together. They share pages, and are freed together.
+
+    Loaded one at a time each would take two mappings, and Linux allows a process 65,530.
+    """
+
+    def __init__(self, objects: Mapping[str, bytes]) -> None:
+        empty = binding.parse_assembly("")
+        engine = binding.create_mcjit_compiler(empty, object_files.new_emitter(host().machine))
+        engine.remove_module(empty)  # Compiling it would take longer than all the rest.
+        empty.close()
+        # The last reference may go in any thread, even during a fork, so `load` does the freeing.
+        weakref.finalize(self, _unused_engines.append, engine).atexit = False
+        for compiled in objects.values():
+            engine.add_object_file(binding.ObjectFileRef.from_data(compiled))
+        engine.finalize_object()
+        self.addresses = {name: engine.get_function_address(name) for name in objects}
+
+
+_libraries: weakref.WeakValueDictionary[str, _Library] = weakref.WeakValueDictionary()
+_unused_engines: list[Any] = []
 _lock = threading.Lock()
 os.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
 )
 
 
-def address_of(text: str, target: Target) -> int:
-    """Return the address of the text's entry point. Equal texts compile once."""
-    name = _name(text, target)
-    with _lock:
-        if name not in _addresses:
-            compiled = object_files.cached(*_job(name, text, target))
-            _engine().add_object_file(binding.ObjectFileRef.from_data(compiled))
-            _engine().finalize_object()
-            _addresses[name] = _engine().get_function_address(name)
-        return _addresses[name]
-
-
-def load_together(texts: Iterable[str], target: Target, cores: int) -> None:
-    """Make `address_of` quick for many texts.
-
-    llvmlite lets one thread at a time into LLVM, so the helpers are processes. They fill the disk
-    cache from the end of the list, while this one goes through all of it from the start.
-    """
+def load(texts: Iterable[str], target: Target, cores: int = 1) -> dict[str, Function]:
+    """Return the function of each text. Equal texts share their code while it is in use."""
     names = {_name(text, target): text for text in dict.fromkeys(texts)}
-    jobs = [_job(name, text, target) for name, text in names.items() if name not in _addresses]
-    jobs = sorted((job for job in jobs if not os.path.exists(job[0])), key=lambda job: len(job[1]))
-    worthwhile = sum(len(text) for _, text, _ in jobs) // _CHARACTERS_A_PROCESS
+    with _lock:
+        while _unused_engines:
+            _unused_engines.pop().close()
+        found = {name: library for name in names if (library := _libraries.get(name))}
+    if missing := {name: text for name, text in names.items() if name not in found}:
+        objects = _object_code(missing, target, cores)
+        with _lock:
+            found |= dict.fromkeys(objects, _Library(objects))
+            _libraries.update(found)
+    return {names[name]: Function(each.addresses[name], each) for name, each in found.items()}
+
+
+def _object_code(texts: Mapping[str, str], target: Target, cores: int) -> dict[str, bytes]:
+    """llvmlite lets one thread at a time into LLVM, so the helpers are processes. They fill the
+    disk cache from the end of the list, while this one goes through all of it from the start.
+    """
+    folder, objects = settings.cache_folder() / "kernels", {}
+    jobs = [
+        (folder / name, text.replace(ENTRY_POINT, name), target.machine)
+        for name, text in sorted(texts.items(), key=lambda item: len(item[1]))
+    ]
+    new = [job for job in jobs if not os.path.exists(job[0])]
+    worthwhile = sum(len(text) for _, text, _ in new) // _CHARACTERS_A_PROCESS
     # An embedded Python may have no executable, and a frozen one's is the user's application.
     has_python = sys.executable and not getattr(sys, "frozen", False)
     count = min(cores, worthwhile, _MOST_PROCESSES) - 1 if has_python else 0
     with contextlib.ExitStack() as helpers:
         for number in range(count):
             with contextlib.suppress(OSError):  # This process then does that part too.
-                helpers.enter_context(_helper(jobs[::-1][number::count]))
-        for path, _, _ in jobs:
-            address_of(names[path.name], target)
+                helpers.enter_context(_helper(new[::-1][number::count]))
+        for job in jobs:
+            with _lock:
+                objects[job[0].name] = object_files.cached(*job)
+    written = sum(disk_cache.on_disk(len(objects[path.name])) for path, _, _ in new)
+    disk_cache.trim(folder, "kernel_*", _MOST_CACHED_BYTES, _TRIMS * written / _MOST_CACHED_BYTES)
+    return objects
 
 
 def _name(text: str, target: Target) -> str:
     key = f"{llvmlite.__version__} {binding.llvm_version_info} {target}\n{text}"
     return "kernel_" + hashlib.sha256(key.encode()).hexdigest()[:40]
-
-
-def _job(name: str, text: str, target: Target) -> tuple[Path, str, object_files.Machine]:
-    path = settings.cache_folder() / "kernels" / name
-    return path, text.replace(ENTRY_POINT, name), target.machine
 
 
 @contextlib.contextmanager
@@ -87,9 +120,3 @@ def _helper(jobs: list[Any]) -> Iterator[None]:
             yield
         finally:
             process.kill()
-
-
-@functools.cache
-def _engine() -> Any:
-    emitter = object_files.new_emitter(host().machine)
-    return binding.create_mcjit_compiler(binding.parse_assembly(""), emitter)

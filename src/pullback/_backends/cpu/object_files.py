@@ -3,9 +3,11 @@
 As a script, this fills the cache for another process. To start quickly it imports only llvmlite.
 """
 
+import contextlib
 import functools
 import hashlib
 import logging
+import os
 import pickle
 import sys
 import uuid
@@ -28,7 +30,13 @@ def cached(path: Path, text: str, machine: Machine) -> bytes:
 
 
 def object_code(text: str, machine: Machine) -> bytes:
-    emitter, module = _emitter(machine), binding.parse_assembly(text)
+    # A context keeps every constant and type that it has seen, so each module has its own.
+    with binding.create_context() as context, binding.parse_assembly(text, context) as module:
+        return _compiled(module, machine)
+
+
+def _compiled(module: Any, machine: Machine) -> bytes:
+    emitter = _emitter(machine)
     module.triple, module.data_layout = machine[0], str(emitter.target_data)
     module.verify()  # LLVM would end the process on faulty code.
     # Kernels arrive vectorised, tiled and hoisted. Only their variables must become registers.
@@ -54,6 +62,8 @@ def _read(path: Path) -> bytes | None:
         stored = path.read_bytes()
     except OSError:
         return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # The cache keeps what was used last.
     checksum, compiled = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
     return compiled if checksum == _checksum(path, compiled) else None
 

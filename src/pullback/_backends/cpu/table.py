@@ -7,7 +7,7 @@ import numpy as np
 from pullback._backends.buffer import ALIGNMENT
 from pullback._backends.cpu import loops, memory, threads
 from pullback._backends.cpu.kernel import Kernel
-from pullback._backends.cpu.machine_code import address_of, load_together
+from pullback._backends.cpu.machine_code import Function, load
 from pullback._backends.cpu.nests import Loop
 from pullback._backends.cpu.regions import Chunks, Jump, Phase
 from pullback._backends.cpu.target import Target
@@ -56,9 +56,9 @@ class Table:
         places = {x: (bases.get(home, 0), offsets.get(home, 0)) for x, home in homes.items()}
         self.places = [self._places(number, places) for number in range(len(phases))]
         if outer is None:
-            load_together((kernel.text for kernel in self.with_code), target, self.threads)
+            self._functions = load((x.text for x in self.with_code), target, self.threads)
             for table in [*self.inner.values(), self]:
-                table._link(target, is_inner=table is not self)
+                table._link(self._functions, is_inner=table is not self)
 
     @property
     def with_code(self) -> list[Kernel]:
@@ -66,15 +66,15 @@ class Table:
         tables = [self, *self.inner.values()]
         return [kernel for table in tables for kernel in table.kernels if kernel.text]
 
-    def _link(self, target: Target, is_inner: bool) -> None:
+    def _link(self, functions: Mapping[str, Function], is_inner: bool) -> None:
         # The scheduler returns at a row with no code, as it does after the last.
-        rows = [self._row(number, target, is_inner) for number in range(len(self.phases))]
+        rows = [self._row(number, functions, is_inner) for number in range(len(self.phases))]
         self.rows = np.array([*rows, [0] * 6], np.int64)
         self.address: int = self.rows.ctypes.data
 
-    def _row(self, number: int, target: Target, is_inner: bool) -> list[int]:
+    def _row(self, number: int, functions: Mapping[str, Function], is_inner: bool) -> list[int]:
         phase, kernel = self.phases[number], self.kernels[number]
-        code, distance = address_of(kernel.text, target) if kernel.text else 0, 0
+        code, distance = functions[kernel.text].address if kernel.text else 0, 0
         tasks = NOT_TIMED if is_inner else self._team.tasks_for_each_thread(kernel)
         if isinstance(phase, Jump):
             tasks, distance = -1, phase.distance

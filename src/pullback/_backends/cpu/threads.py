@@ -12,7 +12,7 @@ from importlib import resources
 from pullback import _cluster
 from pullback._backends.buffer import Block
 from pullback._backends.cpu.kernel import Kernel
-from pullback._backends.cpu.machine_code import address_of
+from pullback._backends.cpu.machine_code import Function, load
 from pullback._backends.cpu.target import host
 from pullback._base import settings
 
@@ -20,13 +20,13 @@ from pullback._base import settings
 _COUNTER_BYTES = 128
 # Handing a task to another thread costs about a twentieth of this.
 _CYCLES_A_TASK, _MOST_TASKS_A_THREAD = 10_000, 16
+_Scheduler = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 2)
 
 
 @functools.cache
-def _scheduler() -> Callable[[int | None, int | None, int | None, int, int], None]:
+def _scheduler() -> Function:
     text = resources.files(__package__).joinpath("scheduler.ll").read_text(encoding="utf-8")
-    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 2)
-    return signature(address_of(text, host()))
+    return load([text], host())[text]
 
 
 class Team:
@@ -37,7 +37,8 @@ class Team:
         self._state = Block.allocate((2 + size) * _COUNTER_BYTES)
         fields = self._state.memory.view("int64")
         fields[0], fields[1:] = size, 0
-        self._address, self._scheduler = self._state.address, _scheduler()
+        self._address, self._function = self._state.address, _scheduler()
+        self._scheduler: Callable[..., None] = _Scheduler(self._function.address)
         self._may_sleep = True  # Whether some worker's alarm may be clear.
         self._alarms = [threading.Event() for _ in range(size - 1)]
         for each in enumerate(self._alarms, 1):

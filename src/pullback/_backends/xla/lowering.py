@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from pullback._backends import reference
@@ -16,7 +17,8 @@ from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.halves import widened
 from pullback._graph.node import Node, Op
-from pullback._graph.passes import decompose, simplify, with_bodies
+from pullback._graph.passes import REARRANGING, decompose, simplify, with_bodies
+from pullback._graph.types import HALVES
 
 
 def needs_host(node: Node) -> bool:
@@ -48,10 +50,23 @@ def _lowered(node: Node, inputs: list[Any]) -> Any:
         return callbacks.call(node, inputs)
     with jax.named_scope(node.source.module_path or "step"):  # For JAX's profiler.
         value = RULES[node.op](*inputs, **dict(node.attributes))
+    if _rounds_a_product(node):
+        # LLVM narrows a multiplication of widened halves, and where the processor has half
+        # arithmetic XLA then fuses it with an addition. It cannot do so across a selection.
+        # `reduce_precision` would also stop that, but flushes subnormal numbers.
+        value = jnp.where(jnp.isnan(value), jnp.nan, value)
     if not node.op.has_several_results:
         return lax.convert_element_type(value, node.dtype)
     pairs = zip(value, node.result_types, strict=True)
     return [lax.convert_element_type(x, type.dtype) for x, type in pairs]
+
+
+def _rounds_a_product(node: Node) -> bool:
+    if node.op is not ops.convert or node.dtype not in HALVES:
+        return False
+    while (node := node.inputs[0]).op in REARRANGING:
+        pass
+    return node.op in (ops.multiply, ops.chain, ops.power)
 
 
 def _every_node(graph: Graph) -> Iterator[Node]:

@@ -3,33 +3,38 @@
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
+from pullback._backends import disk_cache
 from pullback._base import settings
 
+# XLA would otherwise drop a rounding to 16 bits that is followed by a widening.
+_EVERYWHERE = {"xla_allow_excess_precision": False}
 _OPTIONS: dict[str, dict[str, Any]] = {
     # YNNPACK's fused reductions give wrong sums or crash in jaxlib 0.10.2 and 0.11.0.
     "xla-cpu": {
         "xla_cpu_experimental_ynn_fusion_type": (
             "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
         ),
-        "xla_allow_excess_precision": False,
     },
     # Atomic additions would give a resumed run other bits.
     "gpu": {"xla_gpu_exclude_nondeterministic_ops": True},
     "tpu": {},
 }
+_MOST_CACHED_BYTES = 2 * 2**30
 _changing = threading.Lock()
 
 
 def compiler_options(kind: str) -> dict[str, Any]:
     """Return our options for a kind of device, less those that the user has set."""
     flags = os.environ.get("XLA_FLAGS", "")
-    return {name: value for name, value in _OPTIONS[kind].items() if name not in flags}
+    options = _EVERYWHERE | _OPTIONS[kind]
+    return {name: value for name, value in options.items() if name not in flags}
 
 
 def wide_types() -> contextlib.AbstractContextManager[Any]:
@@ -56,9 +61,8 @@ def cached_on_disk(kind: str) -> Iterator[None]:
         if jax.config.values["jax_compilation_cache_dir"] is not None:
             yield
             return
-        changes: dict[str, Any] = {
-            "jax_compilation_cache_dir": str(settings.cache_folder() / "xla")
-        }
+        folder, start = settings.cache_folder() / "xla", time.monotonic()
+        changes: dict[str, Any] = {"jax_compilation_cache_dir": str(folder)}
         if kind == "gpu":  # Kernels are chosen by timing. A resumed run must get the same choice.
             changes["jax_persistent_cache_min_compile_time_secs"] = 0
         previous = {name: jax.config.values[name] for name in changes}
@@ -67,6 +71,8 @@ def cached_on_disk(kind: str) -> Iterator[None]:
             yield
         finally:
             _change(previous)
+        # JAX's own limit needs a lock package, and fails on entries that were written without it.
+        disk_cache.trim(folder, "*-cache", _MOST_CACHED_BYTES, chance=time.monotonic() - start)
 
 
 def _change(values: dict[str, Any]) -> None:
