@@ -9,21 +9,13 @@ from pullback._base import trees
 from pullback._base.source import Source, here
 from pullback._capture.survey import Survey, is_immutable
 from pullback._capture.template import Reference, Template
-from pullback._graph import ops
+from pullback._capture.tracer import Tracer
 from pullback._graph.graph import Graph, outline, uncomputed
-from pullback._graph.node import Node, next_serial
+from pullback._graph.node import Node
 from pullback._runtime import pending
 from pullback._runtime.context import context, rebind_to_results
 from pullback._tensor.applying import nodes_of_call, wrap
 from pullback._tensor.tensor import Tensor
-
-
-@dataclasses.dataclass(frozen=True)
-class Refusal:
-    """Why a trace cannot be replayed: the function `reason`, at `source`."""
-
-    reason: str
-    source: Source
 
 
 @dataclasses.dataclass
@@ -108,44 +100,10 @@ class Recording:
         return result, [] if computed else outputs
 
 
-class Trace:
-    """Watches one call run on its real tensors.
+class Trace(Tracer):
+    """Watches one call run on its real tensors."""
 
-    Each tensor from before the call is seen through a placeholder of its own, which marks the edge
-    of the graph. The ops are ordinary pending work, so a call that cannot be replayed is just done.
-    """
-
-    def __init__(self) -> None:
-        self.refusal: Refusal | None = None
-        self.hosts: list[Callable[[], Tensor]] = []
-        self.from_hosts: list[Tensor] = []
-        self._start = next_serial()
-        self._seen: dict[int, tuple[Tensor, Node, Node]] = {}
-
-    def see(self, tensor: Tensor) -> Node:
-        node = tensor._node
-        if id(tensor) in self._seen:
-            _, original, placeholder = self._seen[id(tensor)]
-            return placeholder if node is original else node
-        return node if node.serial > self._start else self._capture(tensor)
-
-    def refuse(self, reason: str) -> None:
-        self.refusal = self.refusal or Refusal(reason, here())
-
-    def from_host(self, function: Callable[[], Tensor]) -> Tensor:
-        # The trace's own ops are out of sight, or too many pending ones would be run.
-        with context.changed(trace=None, pending=[]):
-            tensor = function()
-        self.hosts.append(function)
-        self.from_hosts.append(tensor)
-        self._capture(tensor)
-        return tensor
-
-    def changed(self) -> list[Tensor]:
-        """Return the tensors from before the call that it changed in place."""
-        return [x for x, *before in self._seen.values() if x._node not in before]
-
-    def record(self, result: Any, before: Survey, after: Survey) -> Recording | None:
+    def recording(self, result: Any, before: Survey, after: Survey) -> Recording | None:
         """Return the call's recording, and undo its changes so that a replay can make them."""
         assigned = before.reassigned(after)
         references: list[tuple[Reference, Tensor]] = []
@@ -153,7 +111,7 @@ class Trace:
         def refer(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
                 self.see(leaf)
-                if id(leaf) not in self._seen and (type(leaf) is not Tensor or leaf._frozen):
+                if id(leaf) not in self.outer and (type(leaf) is not Tensor or leaf._frozen):
                     self.refuse("makes a buffer or a frozen tensor")
                 references.append((Reference(-1, is_tensor=True), leaf))
                 return references[-1][0]
@@ -171,44 +129,32 @@ class Trace:
         if self.refusal:
             return None
 
-        changed = self.changed()
-        fresh = [tensor for _, tensor in references if id(tensor) not in self._seen]
+        changed = list(self.writes())
+        fresh = [tensor for _, tensor in references if id(tensor) not in self.outer]
+        from_hosts = [tensor for _, tensor in self.hosts]
         outputs = [tensor._node for tensor in changed + fresh]
-        owners = {placeholder: tensor for tensor, _, placeholder in self._seen.values()}
+        owners = {placeholder: tensor for tensor, _, placeholder in self.outer.values()}
         work = outline(uncomputed(outputs, owners), outputs)
         constants = {node: wrap(node) for node in work.inputs if node not in owners}
-        provided = set(map(id, before.tensors + self.from_hosts))
+        provided = set(map(id, before.tensors + from_hosts))
         captured = [tensor for tensor in owners.values() if id(tensor) not in provided]
         hidden = captured + list(constants.values())
-        inputs = before.tensors + hidden + self.from_hosts
+        inputs = before.tensors + hidden + from_hosts
         number = {id(tensor): position for position, tensor in enumerate(inputs)}
         made = dict(zip(map(id, fresh), itertools.count(len(inputs))))
         for reference, tensor in references:
-            reference.position = (number if id(tensor) in self._seen else made)[id(tensor)]
-        for tensor, original, _ in self._seen.values():
+            reference.position = (number if id(tensor) in self.outer else made)[id(tensor)]
+        for tensor, original, _ in self.outer.values():
             tensor._node = original
         return Recording(
             Graph(work),
             len(before.tensors),
             hidden,
             [(tensor, tensor._node.type) for tensor in captured],
-            self.hosts,
+            [function for function, _ in self.hosts],
             [number[id((owners if node in owners else constants)[node])] for node in work.inputs],
             [number[id(tensor)] for tensor in changed],
             assigned,
             Template(template),
             before.pinned,
         )
-
-    def _capture(self, tensor: Tensor) -> Node:
-        placeholder = ops.identity(tensor._node)
-        for tape in context.tapes:
-            tape.record(placeholder, [placeholder])
-        self._seen[id(tensor)] = tensor, tensor._node, placeholder
-        return placeholder
-
-
-def from_host(function: Callable[[], Tensor]) -> Tensor:
-    """Return `function()`. Inside a compiled function it is not traced, but run at every call."""
-    tensor: Tensor = function() if context.trace is None else context.trace.from_host(function)
-    return tensor

@@ -21,8 +21,9 @@ from pullback._base.shared_generators import States
 from pullback._base.source import here
 from pullback._base.tracebacks import shorten
 from pullback._capture.arrays import StandIns, has_arrays
-from pullback._capture.recording import Recording, Refusal, Trace
+from pullback._capture.recording import Recording, Trace
 from pullback._capture.survey import Survey
+from pullback._capture.tracer import Refusal
 from pullback._capture.user_code import line_naming
 from pullback._graph.node import Node
 from pullback._runtime import pending
@@ -148,7 +149,7 @@ class Compiled(Generic[Parameters, Result]):
         expected = entry.recording if entry else None
         if not isinstance(expected, Recording):
             totals.traces += 1
-        trace, generators, earlier = Trace(), States(), len(context.pending)
+        trace, generators, earlier = Trace(is_concrete=True), States(), len(context.pending)
         with context.changed(trace=trace):
             result = self.function(*roots["args"], **roots["kwargs"])
         after = Survey(roots, self._names)
@@ -163,11 +164,13 @@ class Compiled(Generic[Parameters, Result]):
             self.explainer.refused(
                 Refusal("draws Python's or NumPy's random numbers", source or here())
             )
-        elif (recording := None if trace.refusal else trace.record(result, before, after)) is None:
+        elif (
+            recording := None if trace.refusal else trace.recording(result, before, after)
+        ) is None:
             assert trace.refusal
             self.explainer.refused(trace.refusal)
         if recording is None:
-            made = [*leaves(result).values(), *trace.changed(), *after.tensors]
+            made = [*leaves(result).values(), *trace.writes(), *after.tensors]
             return result, [tensor._node for tensor in made]
 
         self.explainer.changes_in_a_row = 0
@@ -178,7 +181,7 @@ class Compiled(Generic[Parameters, Result]):
         # The replay may fail, and then nothing of the trace may be left for a later step to run.
         before.restore(after)
         del context.pending[earlier:]
-        return recording.replay(before, is_whole_step, trace.from_hosts)
+        return recording.replay(before, is_whole_step, [x for _, x in trace.hosts])
 
     def _remember(self, key: Hashable, recording: Recording, survey: Survey) -> None:
         self._entries[key] = _Entry(recording)

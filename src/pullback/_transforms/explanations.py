@@ -7,8 +7,8 @@ from typing import Any
 
 from pullback._base.errors import warn
 from pullback._base.source import Source, here
-from pullback._capture.recording import Refusal
 from pullback._capture.survey import Survey
+from pullback._capture.tracer import Refusal
 from pullback._capture.user_code import line_naming
 from pullback._graph.types import TensorType
 from pullback._runtime import notices

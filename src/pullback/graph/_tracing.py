@@ -11,7 +11,7 @@ import numpy as np
 from pullback._base import trees
 from pullback._base.errors import ArgumentTypeError, TracingError, warn
 from pullback._base.source import here
-from pullback._capture.recording import Trace
+from pullback._capture.tracer import Tracer
 from pullback._graph import ops
 from pullback._graph.graph import Graph, outline, uncomputed
 from pullback._graph.node import Node
@@ -52,31 +52,6 @@ def record(
         return finished
 
 
-class _Tracer(Trace):
-    def refuse(self, reason: str) -> None:
-        raise TracingError(
-            f"The traced function {reason}, which a graph cannot hold.",
-            hint="Branch and loop with pb.cond, pb.while_loop and pb.scan. Every number among the "
-            "examples is a tensor here: fix one with a lambda.",
-        )
-
-    def from_host(self, function: Callable[[], Tensor]) -> Tensor:
-        owner = getattr(function, "__self__", None)
-        if hasattr(owner, "_is_scheduled") and owner._is_scheduled():  # type: ignore[union-attr]
-            raise TracingError(
-                "The optimizer has a schedule, which is Python that a graph cannot hold.",
-                hint="Compute the rate from a tensor that counts steps, and assign it to `lr`.",
-            )
-        start = len(context.journal)
-        tensor = super().from_host(function)
-        _undo(start, lambda handle: True)
-        return tensor
-
-    def captures(self) -> list[tuple[Tensor, Node, Node]]:
-        """Return each tensor from before the call, with its node then and its placeholder."""
-        return list(self._seen.values())
-
-
 class _Call:
     """One traced call on the example's real values. It leaves every tensor as it was."""
 
@@ -90,7 +65,7 @@ class _Call:
         self._origin, self._marks = here(), set[str]()
         self._outputs: dict[str, Node] = {}
         self.before = self.after = Surroundings(function, arguments)
-        self._tracer = tracer = _Tracer()
+        self._tracer = tracer = Tracer("The traced function", is_concrete=True)
         with context.changed(eager=False, in_step=True, pending=[], journal=[]):
             try:
                 with context.changed(trace=tracer), observed_by(self._mark):
@@ -100,13 +75,19 @@ class _Call:
             finally:
                 self.after = Surroundings(function, arguments)
                 replaced = self.before.put_back(self.after)
-                self._changes = {x: x._node for x in tracer.changed()}
+                self._changes = tracer.writes()
                 self._changes |= {old: tracer.see(new) for old, new in replaced}
-                # What has a value by now is an initialiser's work, which is meant to last.
-                unfinished = {id(entry.handle()) for entry in context.journal if _is_open(entry)}
-                _undo(0, lambda handle: id(handle) in unfinished)
-                for tensor, original, _ in tracer.captures():
-                    tensor._node = original
+                for entry in reversed(context.journal):
+                    if (handle := entry.handle()) is not None:
+                        handle._node = entry.before
+                tracer.undo()
+        for host, _ in tracer.hosts:
+            owner = getattr(host, "__self__", None)
+            if hasattr(owner, "_is_scheduled") and owner._is_scheduled():  # type: ignore[union-attr]
+                raise TracingError(
+                    "The optimizer has a schedule, which is Python that a graph cannot hold.",
+                    hint="Compute the rate from a tensor that counts steps, and assign it to `lr`.",
+                )
         self.before.require_simple(replaced)
         for old, _ in replaced:
             tracer.see(old)
@@ -118,8 +99,8 @@ class _Call:
         constants: dict[Node, Tensor] = {}
         changes: dict[str, Node] = {}
         taken = {*RANDOM, *self._inputs}
-        pending.evaluate([original for _, original, _ in self._tracer.captures()])
-        for tensor, _, placeholder in self.before.in_order(self._tracer.captures()):
+        pending.evaluate([original for _, original, _ in list(self._tracer.outer.values())])
+        for tensor, _, placeholder in self.before.in_order(list(self._tracer.outer.values())):
             if id(tensor) not in names:
                 name = self.before.names.get(id(tensor))
                 if name is None and tensor not in self._changes:
@@ -220,15 +201,3 @@ def _unique(name: str, taken: Container[str]) -> str:
         count += 1
         candidate = f"{name}#{count}"
     return candidate
-
-
-def _is_open(entry: Any) -> bool:
-    handle = entry.handle()
-    return handle is not None and handle._node.value is None
-
-
-def _undo(start: int, is_chosen: Callable[[Any], bool]) -> None:
-    while len(context.journal) > start:
-        entry = context.journal.pop()
-        if (handle := entry.handle()) is not None and is_chosen(handle):
-            handle._node = entry.before

@@ -10,7 +10,7 @@ from pullback._backends.buffer import Buffer
 from pullback._base import trees
 from pullback._base.errors import ArgumentTypeError, ShapeError, warn
 from pullback._base.source import here
-from pullback._capture.recording import from_host
+from pullback._capture.tracer import from_host
 from pullback._graph import ops
 from pullback._graph.types import HALVES, Dtype, Shape, float32, is_float
 from pullback._runtime import pending

@@ -9,7 +9,7 @@ import numpy as np
 
 from pullback._base.errors import ArgumentTypeError
 from pullback._base.thread_state import ThreadState
-from pullback._capture.recording import from_host
+from pullback._capture.tracer import from_host
 from pullback._graph import ops
 from pullback._graph.types import float64
 from pullback._runtime.context import context

@@ -13,7 +13,7 @@ from pullback._base import trees
 from pullback._base.errors import ArgumentError, ArgumentTypeError, TracingError
 from pullback._base.source import here
 from pullback._base.thread_state import ThreadState
-from pullback._capture.bodies import trace_body
+from pullback._capture.tracer import capture
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.ops.custom import with_derivative
@@ -179,9 +179,9 @@ def _in_a_graph(derivative: Derivative, value: Any, values: list[Tensor]) -> lis
     operands = [*values, *inputs]
     if _tracing.order < TRACED_ORDERS:
         with _tracing.changed(order=_tracing.order + 1):
-            body = trace_body(cotangents, values * 2, f"The rule for {derivative.name}")
+            body = capture(cotangents, values * 2, f"The rule for {derivative.name}")
         graph = Graph.between(body.graph.parameters, body.graph.outputs[: len(body.result)])
-        backward, operands = (graph,), [*values, *(inputs[n] for n in body.result), *body.captured]
+        backward, operands = (graph,), [*values, *(inputs[n] for n in body.result), *body.inputs]
     parameters = [ops.parameter(type=x._node.type) for x in operands]
     selection = Graph.between(parameters, parameters[:count])
     return apply_several(

@@ -5,7 +5,8 @@ import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from pullback._capture.bodies import replay, trace_body
+from pullback._capture.bodies import replay
+from pullback._capture.tracer import capture
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node, derived_from
@@ -150,8 +151,8 @@ def _through_call(entry: _Entry, seeds: list[Any], wanted: list[int]) -> dict[in
         return {position: +found[position] for position in sorted(found)}
 
     if (key := ("vjp", tuple(given), tuple(wanted))) not in graph.derived:
-        body = trace_body(cotangents, operands, "A derivative rule")
-        graph.derived[key] = body.graph, body.captured, list(body.result)
+        body = capture(cotangents, operands, "A derivative rule")
+        graph.derived[key] = body.graph, body.inputs, list(body.result)
     backward, captured, reached = graph.derived[key]
     return dict(zip(reached, call(backward, [*map(node_of, operands + captured)]), strict=True))
 

@@ -9,7 +9,8 @@ from pullback._base.errors import ArgumentError, ArgumentTypeError, DtypeError, 
 from pullback._base.source import Source
 from pullback._base.tracebacks import with_short_tracebacks
 from pullback._base.trees import Struct
-from pullback._capture.bodies import Tracer, as_one_op
+from pullback._capture.bodies import as_one_op
+from pullback._capture.tracer import Tracer
 from pullback._graph import ops
 from pullback._graph.node import Node
 from pullback._graph.types import boolean

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pullback._base.errors import ShapeError
-from pullback._capture.bodies import Tracer, symbol
+from pullback._capture.tracer import Tracer, symbol
 from pullback._graph import ops
 from pullback._graph.node import Node, Op
 from pullback._graph.types import TensorType
@@ -38,7 +38,7 @@ def traced(tracer: Tracer, function: Callable[[], Tensors]) -> Traced:
 def cond(predicate: Tensor, tracer: Tracer, if_true: Traced, if_false: Traced) -> list[Tensor]:
     changed = list(if_true.changes | if_false.changes)
     outputs = [
-        branch.outputs + [branch.changes.get(x) or tracer.before(x) for x in changed]
+        branch.outputs + [branch.changes.get(x) or tracer.see(x) for x in changed]
         for branch in (if_true, if_false)
     ]
     if not outputs[0]:
@@ -78,7 +78,7 @@ class Loop:
     def _apply(self, op: Op, **attributes: int) -> list[Tensor]:
         count, changed = len(self.carries), list(self.changes)
         parameters, outputs = list(self._parameters), list(self.outputs)
-        parameters[count:count] = map(self.tracer.before, changed)
+        parameters[count:count] = map(self.tracer.see, changed)
         outputs[count:count] = self.changes.values()
         if not outputs:
             return []

@@ -1,9 +1,8 @@
 from collections.abc import Sequence
 
 from pullback._base.errors import ArgumentError
-from pullback._capture.recording import Trace
+from pullback._capture.tracer import is_symbolic
 from pullback._graph.ops import collective as ops
-from pullback._runtime.context import context
 from pullback._tensor.applying import apply_several
 from pullback._tensor.collective import reduced_in_turn
 from pullback._tensor.tensor import Tensor
@@ -23,7 +22,7 @@ def _all_reduce(
     if kind != "sum":
         raise ArgumentError(f"The {kind} over the ranks has no gradient.")
     seeded = {n: seed for n in wanted if (seed := seeds[n]) is not None}
-    if context.trace is None or isinstance(context.trace, Trace):
+    if not is_symbolic():
         sums = reduced_in_turn(list(seeded.values()), kind)
     else:  # The derivative of a whole graph changes no state, so it follows the forward op's turn.
         _, *sums = apply_several(ops.all_reduce, results[0], *seeded.values(), kind=kind)

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pullback._capture.bodies import Tracer, replay
+from pullback._capture.bodies import replay
+from pullback._capture.tracer import Tracer
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.types import int64, is_float

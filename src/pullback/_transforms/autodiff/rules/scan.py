@@ -6,7 +6,7 @@ The first merges with the original when the two are in one program.
 from collections.abc import Sequence
 from typing import Any
 
-from pullback._capture.bodies import Tracer, symbol
+from pullback._capture.tracer import Tracer, symbol
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node

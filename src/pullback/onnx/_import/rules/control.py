@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from pullback._base.errors import ShapeError
-from pullback._capture.bodies import Tracer
+from pullback._capture.tracer import Tracer
 from pullback._graph.types import int64
 from pullback._runtime.context import context
 from pullback._tensor.creation import constant, zeros
