@@ -1,4 +1,5 @@
 import tomllib
+import traceback
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ from PIL import Image
 import pullback as pb
 from pullback import config
 from pullback.config import ConfigError
+from pullback.train._reporters import webhook
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 LINE = """\
@@ -107,3 +109,52 @@ def test_the_config_for_images_tells_red_from_green(tmp_path):
         (folder := tmp_path / ["red", "green"][n % 2]).mkdir(exist_ok=True)
         Image.fromarray(pixels).save(folder / f"{n}.png")
     assert accuracy("images.toml", folder=tmp_path, size=8, batch_size=4, epochs=4) == 1
+
+
+HOOK = "http://127.0.0.1:9/T0/s3cr3t"
+
+
+@pytest.mark.parametrize(
+    "entries",
+    [
+        f'callbacks = [{{ type = "train.Webhook", url = "{HOOK}-1" }}]',
+        f'callbacks = [{{ type = "train.Webhook", args = ["${{hook}}"] }}]\nhook = "{HOOK}-2"',
+        'callbacks = [{ type = "train.Webhook", url = "http://127.0.0.1:9/${x}" }]\nx = "s3cr3t"',
+    ],
+    ids=["in place", "by reference", "in parts"],
+)
+def test_a_webhooks_url_is_not_saved_and_the_saved_config_goes_on(written, entries, monkeypatch):
+    posts = []
+    monkeypatch.setattr(webhook, "_send", lambda url, *_: posts.append(url))
+    base = written(LINE + entries)
+    assert "s3cr3t" not in str(base)
+    base.train()
+    assert posts and all("s3cr3t" in url for url in posts)
+    posts.clear()
+    with pytest.warns(pb.PullbackWarning, match="lacks the webhook's URL"):
+        assert config.load("run/resolved.toml", {"epochs": 3}).train().epoch == 3
+    assert not posts
+    files = [path for path in Path("run").rglob("*") if path.is_file()]
+    assert not [path for path in files if b"s3cr3t" in path.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    "entries",
+    [
+        f'callbacks = [{{ type = "train.Webhook", url = "{HOOK}-3 }}]',
+        f'callbacks = [{{ type = "train.Webhook", url = "{HOOK}-4", trigger = "{HOOK}-4" }}]',
+        'valid = { type = "int", args = ["ftp://me:s3cr3t@127.0.0.1/data"] }',
+    ],
+)
+def test_an_error_in_a_config_shows_no_secret(written, entries):
+    with pytest.raises(ConfigError) as caught:
+        written(LINE + entries).train()
+    assert "s3cr3t" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_stores_password_is_not_saved_and_is_asked_for_again(written):
+    text = LINE.replace('"run"', '"ftp://me:${word}@127.0.0.1:9/run"') + 'word = "s3cr3t"'
+    shown = str(written(text))
+    assert "s3cr3t" not in shown
+    with pytest.raises(ConfigError, match="secret left out"):
+        written(shown).train()

@@ -3,6 +3,7 @@
 import warnings
 from typing import Any
 
+from pullback._base.redaction import redacted
 from pullback._base.source import Source, here
 
 
@@ -10,9 +11,9 @@ class PullbackError(Exception):
     """The base of Pullback's errors. Each also derives from the built-in that it resembles."""
 
     def __init__(self, message: str, *, hint: str = "", source: Source | None = None) -> None:
-        super().__init__(message)
+        super().__init__(redacted(message))
         self.place = str(source or here())
-        self.hint = hint
+        self.hint = redacted(hint)
 
     def __str__(self) -> str:
         return "\n  ".join(filter(None, [self.args[0], f"at {self.place}", self.hint]))
@@ -96,6 +97,6 @@ _shown: dict[Any, Any] = {}  # Lets Python show a warning once, not at every ste
 def warn(message: str, source: Source | None = None) -> None:
     """Issue a warning at the user's line."""
     source = source or here()
-    text = f"{message}\n  at {source}"
+    text = f"{redacted(message)}\n  at {source}"
     filename = source.code.co_filename
     warnings.warn_explicit(text, PullbackWarning, filename, source.line, registry=_shown)

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from pullback import config
+from pullback._base.redaction import redacted
 
 
 def train(
@@ -31,7 +32,7 @@ def train(
     for text in overrides or []:
         key, equals, value = text.partition("=")
         if not key or not equals:
-            raise typer.BadParameter(f"{text!r} is not like optimizer.lr=0.01.")
+            raise typer.BadParameter(redacted(f"{text!r} is not like optimizer.lr=0.01."))
         loaded = loaded.override({key.strip(): _value(value.strip())})
     if show:
         print(loaded, end="")
@@ -50,5 +51,7 @@ def _value(text: str) -> Any:
         if isinstance(value := ast.literal_eval(text), float | int | tuple | list | dict | None):
             return value
     if text.startswith(("[", "{")):
-        raise typer.BadParameter(f"{text} is no list or table. Does a text in it lack its quotes?")
+        raise typer.BadParameter(
+            redacted(f"{text} is no list or table. Does a text in it lack its quotes?")
+        )
     return text

@@ -70,7 +70,7 @@ class Format(NamedTuple):
         try:
             # The library's own reader of NumPy arrays does not know bfloat16.
             arrays = {
-                key: np.frombuffer(entry["data"], _DTYPES[entry["dtype"]]).reshape(entry["shape"])
+                key: _array(entry, f"{key!r} in {name}")
                 for key, entry in safetensors.deserialize(data)  # type: ignore[no-untyped-call]
             }
             # The library reads metadata only from a path, and this may come from a remote store.
@@ -87,6 +87,8 @@ class Format(NamedTuple):
                 header["version"] > self.version,
                 header["content"],
             )
+        except FormatError:
+            raise
         except (KeyError, TypeError):
             raise DamagedFileError(f"{name} is damaged, or is no {self.kind}.") from None
         except (safetensors.SafetensorError, ValueError, RecursionError) as error:
@@ -144,6 +146,15 @@ def _split(url: Location) -> tuple[Folder, str]:
     if folder.endswith(":/"):
         raise ArgumentError(f"{url} needs a bucket or a folder before the file's name.")
     return Folder(folder + slash or "."), name
+
+
+def _array(entry: dict[str, Any], what: str) -> NDArray[Any]:
+    if entry["dtype"] not in _DTYPES:
+        raise FormatError(
+            f"The tensor {what} has the dtype {entry['dtype']}, which Pullback does not have.",
+            hint="Convert float8 and other quantised weights to bfloat16, with their scales.",
+        )
+    return np.frombuffer(entry["data"], _DTYPES[entry["dtype"]]).reshape(entry["shape"])
 
 
 def _put_in_order(path: Path, metadata: dict[str, str]) -> None:

@@ -9,7 +9,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pullback._base.errors import ArgumentError, ArgumentTypeError, FolderInUseError, StorageError
+from pullback._base.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    FolderInUseError,
+    PullbackError,
+    StorageError,
+)
+from pullback._base.redaction import MARK, raise_from, redacted
 
 _UNFINISHED = ".unfinished"
 _LOCK = ".lock"
@@ -21,10 +28,16 @@ class Folder:
     def __init__(self, url: str | os.PathLike[str]) -> None:
         if not isinstance(url, str | os.PathLike) or not os.fspath(url):
             raise ArgumentTypeError(f"A folder is a path or a URL, not {url!r}.")
-        self.url = os.fspath(url).rstrip("/") or "/"
+        self._whole_url = os.fspath(url).rstrip("/") or "/"
+        self.url = redacted(self._whole_url)  # To show or save.
         self.local_path: Path | None = None
         if "://" not in self.url or self.url.startswith(("file://", "local://")):
-            self.local_path = Path(self.url.rpartition("://")[2]).expanduser().absolute()
+            self.local_path = Path(self._whole_url.rpartition("://")[2]).expanduser().absolute()
+        elif MARK in self._whole_url:
+            raise ArgumentError(
+                f"{self.url} has its secret left out, as in a saved config.",
+                hint="Give the whole URL again, such as with the override run_dir=URL.",
+            )
 
     def write(self, name: str, data: bytes) -> None:
         """Create or replace a file."""
@@ -38,18 +51,21 @@ class Folder:
         """Create or replace a file with what `fill` writes to a path, so none is in memory."""
         import tempfile
 
-        with self._doing("write", name):
+        with self._doing("write", name, OSError):
             if self.local_path:
                 _replace(self.local_path / name, fill)
                 return
             with tempfile.TemporaryDirectory() as scratch:
                 fill(path := Path(scratch) / "file")
-                self._store.put_file(str(path), self._path(name))
+                with self._doing("write", name):
+                    self._store.put_file(str(path), self._path(name))
 
     def read(self, name: str, limit: int | None = None) -> bytes | None:
         """Return a file's content, up to `limit` bytes, or None if there is no such file."""
         with self._doing("read", name), contextlib.suppress(FileNotFoundError):
-            return bytes(self._store.cat_file(self._path(name), end=limit))
+            self._store.invalidate_cache()  # Another process may have written since a listing.
+            # A server may ignore the range.
+            return bytes(self._store.cat_file(self._path(name), end=limit))[:limit]
         return None
 
     def names(self, inside: str = "") -> list[str]:
@@ -63,6 +79,7 @@ class Folder:
 
     def exists(self) -> bool:
         with self._doing("find"):
+            self._store.invalidate_cache()
             return bool(self._store.isdir(self._path("")))
 
     def remove(self, name: str) -> None:
@@ -129,9 +146,10 @@ class Folder:
         try:
             if self.local_path:
                 return fsspec.filesystem("file"), self.local_path.as_posix()
-            store, root = fsspec.url_to_fs(self.url)
+            store, root = fsspec.url_to_fs(self._whole_url)
         except (ImportError, ValueError) as error:
-            raise ArgumentError(f"Cannot open {self.url}: {error}") from error
+            message = redacted(f"Cannot open {self.url}: {error}", self._whole_url)
+            raise_from(ArgumentError(message), error, self._whole_url)
         return store, root
 
     @property
@@ -142,15 +160,19 @@ class Folder:
         return f"{self._location[1]}/{name}".rstrip("/")
 
     @contextlib.contextmanager
-    def _doing(self, verb: str, name: str = "") -> Iterator[None]:
+    def _doing(
+        self, verb: str, name: str = "", caught: type[Exception] = Exception
+    ) -> Iterator[None]:
+        """The libraries of remote stores raise errors of many kinds, which may quote the URL."""
         try:
             yield
-        except StorageError:
+        except PullbackError:
             raise
-        except OSError as error:
-            failure = StorageError(f"Cannot {verb} {self.url}/{name}: {error}")
-            failure.errno = error.errno
-            raise failure from error
+        except caught as error:
+            url = f"{self._whole_url}/{name}"  # A signature follows the name of a file.
+            failure = StorageError(redacted(f"Cannot {verb} {url}: {error}", url))
+            failure.errno = getattr(error, "errno", None)
+            raise_from(failure, error, url)
 
 
 def _replace(path: Path, fill: Callable[[Path], object]) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pullback._base.errors import MissingExtraError, PullbackError
+from pullback._base.redaction import MARK, raise_from
 from pullback.config import _names
 from pullback.config._entries import Entries
 from pullback.config._errors import ConfigError, nearest, suggestion
@@ -74,10 +75,10 @@ class Builder:
             error.place = self.entries.place(keys)
             raise
         except PullbackError as error:
-            raise self._refusal(keys, subject, error, arguments) from error
+            raise_from(self._refusal(keys, subject, error, arguments), error)
         except Exception as error:
             message = f"{subject}: {type(error).__name__}: {error}"
-            raise self.entries.error(keys, message, self._line_that_raised(error)) from error
+            raise_from(self.entries.error(keys, message, self._line_that_raised(error)), error)
 
     def _made(self, keys: Keys, entry: Any) -> Any:
         if maker := maker_of(entry):
@@ -114,6 +115,9 @@ class Builder:
             if not isinstance(value, str | numbers.Number | os.PathLike):
                 message = f"{name} is a {type(value).__name__}, which cannot be part of a text."
                 raise self.entries.error(keys, message)
+            if str(value) == MARK:
+                message = f"{name} was left out of this saved config, as part of a secret."
+                raise self.entries.error(keys, message, f"Give it again: {name}=...")
             return str(value)
 
         return REFERENCE.sub(lambda match: spelled(match[1]), text)

@@ -10,7 +10,7 @@ import tomli_w
 
 from pullback import random
 from pullback._base.errors import ArgumentTypeError
-from pullback.config import _training
+from pullback.config import _secrets, _training
 from pullback.config._builder import Builder
 from pullback.config._entries import Entries
 from pullback.config._files import read_with_includes
@@ -21,11 +21,13 @@ class Config:
     """Entries from a TOML file, which become objects when they are asked for. Make one with `load`.
 
     `config["model"]` builds an entry once, and then gives the same object. A key may be dotted, as
-    in `config["optimizer.lr"]`. `str(config)` is TOML, with includes and overrides merged in.
+    in `config["optimizer.lr"]`. `str(config)` is TOML, with includes and overrides merged in,
+    and secrets left out.
     """
 
     def __init__(self, entries: Entries) -> None:
         self._entries = entries
+        _secrets.declare_webhooks(entries.tree)
 
     def __getitem__(self, key: str) -> Any:
         return self._builder.follow(_checked_key(key))
@@ -56,14 +58,15 @@ class Config:
         return self._learner
 
     def __str__(self) -> str:
-        return tomli_w.dumps(self._entries.tree | {"python_path": self._folders()}, indent=2)
+        tree = _secrets.without_secrets(self._entries.tree)
+        return tomli_w.dumps(tree | {"python_path": self._folders()}, indent=2)
 
     def __repr__(self) -> str:
         return f"Config({self._entries.files[-1].path}: {', '.join(self._entries.tree)})"
 
     @functools.cached_property
     def _learner(self) -> Learner:
-        return _training.learner_of(self._builder, str(self))
+        return _training.learner_of(self._builder, self.__str__)
 
     @functools.cached_property
     def _builder(self) -> Builder:

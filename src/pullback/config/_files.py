@@ -8,10 +8,13 @@ import unicodedata
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pullback._base.redaction import MARK
 from pullback.config._errors import ConfigError, nearest
 from pullback.config._syntax import REFERENCE, Keys, children, descend, escaped
 
 MOST_BYTES, MOST_NESTED = 2**20, 64
+# In a file that cannot be read, any URL may be a webhook's.
+_URL_PATH = re.compile(r"(?<=://)[^\s\"']+")
 _LINE_TAG = re.compile(r"-line-(\d+)$")
 
 
@@ -114,7 +117,7 @@ def _syntax_error(path: Path, text: str, message: str) -> ConfigError:
     if not (found := re.fullmatch(r"(.*) \(at line (\d+), column (\d+)\)", message)):
         return ConfigError(f"This is not TOML: {message}.", place=str(path))
     line, column = text.split("\n")[int(found[2]) - 1], int(found[3])
-    hint = f"The line is {line!r:.200}"
+    hint = f"The line is {_URL_PATH.sub(MARK, line)!r:.200}"
     # A word processor's quotes and spaces look like the right ones.
     if not (character := line[column - 1 : column]).isascii():
         hint += f", and that character is a {unicodedata.name(character, repr(character))}."

@@ -1,9 +1,11 @@
 """Training as a config describes: its top-level entries are the learner's arguments."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from pullback._base.errors import warn
+from pullback._base.redaction import MARK, redacted
 from pullback.config._builder import Builder
 from pullback.config._entries import Entries
 from pullback.config._errors import nearest
@@ -25,7 +27,8 @@ def check(entries: Entries) -> None:
             raise entries.error((key,), f"Nothing reads {key!r}.", f"Did you mean {near!r}?")
         if (key,) in entries.overridden:
             raise entries.error((key,), f"Nothing reads {key!r}, so overriding it has no effect.")
-        warn(f"Nothing reads the entry {key!r} ({entries.place((key,))}).")
+        if tree[key] != MARK:
+            warn(f"Nothing reads the entry {key!r} ({entries.place((key,))}).")
     for key in ("model", "optimizer", "train"):
         if key not in tree:
             raise entries.error((), f"Training needs the entry {key!r}.")
@@ -34,10 +37,10 @@ def check(entries: Entries) -> None:
         raise entries.error((), "Training needs the entry 'epochs' or 'steps'.", hint)
 
 
-def learner_of(builder: Builder, resolved: str) -> Learner:
+def learner_of(builder: Builder, resolved: Callable[[], str]) -> Learner:
     given = [key for key in _OF_THE_LEARNER if key in builder.entries.tree]
     learner: Learner = builder.call(Learner, "Learner", (), given)
-    learner.callbacks.append(SaveConfig(resolved))
+    learner.callbacks.append(SaveConfig(resolved()))  # By now every webhook has declared its URL.
     return learner
 
 
@@ -58,5 +61,5 @@ class SaveConfig(Callback):
         if run.folder is not None and (earlier := run.folder.read(RESOLVED)) != self._text:
             name = f"resolved-earlier/until-step-{run.step}.toml"
             if earlier is not None and run.step and run.folder.read(name) is None:
-                run.folder.write(name, earlier)
+                run.folder.write(name, redacted(earlier.decode(errors="replace")).encode())
             run.folder.write(RESOLVED, self._text)

@@ -40,6 +40,44 @@ def url(request, tmp_path):
     return str(tmp_path) if request.param == "disk" else f"memory://{tmp_path.name}"
 
 
+@pytest.fixture
+def outage(monkeypatch):
+    """The next so many writes of a reporter's file to a store in memory fail."""
+    store, left = type(fsspec.filesystem("memory")), [0]
+    pipe_file = store.pipe_file
+
+    def flaky(self, path, *args, **options):
+        if left[0] and path.endswith(("log.jsonl", ".pullback")):
+            left[0] -= 1
+            raise RuntimeError("Could not connect")  # botocore's errors are no OSError either.
+        return pipe_file(self, path, *args, **options)
+
+    monkeypatch.setattr(store, "pipe_file", flaky)
+    return left
+
+
+@pytest.mark.parametrize("failures", [3, 10], ids=["within the fit", "past its end"])
+def test_reporters_outlast_an_unreachable_store_and_lose_no_row(outage, failures, tmp_path):
+    url, outage[0] = f"memory://{tmp_path.name}", failures
+    learner = learner_with(train.TensorBoard(), run_dir=url)
+    learner.fit(epochs=3)
+    assert logged(url) == learner.history and learner.epoch == 3
+    assert read(url, "tensorboard/events.out.tfevents.pullback").count(b"train/loss") == 3
+
+
+def test_a_store_that_stays_away_is_warned_of_and_the_next_fit_makes_up(
+    outage, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(history, "_PATIENCE", 0)
+    url, outage[0] = f"memory://{tmp_path.name}", 100
+    with pytest.warns(pb.PullbackWarning, match="Could not connect") as caught:
+        learner_with(run_dir=url).fit(epochs=3)
+    assert len(caught) == 2
+    outage[0] = 0
+    learner_with(run_dir=url).fit(epochs=4)
+    assert len(logged(url)) == 4
+
+
 @pytest.mark.draws
 def test_the_files_continue_after_a_resume_with_no_row_lost_or_doubled(url, tmp_path):
     def script(step):

@@ -2,6 +2,7 @@ import http.server
 import json
 import socket
 import threading
+import time
 
 import pytest
 
@@ -23,6 +24,11 @@ def server():
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             server.may_answer.wait()
+            server.times.append(time.monotonic())
+            if server.busy and "finished" in body["text"]:
+                self.send_response(429)
+                self.send_header("Retry-After", server.busy.pop())
+                return self.end_headers()
             server.posts.append((self.path, self.headers["Content-Type"], body))
             server.lines += body["text"].splitlines()
             self.send_response(server.status)
@@ -35,6 +41,7 @@ def server():
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url = f"http://127.0.0.1:{server.server_port}/{SECRET}"
         server.posts, server.lines, server.status = [], [], 200
+        server.times, server.busy = [], []
         server.may_answer = threading.Event()
         server.may_answer.set()
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -84,6 +91,19 @@ def test_training_does_not_wait_for_the_server(server):
     learner_with(release, train.Webhook(server.url, timeout=600)).fit(epochs=3)
     assert len(server.lines) == 5
     assert len(server.posts) < 5
+
+
+@pytest.mark.parametrize(("header", "least"), [("1", 1), ("Wed, 21 Oct 2015 07:28:00 GMT", 0)])
+def test_a_post_that_is_answered_429_is_sent_again_when_the_server_allows(server, header, least):
+    server.busy = [header]
+    learner_with(train.Webhook(server.url)).fit(epochs=1)
+    assert [line.split()[1] for line in server.lines] == ["started", "epoch", "finished"]
+    assert server.times[-1] - server.times[-2] >= least
+
+
+def test_the_end_of_a_fit_does_not_wait_an_hour_for_the_server(server):
+    server.busy = ["3600"]
+    assert "429" in failed_posts(server.url)
 
 
 def failed_posts(url, **options):

@@ -1,7 +1,7 @@
 """What the reporters of `history` share."""
 
 from collections.abc import Mapping, Sequence
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
 from pullback._base.errors import ArgumentTypeError, warn
@@ -11,6 +11,8 @@ COUNTERS = ("epoch", "step")
 
 # A write that takes longer than this is followed by a pause of so many times the excess.
 _FREE_SECONDS, _PAUSE_FACTOR = 0.05, 50
+# For how many seconds a store may fail before that is worth a warning, or no longer a wait.
+_PATIENCE = 30.0
 
 
 def require_names(names: Sequence[str] | None, what: str) -> list[str] | None:
@@ -49,26 +51,52 @@ class HistoryFile(Callback):
     """A file of the run folder that is written whole, from `history`.
 
     So it needs no append, and after a resume no row is lost or doubled. If writing is slow beside
-    an epoch, some epochs are skipped, but never the end of a fit.
+    an epoch, some epochs are skipped, but never the end of a fit. A write that fails is made up
+    for by the next.
     """
 
     order = Order.READS
     _needs_folder = True
     _due = 0.0
+    _failing_since: float | None = None
+    _has_warned = False
 
     def before_fit(self, run: Any) -> None:
-        self._due = 0.0
+        self._due, self._failing_since = 0.0, None
 
     def after_epoch(self, run: Any) -> None:
-        if run.folder is not None and (start := monotonic()) >= self._due:
-            self._write(run)
-            self._due = start + _PAUSE_FACTOR * (monotonic() - start - _FREE_SECONDS)
+        if (start := monotonic()) < self._due:
+            return
+        if (failure := self._try_to_write(run)) and not self._is_patient() and not self._has_warned:
+            self._has_warned = True
+            warn(f"{failure}. Training goes on, and all rows are written when that works again.")
+        # A store that times out is asked seldom too, but not so seldom that its return is missed.
+        pause = _PAUSE_FACTOR * (monotonic() - start - _FREE_SECONDS)
+        self._due = start + (min(pause, 10 * _PATIENCE) if failure else pause)
 
     def after_fit(self, run: Any) -> None:
-        if run.folder is not None:
-            self._write(run)
+        pause = 0.05
+        while (failure := self._try_to_write(run)) and self._is_patient():
+            sleep(pause := min(2 * pause, 2.0))
+        if failure:
+            warn(f"{failure}. Its rows are in `history`, and are written if the run trains on.")
 
-    on_error = after_fit
+    def on_error(self, run: Any) -> None:
+        self._try_to_write(run)
+
+    def _is_patient(self) -> bool:
+        return self._failing_since is None or monotonic() < self._failing_since + _PATIENCE
+
+    def _try_to_write(self, run: Any) -> str | None:
+        """Return what went wrong, if anything did."""
+        try:
+            if run.folder is not None:
+                self._write(run)
+        except OSError as error:
+            self._failing_since = self._failing_since or monotonic()
+            return str(error).partition("\n")[0].rstrip(".")
+        self._failing_since, self._has_warned = None, False
+        return None
 
     def _write(self, run: Any) -> None:
         raise NotImplementedError

@@ -4,13 +4,14 @@ import json
 import math
 from typing import Any
 
+from pullback._base.redaction import redacted
 from pullback.train._reporters.history import HistoryFile, plain
 
 
 class Log(HistoryFile):
     def before_fit(self, run: Any) -> None:
         super().before_fit(run)
-        self.after_fit(run)  # Drops the rows that a killed run wrote after its last snapshot.
+        self._try_to_write(run)  # Drops the rows that a killed run wrote after its last snapshot.
 
     def _write(self, run: Any) -> None:
         lines = [
@@ -22,5 +23,6 @@ class Log(HistoryFile):
 
 def _as_json(value: Any) -> Any:
     """JSON has no NaN or infinity, so they become null."""
-    value = plain(value)
+    if isinstance(value := plain(value), str):
+        return redacted(value)
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -28,7 +28,7 @@ class TensorBoard(HistoryFile):
     def before_fit(self, run: Any) -> None:
         super().before_fit(run)
         self._records = []
-        self.after_fit(run)
+        self._try_to_write(run)
 
     def after_epoch(self, run: Any) -> None:
         self._note_times(run)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from pullback._base.redaction import redacted
 from pullback.train._reporters.history import plain
 
 
@@ -19,8 +20,8 @@ def duration(seconds: float) -> str:
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, which a terminal would obey."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+    """Leave out secrets, and spell out control characters, which a terminal would obey."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in redacted(text))
 
 
 def named_numbers(values: Mapping[str, float]) -> list[str]:
