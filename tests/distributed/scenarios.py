@@ -92,6 +92,33 @@ def weighted_classes(folder):
     return outcome(learner)
 
 
+class Routed(nn.Module):
+    """Only the first sample reaches `rare`, with a gradient of zero, and none reaches `spare`."""
+
+    def __init__(self):
+        self.usual, self.rare, self.spare = nn.Linear(4, 3), pb.ones(3), pb.ones(3)
+
+    def __call__(self, x):
+        return self.usual(x) + (0 * self.rare if x[0, 0] == INPUTS[0, 0] else 0)
+
+
+class Tempered(nn.Module):
+    def __init__(self):
+        self.scale = pb.ones(()) + RANK
+
+    def __call__(self, logits, labels):
+        return nn.cross_entropy(logits * self.scale, labels)
+
+
+def unreached_parameters(folder):
+    """The loss has a parameter too, which starts from another value on each rank."""
+    pb.random.seed(0)
+    optimizer = optim.SGD(0.1, 0.9, weight_decay=0.5)
+    learner = train.Learner(Routed(), optimizer, Tempered(), loader(8), progress=False)
+    learner.fit(epochs=2)
+    return outcome(learner, loss=arrays(learner.loss_function))
+
+
 def shared_statistics(folder):
     learner = learner_of(nn.BatchNorm(8, shared=True), train_data=loader(10))
     learner.fit(epochs=1)

@@ -20,6 +20,7 @@ LIKE_ONE = [
     "nine_samples",
     "ignored_labels",
     "weighted_classes",
+    "unreached_parameters",
     "shared_statistics",
     "one_rank_decides",
     "hand_written",
@@ -38,7 +39,7 @@ def jobs(tmp_path_factory):
     root, found = tmp_path_factory.mktemp("jobs"), {}
     for count, names in NAMES.items():
         process = launch(count, folder := root / str(count), *names)
-        assert (process.returncode, process.stderr) == (0, "")
+        assert (process.returncode, process.stderr) == (0, ""), process.stderr
         found[count] = types.SimpleNamespace(
             folder=folder, output=process.stdout, ranks=results_in(folder)
         )
@@ -77,6 +78,12 @@ def check_that_an_empty_rank_and_uneven_parts_change_nothing(jobs, folder):
 def check_that_ranks_are_weighted_by_the_labels_that_they_count(jobs, folder):
     check_like_one_process(jobs, "ignored_labels", folder)
     check_like_one_process(jobs, "weighted_classes", folder)
+
+
+def check_that_a_parameter_is_reached_if_it_is_on_any_rank(jobs, folder):
+    weights = check_like_one_process(jobs, "unreached_parameters", folder)["weights"]
+    assert (weights["rare"] < 0.9).all()
+    assert (weights["spare"] == 1).all()
 
 
 def check_that_shared_batch_norm_sees_the_whole_batch(jobs, folder):

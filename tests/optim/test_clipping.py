@@ -52,3 +52,20 @@ def test_a_limit_is_as_exact_as_the_gradient():
 def test_a_limit_must_be_a_number(clip):
     with pytest.raises(pb.PullbackError, match="must be a number, not None"):
         clip(pb.ones(2), None)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "limit"),
+    [
+        (pb.float32, 1e19, 1),
+        (pb.float32, 8e37, 1e-3),
+        (pb.float32, 1e-25, 1e-30),
+        (pb.float64, 1e200, 1),
+        (pb.float64, 1e-200, 1e-210),
+    ],
+    ids=str,
+)
+def test_squares_that_overflow_or_vanish_do_not_spoil_the_norm(dtype, size, limit):
+    grads = [pb.asarray([3 * size], dtype=dtype), pb.asarray([4 * size], dtype=dtype)]
+    clipped = [float(x[0]) / limit for x in optim.clip_by_norm(grads, limit)]
+    assert clipped == pytest.approx([0.6, 0.8])

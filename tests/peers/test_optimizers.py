@@ -107,3 +107,20 @@ def test_schedule_equals_pytorchs(schedule, scheduler):
     for updates in range(47):
         assert_close(schedule(updates), scheduler.get_last_lr()[0], 1e-10)
         optimizer.step(), scheduler.step()
+
+
+@pytest.mark.parametrize(("name", "options"), CASES, ids=[name for name, _ in CASES])
+def test_a_parameter_that_some_steps_do_not_reach_equals_pytorchs(name, options):
+    def loss(weight, bias, step):
+        return (weight**2).sum() + ((bias**4).sum() if step % 3 == 1 else 0)
+
+    model = {name: pb.asarray(x, dtype=pb.float64) for name, x in START.items()}
+    peers = {name: torch.tensor(x, requires_grad=True) for name, x in START.items()}
+    optimizer = getattr(optim, name)(**options)
+    peer = getattr(torch.optim, name)(peers.values(), **options)
+    for step in range(6):
+        optimizer.update(model, pb.gradient(lambda m, step=step: loss(**m, step=step), model))
+        peer.zero_grad()
+        loss(**peers, step=step).backward()
+        peer.step()
+    assert_same_path(model, {name: x.detach().numpy() for name, x in peers.items()}, 1e-10)

@@ -167,7 +167,8 @@ class Flat:
         prefixes, owners, keys = {0: ""}, self.owners, self.keys
         for n in self.contents:
             if n:
-                prefixes[n] = f"{prefixes[owners[n]]}{keys[n]}."
+                path = f"{prefixes[owners[n]]}{keys[n]}"
+                prefixes[n] = path and f"{path}."  # As in `joined`, a first key "" adds nothing.
         return prefixes
 
     def by_path(self, positions: Iterable[int]) -> dict[str, Any]:

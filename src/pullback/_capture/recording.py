@@ -111,9 +111,11 @@ class Trace(Tracer):
         def refer(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
                 self.see(leaf)
-                if id(leaf) not in self.outer and (type(leaf) is not Tensor or leaf._frozen):
+                if id(leaf) not in self.outer and _is_state(leaf):
                     self.refuse("makes a buffer or a frozen tensor")
                 references.append((Reference(-1, is_tensor=True), leaf))
+                if id(leaf) not in self.outer and type(leaf) is not Tensor:
+                    references[-1][0].kind = type(leaf)
                 return references[-1][0]
             if not is_immutable(leaf):
                 self.refuse(f"returns or stores a new {type(leaf).__name__}")
@@ -158,3 +160,7 @@ class Trace(Tracer):
             Template(template),
             before.pinned,
         )
+
+
+def _is_state(tensor: Tensor) -> bool:
+    return tensor._frozen or (type(tensor) is not Tensor and not tensor._is_parameter)

@@ -11,6 +11,7 @@ class Reference:
 
     def __init__(self, position: int, is_tensor: bool) -> None:
         self.position, self.is_tensor = position, is_tensor
+        self.kind: type | None = None  # The class of a new tensor, if it is a subclass.
 
     def __repr__(self) -> str:
         return f"{'tensor' if self.is_tensor else 'value'} {self.position}"
@@ -32,6 +33,9 @@ class Template:
             identity: (tensors if reference.is_tensor else values)[reference.position]
             for identity, reference in self._references.items()
         }
+        for identity, reference in self._references.items():
+            if reference.kind:
+                made[identity].__class__ = reference.kind
         for identity, container in self._mutable.items():
             made[identity] = trees.shallow_copy(container)
         for identity, items in self._tuples.items():

@@ -1,7 +1,7 @@
 """Combining tensors over the ranks, inside a step's program."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,9 @@ from pullback._tensor.applying import apply
 from pullback._tensor.collective import reduced_in_turn
 from pullback._tensor.creation import as_tensor, asarray, astype, constant
 from pullback._tensor.elementwise import where
-from pullback._tensor.leaves import leaves, map_leaves
+from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
+from pullback._transforms.autodiff.unreached import Unreached
 
 
 def rank() -> int:
@@ -41,15 +42,37 @@ def all_reduce(tree: Any, op: str = "sum", *, weight: Any = None) -> Any:
     if weight is not None and op != "mean":
         raise ArgumentError(f'Only op="mean" takes a weight, and this is {op!r}.')
     tree = trees.transform(tree, _as_leaf, {})
-    values = list(leaves(tree).values())
-    if not values:
+    if not leaves(tree):
         raise ArgumentTypeError(f"There are no tensors or numbers in this {type(tree).__name__}.")
-    if op == "mean":
-        results = _means(values, 1 if weight is None else weight)
-    else:
-        results = reduced([_countable(x) if op == "sum" else x for x in values], op)
-    found = dict(zip(map(id, values), results, strict=True))
-    return map_leaves(lambda x: found[id(x)], tree)
+
+    def combined(values: list[Tensor]) -> list[Tensor]:
+        if op == "mean":
+            return _means(values, 1 if weight is None else weight)
+        return reduced([_countable(x) if op == "sum" else x for x in values], op)
+
+    return combined_tree(tree, combined)
+
+
+def combined_tree(tree: Any, combine: Callable[[list[Tensor]], list[Tensor]]) -> Any:
+    """Combine a tree's tensors over the ranks. A gradient stays `Unreached` if it is so on all."""
+    values = list(leaves(tree).values())
+    marks = [isinstance(x, Unreached) for x in values]
+    if _cluster.size > 1:
+        (shared,) = reduced([asarray(marks)], "min")
+        if any(marks):  # Only such a rank has anything to learn, and pays for the read.
+            marks = shared.tolist()
+    results = combine(values)
+    found = {
+        id(x): Unreached(y) if mark else _like(x, y)
+        for x, y, mark in zip(values, results, marks, strict=True)
+    }
+    return trees.replaced(tree, found)
+
+
+def _like(old: Tensor, new: Tensor) -> Tensor:
+    result = Tensor(new) if isinstance(old, Unreached) else type(old)(new)
+    result._frozen = old._frozen
+    return result
 
 
 def reduced(values: Sequence[Tensor], kind: str = "sum") -> list[Tensor]:

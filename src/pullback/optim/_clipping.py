@@ -5,10 +5,12 @@ from typing import Any, TypeVar
 
 from pullback._base import trees
 from pullback._base.errors import ArgumentError, ArgumentTypeError
-from pullback._tensor.creation import astype, widened, zeros
-from pullback._tensor.elementwise import clip, maximum, sqrt, square
+from pullback._graph.types import float64
+from pullback._tensor.creation import astype
+from pullback._tensor.elementwise import clip, minimum
 from pullback._tensor.leaves import leaves, map_leaves
 from pullback._tensor.tensor import Tensor
+from pullback.optim._norms import norm
 
 Tree = TypeVar("Tree")
 
@@ -18,11 +20,9 @@ def clip_by_norm(grads: Tree, max_norm: float | Tensor) -> Tree:
 
     A tensor that two paths reach counts once.
     """
-    parts = _checked("norm", grads, max_norm)
-    norm = sqrt(sum((square(widened(part)).sum() for part in parts), zeros(())))
-    # Dividing by one, where the norm is within the limit, changes no bit.
-    excess = maximum(norm / max_norm, 1)
-    return map_leaves(lambda grad: astype(grad / excess, grad.dtype, copy=False), grads)
+    # Within the limit the factor is one, which changes no bit.
+    factor = minimum(max_norm / norm(_checked("norm", grads, max_norm)), 1)
+    return map_leaves(lambda grad: astype(astype(grad, float64) * factor, grad.dtype), grads)
 
 
 def clip_by_value(grads: Tree, max_value: float | Tensor) -> Tree:

@@ -7,9 +7,11 @@ from typing import Any
 from pullback._base.errors import ArgumentError
 from pullback._graph.types import Shape
 from pullback._tensor.arguments import as_integer
-from pullback._tensor.elementwise import maximum, sqrt, square
+from pullback._tensor.creation import astype
+from pullback._tensor.elementwise import maximum
 from pullback._tensor.tensor import Tensor
 from pullback.optim._adam import AdamW, Betas
+from pullback.optim._norms import norm
 from pullback.optim._optimizer import Optimizer
 from pullback.optim._settings import Groups, Setting, named_betas
 
@@ -90,7 +92,7 @@ def _orthogonalized(x: Tensor, steps: int) -> Tensor:
     """Newton-Schulz steps, with the authors' quintic: it rises steeply, and stays near 1."""
     if x.shape[0] > x.shape[1]:  # The Gram matrix of the shorter side is the cheaper.
         return _orthogonalized(x.T, steps).T
-    x = x / maximum(sqrt(square(x).sum()), 1e-7)
+    x = x / astype(maximum(norm([x]), 1e-7), x.dtype)
     for _ in range(steps):
         gram = x @ x.T
         x = 3.4445 * x + (2.0315 * (gram @ gram) - 4.775 * gram) @ x

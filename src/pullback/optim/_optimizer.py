@@ -22,6 +22,7 @@ from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.moves import moving
 from pullback._transforms.autodiff.structs import Differentiable
+from pullback._transforms.autodiff.unreached import Unreached
 from pullback._transforms.compiled import compile
 from pullback.optim import _settings
 from pullback.optim._settings import Groups, Setting
@@ -90,6 +91,7 @@ class Optimizer:
     def update(self, model: Any, grads: Any) -> None:
         """Move the parameters of any tree, in place. Those without a gradient stay as they are.
 
+        So do those that the loss did not reach, with their state.
         A struct with a `move` of its own is moved by that, along a step of its own tangent type.
         """
         if grads is None and any(x._is_parameter for x in leaves(model).values()):
@@ -162,7 +164,10 @@ class Optimizer:
 
     def _prepare(self, path: str, parameter: Tensor, settings: Any) -> None:
         state = self.state.setdefault(path, {})
-        for field, shape in self._state_shapes(settings, parameter.shape).items():
+        shapes = self._state_shapes(settings, parameter.shape)
+        if parameter.dtype in HALVES:
+            shapes = shapes | {"master": parameter.shape}
+        for field, shape in shapes.items():
             if field not in state or (state[field].shape != shape and _is_unused(state)):
                 dtype = int if field == "steps" else _working_dtype(parameter)
                 state[field] = from_array(np.zeros(shape, dtype))
@@ -199,12 +204,30 @@ class Optimizer:
             for dtype in dict.fromkeys(_working_dtype(x) for x, _ in work.values())
         }
         for path, (parameter, grad) in work.items():
-            dtype, state = _working_dtype(parameter), SimpleNamespace(**self.state[path])
-            operands = (astype(x, dtype, copy=False) for x in (parameter, grad))
+            settings = self._chosen(path, given[_working_dtype(parameter)])
             with context.changed(numbers_are_constants=True):
-                parameter += self._advance(self._chosen(path, given[dtype]), state, *operands)
-            for field, tensor in self.state[path].items():
-                rebind(tensor, node_of(beside(_flushed(getattr(state, field)), parameter)))
+                self._update_one(settings, self.state[path], parameter, grad)
+
+    def _update_one(
+        self, settings: Any, kept: dict[str, Tensor], parameter: Tensor, grad: Tensor
+    ) -> None:
+        state, dtype, value = SimpleNamespace(**kept), _working_dtype(parameter), parameter
+        if is_half := parameter.dtype in HALVES:
+            # The float32 copy holds while it rounds to the weight. Otherwise someone has set that.
+            is_current = astype(state.master, parameter.dtype) == parameter
+            value = where(is_current, state.master, astype(parameter, dtype))
+        value = value + self._advance(
+            settings, state, value, Tensor(astype(grad, dtype, copy=False))
+        )
+        if is_half:
+            state.master = value
+        changes = [(x, _flushed(getattr(state, field))) for field, x in kept.items()]
+        changes.append((parameter, astype(value, parameter.dtype, copy=False)))
+        if isinstance(grad, Unreached):
+            has_value = (grad != 0).any()
+            changes = [(old, where(has_value, new, old)) for old, new in changes]
+        for tensor, new in changes:
+            rebind(tensor, node_of(beside(new, parameter)))
 
 
 def _is_unused(state: dict[str, Tensor]) -> bool:

@@ -3,8 +3,10 @@
 from typing import Any
 
 from pullback._graph.types import Shape
-from pullback._tensor.elementwise import sqrt, square, where
+from pullback._tensor.creation import astype
+from pullback._tensor.elementwise import where
 from pullback._tensor.tensor import Tensor
+from pullback.optim._norms import norm
 from pullback.optim._optimizer import Optimizer
 from pullback.optim._settings import Groups, Setting
 
@@ -75,9 +77,9 @@ class LARS(Optimizer):
     def _advance(self, settings: Any, state: Any, parameter: Tensor, grad: Tensor) -> Any:
         rate = settings.lr
         if settings.adapt:
-            size, slope = (sqrt(square(x).sum()) for x in (parameter, grad))
+            size, slope = (norm([x]) for x in (parameter, grad))
             trust = settings.trust_coefficient * size / (slope + settings.weight_decay * size)
-            rate = rate * where((size > 0) & (slope > 0), trust, 1)
+            rate = rate * astype(where((size > 0) & (slope > 0), trust, 1), grad.dtype)
         step = (grad + self._decay(settings, parameter)) * rate
         state.velocity = velocity = step + settings.momentum * state.velocity
         return -velocity

@@ -1,5 +1,6 @@
 """Calling a learner's model, loss and metrics."""
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,9 @@ from pullback._graph.types import is_float
 from pullback._runtime.context import context
 from pullback._tensor.creation import as_tensor, astype
 from pullback._tensor.tensor import Tensor
+from pullback._transforms.autodiff.structs import Differentiable
+from pullback._transforms.compiled import Compiled
+from pullback.nn import Module
 from pullback.train._reports import weighted
 
 
@@ -47,6 +51,20 @@ def with_targets(model: Any, inputs: Any, targets: Any, key: str) -> Any:
     else:
         whole = (*inputs, targets) if isinstance(inputs, tuple) else (inputs, targets)
     return whole if accepts(model, whole) else inputs
+
+
+def owner_of(loss: Any) -> Module | Differentiable | None:
+    """Return the module whose call a loss is. Its parameters are trained with the model's.
+
+    What is merely passed to a loss, such as class weights or a teacher, is not.
+    """
+    if isinstance(loss, Module | Differentiable):
+        return loss
+    if isinstance(loss, functools.partial):
+        return owner_of(loss.func)
+    if isinstance(loss, Compiled):
+        return owner_of(loss.function)
+    return owner_of(loss.__self__) if inspect.ismethod(loss) else None
 
 
 def accepts(model: Any, inputs: Any) -> bool:

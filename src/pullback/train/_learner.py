@@ -92,6 +92,7 @@ class Learner(Run):
         self.outputs: Any = None
         self.loss: Any = None
         self.grads: Any = None
+        self.loss_grads: Any = None
         self._targets_key = targets
         self._outputs: Outputs | None = None  # Set while predicting.
         self._stepper = Stepper()
@@ -185,7 +186,7 @@ class Learner(Run):
                 len(batch) > known if known else _calls.accepts(self.model, (*batch[:-1],))
             )
         self.inputs, self.targets = _batches.split(batch, self._targets_key, has_targets)
-        self.outputs = self.loss = self.grads = None
+        self.outputs = self.loss = self.grads = self.loss_grads = None
         if self.training:
             position.input_count = len(self.inputs) if isinstance(self.inputs, tuple) else 1
 
@@ -196,7 +197,7 @@ class Learner(Run):
         else:
             self._position.modes = self._position.modes or _modes.of(self.model)
             _modes.evaluate(self.model)
-            self._strategy.before_validation(self.objects)
+            self._strategy.before_validation(self._replicated())
 
     def _restore_modes(self) -> None:
         _modes.restore(self.model, self._position.modes or {})
@@ -231,6 +232,9 @@ class Learner(Run):
         finally:
             self._restore_modes()
             vars(self).update(attributes)
+
+    def _replicated(self) -> dict[str, Any]:
+        return {**self.objects, "loss_function": _calls.owner_of(self.loss_function)}
 
     def _sources(self) -> dict[str, Any]:
         return {"train": self.train, "valid": self.valid}

@@ -15,12 +15,12 @@ from pullback._graph import ops
 from pullback._graph.types import float64, int64
 from pullback._tensor import generator
 from pullback._tensor.applying import apply, assign, from_array
-from pullback._tensor.creation import asarray, astype, constant
+from pullback._tensor.creation import asarray, astype
 from pullback._tensor.elementwise import where
-from pullback._tensor.leaves import leaves, map_leaves
+from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
 from pullback.distributed import _messages
-from pullback.distributed._reduction import reduced
+from pullback.distributed._reduction import combined_tree, reduced
 from pullback.nn import Module
 from pullback.nn._deferred import Deferred
 from pullback.train._events import Cancel, CancelBatch, CancelEpoch, CancelFit, CancelStep, Event
@@ -62,17 +62,15 @@ def whole_batch(
     loss: Tensor, pullback: Callable[[Any], Any], samples: int, weight: Tensor | None
 ) -> tuple[Tensor, Any, Tensor]:
     """Return the loss, gradient and weight of a batch, of which this rank has had a part."""
-    own = constant(samples, int64)
-    own = own if weight is None else weight * constant(samples > 0, weight.dtype)
+    own = asarray(samples, dtype=int64)
+    own = own if weight is None else weight * asarray(samples > 0, dtype=weight.dtype)
     (total,) = reduced([own])
     # The share goes into the seed, since gradients may cross between ranks on their way back.
     share = astype(own, float64) / astype(where(total == 0, 1, total), float64)
     share = astype(share, loss.dtype)
     grads = pullback(share)
-    parts = list(leaves(grads).values())
-    loss, *sums = reduced([apply(ops.chain, share, loss), *parts])
-    found = dict(zip(map(id, parts), sums, strict=True))
-    return loss, map_leaves(lambda x: found[id(x)], grads), total
+    loss, grads = combined_tree([apply(ops.chain, share, loss), grads], reduced)
+    return loss, grads, total
 
 
 def agreeing(callback: Any, handlers: dict[Event, Handler]) -> dict[Event, Handler]:

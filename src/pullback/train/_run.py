@@ -111,7 +111,7 @@ class Run(TrainingLoop):
             raise ArgumentError(
                 "This run is already training.", hint="For a trial, use `with learner.isolated():`."
             )
-        self._strategy.start(self.objects)
+        self._strategy.start(self._replicated())
         with self._resumer.opened(request, resume, strict) as goal:
             if goal is None:
                 return
@@ -125,7 +125,7 @@ class Run(TrainingLoop):
     def _fit_and_save(self) -> Iterator[Any]:
         try:
             yield from self._fit()
-            self._strategy.end(self.objects)
+            self._strategy.end(self._replicated())
             self._meter.pooled()
             with contextlib.suppress(Cancel):
                 self._announce(Event.AFTER_FIT)
@@ -182,6 +182,10 @@ class Run(TrainingLoop):
             self._emit(Event.BEFORE_BATCH)
             yield batch
         self.step += 1
+
+    def _replicated(self) -> dict[str, Any]:
+        """Return what must be equal on all ranks."""
+        return self.objects
 
     def _sources(self) -> dict[str, Any]:
         return {"train": self._source}

@@ -8,15 +8,19 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from pullback import _cluster
+from pullback._base import trees
 from pullback._base.errors import ArgumentError
 from pullback._graph.types import float64
 from pullback._tensor.creation import asarray, ones_like
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.derivatives import as_objective, differentiate
+from pullback._transforms.autodiff.structs import parameters_of
 from pullback.distributed._shards import own_samples
 from pullback.train import _calls, _ranks
 from pullback.train._accumulation import Window
 from pullback.train._events import CancelStep, Event
+
+_LOSS = "loss_function"
 
 
 class Batch(NamedTuple):
@@ -30,6 +34,7 @@ class Made(NamedTuple):
     outputs: Any
     loss: Any
     grads: Any
+    loss_grads: Any
     sums: dict[str, Any]
     window: Window | None
     has_updated: bool
@@ -48,12 +53,38 @@ class Step:
     outputs: Any = None
     loss: Any = None
     grads: Any = None
+    loss_grads: Any = None  # The gradient of the loss function's own parameters.
     sums: dict[str, Any] = dataclasses.field(default_factory=dict)
     window: Window | None = None
+
+    @property
+    def trained(self) -> Any:
+        return trained(self.model, self.loss_function)
+
+    @property
+    def all_grads(self) -> Any:
+        """The gradient of `trained`."""
+        if self.trained is self.model:
+            return self.grads
+        return {"": self.grads, _LOSS: self.loss_grads}
+
+    def take(self, tree: Any, grads: Any) -> None:
+        """Keep the gradient of a tree that `trained` gave."""
+        is_joint = type(tree) is dict
+        self.grads, self.loss_grads = (grads[""], grads[_LOSS]) if is_joint else (grads, None)
 
 
 Hook = Callable[[Event, Step], None]
 ModelCall = Callable[[Any, Any], Any]
+
+
+def trained(model: Any, loss_function: Any) -> Any:
+    """Return the tree to update: the model, or that and the loss, with the model's paths kept."""
+    owner = _calls.owner_of(loss_function)
+    if owner is None:
+        return model
+    is_lazy = any(isinstance(x, trees.Unsized) for x in trees.flatten(owner).values)
+    return {"": model, _LOSS: owner} if is_lazy or parameters_of(owner) else model
 
 
 def train_step(
@@ -78,22 +109,25 @@ def train_step(
         return as_objective(step.loss)
 
     with own_samples(batch.samples):
-        loss, pullback = differentiate(objective, model)
+        loss, pullback = differentiate(objective, tree := step.trained)
     step.sums = _calls.measure(
         step.metrics, loss, step.outputs, step.targets, count or batch.samples, sums
     )
     weight = count.weight if count else None
     if _cluster.size > 1:
-        step.loss, step.grads, weight = _ranks.whole_batch(loss, pullback, batch.samples, weight)
+        step.loss, grads, weight = _ranks.whole_batch(loss, pullback, batch.samples, weight)
     else:
-        step.grads = pullback(ones_like(loss))
+        grads = pullback(ones_like(loss))
+    step.take(tree, grads)
     if hook:
         hook(Event.AFTER_BACKWARD, step)
     if window is not None:
         weight = asarray(batch.samples, dtype=float64) if weight is None else weight
-        step.window = window.plus(step.model, step.grads, weight)
+        step.window = window.plus(step.trained, step.all_grads, weight)
     has_updated = updates and update(step, hook)
-    return Made(step.outputs, step.loss, step.grads, step.sums, step.window, has_updated)
+    return Made(
+        step.outputs, step.loss, step.grads, step.loss_grads, step.sums, step.window, has_updated
+    )
 
 
 def validation_step(
@@ -112,19 +146,20 @@ def validation_step(
     sums = _calls.measure(
         step.metrics, loss, step.outputs, step.targets, count or batch.samples, sums
     )
-    return Made(step.outputs, step.loss, None, sums, None, False)
+    return Made(step.outputs, step.loss, None, None, sums, None, False)
 
 
 def update(step: Step, hook: Hook | None) -> bool:
     """Move the weights along the window's gradient, or else the batch's, unless it is cancelled."""
     if step.window is not None:
-        step.grads, step.window = step.window.mean(step.model), Window()
+        step.take(tree := step.trained, step.window.mean(tree))
+        step.window = Window()
     if hook:
         try:
             hook(Event.BEFORE_STEP, step)
         except CancelStep:
             return False
-    step.optimizer.update(step.model, step.grads)
+    step.optimizer.update(step.trained, step.all_grads)
     return True
 
 

@@ -31,7 +31,7 @@ class Stepper:
         parts = learner.model, learner.loss_function, optimizer, learner.metrics
         arguments = *parts, batch, handover.so_far, window, updates
         if isinstance(optimizer, Optimizer) and not _is_heard(learner, _WITHIN_A_STEP):
-            optimizer._anticipate(learner.model)
+            optimizer._anticipate(_step.trained(learner.model, learner.loss_function))
             made = self._train(*arguments)
         else:
             made = _step.train_step(*arguments, handover.hear, self._model)
@@ -41,7 +41,7 @@ class Stepper:
 
     def close_window(self, learner: Any) -> None:
         """Make the update of a window that the end of the data has cut short."""
-        step = _step.Step(learner.model, window=learner._position.window)
+        step = _step.Step(learner.model, learner.loss_function, window=learner._position.window)
         step.outputs, step.loss = learner.outputs, learner.loss
         _after_update(learner, _step.update(step, _Handover(learner, 0).hear))
 
@@ -78,10 +78,12 @@ class _Handover:
         step.optimizer, step.metrics = learner.optimizer, learner.metrics
         step.inputs, step.targets = learner.inputs, learner.targets
         step.outputs, step.loss, step.grads = learner.outputs, learner.loss, learner.grads
+        step.loss_grads = learner.loss_grads
 
     def keep(self, made: _step.Made | _step.Step) -> None:
         learner, position = self._learner, self._learner._position
         learner.outputs, learner.loss, learner.grads = made.outputs, made.loss, made.grads
+        learner.loss_grads = made.loss_grads
         if made.sums and self._counts:
             named = {learner._meter.prefix + name: each for name, each in made.sums.items()}
             learner._meter.sums = learner._meter.sums.plus(

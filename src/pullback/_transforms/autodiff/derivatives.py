@@ -25,6 +25,7 @@ from pullback._transforms.autodiff.mirror import Mirror
 from pullback._transforms.autodiff.structs import parameters_of
 from pullback._transforms.autodiff.tangent import cotangents_in, tangent_of
 from pullback._transforms.autodiff.tape import Tape
+from pullback._transforms.autodiff.unreached import Unreached
 
 Tree = TypeVar("Tree")
 
@@ -149,6 +150,7 @@ def differentiate(function: Callable[[], Any], tree: Any) -> tuple[Any, Callable
         }
         gradients |= {x: +cotangents[node] for x, node in heirs.items() if node in cotangents}
         placed = {id(x): beside(gradient, x) for x, gradient in gradients.items()}
+        placed |= {id(x): Unreached(placed[id(x)]) for x in inputs if inputs[x] not in cotangents}
         return tangent_of(tree, placed, at=inputs | heirs)
 
     return value, pullback

@@ -18,4 +18,5 @@ class ClipGradients(Callback):
         part_of(run, "model", self, "In your own loop, call optim.clip_by_norm.")
 
     def before_step(self, learner: Any) -> None:
-        learner.grads = self._clip(learner.grads, asarray(float(self.max_norm)))
+        grads, limit = (learner.grads, learner.loss_grads), asarray(float(self.max_norm))
+        learner.grads, learner.loss_grads = self._clip(grads, limit)

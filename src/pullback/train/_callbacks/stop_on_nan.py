@@ -36,10 +36,11 @@ class StopOnNaN(Callback):
             self._draws = copy.copy(generator.current.generator.draws)
 
     def after_backward(self, learner: Any) -> None:
+        grads = learner.grads, learner.loss_grads
         if self._finder is None:
-            self._checked = self._check(learner.loss, learner.grads)
+            self._checked = self._check(learner.loss, grads)
             return
-        self._finder.check(x._node for x in leaves([learner.loss, learner.grads]).values())
+        self._finder.check(x._node for x in leaves([learner.loss, grads]).values())
         raise NotFiniteError("The replay of this batch found no op that made it.")
 
     def after_batch(self, run: Any) -> None:

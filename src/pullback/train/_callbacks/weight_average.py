@@ -5,7 +5,7 @@ import numpy as np
 from pullback._graph.types import float64
 from pullback._runtime import pending
 from pullback._tensor.applying import assign, from_array
-from pullback._tensor.creation import asarray, astype
+from pullback._tensor.creation import asarray, astype, widened
 from pullback._tensor.leaves import leaves, map_leaves
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.compiled import compile
@@ -39,7 +39,7 @@ class WeightAverage(Callback):
     def averaged(self, model: Tree) -> Tree:
         """Return a copy of `model` that has the averaged weights."""
         chosen = {id(x): self.averages.get(path, x) for path, x in leaves(model).items()}
-        return map_leaves(lambda x: +chosen[id(x)], model)
+        return map_leaves(lambda x: astype(chosen[id(x)], x.dtype), model)
 
     def before_step(self, learner: Any) -> None:
         self._pairs(learner.model)  # New averages start from weights that no failure can spoil.
@@ -55,8 +55,8 @@ class WeightAverage(Callback):
         self._put_back(learner)
         if self.validate and self.averages and not learner.training:
             for average, weight in self._pairs(learner.model):
-                self._set_aside.append((weight, +weight, average))
-                assign(weight, average)
+                own = +weight
+                self._set_aside.append((weight, own, +assign(weight, average)))
 
     def _put_back(self, learner: Any) -> None:
         for weight, own, average in self._set_aside:
@@ -72,6 +72,8 @@ class WeightAverage(Callback):
         for path, weight in weights.items():
             if path not in self.averages and weight._is_parameter:
                 self.averages[path] = +weight
+            if path in self.averages:  # In half precision, a small share of a change is nothing.
+                self.averages[path] = widened(self.averages[path])
         return [(self.averages[path], x) for path, x in weights.items() if path in self.averages]
 
 
@@ -79,4 +81,4 @@ def _advance(pairs: list[tuple[Tensor, Tensor]], updates: Tensor, decay: Tensor)
     updates += 1
     rate = (1 - decay) / (1 - decay**updates)
     for average, weight in pairs:
-        average += astype(rate, weight.dtype) * (weight - average)
+        average += astype(rate, average.dtype) * (astype(weight, average.dtype) - average)
