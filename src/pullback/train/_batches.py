@@ -12,6 +12,7 @@ from pullback._base.errors import ArgumentError, ArgumentTypeError
 from pullback._graph.types import kind_of
 from pullback._tensor.creation import asarray
 from pullback._tensor.tensor import Tensor
+from pullback.data._sources import announce_epoch
 from pullback.train import _generators
 
 
@@ -64,6 +65,7 @@ class Reader:
             used = self._partly_used[1] if self._partly_used[0] is source else 0
             batches = _replayed(self._counted(source, used), max(0, start - used), generators)
         else:
+            announce_epoch(source, epoch)
             batches = _replayed(source, start, generators)
         try:
             yield batches

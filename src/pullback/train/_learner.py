@@ -11,6 +11,8 @@ from pullback._graph.types import Dtype, bfloat16
 from pullback._runtime.context import context
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.tensor import Tensor
+from pullback.data._matching import matched
+from pullback.data._order import in_source_order
 from pullback.distributed._shards import own_samples
 from pullback.optim import Optimizer
 from pullback.train import _batches, _calls, _modes
@@ -120,6 +122,7 @@ class Learner(Run):
         """Train until epoch `epochs` or update `steps`, or for `more_epochs` from here."""
         if self.train is None:
             raise ArgumentError("There is no data to train on.", hint="Pass train= to the Learner.")
+        matched(self.valid, self.train)  # Fails now, and not after an epoch.
         if self.training:  # An epoch may be under way, and the mode changed in between.
             _modes.start_training(self.model)
         elif self._position.modes:
@@ -130,12 +133,14 @@ class Learner(Run):
     @with_short_tracebacks
     def evaluate(self, loader: Iterable[Any] | None = None) -> dict[str, float]:
         """Return the mean loss, metrics and reports over a loader, by default `valid`."""
-        means = self._pass_apart(self.valid if loader is None else loader, None)
+        loader = matched(self.valid if loader is None else loader, self.train)
+        means = self._pass_apart(loader, None)
         return {name.removeprefix("valid/"): mean for name, mean in means.items()}
 
     @with_short_tracebacks
     def predict(self, loader: Iterable[Any]) -> Any:
-        """Return the model's outputs for a loader, joined. Its batches need no labels."""
+        """Return the outputs for every sample, in the source's order. Batches need no labels."""
+        loader = in_source_order(matched(loader, self.train, self._targets_key))
         self._pass_apart(loader, outputs := Outputs())
         return outputs.joined(is_sharded=getattr(loader, "_is_sharded", False))
 
@@ -148,7 +153,7 @@ class Learner(Run):
         assert self.train is not None
         yield from self._pass(self.train, training=True)
         if self.valid is not None:
-            yield from self._pass(self.valid, training=False)
+            yield from self._pass(matched(self.valid, self.train), training=False)
             self._restore_modes()
 
     def _work(self, batch: Any) -> Iterable[Any]:
