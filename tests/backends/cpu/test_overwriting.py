@@ -108,6 +108,7 @@ UPDATES = [
     "{0}[rows[:1]] + {1}",
     "apply(ops.scatter, {0}, rows, {1}[:3])",
     "apply(ops.scatter_add, {0}, rows, {1}[2:5] * 2)",
+    "apply(ops.scatter_add, {0}.mT, rows, {1}[:3]).mT",
     "pb.sort({0})",
     "pb.cond({2}[0, 0] > 0, lambda x, y: x + y, lambda x, y: y, {0}, {1})",
 ]
@@ -161,13 +162,14 @@ def test_gradients_that_only_the_update_reads_are_never_alive_together():
     assert executable.arena_bytes < 2 * weights[0].nbytes
 
 
-def test_scatters_in_place_touch_only_their_rows():
+@pytest.mark.parametrize("axis", [0, 1])
+def test_scatters_in_place_touch_only_their_rows(axis):
     def write(buffer, rows, values):
-        buffer[rows] = values
-        buffer[rows + 1] = values * 2
+        buffer[*[slice(None)] * axis, rows] = values
+        buffer[*[slice(None)] * axis, rows + 1] = values * 2
         return [buffer]
 
-    graph, arrays = traced(write, [normal(5000, 8), np.array([17]), normal(1, 8)])
+    graph, arrays = traced(write, [normal(50, 100, 8), np.array([17]), normal(8)])
     executable = check(graph, arrays, {0: 0})
     assert executable.arena_bytes < 1000
     inputs = [Buffer.copy_of(x) for x in arrays]
@@ -177,7 +179,7 @@ def test_scatters_in_place_touch_only_their_rows():
         executable.commit(bases)
     assert profile.rows()
     assert not any("40000" in row.name for row in profile.rows())
-    np.testing.assert_array_equal(inputs[0].view()[17:19], [arrays[2][0], 2 * arrays[2][0]])
+    np.testing.assert_array_equal(inputs[0].view(), write(*arrays[:3])[0])
 
 
 def test_an_interrupt_in_a_profiled_commit_leaves_it_whole(monkeypatch):

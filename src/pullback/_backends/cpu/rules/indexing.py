@@ -8,6 +8,7 @@ from pullback._backends.cpu.lowering import Lowering
 from pullback._backends.cpu.terms import Storage, Term, storages
 from pullback._graph import ops
 from pullback._graph.node import Node, RuleTable
+from pullback._graph.types import Shape
 
 rules = RuleTable()
 
@@ -30,6 +31,16 @@ def _gather(lowering: Lowering, node: Node) -> Term:
     return _rows_of(lowering, lowering.load(x), x, indices, lowering.term(indices))
 
 
+def _is_transposed_whole(term: Term, shape: Shape) -> bool:
+    """Whether a term loads each element of a storage once, with evenly spaced rows."""
+    if not term.is_load or term.detail or not 0 < math.prod(shape) == term.place[0].size:
+        return False
+    storage, layout = term.place
+    in_order = Layout.of(sorted(layout.digits, key=lambda digit: -digit.stride), layout.offset)
+    axes = layout.by_axis((shape[0], math.prod(shape[1:])))
+    return in_order == Layout.contiguous(storage.size) and axes is not None and len(axes[0]) <= 1
+
+
 @rules.of(ops.scatter)
 @rules.of(ops.scatter_add)
 def _scatter(lowering: Lowering, node: Node) -> Term:
@@ -39,7 +50,12 @@ def _scatter(lowering: Lowering, node: Node) -> Term:
     # If the copy is the last to read `x`, it may be dropped.
     if lowering.term(x).storage in storages([values]):
         values = lowering.store(values, updates.shape)
-    lowering.write(result, lowering.term(x), x.shape)
+    if _is_transposed_whole(old := lowering.term(x), x.shape):
+        # `x[:, i] = y` then needs no transposed copy, and so it can work in place.
+        lowering.write(result, old.place[0].whole(), (x.type.size,))
+        result = result.place[0].seen_through(old.place[1])
+    else:
+        lowering.write(result, old, x.shape)
     if updates.type.size:
         lowering.write(
             _rows_of(lowering, result, x, indices, numbers),
