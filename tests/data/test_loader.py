@@ -359,3 +359,15 @@ def test_shuffled_rows_stay_whole_in_any_layout_of_memory(order):
     x = np.arange(12, dtype=np.float32).reshape(6, 2).copy(order)
     for rows, numbers in data.Loader((x, np.arange(6)), 4, shuffle=True):
         assert rows.tolist() == [[2 * n, 2 * n + 1] for n in numbers.tolist()]
+
+
+def test_a_batch_of_arrays_costs_few_calls():
+    batches = iter(data.Loader((np.zeros((8, 3)), np.arange(8)), 2, shuffle=True))
+    next(batches)
+    calls = []
+    sys.setprofile(lambda frame, event, _: calls.append(event))
+    try:
+        next(batches)
+    finally:
+        sys.setprofile(None)
+    assert calls.count("call") <= 22

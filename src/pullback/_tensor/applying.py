@@ -1,8 +1,9 @@
 """Making tensors from nodes and arrays, applying ops to them, and changing them in place."""
 
+import functools
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pullback._backends import devices
@@ -39,14 +40,25 @@ def from_array(array: Array, dtype: Dtype | None = None) -> Tensor:
     return wrap(pending.data(buffer, here(), scope.device))
 
 
-def from_rows(array: Array, rows: Array, dtype: Dtype) -> Tensor:
-    """Return `from_array(array[rows], dtype)` for rows that exist, in one copy where NumPy can."""
-    if array.dtype != dtype or not (array.flags.c_contiguous and array.flags.aligned):
-        return from_array(array[rows], dtype)  # `take` would first copy the whole array.
-    _require_possible(sizes := (len(rows), *array.shape[1:]))
-    buffer = Buffer(TensorType(sizes, dtype))
-    array.take(rows, axis=0, out=buffer.view(), mode="clip")  # Mode "raise" copies twice.
-    return wrap(pending.data(buffer, here(), scope.device))
+def row_taker(array: Array, dtype: Dtype) -> Callable[[Array], Tensor]:
+    """Return `lambda rows: from_array(array[rows], dtype)` for rows that exist, but quicker."""
+    _require_possible(array.shape)
+    source, row = here(), TensorType(array.shape[1:], dtype)
+    row_size = row.nbytes
+    type_of = functools.cache(lambda count: TensorType((count, *row.shape), dtype))
+    # On any other, `take` would first copy the whole array.
+    can_take = array.flags.c_contiguous and array.flags.aligned
+    is_one_copy = can_take and array.dtype == dtype
+
+    def take(rows: Array) -> Tensor:
+        buffer = Buffer(type_of(len(rows)), len(rows) * row_size)
+        if is_one_copy:
+            array.take(rows, 0, buffer.view(), "clip")  # Mode "raise" copies twice.
+        else:
+            buffer.view()[...] = array.take(rows, 0) if can_take else array[rows]
+        return wrap(pending.data(buffer, source, scope.device))
+
+    return take
 
 
 def apply(op: Op, *inputs: Tensor, **attributes: Any) -> Tensor:

@@ -9,11 +9,10 @@ import numpy as np
 
 from pullback import _cluster
 from pullback._base.errors import ArgumentError, ArgumentTypeError, DtypeError
-from pullback._graph.types import Array, is_float
+from pullback._graph.types import Array, Dtype, is_float
 from pullback._tensor import dtypes, generator
-from pullback._tensor.applying import from_array, from_rows
+from pullback._tensor.applying import from_array, row_taker
 from pullback._tensor.arguments import as_integer
-from pullback._tensor.tensor import Tensor
 from pullback.data import _sharding, _workers
 from pullback.data._collate import Collate
 from pullback.data._errors import DataError
@@ -135,14 +134,15 @@ class Loader:
         start = as_integer(start, "start", least=0)
         floats = dtypes.as_dtype(float if self.dtype is None else self.dtype)
 
-        def as_tensor(array: Array, rows: Array | None = None) -> Tensor:
-            dtype = floats if is_float(array.dtype) else dtypes.as_dtype(array.dtype)
-            return from_array(array, dtype) if rows is None else from_rows(array, rows, dtype)
+        def dtype_of(array: Array) -> Dtype:
+            return floats if is_float(array.dtype) else dtypes.as_dtype(array.dtype)
 
         source = self._source
         if isinstance(source, Arrays) and source.are_numbers and self.collate is None:
-            for rows in self._rows(key, start):
-                yield source.gather(pick(rows), as_tensor)
+            takers = [row_taker(array, dtype_of(array)) for array in source.fields().values()]
+            join = source.joiner()
+            for rows in map(pick, self._rows(key, start)):
+                yield join([take(rows) for take in takers])
             return
         announce_epoch(source, epoch)
         if isinstance(source, Stream):
@@ -151,14 +151,15 @@ class Loader:
             jobs = ([(index, index) for index in rows.tolist()] for rows in self._rows(key, start))
         with contextlib.closing(self._loaded(key, map(pick, jobs))) as batches:
             for batch in batches:
-                yield map_arrays(as_tensor, batch)
+                yield map_arrays(lambda array: from_array(array, dtype_of(array)), batch)
 
     def _rows(self, key: int, start: int) -> Iterator[Array]:
         order = np.arange(len(self._source))
         if self.shuffle:
             np.random.default_rng(key).shuffle(order)
-        for number in range(start, len(self)):
-            yield order[number * self.batch_size : (number + 1) * self.batch_size]
+        size = self.batch_size
+        for first in range(start * size, len(self) * size, size):
+            yield order[first : first + size]
 
     def _stream_jobs(self, key: int, start: int) -> Iterator[Job]:
         items, reading = self._source.items, self._pass

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -49,14 +50,17 @@ class Arrays:
     def with_fields(self, others: dict[Any, Any]) -> "Arrays":
         return Arrays(with_fields(self._structure, list({**self.fields(), **others}.values())))
 
-    def gather(self, rows: Array, take: Callable[[Array, Array], Any] = rows_with_names) -> Any:
-        return with_fields(
-            self._structure,
-            [
-                take(field, rows) if isinstance(field, np.ndarray) else Subset(field, rows)
-                for field in self._fields
-            ],
-        )
+    def joiner(self) -> Callable[[list[Any]], Any]:
+        """Return the function that puts a value for each field into the source's structure."""
+        is_plain = type(self._structure) is tuple
+        return tuple if is_plain else functools.partial(with_fields, self._structure)
+
+    def gather(self, rows: Array) -> Any:
+        parts = [
+            rows_with_names(field, rows) if isinstance(field, np.ndarray) else Subset(field, rows)
+            for field in self._fields
+        ]
+        return with_fields(self._structure, parts)
 
 
 def _as_field(field: Any) -> Any:
