@@ -101,19 +101,17 @@ class Value:
 
 
 class Variable:
-    """A value that a loop changes."""
+    """A value that a loop or a branch changes. It lasts until the end of the one that made it."""
 
     def __init__(self, initial: Value) -> None:
-        self._like = initial
-        self._slot = initial.code.reserve(initial.type)
-        self.set(initial)
+        self._code, self._number = initial.code, len(initial.code.variables)
+        self._code.variables.append(initial)
 
     def get(self) -> Value:
-        like = self._like
-        return like.code.instruction(f"load {like.type}, {self._slot}", like.dtype, like.lanes)
+        return self._code.variables[self._number]
 
     def set(self, value: Value) -> None:
-        value.code.statement(f"store {value.code.splat(value, self._like.lanes)}, {self._slot}")
+        self._code.variables[self._number] = self._code.splat(value, self.get().lanes)
 
 
 class Code:
@@ -121,6 +119,8 @@ class Code:
 
     def __init__(self, target: Target) -> None:
         self.target = target
+        self.variables: list[Value] = []  # What each `Variable` holds at this point.
+        self._block = "entry"
         self._slots: list[str] = []
         self._lines: list[str] = []
         self._declarations: dict[str, None] = {}
@@ -140,6 +140,7 @@ class Code:
             f"define {result.type if result else 'void'} @{ENTRY_POINT}"
             "(ptr %bases, ptr %places, i64 %begin, i64 %end) nounwind "
             f'"min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" {{',
+            "entry:",
             *self._slots,
             *self._lines,
             f"ret {result or 'void'}\n}}",
@@ -382,21 +383,49 @@ class Code:
         if isinstance(start, int) and stop == start + 1:
             yield start
             return
-        counter = Variable(self.alike(start, self.begin)[0])
-        label = f"loop{len(self._lines)}"
-        self.statement(f"br label %{label}\n{label}:")
-        yield (index := counter.get())
-        counter.set(following := index + 1)
-        self.statement(f"br {following < stop}, label %{label}, label %{label}.end\n{label}.end:")
+        first = self.alike(start, self.begin)[0]
+        label, entry, before = f"loop{len(self._lines)}", self._block, [*self.variables, first]
+        self._continue_at(label, f"br label %{label}")
+        # Each phi is written once the value that comes round again is known.
+        line, phis = len(self._lines), [self.instruction("", x.dtype, x.lanes) for x in before]
+        *self.variables, index = phis
+        yield index
+        after = [*self.variables[: len(phis) - 1], following := index + 1]
+        for number, (phi, old, new) in enumerate(zip(phis, before, after, strict=True), line):
+            self._lines[number] += (
+                f"phi {phi.type} [{old.name}, %{entry}], [{new.name}, %{self._block}]"
+            )
+        self.variables = [
+            old if new is phi else new
+            for phi, old, new in zip(phis, before, after[:-1], strict=False)
+        ]
+        self._continue_at(
+            f"{label}.end", f"br {following < stop}, label %{label}, label %{label}.end"
+        )
 
     def either(
         self, condition: Value | bool, then: Callable[[], None], otherwise: Callable[[], None]
     ) -> None:
         if isinstance(condition, bool):
             return then() if condition else otherwise()
-        label = f"if{len(self._lines)}"
-        self.statement(f"br {condition}, label %{label}, label %{label}.else\n{label}:")
+        label, before = f"if{len(self._lines)}", list(self.variables)
+        self._continue_at(label, f"br {condition}, label %{label}, label %{label}.else")
         then()
-        self.statement(f"br label %{label}.end\n{label}.else:")
+        first, taken, self.variables = self._block, self.variables[: len(before)], before
+        self._continue_at(f"{label}.else", f"br label %{label}.end")
         otherwise()
-        self.statement(f"br label %{label}.end\n{label}.end:")
+        second = self._block
+        self._continue_at(f"{label}.end", f"br label %{label}.end")
+        self.variables = [
+            a
+            if a is b
+            else self.instruction(
+                f"phi {a.type} [{a.name}, %{first}], [{b.name}, %{second}]", a.dtype, a.lanes
+            )
+            for a, b in zip(taken, self.variables, strict=False)
+        ]
+
+    def _continue_at(self, label: str, branch: str) -> None:
+        """End the current block with a branch, and start another."""
+        self.statement(f"{branch}\n{label}:")
+        self._block = label

@@ -30,20 +30,13 @@ def cached(path: Path, text: str, machine: Machine) -> bytes:
 
 
 def object_code(text: str, machine: Machine) -> bytes:
+    emitter = _emitter(machine)
     # A context keeps every constant and type that it has seen, so each module has its own.
     with binding.create_context() as context, binding.parse_assembly(text, context) as module:
-        return _compiled(module, machine)
-
-
-def _compiled(module: Any, machine: Machine) -> bytes:
-    emitter = _emitter(machine)
-    module.triple, module.data_layout = machine[0], str(emitter.target_data)
-    module.verify()  # LLVM would end the process on faulty code.
-    # Kernels arrive vectorised, tiled and hoisted. Only their variables must become registers.
-    passes = binding.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.run(module, binding.create_pass_builder(emitter, binding.PipelineTuningOptions(1)))
-    return bytes(emitter.emit_object(module))
+        module.triple, module.data_layout = machine[0], str(emitter.target_data)
+        module.verify()  # LLVM would end the process on faulty code.
+        # Kernels arrive vectorised, tiled and hoisted, so no pass runs. Each run would also leak.
+        return bytes(emitter.emit_object(module))
 
 
 def new_emitter(machine: Machine) -> Any:
