@@ -1,5 +1,6 @@
 """Gives `Tensor` its operators, and the functions that its methods call."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,10 +15,12 @@ from pullback._tensor import (
     elementwise,
     indexing,
     inspection,
+    numpy_dispatch,
     reduction,
     shape,
 )
 from pullback._tensor.applying import assign, wrap
+from pullback._tensor.lost_writes import require_reader
 from pullback._tensor.tensor import Operand, Tensor, functions
 
 _Function = Callable[[Operand, Operand], Tensor]
@@ -66,7 +69,12 @@ def _reflected(function: _Function) -> _Method:
 
 def _in_place(function: _Function) -> _Method:
     def method(x: Tensor, y: Any) -> Any:
-        return assign(x, function(x, y)) if isinstance(y, _OPERAND_TYPES) else NotImplemented
+        if not isinstance(y, _OPERAND_TYPES):
+            return NotImplemented
+        references = sys.getrefcount(x)
+        result = function(x, y)
+        require_reader(x, references)
+        return assign(x, result)
 
     return method
 
@@ -89,6 +97,8 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "pos": _positive,
     "abs": elementwise.abs,
     "invert": elementwise.bitwise_invert,
+    "array_function": numpy_dispatch.array_function,
+    "array_ufunc": numpy_dispatch.array_ufunc,
 }
 
 for _name, _operator in _OPERATORS.items():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import collections
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
@@ -14,10 +14,13 @@ from pullback._base.errors import ArgumentError, ArgumentTypeError, DtypeError, 
 from pullback._graph.types import Array, Dtype, Shape, bfloat16, float32, is_float
 from pullback._runtime import pending
 from pullback._runtime.context import Handle, context, node_of
-from pullback._tensor import dlpack
+from pullback._tensor import conversions, dlpack
+from pullback._tensor.lost_writes import Origin, require_array_is_kept, require_reader
 
 Operand: TypeAlias = "Tensor | Array | np.generic | float | Sequence[Any]"
 Axes: TypeAlias = int | Sequence[int] | None
+
+_VIEW = Origin.VIEW
 
 
 class _Functions:
@@ -47,9 +50,9 @@ class Tensor(Handle):
     its own, never a view. Make tensors with `pb.asarray`, `pb.zeros` and the like.
     """
 
-    __slots__ = ("_frozen",)
-    __array_priority__ = 100  # Makes `array + tensor` a tensor.
+    __slots__ = ("_frozen", "_origin")
     _frozen: bool
+    _origin: Origin  # Most tensors have none.
 
     def __init__(self, value: Operand) -> None:
         self._node = node_of(functions.asarray(value))
@@ -82,11 +85,11 @@ class Tensor(Handle):
 
     @property
     def T(self) -> Tensor:
-        return functions.permute_dims(self, tuple(reversed(range(self.ndim))))
+        return _view(functions.permute_dims(self, tuple(reversed(range(self.ndim)))))
 
     @property
     def mT(self) -> Tensor:
-        return functions.matrix_transpose(self)
+        return _view(functions.matrix_transpose(self))
 
     if TYPE_CHECKING:  # `operators` defines these.
         __add__ = __radd__ = __iadd__ = _binary
@@ -109,10 +112,15 @@ class Tensor(Handle):
     __hash__ = Handle.__hash__
 
     def __getitem__(self, key: Any) -> Tensor:
-        return functions.select(self, key)
+        part = functions.select(self, key)
+        part._origin = _VIEW
+        return part
 
     def __setitem__(self, key: Any, value: Operand) -> None:
-        functions.assign(self, functions.replaced(self, key, value))
+        references = sys.getrefcount(self)
+        result = functions.replaced(self, key, value)
+        require_reader(self, references)
+        functions.assign(self, result)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -120,7 +128,7 @@ class Tensor(Handle):
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
-        return (self[row] for row in range(len(self)))
+        return _rows(self, len(self))
 
     def __contains__(self, value: Operand) -> bool:
         return bool(functions.any(self == value))
@@ -145,19 +153,23 @@ class Tensor(Handle):
 
     def transpose(self, *axes: Any) -> Tensor:
         """Put all the axes in the given order, as in NumPy. `swapaxes` exchanges two."""
-        return functions.permute_dims(self, axes[0] if len(axes) == 1 else axes) if axes else self.T
+        if not axes:
+            return self.T
+        if len(axes) == 2 and all(isinstance(axis, int) for axis in axes):
+            _refuse_exchange(self.ndim, *axes)
+        return _view(functions.permute_dims(self, axes[0] if len(axes) == 1 else axes))
 
     def swapaxes(self, axis1: int, axis2: int) -> Tensor:
-        return functions.swap_axes(self, axis1, axis2)
+        return _view(functions.swap_axes(self, axis1, axis2))
 
     def astype(self, dtype: Any) -> Tensor:
         return functions.astype(self, dtype)
 
     def reshape(self, *sizes: Any) -> Tensor:
-        return functions.reshape(self, sizes[0] if len(sizes) == 1 else sizes)
+        return _view(functions.reshape(self, sizes[0] if len(sizes) == 1 else sizes))
 
     def squeeze(self, axis: Axes = None) -> Tensor:
-        return functions.squeeze(self, axis)
+        return _view(functions.squeeze(self, axis))
 
     def sum(self, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
         return functions.sum(self, axis=axis, dtype=dtype, keepdims=keepdims)
@@ -198,6 +210,13 @@ class Tensor(Handle):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         dlpack.refuse_to_share(copy)
+        require_array_is_kept(sys._getframe(1))
+        if context.tapes:
+            conversions.require_constant(self, "another library's array")
+        return self._array(dtype)
+
+    def _array(self, dtype: Any = None) -> Array:
+        """Return a copy of the value, even if it is being differentiated."""
         buffer = pending.read(self)
         return np.array(buffer.view(), dtype)
 
@@ -219,16 +238,6 @@ class Tensor(Handle):
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.HOST
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        """Let NumPy's functions read the value, instead of calling methods of the same name."""
-
-        def read(value: Any) -> Any:
-            if isinstance(value, list | tuple | collections.deque):
-                return (tuple if isinstance(value, tuple) else list)(map(read, value))
-            return value.__array__() if isinstance(value, Tensor) else value
-
-        return function(*read(args), **{name: read(value) for name, value in kwargs.items()})
-
     def item(self) -> Any:
         """Return the one element as a Python number."""
         if self.size != 1:
@@ -240,7 +249,7 @@ class Tensor(Handle):
         return value.view().item()
 
     def tolist(self) -> Any:
-        return self.__array__().tolist()
+        return self._array().tolist()
 
     def __bool__(self) -> bool:
         return bool(self.item())
@@ -249,10 +258,12 @@ class Tensor(Handle):
         return int(self.item())
 
     def __float__(self) -> float:
+        if context.tapes:
+            conversions.require_constant_number(self, sys._getframe(1))
         return float(self.item())
 
     def __complex__(self) -> complex:
-        return complex(self.item())
+        return complex(float(self))
 
     def __index__(self) -> int:
         if self.dtype.kind not in "iu" or self.shape:
@@ -265,7 +276,7 @@ class Tensor(Handle):
     def __repr__(self) -> str:
         prefix = f"{type(self).__name__}("
         # NumPy aligns only its own floats in columns.
-        array = self.__array__(float32 if self.dtype == bfloat16 else None)
+        array = self._array(float32 if self.dtype == bfloat16 else None)
         elements = np.array2string(array, separator=", ", prefix=prefix)
         hides_shape = "..." in elements or (not self.size and self.ndim > 1)
         return f"{prefix}{elements}{f', shape={self.shape}' * hides_shape}, dtype={self.dtype})"
@@ -279,4 +290,29 @@ class Tensor(Handle):
         return self.__copy__()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.__array__(),), (None, {"_frozen": self._frozen})
+        return type(self), (self._array(),), (None, {"_frozen": self._frozen})
+
+
+def _view(tensor: Tensor) -> Tensor:
+    tensor._origin = _VIEW
+    return tensor
+
+
+def _rows(tensor: Tensor, count: int) -> Iterator[Tensor]:
+    for position in range(count):
+        row = tensor[position]
+        row._origin = Origin.CURRENT_ROW
+        try:
+            yield row
+        finally:
+            row._origin = _VIEW
+
+
+def _refuse_exchange(ndim: int, first: int, second: int) -> None:
+    """In PyTorch `transpose(a, b)` exchanges two axes. NumPy agrees only on `transpose(1, 0)`."""
+    if ndim != 2 or (first % 2, second % 2) == (0, 1):
+        raise ShapeError(
+            f"transpose takes the new order of all {ndim} axes, as in NumPy, so ({first}, "
+            f"{second}) does not exchange two.",
+            hint=f"Use x.swapaxes({first}, {second}).",
+        )

@@ -6,6 +6,7 @@ from typing import Any
 
 from pullback import _cluster
 from pullback._base.errors import ArgumentTypeError
+from pullback._tensor.conversions import free_reads
 from pullback.train import _ranks
 from pullback.train._events import Callback, Cancel, CancelFit, Event, Order, check_event_names
 
@@ -21,7 +22,8 @@ class Dispatcher:
         """Call the event's handlers in order, up to the first that raises."""
         for callback, handler in self._listening(event, run):
             self.speaker = callback
-            handler(run)
+            with free_reads():
+                handler(run)
         self.speaker = None
 
     def announce(self, event: Event, run: Any) -> None:

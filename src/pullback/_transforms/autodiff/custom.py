@@ -20,6 +20,7 @@ from pullback._graph.ops.custom import with_derivative
 from pullback._graph.types import is_float
 from pullback._runtime.context import context, node_of
 from pullback._tensor.applying import apply, apply_several
+from pullback._tensor.conversions import free_reads
 from pullback._tensor.creation import asarray
 from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
@@ -172,7 +173,9 @@ def _in_a_graph(derivative: Derivative, value: Any, values: list[Tensor]) -> lis
     def cotangents(*tensors: Tensor) -> dict[int, Tensor]:
         results, seeds = tensors[:count], tensors[count:]
         everything = range(len(inputs))
-        found = derivative.pullback(_replaced(value, values, results), results, everything)(seeds)
+        with free_reads():  # NumPy gives a rule arrays, here as on a tape.
+            pullback = derivative.pullback(_replaced(value, values, results), results, everything)
+            found = pullback(seeds)
         return {n: +x for n, x in found.items()}
 
     backward: tuple[Graph, ...] = ()
