@@ -47,7 +47,7 @@ def test_every_mode_gives_the_same_shape_and_range(tmp_path, image, options, col
 
 
 def test_stray_files_are_ignored_and_extensions_have_any_case(tmp_path):
-    for name in ["dog/b.JPG", "dog/more/a.png", "cat/c.Jpeg", ".cache/d.png", "cover.png"]:
+    for name in ["dog/b.JPG", "dog/more/a.png", "cat/c.Jfif", ".cache/d.png", "cover.png"]:
         save(Image.new("RGB", (2, 2)), tmp_path / name)
     for name in ["dog/._b.JPG", "dog/Thumbs.db", "notes.txt"]:
         (tmp_path / name).write_text("stray")
@@ -80,6 +80,9 @@ def test_bad_folders_and_files_are_named(tmp_path):
     path.write_bytes(path.read_bytes()[:500])
     with pytest.raises(data.DataError, match=r"cut\.png: .*truncated"):
         data.ImageFolder(tmp_path)[0]
+    (tmp_path / "a" / "phone.HEIC").touch()
+    with pytest.raises(data.DataError, match=r"phone\.HEIC without a plugin"):
+        data.ImageFolder(tmp_path)
 
 
 def test_center_crop_and_normalize():

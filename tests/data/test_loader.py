@@ -323,6 +323,7 @@ def test_loading_leaves_the_training_loops_generators_alone(name, workers):
     [
         ((np.zeros(3), np.zeros(4)), {}, ValueError, r"they have \[3, 4\]"),
         ((np.zeros(3), 1.0), {}, TypeError, "a sample in each row"),
+        (np.ma.masked_equal([1, 2], 2), {}, ValueError, "under its mask"),
         ((), {}, ValueError, "empty"),
         (np.zeros((0, 2)), {}, ValueError, "0 samples"),
         ("train.csv", {}, TypeError, "data.Table"),

@@ -123,6 +123,13 @@ def test_the_rows_that_a_transform_sees_are_matched_by_name():
     assert validated(*both) == EXPECTED
 
 
+def test_a_table_that_is_a_whole_source_gives_its_columns_in_the_training_datas_order():
+    training, other = (data.Loader(x.encode("town").drop("y"), 9) for x in (TRAINING, OTHER))
+    learner = learner_of(training)
+    learner.model = lambda **columns: pb.stack(list(columns.values()), axis=1)
+    assert learner.predict(other).tolist() == EXPECTED[0]
+
+
 def test_a_prediction_takes_the_training_datas_columns_from_a_data_frame():
     learner = learner_of(data.Loader((TRAINING.encode("town")[["town", "a"]], np.zeros(3)), 9))
     frame = pd.DataFrame({"id": [5], "a": [7], "town": [1]})

@@ -290,3 +290,13 @@ def test_a_file_of_version_1_still_loads():
     nn.load_weights(model, Path(__file__).with_name("weights-version-1.safetensors"))
     # The weights are 1 and 2, the bias 3, the running mean 4 and the running variance 1.
     assert model(pb.asarray([[10.0, 100.0]])).tolist() == [[209]]
+
+
+def test_a_weight_beyond_the_models_float_is_not_loaded_as_infinity(tmp_path):
+    model = {"w": pb.zeros(2, dtype=pb.float16)}
+    nn.save_weights({"w": pb.asarray([1e6, 1.0])}, tmp_path / "large")
+    with pytest.raises(pb.PullbackError, match="w has values beyond float16"):
+        nn.load_weights(model, tmp_path / "large")
+    nn.save_weights({"w": pb.asarray([-np.inf, 1.0])}, tmp_path / "mask")
+    nn.load_weights(model, tmp_path / "mask")
+    assert model["w"].tolist() == [-np.inf, 1]

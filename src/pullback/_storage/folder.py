@@ -31,7 +31,7 @@ class Folder:
         self._whole_url = os.fspath(url).rstrip("/") or "/"
         self.url = redacted(self._whole_url)  # To show or save.
         self.local_path: Path | None = None
-        if "://" not in self.url or self.url.startswith(("file://", "local://")):
+        if "://" not in self._whole_url or self._whole_url.startswith(("file://", "local://")):
             self.local_path = Path(self._whole_url.rpartition("://")[2]).expanduser().absolute()
         elif MARK in self._whole_url:
             raise ArgumentError(

@@ -19,7 +19,7 @@ from pullback._base.trees import Leaf
 _MOST_ITEMS = 256
 _MOST_OBJECTS = 20_000
 # The code of these keeps no generator but the global ones. Their objects may hold any.
-_KNOWN = {"pullback", "numpy", "torch", "scipy", "pandas", "PIL", "jax", "sklearn", "datasets"}
+_KNOWN = {"pullback", "numpy", "torch", "scipy", "pandas", "PIL", "jax", "sklearn"}
 _KNOWN |= sys.stdlib_module_names
 _ATOMS = (str, bytes, int, float, type(None), np.ndarray, np.generic, Leaf, ModuleType)
 

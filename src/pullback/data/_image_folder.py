@@ -12,18 +12,11 @@ from pullback._graph.types import Array
 from pullback.data._errors import DataError, MissingFileError, import_extra
 
 _SUFFIXES = (
-    ".avif",
-    ".bmp",
-    ".gif",
-    ".jpeg",
-    ".jpg",
-    ".pgm",
-    ".png",
-    ".ppm",
-    ".tif",
-    ".tiff",
-    ".webp",
+    *(".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm", ".png"),
+    *(".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"),
 )
+# Pillow needs a plugin for these, but to skip them would lose samples.
+_PLUGINS = {".heic": "pillow-heif", ".heif": "pillow-heif", ".jxl": "pillow-jxl-plugin"}
 
 
 class ImageFolder:
@@ -93,7 +86,14 @@ def _images(folder: Path, above: set[Path]) -> Iterator[Path]:
     for path in _visible(folder):
         if path.is_dir():
             yield from _images(path, {*above, real})
-        elif path.suffix.lower() in _SUFFIXES:
+        elif (suffix := path.suffix.lower()) in _SUFFIXES:
+            yield path
+        elif suffix in _PLUGINS:
+            if suffix not in import_extra("PIL.Image", "Reading images").registered_extensions():
+                raise DataError(
+                    f"Pillow cannot read {path} without a plugin.",
+                    hint=f"Install and register {_PLUGINS[suffix]}, or move such files away.",
+                )
             yield path
 
 

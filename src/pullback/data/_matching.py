@@ -1,7 +1,7 @@
 """Giving a second source the columns and the class numbers of the training data, by name."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -82,7 +82,11 @@ class _Matcher:
             own, other = names_of(array), names_of(wanted.get(key))
             if own and other and (agreeing := self._array(array, own, other, key)) is not array:
                 changed[key] = agreeing
-        return ours.with_fields(changed) if changed else ours
+        # A model or a transform may stack the values of a dict as they come.
+        order = _in_order_of(wanted, fields) if isinstance(next(iter(fields)), str) else list(fields)
+        if not changed and order == list(fields):
+            return ours
+        return ours.with_fields({key: changed.get(key, fields[key]) for key in order})
 
     def _array(self, array: Array, own: Names, other: Names, key: Any) -> Array:
         matrix, names = array.reshape(len(array), -1), list(own.columns)
@@ -127,8 +131,7 @@ class _Matcher:
                 what = f"The categories of {name!r}"
                 if self._codes(own.categories, other, own.numbers, what, name) is not None:
                     table = table._with({name: own.recoded(other)})
-        order = [name for name in theirs.columns if name in ours]
-        order += [name for name in ours.columns if name not in theirs]
+        order = _in_order_of(theirs.columns, ours.columns)
         return table if order == ours.columns else table[order]
 
     def _codes(
@@ -156,6 +159,10 @@ class _Matcher:
             raise DataError(
                 f"{ours} in this data, but {list(theirs)!r:.300} in the training data.", hint=hint
             )
+
+
+def _in_order_of(theirs: Collection[str], ours: Collection[str]) -> list[str]:
+    return [name for name in theirs if name in ours] + [x for x in ours if x not in theirs]
 
 
 def _identity(transform: Any) -> tuple[int, Any]:

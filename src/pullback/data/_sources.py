@@ -12,6 +12,7 @@ import numpy as np
 from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError
 from pullback._graph.types import Array
 from pullback._tensor.arguments import as_integer
+from pullback.data._errors import DataError
 from pullback.data._fields import fields_of, holds_numbers, with_fields
 from pullback.data._names import rows_with_names
 from pullback.data._randomness import key_of
@@ -47,8 +48,9 @@ class Arrays:
     def fields(self) -> dict[Any, Any]:
         return dict(zip(fields_of(self._structure), self._fields, strict=True))
 
-    def with_fields(self, others: dict[Any, Any]) -> "Arrays":
-        return Arrays(with_fields(self._structure, list({**self.fields(), **others}.values())))
+    def with_fields(self, fields: dict[Any, Any]) -> "Arrays":
+        is_dict = isinstance(self._structure, dict)
+        return Arrays(fields if is_dict else with_fields(self._structure, list(fields.values())))
 
     def joiner(self) -> Callable[[list[Any]], Any]:
         """Return the function that puts a value for each field into the source's structure."""
@@ -67,6 +69,11 @@ def _as_field(field: Any) -> Any:
     if hasattr(field, "columns"):
         # As a table, a data frame's empty cells are errors and not NaN. The loader rounds.
         field = np.asarray(Table(field), np.float64)
+    elif np.ma.is_masked(field):
+        raise DataError(
+            "A masked array would give whatever lies under its mask.",
+            hint="Pass array.filled(value), or only the rows that are whole.",
+        )
     elif hasattr(field, "__array__"):
         field = np.asarray(field)
     elif isinstance(field, list | range) and all(isinstance(each, int | float) for each in field):

@@ -172,6 +172,8 @@ def _arranged(
             continue
         arrays |= parts
         for path, array in parts.items():
+            if _overflows(array, every[path].value):
+                problems.append(f"{name} has values beyond {every[path].value.dtype}")
             first = first_paths.setdefault(id(every[path].value), path)
             if first != path and arrays[first].tobytes() != array.tobytes():
                 problems.append(f"{first} and {path} differ in the file, but are tied in the model")
@@ -189,6 +191,13 @@ def _fits(array: Array, target: Tensor | Deferred) -> bool:
         and is_whole
         and np.array_equal(array.astype(target.dtype), array)
     )
+
+
+def _overflows(array: Array, target: Tensor | Deferred) -> bool:
+    if isinstance(target, Deferred) or array.dtype == target.dtype or not is_float(target.dtype):
+        return False
+    with np.errstate(over="ignore"):
+        return bool((np.isinf(array.astype(target.dtype)) & ~np.isinf(array)).any())
 
 
 def _wanted(entry: Stored, every: Mapping[str, Place]) -> str:

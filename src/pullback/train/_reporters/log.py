@@ -25,4 +25,6 @@ def _as_json(value: Any) -> Any:
     """JSON has no NaN or infinity, so they become null."""
     if isinstance(value := plain(value), str):
         return redacted(value)
+    if isinstance(value, list | tuple):
+        return [_as_json(each) for each in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
