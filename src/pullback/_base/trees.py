@@ -37,6 +37,10 @@ class Leaf:
 class Struct:
     """A base for classes whose attributes are all part of the tree."""
 
+    # The names of the attributes that its calls have filled: with values, and with parameters.
+    _computed: tuple[str, ...] = ()
+    _created: tuple[str, ...] = ()
+
     def _shallow_copy(self) -> Self:
         """Several times faster than `copy.copy`."""
         duplicate = object.__new__(type(self))
@@ -83,6 +87,17 @@ def _reader_of(kind: type) -> Reader | None:
 
 
 readers = Readers(_reader_of)
+
+
+def own_children(value: Any) -> Children:
+    """Return the children, without the values that a module's calls have stored on it."""
+    found = children(value)
+    for name in (value._computed or ()) if isinstance(value, Struct) else ():
+        found.pop(name, None)
+    return found
+
+
+own_readers = Readers(lambda kind: own_children if issubclass(kind, Struct) else readers[kind])
 
 
 def stopping_at(is_leaf: Callable[[Any], bool], readers: Readers = readers) -> Readers:

@@ -14,7 +14,7 @@ from pullback._graph import checks, ops
 from pullback._graph.graph import Graph, Outline, outline, uncomputed
 from pullback._graph.node import Node
 from pullback._graph.places import HOST, Place
-from pullback._runtime import notices, overwriting
+from pullback._runtime import notices, origins, overwriting
 from pullback._runtime.context import Handle, context, node_of
 
 MOST_PENDING = 8192
@@ -53,6 +53,7 @@ def copy_if_ready(view: Node) -> None:
     with _links:
         if view.value is None and (source := view.inputs[0].value) is not None:
             view.device = view.inputs[0].device or view.device
+            origins.remember([view])
             view.value, view.inputs = Buffer.copy_of(reference.compute(view, [source.view()])), ()
 
 
@@ -66,6 +67,7 @@ def evaluate(roots: Sequence[Node] | None, compiled: bool = False, is_final: boo
         work = _outline(roots)
         if not work.nodes:
             return _prune_journal()
+        origins.remember(work.nodes)
         compiled = not context.eager and (compiled or context.always_compile or _is_heavy(work))
         cache = programs.compiled if compiled else programs.interpreted
         placement = _placement(work, compiled, is_final) if devices.in_use else None

@@ -30,6 +30,10 @@ def free_reads() -> contextlib.AbstractContextManager[None]:
     return _watching.changed(tapes=context.tapes) if context.tapes else _UNCHANGED
 
 
+def is_differentiated(tensor: Handle) -> bool:
+    return bool(_tapes_of(tensor))
+
+
 def must_stay_tensors(tensors: Iterable[Handle]) -> bool:
     """Whether reading one of these would lose a gradient, or fail for lack of a value."""
     return context.tapes != _watching.tapes if is_symbolic() else any(map(_tapes_of, tensors))

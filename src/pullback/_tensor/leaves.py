@@ -14,10 +14,11 @@ def leaves(tree: Any) -> dict[str, Tensor]:
     """Return every tensor of a tree by its path, such as "blocks.0.weight".
 
     Buffers and frozen parameters are included. A tensor that two paths reach is listed once.
+    What a module has computed in a call, and stored on itself, is left out.
     """
     if isinstance(tree, Tensor):
         return {"": tree}
-    flat = trees.flatten(tree)
+    flat = trees.flatten(tree, trees.own_readers)
     return flat.by_path(tensors_in(flat))
 
 
@@ -27,7 +28,9 @@ def tensors_in(flat: Flat) -> list[int]:
     return [n for n in flat.positions.values() if isinstance(values[n], Tensor)]
 
 
-def aligned(flat: Flat, other: Any) -> list[Any]:
+def aligned(
+    flat: Flat, other: Any, children: Callable[[Any], trees.Children] = trees.children
+) -> list[Any]:
     """Return for each position what `other` holds at that path, or else None.
 
     None in `other` stands for a whole branch, as it does in a gradient. What is tied in `flat` gets
@@ -40,7 +43,7 @@ def aligned(flat: Flat, other: Any) -> list[Any]:
             part = theirs[owner].get(keys[n]) if owner in theirs else None
             found.append(part := given.get(n) if part is None else part)
             if part is not None and n in contents:
-                theirs[n] = trees.children(part)
+                theirs[n] = children(part)
                 if theirs[n].keys() != contents[n].keys():
                     require_same_tensors(flat.path(n), contents[n], theirs[n])
         late = [n for n, x in flat.repeats.items() if found[x] is None and found[n] is not None]
@@ -61,8 +64,8 @@ def require_same_tensors(path: str, ours: trees.Children, theirs: trees.Children
 
 def counterparts(tree: Any, other: Any) -> list[tuple[str, Tensor, Any]]:
     """Pair each tensor of `tree`, once, with what `other` holds at its path, if anything."""
-    flat = trees.flatten(tree)
-    parts = aligned(flat, other)
+    flat = trees.flatten(tree, trees.own_readers)
+    parts = aligned(flat, other, trees.own_children)
     return [
         (flat.path(n), flat.values[n], parts[n]) for n in tensors_in(flat) if parts[n] is not None
     ]
@@ -80,8 +83,8 @@ def map_leaves(function: Callable[..., Any], tree: Tree, *others: Any) -> Tree:
     Ties are kept. Where another tree holds None, as a gradient does for a buffer, the tensor is
     copied unchanged.
     """
-    flat = trees.flatten(tree)
-    matches = [aligned(flat, other) for other in others]
+    flat = trees.flatten(tree, trees.own_readers)
+    matches = [aligned(flat, other, trees.own_children) for other in others]
     new = {n: trees.shallow_copy(flat.values[n]) for n in flat.skipped}
     for n in tensors_in(flat):
         tensor, parts = flat.values[n], [each[n] for each in matches]

@@ -83,7 +83,9 @@ class _Matcher:
             if own and other and (agreeing := self._array(array, own, other, key)) is not array:
                 changed[key] = agreeing
         # A model or a transform may stack the values of a dict as they come.
-        order = _in_order_of(wanted, fields) if isinstance(next(iter(fields)), str) else list(fields)
+        order = (
+            _in_order_of(wanted, fields) if isinstance(next(iter(fields)), str) else list(fields)
+        )
         if not changed and order == list(fields):
             return ours
         return ours.with_fields({key: changed.get(key, fields[key]) for key in order})

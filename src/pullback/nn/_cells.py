@@ -52,7 +52,8 @@ class Cell(Module):
 
     def _size(self, features: int) -> Tensor:
         shape = features, self.weight_hh.shape[1]
-        self.weight_ih = sized(self.weight_ih, shape, self.hidden_size)
+        if isinstance(self.weight_ih, Deferred):
+            self.weight_ih = sized(self.weight_ih, shape, self.hidden_size)
         return self.weight_ih
 
     def _weights_for(self, x: Tensor) -> list[Tensor]:

@@ -58,8 +58,10 @@ class Kernel(Module):
         self._require_groups(channels, "input")
         shape = (*self.kernel_size, channels // self.groups, self.out_channels)
         fan_in = math.prod(self.kernel_size) * self._fan_channels(channels) // self.groups
-        self.weight = sized(self.weight, shape, fan_in)
-        self.bias = None if self.bias is None else sized(self.bias, shape[-1:], fan_in)
+        if isinstance(self.weight, Deferred):
+            self.weight = sized(self.weight, shape, fan_in)
+        if isinstance(self.bias, Deferred):
+            self.bias = sized(self.bias, shape[-1:], fan_in)
         return self.weight, self.bias
 
     def _fan_channels(self, in_channels: int) -> int:

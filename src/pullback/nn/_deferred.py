@@ -9,7 +9,7 @@ from pullback._base import trees
 from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError
 from pullback._base.source import scope
 from pullback._graph.types import Shape
-from pullback._runtime import pending
+from pullback._runtime import origins, pending
 from pullback._runtime.context import context
 from pullback._tensor import generator
 from pullback._tensor.creation import asarray
@@ -66,6 +66,8 @@ class Deferred(trees.Unsized):
             tensor = Buffer(value) if self.is_buffer else Tensor(value)
             pending.read(tensor)
         tensor._frozen = self.frozen
+        if origins.call.start is not None:
+            origins.call.parameters.add(tensor._node.serial)
         return tensor
 
     def __repr__(self) -> str:

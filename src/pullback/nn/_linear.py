@@ -50,8 +50,10 @@ class Linear(Module):
         return x @ weight if bias is None else x @ weight + bias
 
     def _size(self, features: int) -> tuple[Tensor, Tensor | None]:
-        self.weight = sized(self.weight, (features, self.out_features), features)
-        self.bias = None if self.bias is None else sized(self.bias, (self.out_features,), features)
+        if isinstance(self.weight, Deferred):
+            self.weight = sized(self.weight, (features, self.out_features), features)
+        if isinstance(self.bias, Deferred):
+            self.bias = sized(self.bias, (self.out_features,), features)
         return self.weight, self.bias
 
     def _torch_layout(self) -> list[Stored]:

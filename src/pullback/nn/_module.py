@@ -17,6 +17,7 @@ from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.structs import parameters_of
 from pullback.nn._buffer import Buffer
+from pullback.nn._computed import forget, note_store, noting_stores
 from pullback.nn._deferred import Deferred
 from pullback.nn._descriptions import settings_of
 from pullback.nn._layouts import Stored
@@ -28,7 +29,8 @@ from pullback.nn._torch_names import METHODS
 class Module(trees.Struct):
     """A layer or a model. Set attributes in `__init__`, and compute in `__call__`.
 
-    Every float tensor among the attributes, at any depth, is trained unless it is a `Buffer`.
+    Every float tensor among the attributes, at any depth, is trained unless it is a `Buffer`,
+    or a call has computed it and stored it there.
     """
 
     __slots__ = ("_recipe",)  # Outside of `vars`, so that it is no part of the tree.
@@ -37,7 +39,8 @@ class Module(trees.Struct):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if "__call__" in vars(cls):
-            cls.__call__ = with_path(vars(cls)["__call__"])  # type: ignore[method-assign]
+            call, is_ours = vars(cls)["__call__"], cls.__module__.startswith("pullback.")
+            cls.__call__ = with_path(call if is_ours else noting_stores(call))  # type: ignore[method-assign]
         if "__init__" in vars(cls):
             cls.__init__ = recording(vars(cls)["__init__"])  # type: ignore[method-assign]
 
@@ -53,18 +56,28 @@ class Module(trees.Struct):
             dtype = None if isinstance(value, Tensor) else old.dtype
             rebind(old, node_of(beside(asarray(value, dtype=dtype), old)))
             return
-        if isinstance(old, Tensor | Deferred) and isinstance(value, np.ndarray):
-            # As an array it would be a setting, and no longer trained or saved.
-            value = _as_parameter(value, old)
-        if isinstance(value, Deferred) and value is not old:
-            value.claim(f"{type(self).__name__}.{name}")
-        if context.tapes and not isinstance(old, Tensor):
-            for tensor in leaves(value).values():
-                for tape in context.tapes if tensor._is_parameter else ():
-                    tape.adopt(node_of(tensor))
+        if type(value) not in trees.PLAIN and value is not old:
+            value = self._admitted(name, old, value)
         if running.replaced is not None and vars(self).get(name, value) is not value:
             running.replaced.append((self, name, old))
         super().__setattr__(name, value)
+
+    def _admitted(self, name: str, old: Any, value: Any) -> Any:
+        if isinstance(old, Tensor | Deferred) and isinstance(value, np.ndarray):
+            # As an array it would be a setting, and no longer trained or saved.
+            value = _as_parameter(value, old)
+        if isinstance(value, Deferred):
+            value.claim(f"{type(self).__name__}.{name}")
+        is_computed = note_store(self, name, old, value)
+        if context.tapes and not is_computed and not isinstance(old, Tensor):
+            for tensor in leaves(value).values():
+                for tape in context.tapes if tensor._is_parameter else ():
+                    tape.adopt(node_of(tensor))
+        return value
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        forget(self, name)
 
     if not TYPE_CHECKING:  # A type checker would take any misspelt name as defined.
 

@@ -39,8 +39,10 @@ class Projection(Linear):
             self.weight = self.weight.initialised(lambda: random.uniform(shape, -bound, bound))
         if bound is not None and isinstance(self.bias, Deferred):
             self.bias = self.bias.initialised(lambda: zeros(outputs))
-        self.weight = sized(self.weight, (inputs, outputs), inputs)
-        self.bias = None if self.bias is None else sized(self.bias, (outputs,), inputs)
+        if isinstance(self.weight, Deferred):
+            self.weight = sized(self.weight, (inputs, outputs), inputs)
+        if isinstance(self.bias, Deferred):
+            self.bias = sized(self.bias, (outputs,), inputs)
 
     def _settings(self) -> str:
         return f"{self.in_features}, {self.out_features}" + ", bias=False" * (self.bias is None)

@@ -24,5 +24,5 @@ def places(tree: Any, wanted: Any = Tensor | Deferred) -> dict[str, Place]:
 def _places(path: str, place: Place, above: tuple[int, ...]) -> Iterator[tuple[str, Place]]:
     if id(owner := place.value) not in above:
         yield path, place
-        for key, child in trees.children(owner).items():
+        for key, child in trees.own_children(owner).items():
             yield from _places(joined(path, key), Place(owner, key, child), (*above, id(owner)))

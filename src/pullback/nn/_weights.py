@@ -1,7 +1,7 @@
 """A model's tensors in a safetensors file."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from pullback._graph.types import Array, is_float, kind_of
 from pullback._storage.container import Format, Location
 from pullback._tensor.applying import assign
 from pullback._tensor.creation import asarray
+from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.structs import parameters_of
 from pullback.nn._arguments import as_choice, fits
@@ -53,7 +54,7 @@ def save_weights(
     _check(model, layout, flattened)
     # A tie is stored once, but PyTorch wants it under each of its names.
     every = places(model)
-    paths = every if layout == "torch" else trees.walk(model, Tensor) | trees.walk(model, Deferred)
+    paths = every if layout == "torch" else leaves(model) | trees.walk(model, Deferred)
     values = {name: every[name].value for name in paths}
     arrays = {name: np.asarray(x) for name, x in values.items() if isinstance(x, Tensor)}
     unsized = {name: x.key for name, x in values.items() if isinstance(x, Deferred)}
@@ -66,7 +67,10 @@ def save_weights(
         reorder(model, arrays, flattened, to_torch=True)
         entries = entries_of(model, layout).values()
         arrays = {entry.name: packed(entry, arrays) for entry in entries if entry.paths}
-    WEIGHTS.save(path, {"layout": layout, "unsized": unsized}, arrays)
+    content: dict[str, Any] = {"layout": layout, "unsized": unsized}
+    if computed := _computed_in(model):  # A new model may hold placeholders there.
+        content["computed"] = computed
+    WEIGHTS.save(path, content, arrays)
 
 
 def load_weights(
@@ -91,7 +95,8 @@ def load_weights(
     """
     parameters_of(model)  # This makes tensors of the float fields of structs.
     _check(model, layout or "pullback", None)
-    stored, known_layout, unsized = _read(path)
+    stored, content = _read(path)
+    known_layout, unsized = content["layout"], content["unsized"]
     if layout and known_layout not in (None, layout):
         raise ArgumentError(f"{os.fspath(path)} has the layout {known_layout!r}, not {layout!r}.")
     chosen = layout or known_layout or "pullback"
@@ -106,9 +111,10 @@ def load_weights(
         id(every[each].value) for name in stored.keys() & entries for each in entries[name].paths
     }
     met |= set(map(id, still_lazy.values()))
+    missing = [n for n, x in entries.items() if {id(every[p].value) for p in x.paths} - met]
     unmatched = Unmatched(
-        [n for n, x in entries.items() if {id(every[p].value) for p in x.paths} - met],
-        sorted(stored.keys() - entries.keys()),
+        _outside(missing, renamed(dict.fromkeys(content.get("computed", ())), rename)),
+        _outside(sorted(stored.keys() - entries.keys()), _computed_in(model)),
     )
     if misshapen or (strict and any(unmatched)):
         raise _mismatch(path, unmatched if strict else Unmatched([], []), misshapen, chosen)
@@ -120,6 +126,16 @@ def load_weights(
     for name, deferred in still_lazy.items():
         deferred.key = unsized[name]
     return unmatched
+
+
+def _computed_in(model: Any) -> list[str]:
+    modules = trees.walk(model, trees.Struct).items()
+    return [trees.joined(path, name) for path, each in modules for name in each._computed or ()]
+
+
+def _outside(names: list[str], paths: Iterable[str]) -> list[str]:
+    prefixes = tuple(f"{path}." for path in paths)
+    return [name for name in names if not f"{name}.".startswith(prefixes)]
 
 
 def _check(model: Any, layout: str, flattened: Flattened) -> None:
@@ -134,7 +150,7 @@ def _check(model: Any, layout: str, flattened: Flattened) -> None:
         raise ArgumentError('flattened has a meaning only with layout="torch".')
 
 
-def _read(path: Location) -> tuple[Mapping[str, Array], str | None, dict[str, Any]]:
+def _read(path: Location) -> tuple[Mapping[str, Array], dict[str, Any]]:
     """Return the arrays and, where the file says, the layout and the keys of unsized parameters."""
     try:
         content, arrays = WEIGHTS.load(path)
@@ -146,9 +162,9 @@ def _read(path: Location) -> tuple[Mapping[str, Array], str | None, dict[str, An
         raise
     match content:
         case None:
-            return arrays, None, {}
-        case {"layout": "pullback" | "torch" as layout, "unsized": dict(unsized)}:
-            return arrays, layout, unsized
+            return arrays, {"layout": None, "unsized": {}}
+        case {"layout": "pullback" | "torch", "unsized": dict()}:
+            return arrays, content
     raise DamagedFileError(f"{os.fspath(path)} is damaged: it does not say what its layout is.")
 
 

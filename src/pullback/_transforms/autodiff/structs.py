@@ -62,7 +62,11 @@ def differentiable(kind: Class) -> Class:
     elif own not in (Tensor, float, tuple, list, dict):
         _complete(own)
     Differentiable.register(struct)
-    for cache in (trees.readers, varying_readers):  # Its instances may have been met already.
+    for cache in (
+        trees.readers,
+        trees.own_readers,
+        varying_readers,
+    ):  # Its instances may have been met already.
         cache.pop(struct, None)
     _layout_of.cache_clear()
     return kind
@@ -104,7 +108,7 @@ layout_of: Callable[[type], Layout] = _layout_of
 
 def _varying_fields(struct: Any) -> trees.Children:
     layout = layout_of(type(struct))
-    fields = {k: x for k, x in trees.children(struct).items() if k not in layout.constants}
+    fields = {k: x for k, x in trees.own_children(struct).items() if k not in layout.constants}
     for name in layout.variables.keys() & fields.keys():
         if isinstance(value := layout.as_real(name, fields[name]), REAL):
             fields[name] = asarray(value)
@@ -114,7 +118,7 @@ def _varying_fields(struct: Any) -> trees.Children:
 
 def _varying_reader_of(kind: type) -> trees.Reader | None:
     layout = layout_of(kind)
-    return _varying_fields if layout.constants or layout.variables else trees.readers[kind]
+    return _varying_fields if layout.constants or layout.variables else trees.own_readers[kind]
 
 
 # Like `trees.readers`, but these skip `no_derivative` fields and turn float fields into tensors.
