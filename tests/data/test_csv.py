@@ -173,6 +173,8 @@ def test_a_first_row_like_the_others_is_not_taken_for_a_header(read, text):
         ("a.csv", "a;b,c\nx;y,3\n", [{"a;b": "x;y", "c": 3}]),
         ("a.csv", "a;b, kg\nx;2,5\n", [{"a": "x", "b, kg": 2.5}]),
         ("a.csv", "a|b\n1|2\n", [{"a": 1, "b": 2}]),
+        ("a.csv", "a|b\n1\n", [{"a|b": 1}]),
+        ("a.tsv", 'a\tb\tc\n1\t"x\ny"\t2\n', [{"a": 1, "b": "x\ny", "c": 2}]),
         ("a.psv", "a|b,c\n1|x,y\n", [{"a": 1, "b,c": "x,y"}]),
         ("a.tsv", "a,b,c\td\nx,y,z\t1\n", [{"a,b,c": "x,y,z", "d": 1}]),
         ("a.csv", "town,area,2020\nOslo,3,4\n", [{"town": "Oslo", "area": 3, "2020": 4}]),
@@ -274,8 +276,17 @@ def test_one_column(read):
         (CLEAN + "4,5,oak\n" * 300 + "4,5,oak,6,7,8\n", "Row 305 .* 6 cells"),
         ("Trees\n\n" + CLEAN + "\n4\n", "'weight' is empty in row 8"),
         (CLEAN + '4,5,"oak\n5,6,elm\n', "(?s)row 5 .*quote"),
+        ('a;b\n1;"x\n2;y\n', "(?s)row 2 .*quote"),
     ],
-    ids=["empty", "header alone", "long row", "late long row", "short row", "open quote"],
+    ids=[
+        "empty",
+        "header alone",
+        "long row",
+        "late long row",
+        "short row",
+        "open quote",
+        "early quote",
+    ],
 )
 def test_a_damaged_file_is_refused_with_the_cause(read, text, message):
     with pytest.raises(pb.PullbackError, match=message):

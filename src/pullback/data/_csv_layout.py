@@ -27,7 +27,8 @@ def delimiter_of(lines: list[str], path: Path) -> str:
     )
     even = {each: _even_rows(lines, each, path) for each in "\t;|,"}
     best = max(even, key=even.__getitem__)
-    if not even[best]:
+    # One row among others does not show a delimiter.
+    if not even[best] or even[best] == 1 < len(list(rows_of(lines, best, path, strict=False))):
         return named or ","
     if named == ",":
         # Spreadsheets also put semicolons and tabs in such a file, round cells that hold commas.

@@ -48,7 +48,8 @@ def _tab_separated(lines: list[str]) -> Iterator[list[str]]:
     So quotes count unless they are malformed, or would join or narrow lines that are whole rows.
     """
     counts = collections.Counter(line.count("\t") for line in lines if "\t" in line)
-    tabs = max(counts, key=lambda count: (counts[count], count), default=0)
+    # A title may have fewer than the header, and so may the lines of a cell that has several.
+    tabs = max(next(iter(counts), 0), max(counts, key=counts.__getitem__, default=0))
     start = 0
     while start < len(lines):
         cells, taken = lines[start].removesuffix("\n").split("\t"), 1
