@@ -7,11 +7,11 @@ from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from pullback._graph.node import Node, op
+from pullback._graph.node import Node, op_with
 from pullback._graph.types import TensorType
 
 
-@op
+@op_with(takes_halves=True, is_private=True)
 def parameter(*, type: TensorType) -> TensorType:
     """A value that comes from outside: an input of a graph, or data."""
     return type

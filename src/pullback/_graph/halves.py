@@ -5,25 +5,14 @@ A back end therefore only has to move 16-bit floats, and to convert them to and 
 
 from pullback._graph import ops
 from pullback._graph.graph import Graph
-from pullback._graph.node import Node, Op, derived_from
-from pullback._graph.ops import contraction, elementwise, indexing, reduction, window
+from pullback._graph.node import Node, derived_from
 from pullback._graph.passes import selecting
 from pullback._graph.types import HALVES, Dtype, float32
-
-_COMPUTING = {
-    family.__name__
-    for family in (
-        *(contraction, elementwise, indexing, reduction, window),
-        *(ops.attention, ops.composite, ops.linalg, ops.ordering),
-    )
-}
-_MOVING = {ops.identity, ops.without_derivative, ops.where, ops.bitcast}
-_MOVING |= {ops.gather, ops.scatter, ops.windows}
 
 
 def computes_in_float32(node: Node) -> bool:
     """Whether this node's half-precision inputs are widened before its op sees them."""
-    return any(x.dtype in HALVES for x in node.inputs) and _is_arithmetic(node.op)
+    return any(x.dtype in HALVES for x in node.inputs) and not node.op.takes_halves
 
 
 def widened(graph: Graph) -> Graph:
@@ -45,10 +34,6 @@ def widened(graph: Graph) -> Graph:
 
     has_halves = any(node.dtype in HALVES for node in (*graph.parameters, *graph.nodes))
     return graph.rewrite(rule) if has_halves else graph
-
-
-def _is_arithmetic(op: Op) -> bool:
-    return op not in _MOVING and op.schema.__module__ in _COMPUTING
 
 
 def _converted(x: Node, dtype: Dtype) -> Node:

@@ -94,6 +94,9 @@ class Op:
     has a `decomposition` into simpler ops, for back ends that do not take it whole. An `exact` op
     gives the same bits on every back end. One that is too rare to deserve generated code runs
     `on_host`, by its NumPy rule. If it `has_several_results`, its schema returns a tuple of types.
+
+    An op that `moves` elements computes nothing with them. It `takes_halves`, as does one that
+    holds graphs: it gets 16-bit floats unwidened. An op that no file may hold `is_private`.
     """
 
     def __init__(
@@ -104,10 +107,14 @@ class Op:
         *,
         on_host: bool = False,
         has_several_results: bool = False,
+        moves: bool = False,
+        takes_halves: bool = False,
+        is_private: bool = False,
     ) -> None:
         self.name = name
         self.schema = functools.lru_cache(maxsize=1024)(schema)
         self.exact, self.on_host, self.has_several_results = exact, on_host, has_several_results
+        self.moves, self.takes_halves, self.is_private = moves, moves or takes_halves, is_private
         self.decomposition: Callable[..., Any] | None = None
         OPS[name] = self
 
@@ -134,8 +141,11 @@ def op(schema: Callable[..., TensorType]) -> Op:
     return Op(schema.__name__, schema)
 
 
-def op_with_several_results(schema: Callable[..., tuple[TensorType, ...]]) -> Op:
-    return Op(schema.__name__, schema, has_several_results=True)
+def op_with(**traits: bool) -> Callable[[Callable[..., Any]], Op]:
+    return lambda schema: Op(schema.__name__, schema, **traits)
+
+
+op_with_several_results = op_with(has_several_results=True)
 
 
 class RuleTable(dict[Op, Callable[..., Any]]):

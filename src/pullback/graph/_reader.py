@@ -132,8 +132,7 @@ class Reader:
 
     def _node(self, name: Any, inputs: list[Node], data: Any) -> Node:
         op = OPS.get(name)
-        # A back end's private ops, and those that a file only implies, are no part of the format.
-        if not op or op is ops.result or not op.schema.__module__.startswith(f"{ops.__name__}."):
+        if not op or op.is_private:
             raise Invalid("this release has no such op")
         attributes = {key: self._decoded(value) for key, value in data.items()}
         _attributes.check(op, attributes)

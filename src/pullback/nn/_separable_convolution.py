@@ -38,7 +38,9 @@ class Depthwise(Convolution):
         return self.weight.shape[-1] // self.multiplier if isinstance(self.weight, Tensor) else None
 
     def _size(self, channels: int) -> tuple[Tensor, Tensor | None]:
-        self.groups, self.out_channels = max(1, channels), channels * self.multiplier
+        sizes = max(1, channels), channels * self.multiplier
+        if sizes != (vars(self).get("groups"), vars(self).get("out_channels")):
+            self.groups, self.out_channels = sizes
         return super()._size(channels)
 
 

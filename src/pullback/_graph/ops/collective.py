@@ -13,4 +13,6 @@ def _all_reduce(turn: TensorType, *values: TensorType, kind: str) -> tuple[Tenso
 
 # Each value's sum, minimum or maximum over the ranks. `turn` passes through unchanged. Handing it
 # from one such op to the next keeps them in order, and keeps any from being merged or dropped.
-all_reduce = Op("all_reduce", _all_reduce, on_host=True, has_several_results=True)
+all_reduce = Op(
+    "all_reduce", _all_reduce, on_host=True, has_several_results=True, takes_halves=True
+)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from pullback._base.errors import ShapeError
 from pullback._graph.graph import Graph
-from pullback._graph.node import Attributes, Node, op, op_with_several_results
+from pullback._graph.node import Attributes, Node, op_with
 from pullback._graph.ops.requirements import FLOATS, listed, require_dtype
 from pullback._graph.types import TensorType, boolean
 
@@ -28,25 +28,25 @@ def _require_types(what: str, expected: Sequence[TensorType], got: Sequence[Tens
         raise ShapeError(f"{what} {listed(expected)}, but got {listed(got)}.")
 
 
-@op_with_several_results
+@op_with(has_several_results=True, takes_halves=True)
 def call(*operands: TensorType, graph: Graph, label: Label | None = None) -> Types:
     """`graph(*operands)`. A `label`, `(name, ((detail, value), ...))`, says what it computes."""
     return applied(graph, operands)
 
 
-@op_with_several_results
+@op_with(has_several_results=True, takes_halves=True)
 def checkpoint(*operands: TensorType, graph: Graph) -> Types:
     """A call whose VJP computes it again, instead of keeping its values."""
     return applied(graph, operands)
 
 
-@op_with_several_results
+@op_with(has_several_results=True, takes_halves=True)
 def opaque(*operands: TensorType) -> Types:
     """The operands. Nothing made from them is mistaken for, or done with, earlier work."""
     return operands
 
 
-@op_with_several_results
+@op_with(has_several_results=True, takes_halves=True)
 def cond(predicate: TensorType, *operands: TensorType, if_true: Graph, if_false: Graph) -> Types:
     """One of two graphs on the same operands."""
     _require_types("cond chooses by", [_TRUTH], [predicate])
@@ -55,7 +55,7 @@ def cond(predicate: TensorType, *operands: TensorType, if_true: Graph, if_false:
     return results
 
 
-@op_with_several_results
+@op_with(has_several_results=True, takes_halves=True)
 def scan(
     *operands: TensorType, body: Graph, carries: int, sliced: int, length: int, reverse: bool
 ) -> Types:
@@ -77,7 +77,7 @@ def scan(
     return (*results[:carries], *stacked)
 
 
-@op_with_several_results
+@op_with(has_several_results=True, takes_halves=True)
 def while_loop(*operands: TensorType, body: Graph) -> Types:
     """Runs `body` for as long as the first carry is true.
 
@@ -90,7 +90,7 @@ def while_loop(*operands: TensorType, body: Graph) -> Types:
     return results
 
 
-@op
+@op_with(takes_halves=True, is_private=True)
 def result(values: TensorType, *, index: int, type: TensorType) -> TensorType:
     return type
 
@@ -114,14 +114,14 @@ def bodies(node: Node) -> dict[str, Graph]:
     return {name: value for name, value in node.attributes if isinstance(value, Graph)}
 
 
-@op
+@op_with(takes_halves=True)
 def checked_finite(x: TensorType, *, noun: str) -> TensorType:
     """`x` itself. The program in which it is NaN or infinite fails. No back end meets this op."""
     require_dtype("checked_finite", FLOATS, x)
     return x
 
 
-@op
+@op_with(takes_halves=True)
 def checked(x: TensorType, holds: TensorType, *, message: str) -> TensorType:
     """`x` itself. The program in which any of `holds` is false fails. No back end meets this op."""
     _require_types("checked takes", [TensorType(holds.shape, boolean)], [holds])

@@ -2,13 +2,13 @@
 
 from pullback._base.errors import ShapeError
 from pullback._graph.graph import Graph
-from pullback._graph.node import op_with_several_results
+from pullback._graph.node import op_with
 from pullback._graph.ops.control import applied
 from pullback._graph.ops.requirements import listed
 from pullback._graph.types import TensorType
 
 
-@op_with_several_results
+@op_with(has_several_results=True, takes_halves=True)
 def with_derivative(
     *operands: TensorType, graph: Graph, backward: tuple[Graph, ...], name: str
 ) -> tuple[TensorType, ...]:

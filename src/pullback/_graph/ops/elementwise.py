@@ -17,12 +17,12 @@ from pullback._graph.ops.shape import filled
 from pullback._graph.types import Dtype, TensorType, boolean, uint64
 
 
-def _unary(name: str, kinds: str, exact: bool = True) -> Op:
+def _unary(name: str, kinds: str, exact: bool = True, moves: bool = False) -> Op:
     def schema(x: TensorType) -> TensorType:
         require_dtype(name, kinds, x)
         return x
 
-    return Op(name, schema, exact)
+    return Op(name, schema, exact, moves=moves)
 
 
 def _binary(name: str, kinds: str, gives: Dtype | None = None, exact: bool = True) -> Op:
@@ -57,8 +57,8 @@ def _threefry(key: TensorType, counter: TensorType) -> TensorType:
     return TensorType(broadcast_shapes("threefry", key.shape, counter.shape), uint64)
 
 
-identity = _unary("identity", ANY)
-without_derivative = _unary("without_derivative", ANY)
+identity = _unary("identity", ANY, moves=True)
+without_derivative = _unary("without_derivative", ANY, moves=True)
 negative = _unary("negative", NUMBERS)
 absolute = _unary("absolute", NUMBERS)
 sign = _unary("sign", NUMBERS)
@@ -117,11 +117,11 @@ bitwise_xor = _binary("bitwise_xor", BITS)
 left_shift = _binary("left_shift", INTEGERS)
 right_shift = _binary("right_shift", INTEGERS)
 
-where = Op("where", _where, exact=True)
+where = Op("where", _where, exact=True, moves=True)
 # A float becomes an integer by truncation. It saturates, and NaN becomes zero.
 convert = Op("convert", _convert, exact=True)
 # The same bits, as another number of the same width.
-bitcast = Op("bitcast", _bitcast, exact=True)
+bitcast = Op("bitcast", _bitcast, exact=True, moves=True)
 # The Threefry-2x32 cipher with 20 rounds. The first word of each pair is the low half.
 threefry = Op("threefry", _threefry, exact=True)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pullback._base.errors import ShapeError
-from pullback._graph.node import Node, Op, op
+from pullback._graph.node import Node, Op, op_with
 from pullback._graph.types import TensorType
 
 
@@ -46,12 +46,14 @@ def _python_gradient(
     return tuple(inputs[position] for position in wanted)
 
 
-python = Op("python", _python, on_host=True, has_several_results=True)
+python = Op("python", _python, on_host=True, has_several_results=True, takes_halves=True)
 # From the seeds, the `results` and the inputs of a Python op, to the `wanted` inputs' cotangents.
-python_gradient = Op("python_gradient", _python_gradient, on_host=True, has_several_results=True)
+python_gradient = Op(
+    "python_gradient", _python_gradient, on_host=True, has_several_results=True, takes_halves=True
+)
 
 
-@op
+@op_with(takes_halves=True)
 def named(x: TensorType, *, name: str) -> TensorType:
     """`x` itself, under a name at which a graph can be cut."""
     return x

@@ -1,7 +1,7 @@
 """Ops whose positions are data. They index the first axis, and clamp what is out of range."""
 
 from pullback._base.errors import DtypeError, IndexRangeError, ShapeError
-from pullback._graph.node import Node, Op, op
+from pullback._graph.node import Node, Op, op, op_with
 from pullback._graph.ops import elementwise
 from pullback._graph.ops.requirements import ANY, INTEGERS, NUMBERS, require_dtype, require_shape
 from pullback._graph.ops.shape import filled
@@ -27,7 +27,7 @@ def _counted_from_the_start(indices: Node, *, size: int, noun: str) -> Node:
     return elementwise.where(from_end, elementwise.add(indices, filled(size, int64)), indices)
 
 
-@op
+@op_with(moves=True)
 def gather(x: TensorType, indices: TensorType) -> TensorType:
     """`x[indices]`."""
     if indices.dtype != int64:
@@ -37,16 +37,16 @@ def gather(x: TensorType, indices: TensorType) -> TensorType:
     return TensorType(indices.shape + x.shape[1:], x.dtype)
 
 
-def _scatter(name: str, kinds: str) -> Op:
+def _scatter(name: str, kinds: str, moves: bool = False) -> Op:
     def schema(x: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
         require_dtype(name, kinds, x, updates)
         require_shape(name, updates, gather.schema(x, indices).shape)
         return x
 
-    return Op(name, schema)
+    return Op(name, schema, moves=moves)
 
 
 # `x` with `x[indices] = updates`. Of equal indices, the last wins.
-scatter = _scatter("scatter", ANY)
+scatter = _scatter("scatter", ANY, moves=True)
 # `x` with each update added to its row, in order.
 scatter_add = _scatter("scatter_add", NUMBERS)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pullback._base.errors import ShapeError
-from pullback._graph.node import Node, op
+from pullback._graph.node import Node, op_with
 from pullback._graph.ops.requirements import (
     ANY,
     broadcast_shapes,
@@ -19,7 +19,7 @@ from pullback._graph.ops.requirements import (
 from pullback._graph.types import Dtype, Shape, TensorType, int64
 
 
-@op
+@op_with(moves=True)
 def constant(*, bits: bytes, dtype: Dtype, shape: Shape) -> TensorType:
     """One number everywhere. It is held as bytes, so that NaN equals NaN and -0 is not 0."""
     require_sizes(shape)
@@ -30,14 +30,14 @@ def filled(value: Any, dtype: Dtype, shape: Shape = ()) -> Node:
     return constant(bits=np.asarray(value, dtype).tobytes(), dtype=dtype, shape=shape)
 
 
-@op
+@op_with(moves=True)
 def iota(*, shape: Shape) -> TensorType:
     """0, 1, 2 and so on, in row-major order."""
     require_sizes(shape)
     return TensorType(shape, int64)
 
 
-@op
+@op_with(moves=True)
 def reshape(x: TensorType, *, shape: Shape) -> TensorType:
     require_sizes(shape)
     if math.prod(shape) != x.size:
@@ -45,14 +45,14 @@ def reshape(x: TensorType, *, shape: Shape) -> TensorType:
     return TensorType(shape, x.dtype)
 
 
-@op
+@op_with(moves=True)
 def transpose(x: TensorType, *, axes: Shape) -> TensorType:
     if sorted(axes) != list(range(len(x.shape))):
         raise ShapeError(f"{axes} is not an order of the axes of shape {x.shape}.")
     return TensorType(tuple(x.shape[axis] for axis in axes), x.dtype)
 
 
-@op
+@op_with(moves=True)
 def broadcast(x: TensorType, *, shape: Shape) -> TensorType:
     require_sizes(shape)
     if broadcast_shapes("broadcast_to", x.shape, shape) != shape:
@@ -60,14 +60,14 @@ def broadcast(x: TensorType, *, shape: Shape) -> TensorType:
     return TensorType(shape, x.dtype)
 
 
-@op
+@op_with(moves=True)
 def slice(x: TensorType, *, ranges: tuple[range, ...]) -> TensorType:
     """The elements at the given positions of each axis."""
     _require_within(ranges, x.shape)
     return TensorType(tuple(map(len, ranges)), x.dtype)
 
 
-@op
+@op_with(moves=True)
 def pad(x: TensorType, fill: TensorType, *, ranges: tuple[range, ...], shape: Shape) -> TensorType:
     """The inverse of `slice`: `x` at the given positions of `shape`, and `fill` elsewhere."""
     require_dtype("pad", ANY, x, fill)
@@ -77,7 +77,7 @@ def pad(x: TensorType, fill: TensorType, *, ranges: tuple[range, ...], shape: Sh
     return TensorType(shape, x.dtype)
 
 
-@op
+@op_with(moves=True)
 def concatenate(*parts: TensorType, axis: int) -> TensorType:
     require_dtype("concat", ANY, *parts)
     shapes = [part.shape for part in parts]

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from pullback._base.errors import ShapeError
-from pullback._graph.node import Node, op
+from pullback._graph.node import Node, op, op_with
 from pullback._graph.ops import elementwise, reduction
 from pullback._graph.ops.requirements import (
     ANY,
@@ -54,7 +54,7 @@ def window_counts(name: str, shape: Shape, windows: tuple[Window, ...]) -> Shape
     return counts
 
 
-@op
+@op_with(moves=True)
 def windows(x: TensorType, *, axis: int, window: Window) -> TensorType:
     """Replace an axis by two: the window's place, and the place within the window."""
     require_axes("windows", x, [axis])

@@ -19,9 +19,8 @@ from pullback._tensor.tensor import Tensor
 
 _FINITE, _INFINITE, _NAN = range(3)
 _NOUNS = {_INFINITE: "an infinity", _NAN: "a NaN"}
-# Data with gaps may pass through these on its way to a mask.
-_MOVING = {ops.identity, ops.without_derivative, ops.where, ops.convert}
-_MOVING_FAMILIES = ops.reshape.schema.__module__, ops.gather.schema.__module__
+# Data with gaps may pass through these, and through ops that move, on its way to a mask.
+_PASSING = {ops.convert, ops.scatter_add}
 
 
 @contextlib.contextmanager
@@ -122,7 +121,7 @@ def _first_maker(graph: Graph, arrays: list[Array], level: int) -> tuple[Node, S
 
 
 def _only_moves(node: Node) -> bool:
-    return node.op in _MOVING or node.op.schema.__module__ in _MOVING_FAMILIES
+    return node.op.moves or node.op in _PASSING
 
 
 def _level(value: Array | list[Array]) -> int:

@@ -42,7 +42,7 @@ def _schema(x: TensorType, *, matrix: Matrix, axes: Shape, to: Shape, use: str =
 
 
 # `matrix @ x @ matrix.T` on two `axes`, which move `to` others. Its `use` keeps it from merging.
-transform = Op("transform", _schema)
+transform = Op("transform", _schema, takes_halves=True, is_private=True)
 del OPS[transform.name]
 
 
