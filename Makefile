@@ -32,7 +32,7 @@ lock:
 	{ echo '# The versions for development, written by `make lock`.'; sed 's/+.*//' build/lock/frozen; } > constraints.txt
 
 bench: .venv/with-peers bytecode
-	$(BIN)/python -m benchmarks.compare
+	$(BIN)/python -m benchmarks.compare $(WORKLOADS)
 
 bench-gpu: .venv/with-peers .venv/with-cuda
 	$(BIN)/python -m benchmarks.devices --gpu

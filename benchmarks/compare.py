@@ -1,5 +1,7 @@
 """Time a training step beside PyTorch and JAX: `python -m benchmarks.compare [workload ...]`.
 
+A workload may also be one of the groups `standard`, `awkward` and `real`.
+
 Each contestant runs in a process of its own, in alternating rounds. The first round has every peer
 with each allocator. Later ones have only those that came near the fastest. A round's figure is its
 median step, and its ratio is to the fastest peer in that round.
@@ -12,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import contest, peak, with_pullback
-from benchmarks.workloads import AWKWARD, STANDARD, WORKLOADS
+from benchmarks.workloads import GROUPS, WORKLOADS
 
 PEERS = {
     "PyTorch": ("pytorch", {}),
@@ -77,12 +79,12 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--save", type=Path, help="write the figures as JSON, for benchmarks.chart")
     arguments = parser.parse_args()
-    if unknown := set(arguments.workloads) - set(WORKLOADS):
-        parser.error(f"no workload {min(unknown)!r}; there are {', '.join(WORKLOADS)}")
+    if unknown := set(arguments.workloads) - {*GROUPS, *WORKLOADS}:
+        parser.error(f"no workload {min(unknown)!r}; there are {', '.join(GROUPS | WORKLOADS)}")
     rate, figures = peak.operations_a_second(), {}
     print(f"Bare multiplications and additions reach {rate / 1e9:.0f} GFLOP/s on all cores.")
     header("Workload", "Pullback, ms", *PEERS, "Times as fast", "Range", "Share of peak")
-    for name in arguments.workloads:
+    for name in dict.fromkeys(x for each in arguments.workloads for x in GROUPS.get(each, [each])):
         figures[name] = found = measure(WORKLOADS[name], arguments.rounds)
         times, ratios = found["milliseconds"], found["ratios"]
         row(
@@ -91,7 +93,7 @@ def main():
             f"{min(ratios):.2f} to {max(ratios):.2f}",
             f"{1e3 * found['operations'] / times['Pullback'] / rate:.0%}",
         )
-    for title, names in (("standard", STANDARD), ("awkward", AWKWARD)):
+    for title, names in GROUPS.items():
         if ratios := [statistics.median(figures[x]["ratios"]) for x in names if x in figures]:
             print(f"\nGeometric mean of the {title} ones: {statistics.geometric_mean(ratios):.2f}")
     header("Workload", "Peak MB", "PyTorch's", "Ratio", "First step, s", "Cached", "JAX's")

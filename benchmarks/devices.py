@@ -63,7 +63,7 @@ def main():
     parser.add_argument("--bfloat16", action="store_true", help="with --gpu: mixed precision")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    table = LARGE if arguments.gpu else workloads.WORKLOADS
+    table = LARGE if arguments.gpu else workloads.STANDARD | workloads.AWKWARD
     if unknown := set(arguments.workloads) - set(table):
         parser.error(f"no workload {min(unknown)!r}; there are {', '.join(table)}")
     if arguments.bfloat16 and not arguments.gpu:

@@ -21,7 +21,8 @@ def linear(weights, x):
 def convolution(weights, x, stride=1):
     kernel = next(weights)
     padding, layout = [(len(kernel) // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")
-    return jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, padding, None, None, layout)
+    groups, strides = x.shape[-1] // kernel.shape[2], (stride,) * 2
+    return jax.lax.conv_general_dilated(x, kernel, strides, padding, None, None, layout, groups)
 
 
 def norm(weights, x, axes):
@@ -42,19 +43,35 @@ def cnn(weights, x, channels, **_):
     return linear(weights, jax.nn.relu(linear(weights, x.reshape(len(x), -1))))
 
 
-def resnet(weights, x, channels):
-    def normalised(x, stride=1):
-        return norm(weights, convolution(weights, x, stride), (0, 1, 2))
+def normalised_convolution(weights, x, stride=1):
+    return norm(weights, convolution(weights, x, stride), (0, 1, 2))
 
-    x = jax.nn.relu(normalised(x))
+
+def resnet(weights, x, channels, large_stem=False):
+    normalised = functools.partial(normalised_convolution, weights)
+    x = jax.nn.relu(normalised(x, 2 if large_stem else 1))
+    if large_stem:
+        padding = (0, 0), (1, 1), (1, 1), (0, 0)
+        x = jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), padding)
     for inputs, outputs in itertools.pairwise((channels[0], *channels)):
         y = normalised(jax.nn.relu(normalised(x, 1 if inputs == outputs else 2)))
         x = jax.nn.relu(y + (x if inputs == outputs else normalised(x, 2)))
     return linear(weights, x.mean((1, 2)))
 
 
-def gpt(weights, x, blocks, heads, **_):
-    x = next(weights)[x] + next(weights)
+def mobile(weights, x, blocks, **_):
+    normalised = functools.partial(normalised_convolution, weights)
+    x = jax.nn.relu6(normalised(x, 2))
+    for expansion, _, stride in blocks:
+        y = jax.nn.relu6(normalised(x)) if expansion > 1 else x
+        y = normalised(jax.nn.relu6(normalised(y, stride)))
+        x = x + y if x.shape == y.shape else y
+    return linear(weights, x.mean((1, 2)))
+
+
+def gpt(weights, x, blocks, heads, tied, **_):
+    table = next(weights)
+    x = table[x] + next(weights)
     for _ in range(blocks):
         joint = linear(weights, norm(weights, x, -1)).reshape(*x.shape[:2], 3, heads, -1)
         is_fused = x.dtype == jnp.bfloat16 and jax.default_backend() == "gpu"
@@ -65,7 +82,8 @@ def gpt(weights, x, blocks, heads, **_):
         )
         x = x + linear(weights, attended.reshape(x.shape))
         x = x + linear(weights, jax.nn.gelu(linear(weights, norm(weights, x, -1))))
-    return linear(weights, norm(weights, x, -1))
+    x = norm(weights, x, -1)
+    return x @ table.T if tied else linear(weights, x)
 
 
 def lstm(weights, x, hidden, **_):
@@ -88,8 +106,8 @@ def halved(x):
 
 def train_for(workload, steps, weights, bfloat16=False):
     """Return the time at the start and after each step, and each step's loss."""
-    model = {"mlp": mlp, "cnn": cnn, "resnet": resnet, "gpt": gpt, "lstm": lstm}[workload.kind]
-    optimizer = optax.adam(LEARNING_RATE)
+    kinds = {"mlp": mlp, "cnn": cnn, "resnet": resnet, "mobile": mobile, "gpt": gpt, "lstm": lstm}
+    model, optimizer = kinds[workload.kind], optax.adam(LEARNING_RATE)
 
     def loss_of(weights, x, y):
         if bfloat16:

@@ -24,8 +24,8 @@ def cnn(shape, channels, kernel, hidden):
     return nn.Sequential(*layers, *head)
 
 
-def normalised(inputs, outputs, kernel, stride=1):
-    convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+def normalised(inputs, outputs, kernel, stride=1, groups=1):
+    convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm(outputs))
 
 
@@ -40,10 +40,30 @@ class Residual(nn.Module):
         return nn.relu(y + (x if self.projection is None else self.projection(x)))
 
 
-def resnet(channels):
+def resnet(channels, large_stem=False):
+    stem = [normalised(3, channels[0], *((7, 2) if large_stem else (3, 1))), nn.relu]
+    stem += [nn.MaxPool2d(3, 2, 1)] * large_stem
     blocks = [Residual(*pair) for pair in itertools.pairwise((channels[0], *channels))]
     head = nn.GlobalAvgPool(), nn.Linear(channels[-1], 10)
-    return nn.Sequential(normalised(3, channels[0], 3), nn.relu, *blocks, *head)
+    return nn.Sequential(*stem, *blocks, *head)
+
+
+class Inverted(nn.Module):
+    def __init__(self, inputs, expansion, outputs, stride):
+        wide, self.is_residual = inputs * expansion, inputs == outputs and stride == 1
+        layers = [normalised(inputs, wide, 1), nn.relu6] if expansion > 1 else []
+        layers += normalised(wide, wide, 3, stride, wide), nn.relu6, normalised(wide, outputs, 1)
+        self.layers = nn.Sequential(*layers)
+
+    def __call__(self, x):
+        return x + self.layers(x) if self.is_residual else self.layers(x)
+
+
+def mobile(stem, blocks):
+    channels = stem, *(outputs for _, outputs, _ in blocks)
+    layers = [normalised(3, stem, 3, 2), nn.relu6]
+    layers += [Inverted(inputs, *block) for inputs, block in zip(channels, blocks, strict=False)]
+    return nn.Sequential(*layers, nn.GlobalAvgPool(), nn.Linear(channels[-1], 10))
 
 
 class Block(nn.Module):
@@ -61,13 +81,16 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    def __init__(self, tokens, time, width, blocks, heads):
+    def __init__(self, tokens, time, width, blocks, heads, tied):
         self.embedding, self.positions = nn.Embedding(tokens, width), pb.zeros((time, width))
         self.blocks = nn.Sequential(*[Block(width, heads) for _ in range(blocks)])
-        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, tokens)
+        self.norm, self.head = nn.LayerNorm(width), None if tied else nn.Linear(width, tokens)
+        if tied:
+            self.embedding.weight *= 0.02
 
     def __call__(self, tokens):
-        return self.head(self.norm(self.blocks(self.embedding(tokens) + self.positions)))
+        x = self.norm(self.blocks(self.embedding(tokens) + self.positions))
+        return x @ self.embedding.weight.mT if self.head is None else self.head(x)
 
 
 class LSTM(nn.Module):
@@ -81,7 +104,7 @@ class LSTM(nn.Module):
 
 def build(workload):
     pb.random.seed(0)
-    kinds = {"mlp": mlp, "cnn": cnn, "resnet": resnet, "gpt": GPT, "lstm": LSTM}
+    kinds = {"mlp": mlp, "cnn": cnn, "resnet": resnet, "mobile": mobile, "gpt": GPT, "lstm": LSTM}
     return kinds[workload.kind](**workload.sizes)
 
 

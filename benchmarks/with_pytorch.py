@@ -31,8 +31,8 @@ def cnn(shape, channels, kernel, hidden):
     return nn.Sequential(*layers, *head)
 
 
-def normalised(inputs, outputs, kernel, stride=1):
-    convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+def normalised(inputs, outputs, kernel, stride=1, groups=1):
+    convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs))
 
 
@@ -47,10 +47,33 @@ class Residual(nn.Module):
         return self.second(self.first(x).relu_()).add_(self.projection(x)).relu_()
 
 
-def resnet(channels):
+def resnet(channels, large_stem=False):
+    stem = [normalised(3, channels[0], *((7, 2) if large_stem else (3, 1))), nn.ReLU(True)]
+    stem += [nn.MaxPool2d(3, 2, 1)] * large_stem
     blocks = [Residual(*pair) for pair in itertools.pairwise((channels[0], *channels))]
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels[-1], 10)
-    return nn.Sequential(normalised(3, channels[0], 3), nn.ReLU(True), *blocks, *head)
+    return nn.Sequential(*stem, *blocks, *head)
+
+
+class Inverted(nn.Module):
+    def __init__(self, inputs, expansion, outputs, stride):
+        super().__init__()
+        wide, self.is_residual = inputs * expansion, inputs == outputs and stride == 1
+        layers = [normalised(inputs, wide, 1), nn.ReLU6(True)] if expansion > 1 else []
+        layers += normalised(wide, wide, 3, stride, wide), nn.ReLU6(True)
+        self.layers = nn.Sequential(*layers, normalised(wide, outputs, 1))
+
+    def forward(self, x):
+        return self.layers(x).add_(x) if self.is_residual else self.layers(x)
+
+
+def mobile(stem, blocks):
+    channels = stem, *(outputs for _, outputs, _ in blocks)
+    layers = [normalised(3, stem, 3, 2), nn.ReLU6(True)]
+    layers += [Inverted(inputs, *block) for inputs, block in zip(channels, blocks, strict=False)]
+    return nn.Sequential(
+        *layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels[-1], 10)
+    )
 
 
 class Block(nn.Module):
@@ -70,14 +93,15 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    def __init__(self, tokens, time, width, blocks, heads):
+    def __init__(self, tokens, time, width, blocks, heads, tied):
         super().__init__()
         self.embedding, self.positions = nn.Embedding(tokens, width), nn.Embedding(time, width)
         self.blocks = nn.Sequential(*[Block(width, heads) for _ in range(blocks)])
-        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, tokens)
+        self.norm, self.head = nn.LayerNorm(width), None if tied else nn.Linear(width, tokens)
 
     def forward(self, tokens):
-        return self.head(self.norm(self.blocks(self.embedding(tokens) + self.positions.weight)))
+        x = self.norm(self.blocks(self.embedding(tokens) + self.positions.weight))
+        return functional.linear(x, self.embedding.weight) if self.head is None else self.head(x)
 
 
 class LSTM(nn.Module):
@@ -91,7 +115,7 @@ class LSTM(nn.Module):
 
 
 def build(workload, weights):
-    kinds = {"mlp": mlp, "cnn": cnn, "resnet": resnet, "gpt": GPT, "lstm": LSTM}
+    kinds = {"mlp": mlp, "cnn": cnn, "resnet": resnet, "mobile": mobile, "gpt": GPT, "lstm": LSTM}
     model = kinds[workload.kind](**workload.sizes)
     with torch.no_grad():
         for parameter, (path, array) in zip(model.parameters(), weights.items(), strict=True):

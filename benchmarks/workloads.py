@@ -40,9 +40,20 @@ def resnet(shape, channels, steps):
     return Workload("resnet", shape, {"channels": channels}, steps)
 
 
-def gpt(shape, tokens, width, blocks, heads, steps):
+def resnet18(shape, channels, steps):
+    """Like `resnet`, after a strided 7x7 stem and an overlapping max pool."""
+    return Workload("resnet", shape, {"channels": channels, "large_stem": True}, steps)
+
+
+def mobile(shape, stem, blocks, steps):
+    """Each of MobileNetV2's inverted `blocks` is its expansion, its channels and its stride."""
+    return Workload("mobile", shape, {"stem": stem, "blocks": blocks}, steps)
+
+
+def gpt(shape, tokens, width, blocks, heads, steps, tied=False):
+    """A `tied` head is the embedding's table, as in GPT-2."""
     sizes = {"tokens": tokens, "time": shape[1], "width": width, "blocks": blocks, "heads": heads}
-    return Workload("gpt", shape, sizes, steps)
+    return Workload("gpt", shape, sizes | {"tied": tied}, steps)
 
 
 def lstm(shape, tokens, width, hidden, steps):
@@ -63,4 +74,15 @@ AWKWARD = {
     "odd-gpt": gpt((3, 75), tokens=301, width=120, blocks=3, heads=5, steps=60),
     "odd-lstm": lstm((5, 47), tokens=97, width=50, hidden=200, steps=100),
 }
-WORKLOADS = STANDARD | AWKWARD
+_INVERTED = (
+    *((1, 16, 1), (6, 24, 2), (6, 24, 1), (6, 32, 2)),
+    *((6, 32, 1), (6, 64, 2), (6, 96, 1), (6, 160, 2)),
+)
+REAL = {
+    "resnet18": resnet18((16, 224, 224, 3), (64, 64, 128, 128, 256, 256, 512, 512), steps=5),
+    "mobile": mobile((16, 160, 160, 3), stem=32, blocks=_INVERTED, steps=10),
+    "gpt-82m": gpt((4, 128), tokens=50_257, width=768, blocks=6, heads=12, steps=5, tied=True),
+    "gpt-long": gpt((1, 4096), tokens=256, width=256, blocks=2, heads=4, steps=8),
+}
+GROUPS = {"standard": STANDARD, "awkward": AWKWARD, "real": REAL}
+WORKLOADS = STANDARD | AWKWARD | REAL
