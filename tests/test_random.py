@@ -1,4 +1,6 @@
 import math
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -100,3 +102,38 @@ def test_seed_repeats_the_draws_whenever_and_wherever_they_are_computed():
     for first, second, third in reversed(list(zip(unread, native, eager, strict=True))):
         assert_equal(first, third)
         assert_equal(second, third)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "meant"),
+    [
+        ("normal", (0, 1), "((), 0, 1)"),
+        ("normal", (0.0, 0.02), "((), 0.0, 0.02)"),
+        ("normal", (0, 1, 100), "(100, 0, 1)"),
+        ("normal", (1, 2, (3,)), "((3,), 1, 2)"),
+        ("uniform", (0, 1), "((), 0, 1)"),
+        ("uniform", (-1, 1, (2, 3)), "((2, 3), -1, 1)"),
+        ("uniform", (2, 5), "((), 2, 5)"),
+    ],
+)
+def test_numpys_order_of_arguments_gets_the_spelling_that_was_meant(name, arguments, meant):
+    with pytest.raises(pb.PullbackError) as raised:
+        getattr(pb.random, name)(*arguments)
+    assert f"pb.random.{name}{meant}" in str(raised.value)
+    assert pb.random.normal(0).shape == pb.random.uniform((0,), 1, 2).shape == (0,)
+
+
+def test_forked_trials_differ_unless_they_were_seeded():
+    script = """
+import os
+import pullback as pb
+for _ in range(2):
+    for _ in range(2):
+        if not os.fork():
+            print(pb.nn.Linear(2, 1).weight.tolist(), flush=True)
+            os._exit(0)
+        os.wait()
+    pb.random.seed(0)
+"""
+    a, b, c, d = subprocess.check_output([sys.executable, "-c", script]).splitlines()
+    assert a != b and c == d

@@ -130,6 +130,7 @@ from pullback._tensor.leaves import leaves, map_leaves
 from pullback._tensor.ordering import argsort, isin, searchsorted, sort, top_k
 from pullback._tensor.padding import pad
 from pullback._tensor.patterns import diff, meshgrid, repeat, roll, tile, tril, triu
+from pullback._tensor.precision import precision
 from pullback._tensor.reduction import (
     all,
     any,
@@ -316,6 +317,7 @@ __all__ = [
     "pi",
     "positive",
     "pow",
+    "precision",
     "prod",
     "profile",
     "random",

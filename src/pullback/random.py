@@ -11,13 +11,12 @@ from pullback._base.errors import ArgumentError, DtypeError
 from pullback._graph import ops
 from pullback._graph.ops.requirements import broadcast_shapes
 from pullback._graph.types import HALVES, Dtype, Shape, float32, int32, int64, is_float, uint64
-from pullback._tensor import dtypes
+from pullback._tensor import dtypes, generator
 from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_integer, as_shape
 from pullback._tensor.creation import as_float, asarray, astype, constant, widened
 from pullback._tensor.elementwise import cos, log, sqrt, where
 from pullback._tensor.float_bits import nextafter
-from pullback._tensor.generator import current
 from pullback._tensor.ordering import argsort
 from pullback._tensor.reduction import argmax
 from pullback._tensor.tensor import Operand, Tensor
@@ -27,13 +26,15 @@ __all__ = ["bernoulli", "categorical", "integers", "normal", "permutation", "see
 
 def seed(seed: int) -> None:
     """Restart the generator. It also decides new layers' weights and new loaders' order."""
-    current.generator.restart(as_integer(seed, "A seed"))
+    generator.seed(as_integer(seed, "A seed"))
 
 
 def uniform(
     shape: Any = (), low: Operand = 0.0, high: Operand = 1.0, *, dtype: Any = None
 ) -> Tensor:
     """Return floats spread evenly from `low` up to `high`."""
+    is_reversed = isinstance(low, int | float) and isinstance(high, float) and low > high == 1
+    _require_shape_first("uniform", shape, low, high, is_reversed)
     dtype = _float_dtype(dtype)
     low, high = asarray(low, dtype=dtype), asarray(high, dtype=dtype)
     if dtype in HALVES:
@@ -46,6 +47,7 @@ def normal(
     shape: Any = (), mean: Operand = 0.0, std: Operand = 1.0, *, dtype: Any = None
 ) -> Tensor:
     """Return normally distributed floats."""
+    _require_shape_first("normal", shape, mean, std)
     dtype = _float_dtype(dtype)
     if dtype in HALVES:
         return astype(normal(shape, mean, std, dtype=float32), dtype)
@@ -88,6 +90,23 @@ def permutation(n: int) -> Tensor:
     return argsort(_bits((as_integer(n, "n", least=0),)))
 
 
+def _require_shape_first(
+    name: str, shape: Any, second: Any, third: Any, is_reversed: bool = False
+) -> None:
+    """NumPy and PyTorch take the shape last, so `normal(0, 1)` is not meant to be empty."""
+    if isinstance(shape, int | float) and (
+        isinstance(shape, float)
+        or (shape <= 0 and isinstance(second, int | float) and second != 0)
+        or is_reversed
+        or (isinstance(third, tuple) and all(type(size) is int for size in third))
+    ):
+        meant = third if type(third) in (tuple, int) else ()
+        raise ArgumentError(
+            f"{name} takes the shape first, but got {shape!r}.",
+            hint=f"Write pb.random.{name}({meant}, {shape!r}, {second!r}).",
+        )
+
+
 def _joint_shape(shape: Any, *parameters: Tensor) -> Shape:
     """Every element gets a draw of its own, even where only a parameter has that axis."""
     return broadcast_shapes("A distribution", as_shape(shape), *(x.shape for x in parameters))
@@ -95,7 +114,7 @@ def _joint_shape(shape: Any, *parameters: Tensor) -> Shape:
 
 def _bits(shape: Shape) -> Tensor:
     counters = astype(apply(ops.iota, shape=shape), uint64)
-    return apply(ops.threefry, current.generator.next_key(), counters)
+    return apply(ops.threefry, generator.current.generator.next_key(), counters)
 
 
 def _fractions(shape: Shape, dtype: Dtype) -> Tensor:

@@ -140,3 +140,38 @@ def test_a_compiled_gradient_through_every_factorisation_is_the_plain_one():
     with pb.eager():
         expected = pb.gradient(total, x)
     assert_close(pb.gradient(pb.compile(total), x), np.asarray(expected), 1e-9)
+
+
+def eigenvectors(x):
+    return linalg.eigh(x).eigenvectors
+
+
+@pytest.mark.parametrize("vectors", [eigenvectors, lambda x: linalg.svd(x).U[:, ::-1]])
+def test_close_values_beside_a_large_one_still_turn_their_vectors(vectors):
+    def function(x):
+        return vectors(x)[0, 0] * vectors(x)[1, 0]
+
+    slope = pb.gradient(function, pb.asarray(np.diag(np.float32([1e-7, 3e-7, 1]))))
+    np.testing.assert_allclose(slope[0, 1] + slope[1, 0], 1 / (1e-7 - 3e-7), rtol=1e-4)
+
+
+def test_a_matrix_root_at_a_tie_has_no_plausible_wrong_gradient():
+    def root(x):
+        values, vectors = linalg.eigh(x)
+        return vectors * pb.sqrt(values) @ vectors.mT
+
+    assert pb.isnan(pb.gradient(lambda x: root(x)[0, 1], pb.eye(2))[0, 1])
+    slope = pb.gradient(lambda x: linalg.trace(root(x)), pb.eye(2))
+    np.testing.assert_allclose(slope, np.eye(2) / 2, atol=1e-6)
+
+
+@pytest.mark.parametrize(("dtype", "exponent"), [(np.float32, 30), (np.float64, 200)])
+def test_the_2_norm_neither_overflows_nor_vanishes(dtype, exponent):
+    units = np.array([10.0**exponent, 1, 10.0**-exponent])
+    rows = pb.asarray(np.outer(units, [3, 4]).astype(dtype))
+    for wrap in (lambda function: function, pb.compile):
+        norms, pullback = pb.value_with_pullback(
+            wrap(lambda x: linalg.vector_norm(x, axis=1)), rows
+        )
+        np.testing.assert_allclose(norms, 5 * units, rtol=1e-6)
+        np.testing.assert_allclose(pullback(pb.ones(3)), [[0.6, 0.8]] * 3, rtol=1e-6)

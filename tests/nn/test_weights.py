@@ -300,3 +300,20 @@ def test_a_weight_beyond_the_models_float_is_not_loaded_as_infinity(tmp_path):
     nn.save_weights({"w": pb.asarray([-np.inf, 1.0])}, tmp_path / "mask")
     nn.load_weights(model, tmp_path / "mask")
     assert model["w"].tolist() == [-np.inf, 1]
+
+
+def test_pytorchs_file_that_fits_both_layouts_needs_to_be_told_which(tmp_path):
+    from safetensors.numpy import save_file
+
+    weight, layer = np.float32([[1, 2], [3, 4]]), nn.Linear(2, 2, bias=False)
+    save_file({"weight": weight}, path := tmp_path / "weights", metadata := {"format": "pt"})
+    with pytest.raises(pb.PullbackError, match='layout="torch"'):
+        nn.load_weights(layer, path)
+    for layout, expected in [("torch", weight.T), ("pullback", weight)]:
+        nn.load_weights(layer, path, layout=layout)
+        assert layer.weight.tolist() == expected.tolist()
+
+    # A layer that is not square tells the layout.
+    save_file({"0.weight": weight.T.copy(), "1.weight": weight[:, :1].copy()}, path, metadata)
+    nn.load_weights([layer, nn.Linear(2, 1, bias=False)], path)
+    assert layer.weight.tolist() == weight.T.tolist()

@@ -239,7 +239,8 @@ def test_tensor_shares_no_memory_with_arrays():
     x = pb.asarray(array.T[::-1])
     doubled = x * 2
     array[:] = 0
-    np.asarray(x)[:] = 0
+    copied = np.asarray(x)
+    copied[:] = 0
     assert x.tolist() == (doubled / 2).tolist() == [[2, 5], [1, 4], [0, 3]]
 
 
@@ -265,3 +266,9 @@ def test_numpys_functions_read_tensors():
     x = pb.asarray(BLOCK)
     assert_equal(np.mean(x, axis=0), BLOCK.mean(0))
     assert_equal(np.stack(collections.deque([x, x])), [BLOCK, BLOCK])
+
+
+def test_integers_to_a_negative_power_are_refused():
+    with pytest.raises(pb.DtypeError, match=r"-1\.0"):
+        pb.arange(1, 3) ** -1
+    assert (pb.arange(1, 3) ** -1.0).tolist() == [1, 0.5]

@@ -216,7 +216,7 @@ def _ambient() -> dict[str, Any]:
         "the default float's bits": 8 * dtypes.default_float().itemsize,
         "pb.random": generator.current.generator,
         "the precision": f"{context.precision} {context.products_in}"
-        if context.precision
+        if context.precision or context.products_in
         else None,
         "pb.device": devices.in_use and (scope.device or ""),
     }

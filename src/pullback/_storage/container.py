@@ -131,6 +131,13 @@ def kind_of_file(url: Location) -> str | None:
     return found[1].decode() if found else None
 
 
+def metadata_of(url: Location) -> dict[str, str]:
+    """Return the metadata of a file that `load` has accepted."""
+    folder, name = _split(url)
+    size = int.from_bytes(folder.read(name, limit=8) or b"", "little")
+    return json.loads((folder.read(name, limit=8 + size) or b"")[8:]).get("__metadata__") or {}
+
+
 def require_writable(url: Location) -> None:
     """Fail now, and not after the long work whose result is to be saved here."""
     folder, name = _split(url)

@@ -66,6 +66,7 @@ def apply(op: Op, *inputs: Tensor, **attributes: Any) -> Tensor:
         (narrow := context.products_in) is not None
         and op in _PRODUCTS
         and inputs[0].dtype == float32
+        and _adds_products(op, inputs[1].shape)
     ):
         inputs = tuple(x.astype(narrow) if x.dtype == float32 else x for x in inputs)
         return apply(op, *inputs, **attributes).astype(float32)
@@ -145,6 +146,13 @@ def _added(node: Node, results: list[Node]) -> list[Tensor]:
         else:
             pending.limit()
     return tensors
+
+
+def _adds_products(op: Op, right: Shape) -> bool:
+    """An outer product, as of positions and frequencies, is no faster in half precision."""
+    if op is ops.matmul:
+        return right[-2] > 1
+    return op is not ops.convolution or math.prod(right[:-1]) > 1
 
 
 def _require_possible(sizes: Shape) -> None:

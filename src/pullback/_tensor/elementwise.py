@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from pullback._base.errors import DtypeError
 from pullback._graph import ops
 from pullback._graph.node import Op
 from pullback._graph.types import boolean, extremes, is_float, kind_of
@@ -144,7 +145,12 @@ def pow(x1: Operand, x2: Operand, /) -> Tensor:
     """Return `x1 ** x2`, element by element."""
     if type(x2) is int and 2 <= x2 <= 4:
         return functools.reduce(multiply, [promote(x1, x2)[0]] * x2)
-    return apply(ops.power, *promote(x1, x2))
+    base, exponent = promote(x1, x2)
+    if type(x2) is int and x2 < 0 and not is_float(base.dtype):
+        raise DtypeError(
+            f"Integers to the power {x2} would be truncated.", hint=f"Use the exponent {x2}.0."
+        )
+    return apply(ops.power, base, exponent)
 
 
 def square(x: Operand, /) -> Tensor:

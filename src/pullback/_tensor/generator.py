@@ -1,6 +1,7 @@
 """The state of the counter-based random generator."""
 
 import contextlib
+import os
 import secrets
 
 from pullback._base.thread_state import ThreadState
@@ -38,6 +39,22 @@ class _Current(ThreadState):
 
 
 current = _Current()
+_is_seeded = False
+
+
+def seed(key: int) -> None:
+    global _is_seeded
+    _is_seeded = _is_seeded or current.generator is _Current.generator
+    current.generator.restart(key)
+
+
+def _part_from_parent() -> None:
+    """Unless the program chose a seed, each forked process draws numbers of its own."""
+    if not _is_seeded:
+        _Current.generator.key._node = Generator(secrets.randbits(64)).key._node
+
+
+os.register_at_fork(after_in_child=_part_from_parent)
 
 
 def keyed(key: int) -> contextlib.AbstractContextManager[None]:

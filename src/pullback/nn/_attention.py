@@ -44,7 +44,7 @@ def attention(
         raise ShapeError(
             f"attention takes (batch, heads, time, width), not {q.shape}, {k.shape} and {v.shape}."
         )
-    mask = None if mask is None else as_tensor(mask)
+    mask = None if mask is None else _unambiguous(as_tensor(mask), q)
     scale = 1 / math.sqrt(q.shape[-1] or 1) if scale is None else as_number(scale, "scale")
     if cache is None:
         return _attended(q, k, v, mask, causal, scale, dropout)
@@ -69,6 +69,19 @@ def _attended(
         return apply(ops.attention, q, k, v, *masks, causal=bool(causal), scale=scale)
     weights = apply(ops.attention_weights, q, k, *masks, causal=bool(causal), scale=scale)
     return Dropout(dropout)(weights) @ v
+
+
+def _unambiguous(mask: Tensor, q: Tensor) -> Tensor:
+    if mask.ndim == 3 < q.ndim and not is_float(mask.dtype) and len(mask) == len(q) > 1:
+        raise either_batch_or_heads(mask)
+    return mask
+
+
+def either_batch_or_heads(mask: Tensor) -> ShapeError:
+    return ShapeError(
+        f"The first axis of a mask of shape {mask.shape} could be the batch or the heads.",
+        hint="Pass mask[:, None] for the batch, or mask[None] for the heads.",
+    )
 
 
 def _restricted(mask: Tensor | None, visible: Tensor) -> Tensor:

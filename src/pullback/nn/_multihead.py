@@ -11,7 +11,7 @@ from pullback._tensor.creation import arange, as_float, as_tensor, constant, zer
 from pullback._tensor.shape import moveaxis
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._arguments import as_number, as_size, require_batch_first
-from pullback.nn._attention import attention
+from pullback.nn._attention import attention, either_batch_or_heads
 from pullback.nn._cache import KeyValueCache
 from pullback.nn._deferred import Deferred, sized
 from pullback.nn._layouts import TRANSPOSED, Stored
@@ -159,8 +159,5 @@ def _heads(x: Tensor, count: int) -> Tensor:
 
 def _unambiguous(mask: Tensor, query: Tensor) -> Tensor:
     if mask.ndim == query.ndim == 3 and len(mask) > 1:
-        raise ShapeError(
-            f"The first axis of a mask of shape {mask.shape} could be the batch or the heads.",
-            hint="Pass mask[:, None] for the batch, or mask[None] for the heads.",
-        )
+        raise either_batch_or_heads(mask)
     return mask

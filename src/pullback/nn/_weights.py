@@ -9,7 +9,7 @@ import numpy as np
 from pullback._base import trees
 from pullback._base.errors import ArgumentError, ArgumentTypeError, DamagedFileError, warn
 from pullback._graph.types import Array, is_float, kind_of
-from pullback._storage.container import Format, Location
+from pullback._storage.container import Format, Location, metadata_of
 from pullback._tensor.applying import assign
 from pullback._tensor.creation import asarray
 from pullback._tensor.leaves import leaves
@@ -118,6 +118,8 @@ def load_weights(
     )
     if misshapen or (strict and any(unmatched)):
         raise _mismatch(path, unmatched if strict else Unmatched([], []), misshapen, chosen)
+    if not (layout or known_layout) and metadata_of(path).get("format") == "pt":
+        _require_one_reading(path, model, stored, arrays)
     if stored and not met:
         warn(f"No name in {os.fspath(path)} is one of the model's, so nothing was loaded.")
     if chosen == "torch":
@@ -157,7 +159,8 @@ def _read(path: Location) -> tuple[Mapping[str, Array], dict[str, Any]]:
     except DamagedFileError as error:
         if os.fspath(path).endswith((".pt", ".pth", ".bin", ".ckpt")):
             error.hint = (
-                "Convert a PyTorch pickle with safetensors.torch.save_file(state_dict, path)."
+                "Convert a PyTorch pickle with safetensors.torch.save_file(state_dict, path), "
+                'and load it with layout="torch".'
             )
         raise
     match content:
@@ -194,6 +197,19 @@ def _arranged(
             if first != path and arrays[first].tobytes() != array.tobytes():
                 problems.append(f"{first} and {path} differ in the file, but are tied in the model")
     return arrays, problems
+
+
+def _require_one_reading(
+    path: Location, model: Any, stored: Mapping[str, Array], ours: Mapping[str, Array]
+) -> None:
+    """PyTorch also writes matrices as we do, as for GPT-2. Shapes may not tell the two apart."""
+    theirs, misshapen = _arranged(stored, entries_of(model, "torch"), places(model))
+    for name in () if misshapen else sorted(theirs.keys() & ours.keys()):
+        if not np.array_equal(theirs[name], ours[name], equal_nan=is_float(ours[name].dtype)):
+            raise ArgumentError(
+                f"{os.fspath(path)} is from PyTorch, and its {name} fits either layout.",
+                hint='Pass layout="torch" for PyTorch\'s weights, or else layout="pullback".',
+            )
 
 
 def _fits(array: Array, target: Tensor | Deferred) -> bool:

@@ -7,9 +7,10 @@ from typing import Any
 
 from pullback._base.errors import ArgumentError, ArgumentTypeError, warn
 from pullback._base.tracebacks import with_short_tracebacks
-from pullback._graph.types import Dtype, bfloat16
+from pullback._graph.types import Dtype
 from pullback._runtime.context import context
 from pullback._tensor.arguments import as_integer
+from pullback._tensor.precision import narrowed_by
 from pullback._tensor.tensor import Tensor
 from pullback.data._matching import matched
 from pullback.data._order import in_source_order
@@ -24,8 +25,6 @@ from pullback.train._outputs import Outputs
 from pullback.train._position import Position, Request
 from pullback.train._run import Run
 from pullback.train._stepper import Stepper
-
-_NARROWED = {"float32": None, "bfloat16": bfloat16}
 
 
 @contextlib.contextmanager
@@ -105,8 +104,7 @@ class Learner(Run):
 
     @precision.setter
     def precision(self, name: str) -> None:
-        if str(name) not in _NARROWED:
-            raise ArgumentError(f'precision must be "float32" or "bfloat16", not {name!r}.')
+        narrowed_by(name)
         vars(self)["precision"] = str(name)
 
     @with_short_tracebacks
@@ -145,7 +143,7 @@ class Learner(Run):
         return outputs.joined(is_sharded=getattr(loader, "_is_sharded", False))
 
     def _one_program(self) -> Any:
-        narrow = _NARROWED[self.precision]
+        narrow = narrowed_by(self.precision)
         plain = super()._one_program()
         return plain if narrow is context.precision else _with_precision(narrow, plain)
 

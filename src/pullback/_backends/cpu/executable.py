@@ -36,6 +36,8 @@ from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage
 from pullback._base import timeline
 from pullback._base.source import Source
+from pullback._graph import ops
+from pullback._graph.accumulation import scatter_add_in_float64
 from pullback._graph.graph import Graph
 from pullback._graph.halves import widened
 from pullback._graph.loops import CONTROL
@@ -53,7 +55,7 @@ EXPANSIONS = {
         winograd,
     )  # The last wins.
     for op, rule in family.expansions.items()
-}
+} | {ops.scatter_add: scatter_add_in_float64}
 RULES = {
     op: rule
     for family in (contraction, control, indexing, reduction, shape, window, winograd)

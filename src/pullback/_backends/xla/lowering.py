@@ -14,6 +14,7 @@ from pullback._backends.xla.hardware import Target
 from pullback._backends.xla.joins import joined
 from pullback._backends.xla.rules import RULES, control
 from pullback._graph import ops
+from pullback._graph.accumulation import scatter_add_in_float64
 from pullback._graph.graph import Graph
 from pullback._graph.halves import widened
 from pullback._graph.node import Node, Op
@@ -28,7 +29,7 @@ def needs_host(node: Node) -> bool:
 def prepared(graph: Graph, target: Target) -> Graph:
     """Return the graph in ops that have rules, or that need the host."""
     expansions: dict[Op, Callable[..., Any]] = dict.fromkeys(RULES, lambda *_, **__: None)
-    expansions |= tensor_cores.expansions(target)
+    expansions |= tensor_cores.expansions(target) | {ops.scatter_add: scatter_add_in_float64}
     graph = decompose(_throughout(graph, widened), expansions)
     graph = _throughout(simplify(graph, reference.compute), joined)
     return graph if target.kind == "xla-cpu" else _throughout(graph, tensor_cores.narrowed)

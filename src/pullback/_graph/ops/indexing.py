@@ -48,5 +48,5 @@ def _scatter(name: str, kinds: str, moves: bool = False) -> Op:
 
 # `x` with `x[indices] = updates`. Of equal indices, the last wins.
 scatter = _scatter("scatter", ANY, moves=True)
-# `x` with each update added to its row, in order.
+# `x` with each update added to its row, in order. Many are added in float64.
 scatter_add = _scatter("scatter_add", NUMBERS)

@@ -1,3 +1,4 @@
+import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -7,7 +8,7 @@ from pullback._graph.ops import linalg
 from pullback._graph.types import boolean, float32, float64
 from pullback._tensor.applying import apply
 from pullback._tensor.creation import eye, zeros_like
-from pullback._tensor.elementwise import abs, where
+from pullback._tensor.elementwise import abs, maximum, where
 from pullback._tensor.patterns import tril
 from pullback._tensor.reduction import max, sum
 from pullback._tensor.shape import broadcast_to, concat
@@ -75,8 +76,8 @@ def _eigh(seeds: Seeds, results: Tensors, inputs: Tensors, wanted: list[int]) ->
     of_values, of_vectors = seeds
     scaled = vectors * _or_zeros(of_values, values)[..., None, :]
     if of_vectors is not None:
-        gaps = values[..., None, :] - values[..., None]
-        scaled = scaled + vectors @ _divided(vectors.mT @ of_vectors, gaps, values)
+        turn = _turn(vectors.mT @ of_vectors, values, is_weighted=of_values is not None)
+        scaled = scaled + vectors @ turn
     return {0: _symmetric(scaled @ vectors.mT)}
 
 
@@ -107,7 +108,7 @@ def _svd(
         return {0: scaled @ v.mT}
     left, right = u.mT @ of_u, v.mT @ of_v
     # Apart like this, the turn of `u` against `v` keeps its derivative where two values tie.
-    together = _divided(_skew(left + right), row - row.mT, values)
+    together = _turn(left + right, values, is_weighted=seeds[1] is not None)
     opposed = _divided(_skew(left - right), row + row.mT, values)
     cotangent = (scaled + u @ (together + opposed)) @ v.mT
     if u.shape[-2] > size:
@@ -128,13 +129,40 @@ def _reduced(basis: Tensor, seed: Tensor, size: int) -> tuple[Tensor, Tensor]:
     return first, seed[..., :size] - rest @ (seed[..., size:].mT @ first)
 
 
+def _turn(pulls: Tensor, values: Tensor, is_weighted: bool) -> Tensor:
+    """Return the cotangent of the vectors' turn among themselves, given their seed in their basis.
+
+    Where two values tie, the pull on their turn and their gap may both be rounding. The quotient is
+    then zero for a function of the space that they span. For one that weights the vectors by their
+    values it is a slope which no seed holds, and so NaN.
+    """
+    if values.size == 0:
+        return pulls
+    row, turning = values[..., None, :], _skew(pulls)
+    gaps, sizes = row - row.mT, max(abs(pulls), axis=-2)[..., None, :]
+    noise = math.sqrt(_rounding(pulls)) * maximum(sizes, sizes.mT)
+    ties = _is_lost(gaps, values) & ((gaps == 0) | (abs(turning) <= noise))
+    turn = where(ties, 0, turning / where(ties, 1, gaps))
+    if not is_weighted:
+        return turn
+    is_pair = ties & ~eye(values.shape[-1], dtype=boolean) & ~_is_lost(row, values)
+    return where(is_pair & (abs(_symmetric(pulls)) > noise), math.nan, turn)
+
+
 def _divided(x: Tensor, gaps: Tensor, values: Tensor) -> Tensor:
     """Return `x / gaps`, but zero where a gap is lost in the rounding of the `values`."""
     if values.size == 0:
         return x
-    rounding = float(np.finfo(float64 if x.dtype == float64 else float32).eps)
-    ties = abs(gaps) <= _TIE * rounding * max(abs(values), axis=-1)[..., None, None]
+    ties = _is_lost(gaps, values)
     return where(ties, 0, x / where(ties, 1, gaps))
+
+
+def _is_lost(x: Tensor, values: Tensor) -> Tensor:
+    return abs(x) <= _TIE * _rounding(x) * max(abs(values), axis=-1)[..., None, None]
+
+
+def _rounding(x: Tensor) -> float:
+    return float(np.finfo(float64 if x.dtype == float64 else float32).eps)
 
 
 def _over_transposed(x: Tensor, a: Tensor) -> Tensor:

@@ -1,0 +1,28 @@
+"""Scatter-adds of many updates. Added one by one in float32, each would lose more than the last."""
+
+from pullback._graph import ops
+from pullback._graph.node import Node
+from pullback._graph.types import Dtype, float32, float64, int64
+
+_MOST_IN_FLOAT32 = 1024
+
+
+def needs_float64(dtype: Dtype, updates: int) -> bool:
+    return dtype == float32 and updates > _MOST_IN_FLOAT32
+
+
+def scatter_add_in_float64(x: Node, indices: Node, updates: Node) -> Node | None:
+    """The expansion of `scatter_add` for a back end that adds in the dtype that it is given."""
+    if not needs_float64(x.dtype, count := indices.type.size):
+        return None
+    updates = ops.convert(updates, dtype=float64)
+    if x.shape[0] <= count:
+        totals = ops.scatter_add(ops.convert(x, dtype=float64), indices, updates)
+        return ops.convert(totals, dtype=float32)
+    # A large table is not widened. Each row's total is kept in the place of its last update.
+    indices = ops.reshape(indices, shape=(count,))
+    updates = ops.reshape(updates, shape=(count, *x.shape[1:]))
+    none = ops.broadcast(ops.filled(0, int64), shape=x.shape[:1])
+    last = ops.gather(ops.scatter(none, indices, ops.iota(shape=(count,))), indices)
+    totals = ops.scatter_add(ops.convert(ops.gather(x, indices), dtype=float64), last, updates)
+    return ops.scatter(x, indices, ops.convert(ops.gather(totals, last), dtype=float32))
