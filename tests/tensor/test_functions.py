@@ -272,3 +272,10 @@ def test_integers_to_a_negative_power_are_refused():
     with pytest.raises(pb.DtypeError, match=r"-1\.0"):
         pb.arange(1, 3) ** -1
     assert (pb.arange(1, 3) ** -1.0).tolist() == [1, 0.5]
+
+
+def test_a_factor_beyond_float16_is_not_rounded_to_zero_or_infinity():
+    large, small = (pb.asarray([value], dtype=pb.float16) for value in (60_000, 0.125))
+    results = [large / 100_000, large * 1e-8, 80_000 * small, 120_000 / large, large * 0]
+    for result, expected in zip(results, [0.6, 6e-4, 10_000, 2, 0], strict=True):
+        assert result.dtype == pb.float16 and result.item() == float(np.float16(expected))

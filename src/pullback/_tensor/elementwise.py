@@ -5,18 +5,28 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
+
 from pullback._base.errors import DtypeError
 from pullback._graph import ops
 from pullback._graph.node import Op
-from pullback._graph.types import boolean, extremes, is_float, kind_of
+from pullback._graph.types import boolean, extremes, float16, is_float, kind_of
 from pullback._tensor.applying import apply
-from pullback._tensor.creation import as_float, as_tensor, astype, constant, promote, zeros_like
+from pullback._tensor.creation import (
+    as_float,
+    as_tensor,
+    astype,
+    constant,
+    promote,
+    widened,
+    zeros_like,
+)
 from pullback._tensor.tensor import Operand, Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _BELOW_ALL, _ABOVE_ALL = -math.inf, math.inf
-_ON_BOOLEANS = {ops.add: ops.bitwise_or, ops.multiply: ops.bitwise_and}
+_NUMBERS = (int, float, np.integer, np.floating)
 
 
 def _named(function: Function, name: str, description: str) -> Function:
@@ -47,7 +57,7 @@ def _binary(
 ) -> Callable[[Operand, Operand], Tensor]:
     def function(x1: Operand, x2: Operand, /) -> Tensor:
         x1, x2 = map(prepare, promote(x1, x2))
-        return apply(_ON_BOOLEANS.get(op, op) if x1.dtype == boolean else op, x1, x2)
+        return apply(ops.bitwise_or if op is ops.add and x1.dtype == boolean else op, x1, x2)
 
     return _named(function, name, description)
 
@@ -104,7 +114,6 @@ trunc = _rounding(ops.trunc, "the integer part")
 
 add = _binary("add", ops.add, "`x1 + x2`")
 subtract = _binary("subtract", ops.subtract, "`x1 - x2`")
-multiply = _binary("multiply", ops.multiply, "`x1 * x2`")
 floor_divide = _binary("floor_divide", ops.floor_divide, "`x1 // x2`")
 remainder = _binary("remainder", ops.remainder, "`x1 % x2`")
 atan2 = _binary("atan2", ops.atan2, "the angle of the point `(x2, x1)`", as_float)
@@ -126,11 +135,34 @@ logical_or = _binary("logical_or", ops.bitwise_or, "`x1 or x2`", _as_boolean)
 logical_xor = _binary("logical_xor", ops.bitwise_xor, "whether just one is true", _as_boolean)
 
 
+def multiply(x1: Operand, x2: Operand, /) -> Tensor:
+    """Return `x1 * x2`, element by element."""
+    if _exceeds_float16(x1, x2) or _exceeds_float16(x2, x1):
+        return _in_float32(multiply, x1, x2)
+    x1, x2 = promote(x1, x2)
+    return apply(ops.bitwise_and if x1.dtype == boolean else ops.multiply, x1, x2)
+
+
 def divide(x1: Operand, x2: Operand, /) -> Tensor:
     """Return `x1 / x2`, element by element. Integers give the default float."""
+    if _exceeds_float16(x1, x2) or _exceeds_float16(x2, x1):
+        return _in_float32(divide, x1, x2)
     # A number need not fit the dtype of the integers that it meets, as in `pixels / 256`.
     operands = [float(x) if isinstance(x, int) else x for x in (x1, x2)]
     return apply(ops.divide, *map(as_float, promote(*operands)))
+
+
+def _exceeds_float16(number: Any, other: Operand) -> bool:
+    """Whether a factor would become zero or infinite, though the product may well not."""
+    if isinstance(other, Tensor) and isinstance(number, _NUMBERS) and other.dtype == float16:
+        return bool(number) and not 2**-14 <= math.fabs(number) <= 65504
+    return False
+
+
+def _in_float32(function: Callable[..., Tensor], *operands: Operand) -> Tensor:
+    return astype(
+        function(*(widened(x) if isinstance(x, Tensor) else x for x in operands)), float16
+    )
 
 
 def greater(x1: Operand, x2: Operand, /) -> Tensor:

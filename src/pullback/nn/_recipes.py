@@ -16,6 +16,7 @@ from pullback._tensor.creation import astype
 from pullback._tensor.tensor import Tensor
 from pullback.nn._buffer import Buffer
 from pullback.nn._deferred import Deferred
+from pullback.nn._hidden import refuse_hidden_layers
 from pullback.nn._places import Place, places
 
 Model = TypeVar("Model")
@@ -54,6 +55,7 @@ def recording(constructor: Callable[..., None]) -> Callable[..., None]:
         constructor(self, *args, **kwargs)
         if type(self).__init__ is not __init__:
             return
+        refuse_hidden_layers(self, (args, kwargs))
         if given := trees.walk(arguments := (args, kwargs), trees.Struct):
             kept = {id(x): _Part(path) for path, x in trees.walk(self, trees.Struct).items()}
             replacements = {id(x): kept.get(id(x), x) for x in given.values()}
