@@ -92,6 +92,24 @@ def weighted_classes(folder):
     return outcome(learner)
 
 
+def several_terms(folder):
+    """A sum, a mean, and a count that some ranks lack altogether, with and without a window."""
+
+    def loss(logits, labels):
+        total = 0.1 * nn.cross_entropy(logits, labels, reduction="sum") + (logits**2).mean()
+        if (labels == 2).any():
+            total += nn.cross_entropy(-logits, pb.where(labels == 2, labels, -100))
+        return total
+
+    learner = learner_of(train_data=loader(8), valid=None)
+    learner.loss_function, losses = loss, []
+    for learner.accumulate in (1, 2):
+        with pb.eager():  # Each of the many programs would run once.
+            learner.fit(more_epochs=1)
+        losses.append(float(learner.loss))
+    return outcome(learner, losses=losses)
+
+
 class Routed(nn.Module):
     """Only the first sample reaches `rare`, with a gradient of zero, and none reaches `spare`."""
 

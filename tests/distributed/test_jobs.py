@@ -20,6 +20,7 @@ LIKE_ONE = [
     "nine_samples",
     "ignored_labels",
     "weighted_classes",
+    "several_terms",
     "unreached_parameters",
     "shared_statistics",
     "one_rank_decides",
@@ -84,6 +85,10 @@ def check_that_a_parameter_is_reached_if_it_is_on_any_rank(jobs, folder):
     weights = check_like_one_process(jobs, "unreached_parameters", folder)["weights"]
     assert (weights["rare"] < 0.9).all()
     assert (weights["spare"] == 1).all()
+
+
+def check_that_each_term_of_a_loss_has_its_own_count(jobs, folder):
+    check_like_one_process(jobs, "several_terms", folder)
 
 
 def check_that_shared_batch_norm_sees_the_whole_batch(jobs, folder):

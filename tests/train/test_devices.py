@@ -40,7 +40,7 @@ def test_a_run_saved_on_one_device_resumes_with_all_its_state_on_another(
     unbroken = run(first, tmp_path, *callbacks())
     lose_snapshots_after(tmp_path, 14)
     resumed = run(second, tmp_path, *callbacks())
-    assert {"model.0.weight", "adam.0.weight.steps", "sums.train/loss"} <= restored.keys()
+    assert {"model.0.weight", "adam.0.weight.steps", "sums.train/loss.0"} <= restored.keys()
     assert set(restored.values()) == {second}
     assert resumed.history[-1] == pytest.approx(unbroken.history[-1], rel=1e-5)
     for path, tensor in pb.leaves(resumed.model).items():

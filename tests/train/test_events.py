@@ -183,16 +183,12 @@ def test_listening_within_a_step_changes_no_bit():
     assert outcome(fitted(classifier(None, lambda *_: None), epochs=2)) == outcome(unobserved)
 
 
-def test_a_metric_that_reads_values_gives_one_notice_and_only_it_is_traced_again():
+def test_a_metric_may_read_values():
     def with_numpy(outputs, targets):
         return np.mean(np.asarray(outputs).argmax(1) == np.asarray(targets))
 
     learner = classifier(metrics=[with_numpy, train.accuracy], valid=None)
-    with pytest.warns(pb.PullbackWarning, match="reads a tensor's value") as notices:
-        learner.fit(epochs=1)
-    before = pb.counters().traces
     learner.fit(epochs=2)
-    assert (len(notices), pb.counters().traces - before) == (1, 10)
     row = learner.history[-1]
     assert row["train/with_numpy"] == row["train/accuracy"]
 

@@ -1,3 +1,6 @@
+import functools
+import json
+
 import numpy as np
 import pytest
 from scipy.special import softmax
@@ -18,12 +21,10 @@ class Identity(nn.Module):
         return x
 
 
-def measured(metric, outputs, targets):
+def measured(metric, outputs, targets, loss=lambda x, _: x.mean(), **options):
     """Evaluate in batches of unequal size."""
     loader = data.Loader((outputs, targets), batch_size=16)
-    learner = train.Learner(
-        Identity(), optim.SGD(lr=0.1), lambda x, _: x.mean(), loader, metrics=[metric]
-    )
+    learner = train.Learner(Identity(), optim.SGD(), loss, loader, metrics=[metric], **options)
     return learner.evaluate(loader)[getattr(metric, "name", None) or metric.__name__]
 
 
@@ -99,6 +100,108 @@ def test_ignored_labels_count_nowhere():
     assert measured(train.F1(), logits, labels) == pytest.approx(f1)
     accuracy = oracle.accuracy_score(truth, kept.argmax(-1))
     assert float(train.accuracy(logits, labels)) == pytest.approx(accuracy)
+
+
+PADDED_WITH_0 = {
+    "mean": functools.partial(nn.cross_entropy, ignore_index=0),
+    "compiled": pb.compile(functools.partial(nn.cross_entropy, ignore_index=0)),
+    "flat sum": lambda x, y: nn.cross_entropy(
+        x.reshape(-1, 5), y.flatten(), ignore_index=0, reduction="sum"
+    ),
+    "replaced": lambda x, y: nn.cross_entropy(x, pb.where(y == 0, -100, y)),
+}
+
+
+@pytest.mark.parametrize("loss", PADDED_WITH_0)
+def test_what_the_loss_ignores_is_padding_for_the_metrics_too(loss):
+    logits, labels = classified(5, (48, 2))
+    kept, truth = logits[labels > 0], labels[labels > 0]
+    entropy = oracle.log_loss(truth, softmax(kept.astype(float), axis=-1), labels=range(5))
+    loader = data.Loader((logits, labels), batch_size=16)
+
+    def in_numpy(outputs, targets):
+        outputs, targets = np.asarray(outputs), np.asarray(targets)
+        return np.mean(outputs.argmax(-1)[targets > 0] == targets[targets > 0])
+
+    metrics = [train.accuracy, in_numpy, train.F1("micro"), train.Perplexity()]
+    learner = train.Learner(Identity(), optim.SGD(), PADDED_WITH_0[loss], metrics=metrics)
+    learner.callbacks.append(lambda event, learner: None)
+    found, share = learner.evaluate(loader), oracle.accuracy_score(truth, kept.argmax(-1))
+    expected = [share, share, share, np.exp(entropy)]
+    assert list(found.values())[1:] == pytest.approx(expected, rel=1e-5)
+
+
+def test_each_head_has_the_padding_of_its_own_loss():
+    logits, labels = classified(3, (32, 2))
+
+    def loss(x, y):
+        return nn.cross_entropy(x[:, 0], y[:, 0], ignore_index=0) + nn.cross_entropy(
+            x[:, 1], y[:, 1]
+        )
+
+    def second(x, y):
+        return train.accuracy(x[:, 1], y[:, 1])
+
+    expected = oracle.accuracy_score(labels[:, 1], logits[:, 1].argmax(-1))
+    assert measured(second, logits, labels, loss) == pytest.approx(expected)
+
+
+def test_targets_are_multi_hot_if_the_loss_takes_them_so():
+    logits, _ = classified(4, (32,))
+    truth, loss = (
+        np.random.default_rng(0).random((32, 4)) < 0.3,
+        nn.binary_cross_entropy_with_logits,
+    )
+    assert measured(train.accuracy, logits, logits > 0, loss) == 1
+    share = 1 - oracle.hamming_loss(truth, logits > 0)
+    assert measured(train.accuracy, logits, truth, loss) == pytest.approx(share)
+    assert float(train.accuracy(logits, truth, multilabel=True)) == pytest.approx(share)
+    f1 = oracle.f1_score(truth, logits > 0, average="macro")
+    assert measured(train.F1(), logits, truth, loss) == pytest.approx(f1)
+    with pytest.raises(pb.PullbackError, match="the loss has multi-hot targets"):
+        measured(train.top_k_accuracy(2), logits, truth, loss)
+    with pytest.raises(pb.PullbackError, match="multilabel=True"):
+        float(train.accuracy(logits, truth))
+
+
+def test_probabilities_are_taken_as_the_loss_takes_them():
+    logits, _ = classified(4, (32,))
+    targets = softmax(logits[::-1], axis=-1) * (np.arange(32) % 4 > 0)[:, None]
+    entropy = -(targets * np.log(softmax(logits, axis=-1))).sum() / 24
+    assert measured(train.Perplexity(), logits, targets) == pytest.approx(np.exp(entropy), rel=1e-5)
+
+
+class Confusion:
+    name = "confusion"
+
+    def sums(self, outputs, targets):
+        cells = 3 * targets + outputs.argmax(-1)
+        return {"counts": (cells[:, None] == pb.arange(9)).sum(0)}
+
+    def result(self, sums):
+        return sums["counts"].reshape(3, 3)
+
+
+def recalls(outputs, targets):
+    actual = targets[:, None] == pb.arange(3)
+    return (actual & (outputs.argmax(-1) == targets)[:, None]).sum(0) / actual.sum(0)
+
+
+def test_a_metrics_array_is_kept_in_the_history_the_log_and_snapshots(tmp_path, capsys):
+    logits, labels = classified(3, (12,))
+
+    def fitted():
+        model, loader = nn.Linear(3, 3), data.Loader((logits, labels), batch_size=4)
+        model.weight, model.bias = np.eye(3), np.zeros(3)
+        parts = nn.cross_entropy, loader, None, [Confusion(), recalls]
+        (learner := train.Learner(model, optim.SGD(0), *parts, run_dir=tmp_path)).fit(epochs=1)
+        return learner.history[0]
+
+    for row in (fitted(), fitted(), json.loads((tmp_path / "log.jsonl").read_text())):
+        given = labels, logits.argmax(-1)
+        np.testing.assert_array_equal(row["train/confusion"], oracle.confusion_matrix(*given))
+        np.testing.assert_allclose(row["train/recalls"], oracle.recall_score(*given, average=None))
+    assert "[3x3]" in capsys.readouterr().out
 
 
 def test_mean_absolute_error():

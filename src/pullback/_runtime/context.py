@@ -64,8 +64,6 @@ class Context(ThreadState):
         self.trace: Tracer | None = None
         self.inspector: Any = None  # It runs each eager op, and looks for NaNs.
         self.compilations: dict[Any, Any] = {}
-        # A loss that may ignore labels adds how many it counted, for the learner's means.
-        self.label_counts: list[Any] | None = None
 
     @property
     def is_outermost(self) -> bool:

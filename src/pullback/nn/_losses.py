@@ -10,7 +10,6 @@ from typing import Literal, TypeAlias
 from pullback._base.errors import ArgumentError, DtypeError, ShapeError
 from pullback._graph import ops
 from pullback._graph.types import Shape, int64, is_float
-from pullback._runtime.context import context
 from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.creation import (
@@ -28,6 +27,7 @@ from pullback._tensor.shape import broadcast_to
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._activations import log_softmax, relu
 from pullback.nn._arguments import as_number
+from pullback.nn._targets import CLASS_NUMBERS, MULTI_HOT, labelled
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
@@ -68,18 +68,19 @@ def cross_entropy(
     if is_float(labels.dtype) and labels.shape == logits.shape:
         return _reduced(smoothed(_times(labels, costs).sum(-1)), reduction)
 
-    labels = _class_numbers(labels, logits.shape)
-    counted = labels != constant(as_integer(ignore_index, "ignore_index"), int64)
+    ignore_index = as_integer(ignore_index, "ignore_index")
+    labels = _class_numbers(
+        labelled(labels, CLASS_NUMBERS, ignore_index=ignore_index), logits.shape
+    )
+    counted = labels != constant(ignore_index, int64)
     labels = checked(where(counted, labels, constant(0, int64)), classes, "label")
     chosen = labels[..., None] == arange(classes)
     losses = where(counted, smoothed(where(chosen, costs, zero).sum(-1)), zero)
     if reduction != "mean":
         return _reduced(losses, reduction)
-    count = total = counted.sum()
-    if weight is not None:
-        total = where(counted, apply(ops.gather, weight, labels), zero).sum()
-    if context.label_counts is not None:
-        context.label_counts.append((count, total))
+    total = (
+        counted if weight is None else where(counted, apply(ops.gather, weight, labels), zero)
+    ).sum()
     total = astype(total, logits.dtype)
     return losses.sum() / where(total == zero, constant(1, total.dtype), total)
 
@@ -96,6 +97,7 @@ def binary_cross_entropy_with_logits(
 
     `pos_weight` scales the first term and `weight` both. They broadcast to the logits.
     """
+    targets = labelled(as_tensor(targets), MULTI_HOT)
     x, y = _paired("binary_cross_entropy_with_logits", logits, targets)
     zero, one = constant(0, x.dtype), constant(1, x.dtype)
     is_positive = x > zero

@@ -1,55 +1,95 @@
 """The gradients of the batches since the last update."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from pullback._graph import ops
+from pullback._tensor.applying import apply
 from pullback._tensor.creation import astype, widened
-from pullback._tensor.elementwise import where
 from pullback._tensor.tensor import Tensor
-from pullback._transforms.autodiff.moves import by_path, from_paths
+from pullback._transforms.autodiff.moves import from_paths
 from pullback._transforms.autodiff.structs import parameters_of
 from pullback._transforms.autodiff.unreached import Unreached
+from pullback.train import _terms
 from pullback.train._reports import compile_quietly, zeros_as_data
+
+# The one term of a snapshot of version 1, until the next batch shows which it is.
+_UNNAMED = ""
+
+
+class Share(NamedTuple):
+    """One batch's gradient of one term of the loss, by path, and that term's tally."""
+
+    grads: Mapping[str, Tensor]
+    tally: Tensor
 
 
 class Window(NamedTuple):
-    """Weighted sums of gradients by path. Adding gives a new window, as it does for `Sums`."""
+    """Weighted sums of gradients, by term and path. Adding gives a new window, as for `Sums`."""
 
-    totals: Mapping[str, Tensor] = {}
-    weight: Tensor | None = None
+    totals: Mapping[str, Mapping[str, Tensor]] = {}
+    tallies: Mapping[str, Tensor] = {}
     batches: int = 0
-    unreached: tuple[str, ...] = ()  # The paths that no batch's loss has depended on.
+    reached: tuple[str, ...] = ()  # The paths that some batch's loss has depended on.
 
-    def plus(self, model: Any, grads: Any, weight: Tensor) -> "Window":
-        new = by_path(model, grads)
-        reached = self.totals.keys() - self.unreached
-        reached |= {path for path, grad in new.items() if not isinstance(grad, Unreached)}
-        new = {path: widened(grad) for path, grad in new.items()}
-        old = {
-            path: self.totals[path] if path in self.totals else zeros_as_data(grad)
-            for path, grad in new.items()
-        }
-        so_far = zeros_as_data(weight) if self.weight is None else self.weight
-        totals = {**self.totals, **_plus(old, new, weight)}
-        unreached = tuple(path for path in totals if path not in reached)
-        return Window(totals, so_far + weight, self.batches, unreached)
+    @staticmethod
+    def restored(saved: dict[str, Any]) -> "Window":
+        if "weight" not in saved:
+            return Window(**saved)
+        if saved["weight"] is None:
+            return Window()
+        totals = {path: widened(x) for path, x in saved["totals"].items()}
+        tally = _terms.tally_of(float(saved["weight"]))
+        return Window({_UNNAMED: totals}, {_UNNAMED: tally}, saved["batches"], tuple(totals))
 
-    def mean(self, model: Any) -> Any:
-        """Return the mean gradient, in the shape and the dtypes of the model."""
-        assert self.weight is not None
-        means, parameters = _divided(self.totals, self.weight), parameters_of(model)
-        for path, x in means.items():
+    def plus(self, shares: Mapping[str, Share]) -> "Window":
+        totals, tallies, reached = dict(self.totals), dict(self.tallies), set(self.reached)
+        if _UNNAMED in totals:
+            name = _terms.main_name(shares)
+            totals[name], tallies[name] = totals.pop(_UNNAMED), tallies.pop(_UNNAMED)
+        for name, (grads, tally) in shares.items():
+            reached |= {path for path, x in grads.items() if not isinstance(x, Unreached)}
+            old, new = totals.get(name, {}), {path: widened(x) for path, x in grads.items()}
+            so_far = {path: old[path] if path in old else zeros_as_data(new[path]) for path in new}
+            totals[name] = {**old, **_plus(so_far, new, tally)}
+            tallies[name] = (tallies[name] if name in tallies else zeros_as_data(tally)) + tally
+        return Window(totals, tallies, self.batches, tuple(sorted(reached)))
+
+    def gradient(self, model: Any) -> Any:
+        """Return the gradient of one large batch, in the shape and the dtypes of the model."""
+        grads, parameters = _joined(self.totals, self.tallies), parameters_of(model)
+        reached = set(self.reached)
+        for path, x in grads.items():
             x = astype(x, parameters.get(path, x).dtype, copy=False)
-            means[path] = Unreached(x) if path in self.unreached else x
-        return from_paths(model, means)
+            grads[path] = x if path in reached else Unreached(x)
+        return from_paths(model, grads)
+
+    def without(self, is_dropped: Callable[[str], bool]) -> "Window":
+        totals = {
+            name: {path: x for path, x in each.items() if not is_dropped(path)}
+            for name, each in self.totals.items()
+        }
+        return self._replace(totals=totals)
 
 
 @compile_quietly
-def _plus(totals: dict[str, Tensor], grads: dict[str, Tensor], weight: Tensor) -> dict[str, Tensor]:
-    return {path: Tensor(totals[path] + astype(weight, x.dtype) * x) for path, x in grads.items()}
+def _plus(totals: dict[str, Tensor], grads: dict[str, Tensor], tally: Tensor) -> dict[str, Tensor]:
+    weight = _terms.divisor_of(tally) * (tally[0] != 0)
+    # With `chain`, a mean over nothing adds zero even if its gradient is NaN.
+    return {
+        path: totals[path] + apply(ops.chain, astype(weight, x.dtype), x)
+        for path, x in grads.items()
+    }
 
 
 @compile_quietly
-def _divided(totals: Mapping[str, Tensor], weight: Tensor) -> dict[str, Tensor]:
-    divisor = where(weight == 0, 1, weight)
-    return {path: x / astype(divisor, x.dtype) for path, x in totals.items()}
+def _joined(
+    totals: Mapping[str, Mapping[str, Tensor]], tallies: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    grads: dict[str, Tensor] = {}
+    for name, each in totals.items():
+        divisor = _terms.divisor_of(tallies[name])
+        for path, total in each.items():
+            x = total / astype(divisor, total.dtype)
+            grads[path] = grads[path] + x if path in grads else x
+    return grads

@@ -16,7 +16,7 @@ from pullback.data._matching import matched
 from pullback.data._order import in_source_order
 from pullback.distributed._shards import own_samples
 from pullback.optim import Optimizer
-from pullback.train import _batches, _calls, _modes
+from pullback.train import _batches, _calls, _measuring, _modes
 from pullback.train._accumulation import Window
 from pullback.train._dispatch import Dispatcher
 from pullback.train._events import CancelBatch, CancelEpoch, CancelFit, CancelStep, Event
@@ -83,7 +83,7 @@ class Learner(Run):
         super().__init__(
             objects, run_dir, callbacks=callbacks, progress=progress, resume=resume, strict=strict
         )
-        self.loss_function, self.metrics = loss, _calls.checked_metrics(metrics)
+        self.loss_function, self.metrics = loss, _measuring.checked_metrics(metrics)
         self.train = None if train is None else _batches.checked_source(train, "train")
         self.valid = None if valid is None else _batches.checked_source(valid, "valid")
         self.accumulate = as_integer(accumulate, "accumulate", least=1)
@@ -129,7 +129,7 @@ class Learner(Run):
             pass
 
     @with_short_tracebacks
-    def evaluate(self, loader: Iterable[Any] | None = None) -> dict[str, float]:
+    def evaluate(self, loader: Iterable[Any] | None = None) -> dict[str, Any]:
         """Return the mean loss, metrics and reports over a loader, by default `valid`."""
         loader = matched(self.valid if loader is None else loader, self.train)
         means = self._pass_apart(loader, None)
@@ -175,7 +175,7 @@ class Learner(Run):
         return ()
 
     def _receive_report(self, name: str, value: Tensor | float) -> None:
-        own = ("loss", *map(_calls.name_of, self.metrics))
+        own = ("loss", *map(_measuring.name_of, self.metrics))
         if self._meter.prefix and name.removeprefix(self._meter.prefix) in own:
             warn(f"The report {name!r} is left out: the learner's own column has that name.")
         else:
@@ -216,7 +216,7 @@ class Learner(Run):
         self._position.window = Window()
         super()._close_epoch()
 
-    def _pass_apart(self, loader: Any, outputs: Outputs | None) -> dict[str, float]:
+    def _pass_apart(self, loader: Any, outputs: Outputs | None) -> dict[str, Any]:
         """Validate beside the run, which may be in the middle of anything, and leave it so."""
         source, attributes = _batches.checked_source(loader, "The loader"), vars(self).copy()
         # A callback that evaluates does not hear of it, or it might evaluate again without end.

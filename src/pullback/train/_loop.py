@@ -54,7 +54,7 @@ class TrainingLoop:
     def history(self, rows: list[dict[str, Any]]) -> None:
         self._meter.history = rows
 
-    def recent(self) -> dict[str, float]:
+    def recent(self) -> dict[str, Any]:
         """Read the means so far in the current pass, under their names in the history."""
         means = self._meter.recent(self.metrics)
         return {name: x for name, x in means.items() if name.startswith(_PASSES[self.training][0])}

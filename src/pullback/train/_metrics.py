@@ -1,8 +1,9 @@
 """Metrics: functions that give a batch's mean, and objects that add up sums over a whole pass.
 
 Those for classification take logits with the classes on the last axis, or one logit a sample for
-two classes. Targets are class numbers, or probabilities in the shape of the logits. As in
-`cross_entropy`, a label of -100 is left out.
+two classes. Targets are class numbers, or probabilities in the shape of the logits. A label of
+-100 is left out. In a learner, so is whatever its loss ignores, and targets that the loss takes for
+multi-hot are so here too.
 """
 
 from collections.abc import Callable
@@ -11,20 +12,38 @@ from typing import Literal
 import numpy as np
 
 from pullback._base.errors import ArgumentError, DtypeError, ShapeError
+from pullback._graph import ops
 from pullback._graph.types import Array, float64, int64, is_float
+from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_integer
-from pullback._tensor.creation import arange, as_float, as_tensor, astype, constant, zeros_like
+from pullback._tensor.creation import (
+    arange,
+    as_float,
+    as_tensor,
+    astype,
+    constant,
+    widened,
+    zeros_like,
+)
 from pullback._tensor.elementwise import isnan, maximum, where
 from pullback._tensor.indexing import checked
 from pullback._tensor.shape import stack
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn import cross_entropy
+from pullback.train._targets import are_multi_hot, ignored_by_loss
 
 _IGNORED = -100
 
 
-def accuracy(outputs: Operand, targets: Operand) -> Tensor:
-    """The share of samples whose greatest output is that of their label."""
+def accuracy(outputs: Operand, targets: Operand, *, multilabel: bool | None = None) -> Tensor:
+    """The share of samples whose greatest output is that of their label.
+
+    With `multilabel`, which by default follows the loss, it is the share of outputs that are
+    positive just where their yes-or-no targets are set.
+    """
+    if _is_multilabel(outputs, targets, multilabel):
+        predicted, actual = _yes_or_no(outputs, targets, "accuracy")
+        return (predicted == actual).mean()
     logits, labels, counted = _classification(outputs, targets)
     return _share(logits.argmax(-1) == labels, counted)
 
@@ -37,6 +56,7 @@ def top_k_accuracy(k: int) -> Callable[[Operand, Operand], Tensor]:
     k = as_integer(k, "k", least=1)
 
     def metric(outputs: Operand, targets: Operand) -> Tensor:
+        _require_one_label(outputs, targets, metric.__name__)
         logits, labels, counted = _classification(outputs, targets)
         classes, labels = arange(logits.shape[-1]), labels[..., None]
         own = where(classes == labels, logits, 0).sum(-1, keepdims=True)
@@ -49,7 +69,7 @@ def top_k_accuracy(k: int) -> Callable[[Operand, Operand], Tensor]:
 
 def mean_absolute_error(outputs: Operand, targets: Operand) -> Tensor:
     """The mean of `abs(outputs - targets)`."""
-    outputs, targets = as_float(outputs), as_tensor(targets)
+    outputs, targets = widened(as_float(outputs)), as_tensor(targets)
     _require_one_shape(outputs, targets, "mean_absolute_error")
     return abs(outputs - targets).mean()
 
@@ -60,10 +80,12 @@ class Perplexity:
     name = "perplexity"
 
     def sums(self, outputs: Operand, targets: Operand) -> dict[str, Tensor]:
+        _require_one_label(outputs, targets, self.name)
         logits, labels, counted = _classification(outputs, targets)
-        count = counted.sum()
-        mean = cross_entropy(logits, where(counted, labels, _IGNORED))
-        return {"loss": astype(mean, float64) * count, "count": count}
+        if (targets := as_tensor(targets)).shape == logits.shape:
+            labels = as_float(targets)
+        losses = where(counted, cross_entropy(logits, labels, reduction="none"), 0)
+        return {"loss": astype(losses, float64).sum(), "count": counted.sum()}
 
     def result(self, sums: dict[str, Array]) -> float:
         with np.errstate(all="ignore"):
@@ -77,11 +99,12 @@ class _ClassScore:
         self,
         average: Literal["binary", "macro", "micro", "weighted"] | None = None,
         *,
-        multilabel: bool = False,
+        multilabel: bool | None = None,
     ) -> None:
         """`average` is as in scikit-learn: by default "binary" for two classes, else "macro".
 
-        With `multilabel`, each output is the logit of its own yes-or-no target.
+        With `multilabel`, each output is the logit of its own yes-or-no target. By default
+        that follows the loss.
         """
         if average not in (None, "binary", "macro", "micro", "weighted"):
             raise ArgumentError(
@@ -95,10 +118,10 @@ class _ClassScore:
 
     def sums(self, outputs: Operand, targets: Operand) -> dict[str, Tensor]:
         """Count, for each class, the samples that were predicted to have it, have it, and both."""
-        if self.multilabel:
-            logits, targets = as_tensor(outputs), as_tensor(targets)
-            _require_one_shape(logits, targets, self.name)
-            predicted, actual = logits > 0, targets > 0.5
+        if is_multilabel := _is_multilabel(outputs, targets, self.multilabel):
+            predicted, actual = _yes_or_no(outputs, targets, self.name)
+            if self.average == "binary":  # Each output is a sample of two classes.
+                predicted, actual = (stack([~x, x], axis=-1) for x in (predicted, actual))
         else:
             logits, labels, counted = _classification(outputs, targets)
             classes = arange(logits.shape[-1])
@@ -107,15 +130,17 @@ class _ClassScore:
             predicted = (logits.argmax(-1)[..., None] == classes) & counted[..., None]
             actual = (labels[..., None] == classes) & counted[..., None]
         parts = {"hits": predicted & actual, "predicted": predicted, "actual": actual}
-        return {name: part.reshape(-1, logits.shape[-1]).sum(0) for name, part in parts.items()}
+        sums = {name: part.reshape(-1, part.shape[-1]).sum(0) for name, part in parts.items()}
+        return sums | ({"multilabel": constant(1, int64)} if is_multilabel else {})
 
     def result(self, sums: dict[str, Array]) -> float:
         hits, predicted, actual = sums["hits"], sums["predicted"], sums["actual"]
         totals = self._denominator(predicted, actual)
-        average = self.average or ("binary" if len(hits) == 2 else "macro")
+        is_multilabel = bool(self.multilabel) or "multilabel" in sums
+        average = self.average or ("binary" if len(hits) == 2 and not is_multilabel else "macro")
         weights = {
             "binary": np.arange(len(hits)) == 1,
-            "macro": (predicted + actual > 0) | self.multilabel,
+            "macro": (predicted + actual > 0) | is_multilabel,
             "micro": totals,
             "weighted": actual,
         }[average]
@@ -153,6 +178,39 @@ class F1(_ClassScore):
         return np.asarray((predicted + actual) / 2)
 
 
+def _is_multilabel(outputs: Operand, targets: Operand, given: bool | None) -> bool:
+    if given is not None or not isinstance(outputs, Tensor) or not isinstance(targets, Tensor):
+        return bool(given)
+    has_several = outputs.ndim > 1 and outputs.shape[-1] > 1
+    return has_several and outputs.shape == targets.shape and are_multi_hot(targets)
+
+
+def _require_one_label(outputs: Operand, targets: Operand, name: str) -> None:
+    if _is_multilabel(outputs, targets, None):
+        raise ArgumentError(
+            f"{name} needs one label for each sample, but the loss has multi-hot targets.",
+            hint="If they are one-hot, give the metric targets.argmax(-1).",
+        )
+
+
+def _yes_or_no(outputs: Operand, targets: Operand, name: str) -> tuple[Tensor, Tensor]:
+    logits, targets = as_tensor(outputs), as_tensor(targets)
+    _require_one_shape(logits, targets, name)
+    return logits > 0, as_float(targets) > 0.5
+
+
+def _likeliest(probabilities: Tensor) -> Tensor:
+    """Return class numbers. A row of zeros is padding, since it adds nothing to the loss."""
+    is_share = ((probabilities >= 0) & (probabilities <= 1)).all(-1)
+    labels = apply(
+        ops.checked,
+        probabilities.argmax(-1),
+        ~is_share | ((probabilities > 0.5).sum(-1) <= 1),
+        message="These targets give a sample several classes. Pass multilabel=True to the metric.",
+    )
+    return where((probabilities == 0).all(-1), constant(_IGNORED, int64), labels)
+
+
 def _classification(outputs: Operand, targets: Operand) -> tuple[Tensor, Tensor, Tensor]:
     """Return logits for two or more classes, valid class numbers, and which of these count."""
     logits, labels = as_float(outputs), as_tensor(targets)
@@ -162,12 +220,13 @@ def _classification(outputs: Operand, targets: Operand) -> tuple[Tensor, Tensor,
         is_binary = True
     else:
         is_binary = labels.shape == logits.shape and (logits.ndim <= 1 or logits.shape[-1] == 1)
+    ignored = None if is_float(labels.dtype) else ignored_by_loss(labels)
     if is_binary:
         logits = stack([zeros_like(logits), logits], axis=-1)
         if is_float(labels.dtype):
             labels = where(labels == _IGNORED, _IGNORED, astype(labels > 0.5, int64))
     elif labels.shape == logits.shape:
-        labels = labels.argmax(-1)
+        labels, ignored = _likeliest(as_float(labels)), None
     if not logits.ndim or labels.shape != logits.shape[:-1]:
         raise ShapeError(misfit, hint="The classes are on the last axis.")
     if is_float(labels.dtype):
@@ -177,6 +236,8 @@ def _classification(outputs: Operand, targets: Operand) -> tuple[Tensor, Tensor,
         )
     labels = astype(labels, int64)
     counted = labels != constant(_IGNORED, int64)
+    if ignored is not None:
+        counted &= ~ignored
     labels = checked(where(counted, labels, constant(0, int64)), logits.shape[-1], "label")
     return logits, labels, counted
 

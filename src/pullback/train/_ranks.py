@@ -11,16 +11,12 @@ from pullback import _cluster
 from pullback._base import trees
 from pullback._base.errors import warn
 from pullback._cluster.errors import LostRankError, RankError
-from pullback._graph import ops
-from pullback._graph.types import float64, int64
 from pullback._tensor import generator
-from pullback._tensor.applying import apply, assign, from_array
-from pullback._tensor.creation import asarray, astype
-from pullback._tensor.elementwise import where
+from pullback._tensor.applying import assign, from_array
+from pullback._tensor.creation import asarray
 from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
 from pullback.distributed import _messages
-from pullback.distributed._reduction import combined_tree, reduced
 from pullback.nn import Module
 from pullback.nn._deferred import Deferred
 from pullback.train._events import Cancel, CancelBatch, CancelEpoch, CancelFit, CancelStep, Event
@@ -56,21 +52,6 @@ def end_equal(objects: Any) -> None:
             f"The ranks have trained different weights, such as {paths[0]}. Average gradients "
             "with pb.distributed.all_reduce, and change weights and settings alike on all ranks."
         )
-
-
-def whole_batch(
-    loss: Tensor, pullback: Callable[[Any], Any], samples: int, weight: Tensor | None
-) -> tuple[Tensor, Any, Tensor]:
-    """Return the loss, gradient and weight of a batch, of which this rank has had a part."""
-    own = asarray(samples, dtype=int64)
-    own = own if weight is None else weight * asarray(samples > 0, dtype=weight.dtype)
-    (total,) = reduced([own])
-    # The share goes into the seed, since gradients may cross between ranks on their way back.
-    share = astype(own, float64) / astype(where(total == 0, 1, total), float64)
-    share = astype(share, loss.dtype)
-    grads = pullback(share)
-    loss, grads = combined_tree([apply(ops.chain, share, loss), grads], reduced)
-    return loss, grads, total
 
 
 def agreeing(callback: Any, handlers: dict[Event, Handler]) -> dict[Event, Handler]:

@@ -11,13 +11,14 @@ from pullback._base.errors import ArgumentTypeError
 from pullback._base.thread_state import ThreadState
 from pullback._capture.tracer import from_host
 from pullback._graph import ops
-from pullback._graph.types import float64
+from pullback._graph.types import Array, float64
 from pullback._runtime.context import context
 from pullback._tensor.applying import apply, from_array
-from pullback._tensor.creation import as_tensor, asarray, astype, ones_like
+from pullback._tensor.creation import asarray, astype, ones_like
 from pullback._tensor.shape import stack
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.compiled import Compiled, Parameters, Result
+from pullback.train import _terms
 
 
 class _Listener(ThreadState):
@@ -62,13 +63,6 @@ def _counted(value: Any) -> Tensor:
     return stack([mean, ones_like(mean)])
 
 
-def weighted(mean: Any, weight: Tensor | int) -> Tensor:
-    """Return `[mean * weight, weight]`, which adds up over batches to a true mean."""
-    mean, weight = astype(as_tensor(mean), float64), asarray(weight, dtype=float64)
-    # With `chain`, a mean over nothing adds zero even if it is NaN.
-    return stack([apply(ops.chain, weight, mean), weight])
-
-
 def compile_quietly(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Compile a function that all runs share. That it meets many shapes is no fault of a user's."""
     compiled = Compiled(function)
@@ -84,18 +78,13 @@ def _all_weighted(pairs: list[Tensor], weight: int) -> list[Tensor]:
 class Sums(NamedTuple):
     """An epoch's sums so far. Adding gives new sums, so a failed step can keep the old ones."""
 
-    # A tensor's `[total, weight]`, or an accumulating metric's own sums.
+    # A report's `[total, weight]`, the sums of each term of a loss or a metric, or its own sums.
     tensors: Mapping[str, Any] = {}
     # Python numbers are added up on the host, so that reporting one changes no program.
     numbers: Mapping[str, tuple[float, float]] = {}
 
-    def pair(self, name: str) -> Tensor:
-        found: Tensor | None = self.tensors.get(name)
-        return from_array(np.zeros(2)) if found is None else found
-
-    def plus(self, increments: Mapping[str, Any], whole: Sequence[str] = ()) -> "Sums":
-        """The increments named in `whole` include the sums so far."""
-        return Sums(_added(self.tensors, increments, whole), self.numbers)
+    def replacing(self, tensors: Mapping[str, Any]) -> "Sums":
+        return Sums({**self.tensors, **tensors}, self.numbers)
 
     def plus_reports(self, reports: Sequence[tuple[str, Tensor | float]], weight: int) -> "Sums":
         numbers, names, tensors = dict(self.numbers), [], []
@@ -108,35 +97,34 @@ class Sums(NamedTuple):
                 numbers[name] = total + (value * weight if weight else 0.0), count + weight
         sums = Sums(self.tensors, numbers)
         for name, pair in zip(names, _all_weighted(tensors, weight) if names else (), strict=True):
-            sums = sums.plus({name: pair})
+            old = sums.tensors[name] if name in sums.tensors else zeros_as_data(pair)
+            sums = sums.replacing({name: old + pair})
         return sums
 
-    def means(self, metrics: Sequence[Any] = ()) -> dict[str, float]:
+    def means(self, metrics: Sequence[Any] = ()) -> dict[str, Any]:
         """Read the sums. `metrics` are those that may turn their own sums into a result."""
         results = {metric.name: metric.result for metric in metrics if hasattr(metric, "sums")}
-        means = {}
+        means: dict[str, Any] = {}
         for name in {**self.tensors, **self.numbers}:
             sums = self.tensors.get(name, (0.0, 0.0))
             if not isinstance(sums, dict):
                 total, weight = np.asarray(sums) + self.numbers.get(name, 0.0)
                 means[name] = float(total / weight) if weight else 0.0
             elif result := results.get(name.partition("/")[2]):
-                means[name] = float(result({key: np.asarray(x) for key, x in sums.items()}))
+                means[name] = _as_result(name, result({k: np.asarray(x) for k, x in sums.items()}))
+            elif _terms.SAMPLES in sums:
+                terms = (_terms.joined(np.asarray(sums[key])) for key in sorted(sums))
+                means[name] = _as_result(name, sum(terms))
         return means
 
 
-def _added(
-    sums: Mapping[str, Any], increments: Mapping[str, Any], whole: Sequence[str] = ()
-) -> dict[str, Any]:
-    result = dict(sums)
-    for name, increment in increments.items():
-        if name in whole:
-            result[name] = increment
-        elif isinstance(increment, dict):
-            result[name] = _added(sums.get(name, {}), increment)
-        else:
-            result[name] = (sums[name] if name in sums else zeros_as_data(increment)) + increment
-    return result
+def _as_result(name: str, value: Any) -> float | Array:
+    """Return a Python number, or an array such as a confusion matrix."""
+    if (array := np.array(value)).dtype.kind not in "biuf":
+        raise ArgumentTypeError(
+            f"The result of {name} must be a number or an array, not {value!r}."
+        )
+    return array if array.ndim else float(array)
 
 
 def zeros_as_data(like: Tensor) -> Tensor:

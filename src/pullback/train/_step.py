@@ -7,18 +7,18 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from pullback import _cluster
 from pullback._base import trees
 from pullback._base.errors import ArgumentError
-from pullback._graph.types import float64
-from pullback._tensor.creation import asarray, ones_like
+from pullback._runtime.context import context, node_of
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.derivatives import as_objective, differentiate
 from pullback._transforms.autodiff.structs import parameters_of
 from pullback.distributed._shards import own_samples
-from pullback.train import _calls, _ranks
+from pullback.train import _calls, _measuring, _terms
 from pullback.train._accumulation import Window
+from pullback.train._dependence import Dependence
 from pullback.train._events import CancelStep, Event
+from pullback.train._gradients import Backward
 
 _LOSS = "loss_function"
 
@@ -93,37 +93,37 @@ def train_step(
     optimizer: Any,
     metrics: Sequence[Any],
     batch: Batch,
-    sums: dict[str, Tensor],
+    sums: _measuring.Running,
     window: Window | None,
     updates: bool,
     hook: Hook | None = None,
-    call: ModelCall = _calls.call_counting,
+    call: ModelCall = _calls.call_model,
 ) -> Made:
     """Find a batch's gradient, add it to the window if there is one, and update if `updates`."""
     step = Step(model, loss_function, optimizer, metrics, batch.inputs, batch.targets)
-    count = None
+    dependence, tree = Dependence(batch.samples), step.trained
+    terms: dict[str, _terms.Term] = {}
+    varying: list[str] = []
 
-    def objective() -> Tensor:
-        nonlocal count
-        count = _forward(step, batch.key, hook, call)
-        return as_objective(step.loss)
+    def objective() -> list[Any]:
+        loss = _forward(step, batch.key, dependence, hook, call)
+        terms.update(_terms.split(loss, dependence))
+        tracked = getattr(context.tapes[-1], "tracked", ())
+        varying.extend(name for name, term in terms.items() if node_of(term.value) in tracked)
+        return [loss, {name: term.value for name, term in terms.items()}]
 
-    with own_samples(batch.samples):
-        loss, pullback = differentiate(objective, tree := step.trained)
-    step.sums = _calls.measure(
-        step.metrics, loss, step.outputs, step.targets, count or batch.samples, sums
+    with own_samples(batch.samples), dependence.recording():
+        (loss, _), pullback = differentiate(objective, tree)
+    step.sums = _measuring.measure(
+        terms, step.metrics, step.outputs, step.targets, dependence, sums
     )
-    weight = count.weight if count else None
-    if _cluster.size > 1:
-        step.loss, grads, weight = _ranks.whole_batch(loss, pullback, batch.samples, weight)
-    else:
-        grads = pullback(ones_like(loss))
+    backward = Backward(tree, pullback, terms, varying, batch.samples)
+    step.loss, grads = backward.whole(loss) if window is None else backward.by_terms(loss)
     step.take(tree, grads)
     if hook:
         hook(Event.AFTER_BACKWARD, step)
     if window is not None:
-        weight = asarray(batch.samples, dtype=float64) if weight is None else weight
-        step.window = window.plus(step.trained, step.all_grads, weight)
+        step.window = window.plus(backward.shares(step.trained, step.all_grads))
     has_updated = updates and update(step, hook)
     return Made(
         step.outputs, step.loss, step.grads, step.loss_grads, step.sums, step.window, has_updated
@@ -135,24 +135,22 @@ def validation_step(
     loss_function: Callable[..., Any] | None,
     metrics: Sequence[Any],
     batch: Batch,
-    sums: dict[str, Tensor],
+    sums: _measuring.Running,
     hook: Hook | None = None,
-    call: ModelCall = _calls.call_counting,
+    call: ModelCall = _calls.call_model,
 ) -> Made:
     step = Step(model, loss_function, None, metrics, batch.inputs, batch.targets)
-    with own_samples(batch.samples):
-        count = _forward(step, batch.key, hook, call)
-    loss = as_objective(step.loss)
-    sums = _calls.measure(
-        step.metrics, loss, step.outputs, step.targets, count or batch.samples, sums
-    )
-    return Made(step.outputs, step.loss, None, None, sums, None, False)
+    dependence = Dependence(batch.samples)
+    with own_samples(batch.samples), dependence.recording():
+        terms = _terms.split(_forward(step, batch.key, dependence, hook, call), dependence)
+    found = _measuring.measure(terms, step.metrics, step.outputs, step.targets, dependence, sums)
+    return Made(step.outputs, step.loss, None, None, found, None, False)
 
 
 def update(step: Step, hook: Hook | None) -> bool:
     """Move the weights along the window's gradient, or else the batch's, unless it is cancelled."""
     if step.window is not None:
-        step.take(tree := step.trained, step.window.mean(tree))
+        step.take(tree := step.trained, step.window.gradient(tree))
         step.window = Window()
     if hook:
         try:
@@ -163,25 +161,29 @@ def update(step: Step, hook: Hook | None) -> bool:
     return True
 
 
-def _forward(step: Step, key: str, hook: Hook | None, call: ModelCall) -> _calls.Counted | None:
+def _forward(
+    step: Step, key: str, dependence: Dependence, hook: Hook | None, call: ModelCall
+) -> Tensor:
+    dependence.add_batch(step.inputs, step.targets)
     inputs, returns_loss = step.inputs, step.loss_function is None
     if returns_loss:
         inputs = _calls.with_targets(step.model, inputs, step.targets, key)
     elif step.targets is None and not _calls.accepts(step.model, inputs):
         raise _no_targets(inputs, key)  # They are likely among the inputs, by another name.
-    count: _calls.Counted | None
-    step.outputs, count = call(step.model, inputs)
+    step.outputs = call(step.model, inputs)
     if hook:
         hook(Event.AFTER_FORWARD, step)
+        dependence.add_batch(None, step.targets)
+    dependence.add_outputs(step.outputs)
     if returns_loss or step.loss_function is None:
         step.loss = step.outputs
     elif step.targets is None:
         raise _no_targets(step.inputs, key)
     else:
-        step.loss, count = _calls.call_loss(step.loss_function, step.outputs, step.targets)
+        step.loss = step.loss_function(step.outputs, step.targets)
     if hook:
         hook(Event.AFTER_LOSS, step)
-    return count
+    return as_objective(step.loss)
 
 
 def _no_targets(inputs: Any, key: str) -> ArgumentError:

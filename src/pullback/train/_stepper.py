@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from pullback import _cluster
 from pullback.distributed._shards import own_samples
 from pullback.optim import Optimizer
-from pullback.train import _calls, _step
+from pullback.train import _calls, _measuring, _step
 from pullback.train._accumulation import Window
 from pullback.train._events import Event
 from pullback.train._reports import compile_quietly
@@ -18,7 +19,7 @@ class Stepper:
     def __init__(self) -> None:
         self._train = compile_quietly(_step.train_step)
         self._validate = compile_quietly(_step.validation_step)
-        self._model = compile_quietly(_calls.call_counting)
+        self._model = compile_quietly(_calls.call_model)
 
     def train(self, learner: Any) -> None:
         batch = _batch_of(learner)
@@ -30,7 +31,8 @@ class Stepper:
         handover = _Handover(learner, batch.samples)
         parts = learner.model, learner.loss_function, optimizer, learner.metrics
         arguments = *parts, batch, handover.so_far, window, updates
-        if isinstance(optimizer, Optimizer) and not _is_heard(learner, _WITHIN_A_STEP):
+        is_plain = isinstance(optimizer, Optimizer) and (window is None or _cluster.size == 1)
+        if is_plain and not _is_heard(learner, _WITHIN_A_STEP):
             optimizer._anticipate(_step.trained(learner.model, learner.loss_function))
             made = self._train(*arguments)
         else:
@@ -57,7 +59,7 @@ class Stepper:
     def predict(self, learner: Any) -> None:
         batch = _batch_of(learner)
         with own_samples(batch.samples):
-            learner.outputs, _ = self._model(learner.model, batch.inputs)
+            learner.outputs = self._model(learner.model, batch.inputs)
             learner._emit(Event.AFTER_FORWARD)
 
 
@@ -66,8 +68,9 @@ class _Handover:
 
     def __init__(self, learner: Any, samples: int) -> None:
         self._learner, self._counts = learner, samples > 0
-        sums, prefix = learner._meter.sums, learner._meter.prefix
-        self.so_far = {name: sums.pair(prefix + name) for name in _calls.averaged(learner.metrics)}
+        self.so_far = _measuring.running(
+            learner._meter.sums, learner._meter.prefix, learner.metrics
+        )
 
     def hear(self, event: Event, step: _step.Step) -> None:
         learner = self._learner
@@ -85,12 +88,10 @@ class _Handover:
         learner.outputs, learner.loss, learner.grads = made.outputs, made.loss, made.grads
         learner.loss_grads = made.loss_grads
         if made.sums and self._counts:
-            named = {learner._meter.prefix + name: each for name, each in made.sums.items()}
-            learner._meter.sums = learner._meter.sums.plus(
-                named, [learner._meter.prefix + name for name in self.so_far]
-            )
+            meter = learner._meter
+            meter.sums = _measuring.plus(meter.sums, meter.prefix, made.sums, self.so_far)
         if (window := made.window) is not None:
-            is_closed = window.weight is None
+            is_closed = not window.tallies
             position.window = (
                 Window() if is_closed else window._replace(batches=position.window.batches + 1)
             )

@@ -144,6 +144,9 @@ def _on_the_tapes(derivative: Derivative, value: Any, values: list[Tensor]) -> l
         return values
     with context.changed(tapes=()):
         results = [apply(ops.identity, x) for x in values]
+    for recorder in context.tapes:
+        if not isinstance(recorder, Tape):  # It learns what these depend on, but not how.
+            recorder.record(ops.opaque(*inputs), [x._node for x in results])
     kept, count = [+x for x in results], len(values)
 
     def backward(seeds: list[Tensor | None], wanted: list[int]) -> dict[int, Tensor]:

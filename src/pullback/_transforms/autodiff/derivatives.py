@@ -140,9 +140,9 @@ def differentiate(function: Callable[[], Any], tree: Any) -> tuple[Any, Callable
                 heirs[x] = inputs[parameters[path]]
 
     @with_short_tracebacks
-    def pullback(seed: Any) -> Any:
+    def pullback(seed: Any, may_be_zero: bool = False) -> Any:
         cotangents = tape.backward([(x._node, dx) for x, dx in cotangents_in(outputs, seed)])
-        if inputs and not any(node in cotangents for node in inputs.values()):
+        if inputs and not may_be_zero and not any(node in cotangents for node in inputs.values()):
             warn("This value does not depend on the arguments, so its gradient is zero.")
         gradients = {
             x: +cotangents[node] if node in cotangents else zeros(node.shape, dtype=node.dtype)

@@ -11,6 +11,7 @@ from pullback._tensor.leaves import leaves, map_leaves
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.compiled import compile
 from pullback.train._callbacks.arguments import as_number, part_of
+from pullback.train._dependence import current
 from pullback.train._events import Callback
 
 
@@ -50,8 +51,10 @@ class MixUp(Callback):
 
     def after_loss(self, learner: Any) -> None:
         if self._draw is not None:
+            partners, share = self._draw
+            theirs = map_leaves(lambda target: _shuffled(target, partners), learner.targets)
             learner.loss = learner.loss + self._change_of_loss(
-                learner.loss_function, learner.outputs, learner.targets, *self._draw
+                learner.loss_function, learner.outputs, learner.targets, theirs, share
             )
 
 
@@ -65,10 +68,17 @@ def _blend(inputs: Any, partners: Tensor, share: Tensor) -> Any:
     )
 
 
+def _shuffled(target: Tensor, partners: Tensor) -> Tensor:
+    """Shuffled targets have the same counts, so their loss needs no backward pass of its own."""
+    shuffled = target[partners]
+    if dependence := current():
+        dependence.add_shuffled(shuffled, target)
+    return shuffled
+
+
 def _change_of_loss(
-    loss: Callable[..., Tensor], outputs: Any, targets: Any, partners: Tensor, share: Tensor
+    loss: Callable[..., Tensor], outputs: Any, targets: Any, theirs: Any, share: Tensor
 ) -> Tensor:
     """A change, not a new loss, so that what other callbacks have added keeps its weight."""
-    theirs = map_leaves(lambda target: target[partners], targets)
     change = loss(outputs, theirs) - loss(outputs, targets)
     return astype(share, change.dtype) * change

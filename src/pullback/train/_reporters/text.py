@@ -8,6 +8,8 @@ from pullback.train._reporters.history import plain
 
 
 def number(value: Any) -> str:
+    if shape := getattr(value, "shape", ()):  # A line has no room for an array.
+        return f"[{'x'.join(map(str, shape))}]"
     if not isinstance(value := plain(value), float):
         return printable(str(value))
     return f"{value:.4f}" if value == 0 or 0.01 <= abs(value) < 1000 else f"{value:.2e}"

@@ -71,7 +71,7 @@ def restore(
     run.history[:] = progress.pop("history")
     _generators.restore(progress.pop("random"))
     run._meter.sums = Sums(**progress.pop("sums"))
-    progress["window"] = Window(**progress["window"])
+    progress["window"] = Window.restored(progress["window"])
     run._position = Position(**progress)
 
 
@@ -85,9 +85,7 @@ def forget_parameters(run: TrainingLoop, paths: Collection[str]) -> None:
     for optimizer in trees.walk(run.objects, Optimizer).values():
         for key in list(filter(has_changed, optimizer.state)):
             del optimizer.state[key]
-    window = run._position.window
-    totals = {key: total for key, total in window.totals.items() if not has_changed(key)}
-    run._position.window = window._replace(totals=totals)
+    run._position.window = run._position.window.without(has_changed)
 
 
 def _path(part: str, name: str) -> str:

@@ -1,0 +1,274 @@
+"""How each value of a step depends on its batch."""
+
+import contextlib
+import enum
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pullback._graph import ops
+from pullback._graph.graph import Graph
+from pullback._graph.node import Node, next_serial
+from pullback._runtime.context import context, node_of
+from pullback._tensor.applying import apply_several, call, wrap
+from pullback._tensor.leaves import leaves
+from pullback._tensor.tensor import Tensor
+
+_CALLS = ops.call, ops.checkpoint
+_REDUCTIONS = ops.sum, ops.max, ops.min
+_DEEPEST_ORIGIN = 10
+
+
+class Kind(enum.IntEnum):
+    """An op's result has the highest kind of its inputs, unless `_kind_of` knows better."""
+
+    FIXED = 0  # It does not depend on the batch.
+    POOLED = 1  # It combines the samples, as their sum does.
+    PER_SAMPLE = 2
+    SELECTED = 3  # It has values for some samples, as `losses[mask]` does.
+    NORMALISED = 4  # It has values for each sample, which depend on a pooled number.
+
+
+class Value(NamedTuple):
+    """A node of the step itself, or of a graph that it calls."""
+
+    node: Node
+    scope: "_Scope"
+
+    @property
+    def kind(self) -> Kind:
+        return self.scope.kinds.get(self.node, Kind.FIXED)
+
+    @property
+    def inputs(self) -> list["Value"]:
+        return [Value(node, self.scope) for node in self.scope.inputs_of(self.node)]
+
+    def tensor(self) -> Tensor:
+        return self.scope.tensor_of(self.node)
+
+    def opened(self) -> "Value":
+        """Return the same value as the op that makes it, inside any calls."""
+        node, scope = self
+        while True:
+            if node in scope.outermost.aliases:
+                return Value(node, scope)
+            if node in scope.arguments:
+                node, scope = scope.arguments[node]
+            elif node.op is ops.result and (made := scope.inputs_of(node)) and made[0].op in _CALLS:
+                scope = scope.entered(made[0])
+                node = made[0]["graph"].outputs[node["index"]]
+            else:
+                return Value(node, scope)
+
+    def number(self) -> float | None:
+        """Return the Python number or constant that this is. A tensor may change, so is none."""
+        node, scope = self.opened()
+        if node.op is ops.constant and not node.shape:
+            return float(np.frombuffer(node["bits"], node.dtype)[0])
+        if node.op is not ops.parameter or node.shape or node.value is None or self.kind:
+            return None
+        # A compiled function keeps its numbers, and hands them to each call.
+        is_new = node.serial > scope.outermost.start or scope is not self.scope
+        return float(node.value.view()) if is_new else None
+
+    def origin(self, sources: set[Any], depth: int = _DEEPEST_ORIGIN) -> Any:
+        """Return a key that only equal values share. Add the parts of the batch to `sources`."""
+        step = self.scope.outermost
+        if self.node in step.paths:
+            sources.add(step.paths[self.node])
+            return step.paths[self.node]
+        if self.node in step.aliases:
+            return step.aliases[self.node].origin(sources, depth)
+        if (number := self.number()) is not None:
+            return number
+        if (inner := self.opened()) != self:
+            return inner.origin(sources, depth)
+        node, inputs = self.node, self.inputs
+        if node.op is ops.identity and inputs:
+            return inputs[0].origin(sources, depth)
+        if not (depth and inputs):
+            return self
+        if node.op is ops.slice and any(starts := tuple(x.start for x in node["ranges"])):
+            sources.add(starts)
+        return node.op, node.attributes, *[x.origin(sources, depth - 1) for x in inputs]
+
+
+class _Scope:
+    """The nodes of one call of a graph."""
+
+    outermost: "Dependence"
+    kinds: dict[Node, Kind]
+    arguments: dict[Node, Value]
+
+    def __init__(self, node: Node, caller: "_Scope") -> None:
+        operands = Value(node, caller).inputs
+        self._op, self._graph = node.op, node["graph"]
+        self.outermost = caller.outermost
+        self.kinds = _kinds_in(self._graph, tuple([x.kind for x in operands]))
+        self.arguments = dict(zip(self._graph.parameters, operands, strict=True))
+        self._entered: dict[Node, _Scope] = {}
+
+    def inputs_of(self, node: Node) -> Sequence[Node]:
+        return node.inputs
+
+    def entered(self, node: Node) -> "_Scope":
+        if node not in self._entered:
+            self._entered[node] = _Scope(node, self)
+        return self._entered[node]
+
+    def close(self) -> None:
+        """Let go of all nodes now. Held in a cycle, the old weights could not be overwritten."""
+        for scope in self._entered.values():
+            scope.close()
+        vars(self).clear()
+
+    def tensor_of(self, node: Node) -> Tensor:
+        """Compute it by a second call, which merges with the first when the two are inlined."""
+        if node in self.arguments:
+            return self.arguments[node].tensor()
+        if (key := ("part", node)) not in self._graph.derived:
+            whole = Graph.between(self._graph.parameters, [node])
+            used = {operand for each in whole.nodes for operand in each.inputs}
+            pairs = zip(self._graph.parameters, whole.parameters, strict=True)
+            needed = [ours for ours, theirs in pairs if theirs in used]
+            self._graph.derived[key] = Graph.between(needed, [node]), needed
+        part, needed = self._graph.derived[key]
+        operands = [self.arguments[x].tensor() for x in needed]
+        if self._op is ops.call:
+            return call(part, list(map(node_of, operands)))[0]
+        return apply_several(self._op, *operands, graph=part)[0]
+
+
+class Dependence(_Scope):
+    """Records a step's ops beside its tape. A node forgets its inputs when it is read."""
+
+    tracked: frozenset[Node] = frozenset()  # It differentiates nothing.
+
+    def __init__(self, samples: int) -> None:
+        self.samples, self.start, self.outermost = samples, next_serial(), self
+        self.kinds, self.arguments, self._entered = {}, {}, {}
+        self.paths: dict[Node, str] = {}  # The batch's own tensors.
+        self.aliases: dict[Node, Value] = {}  # Those in another order of samples.
+        self._loss_ends_at: int | None = None  # Later nodes are those of the metrics.
+        self._inputs: dict[Node, Sequence[Node]] = {}
+
+    def recording(self) -> contextlib.AbstractContextManager[None]:
+        return context.changed(tapes=(*context.tapes, self))
+
+    def add_batch(self, inputs: Any, targets: Any) -> None:
+        for path, tensor in leaves({"inputs": inputs, "targets": targets}).items():
+            if (node := node_of(tensor)) not in self.kinds:  # Unless made from the batch.
+                self.kinds[node] = Kind.PER_SAMPLE if node.shape else Kind.POOLED
+                self.paths[node] = path
+                self._inputs.pop(node, None)
+
+    def add_outputs(self, outputs: Any) -> None:
+        """However a model scales its outputs, they are those of its samples."""
+        for tensor in leaves(outputs).values():
+            if self.kinds.get(tensor._node) is Kind.NORMALISED:
+                self.kinds[tensor._node] = Kind.PER_SAMPLE
+
+    def add_shuffled(self, shuffled: Tensor, original: Tensor) -> None:
+        self.aliases[node_of(shuffled)] = value = self.value_of(original)
+        self.kinds[node_of(shuffled)] = value.kind
+
+    def end_loss(self) -> None:
+        self._loss_ends_at = next_serial()
+
+    def value_of(self, tensor: Tensor) -> Value:
+        return Value(node_of(tensor), self)
+
+    def unused(self) -> list[Value]:
+        """Return the pooled numbers that only Python has read, as it does in `int(mask.sum())`."""
+        used = {operand for inputs in self._inputs.values() for operand in inputs}
+        return [
+            Value(node, self)
+            for node, kind in self.kinds.items()
+            if kind is Kind.POOLED
+            and node.value is not None
+            and not node.shape
+            and node not in used
+        ]
+
+    def labelled_calls(self, name: str) -> list[tuple[Any, Value]]:
+        """Return the label and first operand of each such call that the model or the loss made."""
+        end = self._loss_ends_at or next_serial()
+        calls = [x for x in self._inputs if x.op in _CALLS and x.serial < end]
+        return [(label, x) for label, x in _labelled(self, calls) if label[0] == name]
+
+    def record(self, node: Node, results: Sequence[Node]) -> None:
+        known, inputs = self.kinds, node.inputs
+        self._inputs[node] = inputs
+        if node.op in _CALLS:
+            self._inputs.update(dict.fromkeys(results, (node,)))
+        if not known.keys().isdisjoint(inputs):
+            kinds = tuple([known.get(x, Kind.FIXED) for x in inputs])
+            for index, result in enumerate(results):
+                if kind := _kind_of(node, inputs, kinds, index, result):
+                    known[result] = kind
+
+    def adopt(self, node: Node) -> None:
+        pass
+
+    def inputs_of(self, node: Node) -> Sequence[Node]:
+        return self._inputs.get(node, ())
+
+    def tensor_of(self, node: Node) -> Tensor:
+        return wrap(node)
+
+
+def current() -> Dependence | None:
+    return next((x for x in context.tapes if isinstance(x, Dependence)), None)
+
+
+def is_over_samples(reduction: Node) -> bool:
+    return not reduction.shape or 0 in reduction["axes"]
+
+
+def _kind_of(
+    node: Node, inputs: Sequence[Node], kinds: tuple[Kind, ...], index: int, result: Node
+) -> Kind:
+    op, kind = node.op, max(kinds, default=Kind.FIXED)
+    if op in _CALLS:
+        return _kinds_in(graph := node["graph"], kinds)[graph.outputs[index]]
+    if kind <= Kind.POOLED:
+        return kind
+    if op in _REDUCTIONS:
+        return Kind.POOLED if is_over_samples(node) else kind
+    if op.has_several_results:
+        return kind if result.shape else Kind.POOLED
+    if op is ops.matmul and min(kinds) > Kind.POOLED and len(result.shape) == 2:
+        return Kind.POOLED  # It sums over the samples, or pairs them.
+    if op is ops.gather and not kinds[1] and inputs[1].shape:
+        return max(kind, Kind.SELECTED)
+    if Kind.POOLED in kinds and inputs[kinds.index(Kind.POOLED)].type.size == 1:
+        return Kind.NORMALISED
+    return kind
+
+
+def _kinds_in(graph: Graph, given: tuple[Kind, ...]) -> dict[Node, Kind]:
+    if (found := graph.derived.get(key := ("kinds", given))) is None:
+        found = graph.derived[key] = dict(zip(graph.parameters, given, strict=True))
+        for node in graph.nodes:
+            if node.op.has_several_results:
+                continue
+            is_result = node.op is ops.result
+            maker, index = (node.inputs[0], node["index"]) if is_result else (node, 0)
+            kinds = tuple([found[x] for x in maker.inputs])
+            found[node] = _kind_of(maker, maker.inputs, kinds, index, node)
+    return found
+
+
+def _labelled(scope: _Scope, calls: list[Node]) -> Iterator[tuple[Any, Value]]:
+    for node in calls:
+        if (label := dict(node.attributes).get("label")) and (inputs := Value(node, scope).inputs):
+            yield label, inputs[0]
+        if inner := _calls_in(node["graph"]):
+            yield from _labelled(scope.entered(node), inner)
+
+
+def _calls_in(graph: Graph) -> list[Node]:
+    if (found := graph.derived.get("calls")) is None:
+        found = graph.derived["calls"] = [x for x in graph.nodes if x.op in _CALLS]
+    return found

@@ -1,0 +1,139 @@
+"""What a batch adds to the sums of the loss and the metrics.
+
+A step is handed two running sums for each, whatever its terms turn out to be, so that a first step
+is like any other. They serve the mean over samples and one more term. Others are added afterwards.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError
+from pullback._graph.types import is_float
+from pullback._tensor.applying import from_array
+from pullback._tensor.creation import as_float, as_tensor, astype
+from pullback._tensor.tensor import Tensor
+from pullback.train import _terms
+from pullback.train._dependence import Dependence, Kind
+from pullback.train._reports import Sums, zeros_as_data
+from pullback.train._targets import counted_labels
+from pullback.train._terms import SAMPLES, Term, main_name
+
+Running = dict[str, tuple[Tensor, Tensor]]
+_NOTHING = np.zeros(6)
+
+
+def running(sums: Sums, prefix: str, metrics: Sequence[Any]) -> Running:
+    """Return the sums to hand to a step."""
+    found = {}
+    for name in ("loss", *[name_of(each) for each in metrics if not hasattr(each, "sums")]):
+        old = sums.tensors.get(prefix + name)
+        first, second = (_running(old, is_mean) for is_mean in (True, False))
+        found[name] = _or_zeros(old, first), _or_zeros(old, second)
+    return found
+
+
+def measure(
+    loss: Mapping[str, Term],
+    metrics: Sequence[Any],
+    outputs: Any,
+    targets: Any,
+    dependence: Dependence,
+    so_far: Running,
+) -> dict[str, dict[str, Tensor]]:
+    """Return each column's sums for one batch. Those that have a running sum include it."""
+    dependence.end_loss()
+    with dependence.recording():
+        found = {name_of(each): _parts(each, outputs, targets, dependence) for each in metrics}
+    dependence.close()
+    sums: dict[str, dict[str, Tensor]] = {}
+    for name, parts in {"loss": loss, **found}.items():
+        sums[name] = {k: _terms.sums_of(x) if type(x) is Term else x for k, x in parts.items()}
+        for key in _with_running(sums[name]) if name in so_far else ():
+            sums[name][key] = so_far[name][key != SAMPLES] + sums[name][key]
+    return sums
+
+
+def plus(sums: Sums, prefix: str, found: Mapping[str, dict[str, Tensor]], so_far: Running) -> Sums:
+    """Return the sums of a pass, after a step that was handed `so_far` has found these."""
+    columns = {}
+    for name, new in found.items():
+        old = sums.tensors.get(prefix + name, {})
+        is_pair = isinstance(old, Tensor)
+        column = columns[prefix + name] = (
+            {main_name(new): _terms.upgraded(old)} if is_pair else dict(old)
+        )
+        included = _with_running(new) if name in so_far else ()
+        for key, x in new.items():
+            if key in included and (handed := _running(old, key == SAMPLES)):
+                if handed == key:
+                    column[key] = x
+                    continue
+                x = x - old[handed]  # This batch has other terms than the first had.
+            if key in column:
+                column[key] = column[key] + x
+            else:
+                column[key] = x if key in included else zeros_as_data(x) + x
+    return sums.replacing(columns)
+
+
+def name_of(metric: Any) -> str:
+    function = getattr(metric, "func", metric)
+    name = getattr(metric, "name", None) or getattr(function, "__name__", type(metric).__name__)
+    return str(name)
+
+
+def checked_metrics(metrics: Any) -> list[Any]:
+    if not isinstance(metrics, list | tuple):
+        raise ArgumentTypeError(f"metrics must be a list, not {metrics!r}.")
+    names = ["loss"]
+    for metric in metrics:
+        if isinstance(metric, type) or not (callable(metric) or hasattr(metric, "sums")):
+            raise ArgumentTypeError(
+                f"A metric is a function of (outputs, targets) or an instance, not {metric!r}."
+            )
+        if (name := name_of(metric)) in names:
+            raise ArgumentError(
+                f"Two columns would be named {name!r}.", hint="Give the metrics different names."
+            )
+        names.append(name)
+    return list(metrics)
+
+
+def _parts(metric: Any, outputs: Any, targets: Any, dependence: Dependence) -> Mapping[str, Any]:
+    """Return a metric's terms, or the sums that it gives itself."""
+    if hasattr(metric, "sums"):
+        return {key: _widened(x) for key, x in metric.sums(outputs, targets).items()}
+    value = as_float(metric(outputs, targets))
+    kind = dependence.value_of(value).kind
+    if kind > Kind.POOLED and value.shape:
+        raise ShapeError(
+            f"The metric {name_of(metric)} must give a batch's mean, not {value.shape} values."
+        )
+    # What NumPy has computed cannot be split. It is taken for a mean over the labels that count.
+    if not kind and (labels := counted_labels(dependence)) is not None:
+        return {SAMPLES: Term(value, _terms.tally_of(labels))}
+    return _terms.split(value, dependence)
+
+
+def _with_running(parts: Mapping[str, Tensor]) -> list[str]:
+    return [key for key in dict.fromkeys([main_name(parts), SAMPLES]) if parts[key].ndim == 1]
+
+
+def _running(column: Any, is_mean: bool) -> str | None:
+    """Name the term whose sums a step is handed, if the column has any yet."""
+    if not isinstance(column, dict):
+        return None
+    key = SAMPLES if is_mean else main_name(column)
+    return key if key in column and column[key].ndim == 1 and is_mean == (key == SAMPLES) else None
+
+
+def _or_zeros(column: Any, key: str | None) -> Tensor:
+    found: Tensor = column[key] if key else from_array(_NOTHING)
+    return found
+
+
+def _widened(value: Any) -> Tensor:
+    tensor = as_tensor(value)
+    return astype(tensor, "float64" if is_float(tensor.dtype) else "int64")

@@ -1,0 +1,49 @@
+"""What the loss of the running step has taken its targets to mean."""
+
+from typing import Any
+
+from pullback._graph import ops
+from pullback._tensor.elementwise import equal, not_equal
+from pullback._tensor.tensor import Tensor
+from pullback.nn._targets import CLASS_NUMBERS, MULTI_HOT
+from pullback.train._dependence import Dependence, Value, current
+
+
+def are_multi_hot(targets: Tensor) -> bool:
+    return _use_of(targets, MULTI_HOT) is not None
+
+
+def ignored_by_loss(labels: Tensor) -> Tensor | None:
+    """Return which of these class numbers the loss has left out, if it has used them."""
+    if (use := _use_of(labels, CLASS_NUMBERS)) is None:
+        return None
+    details, theirs, origin = use
+    made = theirs.opened()
+    is_masked = made.node.op is ops.where and made.node.shape == labels.shape
+    if is_masked and any(x.origin(set()) == origin for x in made.inputs):
+        labels = theirs.tensor()  # The loss has put its `ignore_index` in itself.
+    return equal(labels, details["ignore_index"])
+
+
+def counted_labels(dependence: Dependence) -> Tensor | None:
+    """Return how many class numbers the loss has counted, unless it has several sets."""
+    found = [(x, dict(label[1])) for label, x in dependence.labelled_calls(CLASS_NUMBERS)]
+    if len({x.origin(set()) for x, _ in found}) != 1:
+        return None
+    labels, details = found[0]
+    return not_equal(labels.tensor(), details["ignore_index"]).sum()
+
+
+def _use_of(targets: Tensor, meaning: str) -> tuple[dict[str, Any], Value, Any] | None:
+    """Find the loss's use of the same targets, or else of the same part of the batch."""
+    if (dependence := current()) is None:
+        return None
+    ours: set[Any] = set()
+    origin, best, found = dependence.value_of(targets).origin(ours), 0, None
+    for (_, details), x in dependence.labelled_calls(meaning):
+        theirs: set[Any] = set()
+        is_same = x.origin(theirs) == origin
+        is_related = any(isinstance(source, str) for source in ours & theirs)
+        if (likeness := 3 if is_same else is_related * (1 + (ours == theirs))) > best:
+            best, found = likeness, (dict(details), x, origin)
+    return found

@@ -1,0 +1,222 @@
+"""Accumulation and validation give what one large batch gives."""
+
+import contextlib
+import functools
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import pullback as pb
+from pullback import data, nn, optim, train
+
+_source = np.random.default_rng(0)
+X = _source.normal(size=(8, 3, 2)).astype(np.float32)
+LABELS = _source.integers(1, 4, size=(2, 8, 3))
+LABELS[0, 1], LABELS[0, 2:6, 1:], LABELS[1, 0], LABELS[1, 5:, 0] = -100, -100, -100, -100
+TARGETS = {"a": LABELS[0], "b": LABELS[1], "y": _source.normal(size=(8, 3, 4)).astype(np.float32)}
+START = _source.normal(size=(2, 2, 4)).astype(np.float32)
+UNEVEN, EVEN = (1, 1, 3, 3), (4, 4)
+
+summed = functools.partial(nn.cross_entropy, reduction="sum")
+each = functools.partial(nn.cross_entropy, reduction="none")
+
+
+class Heads(nn.Module):
+    def __init__(self):
+        self.a, self.b = map(pb.asarray, START)
+
+    def __call__(self, x):
+        return {"a": x @ self.a, "b": x @ self.b, "weight": self.a}
+
+
+@pb.custom_derivative
+def steeper(x):
+    return x
+
+
+@pb.derivative_of(steeper)
+def _(x):
+    return steeper(x), lambda seed: 3 * seed
+
+
+def count(labels):
+    return (labels != -100).sum()
+
+
+def squares(o, t):
+    return (o["b"] - t["y"]) ** 2
+
+
+def two_heads(o, t):
+    return nn.cross_entropy(o["a"], t["a"]) + 0.3 * nn.cross_entropy(o["b"], t["b"], [1, 2, 3, 0.1])
+
+
+def skipping_empty_heads(o, t):
+    return sum(nn.cross_entropy(o[name], t[name]) for name in "ab" if count(t[name]))
+
+
+def read_counts(o, t):
+    return sum(summed(o[name], t[name]) / max(int(count(t[name])), 1) for name in "ab")
+
+
+LOSSES = {
+    "two heads": two_heads,
+    "compiled": pb.compile(two_heads),
+    "checkpointed": pb.checkpoint(two_heads),
+    "a head is skipped": skipping_empty_heads,
+    "a head for each position": lambda o, t: sum(
+        nn.cross_entropy(o["a"][:, n], t["a"][:, n]) for n in range(3)
+    ),
+    "sum": lambda o, t: nn.mse_loss(o["b"], t["y"], reduction="sum"),
+    "sum by hand": lambda o, t: 0.5 * squares(o, t).mean(-1).sum(),
+    "sum over a constant": lambda o, t: squares(o, t).sum() / 10,
+    "sum and means": lambda o, t: summed(o["a"], t["a"]) - squares(o, t).mean() + two_heads(o, t),
+    "penalty": lambda o, t: summed(o["a"], t["a"]) + (o["weight"] ** 2).sum() + 1,
+    "tokens": lambda o, t: summed(o["a"], t["a"]) / count(t["a"]),
+    "guarded": lambda o, t: summed(o["a"], t["a"]) / pb.maximum(count(t["a"]), 1),
+    "where": lambda o, t: pb.where(count(t["a"]) > 0, summed(o["a"], t["a"]) / count(t["a"]), 0),
+    "read counts": read_counts,
+    "mask": lambda o, t: (squares(o, t).sum(-1) * (m := t["a"] > 0)).sum() / (4 * m.sum() + 1e-9),
+    "ratio of means": lambda o, t: each(o["b"], t["b"]).mean() / (t["b"] > 0).mean(),
+    "selection": lambda o, t: squares(o, t)[t["a"] > 0].mean(),
+    "length": lambda o, t: squares(o, t).sum() / (2 * len(t["y"])),
+    "reciprocal": lambda o, t: 1 / len(t["y"]) * squares(o, t).sum(),
+    "divided first": lambda o, t: (squares(o, t) / len(t["y"])).sum(),
+    "mean first": lambda o, t: squares(o, t).mean(0).sum(),
+    "time first": lambda o, t: squares(o, t).sum(-1).T.sum(0).mean(),
+    "custom rule": lambda o, t: steeper(squares(o, t)).sum() + steeper(squares(o, t).mean()),
+}
+
+
+def batches(sizes):
+    ends = np.cumsum(sizes)
+    rows = map(slice, ends - sizes, ends)
+    return [(X[n], {name: x[n] for name, x in TARGETS.items()}) for n in rows]
+
+
+def learner_of(loss, sizes, **options):
+    parts = batches(sizes)
+    options = {"accumulate": len(sizes), "progress": False, **options}
+    return train.Learner(Heads(), optim.SGD(1.0), loss, parts, **options)
+
+
+def assert_like_one_batch(learner, loss):
+    ((x, targets),) = batches((8,))
+    targets = {name: pb.asarray(each) for name, each in targets.items()}
+    with pb.eager():
+        value, grads = pb.value_with_gradient(lambda model: loss(model(x), targets), Heads())
+    assert learner.evaluate(learner.train)["loss"] == pytest.approx(float(value), rel=1e-5)
+    learner.fit(epochs=1)
+    assert learner.history[0]["train/loss"] == pytest.approx(float(value), rel=1e-5)
+    moved = START - np.stack([learner.model.a, learner.model.b])
+    np.testing.assert_allclose(moved, np.stack([grads.a, grads.b]), rtol=1e-4, atol=1e-5)
+
+
+def reader(event, learner):
+    if event == train.Event.AFTER_LOSS:
+        learner.loss.item()
+
+
+@pytest.mark.parametrize("sizes", [UNEVEN, EVEN], ids=["uneven", "even"])
+@pytest.mark.parametrize("name", LOSSES)
+def test_parts_give_the_loss_and_the_gradient_of_the_whole(name, sizes):
+    with pb.eager():
+        assert_like_one_batch(learner_of(LOSSES[name], sizes), LOSSES[name])
+
+
+@pytest.mark.parametrize("callbacks", [[], [reader]], ids=["whole", "read"])
+@pytest.mark.parametrize(
+    "name", ["compiled", "checkpointed", "read counts", "length", "custom rule"]
+)
+def test_so_they_do_when_compiled(name, callbacks):
+    assert_like_one_batch(learner_of(LOSSES[name], EVEN, callbacks=callbacks), LOSSES[name])
+
+
+def test_so_they_do_for_a_model_that_returns_its_loss_and_a_callback_that_adds_to_it():
+    class Whole(Heads):
+        def __call__(self, x, targets):
+            return two_heads(super().__call__(x), targets)
+
+    class Penalty(train.Callback):
+        def after_loss(self, learner):
+            learner.loss = learner.loss + (learner.model.a**2).sum()
+
+    learner = learner_of(None, EVEN, callbacks=[Penalty()])
+    learner.model = Whole()
+    assert_like_one_batch(learner, lambda o, t: two_heads(o, t) + (o["weight"] ** 2).sum())
+
+
+def test_a_window_of_several_terms_survives_a_restart(tmp_path):
+    def crash(event, learner):
+        if event == train.Event.BEFORE_BATCH and learner.batch == 1:
+            raise InterruptedError
+
+    with contextlib.suppress(InterruptedError):
+        learner_of(two_heads, EVEN, callbacks=[crash], run_dir=tmp_path).fit(epochs=1)
+    resumed, unbroken = learner_of(two_heads, EVEN, run_dir=tmp_path), learner_of(two_heads, EVEN)
+    for learner in (resumed, unbroken):
+        learner.fit(epochs=1)
+    assert resumed.history == unbroken.history
+    assert resumed.model.b.tolist() == unbroken.model.b.tolist()
+
+
+def test_a_gradient_that_a_callback_edits_is_the_one_that_is_accumulated():
+    class Edit(train.Callback):
+        def after_backward(self, learner):
+            learner.grads.a, learner.grads.b = 0 * learner.grads.a, 2 * learner.grads.b
+
+    edited, plain = learner_of(two_heads, EVEN, callbacks=[Edit()]), learner_of(two_heads, (8,))
+    with pb.eager():
+        for learner in (edited, plain):
+            learner.fit(epochs=1)
+    np.testing.assert_array_equal(edited.model.a, START[0])
+    np.testing.assert_allclose(edited.model.b - START[1], 2 * (plain.model.b - START[1]), atol=1e-6)
+
+
+@pytest.mark.parametrize("callbacks", [[], [train.MixUp()]], ids=["plain", "mixup"])
+def test_terms_with_the_same_count_share_one_backward_pass(callbacks):
+    def loss(o, t):
+        return nn.cross_entropy(o["a"], t["a"]) + nn.cross_entropy(o["b"], t["a"])
+
+    def stop(event, learner):
+        if event == train.Event.AFTER_BATCH:
+            raise train.CancelFit
+
+    with pb.eager():
+        (learner := learner_of(loss, EVEN, callbacks=[*callbacks, stop])).fit(epochs=1)
+    assert sum(map(len, learner._position.window.totals.values())) == 2
+
+
+def test_a_long_chain_of_terms_is_split_without_recursion():
+    def loss(o, t):
+        return sum([squares(o, t).sum()] * 1500) / 1500.5
+
+    with pb.eager():
+        assert_like_one_batch(learner_of(loss, EVEN), loss)
+
+
+def test_a_window_and_sums_of_version_1_go_on(tmp_path):
+    """The sample was saved after two of the four batches."""
+    source = np.random.default_rng(0)
+    x, labels = source.normal(size=(12, 3)).astype(np.float32), source.integers(0, 3, 12)
+    labels[[0, 1, 5]] = -100
+
+    def fitted(run_dir):
+        pb.random.seed(0)
+        parts = nn.Linear(3, 3), optim.Adam(0.1), nn.cross_entropy, data.Loader((x, labels), 3)
+        heard = []
+        options = {"metrics": [train.accuracy, train.F1()], "accumulate": 4, "progress": False}
+        callbacks = [lambda event, _: heard.append(event)]
+        learner = train.Learner(*parts, callbacks=callbacks, run_dir=run_dir, **options)
+        learner.fit(epochs=1)
+        return learner, heard.count(train.Event.AFTER_BATCH)
+
+    (tmp_path / "snapshots").mkdir()
+    sample = Path(__file__).with_name("window-version-1.safetensors")
+    shutil.copy(sample, tmp_path / "snapshots/run-000001-step-0.safetensors")
+    (resumed, batches_left), (unbroken, _) = fitted(tmp_path), fitted(None)
+    assert batches_left == 2
+    assert resumed.history[0] == pytest.approx(unbroken.history[0])
+    np.testing.assert_allclose(resumed.grads.weight, unbroken.grads.weight, rtol=1e-5)
