@@ -20,7 +20,7 @@ class Keeps(nn.Module):
         self.features = y = self.a(x)
         self.placeholder, self.pair, self.labels = 2 * y, (y, [y + 1]), y.argmax(-1)
         self.maps.append(y)
-        self.by_name["last"] = self.inputs = pb.asarray(x) + 0 * y.sum()
+        self.by_name["last"] = self.inputs = 2 * pb.asarray(x)
         self.states = [pb.zeros(3)]
         self.states[0] = self.states[0] + y
         return y

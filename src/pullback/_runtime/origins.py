@@ -1,6 +1,9 @@
 """Which earlier values a new one was computed from, while a module is being called."""
 
 from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
 
 from pullback._base.thread_state import ThreadState
 from pullback._graph import ops
@@ -13,6 +16,7 @@ _MOST_REMEMBERED = 2**16
 class _Call(ThreadState):
     def __init__(self) -> None:
         self.start: int | None = None  # Every node that the call makes has a later serial.
+        self.arguments: tuple[Any, ...] = ()  # Those of the outermost call.
         self.parameters: set[int] = set()  # Those that it has created.
         self.inputs: dict[int, list[int]] = {}  # Of nodes that it has computed.
 
@@ -62,5 +66,12 @@ def _inputs(node: Node) -> list[Node]:
 
 def _is_made(node: Node) -> bool:
     if node.op is ops.parameter:
-        return node.value is not None  # Or else it is an argument of a traced body.
+        # With no value, it is an argument of a traced body.
+        return node.value is not None and not any(_is_copy(node, x) for x in call.arguments)
     return node.op is ops.constant or node.op is ops.iota
+
+
+def _is_copy(node: Node, argument: Any) -> bool:
+    if not isinstance(argument, np.ndarray) or argument.shape != node.shape:
+        return False
+    return bool(argument.ndim) and np.array_equal(argument, node.value.view())

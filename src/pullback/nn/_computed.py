@@ -28,19 +28,20 @@ def noting_stores(method: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def __call__(self: trees.Struct, *args: Any, **kwargs: Any) -> Any:
-        state, attributes = call.__dict__, self.__dict__
+        state = call.__dict__
         outer, state["start"] = state["start"], next_serial()
-        filled = _filled(self) if not _CONTAINERS.isdisjoint(map(type, attributes.values())) else {}
-        created = self._created
+        if outer is None:
+            state["arguments"] = (*args, *kwargs.values()) if kwargs else args
+        filled, created = _filled(self), self._created
         try:
             return method(self, *args, **kwargs)
         finally:
-            if not _CONTAINERS.isdisjoint(map(type, attributes.values())):
-                for name, value in _filled(self).items():
-                    if name not in filled:
-                        _note_container(self, name, value, name in created)
+            for name in _filled(self):
+                if name not in filled:
+                    _note_container(self, name, vars(self)[name], name in created)
             state["start"] = outer
             if outer is None:
+                state["arguments"] = ()
                 state["parameters"].clear()
                 state["inputs"].clear()
 
@@ -99,13 +100,15 @@ def _note_container(module: trees.Struct, name: str, value: Any, was_created: bo
             module._created += (name,)
 
 
-def _filled(module: trees.Struct) -> dict[str, Any]:
-    """Return the lists and dicts that hold more than plain values, unless those are computed."""
-    return {
-        name: value
-        for name, value in module.__dict__.items()
-        if type(value) in _CONTAINERS and name not in module._computed and not _is_plain(value, 3)
-    }
+def _filled(module: trees.Struct) -> list[str]:
+    """Name the lists and dicts that hold more than plain values, other than layers or results."""
+    names = []
+    for name, value in module.__dict__.items():
+        if type(value) in _CONTAINERS and value:
+            holds_layers = type(value) is list and isinstance(value[0], trees.Struct)
+            if not (holds_layers or name in module._computed or _is_plain(value, 3)):
+                names.append(name)
+    return names
 
 
 def _is_plain(value: Any, depth: int) -> bool:
