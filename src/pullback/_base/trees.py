@@ -4,15 +4,17 @@
 """
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import functools
 import gc
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FunctionType
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 from pullback._base.errors import ArgumentError
 
@@ -20,12 +22,15 @@ Tree = TypeVar("Tree")
 Children = dict[Any, Any]
 # Gives a new dict of a value's children by their keys, or None if the value is a leaf after all.
 Reader = Callable[[Any], Children | None]
+Whole = bool | Callable[["Flat", int], bool]
 
 DEEPEST = 256
 PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "nothing"})()
 _INDEXED = (dict, list, collections.deque)
+_BUILT_IN = (dict, list, tuple)
 _LARGE = 64
+_word_lists: dict[int, list[str]] = {}  # Copies of the last few, by their ids.
 
 
 class Leaf:
@@ -44,7 +49,7 @@ class Struct:
     def _shallow_copy(self) -> Self:
         """Several times faster than `copy.copy`."""
         duplicate = object.__new__(type(self))
-        vars(duplicate).update(vars(self))
+        duplicate.__dict__.update(self.__dict__)
         return duplicate
 
 
@@ -55,8 +60,17 @@ class Unsized:
 class Readers(dict[type, Reader | None]):
     """The reader of each class, or None for a leaf. `choose` is asked once for each."""
 
+    _every: ClassVar[weakref.WeakValueDictionary[int, "Readers"]] = weakref.WeakValueDictionary()
+
     def __init__(self, choose: Callable[[type], Reader | None]) -> None:
         self._choose = choose
+        Readers._every[id(self)] = self
+
+    @staticmethod
+    def forget(kind: type) -> None:
+        """Have every table choose again, for a class that has changed."""
+        for table in list(Readers._every.values()):
+            table.pop(kind, None)
 
     def __missing__(self, kind: type) -> Reader | None:
         reader = self[kind] = self._choose(kind)
@@ -91,13 +105,21 @@ readers = Readers(_reader_of)
 
 def own_children(value: Any) -> Children:
     """Return the children, without the values that a module's calls have stored on it."""
-    found = children(value)
-    for name in (value._computed or ()) if isinstance(value, Struct) else ():
+    return _own_attributes(value) if isinstance(value, Struct) else children(value)
+
+
+def _own_attributes(struct: Struct) -> Children:
+    found = struct.__dict__.copy()
+    for name in struct._computed or ():
         found.pop(name, None)
     return found
 
 
-own_readers = Readers(lambda kind: own_children if issubclass(kind, Struct) else readers[kind])
+own_readers = Readers(lambda kind: _own_attributes if issubclass(kind, Struct) else readers[kind])
+
+
+# These leave each module, or other struct, in one piece.
+shallow_readers = Readers(lambda kind: None if issubclass(kind, Struct) else readers[kind])
 
 
 def stopping_at(is_leaf: Callable[[Any], bool], readers: Readers = readers) -> Readers:
@@ -126,46 +148,53 @@ class Flat:
     again, through a tie or a cycle, is listed again but not entered. A tuple has no identity.
     """
 
-    def __init__(self, readers: Readers, whole: bool, ties_in: Any) -> None:
+    def __init__(
+        self, tree: Any, readers: Readers, whole: Whole, ties_in: Any, deepest: float
+    ) -> None:
         self.values: list[Any] = []
         self.owners: list[int] = []  # The position of each value's container. The root has -1.
         self.keys: list[Any] = []
         self.positions: dict[int, int] = {}  # Where each tensor and container is first, by its id.
         self.repeats: dict[int, int] = {}  # The first position of each value that is met again.
         self.contents: dict[int, Children] = {}  # What each container held, by its position.
-        self.skipped: list[int] = []  # The large containers of plain values.
-        self._readers, self._whole, self._ties_in = readers, whole, ties_in
+        self.inner_first: list[int] = []  # The containers, each after those within it.
+        self.skipped: list[int] = []  # The large containers in which no tensor can be.
+        self._readers = readers
 
-    def _visit(self, owner: int, children: Children, depth: int, is_tied: bool) -> None:
-        if depth > DEEPEST:
-            raise ArgumentError(
-                f"These containers are nested more than {DEEPEST} deep.",
-                hint="Keep the parts of a long chain in a list, not each inside the one before.",
-            )
         values, owners, keys, positions = self.values, self.owners, self.keys, self.positions
-        readers, above = self._readers, len(positions)
-        for key, value in children.items():
-            values.append(value)
-            owners.append(owner)
-            keys.append(key)
-            reader = readers[type(value)]
-            if reader is None and not isinstance(value, Leaf):
-                continue
-            position = len(values) - 1
-            first = (
-                position if isinstance(value, tuple) else positions.setdefault(id(value), position)
-            )
-            if first != position:
-                self.repeats[position] = first
-            elif reader is None:
-                pass
-            elif not (self._whole or isinstance(value, Struct)) and is_large_and_plain(value):
-                self.skipped.append(position)
-            elif (inner := reader(value)) is not None:
-                self.contents[position] = inner
-                self._visit(position, inner, depth + 1, is_tied or isinstance(value, self._ties_in))
-            while not is_tied and owner >= 0 and len(positions) > above:
-                positions.popitem()
+        stack: list[Any] = [(-1, iter([("", tree)]), False, 0)]
+        while stack:
+            owner, items, is_tied, known = stack[-1]
+            for key, value in items:
+                values.append(value)
+                owners.append(owner)
+                keys.append(key)
+                reader = readers[type(value)]
+                if reader is None and not isinstance(value, Leaf):
+                    continue
+                while not is_tied and len(positions) > known:
+                    positions.popitem()
+                n = len(values) - 1
+                if not isinstance(value, tuple) and positions.setdefault(id(value), n) != n:
+                    self.repeats[n] = positions[id(value)]
+                elif reader is None:
+                    pass
+                elif whole is not True and _is_skipped(value) and not (whole and whole(self, n)):
+                    self.skipped.append(n)
+                elif (inner := reader(value)) is not None:
+                    if len(stack) > deepest + 1:
+                        raise ArgumentError(
+                            f"These containers are nested more than {deepest} deep.",
+                            hint="Keep the parts of a long chain in a list, not each inside the "
+                            "one before.",
+                        )
+                    self.contents[n] = inner
+                    ties = is_tied or isinstance(value, ties_in)
+                    stack.append((n, iter(inner.items()), ties, len(positions)))
+                    break
+            else:
+                self.inner_first.append(stack.pop()[0])
+        self.inner_first.pop()
 
     def leaves(self) -> list[int]:
         """Return the positions of the values that are neither entered nor met again."""
@@ -195,12 +224,27 @@ class Flat:
                 raise ArgumentError(f"Two different values of this tree have the path {path!r}.")
         return found
 
-    def inside(self, kind: Any) -> list[bool]:
-        """Return for each position whether a container of a class is above it."""
-        values, owners, holds = self.values, self.owners, {-1: False}
-        for n in self.contents:
-            holds[n] = holds[owners[n]] or isinstance(values[n], kind)
-        return [holds[owner] for owner in owners]
+    def above(self, position: int) -> Iterator[tuple[Any, Any]]:
+        """Yield the containers around a position, from the inside out, each with the key in it."""
+        while position:
+            yield self.values[self.owners[position]], self.keys[position]
+            position = self.owners[position]
+
+    def is_in_struct(self, position: int) -> bool:
+        return any(isinstance(owner, Struct) for owner, _ in self.above(position))
+
+    def holders(self, positions: Iterable[int]) -> set[int]:
+        """Return the containers from which some positions are reached, by any path."""
+        found, waiting, again = set(), list(positions), collections.defaultdict(list)
+        for n, first in self.repeats.items():
+            again[first].append(n)
+        while waiting:
+            n = waiting.pop()
+            waiting += again.pop(n, ())
+            if n and self.owners[n] not in found:
+                found.add(self.owners[n])
+                waiting.append(self.owners[n])
+        return found
 
     def unflatten(self, new: Mapping[int, Any]) -> Any:
         """Return a copy of the tree, with its ties and cycles, and `new` values by position."""
@@ -212,21 +256,22 @@ class Flat:
         With `only`, it shares every container but those.
         """
         values, owners, keys = self.values, self.owners, self.keys
-        made = {
-            n: dict(self.contents[n]) if isinstance(values[n], tuple) else shallow_copy(values[n])
-            for n in (self.contents if only is None else only)
-            if n not in new
-        }
-        copied = set(made)
+        copied = set(self.contents if only is None else only).difference(new)
+        tuples = {n: dict(self.contents[n]) for n in copied if isinstance(values[n], tuple)}
+        made = {n: shallow_copy(values[n]) for n in copied if n not in tuples}
+        # Where the children of each copy go. Writing there also passes a class's own checks.
+        targets = {n: x.__dict__ if isinstance(x, Struct) else x for n, x in made.items()} | tuples
         made.update(new)
         for n, first in self.repeats.items():
             if first in made:
                 made.setdefault(n, made[first])
-        for n in sorted(made, reverse=True):  # A tuple is made after all that it holds.
-            if isinstance(values[n], tuple) and n in copied:
-                made[n] = like_tuple(values[n], made[n].values())
-            if owners[n] in copied:
-                set_child(made[owners[n]], keys[n], made[n])
+        for n in itertools.chain(list(made), sorted(tuples, reverse=True)):
+            if n in tuples:
+                made[n] = like_tuple(values[n], tuples[n].values())
+            if type(target := targets.get(owners[n])) is dict:
+                target[keys[n]] = made[n]
+            elif target is not None:
+                set_child(target, keys[n], made[n])
         return made
 
     def changed(self) -> dict[int, Children]:
@@ -252,28 +297,59 @@ class Flat:
 
 
 def flatten(
-    tree: Any, readers: Readers = readers, *, whole: bool = False, ties_in: Any = object
+    tree: Any,
+    readers: Readers = readers,
+    *,
+    whole: Whole = False,
+    ties_in: Any = object,
+    deepest: float = DEEPEST,
 ) -> Flat:
-    """Walk a tree. Unless `whole`, a large container of plain values is a leaf, and is not copied.
+    """Walk a tree. Unless `whole`, a large container that can hold no tensor is a leaf.
 
+    `whole(flat, position)` may decide that for each one.
     Outside the containers of class `ties_in`, only a cycle counts as meeting a value again.
     """
-    flat = Flat(readers, whole, ties_in)
-    flat._visit(-1, {"": tree}, -1, False)
-    return flat
+    return Flat(tree, readers, whole, ties_in, deepest)
+
+
+def outside_structs(flat: Flat, position: int) -> bool:
+    """For `whole`. The numbers and arrays of a module are its settings, and others are data."""
+    return not flat.is_in_struct(position)
+
+
+def _is_skipped(value: Any) -> bool:
+    # Python tracks whatever holds an object with attributes. It may not track one of arrays.
+    return (
+        isinstance(value, _BUILT_IN)
+        and len(value) >= _LARGE
+        and (not gc.is_tracked(value) or is_large_and_plain(value))
+    )
 
 
 def is_large_and_plain(value: Any) -> bool:
-    """Whether this is a list, tuple or dict, such as a vocabulary, in which no tensor can be."""
-    if not isinstance(value, (dict, list, tuple)) or len(value) < _LARGE:
+    """Whether this is a large list, tuple or dict of plain values or of rows of them."""
+    if not isinstance(value, _BUILT_IN) or len(value) < _LARGE:
         return False
-    if not gc.is_tracked(value):  # Python tracks whatever holds an object with attributes.
+    if type(value) is list and type(value[0]) is str and _is_words(value):
         return True
     items = value.values() if isinstance(value, dict) else value
     return PLAIN.issuperset(map(type, items)) or (
         {tuple, list}.issuperset(map(type, items))
         and PLAIN.issuperset(map(type, itertools.chain.from_iterable(items)))
     )
+
+
+def _is_words(items: list[Any]) -> bool:
+    """Comparing with a copy takes a twentieth of the time of a pass over the types."""
+    with contextlib.suppress(ValueError):  # An array has taken a word's place.
+        if _word_lists.get(id(items)) == items:
+            return True
+    if not {str}.issuperset(map(type, items)):
+        return False
+    if len(_word_lists) >= 16:
+        _word_lists.clear()
+    _word_lists[id(items)] = items.copy()
+    return True
 
 
 def is_same(before: Children, after: Children) -> bool:
@@ -303,6 +379,9 @@ def update(container: Any, before: Children, after: Children) -> None:
     for key in before | after:
         if (child := after.get(key, MISSING)) is not before.get(key, MISSING):
             set_child(container, key, child)
+    if isinstance(container, dict) and container.keys() == after.keys():
+        for key in () if all(map(operator.is_, container, after)) else after:  # Their order.
+            container[key] = container.pop(key)
 
 
 def children(value: Any) -> Children:
@@ -338,16 +417,6 @@ def shallow_copy(value: Any) -> Any:
     return value.copy() if type(value) in _INDEXED else copy.copy(value)
 
 
-def with_children(container: Any, parts: Children) -> Any:
-    """Return a copy of a container, with other children under the same keys."""
-    if isinstance(container, tuple):
-        return like_tuple(container, parts.values())
-    result = shallow_copy(container)
-    for key, part in parts.items():
-        set_child(result, key, part)
-    return result
-
-
 def deeper(depth: int) -> int:
     if depth > DEEPEST:
         raise ArgumentError(f"These containers are nested more than {DEEPEST} deep.")
@@ -368,6 +437,18 @@ def replaced(tree: Any, new: Mapping[int, Any]) -> Any:
     """Copy a tree, with other objects in the place of some, which are given by their ids."""
     flat = flatten(tree)
     return flat.unflatten({n: new[id(x)] for n, x in enumerate(flat.values) if id(x) in new})
+
+
+def replace_in(tree: Any, new: Mapping[int, Any]) -> Any:
+    """Like `replaced`, but in place. Only tuples are copied, and the tree is returned."""
+    flat = flatten(tree, stopping_at(lambda value: id(value) in new))
+    values, owners = flat.values, flat.owners
+    found = {n: new[id(x)] for n, x in enumerate(values) if id(x) in new}
+    made = flat.copies(found, [n for n in flat.holders(found) if isinstance(values[n], tuple)])
+    for n, value in made.items():
+        if n and owners[n] not in made:
+            set_child(values[owners[n]], flat.keys[n], value)
+    return made.get(0, tree)
 
 
 def walk(tree: Any, wanted: type[Tree], readers: Readers = readers) -> dict[str, Tree]:

@@ -2,10 +2,10 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from pullback._base import trees
-from pullback._capture.survey import Survey
+from pullback._capture.reach import Reach
 from pullback._capture.tracer import Tracer, capture
 from pullback._graph import ops
 from pullback._graph.graph import Graph
@@ -15,6 +15,7 @@ from pullback._runtime.context import context, rebind
 from pullback._tensor.applying import apply, apply_several
 from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
+from pullback._tensor.weak import WeakFloat, unrounded
 
 
 def as_one_op(op: Op, function: Callable[[], Any], subject: str, **attributes: Any) -> Any:
@@ -24,13 +25,16 @@ def as_one_op(op: Op, function: Callable[[], Any], subject: str, **attributes: A
     tracer = Tracer(subject)
     result, changes = tracer.run(function)
     # Whatever it made and kept, such as a module's last output, is a result too.
-    kept = Survey({"function": function, "result": result}, set()).tensors
+    kept = Reach({"function": function, "result": result}).tensors()
+    kept += [exact for x in kept if (exact := unrounded(x)) is not None]
     made = [x for x in kept if x._node.serial > tracer.start and x._node.value is None]
     if not made and not changes:
         return result
     (graph,), operands = tracer.graphs([], [*(x._node for x in made), *changes.values()])
     values = apply_several(op, *operands, graph=graph, **attributes)
     for tensor, value in zip(made, values, strict=False):
+        if unrounded(tensor) is not None:
+            cast(WeakFloat, tensor)._rounded = value._node
         tensor._node = value._node
         context.pending.append(weakref.ref(tensor))
     for tensor, value in zip(changes, values[len(made) :], strict=True):

@@ -18,7 +18,8 @@ import numpy as np
 from pullback._backends import devices
 from pullback._base import trees
 from pullback._base.source import scope
-from pullback._capture.user_code import is_users, names_in
+from pullback._capture.reach import names_in
+from pullback._capture.user_code import is_users
 from pullback._runtime.context import context
 from pullback._tensor import dtypes, generator
 from pullback._tensor.tensor import Tensor

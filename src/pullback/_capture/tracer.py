@@ -14,6 +14,7 @@ from pullback._runtime.pending import escaped
 from pullback._tensor.applying import wrap
 from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
+from pullback._tensor.weak import Unrounded
 
 
 class Refusal(NamedTuple):
@@ -119,6 +120,8 @@ class Tracer:
 
     def _enter(self, tensor: Tensor) -> Node:
         if self.is_concrete:
+            if type(tensor) is Unrounded and not self.subject:  # No guard looks inside a tensor.
+                self.refuse("uses a Python float that a transform has made a tensor")
             placeholder = ops.identity(tensor._node)
             for tape in context.tapes:
                 tape.record(placeholder, [placeholder])
@@ -141,6 +144,13 @@ def from_host(function: Callable[[], Tensor]) -> Tensor:
     """Return `function()`. Inside a compiled function it is not traced, but run at every call."""
     tensor: Tensor = function() if context.trace is None else context.trace.from_host(function)
     return tensor
+
+
+def undo_journal() -> None:
+    """Take back every change in place that a trace has made, of its own tensors too."""
+    for entry in reversed(context.journal):
+        if (handle := entry.handle()) is not None:
+            handle._node = entry.before
 
 
 def is_symbolic() -> bool:

@@ -27,19 +27,6 @@ def is_users(module_name: str | None) -> bool:
     )
 
 
-@functools.lru_cache(maxsize=4096)
-def names_in(code: CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
-    """Return the globals, and the attributes, that a function or one nested in it names."""
-    named = [(step.opname, step.argval) for _, step in _instructions([code])]
-    global_names = [name for kind, name in named if kind.endswith(("_GLOBAL", "_NAME"))]
-    attributes = [name for kind, name in named if kind.endswith(("_ATTR", "_METHOD"))]
-    # A string may be on its way to `getattr`.
-    attributes += [text for kind, text in named if kind == "LOAD_CONST" and isinstance(text, str)]
-    if "vars" in global_names or "getattr" in global_names:  # These may reach any attribute.
-        attributes.append("__dict__")
-    return tuple(dict.fromkeys(global_names)), frozenset(attributes)
-
-
 def line_naming(codes: Iterable[CodeType], names: Iterable[object]) -> Source | None:
     """Return the first line that assigns one of `names`, or else the first that uses one."""
     steps = list(_instructions(codes))

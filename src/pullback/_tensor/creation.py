@@ -29,6 +29,7 @@ from pullback._tensor import dlpack, dtypes
 from pullback._tensor.applying import apply, beside, from_array, storable, wrap
 from pullback._tensor.arguments import as_integer, as_number, as_shape
 from pullback._tensor.tensor import Operand, Tensor
+from pullback._tensor.weak import unrounded
 
 
 def asarray(
@@ -53,7 +54,7 @@ def astype(x: Tensor, dtype: Any, /, *, copy: bool = True, device: str | None = 
     """Convert to `dtype`. A float becomes an integer by truncation, and saturates."""
     x, dtype = as_tensor(x), dtypes.as_dtype(dtype)
     if x.dtype != dtype:
-        return _on(device, apply(ops.convert, x, dtype=dtype))
+        return _on(device, _in_dtype(x, dtype))
     # A traced function may be replayed with `x` elsewhere.
     if device is None or (not copy and not context.trace and device == x.device):
         return wrap(node_of(x)) if copy else x
@@ -189,6 +190,8 @@ def promote(*operands: Operand) -> list[Tensor]:
     ]
     tensors = [each for each in values if isinstance(each, Tensor)]
     numbers = [each for each in values if not isinstance(each, Tensor)]
+    if 0 < len(strong := [x for x in tensors if unrounded(x) is None]) < len(tensors):
+        tensors, numbers = strong, [*numbers, 0.0]
     dtype = dtypes.common([each._node.type for each in tensors], numbers)
     return [_in_dtype(each, dtype) for each in values]
 
@@ -243,6 +246,8 @@ def _or_float(dtype: Any) -> Dtype:
 
 def _in_dtype(value: Any, dtype: Dtype) -> Tensor:
     if isinstance(value, Tensor):
+        if value.dtype != dtype and (exact := unrounded(value)) is not None:
+            value = +exact
         return value if value.dtype == dtype else apply(ops.convert, value, dtype=dtype)
     return constant(value, dtype) if context.numbers_are_constants else asarray(value, dtype=dtype)
 

@@ -49,11 +49,11 @@ def to_device(tree: Tree, device: str) -> Tree:
     if is_discarded("to_device"):
         warn("This does nothing: to_device returns a copy, which is thrown away here.")
 
-    flat = trees.flatten(tree, whole=True)
-    in_module, unsized, new = flat.inside(trees.Struct), dict[int, Any](), {}
+    flat = trees.flatten(tree, whole=trees.outside_structs)
+    unsized, new = dict[int, Any](), {n: trees.shallow_copy(flat.values[n]) for n in flat.skipped}
     for n in flat.leaves():
         value = flat.values[n]
-        if isinstance(value, np.ndarray) and value.dtype in DTYPES and not in_module[n]:
+        if isinstance(value, np.ndarray) and value.dtype in DTYPES and not flat.is_in_struct(n):
             value = from_array(value)
         if isinstance(value, Tensor):
             new[n] = in_role_of(value, moved(value, device))

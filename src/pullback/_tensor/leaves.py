@@ -8,6 +8,7 @@ from pullback._base import trees
 from pullback._base.errors import ArgumentError
 from pullback._base.trees import Flat, Tree
 from pullback._tensor.tensor import Tensor
+from pullback._tensor.weak import WeakFloat
 
 
 def leaves(tree: Any) -> dict[str, Tensor]:
@@ -29,52 +30,46 @@ def tensors_in(flat: Flat) -> list[int]:
 
 
 def aligned(
-    flat: Flat, other: Any, children: Callable[[Any], trees.Children] = trees.children
+    flat: Flat, other: Any, children: Callable[[int, Any], trees.Children] | None = None
 ) -> list[Any]:
     """Return for each position what `other` holds at that path, or else None.
 
     None in `other` stands for a whole branch, as it does in a gradient. What is tied in `flat` gets
-    the first part that `other` has for it.
+    the first part that `other` has for it. `children(position, part)` may take parts apart.
     """
-    owners, keys, contents, given = flat.owners, flat.keys, flat.contents, {0: other}
+    contents, given = flat.contents, {0: other}
     while True:
         found, theirs = [], dict[int, trees.Children]()
-        for n, owner in enumerate(owners):
-            part = theirs[owner].get(keys[n]) if owner in theirs else None
+        for n, (owner, key) in enumerate(zip(flat.owners, flat.keys, strict=True)):
+            part = theirs[owner].get(key) if owner in theirs else None
             found.append(part := given.get(n) if part is None else part)
             if part is not None and n in contents:
-                theirs[n] = children(part)
-                if theirs[n].keys() != contents[n].keys():
-                    require_same_tensors(flat.path(n), contents[n], theirs[n])
+                theirs[n] = children(n, part) if children else matching_children(flat, n, part)
         late = [n for n, x in flat.repeats.items() if found[x] is None and found[n] is not None]
         if not late:
             return found
         given |= {flat.repeats[n]: found[n] for n in reversed(late)}
 
 
-def require_same_tensors(path: str, ours: trees.Children, theirs: trees.Children) -> None:
-    for some, others, fault in (
-        (ours, theirs, "only the first has"),
-        (theirs, ours, "the first lacks"),
-    ):
-        for key, child in some.items():
-            if key not in others and leaves(child):
-                raise ArgumentError(f"The trees differ: {fault} {trees.joined(path, key)!r}.")
+def matching_children(flat: Flat, position: int, part: Any) -> trees.Children:
+    """Return the children of a container's counterpart, which must have tensors where that has."""
+    ours, theirs = flat.contents[position], trees.own_children(part)
+    if ours.keys() != theirs.keys():
+        for key, child in (ours | theirs).items():
+            if (key in ours) != (key in theirs) and leaves(child):
+                fault = "only the first has" if key in ours else "the first lacks"
+                path = trees.joined(flat.path(position), key)
+                raise ArgumentError(f"The trees differ: {fault} {path!r}.")
+    return theirs
 
 
 def counterparts(tree: Any, other: Any) -> list[tuple[str, Tensor, Any]]:
     """Pair each tensor of `tree`, once, with what `other` holds at its path, if anything."""
     flat = trees.flatten(tree, trees.own_readers)
-    parts = aligned(flat, other, trees.own_children)
+    parts = aligned(flat, other)
     return [
         (flat.path(n), flat.values[n], parts[n]) for n in tensors_in(flat) if parts[n] is not None
     ]
-
-
-def matched(path: str, items: Any, other: Any) -> list[tuple[Any, Any, Any]]:
-    ours, theirs = dict(items), trees.children(other)
-    require_same_tensors(path, ours, theirs)
-    return [(key, x, theirs[key]) for key, x in ours.items() if theirs.get(key) is not None]
 
 
 def map_leaves(function: Callable[..., Any], tree: Tree, *others: Any) -> Tree:
@@ -84,7 +79,7 @@ def map_leaves(function: Callable[..., Any], tree: Tree, *others: Any) -> Tree:
     copied unchanged.
     """
     flat = trees.flatten(tree, trees.own_readers)
-    matches = [aligned(flat, other, trees.own_children) for other in others]
+    matches = [aligned(flat, other) for other in others]
     new = {n: trees.shallow_copy(flat.values[n]) for n in flat.skipped}
     for n in tensors_in(flat):
         tensor, parts = flat.values[n], [each[n] for each in matches]
@@ -98,7 +93,7 @@ def map_leaves(function: Callable[..., Any], tree: Tree, *others: Any) -> Tree:
 
 def in_role_of(tensor: Tensor, value: Any) -> Any:
     """Return a value as a buffer, or as frozen, if `tensor` is."""
-    if isinstance(value, Tensor) and (type(tensor) is not Tensor or tensor._frozen):
+    if isinstance(value, Tensor) and (type(tensor) not in (Tensor, WeakFloat) or tensor._frozen):
         value = type(tensor)(value)
         value._frozen = tensor._frozen
     return value

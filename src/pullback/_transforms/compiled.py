@@ -20,8 +20,8 @@ from pullback._base.errors import (
 from pullback._base.shared_generators import States
 from pullback._base.source import here
 from pullback._base.tracebacks import shorten
-from pullback._capture.arrays import StandIns, has_arrays
 from pullback._capture.recording import Recording, Trace
+from pullback._capture.stand_ins import for_arrays
 from pullback._capture.survey import Survey
 from pullback._capture.tracer import Refusal
 from pullback._capture.user_code import line_naming
@@ -30,6 +30,7 @@ from pullback._runtime import pending
 from pullback._runtime.context import context
 from pullback._runtime.overwriting import LateInterrupt
 from pullback._tensor.leaves import leaves
+from pullback._tensor.weak import is_weak
 from pullback._transforms.explanations import Explainer
 
 Parameters = ParamSpec("Parameters")
@@ -78,9 +79,9 @@ class Compiled(Generic[Parameters, Result]):
         self.explainer = Explainer(function)
 
     def __call__(self, /, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        call = self._call_with_arrays if has_arrays(*args, *kwargs.values()) else self._call
+        stand_ins = for_arrays((*args, *kwargs.values()))
         try:
-            result: Result = call(args, kwargs)
+            result: Result = self._call_with(stand_ins, args, kwargs)
         except Exception as error:
             shorten(error)
             raise
@@ -98,10 +99,12 @@ class Compiled(Generic[Parameters, Result]):
         twin._names, twin._entries = self._names, self._entries
         return twin
 
-    def _call_with_arrays(self, args: Any, kwargs: Any) -> Any:
-        stand_ins = StandIns()
+    def _call_with(self, stand_ins: Any, args: Any, kwargs: Any) -> Any:
+        if stand_ins is None:
+            return self._call(args, kwargs)
+        given, count = stand_ins.tree, len(args)
         try:
-            return self._call(stand_ins.for_arrays_in(args), stand_ins.for_arrays_in(kwargs))
+            return self._call(given[:count], dict(zip(kwargs, given[count:], strict=True)))
         finally:
             stand_ins.write_back()
 
@@ -110,6 +113,8 @@ class Compiled(Generic[Parameters, Result]):
             return self.function(*args, **kwargs)
         roots = {"function": self.function, "args": args, "kwargs": kwargs}
         survey = Survey(roots, self._names)
+        if any(map(is_weak, survey.tensors)):
+            return self.function(*args, **kwargs)
         if not context.is_outermost:
             return self._replay_or_trace(roots, survey, is_whole_step=False)[0]
         # Outside a step or a derivative, a compiled call is a whole step, and so runs now.

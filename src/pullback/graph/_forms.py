@@ -23,10 +23,14 @@ class Record(trees.Struct):
         return f"Record({', '.join(f'{name}={x!r}' for name, x in vars(self).items())})"
 
 
+_MUTABLE: dict[str, type] = {"list": list, "dict": dict, "record": Record, "tangent": Tangent}
+
+
 class Form(NamedTuple):
     """A "tensor" by name, a "fixed" string or None, an "unused" place, or one of `CONTAINERS`.
 
-    A container's content is pairs of a key and a form.
+    A container's content is pairs of a key and a form. A result may also have a "link" back to
+    the container that is so many levels further up.
     """
 
     kind: str
@@ -48,30 +52,19 @@ class Form(NamedTuple):
             return replace(self.content) if self.kind == "tensor" else self
         return Form(self.kind, tuple((key, part.mapped(replace)) for key, part in self.content))
 
-    def filled(self, tensors: Mapping[str, Tensor]) -> Any:
+    def filled(self, tensors: Mapping[str, Tensor], above: tuple[Any, ...] = ()) -> Any:
         """Return a tree of this form."""
+        if self.kind == "link":
+            return above[self.content]
         if self.kind not in CONTAINERS:
             return tensors[self.content] if self.kind == "tensor" else self.content
-        parts = {key: part.filled(tensors) for key, part in self.content}
-        if self.kind in ("record", "tangent"):
-            struct = Record() if self.kind == "record" else Tangent()
-            vars(struct).update(parts)
-            return struct
-        if self.kind == "fields":
-            return _named_tuple(tuple(parts))(*parts.values())
-        return (
-            parts
-            if self.kind == "dict"
-            else {"tuple": tuple, "list": list}[self.kind](parts.values())
-        )
-
-    def refilled(self, example: Any, tensors: Mapping[str, Tensor]) -> Any:
-        """Return a copy of a tree of this form, of the same classes, with some tensors replaced."""
-        if self.kind not in CONTAINERS:
-            return tensors.get(self.content, example) if self.kind == "tensor" else example
-        parts = trees.children(example)
-        parts |= {key: part.refilled(parts[key], tensors) for key, part in self.content}
-        return trees.with_children(example, parts)
+        made = _MUTABLE.get(self.kind, dict)()
+        parts = {key: part.filled(tensors, (made, *above)) for key, part in self.content}
+        if self.kind in _MUTABLE:
+            trees.update(made, {}, parts)
+            return made
+        is_named = self.kind == "fields"
+        return _named_tuple(tuple(parts))(*parts.values()) if is_named else tuple(parts.values())
 
     def match(self, value: Any, path: str, found: dict[str, Any]) -> None:
         """Add to `found` what an argument holds at each tensor's place."""
@@ -90,11 +83,7 @@ class Form(NamedTuple):
                 found_text = list(parts) or f"a {type(value).__name__}"
                 raise ArgumentError(f"{path} must have the parts {keys}, but got {found_text}.")
             for key, part in self.content:
-                part.match(parts[key], joined(path, key), found)
-
-
-def joined(path: str, key: Any) -> str:
-    return f"{path}.{key}" if path else str(key)
+                part.match(parts[key], trees.joined(path, key), found)
 
 
 def by_name(names: Iterable[str]) -> Form:
@@ -103,55 +92,52 @@ def by_name(names: Iterable[str]) -> Form:
 
 def form_of(tree: Any, path: str, found: dict[str, Any], *, is_result: bool = False) -> Form:
     """Return a tree's form, and add its tensors, arrays and numbers to `found` by their paths."""
-    return _Reader(found, keeps_ties=not is_result).form(tree, path, in_module=False)
-
-
-class _Reader:
-    def __init__(self, found: dict[str, Any], keeps_ties: bool) -> None:
-        self._found, self._keeps_ties = found, keeps_ties
-        self._ties: dict[int, Form] = {}
-        self._open: set[int] = set()
-
-    def form(self, value: Any, path: str, in_module: bool) -> Form:
-        """Of a module only the tensors count. Its numbers and functions are settings."""
+    flat = trees.flatten({path: tree}, whole=trees.outside_structs, ties_in=())
+    forms, ties = dict[int, Form](), dict[int, Form]()
+    parts = collections.defaultdict(list)
+    for n, value in enumerate(flat.values):
+        parts[flat.owners[n]].append(n)
+        if n in flat.contents:
+            continue
+        name, in_module = flat.path(n), flat.is_in_struct(n)
+        # Of a module only the tensors count. Its numbers and functions are settings.
         if isinstance(value, Tensor if in_module else NUMERIC):
-            if in_module and self._keeps_ties and id(value) in self._ties:
-                return self._ties[id(value)]
-            if path in self._found:
-                raise ArgumentError(f"Two different values have the name {path!r}.")
-            self._found[path] = value
-            self._ties.setdefault(id(value), Form("tensor", path))
-            return Form("tensor", path)
-        if trees.readers[type(value)] and id(value) not in self._open:
-            return self._container(value, path, in_module)
-        if in_module:
-            return Form("unused")
-        if value is None or type(value) is str:
-            return Form("fixed", value)
-        raise ArgumentTypeError(
-            f"A graph cannot take or return {path or 'this value'}, a {type(value).__name__}.",
-            hint="It takes tensors, arrays, numbers, strings and None, in any nesting. "
-            "Bind anything else with a lambda.",
-        )
+            if in_module and not is_result and id(value) in ties:
+                forms[n] = ties[id(value)]
+                continue
+            if name in found:
+                raise ArgumentError(f"Two different values have the name {name!r}.")
+            found[name], forms[n] = value, Form("tensor", name)
+            ties.setdefault(id(value), forms[n])
+        elif in_module or (n in flat.repeats and not is_result):
+            forms[n] = Form("unused")
+        elif n in flat.repeats:
+            forms[n] = Form("link", [id(owner) for owner, _ in flat.above(n)].index(id(value)))
+        elif value is None or type(value) is str:
+            forms[n] = Form("fixed", value)
+        else:
+            raise ArgumentTypeError(
+                f"A graph cannot take or return {name or 'this value'}, a {type(value).__name__}.",
+                hint="It takes tensors, arrays, numbers, strings and None, in any nesting. "
+                "Bind anything else with a lambda.",
+            )
+    for n in flat.inner_first[:-1]:
+        in_module = isinstance(flat.values[n], trees.Struct) or flat.is_in_struct(n)
+        forms[n] = _container(flat.values[n], {flat.keys[m]: forms[m] for m in parts[n]}, in_module)
+    return forms[1]
 
-    def _container(self, value: Any, path: str, in_module: bool) -> Form:
-        kind = _kind_of(value)
-        in_module = in_module or isinstance(value, trees.Struct)
-        self._open.add(id(value))
-        parts = []
-        for key, child in trees.children(value).items():
-            part = self.form(child, joined(path, key), in_module)
-            if type(key) not in (str, int):
-                if in_module and not part.names():
-                    return Form("unused")
-                raise ArgumentTypeError(f"A graph's keys are strings or integers, not {key!r}.")
-            if in_module and not part.names():
-                if kind == "record":
-                    continue
-                part = Form("unused")
-            parts.append((key, part))
-        self._open.remove(id(value))
-        return Form(kind, tuple(parts))
+
+def _container(value: Any, forms: dict[Any, Form], in_module: bool) -> Form:
+    kind, parts = _kind_of(value), []
+    for key, part in forms.items():
+        is_setting = in_module and not part.names()
+        if type(key) not in (str, int):
+            if is_setting:
+                return Form("unused")
+            raise ArgumentTypeError(f"A graph's keys are strings or integers, not {key!r}.")
+        if not (is_setting and kind == "record"):
+            parts.append((key, Form("unused") if is_setting else part))
+    return Form(kind, tuple(parts))
 
 
 def _kind_of(value: Any) -> str:

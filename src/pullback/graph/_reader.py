@@ -195,6 +195,7 @@ def _require_shallow(content: Any) -> None:
 
 
 def _form(kind: Any, content: Any) -> Form:
+    require(kind != "link", "a file cannot hold a result that contains itself")
     if kind in CONTAINERS:
         keys = [key for key, _ in content]
         allowed = (str, int) if kind in ("tuple", "list", "dict") else (str,)

@@ -3,28 +3,31 @@
 import copy
 import hashlib
 import inspect
+import math
 from collections.abc import Callable, Container
 from typing import Any
 
 import numpy as np
 
 from pullback._base import trees
-from pullback._base.errors import ArgumentTypeError, TracingError, warn
+from pullback._base.errors import ArgumentError, ArgumentTypeError, TracingError, warn
 from pullback._base.source import here
-from pullback._capture.tracer import Tracer
+from pullback._capture.reach import Reach
+from pullback._capture.tracer import Tracer, undo_journal
 from pullback._graph import ops
 from pullback._graph.graph import Graph, outline, uncomputed
 from pullback._graph.node import Node
 from pullback._graph.ops import foreign
+from pullback._graph.types import Dtype, float64
 from pullback._runtime import pending
 from pullback._runtime.context import context, node_of, rebind
+from pullback._tensor import weak
 from pullback._tensor.applying import apply, wrap
-from pullback._tensor.creation import as_tensor, asarray
+from pullback._tensor.creation import asarray
 from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
-from pullback.graph._forms import NUMERIC, Form, form_of, joined
-from pullback.graph._program import RANDOM, Program, edited, random_state, source_at
-from pullback.graph._surroundings import Surroundings
+from pullback.graph._forms import NUMERIC, Form, form_of
+from pullback.graph._program import RANDOM, Program, edited, every_node, random_state, source_at
 from pullback.nn._buffer import Buffer
 from pullback.nn._module import Module
 from pullback.nn._running import observed_by
@@ -40,47 +43,53 @@ def record(
     if context.trace is not None:
         context.trace.refuse("traces a graph")
     with context.changed(trace=None, tapes=()):
-        call = _Call(function, args, kwargs)
-        if call.before.first_change(call.after):  # A lazy layer or an optimizer made its state.
-            call = _Call(function, args, kwargs)
-        finished = call.finished()
-        if changed := call.before.first_change(call.after):
+        call = _Call(function, args, kwargs, is_wide=False)
+        if call.changed is not None:  # A lazy layer or an optimizer made its state.
+            call = _Call(function, args, kwargs, is_wide=False)
+        program, weights = call.finished()
+        if call.floats and _has_float64(program):
+            program, weights = _Call(function, args, kwargs, is_wide=True).finished()
+        if call.changed is not None:
             warn(
-                f"The traced function changes `{changed}`, which is Python state. "
+                f"The traced function changes `{call.changed or 'itself'}`, which is Python state. "
                 "The graph holds this one call, and will not change it again."
             )
-        return finished
+        return program, weights
 
 
 class _Call:
     """One traced call on the example's real values. It leaves every tensor as it was."""
 
     def __init__(
-        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], is_wide: bool
     ) -> None:
-        args, kwargs = _own_tensors(args), _own_tensors(kwargs)
-        arguments = dict(zip(_positional_names(function, len(args)), args, strict=True)) | kwargs
+        self._is_wide, self.floats = is_wide, list[tuple[Tensor, Dtype]]()
+        names = _positional_names(function, len(args))
+        *args, kwargs = self._own_tensors((*args, kwargs))
+        arguments = dict(zip(names, args, strict=True)) | kwargs
         self._inputs: Weights = {}
         self._arguments = form_of(arguments, "", self._inputs)
         self._origin, self._marks = here(), set[str]()
         self._outputs: dict[str, Node] = {}
-        self.before = self.after = Surroundings(function, arguments)
         self._tracer = tracer = Tracer("The traced function", is_concrete=True)
-        with context.changed(eager=False, in_step=True, pending=[], journal=[]):
+        with context.changed(eager=False, in_step=True, pending=[], journal=[], trace=tracer):
+            for tensor in self._inputs.values():
+                tracer.see(tensor)
+            trees.replace_in(arguments, {id(x): weak.weak(x, dtype) for x, dtype in self.floats})
+            self._reach = reach = Reach({**arguments, "": function})
             try:
-                with context.changed(trace=tracer), observed_by(self._mark):
-                    for tensor in self._inputs.values():
-                        tracer.see(tensor)
-                    self._result = self._read(function(*args, **kwargs))
+                with observed_by(self._mark):
+                    given = [arguments[name] for name in names]
+                    self._result = self._read(function(*given, **{x: arguments[x] for x in kwargs}))
             finally:
-                self.after = Surroundings(function, arguments)
-                replaced = self.before.put_back(self.after)
-                self._changes = tracer.writes()
-                self._changes |= {old: tracer.see(new) for old, new in replaced}
-                for entry in reversed(context.journal):
-                    if (handle := entry.handle()) is not None:
-                        handle._node = entry.before
+                replaced, created, others = reach.effects()
+                pairs = [(x, y) for each in replaced for x, y in each.pairs if x is not y]
+                self._changes = tracer.writes() | {old: tracer.see(new) for old, new in pairs}
+                for each in replaced:
+                    reach.assign(each.change, each.change.old)
+                undo_journal()
                 tracer.undo()
+        self.changed = next((reach.name(x.owner, x.key) for x in created + others), None)
         for host, _ in tracer.hosts:
             owner = getattr(host, "__self__", None)
             if hasattr(owner, "_is_scheduled") and owner._is_scheduled():  # type: ignore[union-attr]
@@ -88,8 +97,8 @@ class _Call:
                     "The optimizer has a schedule, which is Python that a graph cannot hold.",
                     hint="Compute the rate from a tensor that counts steps, and assign it to `lr`.",
                 )
-        self.before.require_simple(replaced)
-        for old, _ in replaced:
+        for old, new in pairs:
+            self._require_one_successor(old, new, pairs)
             tracer.see(old)
 
     def finished(self) -> tuple[Program, Weights]:
@@ -99,10 +108,13 @@ class _Call:
         constants: dict[Node, Tensor] = {}
         changes: dict[str, Node] = {}
         taken = {*RANDOM, *self._inputs}
-        pending.evaluate([original for _, original, _ in list(self._tracer.outer.values())])
-        for tensor, _, placeholder in self.before.in_order(list(self._tracer.outer.values())):
+        outer, positions = self._tracer.outer.values(), self._reach.flat.positions
+        pending.evaluate([each.before for each in outer])
+        for tensor, _, placeholder in sorted(
+            outer, key=lambda x: positions.get(id(x.tensor), math.inf)
+        ):
             if id(tensor) not in names:
-                name = self.before.names.get(id(tensor))
+                name = self._name(tensor)
                 if name is None and tensor not in self._changes:
                     constants[placeholder] = tensor
                     continue
@@ -136,17 +148,53 @@ class _Call:
         found: dict[str, Any] = {}
         is_unnamed = isinstance(result, (*NUMERIC, list, tuple)) and not hasattr(result, "_fields")
         form = form_of(result, "output" if is_unnamed else "", found, is_result=True)
-        self._outputs = {name: node_of(as_tensor(value)) for name, value in found.items()}
+        self._outputs = {name: node_of(self._output(value)) for name, value in found.items()}
         return form
+
+    def _output(self, value: Any) -> Tensor:
+        return asarray(value, dtype=float64 if self._is_wide and weak.is_weak(value) else None)
+
+    def _own_tensors(self, example: Any) -> Any:
+        """Give each place of an example a tensor of its own. A module is passed as it is.
+
+        A float becomes a float64 input only in a graph that `is_wide`.
+        """
+        flat, new = trees.flatten(example, trees.shallow_readers, whole=True, ties_in=()), {}
+        for n, value in enumerate(flat.values):
+            if weak.is_weak(value):
+                exact, dtype = weak.split(value)
+                new[n] = +exact if self._is_wide else asarray(exact.item(), dtype=dtype)
+                self.floats.append((new[n], dtype))
+            elif isinstance(value, NUMERIC):
+                new[n] = copy.copy(value) if isinstance(value, Tensor) else asarray(value)
+        pending.evaluate([x._node for x in new.values()])
+        return flat.unflatten(new)
+
+    def _name(self, value: Any) -> str | None:
+        position = self._reach.flat.positions.get(id(value))
+        return None if position is None else self._reach.name(position)
+
+    def _require_one_successor(
+        self, old: Tensor, new: Tensor, pairs: list[tuple[Tensor, Tensor]]
+    ) -> None:
+        """A graph keeps one value for each tensor, so two places that share one must not part."""
+        successors = [y for x, y in pairs if x is old]
+        places = sum(value is old for value in self._reach.flat.values)
+        if len(successors) < places or any(each is not new for each in successors):
+            raise ArgumentError(
+                f"The traced function replaces {self._name(old)} in only some of the places that "
+                "hold that tensor.",
+                hint="Give each place a tensor of its own, or change it in place.",
+            )
 
     def _mark(self, module: Module, result: Any) -> None:
         """Give a module's result the module's name."""
-        if name := self.before.names.get(id(module)):
+        if name := self._name(module):
             self._marks.add(name := _unique(name, self._marks))
             for path, tensor in leaves(result).items():
                 # An input or a weight that is only passed on has a name already.
                 if node_of(tensor) is tensor._node and tensor._node.op is not ops.parameter:
-                    full = joined(name, path) if path else name
+                    full = trees.joined(name, path) if path else name
                     rebind(tensor, apply(foreign.named, tensor, name=full)._node)
 
     def _without_own_line(self, node: Node) -> None:
@@ -168,20 +216,10 @@ def _constant(tensor: Tensor, reads: dict[str, Node], weights: Weights) -> Node:
     return reads.setdefault(name, ops.parameter(type=tensor._node.type))
 
 
-def _own_tensors(value: Any) -> Any:
-    """Give each place of an example a tensor of its own. A module is passed as it is."""
-    if isinstance(value, NUMERIC):
-        tensor = copy.copy(value) if isinstance(value, Tensor) else asarray(value)
-        pending.read(tensor)
-        return tensor
-    if isinstance(value, trees.Struct) or not trees.readers[type(value)]:
-        return value
-    if isinstance(value, tuple):
-        return trees.like_tuple(value, map(_own_tensors, value))
-    duplicate = trees.shallow_copy(value)
-    for key, child in trees.children(value).items():
-        trees.set_child(duplicate, key, _own_tensors(child))
-    return duplicate
+def _has_float64(program: Program) -> bool:
+    """Scalars within do not count, since floats are computed so."""
+    ends = [*program.body.parameters, *program.body.outputs]
+    return any(x.dtype == float64 for x in ends + [x for x in every_node(program.body) if x.shape])
 
 
 def _positional_names(function: Callable[..., Any], count: int) -> list[str]:

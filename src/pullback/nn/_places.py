@@ -1,12 +1,12 @@
 """Every path through a model. Unlike `leaves`, a tied tensor is listed under each of its names."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from pullback._base import trees
-from pullback._base.trees import joined
 from pullback._tensor.tensor import Tensor
 from pullback.nn._deferred import Deferred
+
+_TENSORS = Tensor | Deferred
 
 
 class Place(NamedTuple):
@@ -15,14 +15,11 @@ class Place(NamedTuple):
     value: Any
 
 
-def places(tree: Any, wanted: Any = Tensor | Deferred) -> dict[str, Place]:
+def places(tree: Any, wanted: Any = _TENSORS) -> dict[str, Place]:
     """Return the places that hold a `wanted` value by their paths, with outer ones first."""
-    every = _places("", Place(None, None, tree), ())
-    return {path: place for path, place in every if isinstance(place.value, wanted)}
-
-
-def _places(path: str, place: Place, above: tuple[int, ...]) -> Iterator[tuple[str, Place]]:
-    if id(owner := place.value) not in above:
-        yield path, place
-        for key, child in trees.own_children(owner).items():
-            yield from _places(joined(path, key), Place(owner, key, child), (*above, id(owner)))
+    flat = trees.flatten(tree, trees.own_readers, whole=wanted is not _TENSORS, ties_in=())
+    return {
+        flat.path(n): Place(flat.values[flat.owners[n]] if n else None, flat.keys[n], value)
+        for n, value in enumerate(flat.values)
+        if isinstance(value, wanted) and n not in flat.repeats
+    }

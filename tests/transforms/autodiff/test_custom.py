@@ -205,7 +205,7 @@ def test_function_and_rule_may_use_numpy_at_the_price_of_replays():
     compiled = pb.compile(lambda x: 2 * cube(x))
     assert float(pb.gradient(cube, 2.0)) == 12
     with pytest.warns(pb.PullbackWarning, match="reads a tensor's value"):
-        assert [float(pb.gradient(compiled, x)) for x in (1.0, 2.0, 3.0)] == [6, 24, 54]
+        assert [float(pb.gradient(compiled, x)) for x in pb.asarray([1.0, 2.0, 3.0])] == [6, 24, 54]
 
 
 def test_compiled_function_notices_a_new_rule_and_what_the_rule_reads():

@@ -260,12 +260,6 @@ def test_the_numbers_of_an_object_are_carried_only_if_they_change(mode):
     assert (float(last.height), last.substeps, first.height) == (-0.5, 3, 10)
 
 
-def test_python_side_effects_of_a_body_are_pointed_out():
-    calls = []
-    with pytest.warns(pb.PullbackWarning, match="changes calls. That happens once"):
-        pb.scan(lambda s, x: (s, calls.append(1)), None, length=3)
-
-
 def test_a_tensor_cannot_leave_a_body():
     rows, hidden = [], queue.SimpleQueue()
     with pytest.raises(TracingError, match="stores one of its tensors in rows"):

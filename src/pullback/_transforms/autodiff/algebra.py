@@ -9,7 +9,7 @@ import numpy as np
 from pullback._base import trees
 from pullback._base.errors import ArgumentError, ShapeError
 from pullback._tensor.creation import as_float
-from pullback._tensor.leaves import matched
+from pullback._tensor.leaves import aligned
 from pullback._tensor.tensor import Tensor
 
 _NUMERIC = (Tensor, int, float, np.ndarray, np.number)
@@ -20,32 +20,30 @@ _Function = Callable[[Any, Any], Any]
 def mapped(function: Callable[[Tensor], Any], tangent: Any) -> Any:
     """Apply a function to each part of a tangent. One made by hand may hold numbers and arrays."""
     return trees.transform(
-        tangent, lambda x: function(as_float(x)) if isinstance(x, _NUMERIC) else x, {}
+        tangent, lambda x: function(as_float(x)) if isinstance(x, _NUMERIC) else x
     )
 
 
-def _zipped(function: _Function, left: Any, right: Any, path: str, done: dict[Any, Any]) -> Any:
+def _zipped(function: _Function, left: Any, right: Any) -> Any:
     """Combine two tangents part by part. None is zero."""
-    if left is None:
-        return mapped(lambda x: function(0, x), right)
-    if right is None:
-        return mapped(lambda x: function(x, 0), left)
-    if isinstance(left, _NUMERIC) and isinstance(right, _NUMERIC):
-        x, y = as_float(left), as_float(right)
-        if x.shape != y.shape:
-            raise ShapeError(f"The tangents differ: {path!r} has shapes {x.shape} and {y.shape}.")
-        if (x, y) not in done:  # This keeps ties.
-            done[x, y] = function(x, y)
-        return done[x, y]
-    ours, theirs = trees.children(left), trees.children(right)
-    if any(isinstance(side, _NUMERIC) for side in (left, right)):
-        raise ArgumentError(f"The tangents differ: only one has a tensor at {path!r}.")
-    matched(path, ours.items(), right)
-    parts = {
-        key: _zipped(function, part, theirs.get(key), trees.joined(path, key), done)
-        for key, part in ours.items()
-    }
-    return trees.with_children(left, parts)
+    flat, new, done = trees.flatten(left, whole=True, ties_in=()), {}, dict[Any, Tensor]()
+    for n, (ours, theirs) in enumerate(zip(flat.values, aligned(flat, right), strict=True)):
+        if ours is None:
+            if theirs is not None and id(theirs) not in done:
+                done[id(theirs)] = mapped(lambda x: function(0, x), theirs)
+            new[n] = done.get(id(theirs))
+        elif theirs is not None and isinstance(ours, _NUMERIC) != isinstance(theirs, _NUMERIC):
+            raise ArgumentError(f"The tangents differ: only one has a tensor at {flat.path(n)!r}.")
+        elif isinstance(ours, _NUMERIC):
+            x, y = as_float(ours), None if theirs is None else as_float(theirs)
+            if y is not None and x.shape != y.shape:
+                raise ShapeError(
+                    f"The tangents differ: {flat.path(n)!r} has shapes {x.shape} and {y.shape}."
+                )
+            if (x, y) not in done:  # This keeps ties.
+                done[x, y] = function(x, 0 if y is None else y)
+            new[n] = done[x, y]
+    return flat.unflatten(new)
 
 
 def _operators(function: _Function) -> tuple[_Function, _Function]:
@@ -53,7 +51,7 @@ def _operators(function: _Function) -> tuple[_Function, _Function]:
         if isinstance(other, _NUMERIC):
             return mapped(lambda x: function(x, other), tangent)
         if isinstance(other, Tangent | type(tangent)):
-            return _zipped(function, tangent, other, "", {})
+            return _zipped(function, tangent, other)
         return NotImplemented
 
     def reflected(tangent: Any, other: Any) -> Any:

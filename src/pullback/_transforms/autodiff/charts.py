@@ -33,10 +33,10 @@ class Chart:
         def as_it_was(leaf: Any) -> Any:
             if not isinstance(leaf, Tensor):
                 return leaf
-            return wrap(at[leaf]) if leaf in at else copy.copy(leaf)
+            return astype(wrap(at[leaf]), leaf.dtype) if leaf in at else copy.copy(leaf)
 
         self._struct, self._tape = struct, Tape()
-        moved = trees.transform(struct, as_it_was, {})
+        moved = trees.transform(struct, as_it_was)
         self._zero = zero_tangent_of(moved)
         self._inputs = {x: self._tape.watch(x) for x in leaves(self._zero).values()}
         with self._tape.recording():

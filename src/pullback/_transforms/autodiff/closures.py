@@ -9,59 +9,53 @@ from typing import Any
 
 from pullback._base import trees
 
-
-class Redirection:
-    """`copies` maps the ids of originals to their copies."""
-
-    def __init__(self, copies: dict[int, Any]) -> None:
-        self._copies = copies
-        self._done = {id(copy): copy for copy in copies.values()} | copies
-
-    def of(self, value: Any) -> Any:
-        """Return `value`, or one like it that reaches the copies where it reaches originals."""
-        if id(value) in self._done or not self._reaches_an_original(value):
-            return self._done.get(id(value), value)
-        if isinstance(value, CellType):  # Made first and filled later, as a function may recurse.
-            cell = self._done[id(value)] = CellType()
-            cell.cell_contents = self.of(value.cell_contents)
-        elif trees.readers[type(value)]:
-            self._done[id(value)] = value
-            parts = {key: self.of(x) for key, x in trees.children(value).items()}
-            self._done[id(value)] = trees.with_children(value, parts)
-        else:
-            self._done[id(value)] = _rebuilt(value, *map(self.of, _parts_of(value)))
-        return self._done[id(value)]
-
-    def _reaches_an_original(self, value: Any) -> bool:
-        stack, seen = [value], set()
-        while stack:
-            if id(value := stack.pop()) in self._copies:
-                return True
-            if id(value) not in seen:
-                seen.add(id(value))
-                stack += _parts_of(value)
-        return False
+_PARTS = {
+    FunctionType: ("__defaults__", "__kwdefaults__", "__closure__"),
+    MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+    CellType: ("cell_contents",),
+}
+CALLABLES = frozenset(_PARTS)
 
 
-def _parts_of(value: Any) -> list[Any]:
-    """Return the values through which a callable, or something that it holds, reaches others."""
-    if isinstance(value, FunctionType):
-        return [value.__defaults__, value.__kwdefaults__, value.__closure__]
-    if isinstance(value, CellType):
-        return [] if value == CellType() else [value.cell_contents]
-    if isinstance(value, MethodType):
-        return [value.__func__, value.__self__]
-    if isinstance(value, functools.partial):
-        return [value.func, value.args, value.keywords]
-    return list(trees.children(value).values())
+def _parts_of(value: Any) -> trees.Children:
+    names = () if type(value) is CellType and value == CellType() else _PARTS[type(value)]
+    return {name: getattr(value, name) for name in names}
 
 
-def _rebuilt(value: Any, *parts: Any) -> Any:
-    if isinstance(value, MethodType):
-        return MethodType(*parts)
-    if isinstance(value, functools.partial):
-        return functools.partial(parts[0], *parts[1], **parts[2])
-    function = FunctionType(value.__code__, value.__globals__, closure=parts[2])
-    function.__defaults__, function.__kwdefaults__ = parts[:2]
-    vars(function).update(vars(value))
-    return function
+_readers = trees.Readers(lambda kind: _parts_of if kind in _PARTS else trees.readers[kind])
+
+
+def redirected(held: list[Any], copies: dict[int, Any]) -> dict[int, Any]:
+    """Return by id a substitute for each value that reaches an original: one that reaches its copy.
+
+    `copies` maps the ids of originals to their copies.
+    """
+    flat = trees.flatten(held, trees.stopping_at(lambda x: id(x) in copies, _readers))
+    reached = [n for n, value in enumerate(flat.values) if id(value) in copies]
+    contents = {id(flat.values[n]): flat.contents[n] for n in flat.holders(reached)}
+    done = {id(flat.values[n]): copies[id(flat.values[n])] for n in reached}
+    return {id(x): new for x in held if (new := _rebuilt(x, contents, done)) is not x}
+
+
+def _rebuilt(value: Any, contents: dict[int, trees.Children], done: dict[int, Any]) -> Any:
+    if id(value) in done or id(value) not in contents:
+        return done.get(id(value), value)
+    if not isinstance(value, tuple | FunctionType | MethodType | functools.partial):
+        # Made first and filled later, as a function may recurse.
+        done[id(value)] = CellType() if type(value) is CellType else trees.shallow_copy(value)
+    parts = {key: _rebuilt(x, contents, done) for key, x in contents[id(value)].items()}
+    result: Any = done.get(id(value))
+    if isinstance(value, tuple):
+        result = trees.like_tuple(value, parts.values())
+    elif isinstance(value, MethodType):
+        result = MethodType(*parts.values())
+    elif isinstance(value, functools.partial):
+        result = functools.partial(parts["func"], *parts["args"], **parts["keywords"])
+    elif isinstance(value, FunctionType):
+        result = FunctionType(value.__code__, value.__globals__, closure=parts["__closure__"])
+        result.__defaults__, result.__kwdefaults__ = parts["__defaults__"], parts["__kwdefaults__"]
+        vars(result).update(vars(value))
+    else:
+        trees.update(result, contents[id(value)], parts)
+    return done.setdefault(id(value), result)

@@ -116,16 +116,15 @@ def _call(function: Callable[..., Any], rules: Rules, arguments: tuple[Any, ...]
 
 def _constant_value(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     mirror = Mirror(arguments, keep_numbers=True)
-    private = {x: x._node for x in parameters_of(mirror.arguments).values()}
+    private = dict.fromkeys(parameters_of(mirror.arguments).values())
     try:
         for tensor in private:
             tensor._node = apply(ops.without_derivative, tensor)._node
-        value = function(*mirror.arguments[:-1], **mirror.arguments[-1])
-        return trees.transform(value, _own_tensor, {})
+        *positional, named = mirror.entered()
+        value = function(*positional, **named)
+        return trees.transform(value, _own_tensor)
     finally:
-        for tensor, node in private.items():  # No rule could account for a change in place.
-            tensor._node = node
-        mirror.write_back()
+        mirror.write_back(but=private)  # No rule could account for a change in place.
 
 
 def _own_tensor(leaf: Any) -> Any:
@@ -133,8 +132,7 @@ def _own_tensor(leaf: Any) -> Any:
 
 
 def _replaced(value: Any, old: Sequence[Tensor], new: Sequence[Tensor]) -> Any:
-    replacements = {id(x): y for x, y in zip(old, new, strict=True)}
-    return trees.transform(value, lambda leaf: leaf, replacements)
+    return trees.replaced(value, {id(x): y for x, y in zip(old, new, strict=True)})
 
 
 def _on_the_tapes(derivative: Derivative, value: Any, values: list[Tensor]) -> list[Tensor]:

@@ -59,15 +59,13 @@ def known_value(rules: Rules, arguments: tuple[Any, ...]) -> list[Any]:
 
 
 def _parts(arguments: tuple[Any, ...]) -> list[Any]:
-    parts: list[Any] = []
-    trees.transform(
-        arguments, lambda x: parts.append(node_of(x) if isinstance(x, Tensor) else x), {}
-    )
-    return parts
+    flat = trees.flatten(arguments)
+    parts = (flat.values[n] for n in flat.leaves())
+    return [node_of(x) if isinstance(x, Tensor) else x for x in parts]
 
 
-def _private(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    return Mirror(arguments, keep_numbers=True, with_state=True).arguments
+def _private(arguments: tuple[Any, ...]) -> Mirror:
+    return Mirror(arguments, keep_numbers=True, with_state=True)
 
 
 class Derivative:
@@ -78,7 +76,10 @@ class Derivative:
     ) -> None:
         self.name: str = getattr(function, "__name__", type(function).__name__)
         self._function, self._rules = function, rules
-        self._arguments = _private(arguments)
+        # In the first, a weak float is the float64 tensor that gets its gradient.
+        self._arguments = self._given = (mirror := _private(arguments)).arguments
+        if mirror.floats:
+            self._given = _private(arguments).entered()
         self._generator = map_leaves(copy.copy, generator.current.generator)
         self.inputs = list(parameters_of(self._arguments).values())
 
@@ -117,7 +118,7 @@ class Derivative:
         value: Any,
         results: Sequence[Tensor],
     ) -> Callable[[Sequence[Tensor]], list[tuple[Tensor, Tensor]]]:
-        arguments = _private(self._arguments)
+        arguments = _private(self._given).entered()
         known = _Known(self._rules, _parts(arguments), value)
         with self._as_in_the_call(known):
             returned = rule.function(*arguments[:-1], **arguments[-1])
@@ -160,14 +161,15 @@ class Derivative:
     def _by_code(
         self, positions: set[int], value: Any, results: Sequence[Tensor]
     ) -> Callable[[Sequence[Tensor]], list[tuple[Tensor, Tensor]]]:
-        arguments, tape, watched = _private(self._arguments), Tape(), {}
+        mirror, tape, watched = _private(self._given), Tape(), {}
+        arguments = mirror.arguments
         for position in sorted(positions):
             originals, copies = (parameters_of(x[position]) for x in (self._arguments, arguments))
             for path, tensor in copies.items():
                 if originals[path] not in watched:
                     tensor._node = watched[originals[path]] = tape.watch(tensor)
         with tape.recording(), self._as_in_the_call(None):
-            outputs = leaves(self._function(*arguments[:-1], **arguments[-1]))
+            outputs = leaves(self._function(*mirror.entered()[:-1], **arguments[-1]))
         paths = {id(x): path for path, x in leaves(value).items()}
         nodes = [node_of(outputs[k]) if (k := paths[id(y)]) in outputs else None for y in results]
 

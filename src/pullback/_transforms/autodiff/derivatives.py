@@ -51,7 +51,7 @@ def value_with_pullback(
         pending.evaluate([tensor._node for tensor in leaves(arguments).values()])
     mirror = Mirror(arguments)
     try:
-        value, pullback = differentiate(lambda: function(*mirror.arguments), mirror.as_passed())
+        value, pullback = differentiate(lambda: mirror.call(function), mirror.as_passed())
     finally:
         mirror.write_back()
     return value, pullback if len(arguments) > 1 else lambda seed: pullback(seed)[0]

@@ -1,6 +1,7 @@
 """Moving a value along a tangent, in place."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,18 +10,24 @@ from pullback._base import trees
 from pullback._base.errors import ArgumentTypeError, ShapeError
 from pullback._tensor.applying import assign
 from pullback._tensor.creation import as_tensor, asarray, zeros_like
-from pullback._tensor.leaves import counterparts, leaves, matched
+from pullback._tensor.leaves import aligned, counterparts, leaves, matching_children
 from pullback._tensor.tensor import Tensor
+from pullback._tensor.weak import WeakFloat
 from pullback._transforms.autodiff.algebra import mapped
 from pullback._transforms.autodiff.charts import call_move, require_tangent_of, zero_tangent_of
 from pullback._transforms.autodiff.structs import (
     REAL,
     Differentiable,
+    field_readers,
     layout_of,
     parameters_of,
     varying_readers,
 )
 from pullback._transforms.autodiff.tangent import tangent_of
+
+_readers = trees.Readers(
+    lambda kind: (lambda _: None) if layout_of(kind).has_own_move else field_readers[kind]
+)
 
 
 def move(tree: Any, by: Any) -> None:
@@ -31,7 +38,7 @@ def move(tree: Any, by: Any) -> None:
     """
     if by is None:
         raise ArgumentTypeError("move needs a tangent, but got None.")
-    for target, step in _Targets(tree, by).found.values():
+    for target, step in _targets(tree, by).values():
         if isinstance(target, Tensor):
             target += step
         else:
@@ -72,7 +79,7 @@ def from_paths(tree: Any, parts: Mapping[str, Tensor]) -> Any:
             zero = zero_tangent_of(struct)
             paths = {id(x): _below(path, inner) for inner, x in leaves(zero).items()}
             if found := {number: parts[each] for number, each in paths.items() if each in parts}:
-                given[id(struct)] = trees.transform(zero, lambda leaf: leaf, found)
+                given[id(struct)] = trees.replaced(zero, found)
     return tangent_of(tree, given)
 
 
@@ -84,7 +91,7 @@ def _coordinates(
     tree: Any, tangent: Any
 ) -> tuple[dict[str, tuple[Tensor, Tensor]], list[tuple[Any, Any]]]:
     pairs, steps = {}, []
-    for path, (target, part) in _Targets(tree, tangent).found.items():
+    for path, (target, part) in _targets(tree, tangent).items():
         if isinstance(target, Tensor):
             pairs[path] = target, part
             continue
@@ -94,56 +101,52 @@ def _coordinates(
     return pairs, steps
 
 
-class _Targets:
-    """The parameters, and the structs that move themselves, each with its part of a tangent."""
-
-    def __init__(self, tree: Any, tangent: Any, path: str = "") -> None:
-        self.found: dict[str, tuple[Any, Any]] = {}
-        self._seen: set[int] = set()
-        if tangent is not None:
-            self._visit(path, (), None, tree, tangent, 0)
-
-    def _visit(self, path: str, owner: Any, key: Any, value: Any, part: Any, depth: int) -> None:
+def _targets(tree: Any, tangent: Any) -> dict[str, Any]:
+    """Return by path the parameters, and the structs that move themselves, each with its part."""
+    for whole in (False, True):
+        flat = trees.flatten(tree, _readers, whole=whole)
+        parts = aligned(flat, tangent, functools.partial(_parts_of, flat))
+        if all(parts[n] is None for n in flat.skipped):
+            break
+    found: dict[str, Any] = {}
+    values, contents, repeats = flat.values, flat.contents, flat.repeats
+    for n, part in enumerate(parts):
+        if part is None or n in contents or n in repeats:
+            continue
+        value, path = values[n], flat.path(n)
         if isinstance(value, REAL):
-            if isinstance(owner, tuple):
+            if not n or isinstance(owner := values[flat.owners[n]], tuple):
                 raise ArgumentTypeError(
                     f"{_name(path)} is a {type(value).__name__}, which cannot be moved in place.",
                     hint="Make it a tensor with pb.asarray, or keep it in a struct or a list.",
                 )
-            trees.set_child(owner, key, value := asarray(value))
-        if id(value) in self._seen:
-            return
+            trees.set_child(owner, flat.keys[n], value := asarray(value))
         if isinstance(value, Tensor):
-            self._seen.add(id(value))
+            if type(value) is WeakFloat:
+                value._rounded = None  # A parameter keeps its dtype.
             if value._is_parameter:
-                self.found[path] = value, _fitting(path, value, part)
-        elif trees.readers[type(value)]:
-            self._seen.add(id(value))
-            if layout_of(type(value)).has_own_move:
-                if leaves(part := _fitting_struct(path, value, part)):  # Unless frozen.
-                    self.found[path] = value, part
-                return
-            for key, child, inner in _matched(path, value, part):
-                self._visit(trees.joined(path, key), value, key, child, inner, trees.deeper(depth))
+                found[path] = value, _fitting(path, value, part)
+        elif layout_of(type(value)).has_own_move:
+            if leaves(part := _fitting_struct(path, value, part)):  # Unless frozen.
+                found[path] = value, part
         elif not path or isinstance(part, Tensor):
             raise ArgumentTypeError(
                 f"{_name(path)} is a {type(value).__name__}, which cannot be moved."
             )
+    return found
 
 
 def _name(path: str) -> str:
     return repr(path) if path else "The value"
 
 
-def _matched(path: str, container: Any, part: Any) -> list[tuple[Any, Any, Any]]:
+def _parts_of(flat: trees.Flat, position: int, part: Any) -> trees.Children:
     if trees.readers[type(part)] is None:
         raise ArgumentTypeError(
-            f"{_name(path)} is a {type(container).__name__}, "
+            f"{_name(flat.path(position))} is a {type(flat.values[position]).__name__}, "
             f"but its tangent a {type(part).__name__}."
         )
-    reader = varying_readers[type(container)]
-    assert reader
-    return matched(path, reader(container), part)
+    return matching_children(flat, position, part)
 
 
 def _fitting_struct(path: str, struct: Any, part: Any) -> Any:
@@ -153,12 +156,15 @@ def _fitting_struct(path: str, struct: Any, part: Any) -> Any:
     if layout_of(type(struct)).has_own_tangent:
         require_tangent_of(struct, part)
     else:
-        for key, child, inner in _matched(path, struct, part):
-            _Targets(child, inner, trees.joined(path, key))
+        flat = trees.flatten(struct, field_readers)
+        fields, parts = flat.contents[0], _parts_of(flat, 0, part)
+        _targets(*({path: each} if path else each for each in (fields, parts)))
     return part
 
 
 def _fitting(path: str, parameter: Tensor, part: Any) -> Tensor:
+    if type(part) is Tensor and part._node.type is parameter._node.type:
+        return part
     step = asarray(part, dtype=parameter.dtype) if isinstance(part, float) else as_tensor(part)
     if step.shape != parameter.shape:
         raise ShapeError(

@@ -14,6 +14,7 @@ import numpy as np
 from pullback._base import trees
 from pullback._base.errors import ArgumentTypeError
 from pullback._tensor.creation import asarray
+from pullback._tensor.leaves import tensors_in
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.algebra import Algebra, Tangent, mapped
 
@@ -62,12 +63,7 @@ def differentiable(kind: Class) -> Class:
     elif own not in (Tensor, float, tuple, list, dict):
         _complete(own)
     Differentiable.register(struct)
-    for cache in (
-        trees.readers,
-        trees.own_readers,
-        varying_readers,
-    ):  # Its instances may have been met already.
-        cache.pop(struct, None)
+    trees.Readers.forget(struct)  # Its instances may have been met already.
     _layout_of.cache_clear()
     return kind
 
@@ -106,29 +102,37 @@ def _layout_of(kind: type) -> Layout:
 layout_of: Callable[[type], Layout] = _layout_of
 
 
-def _varying_fields(struct: Any) -> trees.Children:
+def _fields(struct: Any) -> trees.Children:
     layout = layout_of(type(struct))
-    fields = {k: x for k, x in trees.own_children(struct).items() if k not in layout.constants}
-    for name in layout.variables.keys() & fields.keys():
-        if isinstance(value := layout.as_real(name, fields[name]), REAL):
-            fields[name] = asarray(value)
+    fields = trees.own_children(struct).items()
+    return {key: layout.as_real(key, x) for key, x in fields if key not in layout.constants}
+
+
+def _varying_fields(struct: Any) -> trees.Children:
+    fields = _fields(struct)
+    for name in layout_of(type(struct)).variables.keys() & fields.keys():
+        if isinstance(fields[name], REAL):
+            fields[name] = asarray(fields[name])
             trees.set_child(struct, name, fields[name])
     return fields
 
 
-def _varying_reader_of(kind: type) -> trees.Reader | None:
-    layout = layout_of(kind)
-    return _varying_fields if layout.constants or layout.variables else trees.own_readers[kind]
+def _readers_with(reader: trees.Reader) -> trees.Readers:
+    def choose(kind: type) -> trees.Reader | None:
+        layout = layout_of(kind)
+        return reader if layout.constants or layout.variables else trees.own_readers[kind]
+
+    return trees.Readers(choose)
 
 
-# Like `trees.readers`, but these skip `no_derivative` fields and turn float fields into tensors.
-varying_readers = trees.Readers(_varying_reader_of)
+# These skip `no_derivative` fields. The second also turns float fields into tensors, in place.
+field_readers, varying_readers = _readers_with(_fields), _readers_with(_varying_fields)
 
 
 def parameters_of(tree: Any) -> dict[str, Tensor]:
     """Return the tensors that have gradients. A struct's float fields become such, in place."""
-    found = trees.walk(tree, Tensor, varying_readers)
-    return {path: tensor for path, tensor in found.items() if tensor._is_parameter}
+    flat = trees.flatten(tree, varying_readers)
+    return flat.by_path([n for n in tensors_in(flat) if flat.values[n]._is_parameter])
 
 
 def _field(**options: Any) -> Any:

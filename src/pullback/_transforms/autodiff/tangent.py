@@ -6,11 +6,17 @@ from typing import Any
 from pullback._base import trees
 from pullback._base.errors import ShapeError
 from pullback._graph.node import Node
-from pullback._tensor.creation import asarray
-from pullback._tensor.leaves import leaves
+from pullback._tensor.creation import asarray, astype
+from pullback._tensor.leaves import aligned, leaves
 from pullback._tensor.tensor import Tensor
+from pullback._tensor.weak import WeakFloat
 from pullback._transforms.autodiff.charts import Chart
-from pullback._transforms.autodiff.structs import layout_of, parameters_of
+from pullback._transforms.autodiff.structs import field_readers, layout_of, parameters_of
+
+_BUILT_IN = (tuple, list, dict)
+_readers = trees.Readers(
+    lambda kind: (lambda _: {}) if layout_of(kind).has_own_tangent else field_readers[kind]
+)
 
 
 def tangent_of(tree: Any, gradients: dict[int, Tensor], at: Mapping[Tensor, Node] = {}) -> Any:
@@ -18,36 +24,47 @@ def tangent_of(tree: Any, gradients: dict[int, Tensor], at: Mapping[Tensor, Node
 
     `at` has the values at which they were taken, for tensors that may have changed since.
     """
-    return _arranged(tree, dict(gradients), at, in_struct=False)
-
-
-def _arranged(value: Any, done: dict[int, Any], at: Mapping[Tensor, Node], in_struct: bool) -> Any:
-    reader = trees.readers[type(value)]
-    if reader is None or id(value) in done:
-        return done.get(id(value))
-    layout, is_struct = layout_of(type(value)), not isinstance(value, tuple | list | dict)
-    if layout.has_own_tangent:
-        seeds = {path: done[id(x)] for path, x in parameters_of(value).items() if id(x) in done}
-        done[id(value)] = Chart(value, at).tangent_for(seeds) if seeds else None
-        return done[id(value)]
-    done[id(value)] = None  # A link back to an owner has no gradient of its own.
-    parts = {
-        key: None if key in layout.constants else _arranged(child, done, at, in_struct or is_struct)
-        for key, child in trees.children(value).items()
-    }
+    flat, done = (
+        trees.flatten(tree, _readers, whole=trees.outside_structs),
+        dict[int, Any](gradients),
+    )
+    values, in_struct = flat.values, {-1: False}
+    for n in flat.contents:
+        in_struct[n] = in_struct[flat.owners[n]] or not isinstance(values[n], _BUILT_IN)
+    if WeakFloat in map(type, values):
+        floats = [x for x in values if type(x) is WeakFloat and id(x) in done]
+        done |= {id(x): astype(done[id(x)], x.dtype) for x in floats}
     result: Any
-    if is_struct:
-        result = object.__new__(layout.tangent)
-        for key, part in parts.items():
-            trees.set_child(result, key, part)
-    elif in_struct and all(part is None for part in parts.values()):
-        result = None
-    elif isinstance(value, tuple):
-        result = trees.like_tuple(value, parts.values())
-    else:
-        result = parts if isinstance(value, dict) else list(parts.values())
-    done[id(value)] = result
-    return result
+    # A link back to an owner finds nothing yet, and so has no gradient of its own.
+    for n in flat.inner_first:
+        value, layout = values[n], layout_of(type(values[n]))
+        parts = {key: done.get(id(child)) for key, child in flat.contents[n].items()}
+        if layout.has_own_tangent:
+            result = done[id(value)] if id(value) in done else _own_tangent(value, done, at)
+        elif not isinstance(value, _BUILT_IN):
+            result = object.__new__(layout.tangent)
+            if layout.constants or getattr(value, "_computed", None):
+                parts = dict.fromkeys(trees.children(value)) | parts
+            if isinstance(result, trees.Struct):
+                vars(result).update(parts)
+            else:
+                trees.update(result, {}, parts)
+        elif in_struct[n] and all(part is None for part in parts.values()):
+            result = None
+        elif isinstance(value, tuple):
+            result = trees.like_tuple(value, parts.values())
+        else:
+            result = parts if isinstance(value, dict) else list(parts.values())
+        done[id(value)] = result
+    return done.get(id(tree))
+
+
+def _own_tangent(struct: Any, gradients: dict[int, Tensor], at: Mapping[Tensor, Node]) -> Any:
+    fields = parameters_of(struct).items()
+    seeds = {
+        path: asarray(gradients[id(x)], dtype=x.dtype) for path, x in fields if id(x) in gradients
+    }
+    return Chart(struct, at).tangent_for(seeds) if seeds else None
 
 
 def cotangents_in(value: Any, tangent: Any, noun: str = "seed") -> list[tuple[Tensor, Tensor]]:
@@ -55,27 +72,34 @@ def cotangents_in(value: Any, tangent: Any, noun: str = "seed") -> list[tuple[Te
 
     A tensor that the value holds twice gets both parts, and None is zero.
     """
-    if tangent is None:
-        return []
-    if isinstance(value, Tensor):
-        tensor = asarray(tangent, dtype=value.dtype)
-        if tensor.shape != value.shape:
-            raise ShapeError(
-                f"A value of shape {value.shape} cannot take a {noun} of {tensor.shape}."
+    flat, pairs = trees.flatten(value, field_readers, ties_in=()), list[tuple[Tensor, Tensor]]()
+
+    def parts_of(position: int, part: Any) -> trees.Children:
+        container, ours = flat.values[position], flat.contents[position]
+        layout = layout_of(type(container))
+        if layout.has_own_tangent and not isinstance(part, dict):
+            pairs.extend(Chart(container).cotangents_for(part))
+            return {}
+        theirs = {
+            key: x for key, x in trees.own_children(part).items() if key not in layout.constants
+        }
+        if isinstance(container, tuple) and isinstance(part, tuple | list):
+            theirs = dict(
+                zip(ours, part, strict=True) if len(ours) == len(part) else enumerate(part)
             )
-        return [(value, tensor)]
-    layout = layout_of(type(value))
-    if layout.has_own_tangent and not isinstance(tangent, dict):
-        return Chart(value).cotangents_for(tangent)
-    ours, theirs = (
-        {key: part for key, part in trees.children(tree).items() if key not in layout.constants}
-        for tree in (value, tangent)
-    )
-    if isinstance(value, tuple) and isinstance(tangent, tuple | list):
-        ours, theirs = dict(enumerate(value)), dict(enumerate(tangent))
-    needed = {key for key, part in ours.items() if isinstance(key, int) or leaves(part)}
-    if not needed <= theirs.keys() <= ours.keys():
-        raise ShapeError(
-            f"The value has the parts {list(ours)}, but the {noun} has {list(theirs)}."
-        )
-    return [pair for key in theirs for pair in cotangents_in(ours[key], theirs[key], noun)]
+        if theirs.keys() != ours.keys():
+            needed = {key for key, x in ours.items() if isinstance(key, int) or leaves(x)}
+            if not needed <= theirs.keys() <= ours.keys():
+                raise ShapeError(
+                    f"The value has the parts {list(ours)}, but the {noun} has {list(theirs)}."
+                )
+        return theirs
+
+    for x, part in zip(flat.values, aligned(flat, tangent, parts_of), strict=True):
+        if isinstance(x, Tensor) and part is not None:
+            pairs.append((x, seed := asarray(part, dtype=x.dtype)))
+            if seed.shape != x.shape:
+                raise ShapeError(
+                    f"A value of shape {x.shape} cannot take a {noun} of {seed.shape}."
+                )
+    return pairs

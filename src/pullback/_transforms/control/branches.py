@@ -5,11 +5,18 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, ParamSpec, TypeVar
 
-from pullback._base.errors import ArgumentError, ArgumentTypeError, DtypeError, ShapeError
+from pullback._base.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    DtypeError,
+    ShapeError,
+    TracingError,
+)
 from pullback._base.source import Source
 from pullback._base.tracebacks import with_short_tracebacks
 from pullback._base.trees import Struct
 from pullback._capture.bodies import as_one_op
+from pullback._capture.stand_ins import arrays_in, for_arrays
 from pullback._capture.tracer import Tracer
 from pullback._graph import ops
 from pullback._graph.node import Node
@@ -18,8 +25,8 @@ from pullback._runtime.context import context
 from pullback._tensor.creation import asarray, astype
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.control import flat
-from pullback._transforms.control.state import NUMBERS, Flat, can_hold
-from pullback._transforms.control.surroundings import Surroundings, settled
+from pullback._transforms.control.effects import Body, settled
+from pullback._transforms.control.state import State, can_hold, is_number
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -39,36 +46,50 @@ def cond(
     if not isinstance(predicate, bool):
         predicate = truth(predicate, "The predicate of cond")
     if context.eager or isinstance(predicate, bool):
-        result = Flat((if_true if predicate else if_false)(*operands))
-        chosen: Result = result.holding(list(result.tensors.values()))
+        chosen: Result = State((if_true if predicate else if_false)(*operands)).holding()
         return chosen
-    surroundings = Surroundings(_SUBJECT, if_true=if_true, if_false=if_false, operands=operands)
+    arrays = [(x, x.copy()) for x in arrays_in(operands)]
+    try:
+        chosen = _traced_cond(predicate, if_true, if_false, operands)
+    except TracingError:
+        for array, before in arrays:
+            if array.flags.writeable:
+                array[...] = before
+        if (stand_ins := for_arrays(operands)) is None:
+            raise
+    else:
+        return chosen
+    # A branch changes an array, which only a tensor in its place can do when that branch runs.
+    chosen = _traced_cond(predicate, if_true, if_false, stand_ins.tree)
+    stand_ins.write_back()
+    return chosen
+
+
+def _traced_cond(
+    predicate: Tensor, if_true: Callable[..., Any], if_false: Callable[..., Any], operands: Any
+) -> Any:
+    body = Body(_SUBJECT, if_true=if_true, if_false=if_false, operands=operands)
 
     def trace() -> tuple[Tracer, _Branch, _Branch]:
         tracer = Tracer(_SUBJECT)
-        true, false = (
-            _Branch(tracer, surroundings, each, operands) for each in (if_true, if_false)
-        )
+        true, false = (_Branch(tracer, body, each, operands) for each in (if_true, if_false))
         return tracer, true, false
 
     tracer, true, false = settled(trace, _SUBJECT)
     true.agree_with(false)
-    chosen = true.result.holding(
-        flat.cond(predicate, tracer, true.traced(true), false.traced(true))
-    )
-    return chosen
+    return true.result.holding(flat.cond(predicate, tracer, true.traced(true), false.traced(true)))
 
 
 class _Branch:
     def __init__(
         self,
         tracer: Tracer,
-        surroundings: Surroundings,
+        body: Body,
         function: Callable[..., Any],
         operands: Any,
     ) -> None:
         def run() -> list[Tensor]:
-            self.result = Flat(surroundings.call(function, *operands))
+            self.result = State(body.call(function, *operands))
             return list(self.result.tensors.values())
 
         outputs, self._changes = flat.traced(tracer, run)
@@ -76,7 +97,7 @@ class _Branch:
         self._nodes = dict(zip(self.result.tensors, outputs, strict=True))
 
     def traced(self, order: "_Branch") -> flat.Traced:
-        return flat.Traced([self._nodes[path] for path in order._nodes], self._changes)
+        return flat.Traced([self._nodes[path] for path in order.result.tensors], self._changes)
 
     def agree_with(self, other: "_Branch") -> None:
         ours, theirs = self.result.leaves, other.result.leaves
@@ -86,8 +107,8 @@ class _Branch:
                 f"{self._line()}, and the other {other.result.parts} at {other._line()}."
             )
         for path in ours:
-            for one, another in ((self, other), (other, self)):
-                one._take_dtype(path, another._nodes.get(path))
+            self._take_dtype(path, other)
+            other._take_dtype(path, self)
             first, second = (x._nodes.get(path) for x in (self, other))
             values = [
                 leaves[path] if x is None else x.type
@@ -101,11 +122,21 @@ class _Branch:
                     f"and the other {values[1]} at {other._line(second)}."
                 )
 
-    def _take_dtype(self, path: str, like: Node | None) -> None:
+    def _take_dtype(self, path: str, other: "_Branch") -> None:
         """A Python number goes with the other branch's dtype, if that can hold it."""
-        number = self.result.leaves[path]
-        if like and isinstance(number, NUMBERS) and can_hold(like.dtype, number):
-            self._nodes[path] = asarray(number, dtype=like.dtype)._node
+        number, like, floats = self.result.leaves[path], other._nodes.get(path), self.result.floats
+        if like is None or not is_number(number) or not can_hold(like.dtype, number):
+            return
+        if path in other.result.floats:
+            floats.setdefault(path, other.result.floats[path])
+        else:
+            floats.pop(path, None)
+        if isinstance(number, Tensor):
+            if self._nodes[path].dtype != like.dtype:
+                self._nodes[path] = ops.convert(self._nodes[path], dtype=like.dtype)
+        else:
+            self.result.tensors[path] = asarray(number, dtype=like.dtype)
+            self._nodes[path] = self.result.tensors[path]._node
 
     def _line(self, node: Node | None = None) -> Source | str:
         if node and (node.op is not ops.parameter or node.value is not None):

@@ -3,10 +3,11 @@
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError
 from pullback._base.tracebacks import with_short_tracebacks
+from pullback._base.trees import Tree
 from pullback._graph import checks, ops
 from pullback._graph.types import int64
 from pullback._runtime import pending
@@ -19,24 +20,22 @@ from pullback._tensor.shape import concat, stack
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.control import flat
 from pullback._transforms.control.branches import require_functions, truth
-from pullback._transforms.control.state import Flat
-from pullback._transforms.control.surroundings import Surroundings, settled
-
-State = TypeVar("State")
+from pullback._transforms.control.effects import Body, settled
+from pullback._transforms.control.state import State
 
 _STEP, _BODY = "The step of scan", "The body of while_loop"
 
 
 @with_short_tracebacks
 def scan(
-    step: Callable[[State, Any], tuple[State, Any]],
-    state: State,
+    step: Callable[[Tree, Any], tuple[Tree, Any]],
+    state: Tree,
     inputs: Any = None,
     *,
     length: int | None = None,
     reverse: bool = False,
     unroll: bool | int = False,
-) -> tuple[State, Any]:
+) -> tuple[Tree, Any]:
     """Run `state, y = step(state, x)` for each row `x` of `inputs`, as one loop in the graph.
 
     Returns the last state, and the `y`s stacked along a new first axis. All three may be trees.
@@ -44,7 +43,7 @@ def scan(
     looping, and `unroll=4` takes four steps in each turn of the loop.
     """
     require_functions("scan", step)
-    first, sequences = Flat(state), Flat(inputs)
+    first, sequences = State(state), State(inputs)
     length = _length(sequences, length)
     if not isinstance(unroll, bool):
         unroll = as_integer(unroll, "unroll", least=1)
@@ -53,14 +52,12 @@ def scan(
         return _unrolled(step, first, sequences, turns)
     if 1 < unroll < length:
         return _partly_unrolled(step, state, sequences, length, unroll, reverse)
-    surroundings, outputs = Surroundings(_STEP, step=step), Flat(None)
+    body, outputs = Body(_STEP, step=step), State(None)
 
     def turn(carries: list[Tensor], rows: list[Tensor]) -> list[Tensor]:
         nonlocal outputs
-        following, y = _pair(
-            surroundings.call(step, first.holding(carries), sequences.holding(rows))
-        )
-        outputs = Flat(y)
+        following, y = _pair(body.call(step, first.holding(carries), sequences.holding(rows)))
+        outputs = State(y).as_rows(first.is_wide or sequences.is_wide)
         return [*first.advanced(following, _STEP), *outputs.tensors.values()]
 
     sliced = list(sequences.tensors.values())
@@ -73,29 +70,30 @@ def scan(
             *loop.carries,
             *(zeros((0, *y.shape), dtype=y.dtype) for y in loop.outputs[count:]),
         ]
-    return first.holding(results[:count]), outputs.holding(results[count:])
+    return first.holding(results[:count], first.is_wide or sequences.is_wide), outputs.holding(
+        results[count:]
+    )
 
 
 def _unrolled(
-    step: Callable[..., Any], first: Flat, sequences: Flat, turns: range
+    step: Callable[..., Any], first: State, sequences: State, turns: range
 ) -> tuple[Any, Any]:
-    state, outputs = first.holding(list(first.tensors.values())), {}
+    state, outputs = first.holding(), {}
     for turn in turns:
         state, y = _pair(
             step(state, sequences.holding([x[turn] for x in sequences.tensors.values()]))
         )
-        outputs[turn] = Flat(y)
-        outputs[turn].tensors = {path: +x for path, x in outputs[turn].tensors.items()}
+        is_wide = sequences.is_wide or State(state).is_wide
+        outputs[turn] = State(y).as_rows(is_wide)
     stacked = [
         stack([outputs[turn].tensors[path] for turn in sorted(turns)])
         for path in outputs[0].tensors
     ]
-    last = Flat(state)
-    return last.holding(list(last.tensors.values())), outputs[0].holding(stacked)
+    return State(state).holding(is_wide=is_wide), outputs[0].holding(stacked)
 
 
 def _partly_unrolled(
-    step: Callable[..., Any], state: Any, sequences: Flat, length: int, size: int, reverse: bool
+    step: Callable[..., Any], state: Any, sequences: State, length: int, size: int, reverse: bool
 ) -> tuple[Any, Any]:
     """Loop over groups of `size` rows, and then take the rows that are left over."""
     groups, left = divmod(length, size)
@@ -120,7 +118,7 @@ def _pair(result: Any) -> tuple[Any, Any]:
     return result[0], result[1]
 
 
-def _length(sequences: Flat, length: int | None) -> int:
+def _length(sequences: State, length: int | None) -> int:
     shapes = [x.shape for x in sequences.tensors.values()]
     if () in shapes:
         raise ShapeError(
@@ -139,11 +137,11 @@ def _length(sequences: Flat, length: int | None) -> int:
 
 @with_short_tracebacks
 def while_loop(
-    condition: Callable[[State], Any],
-    body: Callable[[State], State],
-    state: State,
+    condition: Callable[[Tree], Any],
+    body: Callable[[Tree], Tree],
+    state: Tree,
     max_steps: int | None = None,
-) -> State:
+) -> Tree:
     """Run `state = body(state)` while `condition(state)` holds, as one loop in the graph.
 
     It raises if the condition still holds after `max_steps` steps. It is differentiable with or
@@ -151,32 +149,31 @@ def while_loop(
     """
     require_functions("while_loop", condition, body)
     max_steps = None if max_steps is None else as_integer(max_steps, "max_steps", least=1)
-    first = Flat(state)
+    first = State(state)
 
-    def goes_on(state: State) -> Tensor:
+    def goes_on(state: Tree) -> Tensor:
         return truth(condition(state), "The condition of while_loop")
 
     def counted(steps: Tensor) -> Tensor:
         return apply(ops.checked_index, steps, size=max_steps, noun=checks.STEP)
 
-    state = first.holding(list(first.tensors.values()))
+    state = first.holding()
     if context.eager:
         for steps in itertools.count():
             if not goes_on(state):
-                return state
+                return State(state).holding(is_wide=State(state).is_wide)  # type: ignore[no-any-return]
             if steps == max_steps:
                 pending.read(counted(constant(steps, int64)))
-            following = Flat(body(state))
-            state = following.holding(list(following.tensors.values()))
-    surroundings = Surroundings(_BODY, condition=condition, body=body)
+            state = State(body(state)).holding()
+    traced = Body(_BODY, condition=condition, body=body)
     counters = [goes_on(state), *([constant(0, int64)] if max_steps else [])]
 
     def turn(carries: list[Tensor], _: list[Tensor]) -> list[Tensor]:
-        following = surroundings.call(body, first.holding(carries[len(counters) :]))
+        following = traced.call(body, first.holding(carries[len(counters) :]))
         tensors = first.advanced(following, _BODY)
         steps = [counted(carries[1]) + constant(1, int64)] if max_steps else []
-        return [surroundings.call(goes_on, first.holding(tensors)), *steps, *tensors]
+        return [traced.call(goes_on, first.holding(tensors)), *steps, *tensors]
 
     loop = settled(lambda: flat.Loop(turn, [*counters, *first.tensors.values()], (), _BODY), _BODY)
-    last: State = first.holding(loop.while_true()[len(counters) :])
+    last: Tree = first.holding(loop.while_true()[len(counters) :], first.is_wide)
     return last

@@ -1,129 +1,129 @@
 """The trees that branches and loops take and give, as flat lists of tensors."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from pullback._base import trees
 from pullback._base.errors import ArgumentError, DtypeError, ShapeError
-from pullback._graph.types import Dtype, kind_of
+from pullback._graph.types import Dtype, TensorType, float64, is_float, kind_of
+from pullback._tensor import dtypes, weak
 from pullback._tensor.creation import asarray, full
+from pullback._tensor.leaves import in_role_of
 from pullback._tensor.tensor import Tensor
-from pullback._transforms.control.surroundings import Again
+from pullback._transforms.control.effects import Retrace
 
 NUMBERS = (bool, int, float)
 _ARRAYS = (Tensor, np.ndarray, np.generic)
 _KINDS = {"b": 0, "u": 1, "i": 1, "f": 2}
 
 
-def _mapped(
-    tree: Any,
-    function: Callable[[str, Any, bool], Any],
-    path: str = "",
-    is_plain: bool = True,
-    ties: dict[int, Any] | None = None,
-) -> Any:
-    """Copy a tree, with `function(path, leaf, whether no object holds it)` for each leaf.
-
-    A tensor that two paths reach is two values, as in the state `(zero, zero)`, except in a module.
-    """
-    if ties is not None and id(tree) in ties:
-        return ties[id(tree)]
-    reader = trees.readers[type(tree)]
-    if reader is None:
-        result = function(path, tree, is_plain)
-        if ties is not None and isinstance(tree, Tensor):
-            ties[id(tree)] = result
-        return result
-    is_plain &= isinstance(tree, tuple | list | dict)
-    ties = {} if ties is None and isinstance(tree, trees.Struct) else ties
-    result = tree if isinstance(tree, tuple) else trees.shallow_copy(tree)
-    if ties is not None and not isinstance(tree, tuple):
-        ties[id(tree)] = result
-    children = {
-        key: _mapped(child, function, f"{path}.{key}" if path else str(key), is_plain, ties)
-        for key, child in trees.children(tree).items()
-    }
-    if isinstance(tree, tuple):
-        return trees.like_tuple(tree, children.values())
-    for key, child in children.items():
-        trees.set_child(result, key, child)
-    return result
-
-
-class Flat:
+class State:
     """A tree's `leaves` by path, and the `tensors` among them.
 
     Arrays count as tensors. So do Python numbers, except in an object, where they may be settings.
+    A tensor that two paths reach is two values, as in the state `(zero, zero)`, except in a module.
+    A float is held as float64, and `floats` has the dtype that it shows.
     """
 
     def __init__(self, tree: Any) -> None:
-        self.leaves: dict[str, Any] = {}
+        self._flat = flat = trees.flatten(tree, whole=True, ties_in=trees.Struct)
+        self.leaves = flat.by_path(flat.leaves())
+        self._positions = {flat.path(n): n for n in flat.leaves()}
         self.tensors: dict[str, Tensor] = {}
-        self._tree = _mapped(tree, self._meet)
+        self.floats: dict[str, Dtype] = {}
+        for path, leaf in self.leaves.items():
+            if isinstance(leaf, _ARRAYS) or (isinstance(leaf, NUMBERS) and self._is_bare(path)):
+                if weak.is_weak(leaf):
+                    self.tensors[path], self.floats[path] = weak.split(leaf)
+                else:
+                    self.tensors[path] = asarray(leaf)
 
-    def _meet(self, path: str, leaf: Any, is_plain: bool) -> Any:
-        self.leaves[path] = leaf
-        if isinstance(leaf, _ARRAYS) or (is_plain and isinstance(leaf, NUMBERS)):
-            self.tensors[path] = asarray(leaf)
-        return leaf
+    @property
+    def is_wide(self) -> bool:
+        """Whether it has float64 tensors. Beside those, floats come out of a loop as float64."""
+        return any(
+            x.dtype == float64 for path, x in self.tensors.items() if path not in self.floats
+        )
 
-    def holding(self, tensors: Sequence[Tensor]) -> Any:
-        """Return a copy of the tree with other values for its tensors."""
-        replacements = dict(zip(self.tensors, tensors, strict=True))
+    def holding(self, tensors: Sequence[Tensor] | None = None, is_wide: bool = False) -> Any:
+        """Return a copy of the tree, with new tensors that have these values or its own."""
+        new = {}
+        values = self.tensors.values() if tensors is None else tensors
+        for path, value in zip(self.tensors, values, strict=True):
+            if path in self.floats:
+                value = weak.weak(value, float64 if is_wide else self.floats[path])
+            elif isinstance(leaf := self.leaves[path], Tensor):
+                value = in_role_of(leaf, Tensor(value))
+            else:
+                value = Tensor(value)
+            new[self._positions[path]] = value
+        return self._flat.unflatten(new)
 
-        def replace(path: str, leaf: Any, _: bool) -> Any:
-            if path not in replacements:
-                return leaf
-            like = leaf if isinstance(leaf, Tensor) else replacements[path]
-            result = type(like)(replacements[path])
-            result._frozen = like._frozen
-            return result
-
-        return _mapped(self._tree, replace)
+    def as_rows(self, is_wide: bool) -> "State":
+        """Make this the state of a scan's outputs, in which nothing is a Python float."""
+        for path, x in self.tensors.items():
+            dtype = self.floats.pop(path, x.dtype)
+            self.tensors[path] = x.astype(x.dtype if is_wide else dtype)
+        return self
 
     def advanced(self, tree: Any, subject: str) -> list[Tensor]:
         """Return the tensors of the next state, of which this is the first."""
-        following = Flat(tree).leaves
-        if following.keys() != self.leaves.keys():
+        following, retyped = State(tree), {}
+        if following.leaves.keys() != self.leaves.keys():
             raise ArgumentError(
                 f"{subject} takes a state with {self.parts}, "
-                f"but returns one with {Flat(tree).parts}."
+                f"but returns one with {following.parts}."
             )
-        widened = {}
-        for path, new in following.items():
-            old = self.leaves[path]
-            if path not in self.tensors and type(new) is type(old) and new == old:
+        found = {}
+        for path, new in following.leaves.items():
+            old, first = self.leaves[path], self.tensors.get(path)
+            if first is None and type(new) is type(old) and new == old:
                 continue
             if not all(isinstance(each, _ARRAYS + NUMBERS) for each in (old, new)):
                 raise ArgumentError(
                     f"{subject} changes {_named(path)} from {old!r} to a {type(new).__name__}."
                 )
-            first = self.tensors.get(path)
-            if first is not None and isinstance(new, NUMBERS) and can_hold(first.dtype, new):
-                new = full(first.shape, new, dtype=first.dtype)
-            following[path] = new = asarray(new)
-            if first is None or first._node.type != new._node.type:
-                if not (isinstance(old, NUMBERS) and can_hold(new.dtype, old)):
-                    first = asarray(old) if first is None else first
-                    raise (DtypeError if first.shape == new.shape else ShapeError)(
-                        f"{subject} takes {_named(path)} as {first._node.type}, "
-                        f"but returns {new._node.type}.",
-                        source=new._node.source,
-                        hint="The state of a loop keeps its shapes and dtypes.",
-                    )
-                widened[path] = new._node.type
-        if widened:  # A Python number takes the type that it is to have from then on.
-            raise Again(
-                lambda: self.tensors.update(
-                    {
-                        path: full(shape, self.leaves[path], dtype=dtype)
-                        for path, (shape, dtype) in widened.items()
-                    }
+            if first is not None and is_number(new) and can_hold(first.dtype, new):
+                found[path] = full(first.shape, new, dtype=first.dtype)
+                continue
+            found[path] = tensor = asarray(new)
+            if (
+                first is not None
+                and path not in self.floats
+                and first._node.type == tensor._node.type
+            ):
+                continue
+            if not (is_number(old) and can_hold(tensor.dtype, old)):
+                first = asarray(old) if first is None or path in self.floats else first
+                raise (DtypeError if first.shape == tensor.shape else ShapeError)(
+                    f"{subject} takes {_named(path)} as {first._node.type}, "
+                    f"but returns {tensor._node.type}.",
+                    source=tensor._node.source,
+                    hint="The state of a loop keeps its shapes and dtypes.",
                 )
+            # An integer that has become a float may be a Python float: the next trace will tell.
+            was_integer = first is not None and not is_float(first.dtype)
+            is_float_now = is_float(tensor.dtype) and not tensor.shape
+            retyped[path] = (
+                None if weak.is_weak(new) or (was_integer and is_float_now) else tensor._node.type
             )
-        return [following[path] for path in self.tensors]
+        if retyped:
+            raise Retrace(functools.partial(self.retype, retyped))
+        return [found[path] for path in self.tensors]
+
+    def retype(self, types: dict[str, TensorType | None]) -> None:
+        """Give numbers the types that they are to have from now on. None makes a weak float."""
+        for path, type in types.items():
+            number = self.leaves[path]
+            self.floats.pop(path, None)
+            if type is None:
+                self.tensors[path] = asarray(number, dtype=float64)
+                self.floats[path] = dtypes.default_float()
+            else:
+                self.tensors[path] = full(type.shape, number, dtype=type.dtype)
 
     @property
     def parts(self) -> str:
@@ -131,9 +131,18 @@ class Flat:
             return "a single value"
         return f"the parts {list(self.leaves)}"
 
+    def _is_bare(self, path: str) -> bool:
+        above = self._flat.above(self._positions[path])
+        return all(isinstance(owner, tuple | list | dict) for owner, _ in above)
 
-def can_hold(dtype: Dtype, number: float) -> bool:
-    return _KINDS[kind_of(dtype)] >= _KINDS[np.dtype(type(number)).kind]
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, NUMBERS) or weak.is_weak(value)
+
+
+def can_hold(dtype: Dtype, number: Any) -> bool:
+    kind = "f" if weak.is_weak(number) else "b" if isinstance(number, bool) else "i"
+    return _KINDS[kind_of(dtype)] >= _KINDS[kind]
 
 
 def _named(path: str) -> str:

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from pullback._base import trees
 from pullback._base.errors import ArgumentError, ArgumentTypeError, warn
-from pullback._capture.survey import Survey
+from pullback._capture.reach import Reach
 from pullback._graph import ops
 from pullback._graph.graph import Graph, uncomputed
 from pullback._graph.node import Node
@@ -80,7 +81,7 @@ def export(
 @contextlib.contextmanager
 def _evaluating(model: Any, example: Any) -> Iterator[None]:
     """Put every module that a model and its arguments reach in evaluation mode, for a while."""
-    reached = Survey({"model": model, "example": example}, set()).values
+    reached = Reach({"model": model, "example": example}).flat.values
     modules = {id(x): x for x in reached if isinstance(x, Module)}
     training = [module for module in modules.values() if module.training]
     for module in training:
@@ -131,6 +132,8 @@ def _at_other_sizes(
     form = graph._program.arguments
     if is_positional := isinstance(arguments, tuple):
         arguments = dict(zip(dict(form.content), arguments, strict=True))
+    flat = trees.flatten(arguments, whole=trees.outside_structs, ties_in=trees.Struct)
+    paths = {n: flat.path(n) for n in flat.leaves()}
 
     def at(size: int) -> traced.Graph:
         tensors = {
@@ -138,7 +141,7 @@ def _at_other_sizes(
             for name, type in graph.inputs.items()
             if name in batched
         }
-        resized = form.refilled(arguments, tensors)
+        resized = flat.unflatten({n: tensors[path] for n, path in paths.items() if path in tensors})
         try:
             if is_positional:
                 return traced.trace(model, *resized.values())
