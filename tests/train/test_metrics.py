@@ -63,6 +63,7 @@ def test_equal_or_nan_outputs_earn_no_more_than_chance():
     assert top_2.__name__ == "top_2_accuracy"
     assert float(top_2(np.zeros((4, 4)), np.arange(4))) == 0.5
     assert float(top_2(np.full((4, 4), np.nan), np.arange(4))) == 0
+    assert float(train.accuracy(np.full((4, 4), np.nan), np.zeros(4, int))) == 0
 
 
 @pytest.mark.parametrize(("ours", "theirs"), SCORES)

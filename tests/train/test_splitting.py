@@ -189,6 +189,17 @@ def test_terms_with_the_same_count_share_one_backward_pass(callbacks):
     assert sum(map(len, learner._position.window.totals.values())) == 2
 
 
+@pytest.mark.parametrize("loss", [nn.mse_loss, lambda o, t: ((o - t) ** 2).sum() / len(t)])
+def test_a_mean_over_graphs_is_not_weighted_by_their_nodes(loss):
+    def pooled(nodes, owners):
+        return (nodes * (owners == pb.arange(2)[:, None])).sum(-1)
+
+    graphs = [(np.ones(size), np.arange(size) % 2, np.zeros(2)) for size in (3, 7)]
+    with pb.eager():
+        found = train.Learner(pooled, optim.SGD(), loss).evaluate(graphs)["loss"]
+    assert found == pytest.approx(np.mean(np.square([2, 1, 4, 3])))
+
+
 def test_a_long_chain_of_terms_is_split_without_recursion():
     def loss(o, t):
         return sum([squares(o, t).sum()] * 1500) / 1500.5

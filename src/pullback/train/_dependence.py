@@ -14,6 +14,7 @@ from pullback._runtime.context import context, node_of
 from pullback._tensor.applying import apply_several, call, wrap
 from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
+from pullback.train._batches import samples_in
 
 _CALLS = ops.call, ops.checkpoint
 _REDUCTIONS = ops.sum, ops.max, ops.min
@@ -148,6 +149,7 @@ class Dependence(_Scope):
     def __init__(self, samples: int) -> None:
         self.samples, self.start, self.outermost = samples, next_serial(), self
         self.kinds, self.arguments, self._entered = {}, {}, {}
+        self.target_rows: int | None = None  # A batch of graphs has fewer than it has inputs.
         self.paths: dict[Node, str] = {}  # The batch's own tensors.
         self.aliases: dict[Node, Value] = {}  # Those in another order of samples.
         self._loss_ends_at: int | None = None  # Later nodes are those of the metrics.
@@ -157,6 +159,7 @@ class Dependence(_Scope):
         return context.changed(tapes=(*context.tapes, self))
 
     def add_batch(self, inputs: Any, targets: Any) -> None:
+        self.target_rows = samples_in(targets)
         for path, tensor in leaves({"inputs": inputs, "targets": targets}).items():
             if (node := node_of(tensor)) not in self.kinds:  # Unless made from the batch.
                 self.kinds[node] = Kind.PER_SAMPLE if node.shape else Kind.POOLED

@@ -45,7 +45,7 @@ def accuracy(outputs: Operand, targets: Operand, *, multilabel: bool | None = No
         predicted, actual = _yes_or_no(outputs, targets, "accuracy")
         return (predicted == actual).mean()
     logits, labels, counted = _classification(outputs, targets)
-    return _share(logits.argmax(-1) == labels, counted)
+    return _share((logits.argmax(-1) == labels) & ~isnan(logits).any(-1), counted)
 
 
 def top_k_accuracy(k: int) -> Callable[[Operand, Operand], Tensor]:

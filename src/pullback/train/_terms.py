@@ -8,6 +8,7 @@ import collections
 import dataclasses
 import enum
 import functools
+import itertools
 import math
 import operator
 import zlib
@@ -47,11 +48,12 @@ class Term(NamedTuple):
 
 def split(value: Tensor, dependence: Dependence) -> dict[str, Term]:
     """Return terms that add up to `value`, by names that hold from one batch to the next."""
-    terms, seen = {}, collections.Counter[str]()
-    for divisor, addends in _Splitter(dependence).parts(dependence.value_of(value), 0).items():
+    terms, seen, splitter = {}, collections.Counter[str](), _Splitter(dependence)
+    for divisor, addends in splitter.parts(dependence.value_of(value), 0).items():
         name, weight = divisor.name, divisor.weight
         if divisor.form is _Form.SAMPLES:
-            weight = dependence.samples
+            is_over_targets = splitter.rows_of_means == {dependence.target_rows}
+            weight = dependence.target_rows if is_over_targets else dependence.samples
         elif divisor.form is not _Form.TOTAL:
             seen[name] += 1
             name = str(2 + zlib.crc32(f"{name} {seen[name]}".encode()))
@@ -136,6 +138,8 @@ _Parts = dict[_Divisor, list[Callable[[], Tensor]]]
 class _Splitter:
     def __init__(self, dependence: Dependence) -> None:
         self._dependence, self._samples = dependence, max(dependence.samples, 1)
+        self._sizes = self._samples, dependence.target_rows or self._samples
+        self.rows_of_means: set[int] = set()
         self._found: dict[Value, _Parts] = {}
         self._unused: list[Value] | None = None
 
@@ -216,7 +220,10 @@ class _Splitter:
             return None
         if (kind := total.inputs[0].kind) is Kind.SELECTED:
             return _Divisor(_Form.COUNT, total, "selected", size.number())
-        return _SAMPLES if kind > Kind.POOLED else None
+        if kind <= Kind.POOLED:
+            return None
+        self.rows_of_means.update(total.inputs[0].node.shape[:1])
+        return _SAMPLES
 
     def _divided(self, number: float, old: _Divisor) -> _Divisor:
         if old.form in (_Form.SAMPLES, _Form.COUNT):
@@ -224,12 +231,13 @@ class _Splitter:
         if count := self._count_read_as(number):
             return _counted(count)
         number *= old.weight if old.form is _Form.NUMBER else 1
-        return _Divisor(_Form.NUMBER, number, "number", number, number % self._samples != 0)
+        has_doubt = all(number % size for size in self._sizes)
+        return _Divisor(_Form.NUMBER, number, "number", number, has_doubt)
 
     def _multiplied(self, number: float, old: _Divisor) -> _Divisor:
-        for share in (1, 2) if old in (_TOTAL, _PER_SAMPLE) else ():
-            if abs(number * (size := share * self._samples) - 1) < _ROUNDING:
-                return _Divisor(_Form.FACTOR, size, "factor", size, self._samples <= 2)
+        for size, share in itertools.product(self._sizes, (1, 2)):
+            if old in (_TOTAL, _PER_SAMPLE) and abs(number * share * size - 1) < _ROUNDING:
+                return _Divisor(_Form.FACTOR, share * size, "factor", share * size, size <= 2)
         return old
 
     def _count_read_as(self, number: float) -> Value | None:

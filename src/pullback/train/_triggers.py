@@ -11,8 +11,10 @@ from pullback._base.errors import ArgumentError, ArgumentTypeError
 from pullback._tensor.arguments import as_integer
 from pullback.distributed import _messages
 from pullback.train import _ranks
+from pullback.train._direction import Mode
 from pullback.train._events import Callback, Event
 from pullback.train._loop import TrainingLoop
+from pullback.train._watching import Watching
 
 Trigger: TypeAlias = Callable[[Event, Any], bool]
 
@@ -78,19 +80,20 @@ class Once(SavedTrigger):
         return is_due
 
 
-class Best(SavedTrigger):
+class Best(SavedTrigger, Watching):
     """Fires after an epoch in which a column of the history is better than ever before."""
 
-    def __init__(self, key: str, mode: str = "min") -> None:
-        if mode not in ("min", "max"):
-            raise ArgumentError(f'mode must be "min" or "max", not {mode!r}.')
-        self.key, self.mode = key, mode
+    def __init__(self, key: str, mode: Mode | None = None) -> None:
+        self.key = key
+        self._set_mode(key, mode)
 
     def __call__(self, event: Event, run: TrainingLoop) -> bool:
+        self._follow_column(self.key, run)
         if event is not Event.AFTER_EPOCH:
             return False
-        sign = 1 if self.mode == "min" else -1
-        *earlier, latest = [sign * row.get(self.key, math.nan) for row in run.history]
+        *earlier, latest = [
+            self._badness(self.key, row.get(self.key, math.nan)) for row in run.history
+        ]
         columns = dict.fromkeys(name for row in run.history for name in row)
         if self.key not in columns and not run._position.was_cut_short:
             raise ArgumentError(f"The history has no {self.key!r}, only {', '.join(columns)}.")

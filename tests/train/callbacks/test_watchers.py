@@ -1,3 +1,4 @@
+import functools
 import math
 
 import numpy as np
@@ -5,8 +6,17 @@ import pytest
 from safetensors.numpy import load_file
 
 import pullback as pb
-from pullback import data, optim, train
-from tests.train.callbacks.toy import Crash, Line, Scores, X, crash_at, descent, learner_with
+from pullback import data, nn, optim, train
+from tests.train.callbacks.toy import (
+    Crash,
+    Line,
+    Scores,
+    X,
+    crash_at,
+    descent,
+    learner_with,
+    loss_of,
+)
 
 SCORES = (5, 4, 4, 3, 3.5, 3, 9, 9, 2, 9, 9, 9)
 
@@ -84,6 +94,97 @@ def test_the_best_weights_survive_a_crash(tmp_path):
     np.testing.assert_allclose(script(None).model.weight, descent(16)[-1], rtol=1e-5)
 
 
+class Scripted:
+    """A metric whose validation results are 0, 1, 1, 1."""
+
+    def __init__(self, name, **attributes):
+        vars(self).update(attributes, name=name)
+        self.learner = None
+
+    def sums(self, outputs, targets):
+        return {}
+
+    def result(self, sums):
+        return min(self.learner.epoch, 1)
+
+
+@pytest.mark.parametrize(
+    ("metric", "is_higher_better"),
+    [
+        (Scripted("accuracy"), True),
+        (Scripted("top5_acc"), True),
+        (Scripted("MeanIoU"), True),
+        (Scripted("dice_loss"), False),
+        (Scripted("hits", mode="max"), True),
+        (Scripted("recall_gap", mode="min"), False),
+    ],
+    ids=lambda x: getattr(x, "name", ""),
+)
+def test_watchers_know_which_direction_is_better(metric, is_higher_better):
+    name, bests = f"valid/{metric.name}", []
+    watchers = train.KeepBest(name), train.EarlyStopping(name, 9), train.ReduceOnPlateau(name)
+    noting = train.when(train.Best(name), lambda learner: bests.append(learner.epoch))
+    metric.learner = learner_with(*watchers, noting, metrics=[metric])
+    metric.learner.fit(epochs=4)
+    assert [each.best for each in watchers] == [int(is_higher_better)] * 3
+    assert bests == [1, 2][: 1 + is_higher_better]
+
+
+def test_built_in_metrics_have_a_direction_and_an_unknown_one_is_asked_for():
+    def mode_of(metric, name):
+        keeper = train.KeepBest(f"valid/{name}")
+        keeper.before_fit(learner_with(metrics=[metric]))
+        return keeper.mode
+
+    assert mode_of(functools.partial(train.accuracy), "accuracy") == "max"
+    assert mode_of(train.top_k_accuracy(2), "top_2_accuracy") == "max"
+    assert mode_of(train.F1("micro"), "micro_f1") == "max"
+    assert mode_of(train.Perplexity(), "perplexity") == "min"
+    assert mode_of(train.mean_absolute_error, "mean_absolute_error") == "min"
+    with pytest.raises(pb.PullbackError, match="less or more of 'valid/hits'"):
+        mode_of(Scripted("hits"), "hits")
+
+
+@pytest.mark.parametrize(
+    "fits", [[{"steps": n} for n in (3, 6, 12, 13, 21, 28)], [{"more_epochs": 1}] * 7]
+)
+def test_pauses_do_not_roll_training_back_even_across_a_restart(fits, tmp_path):
+    def script(*others):
+        keeper = train.KeepBest("score")
+        learner = learner_with(Scores(*SCORES), keeper, *others, run_dir=tmp_path)
+        for arguments in fits:
+            learner.fit(**arguments)
+        return learner
+
+    with pytest.raises(Crash):
+        script(crash_at(22))
+    (unbroken := learner_with(Scores(*SCORES), train.KeepBest("score"))).fit(epochs=7)
+    learner = script(crash_at(None))
+    assert learner.history == unbroken.history
+    assert learner.model.weight.tolist() == unbroken.model.weight.tolist()
+
+
+@pytest.mark.parametrize("change", ["assign", "reset", "stop"])
+def test_a_fit_goes_on_from_the_best_weights_if_the_script_wants_that(change):
+    keeper, stopper = train.KeepBest("score"), train.EarlyStopping("score", 1 + (change != "stop"))
+    learner = learner_with(Scores(*SCORES), keeper, stopper)
+    learner.fit(epochs=3)
+    if change == "assign":
+        learner.model.weight[0] += 1e-6
+    else:
+        (keeper if change == "reset" else stopper).reset()
+    learner.fit(epochs=4)
+    np.testing.assert_allclose(learner.model.weight, descent(12)[-1], rtol=1e-5)
+
+
+def test_the_best_weights_of_a_replaced_model_do_not_come_back():
+    learner = learner_with(Scores(1, 2), keeper := train.KeepBest("score"))
+    learner.fit(epochs=1)
+    learner.model = nn.Sequential(Line())
+    learner.fit(epochs=2)
+    assert (keeper.epoch, list(keeper.weights)) == (2, ["0.weight"])
+
+
 def test_the_rate_falls_at_each_plateau_down_to_its_floor():
     rates = []
     learner = learner_with(
@@ -141,3 +242,23 @@ def test_a_plain_run_refuses_callbacks_that_need_a_learner(make):
 def test_impossible_settings_are_named(make, message):
     with pytest.raises(pb.PullbackError, match=message):
         make()
+
+
+def test_a_store_that_fails_for_a_while_neither_ends_the_fit_nor_loses_the_best(tmp_path):
+    class Outage(train.Callback):
+        def before_epoch(self, run):
+            if run.epoch < 2:
+                (blocker.mkdir if run.epoch == 0 else blocker.rmdir)()
+
+    blocker = tmp_path / "best.safetensors"
+    learner_with(Scores(1, 2), Outage(), train.KeepBest("score"), run_dir=tmp_path).fit(epochs=2)
+    np.testing.assert_allclose(load_file(blocker)["weight"], descent(4)[-1], rtol=1e-5)
+
+
+def test_weights_that_were_set_after_a_fit_are_evaluated_in_place_of_their_average():
+    keeper = train.KeepBest("valid/loss", "max")
+    learner = learner_with(train.WeightAverage(0.9), keeper)
+    learner.fit(epochs=2)
+    assert learner.evaluate()["loss"] == pytest.approx(learner.history[0]["valid/loss"])
+    learner.model.weight[:] = 1
+    assert learner.evaluate()["loss"] == pytest.approx(loss_of(np.ones((3, 1))))

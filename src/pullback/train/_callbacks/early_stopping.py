@@ -1,7 +1,8 @@
 from typing import Any
 
 from pullback._tensor.arguments import as_integer
-from pullback.train._callbacks.watcher import Mode, Watcher
+from pullback.train._callbacks.watcher import Watcher
+from pullback.train._direction import Mode
 from pullback.train._events import CancelFit, Order
 from pullback.train._reporters.table import say
 
@@ -15,7 +16,11 @@ class EarlyStopping(Watcher):
     order = Order.READS
 
     def __init__(
-        self, name: str = "valid/loss", patience: int = 3, mode: Mode = "min", min_delta: float = 0
+        self,
+        name: str = "valid/loss",
+        patience: int = 3,
+        mode: Mode | None = None,
+        min_delta: float = 0,
     ) -> None:
         self.patience = as_integer(patience, "patience", least=1)
         super().__init__(name, mode, min_delta)
@@ -30,6 +35,7 @@ class EarlyStopping(Watcher):
         self.stopped_with: list[Any] | None = None
 
     def before_fit(self, run: Any) -> None:
+        super().before_fit(run)
         if self.stopped:
             raise CancelFit
         self.stopped_with = None

@@ -5,7 +5,8 @@ from pullback._tensor.arguments import as_integer
 from pullback.optim import Optimizer
 from pullback.optim._settings import groups_with_a_rate
 from pullback.train._callbacks.arguments import as_number, part_of
-from pullback.train._callbacks.watcher import Mode, Watcher
+from pullback.train._callbacks.watcher import Watcher
+from pullback.train._direction import Mode
 
 
 class ReduceOnPlateau(Watcher):
@@ -18,7 +19,7 @@ class ReduceOnPlateau(Watcher):
         self,
         name: str = "valid/loss",
         patience: int = 10,
-        mode: Mode = "min",
+        mode: Mode | None = None,
         min_delta: float = 0,
         *,
         factor: float = 0.1,
@@ -33,6 +34,7 @@ class ReduceOnPlateau(Watcher):
 
     def before_fit(self, run: Any) -> None:
         self._optimizer_of(run)
+        super().before_fit(run)
 
     def after_epoch(self, run: Any) -> None:
         if self._check(run) and self.waited >= self.patience:

@@ -1,3 +1,4 @@
+import zlib
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,12 +23,15 @@ class WeightAverage(Callback):
     not count. Buffers are not averaged. In a plain `Run`, call `update` yourself.
     """
 
+    checksums: dict[str, int] | None = None  # Between fits, those of the trained weights.
+
     def __init__(self, decay: float = 0.999, *, validate: bool = True) -> None:
         self.decay = as_number(decay, "decay", high=1, may_be_low=True)
         self.validate = validate
         self.averages: dict[str, Tensor] = {}
         self.updates = from_array(np.array(0.0))  # A tensor, so that a failed step undoes it too.
         self._advance = compile(_advance)
+        self._stale: set[Tensor] = set()
         self._step_before: int | None = None
         self._set_aside: list[tuple[Tensor, Tensor, Tensor]] = []
 
@@ -40,6 +44,19 @@ class WeightAverage(Callback):
         """Return a copy of `model` that has the averaged weights."""
         chosen = {id(x): self.averages.get(path, x) for path, x in leaves(model).items()}
         return map_leaves(lambda x: astype(chosen[id(x)], x.dtype), model)
+
+    def before_fit(self, learner: Any) -> None:
+        self.checksums, self._stale = None, set()
+
+    def after_fit(self, learner: Any) -> None:
+        self._put_back(learner)
+        self.checksums = self._checksums(learner)
+
+    def before_validate(self, learner: Any) -> None:
+        """The average says nothing about a weight that has been loaded or restored since."""
+        old, weights = self.checksums or {}, leaves(learner.model)
+        new = self._checksums(learner) if old else {}
+        self._stale = {weights[path] for path, x in new.items() if x != old.get(path)}
 
     def before_step(self, learner: Any) -> None:
         self._pairs(learner.model)  # New averages start from weights that no failure can spoil.
@@ -55,8 +72,9 @@ class WeightAverage(Callback):
         self._put_back(learner)
         if self.validate and self.averages and not learner.training:
             for average, weight in self._pairs(learner.model):
-                own = +weight
-                self._set_aside.append((weight, own, +assign(weight, average)))
+                if weight not in self._stale:
+                    own = +weight
+                    self._set_aside.append((weight, own, +assign(weight, average)))
 
     def _put_back(self, learner: Any) -> None:
         for weight, own, average in self._set_aside:
@@ -65,7 +83,15 @@ class WeightAverage(Callback):
         self._set_aside = []
 
     # The later events are for a batch that is cancelled before its forward pass.
-    after_forward = after_batch = after_epoch = after_fit = _put_back
+    after_forward = after_batch = after_epoch = _put_back
+
+    def _checksums(self, learner: Any) -> dict[str, int]:
+        weights = leaves(getattr(learner, "model", None)) if self.validate else {}
+        return {
+            path: zlib.crc32(np.asarray(x).tobytes())
+            for path, x in weights.items()
+            if path in self.averages
+        }
 
     def _pairs(self, model: Any) -> list[tuple[Tensor, Tensor]]:
         weights = leaves(model)
