@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo fashion test test-peers lint docs lock bytecode bench bench-gpu bench-training
+.PHONY: demo fashion test test-peers lint docs lock bytecode bench bench-layers bench-gpu bench-training
 
 demo: .venv/with-data
 	$(BIN)/python examples/digits.py
@@ -33,6 +33,9 @@ lock:
 
 bench: .venv/with-peers bytecode
 	$(BIN)/python -m benchmarks.compare $(WORKLOADS)
+
+bench-layers: .venv/with-peers
+	$(BIN)/python -m benchmarks.layers
 
 bench-gpu: .venv/with-peers .venv/with-cuda
 	$(BIN)/python -m benchmarks.devices --gpu
