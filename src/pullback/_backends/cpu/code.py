@@ -194,6 +194,15 @@ class Code:
         text = f"shufflevector {value}, {other}, {self.sequence(lanes, int32)}"
         return self.instruction(text, value.dtype, len(lanes))
 
+    def bits(self, flags: Value) -> Value:
+        """Return an int64 that has a bit for each lane of booleans, from the lowest up."""
+        if flags.lanes == 1:
+            return self.convert(flags, int64)
+        packed = self.instruction(f"bitcast {flags} to i{flags.lanes}", int64)
+        if flags.lanes == 64:
+            return packed
+        return self.instruction(f"zext i{flags.lanes} {packed.name} to i64", int64)
+
     def transposed(self, rows: list[Value]) -> list[Value]:
         """Return the columns of a square of vectors, whose missing rows repeat the last."""
         lanes, half = rows[0].lanes, rows[0].lanes // 2

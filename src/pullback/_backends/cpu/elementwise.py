@@ -4,20 +4,28 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from pullback._backends.cpu import halves, polynomials
+from pullback._backends.cpu import angles, halves, polynomials, powers
 from pullback._backends.cpu.code import Code, Value, Variable
 from pullback._backends.cpu.terms import Term
 from pullback._graph import ops
 from pullback._graph.node import RuleTable
-from pullback._graph.types import float32, uint32, uint64
+from pullback._graph.types import uint32, uint64
 
 _Rule = Callable[..., Value]
 
-# These have the names of their functions in the C maths library.
-_FROM_LIBRARY = [
-    *(ops.log2, ops.log10, ops.tan, ops.asin, ops.acos, ops.atan, ops.atan2),
-    *(ops.sinh, ops.cosh, ops.asinh, ops.acosh, ops.atanh),
-]
+# Each function has the name of its op, and takes about so many cycles for one vector.
+_TRANSCENDENTAL = {
+    polynomials: {
+        **dict.fromkeys([ops.exp, ops.log, ops.tanh, ops.erf], 20),
+        **dict.fromkeys([ops.expm1, ops.log1p, ops.sinh, ops.cosh], 30),
+        **dict.fromkeys([ops.asinh, ops.acosh, ops.atanh], 50),
+    },
+    angles: {
+        **dict.fromkeys([ops.sin, ops.cos], 30),
+        **dict.fromkeys([ops.tan, ops.asin, ops.acos, ops.atan, ops.atan2], 50),
+    },
+    powers: dict.fromkeys([ops.log2, ops.log10], 50),
+}
 
 
 def _plain(function: Callable[..., Any]) -> _Rule:
@@ -26,14 +34,6 @@ def _plain(function: Callable[..., Any]) -> _Rule:
 
 def _intrinsic(name: str) -> _Rule:
     return lambda code, x: code.intrinsic(name, x)
-
-
-def _library(name: str) -> _Rule:
-    return lambda code, *values: code.library(name, *values)
-
-
-def _polynomial(rule: _Rule) -> _Rule:
-    return lambda code, x: rule(code, x) if x.dtype == float32 else code.library(rule.__name__, x)
 
 
 rules = RuleTable(
@@ -58,15 +58,7 @@ rules = RuleTable(
         ops.ceil: _intrinsic("ceil"),
         ops.round: _intrinsic("rint"),
         ops.trunc: _intrinsic("trunc"),
-        ops.exp: _polynomial(polynomials.exp),
-        ops.log: _polynomial(polynomials.log),
-        ops.tanh: _polynomial(polynomials.tanh),
-        ops.erf: _polynomial(polynomials.erf),
-        ops.expm1: _polynomial(polynomials.expm1),
-        ops.log1p: _polynomial(polynomials.log1p),
-        ops.sin: _polynomial(polynomials.sin),
-        ops.cos: _polynomial(polynomials.cos),
-        **{op: _library(op.name) for op in _FROM_LIBRARY},
+        **{op: getattr(file, op.name) for file, its in _TRANSCENDENTAL.items() for op in its},
         ops.where: Code.select,
         ops.convert: halves.convert,
         ops.bitcast: Code.reinterpret,
@@ -82,10 +74,8 @@ rules = RuleTable(
 _COSTS = {
     **dict.fromkeys([ops.parameter, ops.constant, ops.iota], 0),
     **dict.fromkeys([ops.divide, ops.sqrt, ops.gather], 8),
-    **dict.fromkeys([ops.exp, ops.log, ops.tanh, ops.erf], 20),
-    **dict.fromkeys([ops.expm1, ops.log1p, ops.sin, ops.cos], 30),
-    **dict.fromkeys([ops.threefry, ops.floor_divide, ops.remainder], 80),
-    **dict.fromkeys([*_FROM_LIBRARY, ops.power], 400),
+    **dict.fromkeys([ops.threefry, ops.floor_divide, ops.remainder, ops.power], 80),
+    **{op: cycles for its in _TRANSCENDENTAL.values() for op, cycles in its.items()},
 }
 
 
@@ -126,7 +116,7 @@ def _is_shift(bits: Value) -> Value:
 @rules.of(ops.power)
 def _power(code: Code, x: Value, y: Value) -> Value:
     if x.dtype.kind == "f":
-        return code.library("pow", x, y)
+        return powers.power(code, x, y)
     result, square, bits = map(Variable, code.alike(1, x, code.select(y < 0, y & 1, y)))
     with code.loop(0, 8 * x.dtype.itemsize):
         result.set(

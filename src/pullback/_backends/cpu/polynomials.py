@@ -1,61 +1,67 @@
-"""Transcendental functions of float32 vectors. The tests hold each to a bound on its error."""
+"""Exponentials, logarithms and their kin, on vectors. The tests bound the error of each."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from decimal import Decimal
 
-import numpy as np
+from pullback._backends.cpu.code import Code, Value
+from pullback._backends.cpu.floats import LOG_2, PI, fitted, format_of, horner, parts
+from pullback._graph.types import float32, float64, int32
 
-from pullback._backends.cpu.code import Code, Value, Variable
-from pullback._graph.types import float32, float64, int32, int64
-
-_FRACTION_BITS, _EXPONENT_BIAS = 23, 127
-# Adding this rounds a float to an integer, and leaves that integer in the low bits.
-_ROUNDER = 1.5 * 2**_FRACTION_BITS
 # The high part is short enough that its product with any exponent is exact.
-_LOG_2_HIGH = round(math.log(2) * 2**12) / 2**12
-_LOG_2_LOW = math.log(2) - _LOG_2_HIGH
-# Likewise, in float64, for any count of quarter turns in an angle below `_LARGEST_ANGLE`.
-_QUARTER_HIGH = round(math.pi / 2 * 2**24) / 2**24
-_QUARTER_LOW = math.pi / 2 - _QUARTER_HIGH + math.sin(math.pi) / 2  # What math.pi lacks.
-_LARGEST_ANGLE = 2**24
+LOG_2_PARTS = {float32: parts(LOG_2, 12), float64: parts(LOG_2, 40)}
+# Beyond these, `exp` is zero and `exp(x) / 2` is infinite.
+EXP_RANGE = {float32: (-104, 90), float64: (-746, 711)}
+# Beyond this, `exp(-x)` is lost beside 1.
+_LARGE = {float32: 20, float64: 40}
 
 
 def exp(code: Code, x: Value) -> Value:
-    exponent, rest = _reduced(code, code.clamp(x, -104, 89))
-    half = exponent >> 1  # Two factors reach the subnormal numbers and infinity.
-    return (rest + 1) * _power_of_two(code, half) * _power_of_two(code, exponent - half)
+    exponent, rest = _reduced(code, code.clamp(x, *EXP_RANGE[x.dtype]))
+    return scaled(code, rest + 1, exponent)
 
 
 def expm1(code: Code, x: Value) -> Value:
-    exponent, rest = _reduced(code, code.clamp(x, -20, 89))
-    half = _power_of_two(code, exponent - 1)  # The whole power may be infinite.
+    largest = math.ceil((format_of(x).bias + 1) * math.log(2))
+    exponent, rest = _reduced(code, code.clamp(x, -_LARGE[x.dtype], largest))
+    half = _power_of_two(code, exponent - 1, x)  # The whole power may be infinite.
     y = 2 * code.multiply_add(rest, half, half - 0.5)
-    return code.select(code.intrinsic("fabs", x) < 2**-30, x, y)
+    return code.select(code.intrinsic("fabs", x) < 2**-60, x, y)
 
 
 def tanh(code: Code, x: Value) -> Value:
-    exponent, rest = _reduced(code, 2 * code.clamp(code.intrinsic("fabs", x), 0, 10))
-    scale = _power_of_two(code, exponent)
+    size = code.clamp(code.intrinsic("fabs", x), 0, _LARGE[x.dtype] / 2)
+    exponent, rest = _reduced(code, 2 * size)
+    scale = _power_of_two(code, exponent, x)
     excess = code.multiply_add(rest, scale, scale - 1)  # exp(2|x|) - 1
     return code.intrinsic("copysign", excess / (excess + 2), x)
 
 
+def sinh(code: Code, x: Value) -> Value:
+    size, square = code.intrinsic("fabs", x), x * x
+    half, last = _half_exp(code, size), 11 if x.dtype == float32 else 19
+    series = horner(code, square, [1 / math.factorial(n) for n in range(3, last + 1, 2)])
+    y = code.select(size < 1, code.multiply_add(size * square, series, size), half - 0.25 / half)
+    return code.intrinsic("copysign", y, x)
+
+
+def cosh(code: Code, x: Value) -> Value:
+    half = _half_exp(code, code.intrinsic("fabs", x))
+    return half + 0.25 / half
+
+
+def _half_exp(code: Code, x: Value) -> Value:
+    exponent, rest = _reduced(code, code.clamp(x, *EXP_RANGE[x.dtype]))
+    return scaled(code, rest + 1, exponent - 1)
+
+
 def log(code: Code, x: Value) -> Value:
-    subnormal = x < 2.0 ** (1 - _EXPONENT_BIAS)
-    bits = code.reinterpret(code.select(subnormal, x * 2.0**_FRACTION_BITS, x), int32)
-    # x is 2 ** exponent * (1 + f), with 1 + f between the roots of a half and of two.
-    exponent = (bits - _bits_of(math.sqrt(0.5))) >> _FRACTION_BITS
-    f = code.reinterpret(bits - (exponent << _FRACTION_BITS), float32) - 1
-    power = code.convert(code.select(subnormal, exponent - _FRACTION_BITS, exponent), float32)
+    (power, f), (high, low) = normalised(code, x), LOG_2_PARTS[x.dtype]
     # log(1 + f) is 2 atanh(s), and 2 s is f - s f.
     s = f / (f + 2)
-    square = s * s
-    series = square * _horner(code, square, [2 / n for n in (3, 5, 7, 9)])
-    small = code.multiply_add(power, _LOG_2_LOW, s * (series - f)) + f
-    y = code.multiply_add(power, _LOG_2_HIGH, small)
-    y = code.select(x < math.inf, code.select(x > 0, y, -math.inf), x)
-    return code.select(x < 0, math.nan, y)
+    square, last = s * s, 9 if x.dtype == float32 else 21
+    series = square * horner(code, square, [2 / n for n in range(3, last + 1, 2)])
+    small = code.multiply_add(power, low, s * (series - f)) + f
+    return as_logarithm(code, x, code.multiply_add(power, high, small))
 
 
 def log1p(code: Code, x: Value) -> Value:
@@ -64,77 +70,111 @@ def log1p(code: Code, x: Value) -> Value:
     return code.select(whole.equals(1), x, log(code, whole) + lost)
 
 
-def sin(code: Code, x: Value) -> Value:
-    return code.select(x.equals(0), x, _wave(code, x, "sin", 0))
+def asinh(code: Code, x: Value) -> Value:
+    size, square = code.intrinsic("fabs", x), x * x
+    excess = size + square / (1 + code.intrinsic("sqrt", square + 1))
+    return code.intrinsic("copysign", _area(code, size, excess), x)
 
 
-def cos(code: Code, x: Value) -> Value:
-    return _wave(code, x, "cos", 1)
+def acosh(code: Code, x: Value) -> Value:
+    t = x - 1
+    excess = t + code.intrinsic("sqrt", code.multiply_add(t, t, 2 * t))
+    return code.select(x < 1, math.nan, _area(code, x, excess))
 
 
-def _wave(code: Code, x: Value, name: str, quarters_ahead: int) -> Value:
-    """Return the sine of an angle some quarter turns past `x`. `name` serves for huge angles."""
-    wide = code.convert(x, float64)
-    shifted = code.multiply_add(wide, 1 / math.pi, quarters_ahead / 2) + 1.5 * 2**52
-    quarters = 2 * (shifted - 1.5 * 2**52) - quarters_ahead
-    r = code.multiply_add(quarters, -_QUARTER_LOW, wide - quarters * _QUARTER_HIGH)
-    y = r * _horner(code, r * r, [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)])
-    is_odd = (code.reinterpret(shifted, int64) & 1).differs(0)
-    result = Variable(code.convert(code.select(is_odd, -y, y), float32))
-    any_is_huge = is_huge = code.intrinsic("fabs", x) > _LARGEST_ANGLE
-    while (lanes := any_is_huge.lanes) > 1:
-        halves = range(lanes - lanes // 2), range(lanes // 2, lanes)
-        any_is_huge = code.shuffle(any_is_huge, halves[0]) | code.shuffle(any_is_huge, halves[1])
-    code.either(
-        any_is_huge,
-        lambda: result.set(code.select(is_huge, code.library(name, x), result.get())),
-        lambda: None,
-    )
-    return result.get()
+def _area(code: Code, x: Value, excess: Value) -> Value:
+    """Return `log1p(excess)`, or `log(2 x)` for an `x` whose square may have overflowed."""
+    is_large = x > 2**30
+    y = log1p(code, code.select(is_large, x - 1, excess))
+    return code.select(is_large, y + math.log(2), y)
+
+
+def atanh(code: Code, x: Value) -> Value:
+    size = code.intrinsic("fabs", x)
+    twice, gap = 2 * size, 1 - size
+    is_small = size < 0.5
+    ratio = code.select(is_small, twice * size, twice) / gap
+    excess = code.select(is_small, twice + ratio, ratio)
+    return code.intrinsic("copysign", 0.5 * log1p(code, excess), x)
 
 
 def erf(code: Code, x: Value) -> Value:
-    size = code.clamp(code.intrinsic("fabs", x), 0, 4)
-    near = code.multiply_add(size, _horner(code, size * size, _fit(_erf_near_zero, 0, 1, 7)), size)
-    far = 1 - exp(code, _horner(code, size - 1, _fit(_log_erfc_past_one, 0, 3, 9)))
-    return code.intrinsic("copysign", code.select(size < 1, near, far), x)
+    largest, near_degree, far_degree = (4, 7, 9) if x.dtype == float32 else (6, 12, 17)
+    size = code.clamp(code.intrinsic("fabs", x), 0, largest)
+    series = horner(code, size * size, fitted(_erf_near_zero, 0, 1, near_degree))
+    if x.dtype == float32:
+        rest = exp(code, horner(code, size - 1, fitted(_log_erfc_past_one, 0, 3, far_degree)))
+    else:
+        factor = fitted(_scaled_erfc, 0, 5 / 8, far_degree)
+        rest = exp(code, -size * size) * horner(code, (size - 1) / (size + 2), factor)
+    y = code.select(size < 1, code.multiply_add(size, series, size), 1 - rest)
+    return code.intrinsic("copysign", y, x)
 
 
-def _erf_near_zero(square: float) -> float:
-    return math.erf(math.sqrt(square)) / math.sqrt(square) - 1
+def _erf(x: Decimal) -> Decimal:
+    term = total = x
+    for n in range(1, 200):
+        term *= -x * x / n
+        total += term / (2 * n + 1)
+    return 2 * total / (Decimal(PI.numerator) / PI.denominator).sqrt()
 
 
-def _log_erfc_past_one(distance: float) -> float:
-    return math.log(math.erfc(1 + distance))
+def _erf_near_zero(square: Decimal) -> Decimal:
+    return _erf(square.sqrt()) / square.sqrt() - 1
 
 
-@functools.cache
-def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
-    series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
-    return [float(each) for each in series.convert(kind=np.polynomial.Polynomial).coef]
+def _log_erfc_past_one(distance: Decimal) -> Decimal:
+    return (1 - _erf(1 + distance)).ln()
+
+
+def _scaled_erfc(t: Decimal) -> Decimal:
+    x = (1 + 2 * t) / (1 - t)
+    return (1 - _erf(x)) * (x * x).exp()
+
+
+def normalised(code: Code, x: Value) -> tuple[Value, Value]:
+    """Write `x` as `2 ** power * (1 + f)`, with `1 + f` between the roots of a half and of two."""
+    _, integer, fraction_bits, bias = form = format_of(x)
+    subnormal = x < 2.0 ** (1 - bias)
+    bits = code.reinterpret(code.select(subnormal, x * 2.0**fraction_bits, x), integer)
+    exponent = (bits - form.bits_of(math.sqrt(0.5))) >> fraction_bits
+    f = code.reinterpret(bits - (exponent << fraction_bits), x.dtype) - 1
+    exponent = code.select(subnormal, exponent - fraction_bits, exponent)
+    return code.convert(code.convert(exponent, int32), x.dtype), f
+
+
+def as_logarithm(code: Code, x: Value, y: Value) -> Value:
+    """Return `y` where `x` is positive and finite, and elsewhere what any logarithm of it is."""
+    y = code.select(x < math.inf, code.select(x > 0, y, -math.inf), x)
+    return code.select(x < 0, math.nan, y)
+
+
+def octaves(code: Code, x: Value) -> tuple[Value, Value]:
+    """Return the integer nearest to `x / log(2)`, and that as a float."""
+    form = format_of(x)
+    shifted = code.multiply_add(x, 1 / math.log(2), form.rounder)
+    exponent = code.reinterpret(shifted, form.integer) - form.bits_of(form.rounder)
+    return exponent, shifted - form.rounder
+
+
+def exp_series(code: Code, r: Value) -> Value:
+    """Return `(exp(r) - 1 - r) / r ** 2`, for an `r` within half an octave of zero."""
+    last = 7 if r.dtype == float32 else 13
+    return horner(code, r, [1 / math.factorial(n) for n in range(2, last + 1)])
+
+
+def scaled(code: Code, x: Value, exponent: Value) -> Value:
+    half = exponent >> 1  # Two factors reach the subnormal numbers and infinity.
+    return x * _power_of_two(code, half, x) * _power_of_two(code, exponent - half, x)
 
 
 def _reduced(code: Code, x: Value) -> tuple[Value, Value]:
     """Return `exponent` and `rest`, such that exp(x) is `2 ** exponent * (1 + rest)`."""
-    shifted = code.multiply_add(x, 1 / math.log(2), _ROUNDER)
-    whole = shifted - _ROUNDER
-    r = code.multiply_add(whole, -_LOG_2_LOW, code.multiply_add(whole, -_LOG_2_HIGH, x))
-    series = _horner(code, r, [1 / math.factorial(n) for n in range(2, 8)])
-    return code.reinterpret(shifted, int32) - _bits_of(_ROUNDER), code.multiply_add(
-        r * r, series, r
-    )
+    (exponent, whole), (high, low) = octaves(code, x), LOG_2_PARTS[x.dtype]
+    r = code.multiply_add(whole, -low, code.multiply_add(whole, -high, x))
+    return exponent, code.multiply_add(r * r, exp_series(code, r), r)
 
 
-def _horner(code: Code, x: Value, coefficients: Sequence[float]) -> Value:
-    total = code.constant(coefficients[-1], x.dtype)
-    for coefficient in reversed(coefficients[:-1]):
-        total = code.multiply_add(total, x, coefficient)
-    return total
-
-
-def _power_of_two(code: Code, exponent: Value) -> Value:
-    return code.reinterpret((exponent + _EXPONENT_BIAS) << _FRACTION_BITS, float32)
-
-
-def _bits_of(number: float) -> int:
-    return int(np.float32(number).view(np.int32))
+def _power_of_two(code: Code, exponent: Value, like: Value) -> Value:
+    form = format_of(like)
+    return code.reinterpret((exponent + form.bias) << form.fraction_bits, form.dtype)
