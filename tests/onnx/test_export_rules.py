@@ -72,6 +72,7 @@ def agrees(sample, actual, expected):
 def test_an_exported_op_agrees_with_the_reference(op, tmp_path):
     path, wrong = tmp_path / "op.onnx", []
     small = [within_onnx(each) for each in SAMPLES[op] if sum(x.size for x in each.inputs) < 20_000]
+    small = [each for each in small if not each.attributes.get("dropout")]
     for _, group in itertools.groupby(sorted(small, key=dtypes), dtypes):
         samples = list(group)
 

@@ -6,15 +6,15 @@ import math
 from pullback._base.errors import ArgumentTypeError, ShapeError
 from pullback._graph.ops import attention as ops
 from pullback._graph.ops.requirements import broadcast_shapes
-from pullback._graph.types import is_float
+from pullback._graph.types import float32, is_float, uint64
 from pullback._tensor.applying import apply
 from pullback._tensor.creation import arange, as_float, as_tensor, astype, constant, promote
-from pullback._tensor.elementwise import where
+from pullback._tensor.elementwise import ceil, minimum, where
+from pullback._tensor.generator import current
 from pullback._tensor.shape import broadcast_to, reshape
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._arguments import as_number
 from pullback.nn._cache import KeyValueCache
-from pullback.nn._dropout import Dropout
 
 
 def attention(
@@ -67,8 +67,13 @@ def _attended(
     masks = [] if mask is None else [_aligned(mask, q)]
     if not dropout:
         return apply(ops.attention, q, k, v, *masks, causal=bool(causal), scale=scale)
-    weights = apply(ops.attention_weights, q, k, *masks, causal=bool(causal), scale=scale)
-    return Dropout(dropout)(weights) @ v
+    kept = 1.0 - as_number(dropout, "dropout", 0, 1)
+    # The weights that `random.bernoulli(kept)` would keep: it compares the top 24 bits.
+    top = astype(ceil(astype(as_float(kept), float32) * constant(2**24, float32)), uint64)
+    threshold = minimum(top, constant(2**24 - 1, uint64)) << constant(40, uint64)
+    operands = q, k, v, *masks, current.generator.next_key(), threshold
+    y = apply(ops.attention, *operands, causal=bool(causal), scale=scale, dropout=True)
+    return y * (1 / kept if kept else 0.0)
 
 
 def _unambiguous(mask: Tensor, q: Tensor) -> Tensor:

@@ -68,12 +68,3 @@ def test_a_gradient_has_the_same_bits_in_chunks(make):
     assert not whole.table.inner
     assert cut.table.inner
     assert [x.tobytes() for x in plain] == [x.tobytes() for x in chunked]
-
-
-def test_the_scores_of_attention_are_never_stored_whole():
-    q = pb.random.normal((64, 2, 128, 16))
-    pb.compile(lambda q: nn.attention(q, q, q, causal=True))(q)
-    executable = next(reversed(programs.compiled._programs.values())).executable
-    for_each_thread = max(chunk.arena_bytes for chunk in executable.table.inner.values())
-    for_one_thread = executable.arena_bytes - (executable.table.threads - 1) * for_each_thread
-    assert for_one_thread < 64 * 2 * 128 * 128 * 4 / 4

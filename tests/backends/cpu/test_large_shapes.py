@@ -110,7 +110,7 @@ def test_transposes_in_squares_with_edges(shape, dtype, target):
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(128, 128), (203, 203), (270, 301)])
-def test_causal_attention_in_bands(queries, keys):
+def test_causal_attention_in_float64(queries, keys):
     q, k, v = (pb.asarray(random.normal(size=(2, 1, count, 8))) for count in (queries, keys, keys))
 
     def everything(*inputs):

@@ -120,6 +120,7 @@ class Code:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.variables: list[Value] = []  # What each `Variable` holds at this point.
+        self.scratch_bytes = 0
         self._block = "entry"
         self._slots: list[str] = []
         self._lines: list[str] = []
@@ -133,12 +134,17 @@ class Code:
     def end(self) -> Value:
         return Value(self, "%end", int64, 1)
 
+    def scratch(self, size: int) -> Value:
+        """Return so many bytes of aligned memory, which each thread has to itself."""
+        start, self.scratch_bytes = self.scratch_bytes, self.scratch_bytes + size + -size % 64
+        return self.at(Value(self, "%scratch", _POINTER, 1), start, uint8)
+
     def text(self, result: Value | None = None) -> str:
         width = 8 * self.target.vector_bytes
         return "\n".join([
             *self._declarations,
             f"define {result.type if result else 'void'} @{ENTRY_POINT}"
-            "(ptr %bases, ptr %places, i64 %begin, i64 %end) nounwind "
+            "(ptr %bases, ptr %places, i64 %begin, i64 %end, ptr %scratch) nounwind "
             f'"min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" {{',
             "entry:",
             *self._slots,
@@ -412,6 +418,21 @@ class Code:
             f"{label}.end", f"br {following < stop}, label %{label}, label %{label}.end"
         )
 
+    @contextlib.contextmanager
+    def when(self, condition: Value | bool) -> Iterator[None]:
+        """Run the block only if the condition holds."""
+        if condition is True:
+            yield
+            return
+        label, entry, before = f"when{len(self._lines)}", self._block, list(self.variables)
+        self._continue_at(
+            label, f"br {condition or 'i1 false'}, label %{label}, label %{label}.end"
+        )
+        yield
+        last = self._block
+        self._continue_at(f"{label}.end", f"br label %{label}.end")
+        self._join(self.variables, last, before, entry)
+
     def either(
         self, condition: Value | bool, then: Callable[[], None], otherwise: Callable[[], None]
     ) -> None:
@@ -425,13 +446,17 @@ class Code:
         otherwise()
         second = self._block
         self._continue_at(f"{label}.end", f"br label %{label}.end")
+        self._join(taken, first, self.variables, second)
+
+    def _join(self, taken: list[Value], first: str, others: list[Value], second: str) -> None:
+        """Give each variable its value from whichever of two blocks came before."""
         self.variables = [
             a
             if a is b
             else self.instruction(
                 f"phi {a.type} [{a.name}, %{first}], [{b.name}, %{second}]", a.dtype, a.lanes
             )
-            for a, b in zip(taken, self.variables, strict=False)
+            for a, b in zip(taken, others, strict=False)
         ]
 
     def _continue_at(self, label: str, branch: str) -> None:

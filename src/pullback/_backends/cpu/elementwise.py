@@ -4,6 +4,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from pullback._backends.cpu import angles, halves, polynomials, powers
 from pullback._backends.cpu.code import Code, Value, Variable
 from pullback._backends.cpu.terms import Term
@@ -84,6 +86,8 @@ def cost(term: Term) -> int:
 
 
 def compute(code: Code, term: Term, inputs: list[Value]) -> Value:
+    if term.op is ops.constant:
+        return code.constant(np.frombuffer(term.detail, term.dtype)[0], term.dtype)
     dtype = [term.dtype] if term.op in (ops.convert, ops.bitcast) else []
     value: Value = rules[term.op](code, *inputs, *dtype)
     return value

@@ -58,7 +58,7 @@ EXPANSIONS = {
 } | {ops.scatter_add: scatter_add_in_float64}
 RULES = {
     op: rule
-    for family in (contraction, control, indexing, reduction, shape, window, winograd)
+    for family in (attention, contraction, control, indexing, reduction, shape, window, winograd)
     for op, rule in family.rules.items()
 }
 
@@ -90,7 +90,7 @@ def lower(
     """Return the phases, and the storages of the inputs and then the outputs."""
     graph = with_products_of_pairs(graph) if target.multiplies_pairs else graph
     graph = simplify(decompose(_widened(graph), EXPANSIONS), reference.compute)
-    graph = with_pieces_joined(graph)
+    graph = attention.with_patches_read_apart(with_pieces_joined(graph))
     inputs = [Storage(node.type.size, node.dtype) for node in graph.parameters]
     lowering = Lowering(graph, [storage.whole() for storage in inputs], target, RULES)
     if not pairs:

@@ -1,4 +1,4 @@
-"""What the two emitters share: the kernel that they make, and how they cut work into units."""
+"""What the emitters share: the kernel that they make, and how they cut work into units."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ class Kernel(NamedTuple):
     arguments: list[tuple[Storage, int]]  # Each is a storage, and an offset in elements.
     units: int
     cycles: float  # A rough guess, to decide whether to share the work.
+    scratch_bytes: int = 0  # For each thread.
 
 
 class Blocks(NamedTuple):

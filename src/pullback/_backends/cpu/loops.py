@@ -8,8 +8,6 @@ import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from pullback._backends.cpu import elementwise
 from pullback._backends.cpu.code import Code, Index, Value, Variable
 from pullback._backends.cpu.kernel import Blocks, Kernel, advance, with_edge
@@ -174,8 +172,6 @@ class _Emitter:
 
     def _compute(self, term: Term, place: _Place) -> Value:
         code = self.code
-        if term.op is ops.constant:
-            return code.constant(np.frombuffer(term.detail, term.dtype)[0], term.dtype)
         if term.op is ops.iota:
             assert term.layout
             start = place.positions[term.layout] + code.constant(term.layout.offset, int64)

@@ -55,6 +55,24 @@ class HostCall:
         return Kernel("", [(x.place[0], x.place[1].offset) for x in self.terms], 1, 0)
 
 
+@dataclasses.dataclass
+class Routine:
+    """A kernel that a rule has written itself. A profile gives its `name` and its `operations`."""
+
+    name: str
+    kernel: Kernel
+    written: list[Storage]
+    origin: Node | None
+    operations: int = 0
+
+    @property
+    def terms(self) -> list[Term]:
+        return [storage.whole() for storage, _ in self.kernel.arguments]
+
+    def emit(self, target: Target) -> Kernel:
+        return self.kernel
+
+
 class CommitPoint:
     """Nothing after it can fail, and nothing before it writes over an input."""
 
@@ -92,8 +110,8 @@ class Region:
         return [storage.whole() for storage in self.held]
 
 
-Step: TypeAlias = Loop | Contraction | Chunks | HostCall | Region
-Phase: TypeAlias = Loop | Contraction | Chunks | HostCall | Jump | CommitPoint
+Step: TypeAlias = Loop | Contraction | Chunks | HostCall | Routine | Region
+Phase: TypeAlias = Loop | Contraction | Chunks | HostCall | Routine | Jump | CommitPoint
 
 
 def flattened(steps: Iterable[Step]) -> list[Phase]:
@@ -111,6 +129,8 @@ def described(phase: Phase, count: int = 1) -> list[tuple[str, Source | None, in
     if isinstance(phase, HostCall):
         return [(f"{phase.node.op} on NumPy", phase.node.source, 0)]
     source, times = phase.origin.source if phase.origin else None, f"{count} times " * (count > 1)
+    if isinstance(phase, Routine):
+        return [(phase.name, source, phase.operations)]
     if isinstance(phase, Contraction):
         name = f"product ({times}{'x'.join(map(str, phase.sizes))})"
         return [(name, source, (4 if phase.in_pairs else 2) * count * math.prod(phase.sizes))]

@@ -8,13 +8,14 @@
 ; so the fields that describe it hold still. A phase waits for its tasks and never for a worker, so
 ; a worker that the system has put to sleep between tasks holds nobody up.
 
-; kernel, places, units, tasks in each queue, distance, cycles
+; kernel, places, units, tasks in each queue, distance, cycles, and where in the arena the first
+; thread's scratch memory is, and the bytes from there to the next thread's
 ;
 ; A jump has -1 tasks, and goes its distance if its kernel says so. Any other phase with a distance
 ; is a run of chunks. Its kernel is a table of the phases for one chunk, and it has that many %Moving
 ; places, which are their bases. In that table, a phase has a clock or -1 where its tasks would be,
 ; and adds the nanoseconds that it took to its distance.
-%Phase = type { ptr, ptr, i64, i64, i64, i64 }
+%Phase = type { ptr, ptr, i64, i64, i64, i64, i64, i64 }
 %Moving = type { i64, i64, i64, i64 }  ; base, offset, and the bytes from chunk to chunk and from thread to thread
 %Counter = type { i64, [15 x i64] }   ; alone in its cache lines
 ; size, offered, the phase's first task, phase, bases, running; then done, and each queue's claims
@@ -78,7 +79,7 @@ choose:
   %is_jump = icmp slt i64 %tasks, 0
   br i1 %is_jump, label %jump, label %work
 jump:
-  %answer = call i64 %kernel(ptr %bases, ptr %places, i64 0, i64 1)
+  %answer = call i64 %kernel(ptr %bases, ptr %places, i64 0, i64 1, ptr null)
   %is_taken = icmp ne i64 %answer, 0
   br i1 %is_taken, label %taken, label %next
 taken:
@@ -226,7 +227,8 @@ entry:
   %is_plain = icmp eq i64 %count, 0
   br i1 %is_plain, label %plain, label %chunks
 plain:
-  tail call void %kernel(ptr %bases, ptr %places, i64 %begin, i64 %end)
+  %scratch = call ptr @scratch(ptr %phase, ptr %bases, i64 %thread)
+  tail call void %kernel(ptr %bases, ptr %places, i64 %begin, i64 %end, ptr %scratch)
   ret void
 chunks:
   %moved = alloca ptr, i64 %count
@@ -279,14 +281,15 @@ choose:
   %places = load ptr, ptr %places.at
   %units = load i64, ptr %units.at
   %clock = load i64, ptr %clock.at
+  %scratch = call ptr @scratch(ptr %phase, ptr %bases, i64 0)
   %is_plain = icmp slt i64 %clock, 0
   br i1 %is_plain, label %plain, label %timed
 plain:
-  call void %kernel(ptr %bases, ptr %places, i64 0, i64 %units)
+  call void %kernel(ptr %bases, ptr %places, i64 0, i64 %units, ptr %scratch)
   br label %next
 timed:
   %before = call i64 @now(i64 %clock)
-  call void %kernel(ptr %bases, ptr %places, i64 0, i64 %units)
+  call void %kernel(ptr %bases, ptr %places, i64 0, i64 %units, ptr %scratch)
   %after = call i64 @now(i64 %clock)
   %spent = sub i64 %after, %before
   %spent.at = getelementptr %Phase, ptr %phase, i64 0, i32 4
@@ -294,6 +297,18 @@ timed:
   br label %next
 finished:
   ret void
+}
+
+define private ptr @scratch(ptr %phase, ptr %bases, i64 %thread) nounwind {
+  %first.at = getelementptr %Phase, ptr %phase, i64 0, i32 6
+  %apart.at = getelementptr %Phase, ptr %phase, i64 0, i32 7
+  %first = load i64, ptr %first.at
+  %apart = load i64, ptr %apart.at
+  %arena = load ptr, ptr %bases
+  %further = mul i64 %thread, %apart
+  %offset = add i64 %first, %further
+  %own = getelementptr i8, ptr %arena, i64 %offset
+  ret ptr %own
 }
 
 define private i64 @now(i64 %clock) nounwind {

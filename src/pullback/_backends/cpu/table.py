@@ -16,7 +16,7 @@ from pullback._backends.cpu.tiles import Contraction
 from pullback._graph.types import Array, uint8
 
 # The fields of a `%Phase`, and what two of them mean in the table of a chunk.
-CODE, PLACES, UNITS, TASKS, DISTANCE, CYCLES = range(6)
+CODE, PLACES, UNITS, TASKS, DISTANCE, CYCLES, SCRATCH, SCRATCH_APART = range(8)
 CLOCK, NANOSECONDS = TASKS, DISTANCE
 NOT_TIMED = -1
 _CYCLES_A_PHASE = 32
@@ -47,6 +47,10 @@ class Table:
         # A chunk knows its storages by the names that they had before any shared another's memory.
         homes = {x: x if outer else x.home for kernel in self.kernels for x, _ in kernel.arguments}
         uses = [[homes[storage] for storage, _ in kernel.arguments] for kernel in self.kernels]
+        copies = 1 if outer else self._team.size
+        scratches = [Storage(copies * _apart(x.scratch_bytes), uint8) for x in self.kernels]
+        for used, scratch in zip(uses, scratches, strict=True):
+            used += [scratch] * (scratch.size > 0)
         cursors = dict.fromkeys(
             x for x in homes.values() if isinstance(x, Cursor) and x not in outside
         )
@@ -55,6 +59,7 @@ class Table:
         self.cursor_count, self.threads = len(cursors), self._team.size
         places = {x: (bases.get(home, 0), offsets.get(home, 0)) for x, home in homes.items()}
         self.places = [self._places(number, places) for number in range(len(phases))]
+        self._scratch_offsets = [offsets.get(scratch, 0) for scratch in scratches]
         if outer is None:
             self._functions = load((x.text for x in self.with_code), target, self.threads)
             for table in [*self.inner.values(), self]:
@@ -69,7 +74,7 @@ class Table:
     def _link(self, functions: Mapping[str, Function], is_inner: bool) -> None:
         # The scheduler returns at a row with no code, as it does after the last.
         rows = [self._row(number, functions, is_inner) for number in range(len(self.phases))]
-        self.rows = np.array([*rows, [0] * 6], np.int64)
+        self.rows = np.array([*rows, [0] * 8], np.int64)
         self.address: int = self.rows.ctypes.data
 
     def _row(self, number: int, functions: Mapping[str, Function], is_inner: bool) -> list[int]:
@@ -81,7 +86,16 @@ class Table:
         elif isinstance(phase, Chunks):
             code, distance = self.inner[number].address, len(kernel.arguments)
         cycles = int(kernel.cycles) + _CYCLES_A_PHASE
-        return [code, self.places[number].ctypes.data, kernel.units, tasks, distance, cycles]
+        scratch = self._scratch_offsets[number], _apart(kernel.scratch_bytes)
+        return [
+            code,
+            self.places[number].ctypes.data,
+            kernel.units,
+            tasks,
+            distance,
+            cycles,
+            *scratch,
+        ]
 
     def _kernel(self, number: int, target: Target) -> Kernel:
         phase = self.phases[number]

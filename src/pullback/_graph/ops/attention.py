@@ -4,17 +4,39 @@ Queries are `(*batch, queries, width)`, keys `(*batch, keys, width)` and values
 `(*batch, keys, any)`. The optional mask has as many axes, and broadcasts to the scores. A boolean
 one is true where a query may see a key, and a float one is added to the scores. `causal` aligns the
 last query with the last key. A query that sees no key has weights of zero.
+
+With `dropout`, the last two operands are those of `dropout_mask`. The weights that it does not keep
+become zero, and the others are not scaled.
 """
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 from pullback._base.errors import DtypeError, ShapeError
 from pullback._graph.node import Node, op, op_with_several_results
 from pullback._graph.ops import contraction, elementwise, reduction
 from pullback._graph.ops.requirements import FLOATS, require_dtype, require_shape
 from pullback._graph.ops.shape import filled, iota, transpose
-from pullback._graph.types import TensorType, boolean, float32, int32
+from pullback._graph.types import Shape, TensorType, boolean, float32, int32, uint64
+
+_Operand = TypeVar("_Operand")
+
+
+def masks_and_draw(
+    others: Sequence[_Operand], dropout: bool
+) -> tuple[Sequence[_Operand], Sequence[_Operand]]:
+    """Split the operands after the values into the masks and those of `dropout_mask`."""
+    return (others[:-2], others[-2:]) if dropout else (others, ())
+
+
+@op
+def dropout_mask(key: TensorType, threshold: TensorType, *, shape: Shape) -> TensorType:
+    """Whether the random bits that `key` gives each element are below `threshold`."""
+    for each in (key, threshold):
+        if each != TensorType((), uint64):
+            raise DtypeError(f"dropout_mask takes single numbers of uint64, not {each}.")
+    return TensorType(iota.schema(shape=shape).shape, boolean)
 
 
 @op
@@ -50,10 +72,19 @@ def attention_weights(
 
 @op
 def attention(
-    q: TensorType, k: TensorType, v: TensorType, *masks: TensorType, causal: bool, scale: float
+    q: TensorType,
+    k: TensorType,
+    v: TensorType,
+    *others: TensorType,
+    causal: bool,
+    scale: float,
+    dropout: bool = False,
 ) -> TensorType:
     """`attention_weights(q, k, mask) @ v`."""
+    masks, draw = masks_and_draw(others, dropout)
     weights = attention_weights.schema(q, k, *masks, causal=causal, scale=scale)
+    if dropout:
+        dropout_mask.schema(*draw, shape=weights.shape)
     require_dtype("attention", FLOATS, q, v)
     if v.shape[:-1] != k.shape[:-1]:
         raise ShapeError(f"Values of shape {v.shape} do not fit keys of shape {k.shape}.")
@@ -67,34 +98,57 @@ def attention_gradients(
     q: TensorType,
     k: TensorType,
     v: TensorType,
-    *,
+    *others: TensorType,
     causal: bool,
     scale: float,
+    dropout: bool = False,
 ) -> tuple[TensorType, ...]:
-    """The cotangents of `q`, `k` and `v` for `y = attention(q, k, v)`, which has no mask.
+    """The cotangents of `q`, `k` and `v` for `y = attention(q, k, v, *others)`.
 
     It is one op so that a fused kernel can take it, and never store the weights.
     """
     require_dtype("attention", FLOATS, seed, y, q)
+    result = attention.schema(q, k, v, *others, causal=causal, scale=scale, dropout=dropout)
     for each in (seed, y):
-        require_shape(
-            "attention", each, attention.schema(q, k, v, causal=causal, scale=scale).shape
-        )
+        require_shape("attention", each, result.shape)
     return q, k, v
 
 
+@dropout_mask.decomposes
+def _dropout_mask(key: Node, threshold: Node, *, shape: Shape) -> Node:
+    counters = elementwise.convert(iota(shape=shape), dtype=uint64)
+    return elementwise.less(elementwise.threefry(key, counters), threshold)
+
+
+def _dropped(x: Node, draw: Sequence[Node]) -> Node:
+    if not draw:
+        return x
+    return elementwise.where(dropout_mask(*draw, shape=x.shape), x, filled(0, x.dtype))
+
+
 @attention_gradients.decomposes
-def _gradients(seed: Node, y: Node, q: Node, k: Node, v: Node, **attributes: Any) -> list[Node]:
+def _gradients(
+    seed: Node,
+    y: Node,
+    q: Node,
+    k: Node,
+    v: Node,
+    *others: Node,
+    dropout: bool = False,
+    **attributes: Any,
+) -> list[Node]:
     matmul, multiply = contraction.matmul, elementwise.multiply
-    weights = attention_weights(q, k, **attributes)  # This merges with the forward pass's own.
+    masks, draw = masks_and_draw(others, dropout)
+    weights = attention_weights(q, k, *masks, **attributes)  # This merges with the forward pass's.
     # The weighted mean of `seed @ v.mT` over the keys is a shorter sum over the width.
     mean = reduction.keeping_axes(reduction.sum, multiply(seed, y), (len(y.shape) - 1,))
-    scores = multiply(weights, elementwise.subtract(matmul(seed, _flipped(v)), mean))
+    on_weights = _dropped(matmul(seed, _flipped(v)), draw)
+    scores = multiply(weights, elementwise.subtract(on_weights, mean))
     scale = filled(attributes["scale"], q.dtype)
     return [
         multiply(matmul(scores, k), scale),
         multiply(matmul(_flipped(scores), q), scale),
-        matmul(_flipped(weights), seed),
+        matmul(_flipped(_dropped(weights, draw)), seed),
     ]
 
 
@@ -104,8 +158,11 @@ def _flipped(x: Node) -> Node:
 
 
 @attention.decomposes
-def _attention(q: Node, k: Node, v: Node, *masks: Node, **attributes: Any) -> Node:
-    return contraction.matmul(attention_weights(q, k, *masks, **attributes), v)
+def _attention(
+    q: Node, k: Node, v: Node, *others: Node, dropout: bool = False, **attributes: Any
+) -> Node:
+    masks, draw = masks_and_draw(others, dropout)
+    return contraction.matmul(_dropped(attention_weights(q, k, *masks, **attributes), draw), v)
 
 
 @attention_weights.decomposes

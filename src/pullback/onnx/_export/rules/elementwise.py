@@ -63,7 +63,7 @@ RULES.update({op: functools.partial(_on_bits, name) for op, name in _ON_BITS.ite
 RULES[ops.left_shift] = functools.partial(each, "BitShift", direction="LEFT")
 RULES[ops.right_shift] = functools.partial(each, "BitShift", direction="RIGHT")
 WIDENED.update(_NAMES, [ops.remainder, ops.floor_divide])
-REFUSED[ops.threefry] = "ONNX would draw other random numbers"
+REFUSED[ops.threefry] = REFUSED[ops.attention.dropout_mask] = "ONNX would draw other random numbers"
 REFUSED[ops.bitcast] = "behind signbit, copysign and nextafter; this opset has no such op"
 EXPANSIONS[ops.identity] = EXPANSIONS[ops.without_derivative] = lambda x: x
 EXPANSIONS[ops.not_equal] = lambda x, y: ops.bitwise_invert(ops.equal(x, y))
