@@ -55,6 +55,18 @@ def test_the_moving_average_of_a_bfloat16_weight_follows_it():
     assert (found.dtype, float(found[0])) == (pb.bfloat16, pytest.approx(expected, abs=ROUNDING))
 
 
+def test_the_statistics_of_a_bfloat16_batch_norm_follow_the_data_across_a_restart(tmp_path):
+    def fitted(steps):
+        model = pb.map_leaves(lambda x: x.astype(pb.bfloat16), nn.BatchNorm(1, momentum=0.002))
+        batches = [(pb.asarray([[0.5], [-0.5]], dtype=pb.bfloat16), np.zeros((2, 1)))] * 50
+        options = {"run_dir": tmp_path, "progress": False}
+        train.Learner(model, optim.SGD(0), nn.mse_loss, batches, **options).fit(steps=steps)
+        return float(model.running_var[0])
+
+    for steps in (25, 50):
+        assert fitted(steps) == pytest.approx(0.5 + 0.5 * 0.998**steps, rel=1e-4)
+
+
 class Scale(nn.Module):
     def __init__(self):
         self.weight = pb.ones(1, dtype=pb.bfloat16)

@@ -9,8 +9,10 @@ from pullback._base.errors import ArgumentError, ShapeError
 from pullback._graph import ops
 from pullback._graph.ops import composite
 from pullback._graph.types import HALVES, Shape, float64
+from pullback._runtime.context import node_of, rebind
 from pullback._tensor.applying import apply, apply_several, assign
 from pullback._tensor.arguments import as_integer, as_integers
+from pullback._tensor.conversions import is_symbolic
 from pullback._tensor.creation import as_float, astype, constant, ones, widened, zeros
 from pullback._tensor.elementwise import sqrt
 from pullback._tensor.tensor import Operand, Tensor
@@ -152,6 +154,9 @@ class BatchNorm(_Norm):
             share = 1 / self.num_batches_tracked
         for running, seen in ((self.running_mean, mean), (self.running_var, variance)):
             seen = apply(ops.without_derivative, seen).reshape(running.shape)
+            # In half precision, a small share of a change is nothing. A loop must keep the dtype.
+            if running.dtype in HALVES and not is_symbolic():
+                rebind(running, node_of(widened(running)))
             assign(running, running + share * (seen - running))
 
     def _torch_layout(self) -> list[Stored]:

@@ -39,7 +39,7 @@ class Window(NamedTuple):
         if saved["weight"] is None:
             return Window()
         totals = {path: widened(x) for path, x in saved["totals"].items()}
-        tally = _terms.tally_of(float(saved["weight"]))
+        tally = _terms.tally_of(saved["weight"])
         return Window({_UNNAMED: totals}, {_UNNAMED: tally}, saved["batches"], tuple(totals))
 
     def plus(self, shares: Mapping[str, Share]) -> "Window":

@@ -29,7 +29,7 @@ _TABLE_ROWS = 16
 class Backward:
     """`pullback` takes a seed for the loss and a dict of seeds for its terms.
 
-    `varying` names the terms that depend on a parameter. `grads` has the shape of `tree`.
+    `varying` names the terms that depend on a parameter.
     """
 
     def __init__(
@@ -42,8 +42,8 @@ class Backward:
     ) -> None:
         self._tree, self._pullback, self._terms = tree, pullback, terms
         self._varying, self._samples = varying, samples
-        self._tallies = {name: term.tally for name, term in terms.items()}
-        self._seeds = {name: ones_like(term.value) for name, term in terms.items()}
+        self._tallies: dict[str, Tensor] = {}
+        self._seeds: dict[str, Tensor] = {}
         self._shares: dict[str, Share] = {}
         self._before: dict[str, Node] = {}
 
@@ -61,6 +61,9 @@ class Backward:
             messages = _messages.gather("the terms of the loss", self._varying)
             self._varying = list(dict.fromkeys(name for x in messages for name in x.content))
             self._meet()
+        else:
+            self._tallies = {name: term.tally() for name, term in self._terms.items()}
+            self._seeds = {name: ones_like(term.value) for name, term in self._terms.items()}
         groups = {name: [name] for name in self._varying[:MOST_SHARES]} or {SAMPLES: []}
         if rest := self._varying[MOST_SHARES:]:
             groups[SAMPLES] = groups.get(SAMPLES, []) + rest
@@ -109,7 +112,7 @@ class Backward:
     def _meet(self) -> None:
         """Add up the ranks' tallies, through a table whose size does not depend on their terms."""
         labels = [[int(name)] for name in self._terms]
-        own = stack(list(self._tallies.values())) * float(self._samples > 0)
+        own = stack([term.tally() for term in self._terms.values()]) * float(self._samples > 0)
         own = concat([from_array(np.array(labels, np.float64)), own], axis=1)
         rows = concat([own, zeros((-len(own) % _TABLE_ROWS, 5), dtype=float64)])
         place = from_array(np.arange(_cluster.size)[:, None, None] == _cluster.rank, float64)

@@ -49,9 +49,13 @@ def measure(
     dependence.close()
     sums: dict[str, dict[str, Tensor]] = {}
     for name, parts in {"loss": loss, **found}.items():
-        sums[name] = {k: _terms.sums_of(x) if type(x) is Term else x for k, x in parts.items()}
-        for key in _with_running(sums[name]) if name in so_far else ():
-            sums[name][key] = so_far[name][key != SAMPLES] + sums[name][key]
+        handed = _with_running(parts, parts[SAMPLES].value.ndim) if name in so_far else ()
+        sums[name] = {
+            key: _terms.sums_of(*x, so_far[name][key != SAMPLES] if key in handed else None)
+            if isinstance(x, Term)
+            else x
+            for key, x in parts.items()
+        }
     return sums
 
 
@@ -64,7 +68,7 @@ def plus(sums: Sums, prefix: str, found: Mapping[str, dict[str, Tensor]], so_far
         column = columns[prefix + name] = (
             {main_name(new): _terms.upgraded(old)} if is_pair else dict(old)
         )
-        included = _with_running(new) if name in so_far else ()
+        included = _with_running(new, new[SAMPLES].ndim - 1) if name in so_far else ()
         for key, x in new.items():
             if key in included and (handed := _running(old, key == SAMPLES)):
                 if handed == key:
@@ -113,12 +117,12 @@ def _parts(metric: Any, outputs: Any, targets: Any, dependence: Dependence) -> M
         )
     # What NumPy has computed cannot be split. It is taken for a mean over the labels that count.
     if not kind and (labels := counted_labels(dependence)) is not None:
-        return {SAMPLES: Term(value, _terms.tally_of(labels))}
+        return {SAMPLES: Term(value, labels)}
     return _terms.split(value, dependence)
 
 
-def _with_running(parts: Mapping[str, Tensor]) -> list[str]:
-    return [key for key in dict.fromkeys([main_name(parts), SAMPLES]) if parts[key].ndim == 1]
+def _with_running(terms: Mapping[str, Any], axes: int) -> tuple[str, ...]:
+    return () if axes else (main_name(terms), SAMPLES)
 
 
 def _running(column: Any, is_mean: bool) -> str | None:

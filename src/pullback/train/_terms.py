@@ -37,13 +37,14 @@ _ROUNDING = 1e-6
 
 
 class Term(NamedTuple):
-    """`tally` is `[weight, weight ** 2, 1, doubt]`, which adds up over batches.
-
-    A weight with no doubt is a count. One with doubt is a count only if batches differ in it.
-    """
+    """A `weight` is a count, unless it has doubt and is the same in all batches."""
 
     value: Tensor
-    tally: Tensor
+    weight: Tensor
+    has_doubt: bool = False
+
+    def tally(self) -> Tensor:
+        return tally_of(self.weight, self.has_doubt)
 
 
 def split(value: Tensor, dependence: Dependence) -> dict[str, Term]:
@@ -57,10 +58,10 @@ def split(value: Tensor, dependence: Dependence) -> dict[str, Term]:
         elif divisor.form is not _Form.TOTAL:
             seen[name] += 1
             name = str(2 + zlib.crc32(f"{name} {seen[name]}".encode()))
-        weight = weight.tensor() if isinstance(weight, Value) else weight
-        terms[name] = Term(_added(addends), tally_of(weight, divisor.has_doubt))
+        weight = weight.tensor() if isinstance(weight, Value) else _as_input(weight)
+        terms[name] = Term(_added(addends), weight, divisor.has_doubt)
     if SAMPLES not in terms:  # A term that only some batches have is a mean over all.
-        terms[SAMPLES] = Term(constant(0, value.dtype, value.shape), tally_of(dependence.samples))
+        terms[SAMPLES] = Term(constant(0, value.dtype, value.shape), _as_input(dependence.samples))
     return terms
 
 
@@ -69,9 +70,8 @@ def main_name(names: Any) -> str:
     return next((name for name in names if name != SAMPLES), SAMPLES)
 
 
-def tally_of(weight: Tensor | float, has_doubt: bool = False) -> Tensor:
-    if not isinstance(weight, Tensor):
-        return from_array(np.array([weight, weight**2, 1, has_doubt], np.float64))
+def tally_of(weight: Tensor, has_doubt: bool = False) -> Tensor:
+    """Return `[weight, weight ** 2, 1, doubt]`, which adds up over batches."""
     weight = apply(ops.without_derivative, astype(weight, float64))
     rest = [constant(x, float64, weight.shape) for x in (1, has_doubt)]
     return stack([weight, weight * weight, *rest])
@@ -83,14 +83,14 @@ def divisor_of(tally: Tensor) -> Tensor:
     return where(weight == 0, 1, where(_is_count(tally), weight, weight / batches))
 
 
-def sums_of(term: Term) -> Tensor:
-    """Return `[*tally, weight * value, value]`, which `joined` reads."""
-    value = astype(term.value, float64)
-    tally = term.tally
+def sums_of(value: Tensor, weight: Tensor, has_doubt: bool, so_far: Tensor | None) -> Tensor:
+    """Return a term's `[*tally, weight * value, value]`, added to any sums so far."""
+    value, tally = astype(value, float64), tally_of(weight, has_doubt)
     if tally.shape[1:] != value.shape:
         tally = stack([broadcast_to(row, value.shape) for row in tally])
     # With `chain`, a mean over nothing adds zero even if it is NaN.
-    return concat([tally, stack([apply(ops.chain, tally[0], value), value])])
+    sums = concat([tally, stack([apply(ops.chain, tally[0], value), value])])
+    return sums if so_far is None else so_far + sums
 
 
 def upgraded(pair: Tensor) -> Tensor:
@@ -102,6 +102,10 @@ def joined(sums: Any) -> Any:
     """Return a term's value for all the batches of its sums, which are a NumPy array."""
     mean = np.divide(sums[4], sums[0], out=np.zeros_like(sums[0]), where=sums[0] != 0)
     return np.where(_is_count(sums), mean, sums[5])
+
+
+def _as_input(number: float) -> Tensor:
+    return from_array(np.array(number, np.float64))
 
 
 def _is_count(tally: Any) -> Any:
