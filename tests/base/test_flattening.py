@@ -1,5 +1,6 @@
 import types
 
+import numpy as np
 import pytest
 
 import pullback as pb
@@ -67,6 +68,8 @@ def test_a_vocabulary_is_not_walked_until_it_holds_a_tensor(make):
     model.words = make([str(n) for n in range(500)])
     assert len(trees.flatten(model).values) == 2
     assert pb.map_leaves(pb.abs, model).words is not model.words
+    model.words[498] = np.ones(2)
+    assert pb.leaves(model) == {}
     model.words[499] = pb.asarray(1)
     assert list(pb.leaves(model)) == ["words.499"]
 
@@ -75,3 +78,10 @@ def test_a_tied_part_takes_the_first_counterpart_that_exists():
     shared = [pb.asarray(1)]
     total = pb.map_leaves(pb.add, [shared, shared], [None, [pb.asarray(2)]])
     assert [int(part[0]) for part in total] == [3, 3]
+
+
+def test_a_module_prints_a_list_of_layers_that_contains_itself():
+    model = nn.Module()
+    model.layers = [nn.Dropout(0.5)]
+    model.layers.append(model.layers)
+    assert repr(model).count("layers.0: Dropout") == 1

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 import random
 import sys
@@ -153,6 +154,8 @@ FORMULAS = {
     "product": lambda k, x: k * x,
     "among numbers": lambda k, x: x * (1 - k * k / 3) + -k,
     "function": lambda k, x: pb.maximum(k, x - 1),
+    "padding": lambda k, x: pb.pad(x, (1, 0), constant_values=k),
+    "tiny factor": lambda k, x: (k * 1e-7) * (x * 30000),
     "conversion": lambda k, x: pb.asarray(k, dtype=x.dtype) * x,
 }
 
@@ -239,6 +242,10 @@ class Counter:
     def bump(self):
         self.count += 1
 
+    @functools.cached_property
+    def one(self):
+        return 1.0
+
 
 def effects():
     log, flags, seen, counter, array = [], {}, set(), Counter(), np.zeros(2)
@@ -284,11 +291,12 @@ def test_a_refused_body_leaves_what_it_assigned_as_it_was():
 
 def test_a_body_may_fill_a_cache_or_assign_what_is_there_already():
     cache, settings, idle = {}, {"sizes": [2], "name": "ab"}, (x for x in range(3))
+    counter = Counter()
 
     def step(total, x):
         settings.update(sizes=[2], name="".join("ab"))
         mask = cache.setdefault("mask", np.ones(2))
-        return total + x * mask * bool(idle), None
+        return total + x * mask * bool(idle) * counter.one, None
 
     assert pb.scan(step, 0.0, pb.ones(3))[0].tolist() == [3, 3]
 

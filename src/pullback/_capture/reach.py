@@ -43,7 +43,7 @@ class Effects(NamedTuple):
     """What a call has done, besides changing tensors in place."""
 
     replaced: list[Replacement]
-    created: list[trees.Change]  # Places with more tensors or arrays, such as a lazy layer's.
+    created: list[trees.Change]  # New tensors or arrays, as of a lazy layer, and cached properties.
     others: list[trees.Change]
 
 
@@ -92,7 +92,7 @@ class Reach:
                 new.owners,
                 list(map(hash, new.keys)),
             )
-            if _count_of_arrays(new) > _count_of_arrays(old):
+            if _count_of_arrays(new) > _count_of_arrays(old) or self._is_cached(change):
                 effects.created.append(change)
                 continue
             pairs = [(x, y) for x, y in both if isinstance(x, Tensor) and isinstance(y, Tensor)]
@@ -111,6 +111,12 @@ class Reach:
             if _STATE not in now:
                 trees.update(self.flat.values[n], now, self.flat.contents[n])
 
+    def _is_cached(self, change: trees.Change) -> bool:
+        if change.old is not trees.MISSING or not isinstance(change.key, str):
+            return False
+        declared = getattr(type(self.flat.values[change.owner]), change.key, None)
+        return isinstance(declared, functools.cached_property)
+
     def _reader_of(self, kind: type) -> trees.Reader | None:
         if kind in trees.PLAIN or issubclass(kind, Tensor):
             return None
@@ -126,6 +132,7 @@ class Reach:
             (MethodType, _attributes("__func__", "__self__")),
             ((staticmethod, classmethod), _attributes("__func__")),
             (property, _attributes("fget", "fset")),
+            (functools.cached_property, _attributes("func")),
             (functools.partial, _attributes("func", "args", "keywords")),
             (collections.deque, lambda value: dict(enumerate(value))),
         ]

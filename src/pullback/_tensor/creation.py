@@ -199,7 +199,8 @@ def promote(*operands: Operand) -> list[Tensor]:
 def stored_as(value: Operand, dtype: Dtype) -> Tensor:
     """Convert a value that is about to be stored in a tensor, unless that would change its kind."""
     if isinstance(value, Tensor):
-        return storable(value, dtype)
+        exact = unrounded(value)
+        return storable(value if exact is None else +exact, dtype)
     if isinstance(value, int | float) and dtypes.with_number(dtype, value) == dtype:
         return _in_dtype(value, dtype)
     return storable(asarray(value, dtype=dtype if is_float(dtype) else None), dtype)

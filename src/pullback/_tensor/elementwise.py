@@ -22,6 +22,7 @@ from pullback._tensor.creation import (
     zeros_like,
 )
 from pullback._tensor.tensor import Operand, Tensor
+from pullback._tensor.weak import unrounded
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -154,6 +155,8 @@ def divide(x1: Operand, x2: Operand, /) -> Tensor:
 
 def _exceeds_float16(number: Any, other: Operand) -> bool:
     """Whether a factor would become zero or infinite, though the product may well not."""
+    if unrounded(number) is not None:  # Its value is not known yet.
+        return isinstance(other, Tensor) and other.dtype == float16
     if isinstance(other, Tensor) and isinstance(number, _NUMBERS) and other.dtype == float16:
         return bool(number) and not 2**-14 <= math.fabs(number) <= 65504
     return False

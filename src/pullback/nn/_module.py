@@ -130,7 +130,7 @@ class Module(trees.Struct):
 
     @reprlib.recursive_repr()
     def __repr__(self) -> str:
-        lines = [f"{name}: {text}\n" for name, text in _described("", vars(self))]
+        lines = [f"{name}: {text}\n" for name, text in _described(self)]
         inside = "\n" + textwrap.indent("".join(lines), "  ") if lines else ""
         return f"{type(self).__name__}({self._settings()}{inside})"
 
@@ -143,13 +143,15 @@ def _as_parameter(array: Array, old: Tensor | Deferred) -> Tensor:
     return tensor
 
 
-def _described(prefix: str, children: dict[Any, Any]) -> Iterator[tuple[str, str]]:
+def _described(module: Module) -> Iterator[tuple[str, str]]:
     """The path and text of each module and function, reaching into lists and dicts of modules."""
-    for name, child in children.items():
+    readers = trees.stopping_at(
+        lambda x: callable(x) or (x is not own and not trees.walk(x, Module))
+    )
+    flat = trees.flatten(own := vars(module), readers, ties_in=())
+    for n, child in enumerate(flat.values):
         if callable(child):
-            yield f"{prefix}{name}", getattr(child, "__name__", None) or repr(child)
-        elif trees.walk(child, Module):
-            yield from _described(f"{prefix}{name}.", trees.children(child))
+            yield flat.path(n), getattr(child, "__name__", None) or repr(child)
 
 
 _VALUES = (Tensor, np.ndarray, np.generic, int, float)

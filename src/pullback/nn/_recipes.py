@@ -38,7 +38,7 @@ class _Recipe:
     def __reduce__(self) -> tuple[Any, ...]:
         """Arguments may be anything, and must neither stop a model's pickling nor swell it."""
         with contextlib.suppress(Exception):
-            pickle.dumps(trees.transform(self.arguments, _small, {}))
+            pickle.dumps(trees.transform(self.arguments, _small))
             return _Recipe, (self.arguments,)
         return _Recipe, (None,)
 
@@ -59,7 +59,7 @@ def recording(constructor: Callable[..., None]) -> Callable[..., None]:
         if given := trees.walk(arguments := (args, kwargs), trees.Struct):
             kept = {id(x): _Part(path) for path, x in trees.walk(self, trees.Struct).items()}
             replacements = {id(x): kept.get(id(x), x) for x in given.values()}
-            arguments = trees.transform(arguments, lambda leaf: leaf, replacements)
+            arguments = trees.replaced(arguments, replacements)
         object.__setattr__(self, "_recipe", _Recipe(arguments))
 
     return __init__
@@ -87,10 +87,10 @@ def _rebuilt(module: Any) -> Any:
     parts = {path: place.value for path, place in places(module, object).items()}
     if recipe.arguments is None or {*trees.walk(recipe.arguments, _Part).values()} - parts.keys():
         raise _refusal(f"a {type(module).__name__} anew, because its first arguments are lost")
-    arguments = trees.transform(recipe.arguments, lambda x: parts[x] if type(x) is _Part else x, {})
+    arguments = trees.transform(recipe.arguments, lambda x: parts[x] if type(x) is _Part else x)
     given = trees.walk(arguments, trees.Struct).values()
     replacements = dict(zip(map(id, given), fresh(list(given)), strict=True))
-    args, kwargs = trees.transform(arguments, lambda leaf: leaf, replacements)
+    args, kwargs = trees.replaced(arguments, replacements)
     return type(module)(*args, **kwargs)
 
 

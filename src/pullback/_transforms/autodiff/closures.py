@@ -31,8 +31,13 @@ def redirected(held: list[Any], copies: dict[int, Any]) -> dict[int, Any]:
 
     `copies` maps the ids of originals to their copies.
     """
-    flat = trees.flatten(held, trees.stopping_at(lambda x: id(x) in copies, _readers))
+    flat = trees.flatten(
+        list({id(x): x for x in held}.values()),
+        trees.stopping_at(lambda x: id(x) in copies, _readers),
+    )
     reached = [n for n, value in enumerate(flat.values) if id(value) in copies]
+    if not reached:
+        return {}
     contents = {id(flat.values[n]): flat.contents[n] for n in flat.holders(reached)}
     done = {id(flat.values[n]): copies[id(flat.values[n])] for n in reached}
     return {id(x): new for x in held if (new := _rebuilt(x, contents, done)) is not x}
