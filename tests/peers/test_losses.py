@@ -67,3 +67,26 @@ def test_loss_and_gradient_equal_pytorchs(name, x, y, options, reduction):
     loss, gradient = ours(x)
     assert_close(loss, expected.detach().numpy(), 1e-10)
     assert_close(gradient, their_x.grad.numpy(), 1e-10)
+
+
+def test_accumulated_heads_equal_one_large_batch_of_pytorchs():
+    def loss(functions, outputs, labels, weight):
+        first = functions.cross_entropy(outputs[:, :3], labels[:, 0], weight)
+        second = functions.cross_entropy(outputs[:, 3:], labels[:, 1], ignore_index=0)
+        return first + 0.5 * second + 0.1 * (outputs**2).sum()
+
+    source = np.random.default_rng(0)
+    x, start, weight = source.normal(size=(9, 2)), source.normal(size=(2, 6)), source.random(3)
+    labels = source.integers(0, 3, (9, 2))
+    labels[:5, 0] = -100
+    peer = torch.tensor(start, requires_grad=True)
+    given = torch.tensor(x) @ peer, torch.tensor(labels), torch.tensor(weight)
+    (expected := loss(torch.nn.functional, *given)).backward()
+
+    model = nn.Linear(2, 6, bias=False)
+    model.weight = pb.asarray(start, dtype=pb.float64)
+    batches = [(x[rows], labels[rows]) for rows in (slice(0, 4), slice(4, 6), slice(6, 9))]
+    parts = model, pb.optim.SGD(), lambda *pair: loss(nn, *pair, weight), batches
+    (learner := pb.train.Learner(*parts, accumulate=3, progress=False)).fit(epochs=1)
+    np.testing.assert_allclose(learner.grads.weight, peer.grad.numpy(), rtol=1e-10)
+    assert learner.history[0]["train/loss"] == pytest.approx(expected.item(), rel=1e-10)

@@ -69,6 +69,8 @@ LOSSES = {
     "a head for each position": lambda o, t: sum(
         nn.cross_entropy(o["a"][:, n], t["a"][:, n]) for n in range(3)
     ),
+    "stacked": lambda o, t: pb.stack([nn.cross_entropy(o[name], t[name]) for name in "ab"]).mean(),
+    "length as a tensor": lambda o, t: squares(o, t).sum() / pb.asarray(len(t["y"])),
     "sum": lambda o, t: nn.mse_loss(o["b"], t["y"], reduction="sum"),
     "sum by hand": lambda o, t: 0.5 * squares(o, t).mean(-1).sum(),
     "sum over a constant": lambda o, t: squares(o, t).sum() / 10,

@@ -64,7 +64,9 @@ class Value(NamedTuple):
 
     def number(self) -> float | None:
         """Return the Python number or constant that this is. A tensor may change, so is none."""
-        node, scope = self.opened()
+        node, scope = made = self.opened()
+        if node.op is ops.convert and made.inputs and not self.kind:
+            return made.inputs[0].number()
         if node.op is ops.constant and not node.shape:
             return float(np.frombuffer(node["bits"], node.dtype)[0])
         if node.op is not ops.parameter or node.shape or node.value is None or self.kind:

@@ -17,6 +17,7 @@ from pullback._tensor.tensor import Tensor
 from pullback.train import _terms
 from pullback.train._dependence import Dependence, Kind
 from pullback.train._reports import Sums, zeros_as_data
+from pullback.train._splitting import split
 from pullback.train._targets import counted_labels
 from pullback.train._terms import SAMPLES, Term, main_name
 
@@ -118,7 +119,7 @@ def _parts(metric: Any, outputs: Any, targets: Any, dependence: Dependence) -> M
     # What NumPy has computed cannot be split. It is taken for a mean over the labels that count.
     if not kind and (labels := counted_labels(dependence)) is not None:
         return {SAMPLES: Term(value, labels)}
-    return _terms.split(value, dependence)
+    return split(value, dependence)
 
 
 def _with_running(terms: Mapping[str, Any], axes: int) -> tuple[str, ...]:

@@ -19,6 +19,7 @@ from pullback.train._accumulation import Window
 from pullback.train._dependence import Dependence
 from pullback.train._events import CancelStep, Event
 from pullback.train._gradients import Backward
+from pullback.train._splitting import split
 
 _LOSS = "loss_function"
 
@@ -107,7 +108,7 @@ def train_step(
 
     def objective() -> list[Any]:
         loss = _forward(step, batch.key, dependence, hook, call)
-        terms.update(_terms.split(loss, dependence))
+        terms.update(split(loss, dependence))
         tracked = getattr(context.tapes[-1], "tracked", ())
         varying.extend(name for name, term in terms.items() if node_of(term.value) in tracked)
         return [loss, {name: term.value for name, term in terms.items()}]
@@ -142,7 +143,7 @@ def validation_step(
     step = Step(model, loss_function, None, metrics, batch.inputs, batch.targets)
     dependence = Dependence(batch.samples)
     with own_samples(batch.samples), dependence.recording():
-        terms = _terms.split(_forward(step, batch.key, dependence, hook, call), dependence)
+        terms = split(_forward(step, batch.key, dependence, hook, call), dependence)
     found = _measuring.measure(terms, step.metrics, step.outputs, step.targets, dependence, sums)
     return Made(step.outputs, step.loss, None, None, found, None, False)
 

@@ -1,0 +1,270 @@
+"""Finding the terms of a loss or a metric in its graph."""
+
+import collections
+import dataclasses
+import enum
+import functools
+import itertools
+import math
+import operator
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pullback._graph import ops
+from pullback._graph.node import Node
+from pullback._tensor.applying import apply, from_array
+from pullback._tensor.creation import constant
+from pullback._tensor.tensor import Tensor
+from pullback.train._dependence import Dependence, Kind, Value, is_over_samples
+from pullback.train._terms import SAMPLES, TOTAL, Term
+
+_DEEPEST = 100
+_REARRANGING = ops.reshape, ops.slice, ops.transpose
+_LINEAR = ops.identity, ops.convert, ops.without_derivative, ops.negative, ops.sum, *_REARRANGING
+_GUARDS = ops.add, ops.maximum, ops.multiply, ops.divide, ops.where
+_ROUNDING = 1e-6
+
+
+def split(value: Tensor, dependence: Dependence) -> dict[str, Term]:
+    """Return terms that add up to `value`, by names that hold from one batch to the next."""
+    terms, seen, splitter = {}, collections.Counter[str](), _Splitter(dependence)
+    for divisor, addends in splitter.parts(dependence.value_of(value), 0).items():
+        name, weight = divisor.name, divisor.weight
+        if divisor.form is _Form.SAMPLES:
+            is_over_targets = splitter.rows_of_means == {dependence.target_rows}
+            weight = dependence.target_rows if is_over_targets else dependence.samples
+        elif divisor.form is not _Form.TOTAL:
+            seen[name] += 1
+            name = str(2 + zlib.crc32(f"{name} {seen[name]}".encode()))
+        weight = weight.tensor() if isinstance(weight, Value) else _as_input(weight)
+        terms[name] = Term(_added(addends), weight, divisor.has_doubt)
+    if SAMPLES not in terms:  # A term that only some batches have is a mean over all.
+        terms[SAMPLES] = Term(constant(0, value.dtype, value.shape), _as_input(dependence.samples))
+    return terms
+
+
+def _as_input(number: float) -> Tensor:
+    return from_array(np.array(number, np.float64))
+
+
+class _Form(enum.Enum):
+    PER_SAMPLE = enum.auto()  # Not summed yet.
+    TOTAL = enum.auto()
+    SAMPLES = enum.auto()  # A mean over the samples, or anything that is not understood.
+    COUNT = enum.auto()
+    NUMBER = enum.auto()  # Divided by a Python number, which may be a count.
+    FACTOR = enum.auto()  # Multiplied by one over the number of samples.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Divisor:
+    """Parts with equal divisors make one term."""
+
+    form: _Form
+    key: Any = None
+    name: str = dataclasses.field(default="", compare=False)
+    weight: Any = dataclasses.field(default=1, compare=False)
+    has_doubt: bool = dataclasses.field(default=False, compare=False)
+
+
+_PER_SAMPLE, _SAMPLES = _Divisor(_Form.PER_SAMPLE), _Divisor(_Form.SAMPLES, name=SAMPLES)
+_TOTAL = _Divisor(_Form.TOTAL, name=TOTAL, has_doubt=True)
+# Tensors are made only once it is known that there are several terms.
+_Parts = dict[_Divisor, list[Callable[[], Tensor]]]
+
+
+class _Splitter:
+    def __init__(self, dependence: Dependence) -> None:
+        self._dependence, self._samples = dependence, max(dependence.samples, 1)
+        self._sizes = self._samples, dependence.target_rows or self._samples
+        self.rows_of_means: set[int] = set()
+        self._found: dict[Value, _Parts] = {}
+        self._unused: list[Value] | None = None
+
+    def parts(self, x: Value, depth: int) -> _Parts:
+        if x not in self._found:
+            is_understood = x.kind and depth < _DEEPEST
+            parts = self._parts(x, x.opened(), depth + 1) if is_understood else {_SAMPLES: []}
+            if not depth:  # What is per sample at the top is that of a batch of one.
+                parts = _regrouped(parts, lambda each: _SAMPLES if each is _PER_SAMPLE else each)
+            self._found[x] = {next(iter(parts)): [x.tensor]} if len(parts) == 1 else parts
+        return self._found[x]
+
+    def _parts(self, x: Value, made: Value, depth: int) -> _Parts:
+        op, inputs = made.node.op, made.inputs
+        if op in (ops.multiply, ops.divide) and inputs:
+            if parts := self._scaled(made, inputs, depth):
+                return parts
+        elif op in _LINEAR and inputs and (x.kind is Kind.POOLED or op not in _REARRANGING):
+            parts = _through(made, 0, self.parts(inputs[0], depth))
+            return _regrouped(parts, functools.partial(_summed, made.node))
+        if x.kind is not Kind.POOLED:
+            return {_SAMPLES if x.kind is Kind.NORMALISED else _PER_SAMPLE: []}
+        if op in (ops.add, ops.subtract) and _is_unbroadcast(made):
+            return self._added(made, depth)
+        if op is ops.concatenate and inputs:
+            parts = _merged([_placed(made, n, self.parts(y, depth)) for n, y in enumerate(inputs)])
+            return _regrouped(parts, functools.partial(_summed, made.node))
+        # Any other function of one mean is weighted as that is. A `where` also keeps a sum.
+        varying = [each for each in inputs[op is ops.where :] if each.kind]
+        if len(varying) == 1 and varying[0].kind is Kind.POOLED and not varying[0].node.shape:
+            first, *others = self.parts(varying[0], depth)
+            if not others and (op is ops.where or first.form is _Form.COUNT):
+                return {first: []}
+        return {_SAMPLES: []}
+
+    def _added(self, total: Value, depth: int) -> _Parts:
+        rest = []
+        # A loop that adds to a loss makes a long chain, so this does not recurse along it.
+        while total.node.op in (ops.add, ops.subtract) and _is_unbroadcast(total):
+            first, second = total.inputs
+            rest.append((second, total.node.op is ops.subtract))
+            total = first.opened() if first.kind is Kind.POOLED else first
+            if not total.kind:
+                break
+        each = [(self.parts(x, depth), sign) for x, sign in [(first, False), *reversed(rest)]]
+        parts = _merged([_negated(parts) if is_negated else parts for parts, is_negated in each])
+        if _TOTAL not in parts:
+            return parts
+        # Beside a plain sum, a factor is the weight of a term, whatever its value.
+        return _regrouped(parts, lambda each: _TOTAL if each.form is _Form.FACTOR else each)
+
+    def _scaled(self, made: Value, inputs: list[Value], depth: int) -> _Parts | None:
+        divides = made.node.op is ops.divide
+        position = 0 if divides else int(not inputs[0].kind)
+        x, other = inputs[position], inputs[1 - position]
+        is_pooled = x.kind is Kind.POOLED
+        if not x.kind or (other.node.shape and not is_pooled):
+            return None
+        is_constant = other.opened().node.op is ops.constant
+        if divides and is_constant and (divisor := self._mean_of(x.opened(), other)):
+            return {divisor: []}
+        count = _count_in(other) if divides else None
+        if other.kind and not count:
+            return None
+        parts = _through(made, position, self.parts(x, depth))
+        if count:
+            is_plain = all(each.form is not _Form.COUNT for each in parts)
+            return {_counted(count) if is_plain else _SAMPLES: []}
+        number = None if is_constant and not is_pooled else other.number()
+        if number is None or not 0 < number < math.inf:
+            return parts
+        by = self._divided if divides else self._multiplied
+        return _regrouped(parts, functools.partial(by, number))
+
+    def _mean_of(self, total: Value, size: Value) -> _Divisor | None:
+        """Recognise `mean`, which divides a sum over the samples by a constant."""
+        if total.node.op is not ops.sum or not total.inputs or not is_over_samples(total.node):
+            return None
+        if (kind := total.inputs[0].kind) is Kind.SELECTED:
+            return _Divisor(_Form.COUNT, total, "selected", size.number())
+        if kind <= Kind.POOLED:
+            return None
+        self.rows_of_means.update(total.inputs[0].node.shape[:1])
+        return _SAMPLES
+
+    def _divided(self, number: float, old: _Divisor) -> _Divisor:
+        if old.form in (_Form.SAMPLES, _Form.COUNT):
+            return old
+        if count := self._count_read_as(number):
+            return _counted(count)
+        number *= old.weight if old.form is _Form.NUMBER else 1
+        has_doubt = all(number % size for size in self._sizes)
+        return _Divisor(_Form.NUMBER, number, "number", number, has_doubt)
+
+    def _multiplied(self, number: float, old: _Divisor) -> _Divisor:
+        for size, share in itertools.product(self._sizes, (1, 2)):
+            if old in (_TOTAL, _PER_SAMPLE) and abs(number * share * size - 1) < _ROUNDING:
+                return _Divisor(_Form.FACTOR, share * size, "factor", share * size, size <= 2)
+        return old
+
+    def _count_read_as(self, number: float) -> Value | None:
+        """Find the count behind `int(mask.sum())`. Equal ones take turns."""
+        if self._unused is None:
+            self._unused = list(filter(_count_in, self._dependence.unused()))
+        for x in self._unused:
+            if (read := float(x.node.value.view())) == number or (read, number) == (0, 1):
+                self._unused = [*(each for each in self._unused if each is not x), x]
+                return x
+        return None
+
+
+def _count_in(x: Value, depth: int = _DEEPEST) -> Value | None:
+    """Return the sum over the batch in a divisor, without what scales it or keeps it from zero."""
+    made = x.opened()
+    op, inputs = made.node.op, made.inputs
+    if not inputs or not depth:
+        return x if x.kind is Kind.POOLED and made.node in x.scope.outermost.paths else None
+    if op is ops.sum:
+        is_count = inputs[0].kind in (Kind.PER_SAMPLE, Kind.SELECTED) and is_over_samples(made.node)
+        # A mask that NumPy has made is not known to come from the batch.
+        is_unknown = not x.kind and not x.node.shape
+        if is_count or is_unknown:
+            return x
+    elif op is ops.add and all(each.kind for each in inputs):
+        return x if all(_count_in(each, depth // 2) for each in inputs) else None
+    if op in _LINEAR:
+        found = _count_in(inputs[0], depth - 1)
+        return found and (found if x.node.shape == inputs[0].node.shape else x)
+    operands = inputs[op is ops.where :]
+    varying = [each for each in operands if each.kind]
+    if op in _GUARDS and len(varying) == 1 and (op is not ops.divide or operands[0].kind):
+        return _count_in(varying[0], depth - 1)
+    return None
+
+
+def _counted(count: Value) -> _Divisor:
+    sources: set[Any] = set()
+    key = count.origin(sources)
+    return _Divisor(_Form.COUNT, key, str(sorted(map(str, sources))), count)
+
+
+def _summed(node: Node, divisor: _Divisor) -> _Divisor:
+    if isinstance(divisor.weight, Value) and divisor.weight.node.shape:
+        return divisor if node.op not in (ops.sum, ops.concatenate, *_REARRANGING) else _SAMPLES
+    is_pooled = node.op is ops.sum and is_over_samples(node)
+    return _TOTAL if is_pooled and divisor is _PER_SAMPLE else divisor
+
+
+def _is_unbroadcast(x: Value) -> bool:
+    return bool(inputs := x.inputs) and all(each.node.shape == x.node.shape for each in inputs)
+
+
+def _through(x: Value, position: int, parts: _Parts, other: Any = Value.tensor) -> _Parts:
+    """Apply the op of `x`, which is linear in one input, to each part of that."""
+
+    def applied(addends: list[Callable[[], Tensor]]) -> Tensor:
+        inputs = [_added(addends) if n == position else other(y) for n, y in enumerate(x.inputs)]
+        return apply(x.node.op, *inputs, **dict(x.node.attributes))
+
+    return {divisor: [functools.partial(applied, addends)] for divisor, addends in parts.items()}
+
+
+def _placed(x: Value, position: int, parts: _Parts) -> _Parts:
+    """Put each part of one input of a concatenation among zeros."""
+    return _through(x, position, parts, lambda y: constant(0, y.node.dtype, y.node.shape))
+
+
+def _negated(parts: _Parts) -> _Parts:
+    def negated(addends: list[Callable[[], Tensor]]) -> Tensor:
+        return -_added(addends)
+
+    return {divisor: [functools.partial(negated, addends)] for divisor, addends in parts.items()}
+
+
+def _merged(several: list[_Parts]) -> _Parts:
+    found: _Parts = {}
+    for divisor, addends in itertools.chain.from_iterable(each.items() for each in several):
+        found.setdefault(divisor, []).extend(addends)
+    return found
+
+
+def _regrouped(parts: _Parts, change: Callable[[_Divisor], _Divisor]) -> _Parts:
+    return _merged([{change(divisor): addends} for divisor, addends in parts.items()])
+
+
+def _added(addends: list[Callable[[], Tensor]]) -> Tensor:
+    return functools.reduce(operator.add, [make() for make in addends])
