@@ -19,6 +19,7 @@ SUMMING = {
     ops.overlap_add,
 }
 ROUNDING = {ops.logaddexp, ops.softmax, ops.log_softmax, ops.max_pool_spread}
+ELIMINATING = {ops.linalg.solve, ops.linalg.det, ops.linalg.slogdet, ops.linalg.cholesky}
 COMPOSITE = {ops.attention.__name__, ops.composite.__name__}
 
 
@@ -38,6 +39,9 @@ def allowance(sample, expected):
         ]
         with pb.eager():
             return 8 * epsilon * np.asarray(sample(*map(pb.asarray, sizes)))
+    if sample.op in ELIMINATING and expected.dtype == np.float64:  # LAPACK has another order.
+        condition = np.minimum(np.linalg.cond(sample.inputs[0]), 1000).max()
+        return 4 * epsilon * condition * np.maximum(abs(expected), 1)
     if sample.op in ROUNDING or sample.op.schema.__module__ in COMPOSITE:
         return 8 * epsilon * np.maximum(abs(expected), 1)
     if sample.op.schema.__module__ == ops.elementwise.__name__ and not sample.op.exact:

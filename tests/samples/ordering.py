@@ -10,6 +10,10 @@ for _dtype in (*STORAGES, uint64):
 _add(ordering.argsort, spoilt((3, 9), float32), axis=1)
 _add(ordering.argsort, np.array([0.0, -0.0, np.nan, 0.0, -np.nan, -0.0], float32), axis=0)
 _add(ordering.argsort, ordinary((2, 0), float32), axis=1)
+for _largest in (False, True):
+    _add(ordering.top_positions, tied((2, 70, 3), float32), axis=1, count=5, largest=_largest)
+    _add(ordering.top_positions, ordinary((2, 9), int64), axis=1, count=9, largest=_largest)
+    _add(ordering.top_positions, ordinary((2, 9), float64), axis=0, count=0, largest=_largest)
 
 for _op in (ordering.cumulative_sum, ordering.cumulative_prod):
     for _shape, _axis in [((1,), 0), ((9,), 0), ((2, 5, 3), 1), ((3, 4), 1), ((0, 2), 0)]:

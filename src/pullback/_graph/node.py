@@ -92,8 +92,8 @@ class Op:
 
     `schema(*input_types, **attributes)` returns the result's type or raises. A composite op also
     has a `decomposition` into simpler ops, for back ends that do not take it whole. An `exact` op
-    gives the same bits on every back end. One that is too rare to deserve generated code runs
-    `on_host`, by its NumPy rule. If it `has_several_results`, its schema returns a tuple of types.
+    gives the same bits on every back end. One that is `on_host` runs by its NumPy rule where a
+    back end has none. If it `has_several_results`, its schema returns a tuple of types.
 
     An op that `moves` elements computes nothing with them. It `takes_halves`, as does one that
     holds graphs: it gets 16-bit floats unwidened. An op that no file may hold `is_private`.

@@ -11,7 +11,7 @@ from pullback._tensor.arguments import as_axis, as_integer
 from pullback._tensor.creation import as_tensor, constant, promote
 from pullback._tensor.elementwise import isnan, where
 from pullback._tensor.indexing import take_along_axis
-from pullback._tensor.shape import along, flip, reshape
+from pullback._tensor.shape import reshape
 from pullback._tensor.tensor import Operand, Tensor
 
 
@@ -28,9 +28,7 @@ def argsort(
     axis = as_axis(axis, x.shape)
     if not descending:
         return apply(ordering.argsort, x, axis=axis)
-    # Reversing both before and after the sort leaves equal elements in their order.
-    from_end = flip(argsort(flip(x, axis=axis), axis=axis), axis=axis)
-    return constant(x.shape[axis] - 1, int64) - from_end
+    return apply(ordering.top_positions, x, axis=axis, count=x.shape[axis], largest=True)
 
 
 def sort(x: Operand, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
@@ -46,9 +44,7 @@ def top_k(
     x, k = as_tensor(x), as_integer(k, "k", least=0)
     axis = as_axis(axis, x.shape)
     require_choice("mode", mode, "largest", "smallest")
-    if k > x.shape[axis]:
-        raise ShapeError(f"Cannot take {k} elements from axis {axis} of shape {x.shape}.")
-    indices = along(argsort(x, axis=axis, descending=mode == "largest"), axis, slice(k))
+    indices = apply(ordering.top_positions, x, axis=axis, count=k, largest=mode == "largest")
     return TopKResult(take_along_axis(x, indices, axis=axis), indices)
 
 

@@ -25,6 +25,8 @@ from pullback._backends.cpu.rules import (
     control,
     convolution,
     indexing,
+    linalg,
+    ordering,
     reduction,
     shape,
     window,
@@ -50,6 +52,8 @@ EXPANSIONS = {
         attention,
         contraction,
         convolution,
+        linalg,
+        ordering,
         reduction,
         window,
         winograd,
@@ -58,7 +62,10 @@ EXPANSIONS = {
 } | {ops.scatter_add: scatter_add_in_float64}
 RULES = {
     op: rule
-    for family in (attention, contraction, control, indexing, reduction, shape, window, winograd)
+    for family in (
+        *(attention, contraction, control, indexing, linalg, ordering),
+        *(reduction, shape, window, winograd),
+    )
     for op, rule in family.rules.items()
 }
 

@@ -12,9 +12,16 @@ def _running(function: np.ufunc, x: Array, *, axis: int) -> Array:
     return function.accumulate(x, axis, np.float64 if is_float(x.dtype) else x.dtype)
 
 
+def _top_positions(x: Array, *, axis: int, count: int, largest: bool) -> Array:
+    order = np.argsort(np.flip(x, axis) if largest else x, axis, stable=True)
+    order = x.shape[axis] - 1 - np.flip(order, axis) if largest else order
+    return np.take(order, np.arange(count), axis)
+
+
 rules = RuleTable(
     {
         ordering.argsort: functools.partial(np.argsort, stable=True),
+        ordering.top_positions: _top_positions,
         ordering.cumulative_sum: functools.partial(_running, np.add),
         ordering.cumulative_prod: functools.partial(_running, np.multiply),
     }

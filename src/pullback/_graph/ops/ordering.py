@@ -1,7 +1,10 @@
 """Ops that follow the order along an axis: sorts and running totals."""
 
-from pullback._graph.node import Op
+from pullback._base.errors import ShapeError
+from pullback._graph.node import Node, Op, op
+from pullback._graph.ops.elementwise import subtract
 from pullback._graph.ops.requirements import NUMBERS, require_axes, require_dtype
+from pullback._graph.ops.shape import filled, slice
 from pullback._graph.types import TensorType, int64
 
 
@@ -24,3 +27,26 @@ argsort = Op("argsort", _argsort, on_host=True)
 # Each total includes its own element.
 cumulative_sum = _running("cumulative_sum")
 cumulative_prod = _running("cumulative_prod")
+
+
+@op
+def top_positions(x: TensorType, *, axis: int, count: int, largest: bool) -> TensorType:
+    """The first `count` positions of a stable sort, which descends if `largest`."""
+    require_axes("top_positions", x, [axis])
+    if not 0 <= count <= x.shape[axis]:
+        raise ShapeError(f"Cannot take {count} elements from axis {axis} of shape {x.shape}.")
+    return TensorType((*x.shape[:axis], count, *x.shape[axis + 1 :]), int64)
+
+
+@top_positions.decomposes
+def _top_positions(x: Node, *, axis: int, count: int, largest: bool) -> Node:
+    def along(x: Node, positions: range) -> Node:
+        ranges = (positions if n == axis else range(size) for n, size in enumerate(x.shape))
+        return slice(x, ranges=tuple(ranges))
+
+    if not largest:
+        return along(argsort(x, axis=axis), range(count))
+    # Reversing both before and after the sort leaves equal elements in their order.
+    backwards = range(x.shape[axis])[::-1]
+    from_end = along(argsort(along(x, backwards), axis=axis), backwards[:count])
+    return subtract(filled(x.shape[axis] - 1, int64), from_end)

@@ -7,6 +7,7 @@ from pullback._transforms.autodiff.rules.elementwise import chain
 from pullback._transforms.autodiff.table import vjp_of, without_slope
 
 without_slope(ordering.argsort)
+without_slope(ordering.top_positions)
 
 
 @vjp_of(ordering.cumulative_sum)

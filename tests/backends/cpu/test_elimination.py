@@ -1,0 +1,97 @@
+"""Native solvers, determinants and Cholesky factors, against LAPACK."""
+
+import numpy as np
+import pytest
+
+import pullback as pb
+from pullback import linalg
+from pullback._backends import cpu, programs
+from pullback._backends.cpu.target import host
+
+
+def matrices(size):
+    """Full, in need of pivoting at every step, lower, upper and diagonal."""
+    random = np.random.default_rng(size)
+    full = random.standard_normal((size, size))
+    strong = full + 2 * size**0.5 * np.diag(random.choice([-1, 1], size))
+    rolled = np.roll(strong, 1, 0) * (1 - np.eye(size) * (size > 2))
+    return np.stack([full, rolled, np.tril(strong), np.triu(strong), np.diag(np.diag(strong))])
+
+
+def everything(a, b, definite):
+    return linalg.solve(a, b), *linalg.slogdet(a), linalg.det(a), linalg.cholesky(definite)
+
+
+def problem(size, columns):
+    a = matrices(size)
+    b = np.random.default_rng(0).standard_normal((len(a), size, columns))
+    return a, b, a @ a.mT + np.eye(size)
+
+
+@pytest.mark.parametrize(("size", "columns"), [(1, 1), (3, 9), (6, 6), (13, 2), (25, 1), (70, 53)])
+def test_results_are_lapacks(size, columns, target):
+    a, b, definite = problem(size, columns)
+    expected = np.linalg.solve(a, b), *np.linalg.slogdet(a), np.linalg.det(a)
+    found = pb.compile(everything)(a, b, definite)
+    for ours, theirs in zip(found, [*expected, np.linalg.cholesky(definite)], strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-11, atol=1e-12)
+
+
+def test_the_width_of_the_vectors_changes_no_bit(monkeypatch):
+    found = []
+    for vector_bytes in (32, 64):
+        target = host()._replace(vector_bytes=vector_bytes)
+        monkeypatch.setattr(
+            cpu, "prepare", lambda x, *rest, on=target: cpu.Executable(x, on, *rest)
+        )
+        monkeypatch.setattr(programs, "compiled", programs.ProgramCache(native=True))
+        found.append([np.asarray(x).tobytes() for x in pb.compile(everything)(*problem(70, 53))])
+    assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("size", [3, 25])
+def test_a_matrix_that_is_not_finite_spoils_only_its_own_results(size):
+    a, b, definite = problem(size, 1)
+    for x in (a, definite):
+        x[0, -1, 0], x[2, 0, 0], x[3, -1, -1] = np.nan, np.inf, -np.inf
+    for found in map(np.asarray, pb.compile(everything)(a, b, definite)):
+        assert np.isnan(found[[0, 2, 3]]).all()
+        assert np.isfinite(found[[1, 4]]).all()
+
+
+@pytest.mark.parametrize("size", [3, 25])
+def test_singular_and_indefinite_matrices_are_found(size):
+    a, b, definite = problem(size, 1)
+    a[0, -1], a[1, :, 1], a[2, 1, 1], a[3, -1, -1], a[4] = 2 * a[0, 0], 0, 0, 0, 0
+    sign, logarithm, determinant = pb.compile(lambda a: (*linalg.slogdet(a), linalg.det(a)))(a)
+    assert sign.tolist() == determinant.tolist() == [0] * 5
+    assert logarithm.tolist() == [-np.inf] * 5
+    solve = pb.compile(linalg.solve)
+    for each in a:
+        with pytest.raises(ValueError, match="singular"):
+            solve(each, b[0])
+    definite[1, -1, -1] = 0
+    with pytest.raises(ValueError, match="not positive definite"):
+        pb.compile(linalg.cholesky)(definite)
+
+
+def test_a_determinant_does_not_overflow_on_its_way():
+    a = np.diag([1e200, -1e200, 1e-200, 1e-200])
+    np.testing.assert_allclose(pb.compile(linalg.det)(a), -1, rtol=1e-12)
+
+
+def test_a_loop_that_solves_and_sorts_never_returns_to_numpy():
+    a, b, _ = problem(6, 1)
+
+    def step(x, a):
+        x = pb.cumulative_sum(pb.sort(linalg.solve(a, x)))
+        return x, linalg.slogdet(a).logabsdet
+
+    with pb.profile() as profile:
+        last, logarithms = pb.compile(lambda x, a: pb.scan(step, x, a))(b[0, :, 0], a)
+    assert "NumPy" not in profile.table("kernel")
+    x = b[0, :, 0]
+    for each in a:
+        x = np.sort(np.linalg.solve(each, x)).cumsum()
+    np.testing.assert_allclose(last, x, rtol=1e-10)
+    np.testing.assert_allclose(logarithms, np.linalg.slogdet(a).logabsdet, rtol=1e-10)
