@@ -1,10 +1,13 @@
-"""The products that round differently from the plain sum: Winograd's, and those of bfloat16."""
+"""Blocked products, and those that round differently: Winograd's, and those of bfloat16."""
 
 import numpy as np
 import pytest
 
 import pullback as pb
 from pullback import nn
+from pullback._backends import programs
+from pullback._backends.cpu.blocking import BlockedContraction
+from pullback._backends.cpu.rules import contraction
 from pullback._backends.cpu.target import host
 
 random = np.random.default_rng(0)
@@ -81,3 +84,47 @@ def test_the_instruction_for_pairs_is_used_where_it_exists():
         pb.compile(pb.matmul)(x, x)
     summed = 32 if host().multiplies_pairs else 64
     assert any(f"x{summed}x64)" in row.name for row in profile.rows())
+
+
+def in_blocks(operands, flips, cache_bytes):
+    """Return the products of pairs, stored transposed as `flips` say, and how many were blocked."""
+
+    def products(operands):
+        return [
+            pb.matmul(*(x.mT if flip else x for x, flip in zip(pair, each, strict=True)))
+            for pair, each in zip(operands, flips, strict=True)
+        ]
+
+    stored = [
+        [pb.asarray(x.mT.copy() if flip else x) for x, flip in zip(pair, each, strict=True)]
+        for pair, each in zip(operands, flips, strict=True)
+    ]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(contraction, "_CACHE_BYTES", cache_bytes)
+        patch.setattr(programs, "compiled", programs.ProgramCache(native=True))
+        results = list(map(np.asarray, pb.compile(products)(stored)))
+        phases = [*programs.compiled._programs.values()][-1].executable.table.phases
+    return results, sum(isinstance(phase, BlockedContraction) for phase in phases)
+
+
+def test_a_product_has_the_same_bits_in_blocks(target):
+    cases = [  # The batch, the rows, the summed length, the columns, the dtype and the flips.
+        ((), 101, 791, 331, "f4", (False, False)),
+        ((2,), 107, 403, 277, "f4", (True, True)),
+        ((), 3, 77, 1500, "f4", (False, False)),
+        ((), 1, 70, 300, "f8", (False, True)),
+        ((), 70, 64, 130, "i2", (True, False)),
+    ]
+    operands = [
+        [
+            random.normal(0, 3, (*batch, *x)).astype(dtype)
+            for x in [(rows, length), (length, columns)]
+        ]
+        for batch, rows, length, columns, dtype, _ in cases
+    ]
+    flips = [case[-1] for case in cases]
+    (blocked, count), (plain, none) = (in_blocks(operands, flips, x) for x in (0, np.inf))
+    assert (count, none) == (len(cases), 0)
+    for (x, y), found, other in zip(operands, blocked, plain, strict=True):
+        np.testing.assert_allclose(found, x.astype("f8") @ y, atol=2e-3)
+        np.testing.assert_array_equal(found, other, strict=True)

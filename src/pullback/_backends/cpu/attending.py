@@ -12,7 +12,7 @@ from typing import NamedTuple
 from pullback._backends.buffer import ALIGNMENT
 from pullback._backends.cpu import elementwise
 from pullback._backends.cpu.code import Code, Index, Value, Variable
-from pullback._backends.cpu.kernel import Kernel, advance, digits_of
+from pullback._backends.cpu.kernel import Kernel, advance, digits_of, least
 from pullback._backends.cpu.layout import Digit
 from pullback._backends.cpu.small_products import Matrix, between, fill, in_pieces, multiply
 from pullback._backends.cpu.target import Target
@@ -167,7 +167,7 @@ class _Keys(NamedTuple):
     """A block of keys, and the block of queries that it meets."""
 
     first: Value
-    size: Value
+    size: Index
     k: Matrix
     v: Matrix
     masks: list[Matrix]
@@ -220,12 +220,13 @@ class _Emitter:
         start, stop = [
             code.convert(self.matrix(x, head, block).load(), int64) for x in given.seen
         ] or [code.constant(x, int64) for x in (0, self._keys)]
+        end: Index = stop
         if given.causal:
-            stop = _least(stop, (block + 1) * self._size + (self._keys - given.queries))
+            end = least(stop, (block + 1) * self._size + (self._keys - given.queries))
         masks = [self.matrix(x, head, block) for x in given.masks]
-        with between(code, 0, (stop - start + (_KEYS - 1)) / _KEYS) as turn:
+        with between(code, 0, (end - start + (_KEYS - 1)) / _KEYS) as turn:
             first = start + turn * _KEYS
-            count = _least(stop - first, _KEYS)
+            count = least(end - first, _KEYS)
             k, v = (self._rows(x, head, first, count) for x in (given.k, given.v))
             yield _Keys(
                 first, count, k, v, [x.moved(first) for x in masks], head, block * self._size
@@ -272,7 +273,7 @@ class _Emitter:
             return self.code.constant(0, dtype)
         return self.code.sequence(range(0, lanes * step, step), dtype)
 
-    def _rows(self, rows: Rows, head: Index, first: Value, count: Value) -> Matrix:
+    def _rows(self, rows: Rows, head: Index, first: Value, count: Index) -> Matrix:
         """Return some keys or values where they are, or else gathered into scratch memory."""
         code, (whole, patches, sources), width = self.code, rows, rows.whole.shape[3]
         found = self.matrix(whole, head, 0) if whole.term.is_load and not patches else None
@@ -312,7 +313,3 @@ class _Emitter:
             place.moved(0, column).store(code.splat(values[operand.term], lanes), count)
 
         in_pieces(code, operand.shape[3], lanes, piece)
-
-
-def _least(a: Value, b: Index) -> Value:
-    return a.code.select(a < b, a, b)

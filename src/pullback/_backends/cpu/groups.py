@@ -119,4 +119,5 @@ def _work(step: Loop | Contraction) -> float:
 
 
 def _can_split(step: Step) -> TypeGuard[Loop | Contraction]:
-    return isinstance(step, Loop | Contraction) and copied(step) is None
+    """Each chunk of a blocked product would fetch all of its large operand again."""
+    return type(step) in (Loop, Contraction) and copied(step) is None

@@ -68,9 +68,9 @@ def digits_of(number: Index, sizes: Sequence[int]) -> list[Index]:
         elif math.prod(sizes[:depth]) == 1:
             digits.append(number)
         else:
-            quotient = number / size
-            digits.append(number - quotient * size)
-            number = quotient
+            outer = number / size
+            digits.append(number - outer * size)
+            number = outer
     return digits[::-1]
 
 
@@ -79,6 +79,17 @@ def advance(position: Index, index: Index, stride: int) -> Index:
         return position
     distance = index if stride == 1 else index * stride
     return distance if isinstance(position, int) and position == 0 else position + distance
+
+
+def least(a: Index, b: Index) -> Index:
+    if isinstance(a, Value):
+        return a.code.select(a < b, a, b)
+    return least(b, a) if isinstance(b, Value) else min(a, b)
+
+
+def quotient(number: Index, divisor: int) -> Index:
+    """Divide a number that is not negative."""
+    return number / divisor if isinstance(number, Value) else number // divisor
 
 
 def with_edge(code: Code, index: Index, size: int, step: int, body: Callable[[int], None]) -> None:

@@ -68,6 +68,9 @@ class Lowering:
         term = self._terms[node]
         return self._copies.get((term, node.type.size), term)
 
+    def readers(self, node: Node) -> Collection[Node]:
+        return self._readers[node]
+
     def load(self, node: Node) -> Term:
         """Return a node's value as a load, with any layout."""
         term = self.term(node)

@@ -21,8 +21,11 @@ class Target(NamedTuple):
 
     @property
     def multiplies_pairs(self) -> bool:
-        """Whether one instruction adds two products of bfloat16 to each lane."""
-        return {"+avx512bf16", "+avx512vl"} <= set(self.features.split(","))
+        """Whether one instruction adds two products of bfloat16 to each lane, and so gains.
+
+        Intel's takes longer than two of float32. Only AMD's processors have SSE4a.
+        """
+        return {"+avx512bf16", "+avx512vl", "+sse4a"} <= set(self.features.split(","))
 
     @staticmethod
     def describe(triple: str, processor: str, features: str) -> "Target":

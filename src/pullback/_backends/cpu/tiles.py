@@ -4,6 +4,8 @@ A matmul, a convolution and both of its gradients differ only in the strides of 
 output is summed in the order of the summed axes, so no choice made here changes a bit.
 """
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import functools
@@ -23,7 +25,7 @@ from pullback._graph.types import Dtype
 # blocks, so that its part of `right` stays in the second-level cache.
 _MOST_ROWS, _LEAST_ROWS, _PANEL_BYTES = 96, 24, 128 * 1024
 _ENOUGH_UNITS = 32
-_TURNS_AHEAD = 8
+TURNS_AHEAD = 8
 
 
 class Axis(NamedTuple):
@@ -113,7 +115,7 @@ class Contraction:
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        return _turns(self.batch), _turns(self.rows), _turns(self.summed), self.columns
+        return turns(self.batch), turns(self.rows), turns(self.summed), self.columns
 
     @property
     def across(self) -> list[Axis]:
@@ -126,11 +128,11 @@ class Contraction:
 
     @property
     def cycles(self) -> float:
-        return self.tile.cycles * _turns([*self.batch, *self.summed])
+        return self.tile.cycles * turns([*self.batch, *self.summed])
 
     def emit(self, target: Target, known: dict[Hashable, Kernel]) -> Kernel:
         """Products of the same strides have one text, which is kept in `known`."""
-        axes = tuple(self.batch), tuple(self.rows), tuple(self.summed)
+        axes = type(self).__name__, tuple(self.batch), tuple(self.rows), tuple(self.summed)
         key = *axes, self.out.dtype, self.columns, self.panel_stride, self.tile, self.in_pairs
         if key not in known:
             known[key] = self._kernel(target)
@@ -144,10 +146,10 @@ class Contraction:
         )
         tiles = [*self.rows[: tile.axis], *self.rows[tile.axis + 1 :], steps]
         panels = Axis(math.ceil(self.columns / tile.width), 0, self.panel_stride, tile.width)
-        others = _turns([*self.batch, panels])
-        height = _turns(self.rows) * others / _ENOUGH_UNITS
-        height = min(_MOST_ROWS, max(height, _LEAST_ROWS if others * _turns(self.rows) > 96 else 1))
-        row_blocks = Blocks.of([_turns(tiles)], height / tile.rows)
+        others = turns([*self.batch, panels])
+        height = turns(self.rows) * others / _ENOUGH_UNITS
+        height = min(_MOST_ROWS, max(height, _LEAST_ROWS if others * turns(self.rows) > 96 else 1))
+        row_blocks = Blocks.of([turns(tiles)], height / tile.rows)
         depth = _PANEL_BYTES / (tile.width * dtype.itemsize)
         summed_blocks = Blocks.of([axis.size for axis in self.summed], depth)
         units = [*self.batch, Axis(row_blocks.total), panels]
@@ -155,27 +157,29 @@ class Contraction:
         starts = [code.argument(number) for number in range(3)]
         with code.loop(code.begin, code.end) as unit:
             *_, row_block, panel = indices = digits_of(unit, [axis.size for axis in units])
-            corner = _moved(code, starts, units, indices, dtype)
+            corner = moved(code, starts, units, indices, dtype)
             ((first, stop),) = row_blocks.ranges(code, row_block)
             assert stop is not None
             with code.loop(0, summed_blocks.total) as block, code.loop(first, stop) as number:
                 indices = digits_of(number, [axis.size for axis in tiles])
-                pointers = _moved(code, corner, tiles, indices, dtype)
-                emit = functools.partial(self._tile, code, pointers, summed_blocks, block)
+                pointers = moved(code, corner, tiles, indices, dtype)
+                ranges = summed_blocks.ranges(code, block)
+                emit = functools.partial(self.one_tile, code, pointers, ranges, block > 0)
                 with_edge(code, indices[-1], along.size, tile.rows, lambda rows: with_edge(
                     code, panel, self.columns, tile.width, lambda columns: emit(rows, columns)
                 ))  # fmt: skip
-        return Kernel(code.text(), [], _turns(units), self.cycles)
+        return Kernel(code.text(), [], turns(units), self.cycles)
 
-    def _tile(
+    def one_tile(
         self,
         code: Code,
         pointers: list[Value],
-        blocks: Blocks,
-        block: Index,
+        ranges: Sequence[tuple[Index, Index | None]],
+        resumes: Value | bool,
         rows: int,
         columns: int,
     ) -> None:
+        """Sum over `ranges` of the summed axes, starting from what `out` holds if it `resumes`."""
         dtype, lanes, along = self.out.dtype, self.tile.lanes, self.rows[self.tile.axis]
         counts = {start: min(lanes, columns - start) for start in range(0, columns, lanes)}
         cells = [(row, start) for row in range(rows) for start in counts]
@@ -189,12 +193,12 @@ class Contraction:
                 total.set(code.load(output(row, start), dtype, lanes, counts[start]))
 
         multiply_add = code.multiply_add_pairs if self.in_pairs else code.multiply_add
-        code.either(block > 0, resume, lambda: None)
+        code.either(resumes, resume, lambda: None)
         with contextlib.ExitStack() as nest:
             left, right, _ = pointers
-            for axis, (first, stop) in zip(self.summed, blocks.ranges(code, block), strict=True):
+            for axis, (first, stop) in zip(self.summed, ranges, strict=True):
                 index = first if stop is None else nest.enter_context(code.loop(first, stop))
-                left, right = _moved(code, [left, right], [axis], [index], dtype)
+                left, right = moved(code, [left, right], [axis], [index], dtype)
             self._prefetch(code, left, right, rows, columns)
             vectors = {
                 start: code.load(code.at(right, start, dtype), dtype, lanes, count)
@@ -211,21 +215,21 @@ class Contraction:
     def _prefetch(self, code: Code, left: Value, right: Value, rows: int, columns: int) -> None:
         """Ask for a later turn's operands, since hardware does not follow strides across pages."""
         inner, dtype = self.summed[-1], self.out.dtype
-        if inner.size <= 2 * _TURNS_AHEAD:
+        if inner.size <= 2 * TURNS_AHEAD:
             return
         line = ALIGNMENT // dtype.itemsize
         if abs(inner.left) >= 4 * line:
             last_row = (rows - 1) * self.rows[self.tile.axis].left
-            code.prefetch(code.at(left, _TURNS_AHEAD * inner.left + last_row, dtype))
+            code.prefetch(code.at(left, TURNS_AHEAD * inner.left + last_row, dtype))
         for start in range(0, columns, line):
-            code.prefetch(code.at(right, _TURNS_AHEAD * inner.right + start, dtype))
+            code.prefetch(code.at(right, TURNS_AHEAD * inner.right + start, dtype))
 
 
-def _turns(axes: Sequence[Axis]) -> int:
+def turns(axes: Sequence[Axis]) -> int:
     return math.prod(axis.size for axis in axes)
 
 
-def _moved(
+def moved(
     code: Code, pointers: list[Value], axes: Sequence[Axis], indices: Sequence[Index], dtype: Dtype
 ) -> list[Value]:
     moved = []

@@ -4,6 +4,7 @@ import copy
 import math
 
 from pullback._backends.cpu import views
+from pullback._backends.cpu.blocking import BlockedContraction
 from pullback._backends.cpu.layout import Digit, Layout, common_sizes
 from pullback._backends.cpu.lowering import Lowering
 from pullback._backends.cpu.rules.reduction import along, largest_divisor
@@ -21,6 +22,7 @@ product.name, product_of_pairs.name = "product", "product_of_pairs"
 
 _SHORTEST_SUM, _MOST_PARTIAL_ELEMENTS = 512, 2**19
 _TRANSPOSE_CYCLES = 1.0
+_CACHE_BYTES, _LEAST_BLOCKED = 2**20, 64
 _SWAP = views.transposed((0, 2, 1))
 
 
@@ -68,11 +70,22 @@ def _product(lowering: Lowering, node: Node) -> Term:
     right = _Matrices(lowering, lowering.load(node.inputs[1]), (batch, length, columns))
     in_pairs = node.op is product_of_pairs
     # The transposed product has the same bits, and may need less to be rearranged.
-    swapped = _cycles(right.transposed(), left.transposed()) + _TRANSPOSE_CYCLES * rows * columns
-    if swapped < _cycles(left, right):
+    is_wanted = _is_read_transposed(lowering, node)
+    turning = _TRANSPOSE_CYCLES * rows * columns * (-1 if is_wanted else 1)
+    if _cycles(right.transposed(), left.transposed()) + turning < _cycles(left, right):
         out = _multiply(lowering, right.transposed(), left.transposed(), in_pairs)
-        return lowering.view(out, (batch, columns, rows), _SWAP)
+        out = lowering.view(out, (batch, columns, rows), _SWAP)
+        # A reduction along the rows of a large transpose would miss the cache at every element.
+        is_far = not is_wanted and rows * columns * node.dtype.itemsize > _CACHE_BYTES
+        return lowering.store(out, node.shape) if is_far else out
     return _multiply(lowering, left, right, in_pairs)
+
+
+def _is_read_transposed(lowering: Lowering, node: Node) -> bool:
+    readers, rank = lowering.readers(node), len(node.shape)
+    return bool(readers) and all(
+        x.op is ops.transpose and x["axes"][-1] == rank - 2 for x in readers
+    )
 
 
 class _Matrices:
@@ -102,8 +115,28 @@ def _tile(left: _Matrices, columns: int) -> Tile:
     return best_tile(rows, columns, left.load.dtype, left.lowering.target)
 
 
+def _suits_blocks(left: _Matrices, right: _Matrices) -> bool:
+    """Whether `right` exceeds the cache, and both are plain matrices."""
+    _, length, columns = right.shape
+    layouts = left.rows, left.columns, right.rows, right.columns
+    is_transposed = right.rows == Layout.contiguous(length)
+    return (
+        length * columns * right.load.dtype.itemsize > _CACHE_BYTES
+        and min(length, columns) >= _LEAST_BLOCKED
+        and not right.is_free_to_pack
+        and all(len(layout.digits) <= 1 for layout in layouts)
+        and (right.has_contiguous_rows or is_transposed)
+        and common_sizes([left.batch, right.batch]) is not None
+    )
+
+
 def _cycles(left: _Matrices, right: _Matrices) -> float:
     _, length, columns = right.shape
+    if _suits_blocks(left, right):  # It packs as it goes, within the cache.
+        turned = columns * (not right.has_contiguous_rows) + left.shape[1] * (
+            not left.has_contiguous_rows
+        )
+        return length * (_tile(left, columns).cycles + _TRANSPOSE_CYCLES / 2 * turned)
     rearranging = (
         0 if right.has_contiguous_rows or right.is_free_to_pack else _TRANSPOSE_CYCLES * columns
     )
@@ -121,13 +154,16 @@ def _multiply(lowering: Lowering, left: _Matrices, right: _Matrices, in_pairs: b
     fit = all(
         common_sizes(pair) is not None for pair in [(left.batch, batches), (left.columns, summed)]
     )
-    if far_apart or not fit or not right.has_contiguous_rows:
+    kind = BlockedContraction if _suits_blocks(left, right) else Contraction
+    if kind is BlockedContraction:
+        panel_stride = right.columns.digits[0].stride
+    elif far_apart or not fit or not right.has_contiguous_rows:
         load, panel_stride = _packed(lowering, right, tile.width), length * tile.width
         batches = Layout.of([Digit(batch, load.place[0].size // batch)])
         summed = Layout.of([Digit(length, tile.width)])
     out = Storage(batch * rows * columns, dtype).whole()
     lowering.steps.append(
-        Contraction(
+        kind(
             left.load,
             load,
             out,
