@@ -101,6 +101,7 @@ def in_blocks(operands, flips, cache_bytes):
     ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(contraction, "_CACHE_BYTES", cache_bytes)
+        patch.setattr(contraction, "_cycles", lambda *_: 0)  # No product is transposed.
         patch.setattr(programs, "compiled", programs.ProgramCache(native=True))
         results = list(map(np.asarray, pb.compile(products)(stored)))
         phases = [*programs.compiled._programs.values()][-1].executable.table.phases
