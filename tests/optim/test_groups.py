@@ -64,9 +64,8 @@ def test_a_group_that_is_changed_inside_a_compiled_function_takes_effect():
             optimizer.groups["*"]["lr"] = rate
             step(optimizer, model)
 
-    with pytest.warns(pb.PullbackWarning, match="groups"):
-        for _ in range(4):
-            twice()
+    for _ in range(4):
+        twice()
     assert float(model[0]) == -12
 
 

@@ -1,13 +1,15 @@
 """Computed values, and those among them that are in host memory.
 
-A buffer is written once. Its memory returns to a pool when the last reference goes, so a steady
-training loop asks the system for nothing and takes no page faults.
+A buffer changes only when a step overwrites one that nobody else holds. Its memory returns to a
+pool when the last reference goes, so a steady training loop takes no page faults.
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import math
+import os
 import threading
 from collections import defaultdict
 from typing import NamedTuple
@@ -20,8 +22,13 @@ from pullback._graph.types import Array, TensorType
 ALIGNMENT = 64
 
 
-# Held from the moment that tensors are given a device's empty values until they are filled.
+# Held while the links between nodes are walked or cut, and while a step fills its new values.
 launching = threading.RLock()
+os.register_at_fork(
+    before=launching.acquire,
+    after_in_parent=launching.release,
+    after_in_child=launching._at_fork_reinit,  # type: ignore[attr-defined]
+)
 
 
 class Block(NamedTuple):
@@ -52,12 +59,24 @@ class _Pool:
     def in_use(self) -> int:
         return self.total - self.idle
 
+    def make_room(self, size: int) -> None:
+        """Free idle blocks of other sizes, so that much idle memory never adds to the peak."""
+        for other, blocks in list(self.blocks.items()) if self.idle > self.slack else ():
+            with contextlib.suppress(IndexError):
+                while size > 0:
+                    blocks.pop()
+                    self.total, self.idle, size = (
+                        self.total - other,
+                        self.idle - other,
+                        size - other,
+                    )
+
 
 _pool = _Pool()
 
 
 class Value:
-    """The elements of one tensor, on some device. They never change, so their copies are kept."""
+    """The elements of one tensor, on some device. Their copies on others are kept with them."""
 
     __slots__ = ("_copies", "type")
     _copies: dict[str, Value]
@@ -88,18 +107,19 @@ class Value:
 class Buffer(Value):
     """A value in host memory, in row-major order."""
 
-    __slots__ = ("_size", "block")
+    __slots__ = ("_size", "address", "block")
 
     def __init__(self, type: TensorType, size: int = 0) -> None:
         """`size` is the type's count of bytes, if the caller has it at hand."""
         size = size or math.prod(type.shape) * type.dtype.itemsize
         try:
-            self.block = _pool.blocks[size].pop()
+            self.block = block = _pool.blocks[size].pop()
             _pool.idle -= size
         except IndexError:
-            self.block = Block.allocate(size)
+            _pool.make_room(size)
+            self.block = block = Block.allocate(size)
             _pool.total += size
-        self.type, self._size = type, size
+        self.type, self._size, self.address = type, size, block[1]
 
     @staticmethod
     def copy_of(array: Array) -> Buffer:

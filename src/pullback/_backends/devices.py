@@ -4,11 +4,13 @@ import functools
 import importlib.util
 import pkgutil
 import re
+import sys
 from types import ModuleType
 
 from pullback import _cluster
 from pullback._base import settings
 from pullback._base.errors import ArgumentError, ArgumentTypeError, MissingExtraError, PullbackError
+from pullback._base.thread_state import guard
 from pullback._cluster import meetings
 from pullback._graph.places import HOST
 
@@ -29,6 +31,7 @@ def _has_gpu_plugin() -> bool:
 
 # Until a device is named, nothing is placed, and no step pays for placement.
 in_use = settings.device() != HOST and bool(settings.device() or _has_gpu_plugin())
+guard(sys.modules[__name__], "in_use")
 
 
 def checked(name: object) -> str:

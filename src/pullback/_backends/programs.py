@@ -2,23 +2,27 @@
 
 import contextlib
 import gc
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from pullback._backends import reference
-from pullback._backends.buffer import Value
+from pullback._backends.buffer import Buffer, Value
 from pullback._backends.staged import Placement, Staged
 from pullback._base import timeline
 from pullback._base.counters import totals
-from pullback._graph import checks
+from pullback._graph import checks, stages
+from pullback._graph.canonical import canonical
 from pullback._graph.graph import Graph
 from pullback._graph.passes import simplify
 from pullback._graph.places import places_of_outputs, with_scopes
 
-Executable: TypeAlias = Callable[[Sequence[Any]], Sequence[Value]]
-# Starts the work that fills a program's results, and overwrites inputs that nobody holds by then.
-Launch: TypeAlias = Callable[[], None]
+# Ends a run, and overwrites inputs. It takes other memory for the outputs that must not. If a
+# signal's handler raises when all is written, it returns that exception.
+Commit: TypeAlias = Callable[[Mapping[int, Buffer]], BaseException | None]
+# For some outputs, by position, the input whose memory it may take.
+Pairs: TypeAlias = Mapping[int, int]
 
 _MOST_PROGRAMS = 512
 
@@ -31,50 +35,115 @@ class FailedChecks(Exception):
 
 
 class Program:
-    """A graph that is compiled or interpreted. With a `placement`, its results have `places`."""
+    """A graph that is ready to run. With a `placement`, its results have `places`.
 
-    def __init__(self, graph: Graph, native: bool, placement: Placement | None = None) -> None:
-        self._native = native
-        self._output_count = len(graph.outputs)
-        self._valid = [checks.valid_range(check) for check, _ in checks.checks_in(graph.nodes)]
+    Each output in `overwrites` takes the memory of an input. The others are `fresh`.
+    """
+
+    def __init__(self, graph: Graph, placement: Placement | None) -> None:
         self.places = places_of_outputs(graph, placement.given) if placement else []
-        self.executable: Executable | Staged
-        graph = checks.inline_with_checks(with_scopes(graph) if native and placement else graph)
-        if not native:
-            self.executable = reference.prepare(graph)
-        elif placement:
-            self.executable = Staged(graph, placement, self.places)
-        else:
-            from pullback._backends import cpu  # LLVM is slow to import.
+        self.overwrites: dict[int, int] = {}
+        self.fresh: Sequence[int] = range(len(graph.outputs))
+        self.order: Sequence[int] = ()  # For its caller, to find the nodes of a failed check.
+        self._valid = [checks.valid_range(check) for check, _ in checks.checks_in(graph.nodes)]
 
-            self.executable = cpu.prepare(simplify(graph, reference.compute))
-        totals.compilations += native
+    def start(self, inputs: list[Any]) -> tuple[Sequence[Value], Commit | None]:
+        """Do all that can fail, and return the fresh outputs. A commit may have to fill them."""
+        raise NotImplementedError
 
-    def __call__(self, inputs: Sequence[Value]) -> tuple[Sequence[Value], Launch | None]:
-        """Return the results. If a launch comes with them, they are empty until it is called."""
-        executable, count = self.executable, self._output_count
-        outputs: Sequence[Value]
-        if self._native:
-            totals.compiled_runs += 1
-        else:
-            totals.interpreted_runs += 1
-        if isinstance(executable, Staged):
-            self._check(zip(executable.early, executable.early_bounds(inputs), strict=True))
-            outputs, launch = executable.start(inputs)
-            self._check(zip(executable.late, outputs[count:], strict=True))
-            return outputs[:count], launch
-        outputs = executable(inputs)
-        if self._valid:
-            self._check(enumerate(outputs[count:]))
-        return outputs[:count], None
-
-    def _check(self, bounds: Iterable[tuple[int, Value]]) -> None:
+    def _check(self, bounds: Sequence[Value | None]) -> None:
         failed = {}
-        for position, bound in bounds:
-            if (index := bound.view().item()) not in self._valid[position // 2]:
+        for position, bound in enumerate(bounds):
+            if bound and (index := bound.view().item()) not in self._valid[position // 2]:
                 failed[position // 2] = index
         if failed:
             raise FailedChecks(failed)
+
+
+class _Interpreted(Program):
+    def __init__(self, graph: Graph, placement: Placement | None) -> None:
+        super().__init__(graph, placement)
+        self.executable = reference.prepare(checks.inline_with_checks(graph))
+
+    def start(self, inputs: list[Any]) -> tuple[Sequence[Value], None]:
+        totals.interpreted_runs += 1
+        outputs, count = self.executable(inputs), len(self.fresh)
+        self._check(outputs[count:])
+        return outputs[:count], None
+
+
+class _Shared:
+    """An executable, and the canonical order of its inputs and outputs."""
+
+    def __init__(self, executable: Any, inputs: list[int], outputs: list[int]) -> None:
+        self.executable, self.inputs, self.outputs = executable, inputs, outputs
+
+
+class _Binding(NamedTuple):
+    """Which input of a program each of an executable's is, and where each output is found."""
+
+    shared: _Shared
+    reads: list[int]
+    slots: list[int]
+
+
+class _Native(Program):
+    def __init__(self, graph: Graph, inlined: Graph, binding: _Binding) -> None:
+        super().__init__(graph, None)
+        self._shared, reads, slots = binding
+        self.executable = self._shared.executable
+        taken = self.executable.overwrites
+        self.overwrites = {n: reads[taken[slot]] for n, slot in enumerate(slots) if slot in taken}
+        made = [n for n in range(len(slots)) if n not in self.overwrites]
+        self.fresh = [n for n in made if n < len(graph.outputs)]
+        self._types = [(inlined.outputs[n].type, inlined.outputs[n].type.nbytes) for n in made]
+        # The executable's arguments, as positions among the inputs and then the buffers made.
+        homes = self.overwrites | {n: k for k, n in enumerate(made, len(graph.parameters))}
+        self._arguments = reads + [homes[n] for n in sorted(homes, key=slots.__getitem__)]
+        self._bases = [1 + len(reads) + slot for slot in slots]
+
+    def start(self, inputs: list[Any]) -> tuple[Sequence[Value], Commit | None]:
+        totals.compiled_runs += 1
+        executable, count = self.executable, len(self.fresh)
+        made = [Buffer(type, size) for type, size in self._types]
+        addresses = [buffer.address for buffer in inputs + made]
+        bases = executable.bases([addresses[n] for n in self._arguments])
+        arena = executable.compute(bases)
+        if self._valid:
+            self._check(made[count:])
+
+        def commit(elsewhere: Mapping[int, Buffer]) -> BaseException | None:
+            for position, buffer in elsewhere.items():
+                bases[self._bases[position]] = buffer.address
+            try:
+                executable.commit(bases, arena)
+            except BaseException as error:
+                if not executable.has_committed(bases):
+                    raise
+                return error
+            return None
+
+        return made[:count], commit if self.overwrites else None
+
+
+class _Placed(Program):
+    def __init__(self, graph: Graph, placement: Placement, binding: _Binding) -> None:
+        super().__init__(graph, placement)
+        self._shared, self._reads, slots = binding
+        self.executable: Staged = self._shared.executable
+        count = len(graph.outputs)
+        self._slots, self._bounds = slots[:count], [slot - count for slot in slots[count:]]
+
+    def start(self, inputs: list[Any]) -> tuple[Sequence[Value], Commit | None]:
+        totals.compiled_runs += 1
+        staged, inputs = self.executable, [inputs[n] for n in self._reads]
+        self._check_some(staged.early, staged.early_bounds(inputs))
+        outputs, launch = staged.start(inputs)
+        self._check_some(staged.late, outputs[len(self._slots) :])
+        return [outputs[slot] for slot in self._slots], (lambda _: launch()) if launch else None
+
+    def _check_some(self, slots: list[int], bounds: list[Value]) -> None:
+        self._check(list(map(dict(zip(slots, bounds, strict=True)).get, self._bounds)))
 
 
 @contextlib.contextmanager
@@ -90,25 +159,80 @@ def _without_collections() -> Iterator[None]:
 
 
 class ProgramCache:
-    """The programs, compiled or interpreted, that were used last."""
+    """The programs, compiled or interpreted, that were used last.
+
+    A step that is traced, followed or replayed has three keys. Their programs share one executable,
+    which is found by the canonical form of the simplified graph.
+    """
 
     def __init__(self, native: bool) -> None:
         self._native = native
         self._programs: OrderedDict[Hashable, Program] = OrderedDict()
+        self._shared = weakref.WeakValueDictionary[Hashable, _Shared]()
         self._latest: Program | None = None
 
     def find(self, key: Hashable) -> Program | None:
         program = self._programs.get(key)
-        if program is not None and program is not self._latest:  # A long key is dear to hash.
+        if program is not None and program is not self._latest:  # A long key is slow to hash.
             self._programs[key] = self._latest = self._programs.pop(key, program)
         return program
 
-    def add(self, key: Hashable, graph: Graph, placement: Placement | None) -> Program:
+    def add(
+        self, key: Hashable, graph: Graph, pairs: Pairs, placement: Placement | None
+    ) -> Program:
         with timeline.noting("(compiling)"), _without_collections():
-            self._programs[key] = self._latest = program = Program(graph, self._native, placement)
+            program = self._new(graph, pairs, placement)
+        self._programs[key] = self._latest = program
         if len(self._programs) > _MOST_PROGRAMS:
             self._programs.popitem(last=False)
         return program
+
+    def _new(self, graph: Graph, pairs: Pairs, placement: Placement | None) -> Program:
+        if not self._native:
+            return _Interpreted(graph, placement)
+        inlined = checks.inline_with_checks(with_scopes(graph) if placement else graph)
+        inlined = stages.settled(inlined, placement.given) if placement else inlined
+        inlined = simplify(inlined, reference.compute)
+        if not placement:
+            return _Native(graph, inlined, self._bound(inlined, len(graph.outputs), pairs))
+        places = places_of_outputs(graph, placement.given)
+        return _Placed(
+            graph, placement, self._bound(inlined, len(places), pairs, placement, places)
+        )
+
+    def _bound(
+        self,
+        graph: Graph,
+        results: int,
+        pairs: Pairs,
+        placement: Placement | None = None,
+        places: Sequence[str | None] = (),
+    ) -> _Binding:
+        """Find or compile the executable of a graph whose outputs are `results`, then bounds."""
+        structure, inputs, outputs = canonical(graph, results)
+        rank = {position: n for n, position in enumerate(inputs)}
+        key: list[Hashable] = [structure, *[rank.get(pairs.get(n, -1)) for n in outputs]]
+        if placement:
+            key += placement.default, *[placement.given[n] for n in inputs]
+            key += [places[n] for n in outputs[:results]]
+        if (shared := self._shared.get(tuple(key))) is None:
+            # The executable keeps the graph's own order, which is the same in every process.
+            used = {position: n for n, position in enumerate(sorted(inputs))}
+            graph = Graph.between([graph.parameters[n] for n in used], graph.outputs)
+            pairs = {output: used[n] for output, n in pairs.items() if n in used}
+            if placement:
+                given = tuple([placement.given[n] for n in used])
+                executable: Any = Staged(graph, placement._replace(given=given), places, pairs)
+            else:
+                from pullback._backends import cpu  # LLVM is slow to import.
+
+                executable = cpu.prepare(graph, pairs)
+            totals.compilations += 1
+            shared = _Shared(executable, [used[n] for n in inputs], outputs)
+            self._shared[tuple(key)] = shared
+        reads = [ours for _, ours in sorted(zip(shared.inputs, inputs, strict=True))]
+        slots = [theirs for _, theirs in sorted(zip(outputs, shared.outputs, strict=True))]
+        return _Binding(shared, reads, slots)
 
 
 compiled, interpreted = ProgramCache(native=True), ProgramCache(native=False)

@@ -1,15 +1,14 @@
 """A graph that is spread over devices: an executable for each stage, and the copies between."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pullback._backends import reference, transfers
+from pullback._backends import transfers
 from pullback._backends.buffer import Value
 from pullback._graph import stages
 from pullback._graph.graph import Graph, outline, uncomputed
 from pullback._graph.node import Node
-from pullback._graph.passes import simplify
 from pullback._graph.places import HOST, Place
 from pullback._graph.types import is_float
 
@@ -21,11 +20,10 @@ _MOST_FOR_THE_HOST = 2**20
 
 
 class Placement(NamedTuple):
-    """The inputs' places, the device for what has none, and the inputs that may be overwritten."""
+    """The inputs' places, and the device for what has none."""
 
     given: tuple[Place, ...]
     default: str = HOST
-    replaced: tuple[int, ...] = ()
 
 
 class Staged:
@@ -35,9 +33,15 @@ class Staged:
     any stage starts. If that is all of them, nobody has to wait for a device.
     """
 
-    def __init__(self, graph: Graph, placement: Placement, destinations: list[Place]) -> None:
-        given, default, replaced = placement
-        graph = simplify(stages.settled(graph, given), reference.compute)
+    def __init__(
+        self,
+        graph: Graph,
+        placement: Placement,
+        destinations: Sequence[Place],
+        pairs: Mapping[int, int],
+    ) -> None:
+        """The graph is settled. `pairs` maps outputs to the inputs that they may overwrite."""
+        (given, default), replaced = placement, tuple(pairs.values())
         count, needs_host = len(destinations), _never
         bounds = dict(enumerate(graph.outputs[count:]))
         self.early: list[int] = []
@@ -55,7 +59,7 @@ class Staged:
         self._check = _on_host(Graph(work)) if early else None
         graph = Graph.between(graph.parameters, graph.outputs[:count] + list(bounds.values()))
         self.stages, self._slots = stages.cut(
-            graph, given, destinations + [None] * len(bounds), default, needs_host
+            graph, given, [*destinations, *[None] * len(bounds)], default, needs_host
         )
         # Inputs are overwritten only by a last stage, after which nothing can fail.
         donates = bool(replaced and not bounds and self._ends_on_one_device())

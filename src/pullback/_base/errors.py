@@ -63,10 +63,6 @@ class MissingExtraError(PullbackError, ImportError):
     """A feature whose optional packages are not installed."""
 
 
-class ReplayError(PullbackError, RuntimeError):
-    """A compiled function that depends on something that its guards cannot see."""
-
-
 class StorageError(PullbackError, OSError):
     """A file or folder that cannot be read or written."""
 

@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pullback._base.thread_state import ThreadState
+from pullback._base.thread_state import ThreadState, guard
 
+PACKAGE = os.path.dirname(os.path.dirname(__file__))
 # The user's line is the innermost one outside of these.
 _NOT_THE_USER = (
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    PACKAGE + os.sep,
     os.path.dirname(np.__file__) + os.sep,
     "<frozen ",  # Such as the machinery of imports.
     contextlib.__file__,
@@ -29,7 +30,7 @@ class _LibraryFiles(dict[str, bool]):
         return self.setdefault(name, name.startswith(_NOT_THE_USER))
 
 
-_library_files = _LibraryFiles()
+library_files = _LibraryFiles()
 
 
 class Source(NamedTuple):
@@ -50,26 +51,28 @@ class Source(NamedTuple):
 
 
 class _Scope(ThreadState):
-    source: Source | None = None
-    module_path = ""
-    device: str | None = None
+    def __init__(self) -> None:
+        self.source: Source | None = None
+        self.module_path = ""
+        self.device: str | None = None
 
 
 scope = _Scope()
+guard(scope, "device")
 
 
 def here() -> Source:
     """Return the user's innermost running line."""
-    if scope.source is not None:
-        return scope.source
+    if (source := scope.source) is not None:
+        return source
     frame = sys._getframe(1)
-    while _library_files[frame.f_code.co_filename] and (caller := frame.f_back):
+    while library_files[frame.f_code.co_filename] and (caller := frame.f_back):
         frame = caller
-    return Source(frame.f_code, frame.f_lasti, scope.module_path)
+    return tuple.__new__(Source, (frame.f_code, frame.f_lasti, scope.module_path))
 
 
 def is_library(code: CodeType) -> bool:
-    return _library_files[code.co_filename]
+    return library_files[code.co_filename]
 
 
 def is_discarded(name: str) -> bool:

@@ -2,16 +2,34 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
 from typing import Any
+
+# The owners and names of the settings that a compiled function depends on without naming them.
+guarded: list[tuple[object, str]] = []
+
+
+def guard(owner: object, *names: str) -> None:
+    guarded.extend((owner, name) for name in names)
 
 
 class ThreadState(threading.local):
-    @contextlib.contextmanager
-    def changed(self, **fields: Any) -> Iterator[None]:
-        previous = {name: getattr(self, name) for name in fields}
-        vars(self).update(fields)
-        try:
-            yield
-        finally:
-            vars(self).update(previous)
+    def changed(self, **fields: Any) -> contextlib.AbstractContextManager[None]:
+        return _Change(self, fields)
+
+
+class _Change:  # A generator would take three times as long.
+    __slots__ = ("_fields", "_previous", "_state")
+
+    _previous: dict[str, Any]
+
+    def __init__(self, state: ThreadState, fields: dict[str, Any]) -> None:
+        self._state, self._fields = state, fields
+
+    def __enter__(self) -> None:
+        state, self._previous = self._state, (previous := {})
+        for name in self._fields:
+            previous[name] = getattr(state, name)
+        state.__dict__.update(self._fields)
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._state.__dict__.update(self._previous)

@@ -389,11 +389,25 @@ def children(value: Any) -> Children:
     return (reader and reader(value)) or {}
 
 
+def get_child(owner: Any, key: Any) -> Any:
+    """Return what `set_child` would replace."""
+    owner, key = _holder(owner, key)
+    try:
+        return owner[key] if isinstance(owner, _INDEXED) else getattr(owner, key)
+    except (AttributeError, LookupError, ValueError):
+        return MISSING
+
+
+def _holder(owner: Any, key: Any) -> tuple[Any, Any]:
+    if not isinstance(owner, FunctionType):
+        return owner, key
+    cells = dict(zip(owner.__code__.co_freevars, owner.__closure__ or (), strict=True))
+    return (cells[key], "cell_contents") if key in cells else (owner.__globals__, key)
+
+
 def set_child(owner: Any, key: Any, child: Any) -> None:
     """Set a child, or with `MISSING` delete it. A function's children are its cells and globals."""
-    if isinstance(owner, FunctionType):
-        cells = dict(zip(owner.__code__.co_freevars, owner.__closure__ or (), strict=True))
-        owner, key = (cells[key], "cell_contents") if key in cells else (owner.__globals__, key)
+    owner, key = _holder(owner, key)
     if not isinstance(owner, _INDEXED):
         base: Any = type if isinstance(owner, type) else object  # Past a class's own checks.
         if child is MISSING:
@@ -417,20 +431,10 @@ def shallow_copy(value: Any) -> Any:
     return value.copy() if type(value) in _INDEXED else copy.copy(value)
 
 
-def deeper(depth: int) -> int:
-    if depth > DEEPEST:
-        raise ArgumentError(f"These containers are nested more than {DEEPEST} deep.")
-    return depth + 1
-
-
-def transform(tree: Any, leaf: Callable[[Any], Any], done: Mapping[int, Any] = {}) -> Any:
-    """Copy a tree, with `leaf(value)` in place of each value that is not a container.
-
-    An object whose id is in `done` is replaced as a whole, by what that holds for it.
-    """
-    flat = flatten(tree, stopping_at(lambda x: id(x) in done) if done else readers, whole=True)
-    leaves = {n: flat.values[n] for n in flat.leaves()}
-    return flat.unflatten({n: done[id(x)] if id(x) in done else leaf(x) for n, x in leaves.items()})
+def transform(tree: Any, leaf: Callable[[Any], Any]) -> Any:
+    """Copy a tree, with `leaf(value)` in place of each value that is not a container."""
+    flat = flatten(tree, whole=True)
+    return flat.unflatten({n: leaf(flat.values[n]) for n in flat.leaves()})
 
 
 def replaced(tree: Any, new: Mapping[int, Any]) -> Any:

@@ -5,7 +5,6 @@ other functions. Of a plain object, a class or a module it reads only what this 
 """
 
 import collections
-import dis
 import enum
 import functools
 import itertools
@@ -21,6 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pullback._base import trees
+from pullback._capture.code import names_in
 from pullback._tensor.leaves import tensors_in
 from pullback._tensor.tensor import Tensor
 
@@ -51,13 +51,12 @@ class Reach:
     """All that some named roots reach now, as the tree `flat`."""
 
     def __init__(self, roots: dict[str, Any]) -> None:
-        self.names: set[str] = set()
-        self._uses_pullback = functools.cache(_uses_pullback)
-        readers, known = trees.Readers(self._reader_of), -1
+        reading = _Reading()  # Its readers refer back to it, and a cycle must hold no tensor.
+        self.names, readers, known = reading.names, trees.Readers(reading.reader_of), -1
         while known != len(self.names):  # A new name may matter to an object that was met earlier.
             known = len(self.names)
             self.flat = trees.flatten(roots, readers, whole=True, deepest=math.inf)
-        self._data = trees.Readers(self._data_reader_of)
+        self._data = trees.Readers(reading.data_reader_of)
 
     def tensors(self) -> list[Tensor]:
         return [self.flat.values[n] for n in tensors_in(self.flat)]
@@ -117,7 +116,15 @@ class Reach:
         declared = getattr(type(self.flat.values[change.owner]), change.key, None)
         return isinstance(declared, functools.cached_property)
 
-    def _reader_of(self, kind: type) -> trees.Reader | None:
+
+class _Reading:
+    """The readers of one walk. They collect the attributes that the code they meet `names`."""
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+        self._uses_pullback = functools.cache(_uses_pullback)
+
+    def reader_of(self, kind: type) -> trees.Reader | None:
         if kind in trees.PLAIN or issubclass(kind, Tensor):
             return None
         if reader := trees.readers[kind]:
@@ -138,8 +145,8 @@ class Reach:
         ]
         return next((reader for base, reader in readers if issubclass(kind, base)), self._object)
 
-    def _data_reader_of(self, kind: type) -> trees.Reader | None:
-        reader = None if issubclass(kind, _CODE) else self._reader_of(kind)
+    def data_reader_of(self, kind: type) -> trees.Reader | None:
+        reader = None if issubclass(kind, _CODE) else self.reader_of(kind)
         return reader and (lambda value: _data(reader(value)))
 
     def _container(self, reader: trees.Reader, value: Any) -> trees.Children | None:
@@ -157,7 +164,7 @@ class Reach:
         code, namespace, children = function.__code__, function.__globals__, {}
         module = namespace.get("__name__")
         if not _is_library(module):
-            global_names, attributes = names_in(code)
+            global_names, attributes = _all_names_in(code)
             children = {name: namespace[name] for name in global_names if name in namespace}
             if not self._uses_pullback(module):  # From here on, a whole package would follow.
                 attributes -= {"__dict__"}
@@ -214,20 +221,19 @@ class Reach:
 
 
 @functools.lru_cache(maxsize=4096)
-def names_in(code: CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
+def _all_names_in(code: CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
     """Return the globals, and the attributes, that a function or one nested in it names."""
-    named = [(step.opname, step.argval) for step in dis.get_instructions(code)]
-    global_names = [name for kind, name in named if kind.endswith(("_GLOBAL", "_NAME"))]
-    attributes = [name for kind, name in named if kind.endswith(("_ATTR", "_METHOD"))]
+    names = names_in(code)
+    global_names = [chain[0] for chain in names.globals]
     # A string may be on its way to `getattr`.
-    attributes += [text for text in code.co_consts if isinstance(text, str)]
+    attributes = names.attributes | {text for text in code.co_consts if isinstance(text, str)}
     if "vars" in global_names or "getattr" in global_names:  # These may reach any attribute.
-        attributes.append("__dict__")
+        attributes |= {"__dict__"}
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            global_names += names_in(inner)[0]
-            attributes += names_in(inner)[1]
-    return tuple(dict.fromkeys(global_names)), frozenset(attributes)
+            global_names += _all_names_in(inner)[0]
+            attributes |= _all_names_in(inner)[1]
+    return tuple(dict.fromkeys(global_names)), attributes
 
 
 def _package(module: Any) -> str:

@@ -1,166 +1,122 @@
-"""One traced call, and the recording from which later calls are replayed."""
+"""The recording of a proved call, and its replay."""
 
-import dataclasses
-import itertools
-from collections.abc import Callable
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any
 
-from pullback._base import trees
-from pullback._base.source import Source, here
-from pullback._capture.survey import Survey, is_immutable
-from pullback._capture.template import Reference, Template
+from pullback._backends import devices
+from pullback._base.source import Source
+from pullback._capture.guards import Guarded
+from pullback._capture.proof import Unprovable
+from pullback._capture.template import Template
 from pullback._capture.tracer import Tracer
-from pullback._graph.graph import Graph, outline, uncomputed
-from pullback._graph.node import Node
+from pullback._graph.node import next_serial
 from pullback._runtime import pending
-from pullback._runtime.context import context, rebind_to_results
+from pullback._runtime.bound import Bound
+from pullback._runtime.context import context, rebind_all
 from pullback._tensor.applying import nodes_of_call, wrap
 from pullback._tensor.tensor import Tensor
+from pullback._tensor.weak import WeakFloat, is_weak
 
 
-@dataclasses.dataclass
 class Recording:
-    """What a call does, in terms of its tensors.
+    """What a call does, in terms of its objects.
 
-    These are numbered: the survey's, then `hidden`, then those from `hosts`, then the new ones.
+    These are numbered: those that the guards return, the hosts' tensors, then the constants. The
+    new tensors in the result have negative numbers.
     """
 
-    graph: Graph
-    surveyed: int
-    hidden: list[Tensor]  # Captured tensors that no survey meets, then constants.
-    captured: list[tuple[Tensor, Any]]  # The former, with their types.
-    hosts: list[Callable[[], Tensor]]
-    operands: list[int]
-    writes: list[int]  # Tensors changed in place. The first outputs are their new values.
-    assigned: list[int]  # Places of the survey that were given another object.
-    template: Template  # The result, or with any `assigned`, a tuple of it and their values.
-    pinned: list[Any]
+    def __init__(self, tracer: Tracer, guarded: Guarded, result: Any) -> None:
+        if tracer.refusal:
+            raise Unprovable(tracer.refusal.reason)
+        numbers = {id(value): n for n, value in enumerate(guarded.objects)}
+        from_hosts = [tensor for _, tensor in tracer.hosts]
+        self._hosts = [_host(function, numbers) for function, _ in tracer.hosts]
+        given, new = {*numbers, *map(id, from_hosts)}, list[Tensor]()
 
-    def fits(self, survey: Survey) -> bool:
-        return not self.captured or all(
-            tensor._node.type == type and id(tensor) not in survey.positions
-            for tensor, type in self.captured
-        )
+        def slot_of(value: Any) -> int | None:
+            if isinstance(value, Tensor) and id(value) not in numbers:
+                tracer.see(value)
+                if id(value) in tracer.outer:
+                    raise Unprovable("a tensor in the result that no name leads to")
+                if is_weak(value):
+                    raise Unprovable("a Python float that has become a tensor")
+                new.append(value)
+                numbers[id(value)] = -len(new)
+            return numbers.get(id(value))
 
-    def first_difference(self, other: "Recording") -> Source | None:
-        """Return the line of the first op that differs in another trace of the same call."""
-        for ours, theirs, our_inputs, their_inputs in zip(
-            self.graph.nodes, other.graph.nodes, self._inputs(), other._inputs(), strict=False
-        ):
-            if (ours.op, ours.attributes, our_inputs) != (
-                theirs.op,
-                theirs.attributes,
-                their_inputs,
-            ):
-                return theirs.source
-        return None if self._summary() == other._summary() else here()
+        self._template = Template(result, slot_of)
+        hidden = [x for x, _, _ in tracer.outer.values() if id(x) not in given]
+        self.guards = guarded.guards(hidden)
+        writes = tracer.writes()
+        (self._graph,), operands = tracer.graphs([], [*writes.values(), *[x._node for x in new]])
+        self._constants = tuple([x for x in operands if id(x) not in tracer.outer])
+        for n, tensor in enumerate([*hidden, *from_hosts, *self._constants], len(guarded.objects)):
+            numbers[id(tensor)] = n
+        self._operands, self._changed = _getter(operands, numbers), _getter([*writes], numbers)
+        positions = {id(tensor): n for n, tensor in enumerate(operands)}
+        self._replaced = [positions.get(id(tensor)) for tensor in writes]
+        self._roles = [(Tensor if type(x) is WeakFloat else type(x), x._frozen) for x in new]
 
-    def _operand_values(self) -> list[Any]:
-        """Describe each operand: a constant by its value, and any other by where it is from."""
-        described: dict[int, Any] = {
-            number: tensor._node.value.view().tobytes()
-            for number, tensor in enumerate(self.hidden, self.surveyed)
-            if number >= self.surveyed + len(self.captured)
-        }
-        described |= {n: x._node for n, (x, _) in enumerate(self.captured, self.surveyed)}
-        return [described.get(number, number) for number in self.operands]
-
-    def _inputs(self) -> list[list[Any]]:
-        values = dict(zip(self.graph.parameters, self._operand_values(), strict=True))
-        return [[values.get(operand) for operand in node.inputs] for node in self.graph.nodes]
-
-    def _summary(self) -> tuple[Any, ...]:
-        leaves: list[Any] = []
-        trees.transform(self.template.tree, lambda leaf: leaves.append(repr(leaf)), {})
-        return self.graph, self._operand_values(), self.writes, self.assigned, leaves
-
-    def replay(
-        self, survey: Survey, is_whole_step: bool, from_hosts: list[Tensor] | None = None
-    ) -> tuple[Any, list[Node]]:
-        """Return the call's result, and the nodes that it left pending."""
-        if from_hosts is None:
-            from_hosts = [function() for function in self.hosts]
-        tensors = survey.tensors + self.hidden + from_hosts
-        operands = [tensors[number]._node for number in self.operands]
-        computed = pending.call_at_once(self.graph, operands) if is_whole_step else None
-        if (outputs := computed) is None:
-            call, outputs = nodes_of_call(self.graph, operands)
+    def replay(self, objects: tuple[Any, ...], is_last: Callable[[], bool]) -> Any:
+        """Return the call's result. If it `is_last` in its step, it may run at once, in place."""
+        if self._hosts:
+            objects += tuple([host(objects) for host in self._hosts])
+        objects += self._constants
+        operands, changed = self._operands(objects), self._changed(objects)
+        made = _Objects(objects, self._roles)
+        if not self._graph.outputs:
+            return self._template.filled(made)
+        if not (context.tapes or devices.in_use) and is_last():
+            made.values = self._bound.run(operands, changed)
+        if made.values is None:
+            call, outputs = nodes_of_call(self._graph, [x._node for x in operands])
             for tape in context.tapes:
                 tape.record(call, outputs)
-        if self.writes:
-            rebind_to_results([tensors[number] for number in self.writes], outputs)
-        tensors += map(wrap, outputs[len(self.writes) :])
-        if not is_whole_step:
-            pending.limit()
-        result = self.template.filled(tensors, survey.values)
-        if self.assigned:
-            result, *values = result
-            for position, value in zip(self.assigned, values, strict=True):
-                survey.assign(position, value)
-        return result, [] if computed else outputs
+            rebind_all(changed, outputs)
+            for n, node in enumerate(outputs[len(changed) :]):
+                made.add(~n, wrap(node))
+            context.compiled_until = next_serial()
+        return self._template.filled(made)
+
+    @functools.cached_property
+    def _bound(self) -> Bound:
+        return Bound(self._graph, self._replaced)
 
 
-class Trace(Tracer):
-    """Watches one call run on its real tensors."""
+class _Objects(dict[int, Any]):
+    """A replay's objects by their numbers. A new tensor is made when it is first asked for."""
 
-    def recording(self, result: Any, before: Survey, after: Survey) -> Recording | None:
-        """Return the call's recording, and undo its changes so that a replay can make them."""
-        assigned = before.reassigned(after)
-        references: list[tuple[Reference, Tensor]] = []
+    __slots__ = ("_given", "_roles", "values")
+    values: Any
 
-        def refer(leaf: Any) -> Any:
-            if isinstance(leaf, Tensor):
-                self.see(leaf)
-                if id(leaf) not in self.outer and _is_state(leaf):
-                    self.refuse("makes a buffer or a frozen tensor")
-                references.append((Reference(-1, is_tensor=True), leaf))
-                if id(leaf) not in self.outer and type(leaf) is not Tensor:
-                    references[-1][0].kind = type(leaf)
-                return references[-1][0]
-            if not is_immutable(leaf):
-                self.refuse(f"returns or stores a new {type(leaf).__name__}")
-            return leaf
+    def __init__(self, given: tuple[Any, ...], roles: Sequence[tuple[type, bool]]) -> None:
+        self._given, self._roles, self.values = given, roles, None
 
-        existing = {
-            identity: Reference(position, is_tensor=False)
-            for identity, position in before.positions.items()
-            if not isinstance(before.values[position], Tensor)
-        }
-        kept = (result, *[after.values[position] for position in assigned]) if assigned else result
-        template = trees.transform(kept, refer, existing)
-        if self.refusal:
-            return None
+    def __missing__(self, number: int) -> Any:
+        if number >= 0:
+            return self._given[number]
+        return self.add(number, wrap(pending.data(self.values[~number], _NOWHERE, None)))
 
-        changed = list(self.writes())
-        fresh = [tensor for _, tensor in references if id(tensor) not in self.outer]
-        from_hosts = [tensor for _, tensor in self.hosts]
-        outputs = [tensor._node for tensor in changed + fresh]
-        owners = {placeholder: tensor for tensor, _, placeholder in self.outer.values()}
-        work = outline(uncomputed(outputs, owners), outputs)
-        constants = {node: wrap(node) for node in work.inputs if node not in owners}
-        provided = set(map(id, before.tensors + from_hosts))
-        captured = [tensor for tensor in owners.values() if id(tensor) not in provided]
-        hidden = captured + list(constants.values())
-        inputs = before.tensors + hidden + from_hosts
-        number = {id(tensor): position for position, tensor in enumerate(inputs)}
-        made = dict(zip(map(id, fresh), itertools.count(len(inputs))))
-        for reference, tensor in references:
-            reference.position = (number if id(tensor) in self.outer else made)[id(tensor)]
-        for tensor, original, _ in self.outer.values():
-            tensor._node = original
-        return Recording(
-            Graph(work),
-            len(before.tensors),
-            hidden,
-            [(tensor, tensor._node.type) for tensor in captured],
-            [function for function, _ in self.hosts],
-            [number[id((owners if node in owners else constants)[node])] for node in work.inputs],
-            [number[id(tensor)] for tensor in changed],
-            assigned,
-            Template(template),
-            before.pinned,
-        )
+    def add(self, number: int, tensor: Tensor) -> Tensor:
+        tensor.__class__, tensor._frozen = self._roles[~number]
+        self[number] = tensor
+        return tensor
 
 
-def _is_state(tensor: Tensor) -> bool:
-    return tensor._frozen or (type(tensor) is not Tensor and not tensor._is_parameter)
+_NOWHERE = Source(Recording.replay.__code__, 0)
+
+
+def _getter(tensors: Sequence[Tensor], numbers: dict[int, int]) -> Callable[[Any], Any]:
+    chosen = [numbers[id(tensor)] for tensor in tensors]
+    return operator.itemgetter(*chosen) if chosen[1:] else lambda all: [all[n] for n in chosen]
+
+
+def _host(function: Callable[[], Tensor], numbers: dict[int, int]) -> Callable[[Any], Tensor]:
+    """A method, such as an optimizer's, is called on whatever has its object's place."""
+    if isinstance(function, MethodType) and id(function.__self__) in numbers:
+        method, number = function.__func__, numbers[id(function.__self__)]
+        return lambda objects: method(objects[number])
+    return lambda _: function()

@@ -1,62 +1,48 @@
 """The form of a compiled call's result, from which each replay makes a new one."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from pullback._base import trees
+from pullback._capture.proof import Unprovable, is_immutable
 
 
-class Reference:
-    """Stands for one of a call's tensors, or one of its survey's values."""
+class Lazy:
+    """A part of a result that a replay builds only if someone calls `get`."""
 
-    def __init__(self, position: int, is_tensor: bool) -> None:
-        self.position, self.is_tensor = position, is_tensor
-        self.kind: type | None = None  # The class of a new tensor, if it is a subclass.
+    __slots__ = ("get",)
 
-    def __repr__(self) -> str:
-        return f"{'tensor' if self.is_tensor else 'value'} {self.position}"
+    def __init__(self, get: Callable[[], Any]) -> None:
+        self.get = get
+
+
+class _Slot(NamedTuple):
+    number: int
+
+
+_readers = trees.Readers(lambda kind: None if kind is _Slot else trees.readers[kind])
 
 
 class Template:
-    """A tree with references among its leaves. It is walked once, and its parts noted by id."""
+    """A tree with gaps. `slot_of` numbers each object that a replay supplies, and is else None."""
 
-    def __init__(self, tree: Any) -> None:
-        self.tree = tree
-        self._references: dict[int, Reference] = {}
-        self._mutable: dict[int, Any] = {}
-        self._tuples: dict[int, tuple[Any, ...]] = {}  # Each comes after those within it.
-        self._links: list[tuple[int, Any, int]] = []  # A mutable owner, a key and a child.
-        self._note(tree)
+    def __init__(self, tree: Any, slot_of: Callable[[Any], int | None]) -> None:
+        flat = trees.flatten(tree, trees.stopping_at(lambda x: slot_of(x) is not None), whole=True)
+        gaps: dict[int, Any] = {}
+        for n in flat.leaves():
+            if (slot := slot_of(value := flat.values[n])) is not None:
+                gaps[n] = _Slot(slot)
+            elif type(value) is Lazy:
+                gaps[n] = Template(value.get(), slot_of)
+            elif not (is_immutable(value) or isinstance(value, type)):
+                raise Unprovable(f"a new {type(value).__name__} in the result")
+        self._flat = flat = trees.flatten(flat.unflatten(gaps), _readers, whole=True)
+        self._slots = [(n, x.number) for n, x in enumerate(flat.values) if type(x) is _Slot]
+        self._lazy = [(n, x) for n, x in enumerate(flat.values) if type(x) is Template]
 
-    def filled(self, tensors: Sequence[Any], values: Sequence[Any]) -> Any:
-        made = {
-            identity: (tensors if reference.is_tensor else values)[reference.position]
-            for identity, reference in self._references.items()
-        }
-        for identity, reference in self._references.items():
-            if reference.kind:
-                made[identity].__class__ = reference.kind
-        for identity, container in self._mutable.items():
-            made[identity] = trees.shallow_copy(container)
-        for identity, items in self._tuples.items():
-            made[identity] = trees.like_tuple(items, [made.get(id(x), x) for x in items])
-        for owner, key, child in self._links:
-            trees.set_child(made[owner], key, made[child])
-        return made.get(id(self.tree), self.tree)
-
-    def _note(self, value: Any) -> bool:
-        """Return whether each result has another object in this one's place."""
-        if isinstance(value, Reference):
-            self._references[id(value)] = value
-        elif trees.readers[type(value)] is None:
-            return False
-        elif isinstance(value, tuple):
-            for child in value:
-                self._note(child)
-            self._tuples[id(value)] = value
-        elif id(value) not in self._mutable:
-            self._mutable[id(value)] = value
-            for key, child in trees.children(value).items():
-                if self._note(child):
-                    self._links.append((id(value), key, id(child)))
-        return True
+    def filled(self, objects: Mapping[int, Any]) -> Any:
+        new = {n: objects[slot] for n, slot in self._slots}
+        for n, template in self._lazy:
+            new[n] = Lazy(functools.partial(template.filled, objects))
+        return new[0] if 0 in new else self._flat.unflatten(new)

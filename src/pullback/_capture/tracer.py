@@ -146,13 +146,6 @@ def from_host(function: Callable[[], Tensor]) -> Tensor:
     return tensor
 
 
-def undo_journal() -> None:
-    """Take back every change in place that a trace has made, of its own tensors too."""
-    for entry in reversed(context.journal):
-        if (handle := entry.handle()) is not None:
-            handle._node = entry.before
-
-
 def is_symbolic() -> bool:
     """Whether tensors have no values here."""
     return isinstance(context.trace, Tracer) and not context.trace.is_concrete

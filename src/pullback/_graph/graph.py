@@ -64,6 +64,38 @@ def outline(nodes: Sequence[Node], outputs: Sequence[Node], first: Sequence[Node
     return Outline(inputs, nodes, outputs, tuple(key))
 
 
+class Work(NamedTuple):
+    """All that some nodes need. `numbers` has each node, breadth first from the distinct outputs.
+
+    Equal keys mean the same function of the inputs, whatever order the nodes were made in.
+    """
+
+    outputs: Sequence[Node]
+    inputs: list[Node]
+    numbers: dict[Node, int]
+    key: Hashable
+
+
+def collected(outputs: Sequence[Node]) -> Work:
+    """Walk from `outputs` back to computed values. Every step that is not bound pays for this."""
+    order = list(dict.fromkeys(outputs))
+    numbers = dict(zip(order, range(len(order)), strict=True))
+    key: list[Any] = [numbers[node] for node in outputs]
+    inputs, add, count = [], key.append, len(order)
+    for node in order:
+        if node.value is not None:
+            inputs.append(node)
+            add(node.type)
+            continue
+        add(node.form or (node.op, node.attributes, node.device))
+        for operand in node.inputs:
+            add(number := numbers.setdefault(operand, count))
+            if number == count:
+                order.append(operand)
+                count += 1
+    return Work(outputs, inputs, numbers, tuple(key))
+
+
 class _Structure:
     """Stands for an outline's key, so that graphs hash and compare in constant time."""
 

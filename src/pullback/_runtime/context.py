@@ -1,15 +1,14 @@
 """What each thread is in the middle of, and the handles through which it sees nodes."""
 
 import contextlib
-import dataclasses
 import weakref
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 from pullback._base import settings
-from pullback._base.thread_state import ThreadState
+from pullback._base.thread_state import ThreadState, guard
 from pullback._base.trees import Leaf
-from pullback._graph.node import Node
+from pullback._graph.node import Node, next_serial
 from pullback._graph.types import Dtype
 
 
@@ -20,11 +19,8 @@ class Handle(Leaf):
     _node: Node
 
 
-@dataclasses.dataclass(slots=True, eq=False)
-class Rebinding:
-    handle: weakref.ref[Handle]
-    before: Node
-    after: Node
+# A handle, its nodes before and after a change in place, and the serial at that moment.
+Rebinding: TypeAlias = tuple[weakref.ref[Handle], Node, Node, int]
 
 
 class Recorder(Protocol):
@@ -36,7 +32,7 @@ class Recorder(Protocol):
 
 
 class Tracer(Protocol):
-    """A compiled function that is being traced."""
+    """A function that is being traced."""
 
     def see(self, handle: Any) -> Node: ...
 
@@ -50,7 +46,10 @@ class Context(ThreadState):
         self.eager = settings.starts_eager()
         # Inside a run even a small read compiles, so that NumPy's rounding never feeds a step.
         self.always_compile = False
-        self.in_step = False
+        # So does work on nodes below this serial, which may have come from a compiled function.
+        self.compiled_until = 0
+        # Inside a compiled function nothing but a read runs pending work.
+        self.is_one_program = False
         # Python numbers are inputs of a program, so that changing one recompiles nothing. In
         # derivative and update rules they never change, and are constants.
         self.numbers_are_constants = False
@@ -59,7 +58,11 @@ class Context(ThreadState):
         self.products_in: Dtype | None = None
         self.pending: list[weakref.ref[Handle]] = []
         self.waiting = 0  # How many nodes the last run left uncomputed.
+        self.called: set[int] = set()  # The ids of the models called since the last run.
+        self.transaction: Any = None  # The innermost.
+        self.in_step = False
         self.journal: list[Rebinding] = []
+        self.committed: Any = None  # Once the step has overwritten something: its held interrupts.
         self.tapes: tuple[Recorder, ...] = ()
         self.trace: Tracer | None = None
         self.inspector: Any = None  # It runs each eager op, and looks for NaNs.
@@ -71,6 +74,7 @@ class Context(ThreadState):
 
 
 context = Context()
+guard(context, "numbers_are_constants", "precision", "products_in")
 
 
 def node_of(handle: Handle) -> Node:
@@ -83,19 +87,18 @@ def rebind(handle: Handle, node: Node) -> None:
     if context.trace is not None:
         context.trace.see(handle)
     if node.value is None or context.in_step:
-        context.journal.append(Rebinding(weakref.ref(handle), handle._node, node))
+        context.journal.append((weakref.ref(handle), handle._node, node, next_serial()))
     if node.value is None:
         context.pending.append(weakref.ref(handle))
     handle._node = node
 
 
-def rebind_to_results(handles: Sequence[Handle], results: Sequence[Node]) -> None:
-    """Do `rebind` for different handles and the results of one call, outside of any trace."""
-    references = list(map(weakref.ref, handles))
-    context.journal += map(Rebinding, references, [handle._node for handle in handles], results)
-    if results[0].value is None:
-        context.pending += references
-    for handle, node in zip(handles, results, strict=False):
+def rebind_all(handles: Sequence[Handle], nodes: Sequence[Node]) -> None:
+    """Do `rebind` for different handles and pending nodes, outside of any trace."""
+    journal, pending, serial = context.journal, context.pending, next_serial()
+    for handle, node in zip(handles, nodes, strict=False):
+        pending.append(reference := weakref.ref(handle))
+        journal.append((reference, handle._node, node, serial))
         handle._node = node
 
 

@@ -1,23 +1,26 @@
 """The warning for a line that keeps causing compilations."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 from pullback._base.errors import warn
 from pullback._base.settings import logger
 from pullback._base.source import Source, here
-from pullback._graph.node import Node, Op
+from pullback._graph import ops
+from pullback._graph.graph import Graph
+from pullback._graph.node import Op
 from pullback._graph.types import TensorType
 from pullback._runtime.context import context
 
 # Training and validation, each with a shorter last batch and a first step, stay below this.
 TOO_MANY = 8
 
-_Steps = list[tuple[Op, TensorType, object, Source]]
+_Step = tuple[Op, TensorType, object, Source]
+_Steps = list[_Step]
 
 
-def count_compilation(nodes: Sequence[Node]) -> None:
+def count_compilation(graph: Graph) -> None:
     place = str(here())  # One line's offsets change as Python specialises its bytecode.
-    steps: _Steps = [(node.op, node.type, node.attributes, node.source) for node in nodes]
+    steps: _Steps = list(_steps(graph))
     count, previous = context.compilations.get(place, (0, []))
     context.compilations[place] = count + 1, steps
     logger.info("Compiled a program at %s", place)
@@ -28,9 +31,12 @@ def count_compilation(nodes: Sequence[Node]) -> None:
         )
 
 
-def consider_explained() -> None:
-    """Give no notice for the running line, which is getting a better one."""
-    context.compilations[str(here())] = TOO_MANY, []
+def _steps(graph: Graph) -> Iterator[_Step]:
+    for node in graph.nodes:
+        if node.op is ops.call:
+            yield from _steps(node["graph"])
+        elif node.op is not ops.result:
+            yield node.op, node.type, node.attributes, node.source
 
 
 def _difference(previous: _Steps, steps: _Steps) -> str:

@@ -1,33 +1,35 @@
 """Running pending work, and undoing what depended on it if it fails."""
 
 import contextlib
-import math
-import threading
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Hashable, Sequence
+from operator import attrgetter
+from typing import Any
 
 from pullback._backends import devices, programs, reference
 from pullback._backends.buffer import Buffer, Value, launching
+from pullback._backends.programs import Commit, Program
 from pullback._backends.staged import Placement
+from pullback._base.counters import totals
 from pullback._base.errors import TracingError
-from pullback._base.source import Source, here
+from pullback._base.source import Source
 from pullback._graph import checks, ops
-from pullback._graph.graph import Graph, Outline, outline, uncomputed
+from pullback._graph.cost import is_heavy
+from pullback._graph.graph import Graph, Work, collected, outline, uncomputed
 from pullback._graph.node import Node
 from pullback._graph.places import HOST, Place
-from pullback._runtime import notices, origins, overwriting
+from pullback._runtime import notices, origins
 from pullback._runtime.context import Handle, context, node_of
+from pullback._runtime.transaction import CommitPoint, Transaction, prune_journal
 
 MOST_PENDING = 8192
-# Compiling pays when NumPy would touch this many elements, plus so many for each node.
-_HEAVY, _HEAVY_PER_NODE = 2**22, 2**13
 
-# Storing a value unlinks a node, which must not happen while another thread walks the links.
-_links = threading.RLock()
+_serial = attrgetter("serial")
 
 
 def barrier() -> None:
     """Run all pending work now, as one program."""
-    if context.trace is None:
+    if context.trace is None and not context.is_one_program:
         evaluate(None)
 
 
@@ -42,82 +44,20 @@ def read(handle: Handle) -> Value:
     if context.trace is not None:
         context.trace.refuse("reads a tensor's value")
     node = node_of(handle)
-    if node.value is None:
+    with launching:
+        value: Value | None = node.value
+    if value is None:
         evaluate([node])
-    value: Value = node.value
-    return value
+    return value or node.value
 
 
 def copy_if_ready(view: Node) -> None:
     """Give a view of computed data its value at once. Copying rounds nothing."""
-    with _links:
+    with launching:
         if view.value is None and (source := view.inputs[0].value) is not None:
             view.device = view.inputs[0].device or view.device
             origins.remember([view])
             view.value, view.inputs = Buffer.copy_of(reference.compute(view, [source.view()])), ()
-
-
-def evaluate(roots: Sequence[Node] | None, compiled: bool = False, is_final: bool = False) -> None:
-    """Compute `roots`, or with None, all that live tensors hold.
-
-    Whatever else is still needed of the work on the way is kept too. The work `is_final` if nothing
-    will undo it once it has succeeded.
-    """
-    with _links:
-        work = _outline(roots)
-        if not work.nodes:
-            return _prune_journal()
-        origins.remember(work.nodes)
-        compiled = not context.eager and (compiled or context.always_compile or _is_heavy(work))
-        cache = programs.compiled if compiled else programs.interpreted
-        placement = _placement(work, compiled, is_final) if devices.in_use else None
-        key = (work.key, placement) if placement else work.key
-        found = cache.find(key) or Graph(work)
-        inputs = [node.value for node in work.inputs]
-    if isinstance(found, Graph):
-        if escapees := {node for node in work.nodes if node.op is ops.parameter}:
-            _abandon(work, escapees)
-            raise escaped()
-        found = cache.add(key, found, placement)
-        if compiled:
-            notices.count_compilation(work.nodes)
-    try:
-        values, launch = found(inputs)
-    except programs.FailedChecks as failed:
-        every = list(checks.checks_in(work.nodes))
-        _abandon(work, {every[position][1] for position in failed.indices})
-        raise _first_failure(work.nodes, failed) from None
-    except Exception:
-        _abandon(work, set(filter(_runs_python, work.nodes)))
-        raise
-    if roots is None:
-        context.pending.clear()
-    if launch is None:
-        _store(work.outputs, values, found.places)
-        return _prune_journal(work.nodes)
-    with overwriting.uninterrupted(), _links, launching:
-        _store(work.outputs, values, found.places)
-        overwriting.release(work)
-        del work, inputs
-        launch()
-        with context.changed(in_step=False):
-            _prune_journal()
-
-
-def call_at_once(graph: Graph, operands: Sequence[Node]) -> list[Node] | None:
-    """Return a graph's computed results, or None if there is more to do than to run that graph."""
-    inputs = [node.value for node in operands]
-    if devices.in_use or None in inputs or not graph.outputs:
-        return None
-    if (program := programs.compiled.find(graph)) is None:
-        program = programs.compiled.add(graph, graph, None)
-        notices.count_compilation(graph.nodes)
-    try:
-        values, _ = program(inputs)
-    except programs.FailedChecks as failed:
-        raise _first_failure(graph.nodes, failed) from None
-    source = here()
-    return [data(value, source, None) for value in values]
 
 
 def data(value: Value, source: Source, device: Place) -> Node:
@@ -127,148 +67,112 @@ def data(value: Value, source: Source, device: Place) -> Node:
     return node
 
 
-@contextlib.contextmanager
-def step() -> Iterator[None]:
+class step(Transaction):
     """Run the block's work as one program. If anything fails, no tensor has changed."""
-    is_final = not context.in_step
-    with undone_by(BaseException):
-        yield
-        if context.trace is None:
-            evaluate(None, is_final=is_final)
 
-
-class undone_by:  # A generator would cost more, at every compiled call.
-    """Undo the block's changes of tensors if it raises one of `failures`."""
-
-    def __init__(self, failures: type[BaseException] | tuple[type[BaseException], ...]) -> None:
-        self._failures = failures
-
-    def __enter__(self) -> None:
-        self._start, self._earlier = len(context.journal), context.pending.copy()
-        self._outer, context.in_step = context.in_step, True
+    __slots__ = ()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            if error is not None and isinstance(error, self._failures):
-                self._undo()
+            if error is None and context.pending and context.trace is None:
+                self.failures = BaseException
+                evaluate(self._roots(), is_final=self.is_outermost)
+        except BaseException as failure:
+            error = failure
+            raise
         finally:
-            context.in_step = self._outer
-            _prune_journal()
+            super().__exit__(kind, error, traceback)
 
-    def _undo(self) -> None:
-        # What the block left unfinished runs only if someone reads it.
-        earlier = set(map(id, self._earlier))
-        context.pending[:] = [each for each in context.pending if id(each) in earlier]
-        while len(context.journal) > self._start:
-            entry = context.journal.pop()
-            if (handle := entry.handle()) is not None:
-                handle._node = entry.before
+    def _roots(self) -> list[Node] | None:
+        return None
 
 
-def own_step() -> contextlib.AbstractContextManager[None]:
+class compiled_step(step):
+    """A step that runs only its own work, and what that depends on."""
+
+    __slots__ = ()
+
+    def _roots(self) -> list[Node] | None:
+        held, start = _held(), self.start
+        own = [node for node in held if node.serial > start]
+        return None if len(own) == len(held) else own
+
+
+def is_alone() -> bool:
+    """Whether this is the outermost step, and no other work is pending."""
+    return context.transaction.is_outermost and not (context.pending and _held())
+
+
+def own_step() -> contextlib.AbstractContextManager[Any]:
     """Like `step`, unless this is already part of a step, a trace or a derivative."""
     return step() if context.is_outermost else contextlib.nullcontext()
 
 
-def _first_failure(nodes: Sequence[Node], failed: programs.FailedChecks) -> Exception:
+def evaluate(roots: Sequence[Node] | None, compiled: bool = False, is_final: bool = False) -> None:
+    """Compute `roots`, or with None, all that live tensors hold.
+
+    Whatever else is still needed of the work on the way is kept too. The work `is_final` if nothing
+    will undo it once it has succeeded, as is all work outside of a step.
+    """
+    with launching:
+        outputs = _outputs(roots)
+        if not outputs:
+            return _finish(())
+        work = collected(outputs)
+        origins.remember(work.numbers)
+        changed = [entry[0]() for entry in context.journal]  # None may die while they are counted.
+        pairs = _pairs(work) if is_final or not context.in_step else {}
+        inputs = [node.value for node in work.inputs]
+        placement = _placement(work) if devices.in_use else None
+        if placement and {placement.default, *placement.given} <= {HOST, None}:
+            pairs = {}
+        key, found = _find(work, pairs, placement, compiled)
+    program = found if isinstance(found, Program) else _added(work, key, pairs, placement, *found)
+    try:
+        values, commit = program.start(inputs)
+    except programs.FailedChecks as failed:
+        numbered = list(work.numbers)
+        nodes = [numbered[number] for number in program.order]
+        every = list(checks.checks_in(nodes))
+        _abandon(work, {every[position][1] for position in failed.indices})
+        raise first_failure(nodes, failed) from None
+    except Exception:
+        _abandon(work, set(filter(_runs_python, work.numbers)))
+        raise
+    if roots is None:
+        context.pending.clear()
+    if commit is None:
+        with launching:
+            _store(program, outputs, values)
+        return _finish(work.numbers)
+    with CommitPoint() as point, launching:
+        _store(program, outputs, values)
+        old = _release(work)
+        del work, found, changed
+        if not program.overwrites:
+            inputs.clear()  # A device sees who holds an input by whether it is still alive.
+        point.late = _commit(program, commit, inputs, outputs, old)
+    _finish(())
+
+
+def compile_into(
+    cache: programs.ProgramCache,
+    key: Hashable,
+    graph: Graph,
+    pairs: programs.Pairs,
+    placement: Placement | None,
+) -> Program:
+    """Add a program to a cache, and tell the user of a line that keeps compiling."""
+    before = totals.compilations
+    program = cache.add(key, graph, pairs, placement)
+    if totals.compilations > before:
+        notices.count_compilation(graph)
+    return program
+
+
+def first_failure(nodes: Sequence[Node], failed: programs.FailedChecks) -> Exception:
     first = min(failed.indices)
     return checks.failure(list(checks.checks_in(nodes))[first][0], failed.indices[first])
-
-
-def _placement(work: Outline, compiled: bool, is_final: bool) -> Placement:
-    given = tuple([node.device for node in work.inputs])
-    if not compiled:
-        return Placement(given)
-    default = devices.default()
-    may_overwrite = is_final and not {default, *given} <= {HOST, None}
-    return Placement(given, default, overwriting.replaced(work) if may_overwrite else ())
-
-
-def _store(nodes: Sequence[Node], values: Sequence[Value], places: Sequence[Place]) -> None:
-    with _links:
-        for node, place in zip(nodes, places, strict=False) if places else ():
-            node.device = place
-        for node, value in zip(nodes, values, strict=True):
-            node.value, node.inputs = value, ()
-
-
-def _held() -> list[Node]:
-    """Return the pending nodes that live tensors hold, and forget the other tensors."""
-    live, nodes = {}, []
-    for each in context.pending:
-        if (handle := each()) is not None and handle._node.value is None:
-            live[id(handle)] = each
-            nodes.append(handle._node)
-    context.pending[:] = live.values()
-    return nodes
-
-
-def _prune_journal(done: Sequence[Node] = ()) -> None:
-    """Forget the changes that can no longer fail, since each holds on to an old value."""
-    if context.journal and not context.in_step:
-        finished = set(done)
-        context.journal[:] = [
-            entry
-            for entry in context.journal
-            if entry.after.value is None
-            and entry.after not in finished
-            and (handle := entry.handle()) is not None
-            and handle._node.value is None
-        ]
-
-
-def _outline(roots: Sequence[Node] | None) -> Outline:
-    held = _held()
-    if roots is None and (work := _lone_call(held)):
-        context.waiting = 0
-        return work
-    nodes = uncomputed(held if roots is None else roots)
-    running, needed = set(nodes), {*(roots or ()), *held}
-    waiting = [] if running.issuperset(held) else uncomputed(held, running)
-    context.waiting = len(waiting)
-    for later in waiting:
-        if later.op is ops.result and later.inputs[0] in running:
-            nodes.append(later)
-            needed.add(later)
-            context.waiting -= 1
-        else:
-            needed.update(later.inputs)
-    return outline(nodes, [node for node in nodes if node in needed])
-
-
-def _lone_call(held: list[Node]) -> Outline | None:
-    """Outline the usual step with no walk: one call on computed operands, and all its results."""
-    if not held or held[0].op is not ops.result or (call := held[0].inputs[0]).op is not ops.call:
-        return None
-    graph, operands = call["graph"], list(call.inputs)
-    is_lone = (
-        [node.inputs for node in held] == [(call,)] * len(graph.outputs)
-        and [node.attributes for node in held] == ops.selections(graph)
-        and len({node for node in operands if node.value is not None}) == len(operands)
-    )
-    return Outline(operands, [call, *held], held, (graph, call.device)) if is_lone else None
-
-
-def _is_heavy(work: Outline) -> bool:
-    elements = sum(node.type.size for node in work.inputs)
-    for node in work.nodes:
-        if node.op.has_several_results and ops.bodies(node):
-            return True
-        elements += node.type.size + _multiplications(node) // 8
-    return elements > _HEAVY + _HEAVY_PER_NODE * len(work.nodes)
-
-
-def _runs_python(node: Node) -> bool:
-    within = (each for body in ops.bodies(node).values() for each in body.nodes)
-    return node.op.on_host or any(map(_runs_python, within))
-
-
-def _multiplications(node: Node) -> int:
-    if node.op is ops.matmul:
-        return node.type.size * node.inputs[0].shape[-1]
-    if node.op is ops.convolution:
-        return node.type.size * math.prod(node.inputs[1].shape[:-1])
-    return 0
 
 
 def escaped() -> TracingError:
@@ -278,19 +182,167 @@ def escaped() -> TracingError:
     )
 
 
-def _abandon(work: Outline, spoilt: set[Node]) -> None:
+def _find(
+    work: Work, pairs: programs.Pairs, placement: Placement | None, compiled: bool
+) -> tuple[Hashable, Program | tuple[list[Node], Graph, bool]]:
+    """Return the key and its program, or else the nodes, their graph, and whether to compile it."""
+    if context.eager:
+        native: bool | None = False
+    elif compiled or context.always_compile:
+        native = True
+    else:
+        since = context.compiled_until
+        native = any(x.serial < since and x.value is None for x in work.numbers) or None
+    key = work.key, tuple(pairs.items()), placement, native
+    program = programs.compiled.find(key) if native is not False else None
+    if program := program or (None if native else programs.interpreted.find(key)):
+        return key, program
+    nodes = sorted([node for node in work.numbers if node.value is None], key=_serial)
+    graph = Graph(outline(nodes, work.outputs, work.inputs))
+    return key, (nodes, graph, is_heavy(graph) if native is None else native)
+
+
+def _added(
+    work: Work,
+    key: Hashable,
+    pairs: programs.Pairs,
+    placement: Placement | None,
+    nodes: list[Node],
+    graph: Graph,
+    native: bool,
+) -> Program:
+    if escapees := {node for node in nodes if node.op is ops.parameter}:
+        _abandon(work, escapees)
+        raise escaped()
+    cache = programs.compiled if native else programs.interpreted
+    program = compile_into(cache, key, graph, pairs, placement)
+    program.order = [work.numbers[node] for node in nodes]
+    return program
+
+
+def _placement(work: Work) -> Placement:
+    given = tuple([node.device for node in work.inputs])
+    return Placement(given) if context.eager else Placement(given, devices.default())
+
+
+def _pairs(work: Work) -> dict[int, int]:
+    """Pair the new value of each tensor that the work changes in place with its old one."""
+    if not context.journal:
+        return {}
+    numbers, count, pairs = work.numbers, len(work.outputs), {}
+    unpaired = dict(zip(work.inputs, range(len(work.inputs)), strict=True))
+    for reference_, before, _, _ in context.journal:
+        if before in unpaired and (handle := reference_()) is not None:
+            output = numbers.get(handle._node, count)
+            if output < count and output not in pairs:
+                pairs[output] = unpaired.pop(before)
+    return pairs
+
+
+def _store(program: Program, outputs: list[Node], values: Sequence[Value]) -> None:
+    for node, place in zip(outputs, program.places, strict=False):
+        node.device = place
+    for node in outputs:
+        node.inputs = ()
+    for position, value in zip(program.fresh, values, strict=True):
+        outputs[position].value = value
+
+
+def _release(work: Work) -> list[tuple[Any, Value, Place]]:
+    """Drop the work's changes from the journal, and return the old values without their nodes."""
+    numbers, count, others, old = work.numbers, len(work.outputs), [], []
+    for entry in context.journal:
+        if (handle := entry[0]()) is None:
+            continue
+        if numbers.get(handle._node, count) >= count:
+            others.append(entry)
+        elif (before := entry[1]).value is not None and numbers.get(before, count) >= count:
+            old.append((handle, before.value.twin(), before.device))
+    context.journal[:] = others
+    return old
+
+
+def _commit(
+    program: Program,
+    commit: Commit,
+    inputs: list[Any],
+    outputs: list[Node],
+    old: list[tuple[Any, Value, Place]],
+) -> BaseException | None:
+    """Overwrite the old values that nobody holds, now that all our own nodes have let go."""
+    pairs = program.overwrites
+    # Ours are `inputs`, `old`, and the argument of `getrefcount`.
+    holders = map(sys.getrefcount, map(inputs.__getitem__, pairs.values()))
+    held = [output for output, count in zip(pairs, holders, strict=True) if count > 3]
+    try:
+        late = commit(elsewhere := {output: Buffer(outputs[output].type) for output in held})
+    except BaseException:
+        for handle, value, device in reversed(old):
+            handle._node = data(value, handle._node.source, device)
+        for output in pairs:
+            outputs[output].op = ops.parameter
+        raise
+    for output, source in pairs.items():
+        outputs[output].value = elsewhere.get(output) or inputs[source]
+    return late
+
+
+def _finish(done: Any) -> None:
+    context.called.clear()
+    if context.journal and not context.in_step:
+        prune_journal(done)
+
+
+def _held() -> list[Node]:
+    """Return the pending nodes that live tensors hold, and forget the other tensors."""
+    live = {}
+    nodes: dict[Node, None] = {}
+    for each in context.pending:
+        if (handle := each()) is not None and handle._node.value is None:
+            live[id(handle)] = each
+            nodes[handle._node] = None
+    context.pending[:] = live.values()
+    return list(nodes)
+
+
+def _outputs(roots: Sequence[Node] | None) -> list[Node]:
+    """Return the nodes to keep: the roots, and those on the way that later work will need."""
+    held = _held()
+    if roots is None:
+        context.waiting = 0
+        return held
+    nodes = uncomputed(roots)
+    running, needed = set(nodes), {*roots, *held}
+    waiting = [] if running.issuperset(held) else uncomputed(held, running)
+    context.waiting = len(waiting)
+    for later in waiting:
+        if later.op is ops.result and later.inputs[0] in running:
+            nodes.append(later)
+            needed.add(later)
+            context.waiting -= 1
+        else:
+            needed.update(later.inputs)
+    return [node for node in nodes if node in needed]
+
+
+def _runs_python(node: Node) -> bool:
+    within = (each for body in ops.bodies(node).values() for each in body.nodes)
+    return node.value is None and (node.op.on_host or any(map(_runs_python, within)))
+
+
+def _abandon(work: Work, spoilt: set[Node]) -> None:
     """Undo the changes that depend on nodes that have failed."""
     for node in uncomputed([*work.outputs, *_held()]):
         if not spoilt.isdisjoint(node.inputs):
             spoilt.add(node)
-    for entry in reversed(context.journal):
-        if (handle := entry.handle()) is not None and handle._node in spoilt:
-            handle._node = entry.before
+    for reference_, before, _, _ in reversed(context.journal):
+        if (handle := reference_()) is not None and handle._node in spoilt:
+            handle._node = before
     if not context.in_step:
-        context.journal[:] = [entry for entry in context.journal if entry.after not in spoilt]
+        context.journal[:] = [entry for entry in context.journal if entry[2] not in spoilt]
     # A spoilt tensor raises again if it is read, but does not hold up barriers.
     context.pending[:] = [
-        reference
-        for reference in context.pending
-        if (handle := reference()) is not None and handle._node not in spoilt
+        each
+        for each in context.pending
+        if (handle := each()) is not None and handle._node not in spoilt
     ]

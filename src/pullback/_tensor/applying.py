@@ -13,7 +13,7 @@ from pullback._base.errors import DtypeError, ShapeError
 from pullback._base.source import here, scope
 from pullback._graph import ops
 from pullback._graph.graph import Graph
-from pullback._graph.node import NO_SINGLE_VALUE, Node, Op
+from pullback._graph.node import NO_SINGLE_VALUE, Attributes, Node, Op
 from pullback._graph.types import Array, Dtype, Shape, TensorType, float32, kind_of
 from pullback._runtime import pending
 from pullback._runtime.context import context, node_of, rebind
@@ -95,10 +95,17 @@ def nodes_of_call(graph: Graph, operands: Sequence[Node]) -> tuple[Node, list[No
     source, device = here(), scope.device
     node = Node(ops.call, tuple(operands), (("graph", graph),), NO_SINGLE_VALUE, source, device)
     result, inputs = ops.result, (node,)
-    pairs = zip(ops.selections(graph), graph.outputs, strict=True)
-    return node, [
-        Node(result, inputs, which, output.type, source, device) for which, output in pairs
-    ]
+    return node, [Node(result, inputs, x, y, source, device, z) for x, y, z in result_forms(graph)]
+
+
+def result_forms(graph: Graph) -> list[tuple[Attributes, TensorType, object]]:
+    """Return the attributes, type and form of each result of a call. Steps repeat, so they stay."""
+    if (found := graph.derived.get(ops.result)) is None:
+        found = graph.derived[ops.result] = [
+            ((("index", index), ("type", output.type)), output.type, f"result {index}")
+            for index, output in enumerate(graph.outputs)
+        ]
+    return found
 
 
 def assign(target: Tensor, value: Tensor) -> Tensor:

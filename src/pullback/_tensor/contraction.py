@@ -7,11 +7,13 @@ from pullback._graph import ops
 from pullback._graph.ops.requirements import broadcast_shapes
 from pullback._tensor.applying import apply
 from pullback._tensor.creation import promote
+from pullback._tensor.following import followed
 from pullback._tensor.reduction import sum
 from pullback._tensor.shape import broadcast_to, moveaxis, reshape
 from pullback._tensor.tensor import Operand, Tensor
 
 
+@followed
 def matmul(x1: Operand, x2: Operand, /) -> Tensor:
     """Return `x1 @ x2`. Leading axes broadcast, and a vector counts as one row or one column."""
     left, right = promote(x1, x2)
@@ -35,6 +37,7 @@ def matmul(x1: Operand, x2: Operand, /) -> Tensor:
     return reshape(product, batch + left.shape[-2:-1] + right.shape[-1:])
 
 
+@followed
 def vecdot(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Tensor:
     """Return the dot products of the vectors along `axis`. The other axes broadcast."""
     left, right = promote(x1, x2)

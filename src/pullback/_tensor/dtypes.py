@@ -1,12 +1,14 @@
 """Which dtypes there are, and how they combine."""
 
 import functools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from pullback._base.errors import DtypeError
+from pullback._base.thread_state import guard
 from pullback._graph.ops.requirements import listed
 from pullback._graph.types import (
     DTYPES,
@@ -21,25 +23,26 @@ from pullback._graph.types import (
 )
 
 _BY_IDENTITY = {id(dtype): dtype for dtype in DTYPES}
-_default_float: Dtype = float32
+default: Dtype = float32
+guard(sys.modules[__name__], "default")
 
 
 def default_float() -> Dtype:
-    return _default_float
+    return default
 
 
 def set_default_float(dtype: Any) -> None:
     """Choose the dtype that Python floats make: `float32`, as at the start, or `float64`."""
-    global _default_float
+    global default
     chosen = as_dtype(dtype)
     if chosen not in (float32, float64):
         raise DtypeError(f"The default float must be float32 or float64, not {chosen}.")
-    _default_float = chosen
+    default = chosen
 
 
 def as_dtype(dtype: Any) -> Dtype:
     if dtype is float:
-        return _default_float
+        return default
     if id(dtype) in _BY_IDENTITY:
         return _BY_IDENTITY[id(dtype)]
     if dtype is None:  # NumPy would take it for float64.
@@ -59,13 +62,7 @@ def as_dtype(dtype: Any) -> Dtype:
 def dtype_of_number(number: complex) -> Dtype:
     if isinstance(number, complex):
         return as_dtype(complex)
-    return (
-        boolean
-        if isinstance(number, bool)
-        else int64
-        if isinstance(number, int)
-        else _default_float
-    )
+    return boolean if isinstance(number, bool) else int64 if isinstance(number, int) else default
 
 
 @functools.cache

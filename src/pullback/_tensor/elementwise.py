@@ -21,6 +21,7 @@ from pullback._tensor.creation import (
     widened,
     zeros_like,
 )
+from pullback._tensor.following import followed
 from pullback._tensor.tensor import Operand, Tensor
 from pullback._tensor.weak import unrounded
 
@@ -30,10 +31,10 @@ _BELOW_ALL, _ABOVE_ALL = -math.inf, math.inf
 _NUMBERS = (int, float, np.integer, np.floating)
 
 
-def _named(function: Function, name: str, description: str) -> Function:
+def _named(function: Function, name: str, description: str, is_binary: bool = False) -> Function:
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"Return {description}, element by element."
-    return function
+    return followed(function, number_is_operand=is_binary)
 
 
 def _unary(
@@ -60,14 +61,14 @@ def _binary(
         x1, x2 = map(prepare, promote(x1, x2))
         return apply(ops.bitwise_or if op is ops.add and x1.dtype == boolean else op, x1, x2)
 
-    return _named(function, name, description)
+    return _named(function, name, description, is_binary=prepare is not _as_boolean)
 
 
 def _comparison(name: str, op: Op, description: str) -> Callable[[Operand, Operand], Tensor]:
     def function(x1: Operand, x2: Operand, /) -> Tensor:
         return apply(op, *promote(_comparable(x1, x2), _comparable(x2, x1)))
 
-    return _named(function, name, description)
+    return _named(function, name, description, is_binary=True)
 
 
 def _comparable(number: Operand, other: Operand) -> Operand:
@@ -136,6 +137,7 @@ logical_or = _binary("logical_or", ops.bitwise_or, "`x1 or x2`", _as_boolean)
 logical_xor = _binary("logical_xor", ops.bitwise_xor, "whether just one is true", _as_boolean)
 
 
+@functools.partial(followed, number_is_operand=True)
 def multiply(x1: Operand, x2: Operand, /) -> Tensor:
     """Return `x1 * x2`, element by element."""
     if _exceeds_float16(x1, x2) or _exceeds_float16(x2, x1):
@@ -144,6 +146,7 @@ def multiply(x1: Operand, x2: Operand, /) -> Tensor:
     return apply(ops.bitwise_and if x1.dtype == boolean else ops.multiply, x1, x2)
 
 
+@functools.partial(followed, number_is_operand=True)
 def divide(x1: Operand, x2: Operand, /) -> Tensor:
     """Return `x1 / x2`, element by element. Integers give the default float."""
     if _exceeds_float16(x1, x2) or _exceeds_float16(x2, x1):
@@ -176,6 +179,7 @@ def greater_equal(x1: Operand, x2: Operand, /) -> Tensor:
     return less_equal(x2, x1)
 
 
+@followed
 def pow(x1: Operand, x2: Operand, /) -> Tensor:
     """Return `x1 ** x2`, element by element."""
     if type(x2) is int and 2 <= x2 <= 4:
@@ -188,10 +192,12 @@ def pow(x1: Operand, x2: Operand, /) -> Tensor:
     return apply(ops.power, base, exponent)
 
 
+@followed
 def square(x: Operand, /) -> Tensor:
     return multiply(x, x)
 
 
+@followed
 def reciprocal(x: Operand, /) -> Tensor:
     x = as_float(x)
     return constant(1, x.dtype) / x
@@ -216,25 +222,30 @@ def imag(x: Operand, /) -> Tensor:
     return zeros_like(x)
 
 
+@followed
 def isnan(x: Operand, /) -> Tensor:
     return not_equal(x, x)
 
 
+@followed
 def isinf(x: Operand, /) -> Tensor:
     x = as_float(x)
     return abs(x) == constant(math.inf, x.dtype)
 
 
+@followed
 def isfinite(x: Operand, /) -> Tensor:
     x = as_float(x)
     return abs(x) < constant(math.inf, x.dtype)
 
 
+@followed
 def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor:
     """Return `x1` where `condition` holds, else `x2`. The side not taken spoils no gradient."""
     return apply(ops.where, as_tensor(condition), *promote(x1, x2))
 
 
+@followed
 def clip(x: Operand, /, min: "Operand | None" = None, max: "Operand | None" = None) -> Tensor:
     """Limit `x` to the range from `min` to `max`. At a bound itself the gradient goes to `x`."""
     x = y = +as_tensor(x)

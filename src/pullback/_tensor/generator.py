@@ -4,7 +4,7 @@ import contextlib
 import os
 import secrets
 
-from pullback._base.thread_state import ThreadState
+from pullback._base.thread_state import ThreadState, guard
 from pullback._base.trees import Struct
 from pullback._graph import ops
 from pullback._graph.types import uint64
@@ -39,6 +39,7 @@ class _Current(ThreadState):
 
 
 current = _Current()
+guard(current, "generator")
 _is_seeded = False
 
 

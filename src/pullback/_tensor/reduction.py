@@ -10,10 +10,12 @@ from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_axes, as_axis, as_number
 from pullback._tensor.creation import as_float, as_tensor, astype, constant, widened
 from pullback._tensor.elementwise import sqrt, square, where
+from pullback._tensor.following import followed
 from pullback._tensor.shape import expand_dims, reshape
 from pullback._tensor.tensor import Axes, Operand, Tensor
 
 
+@followed
 def sum(x: Operand, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
     """Return the sum. Integers and booleans are added in 64 bits unless `dtype` says otherwise."""
     x = as_tensor(x)
@@ -22,22 +24,26 @@ def sum(x: Operand, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool =
     return _reduce(ops.sum, astype(x, dtype, copy=False), axis, keepdims)
 
 
+@followed
 def max(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Return the greatest element. Ties share its gradient evenly."""
     return _reduce(ops.max, as_tensor(x), axis, keepdims)
 
 
+@followed
 def min(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Return the least element. Ties share its gradient evenly."""
     return _reduce(ops.min, as_tensor(x), axis, keepdims)
 
 
+@followed
 def mean(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     x = as_float(x)
     total = sum(widened(x), axis=axis, keepdims=keepdims)
     return astype(total / constant(_count(x, axis), total.dtype), x.dtype, copy=False)
 
 
+@followed
 def var(
     x: Operand, /, *, axis: Axes = None, correction: float = 0, keepdims: bool = False
 ) -> Tensor:
@@ -50,6 +56,7 @@ def var(
     return astype(variance, x.dtype, copy=False)
 
 
+@followed
 def std(
     x: Operand, /, *, axis: Axes = None, correction: float = 0, keepdims: bool = False
 ) -> Tensor:
@@ -60,18 +67,22 @@ def std(
     return astype(where(variance == zero, zero, sqrt(variance)), x.dtype, copy=False)
 
 
+@followed
 def count_nonzero(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return sum(astype(as_tensor(x), boolean), axis=axis, keepdims=keepdims)
 
 
+@followed
 def any(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return astype(count_nonzero(x, axis=axis, keepdims=keepdims), boolean)
 
 
+@followed
 def all(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return ~any(~astype(as_tensor(x), boolean), axis=axis, keepdims=keepdims)
 
 
+@followed
 def argmax(x: Operand, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """Return the position of the first greatest element, or of the first NaN."""
     x = as_tensor(x)
@@ -82,6 +93,7 @@ def argmax(x: Operand, /, *, axis: int | None = None, keepdims: bool = False) ->
     return expand_dims(position, as_axes(axis, x.shape)) if keepdims else position
 
 
+@followed
 def argmin(x: Operand, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """Return the position of the first least element, or of the first NaN."""
     x = as_tensor(x)

@@ -12,9 +12,11 @@ from pullback._graph.types import Shape
 from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_axes, as_axis, as_shape
 from pullback._tensor.creation import as_tensor, promote
+from pullback._tensor.following import followed
 from pullback._tensor.tensor import Axes, Operand, Tensor
 
 
+@followed
 def reshape(x: Operand, /, shape: Any, *, copy: bool | None = None) -> Tensor:
     """Return the same elements in another shape. One size may be -1, for whatever is left.
 
@@ -29,12 +31,14 @@ def reshape(x: Operand, /, shape: Any, *, copy: bool | None = None) -> Tensor:
     return +x if shape == x.shape else apply(ops.reshape, x, shape=shape)
 
 
+@followed
 def permute_dims(x: Operand, /, axes: Sequence[int]) -> Tensor:
     x = as_tensor(x)
     axes = as_axes(axes, x.shape)
     return +x if axes == tuple(range(x.ndim)) else apply(ops.transpose, x, axes=axes)
 
 
+@followed
 def moveaxis(
     x: Operand, source: int | Sequence[int], destination: int | Sequence[int], /
 ) -> Tensor:
@@ -48,11 +52,13 @@ def moveaxis(
     return permute_dims(x, order)
 
 
+@followed
 def swap_axes(x: Tensor, first: int, second: int) -> Tensor:
     first, second = as_axis(first, x.shape), as_axis(second, x.shape)
     return permute_dims(x, [{first: second, second: first}.get(n, n) for n in range(x.ndim)])
 
 
+@followed
 def matrix_transpose(x: Operand, /) -> Tensor:
     x = as_tensor(x)
     if x.ndim < 2:
@@ -60,6 +66,7 @@ def matrix_transpose(x: Operand, /) -> Tensor:
     return swap_axes(x, -1, -2)
 
 
+@followed
 def broadcast_to(x: Operand, /, shape: Any) -> Tensor:
     x, shape = as_tensor(x), as_shape(shape)
     return +x if shape == x.shape else apply(ops.broadcast, x, shape=shape)
@@ -78,12 +85,14 @@ def broadcast_arrays(*arrays: Operand) -> tuple[Tensor, ...]:
     return tuple(broadcast_to(x, shape) for x in tensors)
 
 
+@followed
 def expand_dims(x: Operand, /, axis: int | Sequence[int] = 0) -> Tensor:
     x = as_tensor(x)
     axes, sizes = as_axes(axis, x.shape, extra=len(as_shape(axis))), iter(x.shape)
     return reshape(x, [1 if place in axes else next(sizes) for place in range(x.ndim + len(axes))])
 
 
+@followed
 def squeeze(x: Operand, /, axis: Axes = None) -> Tensor:
     """Drop the given axes of size 1, or all of them."""
     x = as_tensor(x)
@@ -93,6 +102,7 @@ def squeeze(x: Operand, /, axis: Axes = None) -> Tensor:
     return reshape(x, [n for place, n in enumerate(x.shape) if n != 1 or place not in axes])
 
 
+@followed
 def flip(x: Operand, /, *, axis: Axes = None) -> Tensor:
     x = as_tensor(x)
     axes = as_axes(axis, x.shape)
@@ -100,6 +110,7 @@ def flip(x: Operand, /, *, axis: Axes = None) -> Tensor:
     return apply(ops.slice, x, ranges=ranges)
 
 
+@followed
 def concat(arrays: Sequence[Operand], /, *, axis: int | None = 0) -> Tensor:
     """Join tensors along an axis that they have. With None they are flattened first."""
     parts = _parts(arrays)
@@ -108,6 +119,7 @@ def concat(arrays: Sequence[Operand], /, *, axis: int | None = 0) -> Tensor:
     return apply(ops.concatenate, *parts, axis=as_axis(axis, parts[0].shape))
 
 
+@followed
 def stack(arrays: Sequence[Operand], /, *, axis: int = 0) -> Tensor:
     """Join tensors of one shape along a new axis."""
     parts = _parts(arrays)

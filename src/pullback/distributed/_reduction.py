@@ -41,7 +41,7 @@ def all_reduce(tree: Any, op: str = "sum", *, weight: Any = None) -> Any:
         raise ArgumentError(f'op must be "sum", "mean", "min" or "max", not {op!r}.')
     if weight is not None and op != "mean":
         raise ArgumentError(f'Only op="mean" takes a weight, and this is {op!r}.')
-    tree = trees.transform(tree, _as_leaf, {})
+    tree = trees.transform(tree, _as_leaf)
     if not leaves(tree):
         raise ArgumentTypeError(f"There are no tensors or numbers in this {type(tree).__name__}.")
 

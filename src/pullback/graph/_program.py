@@ -10,10 +10,10 @@ from pullback._base.errors import DtypeError, ShapeError
 from pullback._base.source import Source
 from pullback._graph import ops
 from pullback._graph.graph import Graph
-from pullback._graph.node import Node
+from pullback._graph.node import Node, next_serial
 from pullback._graph.passes import with_bodies
 from pullback._graph.types import TensorType, is_float
-from pullback._runtime.context import node_of
+from pullback._runtime.context import context, node_of
 from pullback._tensor import generator
 from pullback._tensor.applying import call
 from pullback._tensor.creation import asarray
@@ -80,7 +80,9 @@ class Program:
         """Add one call to the pending work. Return its outputs, and the changes to be made."""
         machine.require_memory(self._largest_value, "A value of this graph")
         operands = [node_of(_fitted(name, values[name], type)) for name, type in self.types.items()]
-        return self.named(call(self.body, operands))
+        results = call(self.body, operands)
+        context.compiled_until = next_serial()
+        return self.named(results)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self

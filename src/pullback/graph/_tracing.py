@@ -13,7 +13,7 @@ from pullback._base import trees
 from pullback._base.errors import ArgumentError, ArgumentTypeError, TracingError, warn
 from pullback._base.source import here
 from pullback._capture.reach import Reach
-from pullback._capture.tracer import Tracer, undo_journal
+from pullback._capture.tracer import Tracer
 from pullback._graph import ops
 from pullback._graph.graph import Graph, outline, uncomputed
 from pullback._graph.node import Node
@@ -21,6 +21,7 @@ from pullback._graph.ops import foreign
 from pullback._graph.types import Dtype, float64
 from pullback._runtime import pending
 from pullback._runtime.context import context, node_of, rebind
+from pullback._runtime.transaction import undo_since
 from pullback._tensor import weak
 from pullback._tensor.applying import apply, wrap
 from pullback._tensor.creation import asarray
@@ -87,7 +88,7 @@ class _Call:
                 self._changes = tracer.writes() | {old: tracer.see(new) for old, new in pairs}
                 for each in replaced:
                     reach.assign(each.change, each.change.old)
-                undo_journal()
+                undo_since(0)
                 tracer.undo()
         self.changed = next((reach.name(x.owner, x.key) for x in created + others), None)
         for host, _ in tracer.hosts:

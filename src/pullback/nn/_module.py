@@ -1,5 +1,6 @@
 """The base of all layers and models."""
 
+import functools
 import reprlib
 import textwrap
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from pullback._base import trees
 from pullback._base.errors import ArgumentTypeError
 from pullback._graph.types import Array
 from pullback._runtime.context import context, node_of, rebind
+from pullback._runtime.transaction import on_failure
 from pullback._tensor.applying import beside
 from pullback._tensor.creation import asarray
 from pullback._tensor.leaves import leaves
@@ -22,7 +24,7 @@ from pullback.nn._deferred import Deferred
 from pullback.nn._descriptions import settings_of
 from pullback.nn._layouts import Stored
 from pullback.nn._recipes import recording
-from pullback.nn._running import running, with_path
+from pullback.nn._running import with_path
 from pullback.nn._torch_names import METHODS
 
 
@@ -58,8 +60,8 @@ class Module(trees.Struct):
             return
         if type(value) not in trees.PLAIN and value is not old:
             value = self._admitted(name, old, value)
-        if running.replaced is not None and vars(self).get(name, value) is not value:
-            running.replaced.append((self, name, old))
+        if context.transaction is not None and vars(self).get(name, value) is not value:
+            on_failure(functools.partial(vars(self).__setitem__, name, old))
         super().__setattr__(name, value)
 
     def _admitted(self, name: str, old: Any, value: Any) -> Any:

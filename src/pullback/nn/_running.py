@@ -7,17 +7,25 @@ from typing import Any
 
 from pullback._base import trees
 from pullback._base.source import scope
-from pullback._base.thread_state import ThreadState
+from pullback._base.thread_state import ThreadState, guard
 from pullback._base.trees import Struct
+from pullback._runtime import pending
+from pullback._runtime.context import context
+from pullback._tensor.leaves import leaves
 
 
 class _Running(ThreadState):
-    module: Struct | None = None
-    observer: Callable[[Any, Any], None] | None = None
-    replaced: list[tuple[Any, str, Any]] | None = None
+    def __init__(self) -> None:
+        self.module: Struct | None = None
+        self.observer: Callable[[Any, Any], None] | None = None
 
 
 running = _Running()
+guard(running, "observer")
+
+# For a module and its owner's path: the attribute and the key at which it was last, and its path.
+_paths: dict[tuple[int, str], tuple[str, Any, str]] = {}
+_MOST_PATHS = 2**14
 
 
 def observed_by(observer: Callable[[Any, Any], None]) -> contextlib.AbstractContextManager[None]:
@@ -25,39 +33,51 @@ def observed_by(observer: Callable[[Any, Any], None]) -> contextlib.AbstractCont
     return running.changed(observer=observer)
 
 
-def noting_replacements(
-    notes: list[tuple[Any, str, Any]],
-) -> contextlib.AbstractContextManager[None]:
-    """Inside this block, note each attribute of a module that is replaced, with its old value."""
-    return running.changed(replaced=notes)
-
-
 def with_path(call: Callable[..., Any]) -> Callable[..., Any]:
     """Let the ops that a module makes know its path, for errors and profiles."""
 
     @functools.wraps(call)
     def __call__(self: Struct, *args: Any, **kwargs: Any) -> Any:
-        owner, path = running.module, scope.module_path
+        state, place = running.__dict__, scope.__dict__
+        owner, path = state["module"], place["module_path"]
+        if owner is None and context.is_outermost:
+            _end_turn(self, args, kwargs)
         try:
             if owner is not self:
-                scope.module_path = "model" if owner is None else f"{path}.{_name(owner, self)}"
-                running.module = self
+                place["module_path"] = "model" if owner is None else _path(owner, self, path)
+                state["module"] = self
             result = call(self, *args, **kwargs)
-            if running.observer is not None:
-                running.observer(self, result)
+            if state["observer"] is not None:
+                state["observer"](self, result)
             return result
         finally:
-            running.module, scope.module_path = owner, path
+            state["module"], place["module_path"] = owner, path
 
     return __call__
 
 
-def _name(owner: Struct, module: Struct) -> str:
+def _end_turn(model: Struct, args: Any, kwargs: Any) -> None:
+    """A model that is called again is in a loop, such as a sampler's. Each turn is one program."""
+    if id(model) in context.called:
+        pending.evaluate([tensor._node for tensor in leaves((args, kwargs)).values()])
+    context.called.add(id(model))
+
+
+def _path(owner: Struct, module: Struct, above: str) -> str:
+    if (known := _paths.get((id(module), above))) is not None:
+        name, key, path = known
+        try:
+            if module is (owner.__dict__[name] if key is None else owner.__dict__[name][key]):
+                return path
+        except (LookupError, TypeError):
+            pass
     for name, child in vars(owner).items():
-        if child is module:
-            return name
-        if not isinstance(child, Struct):
-            for key, item in trees.children(child).items():
-                if item is module:
-                    return f"{name}.{key}"
-    return type(module).__name__
+        is_searched = not (isinstance(child, Struct) or trees.is_large_and_plain(child))
+        for key, item in trees.children(child).items() if is_searched else [(None, child)]:
+            if item is module:
+                if len(_paths) > _MOST_PATHS:
+                    _paths.clear()
+                path = f"{above}.{name}" if key is None else f"{above}.{name}.{key}"
+                _paths[id(module), above] = name, key, path
+                return path
+    return f"{above}.{type(module).__name__}"

@@ -1,5 +1,6 @@
 """What all optimizers share: settings, state for each parameter, and one compiled update."""
 
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -9,7 +10,6 @@ import numpy as np
 from pullback._backends.buffer import Buffer
 from pullback._base import trees
 from pullback._base.errors import ArgumentTypeError, ShapeError, warn
-from pullback._base.source import here
 from pullback._capture.tracer import from_host
 from pullback._graph import ops
 from pullback._graph.types import HALVES, Dtype, Shape, float32, is_float
@@ -23,10 +23,10 @@ from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.moves import moving
 from pullback._transforms.autodiff.structs import Differentiable
 from pullback._transforms.autodiff.unreached import Unreached
-from pullback._transforms.compiled import compile
+from pullback._transforms.compiled import Compiled, never
 from pullback.optim import _settings
 from pullback.optim._settings import Groups, Setting
-from pullback.optim._sheet import Place, Sheet, sheet_of
+from pullback.optim._sheet import Place, Sheet, Sheets
 
 _TORCH_NAMES = {
     "step": "optimizer.update(model, grads)",
@@ -58,7 +58,9 @@ class Optimizer:
         vars(self).update(settings, groups=_settings.watched(groups))
         self.state: dict[str, dict[str, Tensor]] = {}
         self._updates = from_array(np.array(0))  # A tensor, so that a failed step undoes it too.
-        self._compiled = compile(self._update)
+        self._sheets = Sheets()
+        # Where the whole update cannot be replayed, as with a `move` that counts, its sums can.
+        self._compiled, self._arithmetic = Compiled(type(self)._move), Compiled(type(self)._update)
         self._sheet().values(0)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -94,9 +96,17 @@ class Optimizer:
         So do those that the loss did not reach, with their state.
         A struct with a `move` of its own is moved by that, along a step of its own tangent type.
         """
+        arguments = self, model, grads
+        if context.is_outermost:
+            with pending.step():
+                self._compiled.call(arguments, {}, pending.is_alone, with_arrays=False)
+        else:
+            self._compiled.call(arguments, {}, never, with_arrays=False)
+
+    def _move(self, model: Any, grads: Any) -> None:
         if grads is None and any(x._is_parameter for x in leaves(model).values()):
             raise ArgumentTypeError("update needs the model's gradient, but got None.")
-        with pending.own_step(), moving(model, grads) as work:
+        with moving(model, grads) as work:
             if not work and not leaves(model):
                 raise ArgumentTypeError(
                     f"There are no tensors to update in this {type(model).__name__}.",
@@ -107,7 +117,7 @@ class Optimizer:
             forms = self._sheet().forms
             for path, (parameter, _) in work.items():
                 self._prepare(path, parameter, self._chosen(path, forms))
-            self._compiled(work, from_host(self._count_update))
+            self._arithmetic(self, work, from_host(self._count_update))
 
     def _anticipate(self, model: Any) -> None:
         """Make a model's state now, so that its first step is the same program as the rest."""
@@ -149,7 +159,12 @@ class Optimizer:
         return any(map(callable, self._given().values()))
 
     def _sheet(self) -> Sheet:
-        return sheet_of(self._given(), self._switches, self._optional)
+        settings = [getattr(self, name) for name in self._setting_names]
+        for pattern, group in self.groups.items():
+            settings += (pattern, *group, *group.values()) if isinstance(group, Mapping) else [[]]
+        return self._sheets.latest(settings) or self._sheets.keep(
+            settings, Sheet(self._given().items(), self._switches, self._optional)
+        )
 
     def _chosen(self, path: str, given: dict[Place, Any]) -> SimpleNamespace:
         """Return the settings that hold for one parameter."""
@@ -182,12 +197,10 @@ class Optimizer:
 
     def _count_update(self) -> Tensor:
         """Return the settings for this update. It runs in Python even inside a compiled step."""
-        updates = self.updates
-        values = wrap(pending.data(self._sheet().values(updates), here(), None))
-        count = pending.data(
-            Buffer.copy_of(np.array(updates + 1)), here(), self._updates._node.device
-        )
-        rebind(self._updates, count)
+        updates, node = pending.read(self._updates).view().item(), self._updates._node
+        values = wrap(pending.data(self._sheet().values(updates), node.source, None))
+        (count := Buffer(node.type)).view()[()] = updates + 1
+        rebind(self._updates, pending.data(count, node.source, node.device))
         return values
 
     def _update(self, work: dict[str, tuple[Tensor, Tensor]], values: Tensor) -> None:

@@ -1,6 +1,6 @@
 """An optimizer's settings at one moment, as its compiled update takes them."""
 
-import functools
+import operator
 from collections.abc import Iterable
 from numbers import Real
 from typing import Any, TypeAlias
@@ -36,23 +36,32 @@ class Sheet:
                 self.guarded[name if pattern is None else f"{name} of {pattern}"] = value
         shown = {k: "a tensor" if isinstance(x, Tensor) else x for k, x in self.forms.items()}
         self.guarded["settings"] = repr(shown)
+        self._is_constant = all(type(setting) in _CONSTANT for _, setting in self._inputs)
         self._values: Buffer | None = None
 
     def values(self, updates: int) -> Buffer:
         """Return the numbers for the update that follows so many."""
-        if self._values is None:
+        if self._values is None or not self._is_constant:
             numbers = [value_of(name, setting, updates) for name, setting in self._inputs]
             self._values = Buffer.copy_of(np.array(numbers, np.float64))
         return self._values
 
 
-@functools.lru_cache(maxsize=16)
-def _shared_sheet(kinds: tuple[type, ...], *arguments: Any) -> Sheet:
-    """`kinds` keeps apart 1, 1.0 and True, which are equal."""
-    return Sheet(*arguments)
+class Sheets:
+    """An optimizer's latest sheet, which holds while its settings are the same objects."""
 
+    def __init__(self) -> None:
+        self._latest: tuple[list[Any], Sheet | None] = [], None
 
-def sheet_of(given: dict[Place, Any], switches: _Names, optional: _Names) -> Sheet:
-    """Constant settings give the same sheet at every step, so that is made only once."""
-    kinds, arguments = tuple(map(type, given.values())), (tuple(given.items()), switches, optional)
-    return _shared_sheet(kinds, *arguments) if _CONSTANT.issuperset(kinds) else Sheet(*arguments)
+    def latest(self, settings: list[Any]) -> Sheet | None:
+        known, sheet = self._latest
+        is_same = len(known) == len(settings) and all(map(operator.is_, known, settings))
+        return sheet if is_same else None
+
+    def keep(self, settings: list[Any], sheet: Sheet) -> Sheet:
+        if not any(isinstance(setting, list) for setting in settings):  # Betas may change in place.
+            self._latest = settings, sheet
+        return sheet
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sheets, ()

@@ -10,8 +10,9 @@ from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.moves import from_paths
 from pullback._transforms.autodiff.structs import parameters_of
 from pullback._transforms.autodiff.unreached import Unreached
+from pullback._transforms.compiled import Compiled
 from pullback.train import _terms
-from pullback.train._reports import compile_quietly, zeros_as_data
+from pullback.train._reports import zeros_as_data
 
 # The one term of a snapshot of version 1, until the next batch shows which it is.
 _UNNAMED = ""
@@ -72,7 +73,7 @@ class Window(NamedTuple):
         return self._replace(totals=totals)
 
 
-@compile_quietly
+@Compiled
 def _plus(totals: dict[str, Tensor], grads: dict[str, Tensor], tally: Tensor) -> dict[str, Tensor]:
     weight = _terms.divisor_of(tally) * (tally[0] != 0)
     # With `chain`, a mean over nothing adds zero even if its gradient is NaN.
@@ -82,7 +83,7 @@ def _plus(totals: dict[str, Tensor], grads: dict[str, Tensor], tally: Tensor) ->
     }
 
 
-@compile_quietly
+@Compiled
 def _joined(
     totals: Mapping[str, Mapping[str, Tensor]], tallies: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:

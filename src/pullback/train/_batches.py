@@ -97,7 +97,7 @@ def as_tensors(batch: Any) -> Any:
     """Turn a batch's arrays of numbers, PyTorch's among them, into tensors."""
     if type(batch) is tuple and all(type(item) is Tensor for item in batch):
         return batch
-    return trees.transform(dict(batch) if isinstance(batch, Mapping) else batch, _as_tensor, {})
+    return trees.transform(dict(batch) if isinstance(batch, Mapping) else batch, _as_tensor)
 
 
 def _as_tensor(value: Any) -> Any:

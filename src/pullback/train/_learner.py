@@ -7,8 +7,8 @@ from typing import Any
 
 from pullback._base.errors import ArgumentError, ArgumentTypeError, warn
 from pullback._base.tracebacks import with_short_tracebacks
+from pullback._capture.template import Lazy
 from pullback._graph.types import Dtype
-from pullback._runtime.context import context
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.precision import narrowed_by
 from pullback._tensor.tensor import Tensor
@@ -25,14 +25,6 @@ from pullback.train._outputs import Outputs
 from pullback.train._position import Position, Request
 from pullback.train._run import Run
 from pullback.train._stepper import Stepper
-
-
-@contextlib.contextmanager
-def _with_precision(
-    narrow: Dtype | None, block: contextlib.AbstractContextManager[None]
-) -> Iterator[None]:
-    with context.changed(precision=narrow), block:
-        yield
 
 
 def _object(name: str) -> Any:
@@ -92,11 +84,22 @@ class Learner(Run):
         self.targets: Any = None
         self.outputs: Any = None
         self.loss: Any = None
-        self.grads: Any = None
+        self._grads: Any = None
         self.loss_grads: Any = None
         self._targets_key = targets
         self._outputs: Outputs | None = None  # Set while predicting.
         self._stepper = Stepper()
+
+    @property
+    def grads(self) -> Any:
+        """The batch's gradient, in the shape of the model."""
+        if type(self._grads) is Lazy:
+            self._grads = self._grads.get()
+        return self._grads
+
+    @grads.setter
+    def grads(self, grads: Any) -> None:
+        self._grads = grads
 
     @property
     def precision(self) -> str:
@@ -142,10 +145,8 @@ class Learner(Run):
         self._pass_apart(loader, outputs := Outputs())
         return outputs.joined(is_sharded=getattr(loader, "_is_sharded", False))
 
-    def _one_program(self) -> Any:
-        narrow = narrowed_by(self.precision)
-        plain = super()._one_program()
-        return plain if narrow is context.precision else _with_precision(narrow, plain)
+    def _narrow_dtype(self) -> Dtype | None:
+        return narrowed_by(self.__dict__["precision"])
 
     def _passes(self) -> Iterator[Any]:
         assert self.train is not None

@@ -2,15 +2,16 @@
 
 import contextlib
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pullback._base import timeline
 from pullback._base.errors import ArgumentError
+from pullback._graph.types import Dtype
 from pullback._runtime import pending
-from pullback._runtime.overwriting import LateInterrupt
+from pullback._runtime.context import context
+from pullback._runtime.transaction import Transaction, on_failure
 from pullback._tensor.tensor import Tensor
-from pullback.nn._running import noting_replacements
 from pullback.train import _batches, _generators, _strategy
 from pullback.train._dispatch import Dispatcher
 from pullback.train._events import Cancel, CancelBatch, CancelEpoch, CancelFit, CancelStep, Event
@@ -21,6 +22,34 @@ _PASSES = {
     True: ("train/", Event.BEFORE_TRAIN, Event.AFTER_TRAIN),
     False: ("valid/", Event.BEFORE_VALIDATE, Event.AFTER_VALIDATE),
 }
+_BATCH_CANCELS = contextlib.suppress(CancelBatch, CancelStep)
+
+
+class _OneProgram(pending.step):
+    """Run a block's tensor work at its end. A failure undoes the block; a cancel keeps it."""
+
+    def __init__(
+        self, restore: Callable[[], None], finish: Callable[[], None], precision: Dtype | None
+    ) -> None:
+        super().__init__()
+        self._restore, self._finish, self._precision = restore, finish, precision
+
+    def __enter__(self) -> Transaction:
+        super().__enter__().undos.append(self._restore)
+        self._precision, context.precision = context.precision, self._precision
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if error is None or isinstance(error, (Cancel, GeneratorExit)):
+                error = None
+                self._finish()
+        except BaseException as failure:
+            error = failure
+            raise
+        finally:
+            context.precision = self._precision
+            super().__exit__(kind, error, traceback)
 
 
 class TrainingLoop:
@@ -124,56 +153,47 @@ class TrainingLoop:
     def _batch(self, batch: Any) -> Iterator[Any]:
         try:
             with self._one_program():
-                with contextlib.suppress(CancelBatch, CancelStep):
+                with _BATCH_CANCELS:
                     yield from self._work(batch)
                 self._position.batch += 1
-            with contextlib.suppress(CancelBatch, CancelStep):
+            with _BATCH_CANCELS:
                 self._ask_triggers(Event.AFTER_BATCH)
         finally:
             self._meter.samples = 1
 
-    @contextlib.contextmanager
-    def _one_program(self) -> Iterator[None]:
-        """Run a block's tensor work at its end. A failure undoes the block; a cancel keeps it."""
-        stop: BaseException | None = None
-        with self._undone_on_failure(), pending.step():
-            try:
-                yield
-            except (Cancel, GeneratorExit) as raised:
-                stop = raised
-            self._collect_reports()
-        if stop:
-            raise stop
+    def _one_program(self) -> pending.step:
+        return _OneProgram(self._restorer(), self._collect_reports, self._narrow_dtype())
 
-    @contextlib.contextmanager
-    def _undone_on_failure(self) -> Iterator[None]:
-        """Do for the position, the sums and replaced attributes what a step does for tensors."""
+    def _narrow_dtype(self) -> Dtype | None:
+        return context.precision
+
+    def _restorer(self) -> Callable[[], None]:
+        """Return what puts back the position, the sums and the attributes, as they are now."""
         position, objects, sums = vars(self._position).copy(), self.objects.copy(), self._meter.sums
-        own = {name: getattr(self, name) for name in self._saved_attributes}
-        saved = [(x, vars(x).copy()) for x in self._stateful() if hasattr(x, "__dict__")]
-        replaced: list[tuple[Any, str, Any]] = []
-        try:
-            with noting_replacements(replaced):
-                yield
-        except (Cancel, LateInterrupt):
-            raise
-        except BaseException:
+        own = [vars(self)[name] for name in self._saved_attributes]
+        saved = [(x, x.__dict__.copy()) for x in self._stateful() if hasattr(x, "__dict__")]
+
+        def restore() -> None:
             vars(self._position).update(position)
             self._meter.sums = sums
-            vars(self).update(own)
+            vars(self).update(zip(self._saved_attributes, own, strict=True))
             self.objects.update(objects)
-            for module, name, old in reversed(replaced):
-                vars(module)[name] = old
             self._meter.reports.clear()
             for owner, attributes in saved:
                 if owner is not self._dispatcher.speaker:  # It may have noted that it raised.
                     vars(owner).update({k: x for k, x in attributes.items() if k[0] != "_"})
-            raise
+
+        return restore
 
     def _begin(self, event: Event) -> None:
         if event not in self._position.fired:
-            with self._undone_on_failure():
-                self._emit(event)
+            with Transaction(is_step=False) as transaction:
+                on_failure(self._restorer())
+                try:
+                    self._emit(event)
+                except Cancel:
+                    transaction.failures = ()
+                    raise
             self._position.fired += (event,)
             self._collect_reports()
 

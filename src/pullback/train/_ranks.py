@@ -107,7 +107,7 @@ def pooled(sums: Sums) -> Sums:
         for name, (total, weight) in content[1].items():
             so_far = numbers.get(name, (0.0, 0))
             numbers[name] = so_far[0] + total, so_far[1] + weight
-    return Sums(trees.transform(totals, asarray, {}), numbers)
+    return Sums(trees.transform(totals, asarray), numbers)
 
 
 def _in_modules(objects: Any) -> dict[str, Tensor]:

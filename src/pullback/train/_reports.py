@@ -17,7 +17,7 @@ from pullback._tensor.applying import apply, from_array
 from pullback._tensor.creation import asarray, astype, ones_like
 from pullback._tensor.shape import stack
 from pullback._tensor.tensor import Tensor
-from pullback._transforms.compiled import Compiled, Parameters, Result
+from pullback._transforms.compiled import Compiled
 from pullback.train import _terms
 
 
@@ -63,14 +63,7 @@ def _counted(value: Any) -> Tensor:
     return stack([mean, ones_like(mean)])
 
 
-def compile_quietly(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Compile a function that all runs share. That it meets many shapes is no fault of a user's."""
-    compiled = Compiled(function)
-    compiled.explainer.is_silent = True
-    return compiled
-
-
-@compile_quietly
+@Compiled
 def _all_weighted(pairs: list[Tensor], weight: int) -> list[Tensor]:
     return [apply(ops.chain, asarray(weight, dtype=float64), pair) for pair in pairs]
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from pullback._base import trees
 from pullback._base.errors import ArgumentError
+from pullback._capture.template import Lazy
 from pullback._runtime.context import context, node_of
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.derivatives import as_objective, differentiate
@@ -126,8 +127,9 @@ def train_step(
     if window is not None:
         step.window = window.plus(backward.shares(step.trained, step.all_grads))
     has_updated = updates and update(step, hook)
+    grads = Lazy(lambda: step.grads)  # It has a tensor for each weight, and is seldom read.
     return Made(
-        step.outputs, step.loss, step.grads, step.loss_grads, step.sums, step.window, has_updated
+        step.outputs, step.loss, grads, step.loss_grads, step.sums, step.window, has_updated
     )
 
 

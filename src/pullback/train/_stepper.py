@@ -3,12 +3,13 @@
 from typing import Any
 
 from pullback import _cluster
+from pullback._runtime import pending
+from pullback._transforms.compiled import Compiled
 from pullback.distributed._shards import own_samples
 from pullback.optim import Optimizer
 from pullback.train import _calls, _measuring, _step
 from pullback.train._accumulation import Window
 from pullback.train._events import Event
-from pullback.train._reports import compile_quietly
 
 _WITHIN_A_STEP = Event.AFTER_FORWARD, Event.AFTER_LOSS, Event.AFTER_BACKWARD, Event.BEFORE_STEP
 
@@ -17,9 +18,9 @@ class Stepper:
     """Holds one learner's compiled programs. A step that no callback listens to is one call."""
 
     def __init__(self) -> None:
-        self._train = compile_quietly(_step.train_step)
-        self._validate = compile_quietly(_step.validation_step)
-        self._model = compile_quietly(_calls.call_model)
+        self._train = Compiled(_step.train_step)
+        self._validate = Compiled(_step.validation_step)
+        self._model = Compiled(_calls.call_model)
 
     def train(self, learner: Any) -> None:
         batch = _batch_of(learner)
@@ -34,7 +35,7 @@ class Stepper:
         is_plain = isinstance(optimizer, Optimizer) and (window is None or _cluster.size == 1)
         if is_plain and not _is_heard(learner, _WITHIN_A_STEP):
             optimizer._anticipate(_step.trained(learner.model, learner.loss_function))
-            made = self._train(*arguments)
+            made = self._train.call(arguments, {}, handover.is_last)
         else:
             made = _step.train_step(*arguments, handover.hear, self._model)
         handover.keep(made)
@@ -54,7 +55,7 @@ class Stepper:
         if _is_heard(learner, _WITHIN_A_STEP[:2]):
             handover.keep(_step.validation_step(*arguments, handover.hear, self._model))
         else:
-            handover.keep(self._validate(*arguments))
+            handover.keep(self._validate.call(arguments, {}, handover.is_last))
 
     def predict(self, learner: Any) -> None:
         batch = _batch_of(learner)
@@ -72,6 +73,12 @@ class _Handover:
             learner._meter.sums, learner._meter.prefix, learner.metrics
         )
 
+    def is_last(self) -> bool:
+        """Whether nothing more will join this batch's program."""
+        learner = self._learner
+        is_quiet = not (learner._meter.reports or _is_heard(learner, (Event.AFTER_STEP,)))
+        return is_quiet and pending.is_alone()
+
     def hear(self, event: Event, step: _step.Step) -> None:
         learner = self._learner
         self.keep(step)
@@ -85,7 +92,7 @@ class _Handover:
 
     def keep(self, made: _step.Made | _step.Step) -> None:
         learner, position = self._learner, self._learner._position
-        learner.outputs, learner.loss, learner.grads = made.outputs, made.loss, made.grads
+        learner.outputs, learner.loss, learner._grads = made.outputs, made.loss, made.grads
         learner.loss_grads = made.loss_grads
         if made.sums and self._counts:
             meter = learner._meter

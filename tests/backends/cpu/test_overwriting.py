@@ -36,14 +36,14 @@ def run(executable, graph, arrays, aliased):
     pairs = executable.overwrites
     addresses = [0 if n in pairs else x.block.address for n, x in enumerate(outputs)]
     bases = executable.bases([x.block.address for x in inputs] + addresses)
-    executable.compute(bases)
+    arena = executable.compute(bases)
     assert [x.view().tobytes() for x in inputs] == [x.tobytes() for x in arrays]
     early = {n: x.view().tobytes() for n, x in enumerate(outputs) if n not in pairs}
     for position, source in pairs.items():
         outputs[position] = inputs[source] if position in aliased else outputs[position]
         bases[1 + len(inputs) + position] = outputs[position].block.address
     assert not (pairs and executable.has_committed(bases))
-    executable.commit(bases)
+    executable.commit(bases, arena)
     assert executable.has_committed(bases)
     for buffer, array in zip(inputs, arrays, strict=True):
         assert buffer in outputs or buffer.view().tobytes() == array.tobytes()
@@ -174,9 +174,11 @@ def test_scatters_in_place_touch_only_their_rows(axis):
     assert executable.arena_bytes < 1000
     inputs = [Buffer.copy_of(x) for x in arrays]
     outputs = inputs[:1] + [Buffer(node.type) for node in graph.outputs[1:]]
-    executable.compute(bases := executable.bases([x.block.address for x in inputs + outputs]))
+    arena = executable.compute(
+        bases := executable.bases([x.block.address for x in inputs + outputs])
+    )
     with pb.profile() as profile:
-        executable.commit(bases)
+        executable.commit(bases, arena)
     assert profile.rows()
     assert not any("40000" in row.name for row in profile.rows())
     np.testing.assert_array_equal(inputs[0].view(), write(*arrays[:3])[0])
@@ -188,11 +190,13 @@ def test_an_interrupt_in_a_profiled_commit_leaves_it_whole(monkeypatch):
 
     graph, arrays = traced(lambda x, y: (x + 1, y + 1), [normal(3), normal(4)])
     executable, inputs = cpu.prepare(graph, {0: 0, 1: 1}), [Buffer.copy_of(x) for x in arrays]
-    executable.compute(bases := executable.bases([x.block.address for x in inputs + inputs[:2]]))
+    arena = executable.compute(
+        bases := executable.bases([x.block.address for x in inputs + inputs[:2]])
+    )
     monkeypatch.setattr(timeline, "profiles", [[]])
     monkeypatch.setattr(timeline, "note", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        executable.commit(bases)
+        executable.commit(bases, arena)
     assert executable.has_committed(bases)
     assert [x.view().tolist() for x in inputs[:2]] == [(x + 1).tolist() for x in arrays[:2]]
 

@@ -193,7 +193,7 @@ def test_rule_draws_the_functions_random_numbers(gradient):
     assert_close(following, np.asarray(pb.random.normal((2,))))
 
 
-def test_function_and_rule_may_use_numpy_at_the_price_of_replays():
+def test_function_and_rule_may_use_numpy():
     @pb.custom_derivative
     def cube(x):
         return np.asarray(x) ** 3
@@ -204,8 +204,7 @@ def test_function_and_rule_may_use_numpy_at_the_price_of_replays():
 
     compiled = pb.compile(lambda x: 2 * cube(x))
     assert float(pb.gradient(cube, 2.0)) == 12
-    with pytest.warns(pb.PullbackWarning, match="reads a tensor's value"):
-        assert [float(pb.gradient(compiled, x)) for x in pb.asarray([1.0, 2.0, 3.0])] == [6, 24, 54]
+    assert [float(pb.gradient(compiled, x)) for x in pb.asarray([1.0, 2.0, 3.0])] == [6, 24, 54]
 
 
 def test_compiled_function_notices_a_new_rule_and_what_the_rule_reads():

@@ -118,8 +118,7 @@ def test_block_inside_a_compiled_function_searches_at_every_call():
         with pb.find_nans():
             return pb.log(x + 1)
 
-    with pytest.warns(pb.PullbackWarning, match="looks for NaNs"):
-        assert [float(function(pb.zeros(()))) for _ in range(3)] == [0, 0, 0]
+    assert [float(function(pb.zeros(()))) for _ in range(3)] == [0, 0, 0]
     with pytest.raises(FloatingPointError, match="`log` made"):
         function(-2 * pb.ones(()))
 

@@ -1,7 +1,6 @@
-"""When a compiled function is traced, replayed and compiled, and what it says about that."""
+"""When a compiled function is traced and compiled, and what a failed call leaves."""
 
 import math
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,9 +8,8 @@ import pytest
 
 import pullback as pb
 from pullback import nn, optim
-from pullback._base.errors import ReplayError
 from pullback._runtime import pending
-from tests.helpers import assert_close, counting, place, values_of
+from tests.helpers import assert_close, counting, values_of
 
 
 def ones(*shape):
@@ -29,13 +27,6 @@ def test_each_signature_is_traced_once_and_each_call_is_one_native_run():
             ]
     assert (counted.traces, counted.compiled_runs, counted.interpreted_runs) == (3, 30, 0)
     assert counted.compilations <= 2
-
-
-def test_python_runs_for_only_a_thinning_sample_of_calls(capsys):
-    function = pb.compile(lambda x: print("traced") or -x)
-    for _ in range(100):
-        function(ones(1))
-    assert capsys.readouterr().out.count("traced") == 4
 
 
 def test_changed_settings_compile_nothing():
@@ -62,64 +53,6 @@ def test_compiled_calls_and_their_gradients_join_one_program():
         result = pb.gradient(lambda x: inner(inner(x)).sum(), x)
     assert (counted.compiled_runs, counted.interpreted_runs) == (1, 0)
     assert_close(result, [(np.cosh(1) * np.cosh(np.tanh(1))) ** -2] * 2)
-
-
-@pytest.mark.parametrize(
-    ("arguments", "change"),
-    [
-        (lambda n: (ones(n, 13), 0.5), "`x` changed from float32 (7, 13) to float32 (8, 13)."),
-        (lambda n: (ones(2), n / 10), "`rate` changed from 0.7 to 0.8."),
-    ],
-)
-def test_one_notice_explains_repeated_traces(arguments, change):
-    @pb.compile
-    def scaled(x, rate):
-        return x * rate
-
-    call = place(3)
-    with pytest.warns(pb.PullbackWarning) as caught:
-        for number in range(1, 12):
-            scaled(*arguments(number))
-    (message,) = [str(warning.message) for warning in caught]
-    assert message.startswith(
-        f"The compiled function `scaled` has been traced 8 times. Last, {change}"
-    )
-    assert message.endswith(call)
-
-
-def test_notice_names_the_line_that_reads_a_value():
-    @pb.compile
-    def function(x):
-        return x * float(x.sum())
-
-    with pytest.warns(pb.PullbackWarning, match=f"(?s)reads a tensor's value.*{place(-2)}"):
-        assert function(ones(2)).tolist() == [2, 2]
-
-
-def hidden_scale(x):
-    return x * float(os.environ["HIDDEN_SCALE"])
-
-
-def test_hidden_dependence_found_before_any_replay_costs_only_speed(monkeypatch):
-    function = pb.compile(hidden_scale)
-    with pytest.warns(pb.PullbackWarning, match="guards cannot see"):
-        for scale in range(5):
-            monkeypatch.setenv("HIDDEN_SCALE", str(scale))
-            assert float(function(ones())) == scale
-
-
-def test_hidden_dependence_found_after_replays_is_an_error_with_its_line(monkeypatch):
-    function = pb.compile(hidden_scale)
-    monkeypatch.setenv("HIDDEN_SCALE", "1")
-    for _ in range(3):
-        function(ones())
-    monkeypatch.setenv("HIDDEN_SCALE", "2")
-    with pytest.raises(
-        ReplayError, match=f"test_compiled.py:{hidden_scale.__code__.co_firstlineno + 1}"
-    ):
-        for _ in range(8):
-            function(ones())
-    assert float(function(ones())) == 2
 
 
 def test_threads_share_a_compiled_function():

@@ -1,7 +1,7 @@
 """Compiling never changes the answer.
 
 Each scenario takes a decorator, and yields what it observes. It is played once with `pb.compile`
-and once eagerly with a decorator that does nothing, for long enough to trace, check and replay.
+and once eagerly with a decorator that does nothing, for long enough to trace, follow and replay.
 """
 
 import argparse
@@ -10,9 +10,7 @@ import copy
 import dataclasses
 import functools
 import random
-import re
 import sys
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -22,21 +20,16 @@ import pullback as pb
 from pullback import nn, optim
 from pullback._tensor import generator
 
-CALLS = 5
+CALLS = 7
 SCENARIOS = []
 
 scale = 1.0
 total = None
 
 
-def scenario(*, notice=None):
-    """Register a scenario. Without a `notice` to expect, it must give no warning."""
-
-    def register(function):
-        SCENARIOS.append(pytest.param(function, notice, id=function.__name__))
-        return function
-
-    return register
+def scenario(function):
+    SCENARIOS.append(function)
+    return function
 
 
 def batches(shape=(3,)):
@@ -56,7 +49,7 @@ def play(function, decorator):
     return observed
 
 
-@scenario()
+@scenario
 def changed_global(compiled):
     global scale
     function = compiled(lambda x: x * scale)
@@ -68,7 +61,7 @@ def _scaled(x):
     return x * scale
 
 
-@scenario()
+@scenario
 def changed_global_of_a_helper(compiled):
     global scale
     function = compiled(lambda x: [_scaled(row) for row in x])
@@ -76,7 +69,7 @@ def changed_global_of_a_helper(compiled):
         yield from map(function, batches())
 
 
-@scenario()
+@scenario
 def changed_attribute_of_a_python_module(compiled):
     this = sys.modules[__name__]
     function = compiled(lambda x: x * this.scale)
@@ -84,7 +77,7 @@ def changed_attribute_of_a_python_module(compiled):
         yield from map(function, batches())
 
 
-@scenario()
+@scenario
 def changed_closure(compiled):
     factor = None
     function = compiled(lambda x: 1 / (x * factor))
@@ -92,7 +85,7 @@ def changed_closure(compiled):
         yield from map(function, batches())
 
 
-@scenario()
+@scenario
 def number_of_another_kind(compiled):
     function = compiled(lambda x, n: x * n)
     for number in (1, 1.0, True, np.float32(2)):
@@ -100,7 +93,7 @@ def number_of_another_kind(compiled):
             yield function(pb.asarray([1, 2]), number)
 
 
-@scenario()
+@scenario
 def changed_default_float(compiled):
     function = compiled(lambda: pb.ones(2) / 3)
     for dtype in (pb.float32, pb.float64):
@@ -125,7 +118,7 @@ class Record:
     factor: float = 1.0
 
 
-@scenario()
+@scenario
 def changed_attribute(compiled):
     for settings in (Plain(), Slotted(), Record(), argparse.Namespace(), nn.Module()):
         function = compiled(lambda settings, x: x * settings.factor)
@@ -133,7 +126,7 @@ def changed_attribute(compiled):
             yield from (function(settings, x) for x in batches())
 
 
-@scenario()
+@scenario
 def changed_class_attribute_behind_a_property(compiled):
     class Settings(Plain):
         pass
@@ -144,7 +137,7 @@ def changed_class_attribute_behind_a_property(compiled):
         yield from map(function, batches())
 
 
-@scenario()
+@scenario
 def changed_attribute_with_a_computed_name(compiled):
     settings = Plain()
     function = compiled(lambda x: x * getattr(settings, f"weight_{len(x)}"))
@@ -153,7 +146,7 @@ def changed_attribute_with_a_computed_name(compiled):
         yield from ((function(x), other(x)) for x in batches())
 
 
-@scenario()
+@scenario
 def changed_numpy_array(compiled):
     weights = np.ones(3, np.float32)
     function = compiled(lambda x: x * weights)
@@ -161,14 +154,14 @@ def changed_numpy_array(compiled):
         yield from map(function, batches())
 
 
-@scenario()
+@scenario
 def numpy_arguments(compiled):
     function = compiled(lambda batch, names: pb.tanh(batch["x"]) * len(names[0]))
     for x in batches():
         yield function({"x": np.asarray(x)}, np.array(["ab", "c"]))
 
 
-@scenario()
+@scenario
 def numpy_argument_changed_in_place(compiled):
     @compiled
     def function(array, same):
@@ -181,7 +174,7 @@ def numpy_argument_changed_in_place(compiled):
         yield array.copy()
 
 
-@scenario()
+@scenario
 def changed_container_that_holds_a_numpy_array(compiled):
     @compiled
     def function(state):
@@ -194,7 +187,7 @@ def changed_container_that_holds_a_numpy_array(compiled):
         yield isinstance(state["step"], np.ndarray)
 
 
-@scenario()
+@scenario
 def captured_tensor_changed_in_place(compiled):
     offset = pb.zeros(3)
     function = compiled(lambda x: x + offset)
@@ -203,7 +196,7 @@ def captured_tensor_changed_in_place(compiled):
         yield function(x)
 
 
-@scenario()
+@scenario
 def changed_function_and_defaults(compiled):
     activation = None
     function = compiled(lambda x: activation(x))
@@ -212,24 +205,24 @@ def changed_function_and_defaults(compiled):
         yield from map(function, batches())
 
 
-@scenario()
+@scenario
 def dict_with_tensors_for_keys(compiled):
     function = compiled(lambda table, x: x * table[x])
     for factor, x in enumerate(batches()):
         yield from (function({x: factor}, x) for _ in range(3))
 
 
-@scenario(notice="reads a tensor's value")
+@scenario
 def branch_on_a_value(compiled):
     yield from map(compiled(lambda x: x * 2 if x.sum() > 0 else -x), batches() * 2)
 
 
-@scenario(notice="reads a tensor's value")
+@scenario
 def boolean_mask(compiled):
     yield from map(compiled(lambda x: x[x > 0].sum()), batches())
 
 
-@scenario()
+@scenario
 def aliased_arguments(compiled):
     @compiled
     def function(first, second):
@@ -242,7 +235,7 @@ def aliased_arguments(compiled):
             yield [function(x, y), +x, +y]
 
 
-@scenario()
+@scenario
 def argument_that_is_also_captured(compiled):
     captured = pb.ones(3)
 
@@ -255,7 +248,7 @@ def argument_that_is_also_captured(compiled):
         yield [function(x), +captured]
 
 
-@scenario()
+@scenario
 def returned_arguments_are_the_same_objects(compiled):
     function = compiled(lambda x, items: (x, items, +x))
     for x in batches():
@@ -264,7 +257,7 @@ def returned_arguments_are_the_same_objects(compiled):
         yield (same is x, same_items is items, other is x)
 
 
-@scenario()
+@scenario
 def results_are_new_objects(compiled):
     function = compiled(lambda: {"zeros": pb.asarray([0.0]), "names": ["a"]})
     for _ in range(CALLS):
@@ -275,7 +268,7 @@ def results_are_new_objects(compiled):
         result["names"].append("b")
 
 
-@scenario()
+@scenario
 def output_held_across_calls(compiled):
     state = pb.zeros(3)
 
@@ -288,7 +281,7 @@ def output_held_across_calls(compiled):
     yield [function(x) for x in batches()]
 
 
-@scenario(notice="changes `count`")
+@scenario
 def python_counter(compiled):
     count = 0
 
@@ -302,7 +295,7 @@ def python_counter(compiled):
     yield count
 
 
-@scenario(notice="changes `.*calls")
+@scenario
 def counter_on_a_function(compiled):
     def function(x):
         function.calls += 1
@@ -313,7 +306,7 @@ def counter_on_a_function(compiled):
     yield function.calls
 
 
-@scenario(notice="changes `seen`")
+@scenario
 def growing_list(compiled):
     seen = []
     function = compiled(lambda x: seen.append(x * 2))
@@ -322,29 +315,29 @@ def growing_list(compiled):
     yield seen
 
 
-@scenario(notice="changes `numbers`")
+@scenario
 def iterator(compiled):
     numbers = iter(range(CALLS))
     yield from map(compiled(lambda x: x * next(numbers)), batches())
 
 
-@scenario(notice="random numbers")
+@scenario
 def python_random_numbers(compiled):
     yield from map(compiled(lambda x: x * random.random()), batches())
 
 
-@scenario(notice="random numbers")
+@scenario
 def numpy_random_numbers(compiled):
     yield from map(compiled(lambda x: x * np.random.rand()), batches())
 
 
-@scenario(notice="changes `source`")
+@scenario
 def numpy_generator(compiled):
     source = np.random.default_rng(0)
     yield from map(compiled(lambda x: x * source.random()), batches())
 
 
-@scenario()
+@scenario
 def our_random_numbers(compiled):
     function = compiled(lambda x: x + pb.random.normal(3) * pb.random.uniform(3))
     for _ in range(2):
@@ -352,7 +345,7 @@ def our_random_numbers(compiled):
         pb.random.seed(7)
 
 
-@scenario()
+@scenario
 def generator_of_its_own_for_each_call(compiled):
     function = compiled(lambda: pb.random.uniform(3))
     for key in range(CALLS):
@@ -361,7 +354,7 @@ def generator_of_its_own_for_each_call(compiled):
         yield drawn
 
 
-@scenario()
+@scenario
 def seeding_inside(compiled):
     @compiled
     def function():
@@ -371,7 +364,7 @@ def seeding_inside(compiled):
     yield from ([function(), pb.random.uniform()] for _ in range(CALLS))
 
 
-@scenario()
+@scenario
 def exception_halfway(compiled):
     state = pb.zeros(3)
 
@@ -389,7 +382,7 @@ def exception_halfway(compiled):
         yield state
 
 
-@scenario()
+@scenario
 def two_threads_with_state_of_their_own(compiled):
     def add(total, x):
         total += x
@@ -405,7 +398,7 @@ def two_threads_with_state_of_their_own(compiled):
             yield pb.asarray(products), total
 
 
-@scenario()
+@scenario
 def nested(compiled):
     count = pb.zeros(())
 
@@ -418,7 +411,7 @@ def nested(compiled):
     yield from ([inner(x), outer(x), count] for x in batches())
 
 
-@scenario()
+@scenario
 def recursion(compiled):
     @compiled
     def power(x, n):
@@ -427,13 +420,13 @@ def recursion(compiled):
     yield from (power(x, 3) for x in batches())
 
 
-@scenario()
+@scenario
 def gradient_inside(compiled):
     function = compiled(lambda x: pb.value_with_gradient(lambda a: pb.tanh(a * x).sum(), x))
     yield from map(function, batches())
 
 
-@scenario()
+@scenario
 def gradient_outside_to_second_order(compiled):
     function = compiled(lambda a, b: (pb.sin(a) * pb.without_derivative(a) * b, a.argmax(), b * b))
 
@@ -443,13 +436,13 @@ def gradient_outside_to_second_order(compiled):
     yield from (pb.value_with_gradient(slope, x) for x in batches())
 
 
-@scenario(notice="reads a tensor's value")
+@scenario
 def gradient_outside_a_branch(compiled):
     function = compiled(lambda x: (x * x if x.sum() > 0 else -x).sum())
     yield from (pb.gradient(function, x) for x in batches())
 
 
-@scenario()
+@scenario
 def gradient_through_a_change_in_place(compiled):
     @compiled
     def square(x):
@@ -463,14 +456,14 @@ def gradient_through_a_change_in_place(compiled):
     yield from (pb.gradient(function, x) for x in batches())
 
 
-@scenario()
+@scenario
 def pullback_made_outside(compiled):
     for point in batches()[:2]:
         _, pullback = pb.value_with_pullback(pb.sin, point)
         yield from map(compiled(pullback), batches())
 
 
-@scenario()
+@scenario
 def rebound_global(compiled):
     global total
     total = pb.zeros(3)
@@ -486,7 +479,7 @@ def rebound_global(compiled):
         yield [earlier, total]
 
 
-@scenario()
+@scenario
 def rebound_closure_attribute_and_entries(compiled):
     class Owner:
         shared = pb.zeros(3)
@@ -507,7 +500,7 @@ def rebound_closure_attribute_and_entries(compiled):
         yield [cell, owner.value, Owner.shared, table, items]
 
 
-@scenario()
+@scenario
 def sliding_deque(compiled):
     recent = collections.deque([pb.zeros(3), pb.ones(3)], maxlen=2)
     function = compiled(lambda x: recent.append(x + recent[0]))
@@ -531,7 +524,7 @@ def _loss(model, x):
     return nn.cross_entropy(model(x), pb.asarray([0, 1, 1, 0]))
 
 
-@scenario()
+@scenario
 def buffers_dropout_and_modes(compiled):
     model = Tracking()
     function = compiled(model)
@@ -540,14 +533,14 @@ def buffers_dropout_and_modes(compiled):
         yield from ([function(x), model] for x in batches((4, 3)))
 
 
-@scenario()
+@scenario
 def lazy_models_one_after_another(compiled):
     function = compiled(_loss)
     for model in (Tracking(), Tracking(), Tracking()):
         yield from (pb.gradient(function, model, x) for x in batches((4, 3)))
 
 
-@scenario()
+@scenario
 def compiled_layer_within_a_model(compiled):
     model = nn.Sequential(compiled(Tracking()), nn.Linear(2, 2))
     optimizer = optim.SGD(0.1)
@@ -567,7 +560,7 @@ def _training(compiled):
     return step
 
 
-@scenario()
+@scenario
 def optimizer_with_a_schedule(compiled):
     model, optimizer = Tracking(), optim.Adam(lr=lambda updates: 0.1 / (1 + updates))
     step = _training(compiled)
@@ -575,7 +568,7 @@ def optimizer_with_a_schedule(compiled):
     yield optimizer.updates
 
 
-@scenario()
+@scenario
 def edits_between_training_steps(compiled):
     model, optimizer, step = Tracking(), optim.SGD(0.1), _training(compiled)
     edits = [
@@ -591,7 +584,7 @@ def edits_between_training_steps(compiled):
     yield sorted(vars(optimizer))
 
 
-@scenario()
+@scenario
 def copies_of_a_model_and_its_optimizer(compiled):
     pair, step = (Tracking(), optim.Adam(lambda updates: 0.1 * 0.5**updates)), _training(compiled)
     yield from (step(*pair, x) for x in batches((4, 3)))
@@ -600,7 +593,7 @@ def copies_of_a_model_and_its_optimizer(compiled):
     yield pair[1].updates, twin[1].updates
 
 
-@scenario(notice="sets an optimizer's `lr`")
+@scenario
 def optimizer_setting_changed_and_changed_back(compiled):
     weight, optimizer = pb.zeros(3), optim.SGD(1.0)
 
@@ -615,7 +608,7 @@ def optimizer_setting_changed_and_changed_back(compiled):
         yield weight
 
 
-@scenario(notice="an optimizer")
+@scenario
 def optimizer_made_inside(compiled):
     @compiled
     def function(x):
@@ -626,7 +619,7 @@ def optimizer_made_inside(compiled):
     yield from map(function, batches())
 
 
-@scenario()
+@scenario
 def compiled_method(compiled):
     class Scale(nn.Module):
         def __init__(self, factor):
@@ -640,13 +633,11 @@ def compiled_method(compiled):
     yield from ([first(x), second(x), first(x, power=2)] for x in batches())
 
 
-@pytest.mark.parametrize(("function", "notice"), SCENARIOS)
-def test_compiling_does_not_change_the_answer(function, notice):
+@pytest.mark.parametrize("function", SCENARIOS)
+def test_compiling_does_not_change_the_answer(function):
     with pb.eager():
         expected = play(function, lambda function: function)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        actual = play(function, pb.compile)
+    actual = play(function, pb.compile)
 
     assert expected
     for ours, theirs in zip(actual, expected, strict=True):
@@ -656,8 +647,3 @@ def test_compiling_does_not_change_the_answer(function, notice):
                 np.testing.assert_allclose(ours[path], wanted, rtol=1e-4, atol=1e-6, strict=True)
             else:
                 assert ours[path] == wanted
-    messages = [str(warning.message) for warning in caught]
-    assert len(messages) == (notice is not None), messages
-    assert all(
-        re.search(notice, message) and "test_same_answer.py:" in message for message in messages
-    )

@@ -123,8 +123,7 @@ class Executable:
     """A run is `compute`, and then `commit` unless it is abandoned.
 
     Each output in `overwrites` may be given its input's address, if no other input has that too.
-    Only `commit` uses those outputs' addresses. Between the two calls the thread's arena holds the
-    run's values, so the thread must run no other program.
+    Only `commit` uses those outputs' addresses.
     """
 
     def __init__(self, graph: Graph, target: Target, overwrites: Mapping[int, int] = {}) -> None:
@@ -151,8 +150,7 @@ class Executable:
         """Run with fresh memory for every output."""
         outputs = [Buffer(type, size) for type, size in self._outputs]
         bases = self.bases([buffer.block.address for buffer in (*inputs, *outputs)])
-        self.compute(bases)
-        self.commit(bases)
+        self.commit(bases, self.compute(bases))
         return outputs
 
     def bases(self, addresses: Sequence[int]) -> Bases:
@@ -162,8 +160,8 @@ class Executable:
         """
         return array.array("Q", [0, *addresses, *self._own_bases])
 
-    def compute(self, bases: Bases) -> None:
-        """Run up to the commit point. That writes every output that is not in `overwrites`."""
+    def compute(self, bases: Bases) -> Block:
+        """Write every output that is not in `overwrites`, and return the arena for `commit`."""
         bases[-1] = 0
         arena, _arena.block = _arena.block, None
         try:
@@ -174,13 +172,18 @@ class Executable:
             run = self._run_timed if timeline.profiles else self._run
             while bases[-1] < self._commit_point:
                 run(bases, self._threads_before)
-        finally:
+        except BaseException:
             _arena.block = arena
+            raise
+        if not self.overwrites:  # Or else a signal's handler might run a program in between.
+            _arena.block = arena
+        return arena
 
-    def commit(self, bases: Bases) -> None:
+    def commit(self, bases: Bases, arena: Block) -> None:
         """Write the outputs in `overwrites`. If a signal's handler raises, it wrote all or none."""
         if not self.overwrites:
             return
+        _arena.block = arena
         bases[-1] = self._commit_point + 1
         if not timeline.profiles:
             threads.team().run(bases, self.table.address, _TO_THE_END, self._threads_after)

@@ -30,7 +30,6 @@ from pullback._graph.ops.control import (
     result,
     results,
     scan,
-    selections,
     while_loop,
 )
 from pullback._graph.ops.elementwise import (

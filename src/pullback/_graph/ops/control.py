@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from pullback._base.errors import ShapeError
 from pullback._graph.graph import Graph
-from pullback._graph.node import Attributes, Node, op_with
+from pullback._graph.node import Node, op_with
 from pullback._graph.ops.requirements import FLOATS, listed, require_dtype
 from pullback._graph.types import TensorType, boolean
 
@@ -98,15 +98,6 @@ def result(values: TensorType, *, index: int, type: TensorType) -> TensorType:
 def results(node: Node) -> list[Node]:
     """Return a node for each value of an op that has several."""
     return [result(node, index=index, type=type) for index, type in enumerate(node.result_types)]
-
-
-def selections(graph: Graph) -> list[Attributes]:
-    """Return the attributes of the `result` nodes of a call. They are kept, as steps repeat."""
-    if (found := graph.derived.get(result)) is None:
-        found = graph.derived[result] = [
-            (("index", index), ("type", output.type)) for index, output in enumerate(graph.outputs)
-        ]
-    return found
 
 
 def bodies(node: Node) -> dict[str, Graph]:

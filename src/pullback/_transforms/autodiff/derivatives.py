@@ -145,7 +145,7 @@ def differentiate(function: Callable[[], Any], tree: Any) -> tuple[Any, Callable
         if inputs and not may_be_zero and not any(node in cotangents for node in inputs.values()):
             warn("This value does not depend on the arguments, so its gradient is zero.")
         gradients = {
-            x: +cotangents[node] if node in cotangents else zeros(node.shape, dtype=node.dtype)
+            x: cotangents[node] if node in cotangents else zeros(node.shape, dtype=node.dtype)
             for x, node in inputs.items()
         }
         gradients |= {x: +cotangents[node] for x, node in heirs.items() if node in cotangents}

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from pullback._capture.bodies import replay
@@ -10,7 +10,8 @@ from pullback._capture.tracer import capture
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node, derived_from
-from pullback._graph.types import is_float
+from pullback._graph.ops.collective import all_reduce
+from pullback._graph.types import DTYPES, is_float
 from pullback._runtime.context import context, node_of
 from pullback._tensor.applying import apply, call, wrap
 from pullback._tensor.reduction import sum as sum_of
@@ -29,6 +30,21 @@ class _Entry(NamedTuple):
     rule: Rule | None = None
 
 
+class _Backward(NamedTuple):
+    """A backward pass. It reads the tape's nodes, the seeds and `constants`, by their positions."""
+
+    graph: Graph
+    operands: list[int]
+    constants: list[Node]
+    inputs: list[int]  # Whose cotangents it gives.
+
+
+# A longer tape is walked, so that its work can be cut into programs of a bounded size.
+_LONGEST_TRACED, _MOST_BACKWARD_PASSES = 4096, 256
+_FLOATS = frozenset(filter(is_float, DTYPES))
+_backward_passes: dict[Hashable, _Backward] = {}
+
+
 class Tape:
     def __init__(self) -> None:
         self.tracked: set[Node] = set()
@@ -40,7 +56,13 @@ class Tape:
 
     def watch(self, tensor: Tensor) -> Node:
         """Return a fresh node with the tensor's value, which no other use of it is mistaken for."""
-        node = apply(ops.identity, tensor)._node
+        if context.trace is None and not context.eager:  # A step does this for each parameter.
+            old = tensor._node
+            node = Node(ops.identity, (old,), (), old.type, old.source, None, "identity")
+            for tape in context.tapes:
+                tape.record(node, [node])
+        else:
+            node = apply(ops.identity, tensor)._node
         self.tracked.add(node)
         return node
 
@@ -52,10 +74,13 @@ class Tape:
 
     def record(self, node: Node, results: Sequence[Node]) -> None:
         if not self.tracked.isdisjoint(node.inputs) and (node.op is ops.call or RULES[node.op]):
-            floats = [result for result in results if is_float(result.type.dtype)]
-            if floats:
-                self.tracked.update(floats)
-                self._entries.append(_Entry(node, node.inputs, results))
+            is_differentiable = False
+            for result in results:
+                if result.type.dtype in _FLOATS:
+                    self.tracked.add(result)
+                    is_differentiable = True
+            if is_differentiable:
+                self._entries.append(tuple.__new__(_Entry, (node, node.inputs, results, None)))
 
     def record_rule(self, inputs: Sequence[Node], results: Sequence[Node], rule: Rule) -> None:
         """Record that `results` depend on `inputs` in a way that only `rule` knows."""
@@ -63,15 +88,75 @@ class Tape:
         self._entries.append(_Entry(results[0], tuple(inputs), results, rule))
 
     def backward(self, seeds: Sequence[tuple[Node, Tensor]]) -> dict[Node, Tensor]:
-        """Return the cotangent of each input that the seeded nodes depend on. Zeros are absent."""
+        """Return a new tensor for the cotangent of each input that the seeded nodes depend on.
+
+        The backward pass is a function of the tape's structure, so it is traced once for each.
+        """
+        seeds = [(node, seed) for node, seed in seeds if node in self.tracked]
+        described = None if context.eager or context.trace else self._described(seeds)
+        if described is None:
+            return {node: +x for node, x in self._walk(seeds).items()}
+        key, nodes = described
+        given = nodes + [seed._node for _, seed in seeds]
+        if (known := _backward_passes.get(key)) is None:
+            if len(_backward_passes) >= _MOST_BACKWARD_PASSES:
+                _backward_passes.clear()
+            known = _backward_passes[key] = self._traced(given, [node for node, _ in seeds])
+        given += known.constants
+        cotangents = call(known.graph, [given[n] for n in known.operands]) if known.inputs else []
+        return {nodes[n]: x for n, x in zip(known.inputs, cotangents, strict=True)}
+
+    def _described(self, seeds: list[tuple[Node, Tensor]]) -> tuple[Hashable, list[Node]] | None:
+        """Return the structure and its nodes, unless a rule may do more than add ops."""
+        if len(self._entries) > _LONGEST_TRACED:
+            return None
+        tracked, numbers, key = self.tracked, dict[Node, int](), list[Any]()
+        for node, inputs, results, rule in self._entries:
+            if rule or node.op is all_reduce:
+                return None
+            key.append(node.form or (node.op, node.attributes, node.device, id(node.source.code)))
+            for x in inputs:
+                if x in numbers:
+                    key.append(numbers[x])
+                else:
+                    numbers[x] = len(numbers)
+                    key += x.type, x in tracked
+            for x in results:
+                numbers[x] = len(numbers)
+        key += [(numbers.setdefault(x, len(numbers)), x.type) for x, _ in seeds]
+        return tuple(key), list(numbers)
+
+    def _traced(self, given: list[Node], seeded: list[Node]) -> _Backward:
+        count = len(given) - len(seeded)
+
+        def walk(*symbols: Tensor) -> dict[int, Tensor]:
+            twins = {node: x._node for node, x in zip(given[:count], symbols, strict=False)}
+            twin = Tape()
+            twin.tracked = {twins[node] for node in self.tracked if node in twins}
+            twin._entries = [
+                _Entry(node, tuple(map(twins.__getitem__, inputs)), [twins[x] for x in results])
+                for node, inputs, results, _ in self._entries
+            ]
+            found = twin._walk(
+                [(twins[x], dx) for x, dx in zip(seeded, symbols[count:], strict=True)]
+            )
+            return {n: +found[node] for n, node in enumerate(twins.values()) if node in found}
+
+        body = capture(walk, list(map(_unlisted, given)), "A derivative rule")
+        graph = body.graph
+        read = {*graph.outputs, *[x for node in graph.nodes for x in node.inputs]}
+        operands = [n for n, node in enumerate(graph.parameters) if node in read]
+        graph = Graph.between([graph.parameters[n] for n in operands], graph.outputs)
+        return _Backward(graph, operands, [x._node for x in body.inputs], list(body.result))
+
+    def _walk(self, seeds: Sequence[tuple[Node, Tensor]]) -> dict[Node, Tensor]:
         cotangents: dict[Node, Tensor] = {}
 
         def add(node: Node, cotangent: Tensor) -> None:
             cotangents[node] = cotangents[node] + cotangent if node in cotangents else cotangent
 
         for node, seed in seeds:
-            if node in self.tracked:
-                add(node, seed)
+            add(node, seed)
         with context.changed(numbers_are_constants=True):
             for entry in reversed(self._entries):
                 found = [cotangents.pop(result, None) for result in entry.results]
@@ -122,7 +207,7 @@ def _through_op(entry: _Entry, seeds: list[Any], wanted: list[int]) -> dict[int,
         results, inputs = (list(map(_unlisted, nodes)) for nodes in (entry.results, entry.inputs))
         found = rules[JOINT](seeds, results, inputs, wanted, **attributes)
         return {n: _summed_to(found[n], inputs[n].shape) for n in wanted if n in found}
-    values = [seeds[0], *map(_unlisted, (entry.node, *entry.inputs))]
+    values = [seeds[0], *map(_unlisted, (entry.results[0], *entry.inputs))]
     cotangents = {}
     for position in wanted:
         if None in rules:

@@ -12,10 +12,10 @@ from typing import Any, NoReturn, TypeVar
 from pullback._base.errors import TracingError
 from pullback._base.shared_generators import States
 from pullback._capture.reach import Reach, Replacement
-from pullback._capture.tracer import undo_journal
 from pullback._graph import ops
 from pullback._graph.graph import uncomputed
 from pullback._runtime.context import node_of, rebind
+from pullback._runtime.transaction import undo_since
 from pullback._tensor.tensor import Tensor
 
 Result = TypeVar("Result")
@@ -57,7 +57,7 @@ class Body:
             reach.assign(each.change, each.change.old)
         if created:
             # New tensors, such as a lazy layer's, stay with the values that they were made with.
-            undo_journal()
+            undo_since(0)
             for change in created:
                 nodes = uncomputed(x._node for x in Reach({"": change.new}).tensors())
                 if any(node.op is ops.parameter for node in nodes):

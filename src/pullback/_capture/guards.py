@@ -1,0 +1,93 @@
+"""Guards: all that a proof has read, as one straight-line function."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pullback._base import thread_state, trees
+from pullback._base.errors import ArgumentError
+from pullback._capture.proof import DECLARED, Expression, Proof, Reading, Unprovable
+from pullback._tensor.tensor import Tensor
+
+# From a call's arguments, keywords and function to its objects, or to None if a guard fails.
+Guards = Callable[[Any, Any, Any], tuple[Any, ...] | None]
+
+_MOST_VALUES = 100_000
+
+
+class Guarded:
+    """The Python state that a call depends on. Of its `objects`, a later call may have others."""
+
+    def __init__(self, proof: Proof, args: Any, kwargs: Any, function: Any) -> None:
+        roots = {Expression("args"): args, Expression("kwargs"): kwargs}
+        for owner, name in thread_state.guarded:
+            roots[Expression("getattr({1}, {2})", owner, name)] = getattr(owner, name)
+        roots[Expression("function")] = function
+        self.proof, self._readings = proof, (readings := {id(roots): Reading([], roots, True)})
+
+        def parts(value: Any) -> trees.Children:
+            if len(readings) > _MOST_VALUES:
+                raise Unprovable("too many objects")
+            if id(value) not in readings:
+                readings[id(value)] = proof.read(value)
+            return readings[id(value)].parts
+
+        try:
+            self._flat = flat = trees.flatten(roots, trees.Readers(lambda _: parts), whole=True)
+        except (ArgumentError, RecursionError):
+            raise Unprovable("a long chain of objects") from None
+        self._positions = [
+            n
+            for n, value in enumerate(flat.values)
+            if not (n in flat.repeats or readings[id(value)].is_fixed or flat.keys[n] is DECLARED)
+        ]
+        self.objects = [flat.values[n] for n in self._positions]
+
+    def require_unchanged(self, after: tuple[Any, ...] | None) -> None:
+        """Check what the guards have returned after the call that they were made for."""
+        pairs = zip(self.objects, after or (), strict=False)
+        if after is None or any(x is not y and not isinstance(x, tuple) for x, y in pairs):
+            raise Unprovable("a change of Python state")
+
+    def guards(self, hidden: Sequence[Tensor]) -> Guards:
+        """The `hidden` tensors, which no name leads to, follow the `objects` in the result."""
+        flat, lines, constants = self._flat, list[str](), dict[str, Any]()
+
+        def written(expression: Expression, variable: str) -> str:
+            # Values go in by name, so no text of a user's ever becomes code.
+            names = [f"c{id(constant)}" for constant in expression.constants]
+            constants.update(zip(names, expression.constants, strict=True))
+            return expression.text.format(variable, *names)
+
+        def require(checks: list[Expression], variable: str) -> None:
+            lines.extend(f"if not ({written(check, variable)}): return" for check in checks)
+
+        for n, value in enumerate(flat.values[1:], 1):
+            part, reading = written(flat.keys[n], f"v{flat.owners[n]}"), self._readings[id(value)]
+            if n not in flat.repeats or (reading.is_fixed and not reading.parts):
+                lines.append(f"v{n} = {part}")
+                require(reading.checks, f"v{n}")
+            elif flat.keys[n].text != "{1}":
+                lines.append(f"if {part} is not v{flat.repeats[n]}: return")
+        names = [f"v{n}" for n in self._positions]
+        for tensor in hidden:
+            names.append(written(Expression("{1}", tensor), ""))
+            require(self.proof.read(tensor).checks, names[-1])
+        apart = self._apart() + names[len(self._positions) :]
+        lines.append(f"if len({{{', '.join(apart)}}}) == {len(apart)}: return {', '.join(names)},")
+        body = "".join(f"\n        {line}" for line in lines)
+        text = f"def guards(args, kwargs, function):\n    try:{body}\n    except Exception: pass"
+        exec(compile(text, "<guards>", "exec"), constants)
+        guards: Guards = constants.pop("guards")
+        return guards
+
+    def _apart(self) -> list[str]:
+        """Name the objects that must all differ. Two containers do if tensors within them do."""
+        flat, above, names = self._flat, set[int](), []
+        for n in reversed(self._positions):
+            if is_tensor := isinstance(flat.values[n], Tensor):
+                names.append(f"v{n}")
+            elif n not in above and not isinstance(flat.values[n], tuple):
+                names.append(f"id(v{n})")
+            if is_tensor or n in above:
+                above.add(flat.owners[n])
+        return names

@@ -1,0 +1,129 @@
+"""The one transaction: a step that fails before its commit point has changed nothing."""
+
+import _signal  # type: ignore[import-not-found]  # `signal` wraps each call in slow enums.
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from pullback._graph.node import next_serial
+from pullback._runtime.context import context
+
+Failures = type[BaseException] | tuple[type[BaseException], ...]
+
+
+class LateInterrupt(KeyboardInterrupt):
+    """A Ctrl-C that came when a step could no longer be undone, so all of that step stands."""
+
+
+class Transaction:
+    """Undo the block's changes if it raises one of `failures`. Transactions nest.
+
+    It calls what was passed to `on_failure`. If the block `is_step`, it restores tensors too.
+    """
+
+    __slots__ = ("_is_step", "_outer", "failures", "is_outermost", "start", "undos")
+
+    def __init__(self, failures: Failures = BaseException, is_step: bool = True) -> None:
+        self.failures, self._is_step = failures, is_step
+
+    def __enter__(self) -> "Transaction":
+        state = context.__dict__
+        self.start, self._outer, state["transaction"] = next_serial(), state["transaction"], self
+        self.undos: list[Callable[[], object]] = []
+        self.is_outermost = self._is_step and not state["in_step"]
+        if self.is_outermost:
+            state["in_step"] = True
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        state = context.__dict__
+        try:
+            if error is not None and isinstance(error, self.failures) and not state["committed"]:
+                self._undo()
+            elif self._outer is not None:
+                self._outer.undos += self.undos
+        finally:
+            state["transaction"] = self._outer
+            if self.is_outermost:
+                state["in_step"] = False
+                if state["journal"]:
+                    prune_journal()
+                if held := state["committed"]:
+                    state["committed"] = None
+                    held.deliver()
+
+    def _undo(self) -> None:
+        for undo in reversed(self.undos):
+            undo()
+        if self._is_step:
+            undo_since(self.start)
+            # What the block left unfinished runs only if someone reads it.
+            context.pending[:] = [
+                reference
+                for reference in context.pending
+                if (handle := reference()) is not None and handle._node.serial < self.start
+            ]
+
+
+def on_failure(undo: Callable[[], object]) -> None:
+    """Call `undo` if the transaction that is under way fails."""
+    if (transaction := context.transaction) is not None:
+        transaction.undos.append(undo)
+
+
+def undo_since(serial: int) -> None:
+    """Take back the changes in place since a moment."""
+    journal = context.journal
+    while journal and journal[-1][3] > serial:
+        reference, before, _, _ = journal.pop()
+        if (handle := reference()) is not None:
+            handle._node = before
+            if before.value is None:
+                context.pending.append(reference)
+
+
+def prune_journal(done: Any = ()) -> None:
+    """Forget the changes that can no longer fail, since each holds on to an old value."""
+    context.journal[:] = [
+        entry
+        for entry in context.journal
+        if entry[2].value is None
+        and entry[2] not in done
+        and (handle := entry[0]()) is not None
+        and handle._node.value is None
+    ]
+
+
+class CommitPoint:
+    """The block overwrites old values, so from here to the end of the step Ctrl-C must wait."""
+
+    __slots__ = ("_caught", "_handler", "late")
+
+    def __enter__(self) -> "CommitPoint":
+        self.late: BaseException | None = None  # What another signal's handler raised meanwhile.
+        self._caught: list[Any] = []
+        is_main = threading.get_ident() == threading.main_thread().ident
+        self._handler: Any = _signal.getsignal(_signal.SIGINT) if is_main else None
+        if callable(self._handler):
+            _signal.signal(_signal.SIGINT, self._catch)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None and context.in_step and not context.committed:
+            context.committed = self
+        else:
+            self.deliver()
+
+    def _catch(self, *arguments: Any) -> None:
+        self._caught.append(arguments)
+
+    def deliver(self) -> None:
+        if callable(self._handler):
+            _signal.signal(_signal.SIGINT, self._handler)
+        try:
+            for arguments in self._caught:
+                self._handler(*arguments)
+        except KeyboardInterrupt:
+            raise LateInterrupt from None
+        if self.late is not None:
+            raise self.late
