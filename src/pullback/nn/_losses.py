@@ -22,6 +22,7 @@ from pullback._tensor.creation import (
     widened,
 )
 from pullback._tensor.elementwise import abs, exp, expm1, log, log1p, square, where
+from pullback._tensor.following import followed
 from pullback._tensor.indexing import checked
 from pullback._tensor.shape import broadcast_to
 from pullback._tensor.tensor import Operand, Tensor
@@ -32,6 +33,7 @@ from pullback.nn._targets import CLASS_NUMBERS, MULTI_HOT, labelled
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
 
+@followed
 def cross_entropy(
     logits: Operand,
     labels: Operand,
@@ -85,6 +87,7 @@ def cross_entropy(
     return losses.sum() / where(total == zero, constant(1, total.dtype), total)
 
 
+@followed
 def binary_cross_entropy_with_logits(
     logits: Operand,
     targets: Operand,
@@ -108,18 +111,21 @@ def binary_cross_entropy_with_logits(
     return _reduced(losses if weight is None else _times(_spread(weight, x), losses), reduction)
 
 
+@followed
 def mse_loss(predictions: Operand, targets: Operand, *, reduction: Reduction = "mean") -> Tensor:
     """The mean of the squared differences."""
     x, y = _paired("mse_loss", predictions, targets)
     return _reduced(square(x - y), reduction)
 
 
+@followed
 def l1_loss(predictions: Operand, targets: Operand, *, reduction: Reduction = "mean") -> Tensor:
     """The mean of the absolute differences."""
     x, y = _paired("l1_loss", predictions, targets)
     return _reduced(abs(x - y), reduction)
 
 
+@followed
 def huber_loss(
     predictions: Operand, targets: Operand, *, reduction: Reduction = "mean", delta: float = 1.0
 ) -> Tensor:
@@ -133,6 +139,7 @@ def huber_loss(
     return _reduced(losses, reduction)
 
 
+@followed
 def log_cosh_loss(
     predictions: Operand, targets: Operand, *, reduction: Reduction = "mean"
 ) -> Tensor:
@@ -143,6 +150,7 @@ def log_cosh_loss(
     return _reduced(losses, reduction)
 
 
+@followed
 def hinge_loss(scores: Operand, targets: Operand, *, reduction: Reduction = "mean") -> Tensor:
     """The mean of `max(0, 1 - score)` for positive targets, and `max(0, 1 + score)` for others.
 
@@ -152,6 +160,7 @@ def hinge_loss(scores: Operand, targets: Operand, *, reduction: Reduction = "mea
     return _reduced(relu(constant(1, x.dtype) - where(y > constant(0, y.dtype), x, -x)), reduction)
 
 
+@followed
 def poisson_nll_loss(
     predictions: Operand,
     counts: Operand,
@@ -170,6 +179,7 @@ def poisson_nll_loss(
     return _reduced(rate - _times(y, log_rate), reduction)
 
 
+@followed
 def kl_div(
     log_probabilities: Operand,
     targets: Operand,

@@ -26,6 +26,7 @@ from pullback._tensor.creation import (
     zeros_like,
 )
 from pullback._tensor.elementwise import isnan, maximum, where
+from pullback._tensor.following import followed
 from pullback._tensor.indexing import checked
 from pullback._tensor.shape import stack
 from pullback._tensor.tensor import Operand, Tensor
@@ -44,7 +45,12 @@ def accuracy(outputs: Operand, targets: Operand, *, multilabel: bool | None = No
     if _is_multilabel(outputs, targets, multilabel):
         predicted, actual = _yes_or_no(outputs, targets, "accuracy")
         return (predicted == actual).mean()
-    logits, labels, counted = _classification(outputs, targets)
+    return _accuracy(outputs, targets, _ignored(targets))
+
+
+@followed
+def _accuracy(outputs: Operand, targets: Operand, ignored: Tensor | None) -> Tensor:
+    logits, labels, counted = _classification(outputs, targets, ignored)
     return _share((logits.argmax(-1) == labels) & ~isnan(logits).any(-1), counted)
 
 
@@ -57,7 +63,7 @@ def top_k_accuracy(k: int) -> Callable[[Operand, Operand], Tensor]:
 
     def metric(outputs: Operand, targets: Operand) -> Tensor:
         _require_one_label(outputs, targets, metric.__name__)
-        logits, labels, counted = _classification(outputs, targets)
+        logits, labels, counted = _classification(outputs, targets, _ignored(targets))
         classes, labels = arange(logits.shape[-1]), labels[..., None]
         own = where(classes == labels, logits, 0).sum(-1, keepdims=True)
         ahead = (logits > own) | ((logits == own) & (classes < labels))
@@ -81,7 +87,7 @@ class Perplexity:
 
     def sums(self, outputs: Operand, targets: Operand) -> dict[str, Tensor]:
         _require_one_label(outputs, targets, self.name)
-        logits, labels, counted = _classification(outputs, targets)
+        logits, labels, counted = _classification(outputs, targets, _ignored(targets))
         if (targets := as_tensor(targets)).shape == logits.shape:
             labels = as_float(targets)
         losses = where(counted, cross_entropy(logits, labels, reduction="none"), 0)
@@ -123,7 +129,7 @@ class _ClassScore:
             if self.average == "binary":  # Each output is a sample of two classes.
                 predicted, actual = (stack([~x, x], axis=-1) for x in (predicted, actual))
         else:
-            logits, labels, counted = _classification(outputs, targets)
+            logits, labels, counted = _classification(outputs, targets, _ignored(targets))
             classes = arange(logits.shape[-1])
             if self.average == "binary" and len(classes) != 2:
                 raise ShapeError(f"{self.name} needs 2 classes, but there are {len(classes)}.")
@@ -211,7 +217,14 @@ def _likeliest(probabilities: Tensor) -> Tensor:
     return where((probabilities == 0).all(-1), constant(_IGNORED, int64), labels)
 
 
-def _classification(outputs: Operand, targets: Operand) -> tuple[Tensor, Tensor, Tensor]:
+def _ignored(targets: Operand) -> Tensor | None:
+    is_class_numbers = isinstance(targets, Tensor) and not is_float(targets.dtype)
+    return ignored_by_loss(as_tensor(targets)) if is_class_numbers else None
+
+
+def _classification(
+    outputs: Operand, targets: Operand, ignored: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
     """Return logits for two or more classes, valid class numbers, and which of these count."""
     logits, labels = as_float(outputs), as_tensor(targets)
     misfit = f"Outputs of shape {logits.shape} do not fit labels of {labels.shape}."
@@ -220,7 +233,6 @@ def _classification(outputs: Operand, targets: Operand) -> tuple[Tensor, Tensor,
         is_binary = True
     else:
         is_binary = labels.shape == logits.shape and (logits.ndim <= 1 or logits.shape[-1] == 1)
-    ignored = None if is_float(labels.dtype) else ignored_by_loss(labels)
     if is_binary:
         logits = stack([zeros_like(logits), logits], axis=-1)
         if is_float(labels.dtype):

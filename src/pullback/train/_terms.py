@@ -13,6 +13,7 @@ from pullback._graph.types import float64
 from pullback._tensor.applying import apply
 from pullback._tensor.creation import astype, constant
 from pullback._tensor.elementwise import where
+from pullback._tensor.following import followed
 from pullback._tensor.shape import broadcast_to, concat, stack
 from pullback._tensor.tensor import Tensor
 
@@ -36,6 +37,7 @@ def main_name(names: Any) -> str:
     return next((name for name in names if name != SAMPLES), SAMPLES)
 
 
+@followed
 def tally_of(weight: Tensor, has_doubt: bool = False) -> Tensor:
     """Return `[weight, weight ** 2, 1, doubt]`, which adds up over batches."""
     weight = apply(ops.without_derivative, astype(weight, float64))
@@ -49,6 +51,7 @@ def divisor_of(tally: Tensor) -> Tensor:
     return where(weight == 0, 1, where(_is_count(tally), weight, weight / batches))
 
 
+@followed
 def sums_of(value: Tensor, weight: Tensor, has_doubt: bool, so_far: Tensor | None) -> Tensor:
     """Return a term's `[*tally, weight * value, value]`, added to any sums so far."""
     value, tally = astype(value, float64), tally_of(weight, has_doubt)
