@@ -1,6 +1,5 @@
 """Launchers' variables, and `pullback launch` on scripts that never meet."""
 
-import os
 import signal
 import sys
 
@@ -81,7 +80,7 @@ def test_bad_variables_are_named(change, message):
 )
 def test_ranks_share_out_the_cores(monkeypatch, allowed, ranks, pinned, share):
     monkeypatch.setattr("pullback._base.machine.cores", lambda: allowed)
-    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+    monkeypatch.setattr("pullback._base.machine.host_cores", lambda: 16)
     assert Membership(local_size=ranks, may_be_pinned=pinned).cores() == share
 
 

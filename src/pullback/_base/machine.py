@@ -3,20 +3,39 @@
 import functools
 import math
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from pullback._base.errors import OutOfMemoryError
 
-_CGROUP = Path("/sys/fs/cgroup")
+_CGROUP, _PROCESSORS = Path("/sys/fs/cgroup"), Path("/sys/devices/system/cpu")
+
+
+def host_cores() -> int:
+    """Count all of the host's physical cores, whichever this process may use."""
+    return _physical(range(os.cpu_count() or 1))
 
 
 def cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    """Count physical cores: two threads on one share its vector units and its cache."""
+    allowed = (
+        _physical(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else host_cores()
+    )
     match _limits("cpu.max") or _limits("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
         case [quota, period]:
-            return min(allowed or 1, math.ceil(quota / period))
+            return min(allowed, math.ceil(quota / period))
         case _:
-            return allowed or 1
+            return allowed
+
+
+def _physical(processors: Iterable[int]) -> int:
+    def siblings(number: int) -> str:
+        try:
+            return (_PROCESSORS / f"cpu{number}/topology/thread_siblings_list").read_text()
+        except OSError:
+            return str(number)
+
+    return len(set(map(siblings, processors)))
 
 
 @functools.cache

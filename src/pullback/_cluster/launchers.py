@@ -1,6 +1,5 @@
 """Reading a process's place in a job from the variables that its launcher has set."""
 
-import os
 import re
 import zlib
 from collections.abc import Callable, Mapping
@@ -48,7 +47,7 @@ class Membership(NamedTuple):
     def cores(self) -> int:
         """Return this rank's share of the host's cores."""
         allowed = machine.cores()
-        shared = (os.cpu_count() or 1) if self.may_be_pinned else allowed
+        shared = machine.host_cores() if self.may_be_pinned else allowed
         return max(1, min(allowed, shared // self.local_size))
 
 

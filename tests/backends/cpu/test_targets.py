@@ -5,7 +5,7 @@ from llvmlite import binding
 import pullback as pb
 from pullback import nn
 from pullback._backends import cpu, programs
-from pullback._backends.cpu import executable, object_files, table
+from pullback._backends.cpu import executable, object_files, table, threads
 from pullback._backends.cpu.machine_code import Function
 from pullback._backends.cpu.target import Target
 
@@ -29,7 +29,9 @@ def test_a_gradient_compiles_for_other_processors(name, monkeypatch):
     model = nn.Sequential(nn.Conv2d(3, 7, 3), nn.MaxPool2d(2), nn.Flatten(), nn.Dropout())
 
     def loss(model):
-        return nn.cross_entropy(model(pb.ones((5, 9, 9, 3))), np.arange(5))
+        x = model(pb.ones((5, 9, 9, 3)))
+        x = nn.attention(x, x, x, x[:, 0] > 0, causal=True, dropout=0.1)
+        return nn.cross_entropy(x @ pb.ones((63, 64)) @ pb.ones((5000, 64)).mT, np.arange(5))
 
     pb.compile(pb.gradient)(loss, model)
     monkeypatch.setattr(table, "load", lambda texts, *_: dict.fromkeys(texts, Function(1, None)))
@@ -37,6 +39,6 @@ def test_a_gradient_compiles_for_other_processors(name, monkeypatch):
     assert len(texts) > 10
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    for text in texts:
+    for text in [*texts, threads.scheduler_text(target)]:
         compiled = object_files.object_code(text, target.machine)
         assert (compiled[:4], compiled[18]) == (b"\x7fELF", architecture)

@@ -21,8 +21,12 @@ def convert(code: Code, x: Value, dtype: Dtype) -> Value:
         return code.reinterpret(wide, float32)
     if dtype in HALVES:
         bits = code.reinterpret(x, int32)
-        narrow = (_to_bfloat16 if dtype == bfloat16 else _to_float16)(code, bits & 0x7FFFFFFF)
-        return code.reinterpret(code.convert(narrow | (bits >> 16 & _SIGN), uint16), dtype)
+        if dtype == bfloat16:  # Rounding never carries into the sign.
+            nan = bits & -(_SIGN << 16) | _BFLOAT16_NAN << 16
+            narrow = code.select(x.differs(x), nan, _rounded_up(bits, 16)) >> 16
+        else:
+            narrow = _to_float16(code, bits & 0x7FFFFFFF) | (bits >> 16 & _SIGN)
+        return code.reinterpret(code.convert(narrow, uint16), dtype)
     return code.convert(x, dtype)
 
 
@@ -34,18 +38,16 @@ def _from_float16(code: Code, bits: Value) -> Value:
     return code.select(size < _FLOAT16_LEAST_NORMAL, subnormal, wide) | (bits & _SIGN) << 16
 
 
-def _to_bfloat16(code: Code, size: Value) -> Value:
-    return code.select(size > _INFINITY, _BFLOAT16_NAN, _rounded(size, 16))
-
-
 def _to_float16(code: Code, size: Value) -> Value:
     # Floats from a half to one are as far apart as float16's subnormals, so the addition rounds.
     subnormal = code.reinterpret(code.reinterpret(size, float32) + 0.5, int32) & (_SIGN - 1)
-    normal = code.intrinsic("smin", _rounded(size - _REBIAS, _DROPPED), _FLOAT16_INFINITY)
+    normal = code.intrinsic(
+        "smin", _rounded_up(size - _REBIAS, _DROPPED) >> _DROPPED, _FLOAT16_INFINITY
+    )
     is_subnormal = size < (_FLOAT16_LEAST_NORMAL << _DROPPED) + _REBIAS
     return code.select(size > _INFINITY, _FLOAT16_NAN, code.select(is_subnormal, subnormal, normal))
 
 
-def _rounded(bits: Value, dropped: int) -> Value:
-    """Drop the low bits, to the nearest, and to the even one of two."""
-    return (bits + ((1 << dropped - 1) - 1) + (bits >> dropped & 1)) >> dropped
+def _rounded_up(bits: Value, dropped: int) -> Value:
+    """Dropping the low bits of this rounds to the nearest, and to the even one of two."""
+    return bits + ((1 << dropped - 1) - 1) + (bits >> dropped & 1)

@@ -21,6 +21,7 @@
 ; size, offered, the phase's first task, phase, bases, running; then done, and each queue's claims
 %Team = type { i64, i64, i64, ptr, ptr, i64, [10 x i64], %Counter, [0 x %Counter] }
 
+; threads.py adds @pause, which depends on the processor.
 declare i32 @sched_yield()
 declare i32 @clock_gettime(i32, ptr)
 
@@ -114,6 +115,8 @@ entry:
   store i64 %first, ptr %first.at
   store ptr %phase, ptr %phase.at
   store ptr %bases, ptr %bases.at
+  %exhausted = alloca i64
+  store i64 %first, ptr %exhausted
   %offered = add i64 %first, %tasks
   %size = load i64, ptr %team
   %goal = mul i64 %offered, %size
@@ -121,7 +124,7 @@ entry:
   br label %work
 work:
   %turn = phi i64 [0, %entry], [%next_turn, %wait]
-  %next_turn = call i64 @help(ptr %team, i64 0, i64 %turn)
+  %next_turn = call i64 @help(ptr %team, i64 0, i64 %turn, ptr %exhausted)
   br label %wait
 wait:
   %done = load atomic i64, ptr %done.at acquire, align 8
@@ -134,13 +137,15 @@ finished:
 define private void @serve(ptr %team, i64 %own) nounwind {
 entry:
   %running.at = getelementptr %Team, ptr %team, i64 0, i32 5
+  %exhausted = alloca i64
+  store i64 0, ptr %exhausted
   br label %work
 work:
   %turn = phi i64 [0, %entry], [%next_turn, %work]
-  %next_turn = call i64 @help(ptr %team, i64 %own, i64 %turn)
+  %next_turn = call i64 @help(ptr %team, i64 %own, i64 %turn, ptr %exhausted)
   %running = load atomic i64, ptr %running.at monotonic, align 8
   %is_running = icmp ne i64 %running, 0
-  %is_patient = icmp ult i64 %next_turn, 131072
+  %is_patient = icmp ult i64 %next_turn, 32768
   %stays = or i1 %is_running, %is_patient
   br i1 %stays, label %work, label %finished
 finished:
@@ -148,12 +153,15 @@ finished:
 }
 
 ; Do one task if there is one, and return for how many turns this thread has now been idle.
-define private i64 @help(ptr %team, i64 %own, i64 %turn) nounwind {
+; `exhausted` is the last offer of which it found nothing left. Until the next, it reads no queue.
+define private i64 @help(ptr %team, i64 %own, i64 %turn, ptr %exhausted) nounwind {
 entry:
   %offered.at = getelementptr %Team, ptr %team, i64 0, i32 1
   %offered = load atomic i64, ptr %offered.at acquire, align 8
   %size = load i64, ptr %team
-  br label %look
+  %known = load i64, ptr %exhausted
+  %is_new = icmp ne i64 %offered, %known
+  br i1 %is_new, label %look, label %idle
 look:
   %queue = phi i64 [%own, %entry], [%next_queue, %empty]
   %claimed.at = getelementptr %Team, ptr %team, i64 0, i32 8, i64 %queue
@@ -190,8 +198,10 @@ task:
 busy:
   ret i64 0
 idle:
+  store i64 %offered, ptr %exhausted
+  call void @pause()
   %next_turn = add i64 %turn, 1
-  %within = and i64 %next_turn, 63
+  %within = and i64 %next_turn, 15
   %yields = icmp eq i64 %within, 0
   br i1 %yields, label %yield, label %waited
 yield:

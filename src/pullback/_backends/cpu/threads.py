@@ -13,19 +13,32 @@ from pullback import _cluster
 from pullback._backends.buffer import Block
 from pullback._backends.cpu.kernel import Kernel
 from pullback._backends.cpu.machine_code import Function, load
-from pullback._backends.cpu.target import host
+from pullback._backends.cpu.target import Target, host
 from pullback._base import settings
 
 # The size of a `%Counter` in scheduler.ll.
 _COUNTER_BYTES = 128
 # Handing a task to another thread costs about a twentieth of this.
 _CYCLES_A_TASK, _MOST_TASKS_A_THREAD = 10_000, 16
+_YIELD = "declare void @llvm.aarch64.hint(i32)", "call void @llvm.aarch64.hint(i32 1)"
+_PAUSES = {
+    "x86_64": ("declare void @llvm.x86.sse2.pause()", "call void @llvm.x86.sse2.pause()"),
+    "aarch64": _YIELD,
+    "arm64": _YIELD,
+}
 _Scheduler = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 2)
+
+
+def scheduler_text(target: Target) -> str:
+    """A pause lends a spinning thread's share of its core to the other thread on that core."""
+    declaration, call = _PAUSES.get(target.triple.partition("-")[0], ("", ""))
+    text = resources.files(__package__).joinpath("scheduler.ll").read_text(encoding="utf-8")
+    return f"{text}{declaration}\ndefine private void @pause() nounwind {{\n{call}\nret void\n}}"
 
 
 @functools.cache
 def _scheduler() -> Function:
-    text = resources.files(__package__).joinpath("scheduler.ll").read_text(encoding="utf-8")
+    text = scheduler_text(host())
     return load([text], host())[text]
 
 

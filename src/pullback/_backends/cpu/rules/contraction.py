@@ -8,7 +8,7 @@ from pullback._backends.cpu.blocking import BlockedContraction
 from pullback._backends.cpu.layout import Digit, Layout, common_sizes
 from pullback._backends.cpu.lowering import Lowering
 from pullback._backends.cpu.rules.reduction import along, largest_divisor
-from pullback._backends.cpu.terms import Storage, Term
+from pullback._backends.cpu.terms import Storage, Term, members
 from pullback._backends.cpu.tiles import Axis, Contraction, Tile, best_tile
 from pullback._graph import ops
 from pullback._graph.node import Node, RuleTable
@@ -66,8 +66,8 @@ def _matmul(left: Node, right: Node) -> Node:
 def _product(lowering: Lowering, node: Node) -> Term:
     batch, (rows, columns) = math.prod(node.shape[:-2]), node.shape[-2:]
     length = node.inputs[0].shape[-1]
-    left = _Matrices(lowering, lowering.load(node.inputs[0]), (batch, rows, length))
-    right = _Matrices(lowering, lowering.load(node.inputs[1]), (batch, length, columns))
+    left = _operand(lowering, node.inputs[0], (batch, rows, length))
+    right = _operand(lowering, node.inputs[1], (batch, length, columns))
     in_pairs = node.op is product_of_pairs
     # The transposed product has the same bits, and may need less to be rearranged.
     is_wanted = _is_read_transposed(lowering, node)
@@ -84,8 +84,22 @@ def _product(lowering: Lowering, node: Node) -> Term:
 def _is_read_transposed(lowering: Lowering, node: Node) -> bool:
     readers, rank = lowering.readers(node), len(node.shape)
     return bool(readers) and all(
-        x.op is ops.transpose and x["axes"][-1] == rank - 2 for x in readers
+        _is_read_transposed(lowering, x)
+        if x.op is ops.convert
+        else x.op is ops.transpose and x["axes"][-1] == rank - 2
+        for x in readers
     )
+
+
+def _operand(lowering: Lowering, x: Node, shape: Shape) -> "_Matrices":
+    """Store a large formula of a transpose in the order of memory: blocks are cheap to turn."""
+    term, flipped = lowering.term(x), (shape[0], shape[2], shape[1])
+    loads = [each.place[1] for each in members([term]) if each.is_load]
+    turned = views.viewed(Layout.contiguous(x.type.size), flipped, _SWAP)
+    if not term.is_load and x.type.nbytes > _CACHE_BYTES and loads == [turned]:
+        stored = lowering.store(lowering.view(term, shape, _SWAP), flipped)
+        return _Matrices(lowering, stored, flipped).transposed()
+    return _Matrices(lowering, lowering.load(x), shape)
 
 
 class _Matrices:
