@@ -170,7 +170,10 @@ LAYERS = {
         lambda table: functional.embedding(torch.from_numpy(TOKENS), table),
         normal(32_000, 256),
     ),
-    "transpose": function(lambda x: x.mT, lambda x: x.mT.contiguous(), normal(2048, 4096)),
+    # The `view` makes PyTorch transpose the gradient in memory too.
+    "transpose": function(
+        lambda x: x.mT, lambda x: x.view(-1).view_as(x).mT.contiguous(), normal(2048, 4096)
+    ),
     "power": same("pow", positive(1024, 1024), normal(1024, 1024)),
     "atan2": same("atan2", *[normal(1024, 1024)] * 2),
     "sinh": same("sinh", normal(1024, 1024)),

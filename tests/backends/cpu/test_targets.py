@@ -3,7 +3,7 @@ import pytest
 from llvmlite import binding
 
 import pullback as pb
-from pullback import nn
+from pullback import linalg, nn
 from pullback._backends import cpu, programs
 from pullback._backends.cpu import executable, object_files, table, threads
 from pullback._backends.cpu.machine_code import Function
@@ -30,6 +30,9 @@ def test_a_gradient_compiles_for_other_processors(name, monkeypatch):
 
     def loss(model):
         x = model(pb.ones((5, 9, 9, 3)))
+        row = pb.cumulative_sum(pb.top_k(x.reshape(-1), 30).values).astype(pb.float64)
+        solution = linalg.solve(linalg.cholesky(pb.eye(30) + row * row[:, None]), row)
+        x = x + pb.atan2(pb.tan(solution), 2**row).sum().astype(x.dtype)
         x = nn.attention(x, x, x, x[:, 0] > 0, causal=True, dropout=0.1)
         return nn.cross_entropy(x @ pb.ones((63, 64)) @ pb.ones((5000, 64)).mT, np.arange(5))
 

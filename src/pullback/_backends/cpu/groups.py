@@ -14,6 +14,7 @@ from pullback._backends.cpu.tiles import Contraction, best_tile
 
 # A rough model of a core, in cycles and bytes. It affects speed alone.
 _CACHE, _CYCLES_A_FAR_BYTE = 512 * 1024, 1 / 12
+_SHARED_CACHE = 32 * 2**20
 _CALL, _WAIT, _LEAST_WORK = 100, 1000, 20_000
 # A tiny step may cost a little, since what it leads to may save a lot.
 _SLACK = 1.02
@@ -99,6 +100,7 @@ class Group:
     def _traffic(self, plan: _Plan, strides: dict[Storage, int]) -> float:
         footprint = sum(x.nbytes for x, stride in strides.items() if stride) / plan.chunks
         spilt, total = min(0.5, max(0.0, footprint / _CACHE - 0.5) / 2), 0.0
+        spilt += min(0.5, footprint / _SHARED_CACHE)
         for storage, stride in strides.items():
             if stride:
                 times = spilt if storage in plan.strides else 1

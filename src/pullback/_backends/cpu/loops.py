@@ -8,6 +8,7 @@ import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+from pullback._backends.buffer import ALIGNMENT
 from pullback._backends.cpu import elementwise
 from pullback._backends.cpu.code import Code, Index, Value, Variable
 from pullback._backends.cpu.kernel import Blocks, Kernel, advance, with_edge
@@ -18,7 +19,7 @@ from pullback._backends.cpu.terms import Storage, Term, members
 from pullback._graph import ops
 from pullback._graph.types import extremes, int64
 
-_UNIT_ELEMENTS = 2048
+_UNIT_ELEMENTS, _BEYOND_THE_CACHE = 2048, 2**18
 
 
 def emit(loop: Loop, target: Target, known: dict[Hashable, Kernel]) -> Kernel:
@@ -63,6 +64,12 @@ class _Place(NamedTuple):
     positions: dict[Layout, Index]
     values: dict[Term, Value]
     lanes_in_use: int
+    totals: dict[Term, Variable]
+
+    def moved(self, level: Level, turn: Index) -> _Place:
+        strides = {layout: stride * level.lanes for layout, stride in level.strides.items()}
+        positions = {x: advance(at, turn, strides[x]) for x, at in self.positions.items()}
+        return self._replace(positions=positions)
 
 
 class _Emitter:
@@ -70,7 +77,14 @@ class _Emitter:
         self.loop, self.code, self.levels = loop, Code(target), nest(loop, target)
         self.parallel = sum(not level.is_serial for level in self.levels)
         self.vector = max(self.levels, key=lambda level: level.lanes)
-        self.totals: dict[Term, Variable] = {}
+        # Totals of columns cross memory in long strides, which hardware does not follow.
+        self.looks_ahead = (
+            bool(loop.totals)
+            and loop.size >= _BEYOND_THE_CACHE
+            and 0 < self.levels.index(self.vector) < self.parallel
+            and self.vector.turns > 1
+            and not self.levels[-1].is_unrolled
+        )
         self.ranges: list[tuple[Index, Index | None]] = []
         # Each term is computed in the outermost loop in which all that it needs is known.
         self.depths: dict[Term, int] = {}
@@ -91,50 +105,58 @@ class _Emitter:
         code, parallel = self.code, self.levels[: self.parallel]
         elements_a_turn = self.loop.size / math.prod(level.turns for level in parallel)
         blocks = Blocks.of([level.turns for level in parallel], _UNIT_ELEMENTS / elements_a_turn)
-        start = self._arrive(0, _Place(dict.fromkeys(self.vector.strides, 0), {}, 1))
+        start = self._arrive(0, _Place(dict.fromkeys(self.vector.strides, 0), {}, 1, {}))
         with code.loop(code.begin, code.end) as unit:
             self.ranges = blocks.ranges(code, unit)
             self.ranges += [(0, level.turns) for level in self.levels[self.parallel :]]
-            self._descend(0, start)
+            self._descend(0, [start])
         return Kernel(
             code.text(), self.arguments, blocks.total, cycles(self.loop, self.vector.lanes)
         )
 
-    def _descend(self, depth: int, place: _Place) -> None:
-        """Emit the loops from `depth` inwards."""
+    def _descend(self, depth: int, places: list[_Place]) -> None:
+        """Emit the loops from `depth` inwards, for places that advance together."""
         totals_here = self.loop.totals and depth == self.parallel
         if totals_here:
-            self.totals = {
-                x: Variable(self._neutral(x)) for x in self.loop.stores if x in self.loop.totals
-            }
+            summed = [x for x in self.loop.stores if x in self.loop.totals]
+            places = [
+                place._replace(totals={x: Variable(self._neutral(x)) for x in summed})
+                for place in places
+            ]
         if depth == len(self.levels):
-            self._innermost(place)
+            for place in places:
+                if self.looks_ahead:
+                    self._prefetch(place)
+                self._innermost(place)
+        elif not (level := self.levels[depth]).is_unrolled:
+            self._turns(depth, places)
+        elif level.is_serial:
+            for turn in range(level.size):
+                self._descend(depth + 1, [self._entered(depth, x, turn) for x in places])
         else:
-            level, (start, stop) = self.levels[depth], self.ranges[depth]
-            step = level.lanes * level.block
-            with (
-                contextlib.nullcontext(start)
-                if stop is None
-                else self.code.loop(start, stop) as turn
-            ):
-                positions = {
-                    layout: advance(position, turn, level.strides[layout] * step)
-                    for layout, position in place.positions.items()
-                }
-
-                def body(count: int) -> None:
-                    inner = _Place(
-                        positions, place.values, count if level.lanes > 1 else place.lanes_in_use
-                    )
-                    if level.block > 1:
-                        self._block(level, count, inner)
-                    else:
-                        self._descend(depth + 1, self._arrive(depth + 1, inner))
-
-                with_edge(self.code, turn, level.size, step, body)
-        if totals_here:
-            for destination, total in self.totals.items():
+            turns = range(level.size)
+            self._descend(depth + 1, [self._entered(depth, x, n) for x in places for n in turns])
+        for place in places if totals_here else ():
+            for destination, total in place.totals.items():
                 self._store(destination, self._across_lanes(total.get()), place)
+
+    def _turns(self, depth: int, places: list[_Place]) -> None:
+        level, (start, stop) = self.levels[depth], self.ranges[depth]
+        with contextlib.nullcontext(start) if stop is None else self.code.loop(start, stop) as turn:
+
+            def body(count: int) -> None:
+                inner = (
+                    [x._replace(lanes_in_use=count) for x in places] if level.lanes > 1 else places
+                )
+                if level.block > 1:
+                    self._block(level, count, inner[0].moved(level, turn * level.block))
+                else:
+                    self._descend(depth + 1, [self._entered(depth, x, turn) for x in inner])
+
+            with_edge(self.code, turn, level.size, level.lanes * level.block, body)
+
+    def _entered(self, depth: int, place: _Place, turn: Index) -> _Place:
+        return self._arrive(depth + 1, place.moved(self.levels[depth], turn))
 
     def _block(self, level: Level, count: int, place: _Place) -> None:
         """Emit `count` innermost turns. Transposing loaded rows is far faster than gathering."""
@@ -152,16 +174,12 @@ class _Emitter:
             for number, column in enumerate(code.transposed(rows)[:count]):
                 code.store(column, code.at(square, number * lanes, dtype), lanes)
         with code.loop(0, count) as turn:
-            positions = {
-                x: advance(at, turn, level.strides[x]) for x, at in place.positions.items()
-            }
             values = place.values | {
                 term: code.load(code.at(square, turn * lanes, term.dtype), term.dtype, lanes, lanes)
                 for term, square in squares.items()
             }
-            self._innermost(
-                self._arrive(len(self.levels), _Place(positions, values, place.lanes_in_use))
-            )
+            inner = place._replace(values=values)
+            self._innermost(self._entered(len(self.levels) - 1, inner, turn))
 
     def _arrive(self, depth: int, place: _Place) -> _Place:
         place = place._replace(values=dict(place.values))
@@ -183,6 +201,15 @@ class _Emitter:
             )
         return elementwise.compute(code, term, [place.values[each] for each in term.inputs])
 
+    def _prefetch(self, place: _Place) -> None:
+        """Ask for what the next turn of the loop around the vectors will load here."""
+        code, outer = self.code, self.levels[self.levels.index(self.vector) - 1]
+        for term in [x for x in self.depths if x.is_load and self._stride(x.place[1]) == 1]:
+            if (ahead := outer.strides[term.place[1]]) and self.levels[-1].strides[term.place[1]]:
+                pointer = self._address(term, place)[0]
+                for lane in range(0, place.lanes_in_use, ALIGNMENT // term.dtype.itemsize):
+                    code.prefetch(code.at(pointer, ahead + lane, term.dtype))
+
     def _innermost(self, place: _Place) -> None:
         for destination, term in self.loop.stores.items():
             value = place.values[term]
@@ -194,7 +221,7 @@ class _Emitter:
             if self.vector.is_serial and place.lanes_in_use < self.vector.lanes:
                 in_use = self.code.mask(self.vector.lanes, place.lanes_in_use)
                 value = self.code.select(in_use, value, self._neutral(destination))
-            total = self.totals[destination]
+            total = place.totals[destination]
             total.set(self._combine(total.get(), value))
 
     def _store(self, destination: Term, value: Value, place: _Place) -> None:

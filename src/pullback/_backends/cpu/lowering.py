@@ -21,7 +21,7 @@ from pullback._graph.node import Node, Op
 from pullback._graph.types import Shape
 
 MOST_FUSED = 96
-_CHEAP = 4
+_CHEAP, _SHORT = 4, 16
 
 
 class Lowering:
@@ -140,6 +140,12 @@ class Lowering:
         """Broadcast a term. One that is dear to compute is stored, not computed again and again."""
         if math.prod(shape) == math.prod(wider):
             return term
+        shape = (1,) * (len(wider) - len(shape)) + shape
+        filled = (*shape[:-1], wider[-1])
+        is_small = math.prod(filled) * _SHORT <= math.prod(wider)
+        if is_small and shape[-1] < wider[-1] < _SHORT and math.prod(shape[-2:]) > 1:
+            # Repeated along a short last axis in memory, it lets vectors span the axis before.
+            term, shape = self.store(self.spread(term, shape, filled), filled), filled
         term = term if _is_cheap(term, shape) else self.store(term, shape)
         return self.view(term, shape, views.broadcast(wider))
 

@@ -9,6 +9,9 @@ from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage, Term, layouts, members
 from pullback._graph.node import Node, Op
 
+# How much is unrolled at most, and the side of a tile of a transpose.
+_MOST_TURNS, _MOST_TERMS, _TILE = 16, 160, 128
+
 
 @dataclasses.dataclass
 class Loop:
@@ -55,6 +58,9 @@ class Loop:
 class Level(NamedTuple):
     """One loop of the nest. Each turn does `lanes` of its `size` elements at once, or a `block` of
     them one by one, having transposed a square of each input that lies along this loop.
+
+    A serial one that `is_unrolled` is written out. A parallel one keeps a total for each element,
+    and the serial loops advance all of those together.
     """
 
     size: int
@@ -62,10 +68,16 @@ class Level(NamedTuple):
     is_serial: bool
     lanes: int = 1
     block: int = 1
+    is_unrolled: bool = False
 
     @property
     def turns(self) -> int:
-        return math.ceil(self.size / (self.lanes * self.block))
+        return 1 if self.is_unrolled else math.ceil(self.size / (self.lanes * self.block))
+
+    def cut(self, size: int) -> list["Level"]:
+        """Return an outer loop, and an inner one of `size`."""
+        strides = {layout: stride * size for layout, stride in self.strides.items()}
+        return [Level(self.size // size, strides, self.is_serial), self._replace(size=size)]
 
 
 def nest(loop: Loop, target: Target) -> list[Level]:
@@ -84,7 +96,38 @@ def nest(loop: Loop, target: Target) -> list[Level]:
         serial[-1] = serial[-1]._replace(lanes=loop.partial_totals)
     elif parallel:
         parallel = _vectorised(parallel, loop, target.vector_bytes // 4)
+        if loop.totals and serial:
+            parallel, serial = _unrolled(parallel, serial, loop, target)
     return (parallel or [Level(1, dict.fromkeys(strides, 0), False)]) + serial
+
+
+def _unrolled(
+    parallel: list[Level], serial: list[Level], loop: Loop, target: Target
+) -> tuple[list[Level], list[Level]]:
+    """Write out the loops over a window's taps, whose few turns would cost more than their work."""
+    terms = members(loop.terms)
+    room = min(_MOST_TURNS, _MOST_TERMS // len(terms))
+    if serial[-1].size <= room:
+        count = max(n for n in range(len(serial) + 1) if _size(serial[len(serial) - n :]) <= room)
+        return parallel, [
+            *serial[:-count],
+            *(x._replace(is_unrolled=True) for x in serial[-count:]),
+        ]
+    # Totals that share a load, as the taps of a weight's gradient do, then read it only once.
+    walked = [x.place[1] for x in terms if x.storage and serial[-1].strides[x.place[1]]]
+    *others, vector = parallel
+    room, together = min(room, (target.registers - 4) // len(loop.totals)), list[Level]()
+    while others and _size([others[-1], *together]) <= room:
+        if all(others[-1].strides[layout] for layout in walked):
+            break
+        together.insert(0, others.pop()._replace(is_unrolled=True))
+    if together:
+        vector = vector._replace(lanes=min(vector.lanes, target.vector_bytes // 4))
+    return [*others, vector, *together], serial
+
+
+def _size(levels: list[Level]) -> int:
+    return math.prod(level.size for level in levels)
 
 
 def _vectorised(levels: list[Level], loop: Loop, lanes: int) -> list[Level]:
@@ -101,7 +144,7 @@ def _vectorised(levels: list[Level], loop: Loop, lanes: int) -> list[Level]:
 
     chosen = min(reversed(levels), key=cost)
     others = [level for level in levels if level is not chosen]
-    if loop.totals and len(terms) < 16:  # More totals at once hide the latency of each.
+    if loop.serial and len(terms) < 16:  # More totals at once hide the latency of each.
         lanes = max(lanes, math.gcd(4 * lanes, chosen.size))
     vector = chosen._replace(lanes=min(lanes, 1 << (chosen.size - 1).bit_length()))
     # In a transpose, finish the cache lines that a vector has touched before going on.
@@ -115,6 +158,10 @@ def _vectorised(levels: list[Level], loop: Loop, lanes: int) -> list[Level]:
         and transposed(loop, vector, inner[0])
     ):
         inner = [inner[0]._replace(block=vector.lanes)]
+        # Each row of a large matrix is on a page of its own, so a tile has few rows either way.
+        if chosen.size % _TILE == inner[0].size % _TILE == 0:
+            (rows, vector), (columns, *inner) = vector.cut(_TILE), inner[0].cut(_TILE)
+            others += [level for level in (rows, columns) if level.size > 1]
     return [*others, vector, *inner]
 
 

@@ -129,7 +129,7 @@ def _require_possible(window: Window) -> None:
         raise ShapeError(f"{window} is too large: each number must be below 2**31.")
 
 
-def _patches(x: Node, geometry: tuple[Window, ...], fill: float) -> tuple[Node, Shape]:
+def patches_of(x: Node, geometry: tuple[Window, ...], fill: float) -> tuple[Node, Shape]:
     """Return `(batch, place, within, place, within, ..., channels)` and its `within` axes."""
     x = padded(x, geometry, fill)
     for number, window in enumerate(geometry):
@@ -138,24 +138,24 @@ def _patches(x: Node, geometry: tuple[Window, ...], fill: float) -> tuple[Node, 
 
 
 def _is_first_maximum(x: Node, geometry: tuple[Window, ...]) -> Node:
-    return elementwise.equal(*reduction.first_peak(*_patches(x, geometry, extremes(x.dtype)[0])))
+    return elementwise.equal(*reduction.first_peak(*patches_of(x, geometry, extremes(x.dtype)[0])))
 
 
 @max_pool.decomposes
 def _max_pool(x: Node, *, windows: tuple[Window, ...]) -> Node:
-    patches, axes = _patches(x, windows, extremes(x.dtype)[0])
+    patches, axes = patches_of(x, windows, extremes(x.dtype)[0])
     return reduction.max(patches, axes=axes)
 
 
 @max_pool_pick.decomposes
 def _max_pool_pick(values: Node, x: Node, *, windows: tuple[Window, ...]) -> Node:
-    patches, axes = _patches(values, windows, 0)
+    patches, axes = patches_of(values, windows, 0)
     chosen = elementwise.where(_is_first_maximum(x, windows), patches, filled(0, x.dtype))
     return reduction.sum(chosen, axes=axes)
 
 
 @max_pool_spread.decomposes
-def _max_pool_spread(values: Node, x: Node, *, windows: tuple[Window, ...]) -> Node:
+def spread_over_patches(values: Node, x: Node, *, windows: tuple[Window, ...]) -> Node:
     places = [size for count in values.shape[1:-1] for size in (count, 1)]
     values = reshape(values, shape=(x.shape[0], *places, x.shape[-1]))
     spread = elementwise.where(_is_first_maximum(x, windows), values, filled(0, x.dtype))

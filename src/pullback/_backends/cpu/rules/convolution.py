@@ -1,10 +1,11 @@
 """Convolutions, as products whose left operand is a view of the input's patches."""
 
-import itertools
 import math
 
 from pullback._backends.cpu.rules.contraction import most_parts, product, product_in_parts
+from pullback._backends.cpu.rules.phases import by_phases
 from pullback._backends.cpu.rules.reduction import largest_divisor
+from pullback._backends.cpu.rules.shape import strided
 from pullback._graph import ops
 from pullback._graph.node import Node, RuleTable
 from pullback._graph.ops import Geometry, Window
@@ -12,6 +13,8 @@ from pullback._graph.ops.window import added_back, padded
 from pullback._graph.types import Shape
 
 expansions = RuleTable()
+
+_FEW_OUTPUTS = 8
 
 
 def _windows(x: Node, geometry: Geometry) -> Node:
@@ -66,7 +69,28 @@ def _convolution(x: Node, weight: Node, *, geometry: Geometry) -> Node:
         return ops.reshape(
             _depthwise(x, weight, geometry, range(rank + 1, 2 * rank + 1)), shape=shape
         )
+    is_dense = geometry.groups == 1 and all(window.stride == 1 for window in geometry.windows)
+    if is_dense and shape[-1] <= _FEW_OUTPUTS < x.shape[-1] and math.prod(weight.shape[:-2]) > 1:
+        return _tap_by_tap(padded(x, geometry.windows), weight, geometry.windows, shape)
     return _ungrouped(product(_patches(x, geometry), _by_group(weight, geometry.groups)), shape)
+
+
+def _tap_by_tap(x: Node, weight: Node, windows: tuple[Window, ...], shape: Shape) -> Node:
+    """Few outputs would not fill a vector, but those of all the taps do.
+
+    So each place is multiplied by every tap, and then each output sums its own products.
+    """
+    *kernel, inputs, outputs = weight.shape
+    rank, taps = len(kernel), math.prod(kernel)
+    matrix = ops.transpose(ops.reshape(weight, shape=(taps, inputs, outputs)), axes=(1, 0, 2))
+    rows = ops.reshape(x, shape=(x.type.size // inputs, inputs))
+    products = product(rows, ops.reshape(matrix, shape=(inputs, taps * outputs)))
+    whole = *x.shape[:-1], *kernel, outputs
+    steps = [math.prod(whole[axis + 1 :]) for axis in range(len(whole))]
+    for axis, window in enumerate(windows, 1):
+        steps[rank + axis] += window.dilation * steps[axis]
+    met = strided(products, shape=(*shape[:-1], *kernel, outputs), strides=tuple(steps))
+    return ops.sum(met, axes=tuple(range(rank + 1, 2 * rank + 1)))
 
 
 @expansions.of(ops.convolution_weight_gradient)
@@ -89,11 +113,7 @@ def _weight_gradient(x: Node, seed: Node, *, geometry: Geometry, shape: Shape) -
 
 @expansions.of(ops.convolution_input_gradient)
 def _input_gradient(seed: Node, weight: Node, *, geometry: Geometry, shape: Shape) -> Node:
-    """A convolution of the seed with the flipped kernel.
-
-    With a stride, each place of the input meets only some of the kernel's taps. So the places are
-    split into phases, each a convolution of its own, and no work is spent on zeros between them.
-    """
+    """For each phase of the stride, a convolution of the seed with its taps, flipped."""
     (windows, groups), rank = geometry, len(geometry.windows)
     if seed.type.size == 0:
         return ops.filled(0, seed.dtype, shape)
@@ -103,20 +123,13 @@ def _input_gradient(seed: Node, weight: Node, *, geometry: Geometry, shape: Shap
     weight = ops.reshape(weight, shape=(*kernel, inputs, groups, outputs // groups))
     weight = ops.transpose(weight, axes=(*range(rank), rank + 2, rank + 1, rank))
     weight = ops.reshape(weight, shape=(*kernel, outputs // groups, shape[-1]))
-    strides = [min(window.stride, n) for window, n in zip(windows, shape[1:-1], strict=True)]
-    counts = [math.ceil(n / stride) for n, stride in zip(shape[1:-1], strides, strict=True)]
-    phases = [
-        _phase(seed, weight, geometry, offsets, counts)
-        for offsets in itertools.product(*map(range, strides))
-    ]
-    if len(phases) == 1:
-        return phases[0]
-    joined = ops.reshape(ops.concatenate(*phases, axis=0), shape=(*strides, *phases[0].shape))
-    woven = [axis for number in range(rank) for axis in (rank + 1 + number, number)]
-    joined = ops.transpose(joined, axes=(rank, *woven, 2 * rank + 1))
-    sizes = (count * stride for count, stride in zip(counts, strides, strict=True))
-    joined = ops.reshape(joined, shape=(shape[0], *sizes, shape[-1]))
-    return ops.slice(joined, ranges=tuple(map(range, shape)))
+
+    def phase(taps: tuple[range, ...], dilations: Shape, seed: Node) -> Node:
+        part = ops.slice(weight, ranges=(*taps, *map(range, weight.shape[-2:])))
+        its = tuple(Window(len(x), 1, step) for x, step in zip(taps, dilations, strict=True))
+        return ops.convolution(seed, part, geometry=Geometry(its, groups))
+
+    return by_phases(phase, [seed], windows, shape)
 
 
 def _patch_by_patch(seed: Node, weight: Node, geometry: Geometry, shape: Shape) -> Node:
@@ -128,28 +141,3 @@ def _patch_by_patch(seed: Node, weight: Node, geometry: Geometry, shape: Shape) 
     woven = [axis for number in range(rank) for axis in (2 + number, 2 + rank + number)]
     patches = ops.transpose(patches, axes=(1, *woven, 0, 2 * rank + 2))
     return added_back(ops.reshape(patches, shape=(*patches.shape[:-2], shape[-1])), windows, shape)
-
-
-def _phase(seed: Node, weight: Node, geometry: Geometry, offsets: Shape, counts: list[int]) -> Node:
-    """The gradient at `count` places of each axis: `offset`, `offset + stride` and so on."""
-    taps, used, windows = [], [], []
-    for window, offset, count, length in zip(
-        geometry.windows, offsets, counts, seed.shape[1:-1], strict=True
-    ):
-        # Through tap t, the n-th place meets the seed at n + shifts[t].
-        reaches = {t: offset + window.before - t * window.dilation for t in range(window.size)}
-        shifts = {
-            t: each // window.stride for t, each in reaches.items() if each % window.stride == 0
-        }
-        first, stop = min(shifts.values(), default=length), max(shifts.values(), default=0) + count
-        if first >= length or stop <= 0:
-            return ops.filled(0, seed.dtype, (seed.shape[0], *counts, weight.shape[-1]))
-        common = math.gcd(window.stride, window.dilation)
-        taps.append(range(max(shifts), -1, -(window.stride // common)))
-        used.append(range(max(first, 0), min(stop, length)))
-        windows.append(
-            Window(len(shifts), 1, window.dilation // common, max(-first, 0), max(stop - length, 0))
-        )
-    seed = ops.slice(seed, ranges=(range(seed.shape[0]), *used, range(seed.shape[-1])))
-    weight = ops.slice(weight, ranges=(*taps, *map(range, weight.shape[-2:])))
-    return ops.convolution(seed, weight, geometry=Geometry(tuple(windows), geometry.groups))

@@ -5,12 +5,14 @@ import math
 from pullback._backends.cpu import views
 from pullback._backends.cpu.layout import Digit, Layout
 from pullback._backends.cpu.lowering import Lowering
-from pullback._backends.cpu.terms import Storage, Term, storages
+from pullback._backends.cpu.terms import Storage, Term, layouts, storages
 from pullback._graph import ops
 from pullback._graph.node import Node, RuleTable
 from pullback._graph.types import Shape
 
 rules = RuleTable()
+
+_SWAP = views.transposed((1, 0, 2))
 
 
 def _rows_of(lowering: Lowering, load: Term, x: Node, indices: Node, numbers: Term) -> Term:
@@ -28,7 +30,17 @@ def _rows_of(lowering: Lowering, load: Term, x: Node, indices: Node, numbers: Te
 @rules.of(ops.gather)
 def _gather(lowering: Lowering, node: Node) -> Term:
     x, indices = node.inputs
-    return _rows_of(lowering, lowering.load(x), x, indices, lowering.term(indices))
+    return _rows_of(lowering, _in_its_own_order(lowering, x), x, indices, lowering.term(indices))
+
+
+def _in_its_own_order(lowering: Lowering, x: Node) -> Term:
+    """Load a table. It is stored untransposed, so that a batch stays outermost and can be cut."""
+    if lowering.term(x).is_load or x.op not in (ops.reshape, ops.transpose):
+        return lowering.load(x)
+    load = _in_its_own_order(lowering, source := x.inputs[0])
+    if x.op is ops.reshape:
+        return load
+    return lowering.view(load, source.shape, views.transposed(x["axes"]))
 
 
 def _is_transposed_whole(term: Term, shape: Shape) -> bool:
@@ -41,16 +53,37 @@ def _is_transposed_whole(term: Term, shape: Shape) -> bool:
     return in_order == Layout.contiguous(storage.size) and axes is not None and len(axes[0]) <= 1
 
 
+def _batch(values: Term, updates: Node, indices: Node) -> int:
+    """Return the size of the axis that follows the updates' rows but lies outside them, or 1."""
+    if not updates.type.size or not (read := layouts([values])):
+        return 1
+    shape = indices.type.size, updates.type.size // indices.type.size
+    rows, within = max(read, key=lambda layout: layout.distinct).by_axis(shape) or ([], [])
+    is_outside = rows and within and all(abs(x.stride) < within[0].stride for x in rows)
+    return within[0].size if is_outside else 1
+
+
 @rules.of(ops.scatter)
 @rules.of(ops.scatter_add)
 def _scatter(lowering: Lowering, node: Node) -> Term:
-    x, indices, updates = node.inputs
+    (x, indices, updates), combine = node.inputs, ops.add if node.op is ops.scatter_add else None
     result = Storage(node.type.size, node.dtype).whole()
     numbers, values = lowering.store(lowering.term(indices), indices.shape), lowering.term(updates)
     # If the copy is the last to read `x`, it may be dropped.
     if lowering.term(x).storage in storages([values]):
         values = lowering.store(values, updates.shape)
-    if _is_transposed_whole(old := lowering.term(x), x.shape):
+    old, count, batch = lowering.term(x), indices.type.size, _batch(values, updates, indices)
+    if old.op is ops.constant and batch > 1:
+        # The gradient of `x[:, i]` keeps its batch outermost too.
+        rest = math.prod(x.shape[1:]) // batch
+        lowering.write(result, old, x.shape)
+        result = lowering.view(result, (batch, x.shape[0], rest), _SWAP)
+        places = _rows_of(lowering, result, x, indices, numbers)
+        places, values = (lowering.view(y, (count, batch, rest), _SWAP) for y in (places, values))
+        serial = Layout.counting((batch, count, rest), [1])
+        lowering.write(places, values, updates.shape, serial=serial, combine=combine)
+        return result
+    if _is_transposed_whole(old, x.shape):
         # `x[:, i] = y` then needs no transposed copy, and so it can work in place.
         lowering.write(result, old.place[0].whole(), (x.type.size,))
         result = result.place[0].seen_through(old.place[1])
@@ -62,6 +95,6 @@ def _scatter(lowering: Lowering, node: Node) -> Term:
             values,
             updates.shape,
             serial=Layout.counting(updates.shape, range(len(indices.shape))),
-            combine=ops.add if node.op is ops.scatter_add else None,
+            combine=combine,
         )
     return result

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 
 from pullback._backends.cpu.layout import Layout, common_sizes
 from pullback._backends.cpu.lowering import Lowering
@@ -14,7 +15,7 @@ rules, expansions = RuleTable(), RuleTable()
 
 # The most elements that one stage joins, when they lie side by side and when they lie apart.
 _ALONG, _ACROSS = 8192, 256
-_UNROLLED = 4
+_UNROLLED, _SHORT = 4, 32
 _COMBINES = {ops.sum: ops.add, ops.max: ops.maximum, ops.min: ops.minimum}
 
 
@@ -31,6 +32,12 @@ def _in_stages(op: Op, x: Node, *, axes: Shape) -> Node | None:
     if x.type.size == 0:
         return ops.filled(0, x.dtype, op(x, axes=axes).shape)
     last = max((axis for axis, size in enumerate(x.shape) if size > 1), default=0)
+    run = tuple(itertools.takewhile(axes.__contains__, range(last, -1, -1)))
+    width, others = math.prod(x.shape[axis] for axis in run), tuple(x for x in axes if x not in run)
+    if 1 < width < _SHORT and math.prod(x.shape[axis] for axis in others) >= _SHORT:
+        # A short last axis would leave vectors half empty, so the others go first.
+        left = sorted(axis - sum(other < axis for other in others) for axis in run)
+        return op(op(x, axes=others), axes=tuple(left))
     most, inner = _ALONG if last in axes else _ACROSS, 1
     for axis in sorted(axes, reverse=True):
         if inner * x.shape[axis] > most:

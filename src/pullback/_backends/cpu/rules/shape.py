@@ -1,14 +1,49 @@
-"""Views change a term's layouts. Only `pad` and `concatenate` move elements."""
+"""Views change a term's layouts. Only pads and joins move elements."""
 
 from pullback._backends.cpu import views
-from pullback._backends.cpu.layout import Layout
+from pullback._backends.cpu.layout import Digit, Layout
 from pullback._backends.cpu.lowering import Lowering
 from pullback._backends.cpu.terms import Storage, Term
 from pullback._graph import ops
-from pullback._graph.node import Node, RuleTable
-from pullback._graph.types import Dtype, Shape
+from pullback._graph.node import OPS, Node, RuleTable, op
+from pullback._graph.types import Dtype, Shape, TensorType
 
 rules = RuleTable()
+
+
+@op
+def strided(x: TensorType, *, shape: Shape, strides: Shape) -> TensorType:
+    """Each step along an axis moves so many elements on in `x`, counted in row-major order."""
+    return TensorType(shape, x.dtype)
+
+
+@op
+def assembled(
+    *parts: TensorType, regions: tuple[tuple[range, ...], ...], shape: Shape
+) -> TensorType:
+    """Each part in its region. The regions cover `shape`, and do not overlap."""
+    return TensorType(shape, parts[0].dtype)
+
+
+del OPS[strided.name], OPS[assembled.name]
+
+
+@rules.of(strided)
+def _strided(lowering: Lowering, node: Node, *, shape: Shape, strides: Shape) -> Term:
+    (x,) = node.inputs
+    storage, layout = lowering.store(lowering.term(x), x.shape).place
+    return storage.seen_through(Layout.of(map(Digit, shape, strides), layout.offset))
+
+
+@rules.of(assembled)
+def _assembled(
+    lowering: Lowering, node: Node, *, regions: tuple[tuple[range, ...], ...], shape: Shape
+) -> Term:
+    whole = Storage(node.type.size, node.dtype).whole()
+    for part, region in zip(node.inputs, regions, strict=True):
+        if part.type.size:
+            lowering.write(lowering.part(whole, shape, region), lowering.term(part), part.shape)
+    return whole
 
 
 @rules.of(ops.constant)
@@ -51,11 +86,9 @@ def _pad(lowering: Lowering, node: Node, *, ranges: tuple[range, ...], shape: Sh
 
 @rules.of(ops.concatenate)
 def _concatenate(lowering: Lowering, node: Node, *, axis: int) -> Term:
-    whole, start = Storage(node.type.size, node.dtype).whole(), 0
+    regions, start = [], 0
     for part in node.inputs:
-        if part.type.size:
-            region = list(map(range, part.shape))
-            region[axis] = range(start, start := start + part.shape[axis])
-            destination = lowering.part(whole, node.shape, tuple(region))
-            lowering.write(destination, lowering.term(part), part.shape)
-    return whole
+        region = list(map(range, part.shape))
+        region[axis] = range(start, start := start + part.shape[axis])
+        regions.append(tuple(region))
+    return _assembled(lowering, node, regions=tuple(regions), shape=node.shape)

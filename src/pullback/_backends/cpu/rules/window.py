@@ -3,10 +3,14 @@
 from pullback._backends.cpu import views
 from pullback._backends.cpu.layout import Layout
 from pullback._backends.cpu.lowering import Lowering
+from pullback._backends.cpu.rules.phases import by_phases
 from pullback._backends.cpu.terms import Storage, Term
 from pullback._graph import ops
 from pullback._graph.node import Node, RuleTable
 from pullback._graph.ops import Window
+from pullback._graph.ops.reduction import first_peak
+from pullback._graph.ops.window import patches_of, spread_over_patches
+from pullback._graph.types import Shape, extremes
 
 rules, expansions = RuleTable(), RuleTable()
 
@@ -39,3 +43,20 @@ def _overlap_add(lowering: Lowering, node: Node, *, axis: int, window: Window, l
     serial = Layout.counting(x.shape, (axis, axis + 1))
     lowering.write(places, lowering.term(x), x.shape, serial=serial, combine=ops.add)
     return total
+
+
+@expansions.of(ops.max_pool_spread)
+def _max_pool_spread(values: Node, x: Node, *, windows: tuple[Window, ...]) -> Node:
+    """Where windows overlap, each place gathers from those whose first maximum it is."""
+    if x.type.size == 0 or all(window.stride >= window.span for window in windows):
+        return spread_over_patches(values, x, windows=windows)
+    numbers, first = first_peak(*patches_of(x, windows, extremes(x.dtype)[0]))
+
+    def phase(taps: tuple[range, ...], dilations: Shape, *seeds: Node) -> Node:
+        its = tuple(Window(len(each), 1, step) for each, step in zip(taps, dilations, strict=True))
+        (values, axes), (first, _) = (patches_of(seed, its, 0) for seed in seeds)
+        ranges = range(1), *(each for own in taps for each in (range(1), own)), range(1)
+        is_chosen = ops.equal(first, ops.slice(numbers, ranges=ranges))
+        return ops.sum(ops.where(is_chosen, values, ops.filled(0, x.dtype)), axes=axes)
+
+    return by_phases(phase, [values, ops.reshape(first, shape=values.shape)], windows, x.shape)
