@@ -10,6 +10,7 @@ from pullback._backends.cpu import threads
 from pullback._backends.cpu.target import host
 from pullback._graph.ops.attention import attention_gradients
 from pullback._tensor.applying import apply_several
+from tests.backends.cpu.test_overwriting import run
 
 random = np.random.default_rng(0)
 
@@ -159,4 +160,9 @@ def test_decoding_neither_copies_the_cache_nor_reads_past_its_length(graphs, dty
         if node.shape == cache.keys.shape
     }
     assert len(pairs) == 2
-    assert cpu.Executable(graph, host(), pairs).arena_bytes < cache.keys.size
+    executable = cpu.Executable(graph, host(), pairs)
+    assert executable.arena_bytes < cache.keys.size
+    arrays = [(random.random(x.shape) * 2).astype(x.dtype) for x in graph.parameters]
+    assert run(executable, graph, arrays, pairs) == run(
+        cpu.Executable(graph, host()), graph, arrays, ()
+    )

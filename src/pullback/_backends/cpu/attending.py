@@ -14,6 +14,7 @@ from pullback._backends.cpu import elementwise
 from pullback._backends.cpu.code import Code, Index, Value, Variable
 from pullback._backends.cpu.kernel import Kernel, advance, digits_of, least
 from pullback._backends.cpu.layout import Digit
+from pullback._backends.cpu.polynomials import exp_of_negative
 from pullback._backends.cpu.small_products import Matrix, between, fill, in_pieces, multiply
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Term, members
@@ -21,8 +22,6 @@ from pullback._graph import ops
 from pullback._graph.types import Dtype, Shape, boolean, float32, int64, uint64
 
 _KEYS = 72
-# Smaller weights count as zero: they would be subnormal, which Intel's processors are slow with.
-_LEAST_EXPONENT = {4: -80, 8: -700}
 _ROWS_AHEAD = 12
 
 
@@ -89,9 +88,11 @@ def forward(target: Target, given: Attention, y: Operand, totals: Operand) -> Ke
                 shift = kernel.finite(peak.get())
                 with code.loop(0, keys.size) as row:
                     place = scores.moved(row, column)
-                    total.set(total.get() + (share := kernel.exp(place.load(lanes) - shift)))
+                    total.set(
+                        total.get() + (share := exp_of_negative(code, place.load(lanes) - shift))
+                    )
                     place.store(kernel.dropout(lanes, keys, row, column)(share))
-                faded.moved(0, column).store(factor := kernel.exp(before - shift))
+                faded.moved(0, column).store(factor := exp_of_negative(code, before - shift))
                 peaks.moved(0, column).store(peak.get())
                 place = sums.moved(0, column)
                 place.store(code.multiply_add(place.load(lanes), factor, total.get()))
@@ -145,7 +146,7 @@ def backward(
                     with code.loop(0, keys.size) as row:
                         first, second = (x.moved(row, column) for x in (weights, on_scores))
                         score = kernel.masked(first.load(lanes), keys, row, column)
-                        weight = kernel.exp(score - shift) * factor
+                        weight = exp_of_negative(code, score - shift) * factor
                         dropped = kernel.dropout(lanes, keys, row, column)
                         first.store(dropped(weight))
                         second.store(weight * (dropped(second.load(lanes)) - mean) * given.scale)
@@ -260,13 +261,6 @@ class _Emitter:
     def finite(self, peak: Value) -> Value:
         """A query that sees no key has weights of zero, and not NaN."""
         return self.code.select(peak.equals(-math.inf), 0, peak)
-
-    def exp(self, x: Value) -> Value:
-        code, least = self.code, _LEAST_EXPONENT[x.dtype.itemsize]
-        is_tiny = x < least
-        return code.select(
-            is_tiny, 0, elementwise.rules[ops.exp](code, code.select(is_tiny, least, x))
-        )
 
     def _lanes(self, lanes: int, step: int, dtype: Dtype) -> Value:
         if lanes == 1:

@@ -13,11 +13,19 @@ LOG_2_PARTS = {float32: parts(LOG_2, 12), float64: parts(LOG_2, 40)}
 EXP_RANGE = {float32: (-104, 90), float64: (-746, 711)}
 # Beyond this, `exp(-x)` is lost beside 1.
 _LARGE = {float32: 20, float64: 40}
+_LEAST_EXPONENT = {float32: -80, float64: -700}
 
 
 def exp(code: Code, x: Value) -> Value:
     exponent, rest = _reduced(code, code.clamp(x, *EXP_RANGE[x.dtype]))
     return scaled(code, rest + 1, exponent)
+
+
+def exp_of_negative(code: Code, x: Value) -> Value:
+    """A shorter `exp`, which gives zero well before the subnormals that slow Intel's processors."""
+    exponent, rest = _reduced(code, x)
+    power = _power_of_two(code, exponent, x)
+    return code.select(x < _LEAST_EXPONENT[x.dtype], 0, code.multiply_add(rest, power, power))
 
 
 def expm1(code: Code, x: Value) -> Value:

@@ -15,6 +15,7 @@ from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import OPS, Node, Op, RuleTable, derived_from
 from pullback._graph.ops.attention import attention, attention_gradients, masks_and_draw
+from pullback._graph.ops.reduction import keeping_axes
 from pullback._graph.types import Shape, TensorType, boolean, int32
 
 rules, expansions = RuleTable(), RuleTable()
@@ -117,9 +118,11 @@ def _gradients(seed: Node, y: Node, *inputs: Node, **attributes: Any) -> Any:
     operands, attributes = _operands(*inputs, **attributes)
     size, last = operands[0].shape[-1], len(y.shape) - 1
     _, totals = ops.results(_forward(*operands, **attributes))  # This merges with the forward pass.
-    means = ops.reshape(ops.sum(ops.multiply(seed, y), axes=(last,)), shape=(*y.shape[:-1], 1))
-    known = _in_blocks(seed, size), _by_query(seed, size), _by_query(inputs[0], size), totals
-    on_q, *parts = ops.results(_backward(*operands, *known, _in_blocks(means, size), **attributes))
+    in_blocks = _in_blocks(seed, size)
+    means = keeping_axes(ops.sum, ops.multiply(in_blocks, _in_blocks(y, size)), (last,))
+    # Turning the queries back lets the array that they came from die.
+    known = in_blocks, _by_query(seed, size), _flipped(operands[0]), totals, means
+    on_q, *parts = ops.results(_backward(*operands, *known, **attributes))
     sums = [ops.sum(x, axes=(last - 1,)) for x in parts]
     return [_out_of_blocks(on_q, attributes["queries"]), *sums]
 
