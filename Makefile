@@ -1,7 +1,8 @@
 PYTHON ?= python3
+KILLS ?= 1000
 BIN := .venv/bin
 
-.PHONY: demo fashion test test-peers lint docs lock bytecode bench bench-layers bench-gpu bench-training
+.PHONY: demo fashion test test-peers soak lint docs lock bytecode bench bench-layers bench-gpu bench-training
 
 demo: .venv/with-data
 	$(BIN)/python examples/digits.py
@@ -14,6 +15,9 @@ test: .venv/with-dev bytecode
 
 test-peers: .venv/with-peers bytecode
 	$(BIN)/pytest -n auto tests/peers
+
+soak: .venv/with-dev bytecode
+	$(BIN)/python -m tests.train.soak --kills $(KILLS)
 
 lint: .venv/with-dev
 	$(BIN)/ruff check .

@@ -12,7 +12,7 @@ import pullback as pb
 from pullback import nn
 from pullback._base.errors import DamagedFileError
 from pullback._base.redaction import redacted
-from tests.train.test_snapshots import s3_url  # noqa: F401
+from tests.train.test_remote_folders import s3_url  # noqa: F401
 
 SECRET = "s3cr3t%2Fword"
 

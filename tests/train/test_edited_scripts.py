@@ -19,12 +19,43 @@ from tests.train.toy import (
 )
 
 
-def test_an_edited_batch_size_applies_with_a_warning(tmp_path):
-    scalar_learner(train=data.Loader((np.ones(8), np.ones(8)), 4), run_dir=tmp_path).fit(steps=1)
-    learner = scalar_learner(train=data.Loader((np.ones(8), np.ones(8)), 2), run_dir=tmp_path)
-    with pytest.warns(pb.PullbackWarning, match="train.batch_size was 4 and is now 2"):
-        learner.fit(epochs=1)
-    assert (learner.step, learner.batch_count) == (4, 4)
+def numbered(size, kind, shuffle=True):
+    class Stream:
+        def __iter__(self):
+            return ((np.float32(n), 0) for n in range(10))
+
+    rows = np.arange(10, dtype=np.float32)
+    return (
+        data.Loader(Stream(), size)
+        if kind == "stream"
+        else data.Loader((rows, rows), size, shuffle)
+    )
+
+
+@pytest.mark.parametrize("kind", ["arrays", "stream"])
+@pytest.mark.parametrize(("sizes", "steps"), [((4, 2), 4), ((2, 3), 4), ((3, 64), 2)])
+def test_an_edited_batch_size_applies_and_gives_each_sample_once(tmp_path, kind, sizes, steps):
+    seen = []
+    spy = at("before_batch", lambda learner: seen.extend(learner.inputs.tolist()))
+    first, second = (
+        scalar_learner(train=numbered(size, kind), callbacks=[spy], run_dir=tmp_path)
+        for size in sizes
+    )
+    first.fit(steps=1)
+    with pytest.warns(
+        pb.PullbackWarning, match="train.batch_size was {} and is now {}".format(*sizes)
+    ):
+        second.fit(epochs=1)
+    assert (sorted(seen), second.step) == (list(range(10)), steps)
+
+
+def test_an_edited_shuffle_waits_for_the_next_epoch():
+    seen = []
+    spy = at("before_batch", lambda learner: seen.extend(learner.inputs.tolist()))
+    learner = fitted(scalar_learner(train=numbered(2, "arrays"), callbacks=[spy]), steps=2)
+    learner.train.shuffle = False
+    learner.fit(epochs=2)
+    assert sorted(seen[:10]) == seen[10:] == list(range(10)) != seen[:10]
 
 
 def test_an_edited_setting_applies_once_with_a_warning(tmp_path):

@@ -3,7 +3,6 @@ import dataclasses
 import json
 import random
 import threading
-from json import dumps
 
 import numpy as np
 import pytest
@@ -188,17 +187,6 @@ def test_an_attribute_that_cannot_be_saved_is_an_error_before_training(tmp_path)
     assert learner.step == 0
 
 
-def test_what_cannot_be_saved_and_appears_later_costs_only_a_warning(tmp_path):
-    class Late(train.Callback):
-        def after_step(self, learner):
-            self.lock = threading.Lock()
-
-    with pytest.warns(pb.PullbackWarning, match=r"Late\.lock is a lock"):
-        classifier(tmp_path, Late()).fit(epochs=1)
-    with pytest.warns(pb.PullbackWarning, match=r"Late\.lock became"):
-        assert fitted(classifier(tmp_path, Late()), epochs=1).step == 10
-
-
 def doubled_loss(outputs, targets):
     return 2 * nn.cross_entropy(outputs, targets)
 
@@ -238,19 +226,6 @@ def test_a_callback_may_hold_the_loss_function(tmp_path):
     classifier(tmp_path, Holder()).fit(epochs=1)
     learner = fitted(classifier(tmp_path, holder := Holder()), epochs=1)
     assert holder.held is learner.loss_function is nn.cross_entropy
-
-
-@pytest.mark.parametrize("function", [lambda outputs, targets: outputs.sum(), dumps])
-def test_a_function_that_the_script_does_not_define_by_name_gives_a_warning(tmp_path, function):
-    def result():
-        change = train.when(train.At(epochs=1), lambda x: setattr(x, "loss_function", function))
-        learner = scalar_learner([1], callbacks=[change], run_dir=tmp_path)
-        learner.loss_function = lambda outputs, targets: outputs.mean()
-        return fitted(learner, epochs=1).loss_function
-
-    assert result() is function
-    with pytest.warns(pb.PullbackWarning, match=f"loss_function became `{function.__name__}`"):
-        assert result() is not function
 
 
 @pytest.mark.parametrize("kill_at", [5, 10, 15])

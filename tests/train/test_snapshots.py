@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import resource
 import shutil
@@ -5,18 +6,17 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
-import fsspec
 import numpy as np
 import pytest
 import safetensors.numpy
-from fsspec.implementations.memory import MemoryFileSystem
 
 import pullback as pb
-from pullback import optim, train
+from pullback import nn, optim, train
 from pullback._storage.container import Format
-from pullback._storage.folder import Folder
+from pullback.train._resume import store, values
 from pullback.train._resume.store import FORMAT
 from tests.train.toy import at, at_step, classifier, fitted, outcome, scalar_learner, snapshots_in
 
@@ -42,6 +42,64 @@ def resumed_step(run_dir):
 def test_retention_keeps_the_newest(tmp_path, callbacks, kept):
     classifier(tmp_path, *callbacks).fit(steps=33)
     assert steps_in(tmp_path) == kept
+
+
+def with_losses(*losses):
+    """Set the column `score` of each epoch."""
+    return at("after_epoch", lambda x: x.history[-1].update(score=losses[x.epoch - 1]))
+
+
+@pytest.mark.parametrize("stops", [[5], [2, 4, 5]])
+@pytest.mark.parametrize(
+    ("series", "kept"),
+    [
+        ([(train.Best("score"), 1)], [2, 5]),
+        ([(train.Best("score"), 1), (train.Every(epochs=1), 2)], [2, 4, 5]),
+        ([(train.Every(epochs=1), 2), (train.At(epochs=[1, 2]), None)], [1, 2, 4, 5]),
+        ([(train.Every(epochs=1), 1), (train.Every(epochs=3), None)], [3, 5]),
+    ],
+)
+def test_each_series_prunes_only_its_own(tmp_path, series, kept, stops):
+    for epochs in stops:
+        callbacks = [with_losses(3, 1, 2, 2, 2), *(train.Snapshots(*each) for each in series)]
+        scalar_learner([1], callbacks=callbacks, run_dir=tmp_path).fit(epochs)
+    assert steps_in(tmp_path) == kept
+
+
+def test_two_series_of_the_same_objects_keep_their_own(tmp_path):
+    triggers = train.Best("score"), train.Every(epochs=1)
+    series = [train.Snapshots(trigger, keep=1, only=["model"]) for trigger in triggers]
+    scalar_learner([1], callbacks=[with_losses(3, 1, 2, 2), *series], run_dir=tmp_path).fit(4)
+    assert [path.stem[-6:] for path in sorted(tmp_path.glob("*/model-*"))] == ["step-2", "step-4"]
+
+
+def test_what_a_script_kept_outlasts_a_script_that_keeps_less(tmp_path):
+    scalar_learner([1], callbacks=[train.Snapshots(keep=None)], run_dir=tmp_path).fit(2)
+    scalar_learner([1], callbacks=[train.Snapshots(keep=1)], run_dir=tmp_path).fit(5)
+    assert steps_in(tmp_path) == [1, 2, 5]
+
+
+def test_a_large_snapshot_is_waited_for_and_then_holds_no_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "MOST_HELD", 0)
+    monkeypatch.setattr(values, "MOST_HELD", 0)
+    holders, write = [], Format.write
+    monkeypatch.setattr(Format, "write", lambda *arguments: (time.sleep(0.05), write(*arguments)))
+
+    def count(learner):
+        value = learner.model[0].weight._node.value
+        holders.append(sys.getrefcount(value) + sys.getrefcount(learner.model[0].weight._node))
+
+    def counts(run_dir, *callbacks, in_a_trial=False):
+        holders.clear()
+        learner = fitted(classifier(run_dir, *callbacks), steps=1)
+        learner.callbacks.append(at("before_batch", count))
+        with learner.isolated() if in_a_trial else contextlib.nullcontext():
+            learner.fit(steps=4)
+        return holders.copy(), outcome(learner)
+
+    plain = counts(None)
+    assert counts(tmp_path, train.Snapshots(train.Every(steps=1))) == plain
+    assert counts(None, in_a_trial=True) == (plain[0], outcome(fitted(classifier(), steps=1)))
 
 
 def test_chosen_objects_are_a_series_of_their_own_that_safetensors_reads(tmp_path):
@@ -138,70 +196,6 @@ def test_a_run_folder_that_is_a_file_is_named(tmp_path):
         classifier("nonsense://run").fit(epochs=1)
 
 
-class PutOnly(MemoryFileSystem):
-    """A store with no append, no copy and no rename."""
-
-    def _open(self, path, mode="rb", **options):
-        assert mode in ("rb", "wb")
-        return super()._open(path, mode, **options)
-
-    mv = cp_file = None
-
-    @classmethod
-    def _strip_protocol(cls, path):
-        return super()._strip_protocol(path.removeprefix("putonly://"))
-
-
-@pytest.fixture
-def put_only_url():
-    fsspec.register_implementation("putonly", PutOnly, clobber=True)
-    yield "putonly://runs/a"
-    PutOnly().rm("/runs", recursive=True)
-
-
-@pytest.fixture
-def s3_url(monkeypatch):
-    from moto.server import ThreadedMotoServer
-
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
-    server.start()
-    options = {
-        "key": "dummy",
-        "secret": "dummy",
-        "endpoint_url": "http://{}:{}".format(*server.get_host_and_port()),
-        "client_kwargs": {"region_name": "eu-west-1"},
-    }
-    monkeypatch.setitem(fsspec.config.conf, "s3", options)
-    try:
-        fsspec.filesystem("s3").mkdir("bucket")
-        yield "s3://bucket/runs/a"
-    finally:
-        server.stop()
-
-
-@pytest.mark.parametrize("store", ["put_only_url", "s3_url"])
-@pytest.mark.draws
-def test_logs_snapshots_and_resume_work_in_an_object_store(request, store):
-    url = request.getfixturevalue(store)
-    snapshots = train.Snapshots(train.Every(steps=4), keep=2)
-    classifier(url, snapshots).fit(steps=14)
-    steps = []
-    spy = at("after_step", lambda learner: steps.append(learner.step))
-    resumed = fitted(classifier(url, snapshots, spy), epochs=2)
-    assert (steps[0], outcome(resumed)) == (15, outcome(fitted(classifier(), epochs=2)))
-    folder = Folder(url)
-    assert folder.names() == ["curves.png", "log.jsonl", "snapshots"]
-    assert (len(folder.names("snapshots")), len(folder.read("log.jsonl").splitlines())) == (2, 2)
-
-    classifier(url, resume=False).fit(steps=1)
-    assert (resumed_step(url), resumed_step(f"{url}/earlier-1")) == (1, 20)
-
-
-SAMPLE = Path(__file__).with_name("snapshot-version-1.safetensors")
-
-
 class Tally(train.Callback):
     def __init__(self):
         self.batches = 0
@@ -217,15 +211,43 @@ def sample_learner(run_dir):
     return learner
 
 
-def test_the_stored_sample_of_version_1_resumes(tmp_path):
+@pytest.mark.parametrize("version", range(1, FORMAT.version + 1))
+def test_the_stored_sample_of_each_version_resumes(tmp_path, version):
     (tmp_path / "snapshots").mkdir()
-    shutil.copy(SAMPLE, tmp_path / "snapshots/run-000001-step-3.safetensors")
+    sample = Path(__file__).with_name(f"snapshot-version-{version}.safetensors")
+    shutil.copy(sample, tmp_path / "snapshots/run-000001-step-3.safetensors")
     learner, steps = sample_learner(tmp_path), []
     learner.callbacks.append(at("after_step", lambda _: steps.append(learner.step)))
     learner.fit(epochs=2)
     # The velocities are 1, 2.5, 2.25 and 3.125, so the weights are 1, 0.5, -0.75, -1.875, -3.4375.
     assert (steps, float(learner.model.w), learner.callbacks[0].batches) == ([4], -3.4375, 4)
     assert [row["train/loss"] for row in learner.history] == [(1 + 1) / 2, (-0.75 - 3.75) / 2]
+
+
+def two_stages(run_dir, *callbacks):
+    """`run-version-1/` is this script's folder, stopped by an error in step 15."""
+    only = train.Snapshots(train.Every(epochs=1), keep=1, only=["model"])
+    learner = classifier(run_dir, train.KeepBest(restore=False), only, *callbacks, model=small)
+    learner.fit(epochs=1)
+    learner.optimizer.lr /= 2
+    learner.fit(epochs=3)
+    return learner
+
+
+def small():
+    return nn.Sequential(nn.Dropout(0.25), nn.Linear(4, 3))
+
+
+def test_a_run_folder_of_version_1_resumes_and_goes_on_in_the_newest(tmp_path):
+    shutil.copytree(Path(__file__).with_name("run-version-1"), tmp_path, dirs_exist_ok=True)
+    steps = []
+    resumed = two_stages(tmp_path, at("after_step", lambda learner: steps.append(learner.step)))
+    unbroken = two_stages(tmp_path / "unbroken")
+    assert (steps, resumed.optimizer.lr) == (list(range(15, 31)), 0.005)
+    np.testing.assert_allclose(resumed.model[1].weight, unbroken.model[1].weight, atol=1e-5)
+    assert resumed.history == [pytest.approx(row, abs=1e-5) for row in unbroken.history]
+    assert len(list(tmp_path.glob("snapshots/model-*"))) == 1
+    assert outcome(two_stages(tmp_path)) == outcome(resumed)
 
 
 def test_a_newer_version_is_refused_and_no_older_snapshot_is_used_instead(tmp_path):

@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import gc
 import itertools
+import math
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -149,7 +150,7 @@ class Flat:
     """
 
     def __init__(
-        self, tree: Any, readers: Readers, whole: Whole, ties_in: Any, deepest: float
+        self, tree: Any, readers: Readers, whole: Whole, ties_in: Any, deepest: float, levels: float
     ) -> None:
         self.values: list[Any] = []
         self.owners: list[int] = []  # The position of each value's container. The root has -1.
@@ -177,7 +178,7 @@ class Flat:
                 n = len(values) - 1
                 if not isinstance(value, tuple) and positions.setdefault(id(value), n) != n:
                     self.repeats[n] = positions[id(value)]
-                elif reader is None:
+                elif reader is None or len(stack) > levels:
                     pass
                 elif whole is not True and _is_skipped(value) and not (whole and whole(self, n)):
                     self.skipped.append(n)
@@ -303,13 +304,14 @@ def flatten(
     whole: Whole = False,
     ties_in: Any = object,
     deepest: float = DEEPEST,
+    levels: float = math.inf,
 ) -> Flat:
     """Walk a tree. Unless `whole`, a large container that can hold no tensor is a leaf.
 
-    `whole(flat, position)` may decide that for each one.
+    `whole(flat, position)` may decide that for each one. So is one more than `levels` deep.
     Outside the containers of class `ties_in`, only a cycle counts as meeting a value again.
     """
-    return Flat(tree, readers, whole, ties_in, deepest)
+    return Flat(tree, readers, whole, ties_in, deepest, levels)
 
 
 def outside_structs(flat: Flat, position: int) -> bool:

@@ -122,7 +122,7 @@ class _Reading:
 
     def __init__(self) -> None:
         self.names: set[str] = set()
-        self._uses_pullback = functools.cache(_uses_pullback)
+        self._uses_pullback = functools.cache(uses_pullback)
 
     def reader_of(self, kind: type) -> trees.Reader | None:
         if kind in trees.PLAIN or issubclass(kind, Tensor):
@@ -135,7 +135,7 @@ class _Reading:
         readers: list[tuple[Any, trees.Reader]] = [
             (FunctionType, self._function),
             (type, self._class),
-            (ModuleType, lambda x: None if _is_library(x.__name__) else self._named(x)),
+            (ModuleType, lambda x: None if is_library(x.__name__) else self._named(x)),
             (MethodType, _attributes("__func__", "__self__")),
             ((staticmethod, classmethod), _attributes("__func__")),
             (property, _attributes("fget", "fset")),
@@ -163,7 +163,7 @@ class _Reading:
     def _function(self, function: FunctionType) -> trees.Children:
         code, namespace, children = function.__code__, function.__globals__, {}
         module = namespace.get("__name__")
-        if not _is_library(module):
+        if not is_library(module):
             global_names, attributes = _all_names_in(code)
             children = {name: namespace[name] for name in global_names if name in namespace}
             if not self._uses_pullback(module):  # From here on, a whole package would follow.
@@ -191,10 +191,10 @@ class _Reading:
     def _class(self, kind: type) -> trees.Children:
         """The methods and attributes that the user's code, Python or a library's base may use."""
         children: trees.Children = {}
-        inherited = {name for x in kind.__mro__ if _is_library(x.__module__) for name in vars(x)}
+        inherited = {name for x in kind.__mro__ if is_library(x.__module__) for name in vars(x)}
         for base in kind.__mro__:
             is_near = self._uses_pullback(base.__module__)
-            for name, value in () if _is_library(base.__module__) else vars(base).items():
+            for name, value in () if is_library(base.__module__) else vars(base).items():
                 is_implied = name == "__call__" or (
                     is_near and (name[:2] == "__" or name in inherited)
                 )
@@ -240,11 +240,11 @@ def _package(module: Any) -> str:
     return module.partition(".")[0] if isinstance(module, str) else ""
 
 
-def _is_library(module: Any) -> bool:
+def is_library(module: Any) -> bool:
     return _package(module) in ("pullback", "numpy") or _package(module) in sys.stdlib_module_names
 
 
-def _uses_pullback(module: str | None) -> bool:
+def uses_pullback(module: str | None) -> bool:
     values = list(getattr(sys.modules.get(module or ""), "__dict__", {}).values())
     homes = [
         x.__name__ if type(x) is ModuleType else x.__module__
@@ -256,7 +256,7 @@ def _uses_pullback(module: str | None) -> bool:
 
 
 def _own_class(value: Any) -> trees.Children:
-    return {} if _is_library(type(value).__module__) else {"__class__": type(value)}
+    return {} if is_library(type(value).__module__) else {"__class__": type(value)}
 
 
 def _data(children: trees.Children | None) -> trees.Children:

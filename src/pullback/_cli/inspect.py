@@ -76,8 +76,8 @@ def _run_folder(folder: Folder, full: bool) -> None:
             "snapshots": len(snapshots),
         }
     )
-    if newest := store.Store(folder).newest():
-        print_fields({"newest": newest.name, **_progress(newest.content)})
+    if newest := (files := store.Store(folder)).newest():
+        print_fields({"newest": files.url_of(newest.name), **_progress(newest.content)})
     header = [*COUNTERS, *chosen_names(rows, None)]
     cells = [[_cell(row, name) for name in header] for row in rows]
     print_table(header, _abridged(cells, full))

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -54,7 +55,7 @@ def launch(
     for restarts in range(max_restarts + 1):
         # Hosts restart at their own pace. A new port keeps their new ranks from old ones.
         address = given._replace(port=given.port + restarts) if given else _free_address()
-        code = job.run(address)
+        code = job.run(address, restarts)
         if not code or job.was_stopped or restarts == max_restarts:
             raise typer.Exit(code)
         _say(f"starting again, {restarts + 1} of {max_restarts} times.")
@@ -64,16 +65,16 @@ class _Job:
     def __init__(self, arguments: Sequence[str], ranks: range, hosts: int) -> None:
         self._arguments, self._ranks, self._size = arguments, ranks, hosts * len(ranks)
         self._running: dict[int, Process] = {}
-        self.was_stopped = False
+        self._name, self.was_stopped = secrets.token_hex(8), False
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._pass_on)
 
-    def run(self, coordinator: Address) -> int:
+    def run(self, coordinator: Address, restarts: int) -> int:
         """Run this host's ranks to their end, and return an exit code for them all."""
         try:
             for rank in self._ranks:
                 if not self.was_stopped:
-                    self._running[rank] = self._start(rank, coordinator)
+                    self._running[rank] = self._start(rank, coordinator, restarts)
             failures = self._watch()
         finally:
             self._send(signal.SIGKILL)
@@ -84,13 +85,15 @@ class _Job:
             _say(f"rank {rank} {_fate(code)}.")
         return code if code > 0 else 128 - code
 
-    def _start(self, rank: int, coordinator: Address) -> Process:
+    def _start(self, rank: int, coordinator: Address, restarts: int) -> Process:
         place = {
             "RANK": rank,
             "WORLD_SIZE": self._size,
             "LOCAL_RANK": self._ranks.index(rank),
             "LOCAL_SIZE": len(self._ranks),
             "COORDINATOR": coordinator,
+            "JOB": self._name,
+            "RESTARTS": restarts,
         }
         variables = {name: value for name, value in os.environ.items() if name != JOINED}
         variables |= {f"PULLBACK_{name}": str(value) for name, value in place.items()}

@@ -1,10 +1,11 @@
 """The container of every stored file: safetensors, with versioned JSON and a checksum."""
 
+import contextlib
 import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,8 +25,8 @@ from pullback._storage.folder import Folder
 Arrays = Mapping[str, NDArray[Any]]
 Location = str | os.PathLike[str]
 
-_LARGEST_HEADER = 100_000_000  # The limit of safetensors.
-_DTYPES = {
+LARGEST_HEADER = 100_000_000  # The limit of safetensors.
+DTYPES = {
     "BOOL": np.dtype(bool),
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "C64": np.dtype("complex64"),
@@ -67,7 +68,7 @@ class Format(NamedTuple):
         """Return a file's content and arrays. `name` is for errors."""
         import safetensors
 
-        try:
+        with self.reading(name):
             # The library's own reader of NumPy arrays does not know bfloat16.
             arrays = {
                 key: _array(entry, f"{key!r} in {name}")
@@ -81,27 +82,33 @@ class Format(NamedTuple):
             text, checksum = metadata["pullback"], metadata["sha256"]
             if checksum != _checksum(text, arrays):
                 raise ValueError("its checksum does not match.")
-            header = json.loads(text)
-            kind, is_newer, content = (
-                header["kind"],
-                header["version"] > self.version,
-                header["content"],
+            return self.content_of(text, name), arrays
+
+    def content_of(self, text: str, name: str) -> Any:
+        header = json.loads(text)
+        if header["kind"] != self.kind:
+            raise FormatError(f"{name} holds a {header['kind']}, not a {self.kind}.")
+        if header["version"] > self.version:
+            raise FormatError(
+                f"{name} is a {self.kind} of version {header['version']}, but this release reads "
+                f"only up to version {self.version}.",
+                hint="Upgrade Pullback.",
             )
+        return header["content"]
+
+    @contextlib.contextmanager
+    def reading(self, name: str) -> Iterator[None]:
+        """Turn whatever parsing a bad file raises into an error that says so."""
+        import safetensors
+
+        try:
+            yield
         except FormatError:
             raise
         except (KeyError, TypeError):
             raise DamagedFileError(f"{name} is damaged, or is no {self.kind}.") from None
         except (safetensors.SafetensorError, ValueError, RecursionError) as error:
             raise DamagedFileError(f"{name} is damaged, or is no {self.kind}: {error}") from None
-        if kind != self.kind:
-            raise FormatError(f"{name} holds a {kind}, not a {self.kind}.")
-        if is_newer:
-            raise FormatError(
-                f"{name} is a {self.kind} of version {header['version']}, but this release reads "
-                f"only up to version {self.version}.",
-                hint="Upgrade Pullback.",
-            )
-        return content, arrays
 
     def save(self, url: Location, content: Any, arrays: Arrays) -> None:
         """Write to a path or an fsspec URL. The file appears whole or not at all."""
@@ -114,7 +121,7 @@ class Format(NamedTuple):
         start = folder.read(name, limit=9)
         if start is None:
             raise MissingFileError(f"There is no file {os.fspath(url)}.")
-        if start[8:] != b"{" or int.from_bytes(start[:8], "little") > _LARGEST_HEADER:
+        if start[8:] != b"{" or int.from_bytes(start[:8], "little") > LARGEST_HEADER:
             raise DamagedFileError(f"{os.fspath(url)} is damaged, or is no {self.kind}.")
         return self.read(folder.read(name) or b"", os.fspath(url))
 
@@ -156,12 +163,12 @@ def _split(url: Location) -> tuple[Folder, str]:
 
 
 def _array(entry: dict[str, Any], what: str) -> NDArray[Any]:
-    if entry["dtype"] not in _DTYPES:
+    if entry["dtype"] not in DTYPES:
         raise FormatError(
             f"The tensor {what} has the dtype {entry['dtype']}, which Pullback does not have.",
             hint="Convert float8 and other quantised weights to bfloat16, with their scales.",
         )
-    return np.frombuffer(entry["data"], _DTYPES[entry["dtype"]]).reshape(entry["shape"])
+    return np.frombuffer(entry["data"], DTYPES[entry["dtype"]]).reshape(entry["shape"])
 
 
 def _put_in_order(path: Path, metadata: dict[str, str]) -> None:

@@ -7,7 +7,7 @@ import os
 import secrets
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from pullback._base.errors import (
     ArgumentError,
@@ -17,6 +17,7 @@ from pullback._base.errors import (
     StorageError,
 )
 from pullback._base.redaction import MARK, raise_from, redacted
+from pullback._storage.lease import Lease, in_use
 
 _UNFINISHED = ".unfinished"
 _LOCK = ".lock"
@@ -31,6 +32,7 @@ class Folder:
         self._whole_url = os.fspath(url).rstrip("/") or "/"
         self.url = redacted(self._whole_url)  # To show or save.
         self.local_path: Path | None = None
+        self._lease: Lease | None = None
         if "://" not in self._whole_url or self._whole_url.startswith(("file://", "local://")):
             self.local_path = Path(self._whole_url.rpartition("://")[2]).expanduser().absolute()
         elif MARK in self._whole_url:
@@ -44,8 +46,19 @@ class Folder:
         if self.local_path:
             self.write_with(name, lambda path: path.write_bytes(data))
         else:
+            self._require_lock()
             with self._doing("write", name):
                 self._store.pipe_file(self._path(name), data)
+
+    def create(self, name: str, data: bytes) -> bool:
+        """Write a file unless it exists, which a store without conditional writes cannot tell."""
+        try:
+            self._store.pipe_file(self._path(name), data, mode="create")
+        except FileExistsError:
+            return False
+        except Exception:
+            self.write(name, data)
+        return True
 
     def write_with(self, name: str, fill: Callable[[Path], object]) -> None:
         """Create or replace a file with what `fill` writes to a path, so none is in memory."""
@@ -57,8 +70,33 @@ class Folder:
                 return
             with tempfile.TemporaryDirectory() as scratch:
                 fill(path := Path(scratch) / "file")
-                with self._doing("write", name):
-                    self._store.put_file(str(path), self._path(name))
+                self.upload(name, path)
+
+    def upload(self, name: str, path: Path) -> None:
+        if self._lease:
+            self._lease.confirm()
+        self._require_lock()
+        with self._doing("write", name):
+            self._store.put_file(str(path), self._path(name))
+
+    def fetch(self, name: str) -> BinaryIO | None:
+        """Open a file, or a local copy of a remote one. Return None if there is no such file."""
+        import tempfile
+
+        with self._doing("read", name), contextlib.suppress(FileNotFoundError):
+            if self.local_path:
+                return (self.local_path / name).open("rb")
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+                self._store.invalidate_cache()
+                self._store.get_file(self._path(name), str(path := Path(scratch) / "file"))
+                return path.open("rb")
+        return None
+
+    def read_range(self, name: str, start: int, size: int) -> bytes | None:
+        with self._doing("read", name), contextlib.suppress(FileNotFoundError):
+            data = bytes(self._store.cat_file(self._path(name), start=start, end=start + size))
+            return data[start : start + size] if len(data) > size else data
+        return None
 
     def read(self, name: str, limit: int | None = None) -> bytes | None:
         """Return a file's content, up to `limit` bytes, or None if there is no such file."""
@@ -68,13 +106,15 @@ class Folder:
             return bytes(self._store.cat_file(self._path(name), end=limit))[:limit]
         return None
 
-    def names(self, inside: str = "") -> list[str]:
+    def names(self, inside: str = "", hidden: bool = False) -> list[str]:
         """List the whole files directly in a subfolder."""
         with self._doing("list", inside), contextlib.suppress(FileNotFoundError):
             self._store.invalidate_cache()
             paths = self._store.ls(self._path(inside), detail=False)
             names = [path.rstrip("/").rpartition("/")[2] for path in paths]
-            return sorted(name for name in names if not name.endswith((_UNFINISHED, _LOCK)))
+            return sorted(
+                name for name in names if hidden or not name.endswith((_UNFINISHED, _LOCK))
+            )
         return []
 
     def exists(self) -> bool:
@@ -83,6 +123,7 @@ class Folder:
             return bool(self._store.isdir(self._path("")))
 
     def remove(self, name: str) -> None:
+        self._require_lock()
         with self._doing("remove", name), contextlib.suppress(FileNotFoundError):
             self._store.rm_file(self._path(name))
 
@@ -107,8 +148,8 @@ class Folder:
     def locked(self) -> Iterator[None]:
         """Keep other processes out, and clear away what a crash has left half written.
 
-        The system drops the lock when its holder dies. An object store has no such lock, so there
-        it keeps out only the processes of this machine and user.
+        The system drops the lock when its holder dies. In an object store, a lease keeps out other
+        machines too.
         """
         import hashlib
         import tempfile
@@ -124,17 +165,22 @@ class Folder:
             try:
                 lock.acquire(blocking=False)
             except filelock.Timeout:
-                raise FolderInUseError(
-                    f"{self.url} is locked: another run is using it.",
-                    hint="Wait for that run to end, or choose another folder.",
-                ) from None
+                raise in_use(self.url) from None
         try:
             for pattern in (f".*{_UNFINISHED}", f"*/.*{_UNFINISHED}") if self.local_path else ():
                 for leftover in self.local_path.glob(pattern) if self.local_path else ():
                     _discard(leftover)
-            yield
+            if not self.local_path:
+                self._lease = Lease(self, _token_in(elsewhere.with_suffix(".machine")))
+            with self._lease or contextlib.nullcontext():
+                yield
         finally:
+            self._lease = None
             lock.release()
+
+    def _require_lock(self) -> None:
+        if self._lease and self._lease.is_lost:
+            raise FolderInUseError(f"Another run has taken over {self.url}, so this one must stop.")
 
     def __repr__(self) -> str:
         return f"Folder({self.url!r})"
@@ -173,6 +219,15 @@ class Folder:
             failure = StorageError(redacted(f"Cannot {verb} {url}: {error}", url))
             failure.errno = getattr(error, "errno", None)
             raise_from(failure, error, url)
+
+
+def _token_in(path: Path) -> str:
+    """Host names repeat, as in containers, and so may the files of a cloned machine."""
+    import socket
+
+    if not (path.exists() and path.read_text()):
+        path.write_text(secrets.token_hex(16))
+    return f"{socket.gethostname()} {path.read_text()}"
 
 
 def _replace(path: Path, fill: Callable[[Path], object]) -> None:

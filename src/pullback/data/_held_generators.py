@@ -39,7 +39,7 @@ def held_generators(roots: dict[str, Any]) -> dict[str, SharedGenerator]:
         if id(value) in seen:
             continue
         seen[id(value)] = value
-        if (generator := _as_generator(value, getattr(torch, "Generator", ()))) is not None:
+        if (generator := as_generator(value)) is not None:
             found[path] = generator
         else:
             parts = ((key, x) for key, x in _parts(value) if not issubclass(type(x), _ATOMS))
@@ -47,11 +47,11 @@ def held_generators(roots: dict[str, Any]) -> dict[str, SharedGenerator]:
     return found
 
 
-def _as_generator(value: Any, of_torch: Any) -> SharedGenerator | None:
+def as_generator(value: Any) -> SharedGenerator | None:
     kind = type(value)
     if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
         return SharedGenerator(value.seed, value.getstate, value.setstate)
-    if issubclass(kind, of_torch):
+    if issubclass(kind, getattr(sys.modules.get("torch"), "Generator", ())):
         return SharedGenerator(value.manual_seed, value.get_state, value.set_state)
     if issubclass(kind, np.random.RandomState):
         bits = type(value._bit_generator)

@@ -69,6 +69,7 @@ class Loader:
             raise ArgumentTypeError(f"collate must be a function, not {collate!r}.")
         if dtype is not None and not is_float(dtypes.as_dtype(dtype)):
             raise DtypeError(f"A loader's dtype is for floats, so it cannot be {np.dtype(dtype)}.")
+        self._skipped = 0  # How many samples of an epoch's order come before the first batch.
         self._source = source = as_source(source)
         if isinstance(source, Table):
             self._source = Arrays({name: source[name] for name in source.columns})
@@ -95,7 +96,7 @@ class Loader:
         samples = self._source.items if isinstance(self._source, Stream) else self._source
         if not isinstance(samples, Sized):
             raise ArgumentTypeError("A loader has no length if its stream has none.")
-        whole, rest = divmod(len(samples), self.batch_size)
+        whole, rest = divmod(max(len(samples) - self._skipped, 0), self.batch_size)
         return whole + (rest > 0 and not self.drop_last)
 
     def __bool__(self) -> bool:
@@ -157,7 +158,7 @@ class Loader:
         order = np.arange(len(self._source))
         if self.shuffle:
             np.random.default_rng(key).shuffle(order)
-        size = self.batch_size
+        order, size = order[self._skipped :], self.batch_size
         for first in range(start * size, len(self) * size, size):
             yield order[first : first + size]
 
@@ -166,13 +167,13 @@ class Loader:
         one_shot = isinstance(items, Iterator)
         if not (one_shot and start and reading and reading.key == key):
             kept = self.workers * self.prefetch + 2
-            reading = self._pass = StreamPass(items, key, self.batch_size, kept)
+            reading = self._pass = StreamPass(items, key, self.batch_size, kept, self._skipped)
         for number, chunk in reading.chunks(start):
             if len(chunk) == self.batch_size or not self.drop_last:
-                yield list(enumerate(chunk, number * self.batch_size))
-            elif number == 0:
+                yield list(enumerate(chunk, self._skipped + number * self.batch_size))
+            elif number == 0 and not self._skipped:
                 raise self._no_batches(f"The stream has {len(chunk)} samples")
-        if reading.is_empty:
+        if reading.is_empty and not self._skipped:
             raise DataError(
                 "The stream is empty in this epoch.",
                 hint="A generator can be read only once. For several epochs, pass an object whose "

@@ -19,9 +19,10 @@ class StreamPass:
     latest chunks are kept: workers read ahead, and a one-shot iterator cannot give them again.
     """
 
-    def __init__(self, items: Iterable[Any], key: int, size: int, kept: int) -> None:
+    def __init__(self, items: Iterable[Any], key: int, size: int, kept: int, skipped: int) -> None:
         self.key = key
-        self._items = itertools.chain.from_iterable([items])  # Puts off the call of `__iter__`.
+        lazy = itertools.chain.from_iterable([items])  # Puts off the call of `__iter__`.
+        self._items = itertools.islice(lazy, skipped, None)
         self._size, self._count = size, 0
         self._latest: collections.deque[list[Any]] = collections.deque(maxlen=kept)
         self._own = generator.Generator(key)

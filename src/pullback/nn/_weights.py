@@ -1,6 +1,7 @@
 """A model's tensors in a safetensors file."""
 
 import os
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -25,6 +26,8 @@ from pullback.nn._places import Place, places
 WEIGHTS = Format("file of weights", 1, accepts_plain=True)
 _LAYOUTS = ("pullback", "torch")
 _MOST_LISTED = 20
+
+_loaded: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class Unmatched(NamedTuple):
@@ -125,6 +128,7 @@ def load_weights(
     if chosen == "torch":
         reorder(model, arrays, flattened, to_torch=False)
     _put(arrays, every)
+    _loaded.update({id(x.value): x.value for path, x in places(model).items() if path in arrays})
     for name, deferred in still_lazy.items():
         deferred.key = unsized[name]
     return unmatched
@@ -138,6 +142,10 @@ def _computed_in(model: Any) -> list[str]:
 def _outside(names: list[str], paths: Iterable[str]) -> list[str]:
     prefixes = tuple(f"{path}." for path in paths)
     return [name for name in names if not f"{name}.".startswith(prefixes)]
+
+
+def was_loaded(tensor: Tensor) -> bool:
+    return id(tensor) in _loaded
 
 
 def _check(model: Any, layout: str, flattened: Flattened) -> None:

@@ -1,19 +1,15 @@
 """Drawing batches from any iterable, and taking them apart."""
 
-import contextlib
-import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from pullback._base import trees
-from pullback._base.errors import ArgumentError, ArgumentTypeError
+from pullback._base.errors import ArgumentTypeError
 from pullback._graph.types import kind_of
 from pullback._tensor.creation import asarray
 from pullback._tensor.tensor import Tensor
-from pullback.data._sources import announce_epoch
-from pullback.train import _generators
 
 
 def is_loader(source: Any) -> bool:
@@ -38,59 +34,6 @@ def length_of(source: Any) -> int | None:
         return len(source)
     except TypeError:
         return None
-
-
-class Reader:
-    """Opens a source of batches at a position."""
-
-    def __init__(self) -> None:
-        # A generator that a pause has left partly used, and how many batches it has given.
-        self._partly_used: tuple[Any, int] = None, 0
-        self._source: Any = None
-
-    @property
-    def stand_in(self) -> Any:
-        """A batch to work on for show, if this rank has no sample of the latest. Else None."""
-        return getattr(self._source, "_stand_in", None)
-
-    @contextlib.contextmanager
-    def opened(
-        self, source: Any, epoch: int, start: int, generators: Any
-    ) -> Iterator[Iterator[Any]]:
-        """`generators` is the random state in which this pass began, for a replay."""
-        self._source = source
-        if is_loader(source):
-            batches = source.batches(epoch, start)
-        elif isinstance(source, Iterator):
-            used = self._partly_used[1] if self._partly_used[0] is source else 0
-            batches = _replayed(self._counted(source, used), max(0, start - used), generators)
-        else:
-            announce_epoch(source, epoch)
-            batches = _replayed(source, start, generators)
-        try:
-            yield batches
-        finally:
-            if hasattr(batches, "close"):  # This stops a loader's workers.
-                batches.close()
-
-    def _counted(self, source: Iterator[Any], used: int) -> Iterator[Any]:
-        for count, batch in enumerate(source, used + 1):
-            self._partly_used = source, count
-            yield batch
-        self._partly_used = None, 0
-
-
-def _replayed(source: Iterable[Any], skip: int, generators: Any) -> Iterator[Any]:
-    """Skip batches with the random state that they first had, so that a shuffle comes out equal."""
-    with _generators.borrowed(generators) if skip else contextlib.nullcontext():
-        batches = iter(source)
-        skipped = sum(1 for _ in itertools.islice(batches, skip))
-    if skipped < skip:
-        raise ArgumentError(
-            f"The run stopped after batch {skip} of an epoch, but the data now has only {skipped}."
-        )
-    for batch in batches:  # noqa: UP028, because `yield from` would close the user's generator.
-        yield batch
 
 
 def as_tensors(batch: Any) -> Any:

@@ -16,6 +16,7 @@ class Dispatcher:
 
     def __init__(self, callbacks: Sequence[Any]) -> None:
         self.speaker: Any = None  # The callback that is running, or that has just raised.
+        self.has_announced_an_error = False  # So there is no unfinished work to undo.
         self._index(callbacks)
 
     def emit(self, event: Event, run: Any) -> None:
@@ -42,6 +43,7 @@ class Dispatcher:
                 raised.append(error)
         self.speaker = None
         if raised:
+            self.has_announced_an_error = not all(isinstance(x, Cancel) for x in raised)
             raise min(raised, key=lambda x: (isinstance(x, Cancel), not isinstance(x, CancelFit)))
 
     def has_listeners(self, events: Sequence[Event], run: Any) -> bool:

@@ -1,6 +1,7 @@
-"""The state of the global random generators: Pullback's, Python's and NumPy's."""
+"""The state of the global random generators: Pullback's, Python's, NumPy's and PyTorch's."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,12 +15,15 @@ from pullback._tensor.applying import assign
 def capture() -> dict[str, Any]:
     version, words, gauss = PYTHON.get_state()
     ours = generator.current.generator
-    return {
+    state = {
         "key": +ours.key,
         "draws": +ours.draws,
         "python": (version, np.array(words, np.uint32), gauss),
         "numpy": NUMPY.get_state(),
     }
+    if theirs := _of_torch():  # Its DataLoader shuffles with this one.
+        state["torch"] = theirs.get_state().numpy()
+    return state
 
 
 def restore(state: dict[str, Any]) -> None:
@@ -29,6 +33,8 @@ def restore(state: dict[str, Any]) -> None:
     assign(ours.draws, state["draws"])
     PYTHON.set_state((version, tuple(words.tolist()), gauss))
     NUMPY.set_state(state["numpy"])
+    if "torch" in state and (theirs := _of_torch()):
+        theirs.set_state(sys.modules["torch"].tensor(state["torch"]))
 
 
 @contextlib.contextmanager
@@ -39,3 +45,7 @@ def borrowed(state: dict[str, Any]) -> Iterator[None]:
         yield
     finally:
         restore(present)
+
+
+def _of_torch() -> Any:
+    return getattr(sys.modules.get("torch"), "default_generator", None)

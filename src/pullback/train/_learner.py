@@ -23,6 +23,7 @@ from pullback.train._events import CancelBatch, CancelEpoch, CancelFit, CancelSt
 from pullback.train._meter import Meter
 from pullback.train._outputs import Outputs
 from pullback.train._position import Position, Request
+from pullback.train._reader import Reader
 from pullback.train._run import Run
 from pullback.train._stepper import Stepper
 
@@ -89,6 +90,7 @@ class Learner(Run):
         self._targets_key = targets
         self._outputs: Outputs | None = None  # Set while predicting.
         self._stepper = Stepper()
+        self._built_in = frozenset(vars(self))
 
     @property
     def grads(self) -> Any:
@@ -147,6 +149,11 @@ class Learner(Run):
 
     def _narrow_dtype(self) -> Dtype | None:
         return narrowed_by(self.__dict__["precision"])
+
+    def isolated(self) -> Any:
+        if not self._is_fitting:  # The last batch's would stay in memory beside the trial's.
+            self.grads = self.loss_grads = None
+        return super().isolated()
 
     def _passes(self) -> Iterator[Any]:
         assert self.train is not None
@@ -220,9 +227,10 @@ class Learner(Run):
     def _pass_apart(self, loader: Any, outputs: Outputs | None) -> dict[str, Any]:
         """Validate beside the run, which may be in the middle of anything, and leave it so."""
         source, attributes = _batches.checked_source(loader, "The loader"), vars(self).copy()
+        self._resumer.before_evaluating()
         # A callback that evaluates does not hear of it, or it might evaluate again without end.
         self.callbacks = [x for x in self._own_callbacks() if x is not self._dispatcher.speaker]
-        self._dispatcher, self._reader = Dispatcher(self.callbacks), _batches.Reader()
+        self._dispatcher, self._reader = Dispatcher(self.callbacks), Reader()
         self._position = Position(
             self.step, self.epoch, checked_step=self.step, input_count=self._position.input_count
         )
@@ -239,6 +247,17 @@ class Learner(Run):
 
     def _replicated(self) -> dict[str, Any]:
         return {**self.objects, "loss_function": _calls.owner_of(self.loss_function)}
+
+    def _probed(self) -> dict[str, Any]:
+        return {"model": self.model, "loss_function": self.loss_function}
+
+    def _probe(self, batch: Any) -> tuple[Any, Any]:
+        inputs, targets = _batches.split(batch, self._targets_key)
+        if self.loss_function is None:
+            inputs = _calls.with_targets(self.model, inputs, targets, self._targets_key)
+            return None, _calls.call_model(self.model, inputs)
+        outputs = _calls.call_model(self.model, inputs)
+        return outputs, self.loss_function(outputs, targets)
 
     def _sources(self) -> dict[str, Any]:
         return {"train": self.train, "valid": self.valid}

@@ -12,11 +12,13 @@ from pullback._runtime import pending
 from pullback._runtime.context import context
 from pullback._runtime.transaction import Transaction, on_failure
 from pullback._tensor.tensor import Tensor
-from pullback.train import _batches, _generators, _strategy
+from pullback.train import _batches, _strategy
+from pullback.train._dependencies import Opaque, public
 from pullback.train._dispatch import Dispatcher
 from pullback.train._events import Cancel, CancelBatch, CancelEpoch, CancelFit, CancelStep, Event
 from pullback.train._meter import Meter
 from pullback.train._position import Goal, Position, of_position
+from pullback.train._reader import Reader
 
 _PASSES = {
     True: ("train/", Event.BEFORE_TRAIN, Event.AFTER_TRAIN),
@@ -52,7 +54,7 @@ class _OneProgram(pending.step):
             super().__exit__(kind, error, traceback)
 
 
-class TrainingLoop:
+class TrainingLoop(Opaque):
     """Each scope is a generator, so that a hand-written loop can be the innermost one.
 
     A scope starts from the run's position, so starting, continuing and resuming are the same thing.
@@ -65,11 +67,12 @@ class TrainingLoop:
     training: bool = of_position("training")
     metrics: Sequence[Any] = ()
     _saved_attributes: tuple[str, ...] = ()
+    _built_in: frozenset[str] = frozenset()  # The attributes that are not a user's own.
 
     def __init__(self, objects: Mapping[str, Any], callbacks: Sequence[Any]) -> None:
         self.objects, self.callbacks = dict(objects), list(callbacks)
         self.goal, self._started_at = Goal(), time.monotonic()
-        self._position, self._reader = Position(), _batches.Reader()
+        self._position, self._reader = Position(), Reader()
         self._dispatcher = Dispatcher(self.callbacks)
         self._strategy = _strategy.chosen()
         self._meter = Meter([], self._strategy.pooled)
@@ -124,8 +127,8 @@ class TrainingLoop:
             if before not in self._position.fired:
                 self._open_pass(source, training)
                 self._begin(before)
-                self._position.generators = _generators.capture()
-            self.batch_count = _batches.length_of(source)  # A pause may have changed it.
+                self._reader.begin_pass(source, self._position)
+            self._before_batches()
             yield from self._batches(source)
             self._close_pass()
             self._position.fired += (after,)
@@ -134,9 +137,7 @@ class TrainingLoop:
             self._meter.prefix = ""
 
     def _batches(self, source: Iterable[Any]) -> Iterator[Any]:
-        with self._reader.opened(
-            source, self.epoch, self.batch, self._position.generators
-        ) as batches:
+        with contextlib.closing(self._reader.opened(source, self._position)) as batches:
             for batch in timeline.waiting_for("(waiting for data)", batches):
                 yield from self._batch(_batches.as_tensors(batch))
                 if self.training and self._position.has_reached(self.goal):
@@ -212,7 +213,8 @@ class TrainingLoop:
         position.fired += (Event.BEFORE_EPOCH,)  # Even if it was cancelled, its reports count.
         self._collect_reports()
         self._meter.add_row(position.epoch + 1, position.step, self.metrics)
-        position.epoch, position.fired, position.generators = position.epoch + 1, (), None
+        position.epoch, position.fired = position.epoch + 1, ()
+        position.generators = position.batching = self._reader.pass_start = None
 
     def _receive_report(self, name: str, value: Tensor | float) -> None:
         self._meter.receive(name, value)
@@ -238,6 +240,26 @@ class TrainingLoop:
     def _sources(self) -> dict[str, Any]:
         """Return the data of the passes, by name."""
         raise NotImplementedError
+
+    def _step_attributes(self) -> dict[str, Any]:
+        """Return the attributes that the step may depend on, beside the objects and the data."""
+        own = {name: x for name, x in public(self).items() if name not in self._built_in}
+        return own | {name: getattr(self, name) for name in (*self._saved_attributes, "metrics")}
+
+    def _replicated(self) -> dict[str, Any]:
+        """Return what must be equal on all ranks."""
+        return self.objects
+
+    def _probed(self) -> dict[str, Any]:
+        """Return what `_probe` calls, by name. A loop that is written by hand has nothing."""
+        return {}
+
+    def _probe(self, batch: Any) -> tuple[Any, Any]:
+        """Return a batch's outputs and loss, with no event and no update."""
+        raise NotImplementedError
+
+    def _before_batches(self) -> None:
+        """Callbacks have had their turns before this pass, or before the rest of it."""
 
     def _close_pass(self) -> None:
         """Finish what the last batch of a pass has left."""

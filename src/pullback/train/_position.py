@@ -37,6 +37,16 @@ class Request(NamedTuple):
         return Goal(epochs, self.steps)
 
 
+class Batching(NamedTuple):
+    """How a loader's pass is cut, after so many `batches` of other sizes with so many `samples`."""
+
+    size: int
+    shuffle: bool
+    seed: int | None
+    batches: int = 0
+    samples: int = 0
+
+
 @dataclasses.dataclass
 class Position:
     """All that the loop itself remembers. Its values are replaced and never changed in place."""
@@ -50,6 +60,7 @@ class Position:
     checked_step: int = 0  # Triggers have been asked about the steps up to this one.
     window: Window = dataclasses.field(default_factory=Window)
     generators: Any = None  # The random state at the start of this pass.
+    batching: Batching | None = None
     modes: dict[str, bool] | None = None  # In validation, each module's mode before it.
     input_count: int | None = None  # How many inputs the model was last trained on.
     was_cut_short: bool = False  # Whether the latest epoch was cancelled.
@@ -58,6 +69,10 @@ class Position:
     def key(self) -> tuple[Any, ...]:
         """It changes whenever the run moves on."""
         return self.epoch, self.step, self.batch, self.fired
+
+    @property
+    def is_in_training(self) -> bool:
+        return Event.BEFORE_TRAIN in self.fired and Event.AFTER_TRAIN not in self.fired
 
     @property
     def new_steps(self) -> range:

@@ -20,8 +20,9 @@ from pullback.train._loop import TrainingLoop
 from pullback.train._position import Request
 from pullback.train._reporters import default_reporters
 from pullback.train._reports import listener
-from pullback.train._resume import state
-from pullback.train._resume.resumer import Resumer
+from pullback.train._resume.resumer import FolderResumer, Resumer
+from pullback.train._resume.state import Rollback
+from pullback.train._resume.values import spill
 from pullback.train._signals import Signals
 
 
@@ -30,7 +31,7 @@ class Run(TrainingLoop):
 
     `objects` names all that is to be saved: models, optimizers and other trees. `run_dir` is a
     path or an fsspec URL. With `resume=False` an old run there is moved aside, and with
-    `strict=False` a changed model takes the saved values that still fit it.
+    `strict=False` another experiment goes on from the saved values that fit it.
     """
 
     def __init__(
@@ -53,12 +54,17 @@ class Run(TrainingLoop):
         self.error: BaseException | None = None
         self._reporters = default_reporters(folder is not None, progress, callbacks)
         super().__init__(objects, [*callbacks, *self._reporters])
-        self._resumer = Resumer(self, folder, resume, strict, is_quiet=not progress)
+        self._resumer = (
+            FolderResumer(self, folder, resume, strict, is_quiet=not progress)
+            if folder
+            else Resumer(self)
+        )
         self.folder = folder if self._strategy.is_writer else None
         self._signals = Signals()
         self._source: Iterable[Any] = ()
         self._open_loop: weakref.ref[Generator[Any, None, None]] | None = None
         self._is_fitting = False
+        self._built_in = frozenset(vars(self))
 
     def batches(
         self,
@@ -87,21 +93,17 @@ class Run(TrainingLoop):
 
         The exception is the attributes of callbacks, which may hold what the trial found.
         """
-        attributes, objects = vars(self).copy(), dict(self.objects)
+        rollback = Rollback(self, ["objects", "learner", "progress"], tensors=False)
+        spill(rollback.state.values)
         self._position, self._meter = copy.copy(self._position), copy.copy(self._meter)
-        self._meter.reports = []
+        self._meter.reports, self._reader = [], copy.copy(self._reader)
         self.callbacks = self._own_callbacks()
         self.folder, self._is_fitting, self._signals = None, False, Signals()
-        self._resumer, self._dispatcher = Resumer(self), Dispatcher(self.callbacks)
-        self._resumer.is_trial = True
-        before = state.State(self, ["objects", "progress"])
+        self._resumer, self._dispatcher = Resumer(self, is_trial=True), Dispatcher(self.callbacks)
         try:
             yield
         finally:
-            vars(self).update(attributes)
-            self.objects.update(objects)
-            state.restore(self, before.description, before.values, before.code, pins={})
-            self._position = attributes["_position"]
+            rollback.restore()
 
     def _session(
         self, request: Request, resume: bool | None = None, strict: bool | None = None
@@ -111,7 +113,6 @@ class Run(TrainingLoop):
             raise ArgumentError(
                 "This run is already training.", hint="For a trial, use `with learner.isolated():`."
             )
-        self._strategy.start(self._replicated())
         with self._resumer.opened(request, resume, strict) as goal:
             if goal is None:
                 return
@@ -141,7 +142,8 @@ class Run(TrainingLoop):
     def _fail(self, error: BaseException) -> None:
         """Save what can be saved and tell the callbacks, without hiding the error."""
         is_whole = self._strategy.can_save_after_an_error and not self._signals.was_forced
-        steps: list[Callable[[], None]] = [self._resumer.rescue] if is_whole else []
+        undone = None if self._dispatcher.has_announced_an_error else error
+        steps: list[Callable[[], None]] = [lambda: self._resumer.rescue(undone)] * is_whole
         steps.append(functools.partial(self._announce, Event.ON_ERROR))
         self.error = error
         for step in steps:
@@ -151,7 +153,7 @@ class Run(TrainingLoop):
                 pass
             except Exception as another:
                 error.add_note(f"While stopping, this happened too: {another!r}")
-        self.error = None
+        self.error, self._dispatcher.has_announced_an_error = None, False
 
     @contextlib.contextmanager
     def _active(self) -> Iterator[None]:
@@ -171,6 +173,10 @@ class Run(TrainingLoop):
             self._signals.waiting = self._strategy.highest("the last snapshot", number)
             self._signals.deliver()
 
+    def _before_batches(self) -> None:
+        if self._is_fitting:
+            self._resumer.before_batches()
+
     def _passes(self) -> Iterator[Any]:
         return self._pass(self._source, training=True)
 
@@ -182,10 +188,6 @@ class Run(TrainingLoop):
             self._emit(Event.BEFORE_BATCH)
             yield batch
         self.step += 1
-
-    def _replicated(self) -> dict[str, Any]:
-        """Return what must be equal on all ranks."""
-        return self.objects
 
     def _sources(self) -> dict[str, Any]:
         return {"train": self._source}

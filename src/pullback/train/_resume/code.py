@@ -10,18 +10,18 @@ from pullback.train._resume.capture import name_of_code, qualified_name
 _LIBRARY = ("pullback", "pullback.nn")
 
 
+def fits(code: Any, saved: Mapping[str, Any]) -> bool:
+    name = qualified_name(code)
+    return (name_of_code(code), name) == (saved["script"], saved.get("qualified", name))
+
+
 def find_code(saved: Mapping[str, Any], live: Any, held: Mapping[str, Any], run: Any) -> Any:
     """Return `live` if it is the one, or else the only other that fits, or else None."""
-
-    def fits(code: Any) -> bool:
-        name = qualified_name(code)
-        return (name_of_code(code), name) == (saved["script"], saved.get("qualified", name))
-
-    if fits(live):
+    if fits(live, saved):
         return live
     # An instance is known only by its class, so one at another place may well be another.
     for others in (held.values(), _defined(saved["script"], run)):
-        if found := {id(x): x for x in others if inspect.isfunction(x) and fits(x)}:
+        if found := {id(x): x for x in others if inspect.isfunction(x) and fits(x, saved)}:
             return found.popitem()[1] if len(found) == 1 else None
     return None
 

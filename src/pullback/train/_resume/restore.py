@@ -8,15 +8,19 @@ import pathlib
 import random
 import sys
 from collections.abc import Callable, Mapping
+from types import CellType, FunctionType
 from typing import Any
 
 import numpy as np
 
+from pullback._backends.buffer import Value
 from pullback._base import trees
-from pullback._base.errors import ResumeError, warn
-from pullback._base.source import scope
+from pullback._base.errors import ResumeError
+from pullback._base.source import here, scope
 from pullback._graph.places import Place, place_of
+from pullback._runtime import pending
 from pullback._runtime.context import rebind
+from pullback._tensor.applying import wrap
 from pullback._tensor.creation import asarray
 from pullback._tensor.devices import placed
 from pullback._tensor.leaves import leaves
@@ -24,10 +28,12 @@ from pullback._tensor.tensor import Tensor
 from pullback.nn import Buffer
 from pullback.nn._deferred import Deferred
 from pullback.optim import Optimizer
-from pullback.train._resume.capture import COLLECTIONS, attributes_of, class_name
-from pullback.train._resume.code import find_code
+from pullback.train import _dependencies
+from pullback.train._resume.baseline import Baseline
+from pullback.train._resume.capture import COLLECTIONS, RECIPES, attributes_of, class_name
+from pullback.train._resume.code import find_code, fits
 
-ABSENT: Any = object()  # There is no value at this place.
+ABSENT: Any = trees.MISSING  # There is no value at this place.
 KEEP: Any = object()  # As a pin: the live value stays.
 
 
@@ -43,7 +49,11 @@ class Restoration:
         values: Mapping[str, Any],
         code: Mapping[str, Any],
         pins: Mapping[str, Any],
+        baseline: Baseline | None = None,
     ) -> None:
+        # What the run had made and a snapshot cannot hold: its name, and what is there instead.
+        self.lost: dict[str, tuple[str, Any]] = {}
+        self._baseline = baseline
         self._run, self._values, self._code, self._pins = run, values, code, pins
         self._made: dict[str, Any] = {"": run}
         self._claimed: set[int] = set()
@@ -55,6 +65,9 @@ class Restoration:
     def apply(self) -> None:
         for change in self._changes:
             change()
+
+    def later(self, change: Callable[[], object]) -> None:
+        self._changes.append(change)
 
     def value(self, saved: Any, live: Any, path: str) -> Any:
         """Return what belongs at `path`: `live` itself, to be changed in place, or a new value."""
@@ -78,23 +91,68 @@ class Restoration:
             case {"dict": pairs}:
                 return self._dict(saved["id"], pairs, live, path)
             case {"script": name}:
-                found = find_code(saved, self._code.get(saved["id"], live), self._code, self._run)
-                if found is None:
-                    warn(
-                        f"{path} became `{name}` during the run, and a snapshot cannot hold that. "
-                        "Set it again in `before_fit`."
-                    )
-                    return live
-                self._made[saved["id"]] = found
-                return found
+                if (found := self._code_for(saved, live, path)) is not ABSENT:
+                    self._made[saved["id"]] = found
+                    return found
+                if "optional" not in saved:
+                    self.lost[path] = name, live
+                return live
         if tag := next((tag for tag in COLLECTIONS if tag in saved), None):
             return self._collection(saved, tag, live, path)
         return self._other(saved, live, path)
 
+    def _code_for(self, saved: dict[str, Any], live: Any, path: str) -> Any:
+        if "parts" in saved:
+            return self._remade(saved, path)
+        if "new" in saved or "optional" in saved:
+            return ABSENT
+        if self._baseline and fits(held := self._baseline.at(saved.get("held")), saved):
+            return held
+        found = find_code(saved, self._code.get(saved["id"], live), self._code, self._run)
+        return ABSENT if found is None else found
+
+    def _remade(self, saved: dict[str, Any], path: str) -> Any:
+        """Make an object of one of the script's classes, or a function from the script's code."""
+        assert self._baseline
+        made: Any = None
+        if "instance of" in saved:
+            kind = self._class(saved["instance of"], path, (object,))
+            if not _dependencies.is_plain(kind):
+                raise _cannot_make(kind.__qualname__, path)
+            made = self._made[saved["id"]] = kind.__new__(kind)
+        elif "defined in" in saved:
+            if not (definition := self._baseline.definition(saved)):
+                return ABSENT
+            code, outer = definition
+            shared = {
+                k: x for k, x in _dependencies.cells_of(outer).items() if k not in saved["parts"]
+            }
+            cells = tuple(shared.get(name) or CellType() for name in code.co_freevars)
+            made = self._made[saved["id"]] = FunctionType(code, outer.__globals__, closure=cells)
+        start = len(self._changes)
+        parts = {key: self.value(x, ABSENT, f"{path}.{key}") for key, x in saved["parts"].items()}
+        if any(part is ABSENT for part in parts.values()):
+            return ABSENT
+        if "recipe" in saved:
+            for change in self._changes[start:]:  # They only fill what was made just now.
+                change()
+            make = next(x[1] for kind, x in RECIPES.items() if kind.__name__ == saved["recipe"])
+            return make(*parts.values())
+        for key, part in parts.items():
+            if key in ("__defaults__", "__kwdefaults__"):
+                setattr(made, key, part)
+            else:
+                trees.set_child(made, key, part)
+        return made
+
     def _tensor(self, saved: dict[str, Any], live: Any, path: str) -> Tensor:
         # A snapshot names no device. Each value goes where this run has, or would have, its own.
-        with placed(_place_of(live) or (None if isinstance(live, Tensor) else self._home)):
-            value = asarray(self._values[saved["tensor"]])
+        place = _place_of(live) or (None if isinstance(live, Tensor) else self._home)
+        if isinstance(value := self._values[saved["tensor"]], Value):
+            value = wrap(pending.data(value, here(), place))
+        elif not isinstance(value, Tensor):
+            with placed(place):
+                value = asarray(value)
         kind = Buffer if saved["buffer"] else Tensor
         frozen = self._pins.get(f"{path}.frozen", saved["frozen"])
         if frozen is KEEP:
@@ -104,7 +162,8 @@ class Restoration:
         self._changes.append(lambda: setattr(tensor, "_frozen", frozen))
         return tensor
 
-    def _array(self, array: Any, live: Any) -> Any:
+    def _array(self, stored: Any, live: Any) -> Any:
+        array = stored.view()
         fits = self._claim(live, np.ndarray) and live.flags.writeable
         if not (fits and (live.shape, live.dtype) == (array.shape, array.dtype)):
             return array.copy()
@@ -173,6 +232,10 @@ class Restoration:
                 return pathlib.Path(text)
             case {"bytes": text}:
                 return bytes.fromhex(text)
+            case {"torch generator": text}:
+                words = sys.modules["torch"].tensor(np.frombuffer(bytes.fromhex(text), np.uint8))
+                self._changes.append(lambda: live.set_state(words))
+                return live
         ((tag, description),) = saved.items()
         state = self.value(description, ABSENT, "")
         source: Any
@@ -203,7 +266,7 @@ class Restoration:
         found: Any = sys.modules.get(module)
         for part in qualified.split("."):
             found = getattr(found, "__dict__", {}).get(part)
-        kind = self._code.get(name, found)
+        kind = self._code.get(name, found) or (self._baseline and self._baseline.class_named(name))
         if isinstance(kind, type):
             is_data = trees.Struct in bases and dataclasses.is_dataclass(kind)
             if is_data or issubclass(kind, bases):

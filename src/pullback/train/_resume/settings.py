@@ -4,14 +4,17 @@ A snapshot has each setting's value at the start and at the end of every `fit`. 
 differs from the one at the start, and from the saved one, is an edit.
 """
 
+import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pullback._base.errors import ResumeError, warn
-from pullback.train._resume.restore import ABSENT, KEEP
+from pullback.train._events import Order
+from pullback.train._resume.restore import ABSENT
 
 Settings = Mapping[str, Any]
 _MOST_NAMED = 8
+_CLOCKS = [(clock, clock()) for clock in (time.time, time.monotonic, time.perf_counter)]
 
 
 class Timeline:
@@ -61,29 +64,61 @@ class Edits:
         self.paths = edited + [x for x in live if x in lazy & unlike_saved and _owner(x) in layers]
         self.misfits = list(filter(self._is_misfit, self.paths))
 
-    def pins(self) -> dict[str, Any]:
-        return dict.fromkeys(self.paths, KEEP)
-
     def applied_to(self, settings: Settings) -> dict[str, Any]:
         edited = {**settings, **{path: self._live.get(path, ABSENT) for path in self.paths}}
         return {path: value for path, value in edited.items() if value is not ABSENT}
 
-    def announce(self, snapshot: str, strict: bool, known: set[str]) -> None:
-        """Raise or warn. `known` holds the edits that an earlier stage has warned of."""
+    @property
+    def plain(self) -> list[str]:
+        """The paths of the edited numbers, texts and the like, as opposed to code."""
+        return [path for path in self._edited() if not _is(self._live[path], "script")]
+
+    def require_fit(self, snapshot: str, strict: bool) -> None:
         if self.misfits:
-            text = self._listed(self.misfits, self._saved, "is {} in the snapshot, but {} now")
+            texts = self._texts(self.misfits, self._saved, "is {} in the snapshot, but {} now")
             if strict:
                 raise ResumeError(
-                    f"The script no longer fits {snapshot}: {text}.",
-                    hint="Pass strict=False to keep what fits, or resume=False to start again.",
+                    f"The script no longer fits {snapshot}: {listed(texts)}.",
+                    hint="Choose another run_dir, pass resume=False to start again, or pass "
+                    "strict=False to keep what fits.",
                 )
-            warn(f"Not all of {snapshot} fits, and these start afresh: {text}.")
-        paths = [x for x in self.paths if x in self._live and x in self._initial]
-        paths = [x for x in paths if not x.startswith("callbacks.Snapshots")]  # No bit changes.
-        if paths := [x for x in paths if x not in known and x not in self.misfits]:
-            text = self._listed(paths, self._initial, "was {} and is now {}")
+            warn(f"Not all of {snapshot} fits, and these start afresh: {listed(texts)}.")
+
+    def announce(self, snapshot: str, known: set[str]) -> None:
+        """`known` holds the edits that an earlier stage has warned of."""
+        if paths := [path for path in self._edited() if path not in known]:
+            text = listed(self._texts(paths, self._initial, "was {} and is now {}"))
             warn(f"The script was edited since {snapshot}, and the new values apply: {text}.")
             known.update(paths)
+
+    def decisive(self, callbacks: Mapping[str, Any]) -> list[str]:
+        """Describe the edits under which training would have gone another way."""
+
+        def matters(path: str) -> bool:
+            part, name = [*path.split("."), ""][:2]
+            if part == "callbacks" and getattr(callbacks.get(name), "order", 0) > Order.EDITS:
+                return False
+            # A text is mostly a name or a path. The probe sees one that changes the outputs.
+            is_text = isinstance(self._live[path], str) and path != "learner.precision"
+            return not (is_text or path.startswith("loaders.valid."))
+
+        added = [
+            f"callbacks.{name} was added"
+            for name, each in callbacks.items()
+            if f"callbacks.{name}" in self.paths and f"callbacks.{name}" not in self._initial
+            if type(each).__module__.startswith("pullback.train._callbacks")
+            and each.order <= Order.EDITS
+        ]
+        paths = list(filter(matters, self._edited()))
+        return self._texts(paths, self._initial, "was {} and is now {}") + added
+
+    def _edited(self) -> list[str]:
+        return [
+            path
+            for path in self.paths
+            if path in self._live and path in self._initial and path not in self.misfits
+            if not (path.startswith("callbacks.Snapshots") or _is_a_time(self._live[path]))
+        ]
 
     def _is_misfit(self, path: str) -> bool:
         values = self._live.get(path), self._saved.get(path)
@@ -92,14 +127,19 @@ class Edits:
         is_replaced = all(_is(value, "object") for value in values)
         return is_replaced or any(_is(value, "tensor") for value in values)
 
-    def _listed(self, paths: list[str], old: Settings, wording: str) -> str:
-        items = [
-            f"{path} " + wording.format(_shown(old, path), _shown(self._live, path))
-            for path in paths[:_MOST_NAMED]
-        ]
-        return "; ".join(items) + f"; and {len(paths) - _MOST_NAMED} more" * (
-            len(paths) > _MOST_NAMED
-        )
+    def _texts(self, paths: list[str], old: Settings, wording: str) -> list[str]:
+        return [f"{x} " + wording.format(_shown(old, x), _shown(self._live, x)) for x in paths]
+
+
+def listed(texts: list[str]) -> str:
+    rest = len(texts) - _MOST_NAMED
+    return "; ".join(texts[:_MOST_NAMED]) + f"; and {rest} more" * (rest > 0)
+
+
+def _is_a_time(setting: Any) -> bool:
+    """Whether this was read from a clock, and so differs at every start without being an edit."""
+    is_fraction = isinstance(setting, float) and not setting.is_integer()
+    return is_fraction and any(start <= setting <= clock() for clock, start in _CLOCKS)
 
 
 def _is(setting: Any, kind: str) -> bool:

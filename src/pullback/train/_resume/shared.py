@@ -6,15 +6,15 @@ has whatever differs on each rank, for a resume with the same number of them.
 
 import contextlib
 import json
-from collections.abc import Iterable
 from typing import Any
 
 from pullback import _cluster
+from pullback._base.errors import DamagedFileError
 from pullback._storage.folder import Folder
 from pullback.distributed import _messages
 from pullback.train._loop import TrainingLoop
 from pullback.train._resume import state
-from pullback.train._resume.store import WHOLE, Snapshot, Store
+from pullback.train._resume.store import WHOLE, Header, Snapshot, Store
 
 
 class SharedStore(Store):
@@ -25,30 +25,46 @@ class SharedStore(Store):
     def locked(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if _cluster.rank else super().locked()
 
-    def move_aside(self, names: Iterable[str]) -> None:
+    def prepare(self, resume: bool) -> None:
         if not _cluster.rank:
-            super().move_aside(names)
+            super().prepare(resume)
 
-    def newest(self) -> Snapshot | None:
-        found = None if _cluster.rank else super().newest()
-        sent = ([found.name, found.content], found.arrays) if found else ()
-        described, arrays = _messages.broadcast("the search for a snapshot", *sent)
-        if described is None:
+    def names(self) -> list[str]:
+        names = None if _cluster.rank else super().names()
+        return list(_messages.broadcast("the search for a snapshot", names).content)
+
+    def newest(self, verify: bool = True) -> Header | None:
+        found = None if _cluster.rank else super().newest(verify)
+        sent = _messages.broadcast("the search for a snapshot", found).content
+        return sent and Header(sent[0], _own(sent[1]))
+
+    def open(self, name: str) -> Snapshot | None:
+        """Send the values now, since a later read may be one rank's alone."""
+        sent: Any = ()
+        with contextlib.suppress(DamagedFileError):
+            if found := None if _cluster.rank else super().open(name):
+                values = found.values.items()
+                sent = found.content, {k: x.view() for k, x in values}
+        content, arrays = _messages.broadcast("the reading of a snapshot", *sent)
+        if content is None:
             return None
-        name, content = described
-        if len(changes := content.pop("ranks", ())) != _cluster.size:
-            return Snapshot(name, content, arrays, has_own_sums=not _cluster.rank)
+        if len(content.get("ranks", ())) != _cluster.size:
+            return Snapshot(content, arrays, has_own_sums=not _cluster.rank)
         prefix = _prefix(_cluster.rank)
         own = {key.removeprefix(prefix): x for key, x in arrays.items() if key.startswith(prefix)}
-        return Snapshot(name, _changed(content, changes[_cluster.rank]), arrays | own)
+        return Snapshot(_own(content), arrays | own)
 
-    def write(
-        self, series: str, step: int, content: Any, values: dict[str, Any], keep: int | None
-    ) -> None:
-        if series == WHOLE:
-            content, values = self._joined(content, values)
+    def write(self, name: str, content: Any, values: dict[str, Any], stale: list[str]) -> None:
+        if name.startswith(f"{WHOLE}-"):
+            content, joined = self._joined(content, values)
+            values |= joined
+            joined.clear()
         if not _cluster.rank:
-            super().write(series, step, content, values, keep)
+            super().write(name, content, values, stale)
+
+    def remove(self, names: list[str]) -> None:
+        if not _cluster.rank:
+            super().remove(names)
 
     def _joined(self, content: Any, values: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         meter, purpose = self._run._meter, "a snapshot"
@@ -67,6 +83,11 @@ class SharedStore(Store):
         for rank, message in enumerate(messages):
             values |= {_prefix(rank) + name: x for name, x in message.arrays.items()}
         return base | {"ranks": [message.content for message in messages]}, values
+
+
+def _own(content: dict[str, Any]) -> Any:
+    changes = content.get("ranks", ())
+    return _changed(content, changes[_cluster.rank]) if len(changes) == _cluster.size else content
 
 
 def _prefix(rank: int) -> str:

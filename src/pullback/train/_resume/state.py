@@ -1,42 +1,73 @@
 """The whole state of a run."""
 
-import collections
+import contextlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from pullback._base import trees
 from pullback.optim import Optimizer
-from pullback.train import _generators
+from pullback.train import _dependencies, _generators
 from pullback.train._accumulation import Window
+from pullback.train._backup import Backup
 from pullback.train._batches import is_loader
 from pullback.train._loop import TrainingLoop
-from pullback.train._position import Position
+from pullback.train._position import Batching, Position
 from pullback.train._reports import Sums
-from pullback.train._resume.capture import Capture, attributes_of, public
+from pullback.train._resume.capture import Capture, attributes_of
+from pullback.train._resume.changes import Changes, named_callbacks, roots_of
 from pullback.train._resume.restore import ABSENT, Restoration
 
 _FROM_THE_SCRIPT = ("objects", "callbacks", "learner", "loaders")
 _LOADER_SETTINGS = ("batch_size", "shuffle", "drop_last")
 PARTS = (*_FROM_THE_SCRIPT, "seeds", "progress")
 
+Lost = dict[str, tuple[str, Any]]
+
 
 class State:
-    """A run as it is now. Tensors are immutable values, so this copies none."""
+    """A run as it is now. Tensors are immutable values, so this copies none, but holds them."""
 
     def __init__(
-        self, run: TrainingLoop, parts: Collection[str] = PARTS, only: Sequence[str] | None = None
+        self,
+        run: TrainingLoop,
+        parts: Collection[str] = PARTS,
+        only: Sequence[str] | None = None,
+        changes: Changes | None = None,
     ) -> None:
-        capture = Capture(run)
+        self.capture = capture = Capture(run, changes.baseline if changes else None)
         self.unsaved = capture.unsaved
         self.values, self.settings, self.code = capture.values, capture.settings, capture.code
         self.description = {
             part: {
                 name: capture.describe(value, _path(part, name), watch=part in _FROM_THE_SCRIPT)
-                for name, value in _live(run, part).items()
+                for name, value in _live(run, part, changes).items()
                 if only is None or name in only
             }
             for part in parts
         }
+        if changes:
+            self.description["changes"] = changes.describe(capture)
+
+
+class Rollback:
+    """Puts some parts of a run back as they are now, with the plain objects that they reach."""
+
+    def __init__(self, run: TrainingLoop, parts: Collection[str], tensors: bool) -> None:
+        self.state, self._run = State(run, parts), run
+        self._backup = Backup(roots_of(run), _dependencies.DEPENDENCIES, tensors=tensors)
+        self._attributes, self._objects = vars(run).copy(), dict(run.objects)
+        self._callbacks, self._reader = list(run.callbacks), vars(run._reader).copy()
+
+    def restore(self) -> None:
+        run, state = self._run, self.state
+        vars(run).clear()
+        vars(run).update(self._attributes)
+        vars(run._reader).update(self._reader)
+        run.objects.update(self._objects)
+        run.callbacks[:] = self._callbacks
+        self._backup.restore()
+        restore(run, state.description, state.values, state.code, pins={})
+        run._position = self._attributes["_position"]
 
 
 def restore(
@@ -45,41 +76,61 @@ def restore(
     values: Mapping[str, Any],
     code: Mapping[str, Any],
     pins: Mapping[str, Any],
-) -> None:
-    """Put the described parts back, all or nothing."""
-    restoration, restored = Restoration(run, values, code, pins), {}
-    lives = {part: _live(run, part) for part in description if part != "progress"}
-    for part, live in lives.items():
+    changes: Changes | None = None,
+) -> Lost:
+    """Put the described parts back. Return, by path, what they name but could not hold."""
+    baseline, changed = changes.baseline if changes else None, description.get("changes", {})
+    restoration, restored = Restoration(run, values, code, pins, baseline), {}
+    if changes and changed:
+        changes.restore_callbacks(restoration, changed)
+    for part in [part for part in description if part not in ("progress", "changes")]:
+        live = _live(run, part, changes)
         restored[part] = {
             name: restoration.value(saved, live[name], _path(part, name))
             for name, saved in description[part].items()
             if name in live
         }
     progress = {k: restoration.value(x, ABSENT, "") for k, x in description["progress"].items()}
+    reader, name = run._reader, "train" if progress["training"] else "valid"
+    unfinished = baseline.at(changed.get("unfinished pass")) if baseline else ABSENT
+    if changes and "pass start" in changed:
+        earlier = Restoration(run, values, code, {}, baseline)
+        changes.restore(earlier, changed["pass start"], "pass start.")
+        earlier.apply()
+        reader.back_up(run._sources().get(name) if unfinished is ABSENT else unfinished)
+    if changes and changed:
+        changes.restore(restoration, changed["entries"])
     restoration.apply()
+    if changes:
+        reader.source = reader.unfinished = None if unfinished is ABSENT else unfinished
+        if "pass start" not in changed:
+            reader.back_up(run._sources().get(name) if progress["fired"] else None)
 
     run.objects.update(restored["objects"])
     vars(run).update(restored.get("learner", {}))
-    callbacks = _callbacks(run)
+    callbacks = named_callbacks(run, changes.callbacks if changes else {})
     for name, attributes in restored.get("callbacks", {}).items():
         if isinstance(attributes, dict):
             vars(callbacks[name]).update(attributes)
-    for name, settings in restored.get("loaders", {}).items():
-        vars(run._sources()[name]).update(settings)
-    for name, seed in restored.get("seeds", {}).items():
-        run._sources()[name].seed = seed
+    loaders = {name: source for name, source in run._sources().items() if is_loader(source)}
+    for name in loaders.keys() & restored.get("loaders", {}):
+        vars(loaders[name]).update(restored["loaders"][name])
+    for name in loaders.keys() & restored.get("seeds", {}):
+        loaders[name].seed = restored["seeds"][name]
     run.history[:] = progress.pop("history")
     _generators.restore(progress.pop("random"))
     run._meter.sums = Sums(**progress.pop("sums"))
     progress["window"] = Window.restored(progress["window"])
+    progress["batching"] = _batching(description, progress, name, loaders)
     run._position = Position(**progress)
+    return restoration.lost
 
 
 def forget_parameters(run: TrainingLoop, paths: Collection[str]) -> None:
     """Drop what optimizers and accumulation hold for parameters that have changed."""
 
     def has_changed(key: str) -> bool:
-        return any(f"{name}.{key}" in paths for name in owners)
+        return f"learner.{key}" in paths or any(f"{name}.{key}" in paths for name in owners)
 
     owners = [*run.objects, *trees.walk(run.objects, trees.Struct)]
     for optimizer in trees.walk(run.objects, Optimizer).values():
@@ -88,16 +139,30 @@ def forget_parameters(run: TrainingLoop, paths: Collection[str]) -> None:
     run._position.window = run._position.window.without(has_changed)
 
 
+def _batching(
+    description: Any, progress: dict[str, Any], name: str, loaders: Any
+) -> Batching | None:
+    if "batching" in progress:
+        return Batching(*progress["batching"]) if progress["batching"] else None
+    with contextlib.suppress(KeyError):  # Version 1 has only the loader's settings.
+        saved = dict(description["loaders"][name]["dict"])
+        return Batching(saved["batch_size"], saved["shuffle"], loaders[name].seed)
+    return None
+
+
 def _path(part: str, name: str) -> str:
     return name if part == "objects" else f"{part}.{name}"
 
 
-def _live(run: TrainingLoop, part: str) -> Mapping[str, Any]:
+def _live(run: TrainingLoop, part: str, changes: Changes | None) -> Mapping[str, Any]:
     if part == "objects":
         return run.objects
     if part == "callbacks":  # One that is not a `Callback` is saved as a dict of its attributes.
-        named = _callbacks(run).items()
-        return {name: public(x) if attributes_of(x) is None else x for name, x in named}
+        return {
+            name: _dependencies.public(x) if attributes_of(x) is None else x
+            for name, x in named_callbacks(run, changes.callbacks if changes else {}).items()
+            if hasattr(x, "__dict__") and not hasattr(x, "__name__")
+        }
     if part == "learner":
         return {name: getattr(run, name) for name in run._saved_attributes}
     loaders = {name: source for name, source in run._sources().items() if is_loader(source)}
@@ -109,21 +174,11 @@ def _live(run: TrainingLoop, part: str) -> Mapping[str, Any]:
             for name, loader in loaders.items()
         }
     position = run._position
-    return {name: x for name, x in vars(position).items() if name != "was_cut_short"} | {
+    return vars(position) | {
         "sums": run._meter.sums._asdict(),
         "window": position.window._asdict(),
+        "batching": position.batching and tuple(position.batching),
         "fired": tuple(map(str, position.fired)),
         "history": run.history,
         "random": _generators.capture(),
     }
-
-
-def _callbacks(run: TrainingLoop) -> dict[str, Any]:
-    """Name callbacks by their classes, so that adding one does not disturb the others."""
-    counts: collections.Counter[str] = collections.Counter()
-    named = {}
-    for callback in run.callbacks:
-        if hasattr(callback, "__dict__") and not hasattr(callback, "__name__"):
-            counts[name := type(callback).__name__] += 1
-            named[name if counts[name] == 1 else f"{name}#{counts[name]}"] = callback
-    return named

@@ -1,106 +1,205 @@
-"""The files in `snapshots/`: finding the newest, and writing in the background."""
+"""The files of a run folder: finding snapshots, and writing them in the background."""
 
 import concurrent.futures
 import contextlib
 import re
-from collections.abc import Iterable
+import tempfile
+import threading
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from pullback._base.errors import DamagedFileError, warn
-from pullback._runtime import pending
-from pullback._storage.container import Arrays, Format
+from pullback._base.errors import DamagedFileError, StorageError, warn
+from pullback._storage.container import Format, MissingFileError
 from pullback._storage.folder import Folder
-from pullback._tensor.tensor import Tensor
+from pullback._storage.reading import StoredFile
+from pullback._storage.uploads import Uploads
+from pullback.train._resume import restarts
+from pullback.train._resume.values import MOST_HELD, as_arrays, size_of, values_of
 
-FORMAT = Format("snapshot", version=1)
+FORMAT = Format("snapshot", version=2)
 SUBFOLDER = "snapshots"
-WHOLE = "run"  # The series of whole snapshots. Those of chosen objects are named after them.
+WHOLE = "run"  # How the names of whole snapshots start. The others are named after their objects.
+# It is there until a run's first snapshot, and tells its files from those of a run that lost them.
+_STARTED = ".no-snapshot-yet"
+_SMALL = 2**22  # Up to so many bytes, a snapshot is verified even if nothing reads its tensors.
+_RESULTS = ("log.jsonl", "curves.png", "statistics.png", "best.safetensors", "tensorboard")
+_RUN_FILES = (*_RESULTS, "resolved.toml", "resolved-earlier", SUBFOLDER)
+
+
+class Header(NamedTuple):
+    name: str
+    content: Any
 
 
 class Snapshot(NamedTuple):
-    name: str
     content: Any
-    arrays: Arrays
+    values: Mapping[str, Any]
     has_own_sums: bool = True  # Otherwise another rank takes them, and this one starts from zero.
 
 
 class Store:
+    """Snapshots go by their names within `snapshots/`."""
+
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
-        self.known: str | None = None  # The whole snapshot that this process last wrote.
+        self.job: list[str] = []  # What marks the start that `resume=False` made, if it made one.
+        self.is_busy = False  # Whether `poll` may have something to say.
+        self._known: str | None = None  # The whole snapshot that this process last wrote.
+        self._newest: tuple[str, StoredFile] | None = None
+        self._is_marked = self._has_warned = False
         self._writer = concurrent.futures.ThreadPoolExecutor(1, "pullback-snapshots")
-        self._writing: tuple[concurrent.futures.Future[None], Any] | None = None
+        self._writing: concurrent.futures.Future[None] | None = None
+        self._uploads = None if folder.local_path else Uploads(folder)
+
+    def url_of(self, name: str) -> str:
+        return f"{self.folder.url}/{SUBFOLDER}/{name}"
 
     def locked(self) -> contextlib.AbstractContextManager[None]:
         return self.folder.locked()
 
-    def move_aside(self, names: Iterable[str]) -> None:
-        self.known = None
-        if old := [name for name in names if name in self.folder.names()]:
-            self.folder.move_aside(old, "earlier")
+    def prepare(self, resume: bool) -> None:
+        """Move aside the files of a run that is not to be resumed, or cannot be."""
+        folder, has_snapshot = self.folder, bool(numbered(self._listed(), WHOLE))
+        mark = folder.read(_STARTED)
+        if not resume:
+            self.job, restarted = restarts.marks_of_a_new_start(folder.url)
+            if restarted and (header := self._find_newest(verify=False) if has_snapshot else None):
+                resume = not restarted.isdisjoint(header.content.get("job", ()))
+            elif mark is not None:
+                resume = not restarted.isdisjoint(mark.decode(errors="replace").split())
+        names = folder.names()
+        has_results = bool(set(_RESULTS) & set(names) or self._listed())
+        if not resume or (has_results and not has_snapshot and mark is None):
+            if old := [name for name in _RUN_FILES if name in names]:
+                folder.move_aside(old, "earlier")
+            self._known, self._newest, has_snapshot = None, None, False
+        self._is_marked = not has_snapshot
+        if self._is_marked:
+            folder.write(_STARTED, " ".join(self.job).encode())
+        elif mark is not None:
+            folder.remove(_STARTED)
 
-    def newest(self) -> Snapshot | None:
+    def names(self) -> list[str]:
+        return self._listed()
+
+    def newest(self, verify: bool = True) -> Header | None:
         """Return the newest sound snapshot, or None if there are none or this process wrote it."""
-        damage: list[DamagedFileError] = []
-        for name in reversed(self._names(WHOLE)):
-            if name == self.known and not damage:
-                return None
-            url = f"{self.folder.url}/{name}"
+        return self._find_newest(verify)
+
+    def open(self, name: str) -> Snapshot | None:
+        """Return None if the snapshot is gone. Its tensors are read, and verified, when needed."""
+        try:
+            is_newest = self._newest and self._newest[0] == name
+            file = self._newest[1] if self._newest and is_newest else self._file(name, False)
+            if sum(entry.size for entry in file.entries.values()) <= _SMALL:
+                file.verify()
+            return Snapshot(file.content, values_of(file, file.content.get("arrays", [])))
+        except (MissingFileError, DamagedFileError):
+            return None
+
+    def write(self, name: str, content: Any, values: dict[str, Any], stale: list[str]) -> None:
+        """Start to write a snapshot and then remove the `stale` ones. This empties `values`.
+
+        One write runs at a time, and a large one is waited for until it has let go of its values.
+        """
+        arrays, held = as_arrays(values)
+        values.clear()
+        self._finish_write()
+        released, is_large = threading.Event(), size_of(arrays) > MOST_HELD
+
+        def fill(path: Path) -> None:
+            FORMAT.write(path, content, arrays)
+            arrays.clear()
+            held.clear()
+            released.set()
+
+        removals = [f"{SUBFOLDER}/{each}" for each in stale]
+        if name.startswith(f"{WHOLE}-"):
+            removals += [_STARTED] * self._is_marked
+            self._newest, self._is_marked = None, False
+        self._writing, self.is_busy = self._writer.submit(self._write, name, fill, removals), True
+        self._writing.add_done_callback(lambda _: released.set())
+        if is_large:
+            released.wait()
+
+    def remove(self, names: list[str]) -> None:
+        for name in names:
+            self.folder.remove(f"{SUBFOLDER}/{name}")
+
+    def poll(self) -> None:
+        """Raise the writer's error if it has failed by now, or say that the store is away."""
+        if self._writing and self._writing.done():
+            self._finish_write()
+        uploads, trouble = self._uploads, self._uploads and self._uploads.trouble
+        self.is_busy = bool(self._writing or trouble or (uploads and uploads.is_running))
+        if uploads and trouble and not uploads.is_running:
+            uploads.wait()
+        elif trouble and not self._has_warned:
+            warn(f"{trouble.args[0]} Training goes on, and the snapshot is tried again.")
+        self._has_warned = bool(trouble)
+
+    def wait(self) -> None:
+        self._finish_write()
+        if self._uploads:
+            self._uploads.wait()
+
+    def _finish_write(self) -> None:
+        if future := self._writing:
+            concurrent.futures.wait([future])
+            self._writing = None
+            future.result()
+
+    def _write(self, name: str, fill: Any, removals: list[str]) -> None:
+        if self._uploads:
             try:
-                snapshot = Snapshot(url, *FORMAT.read(self.folder.read(name) or b"", url))
+                fill(path := Path(tempfile.mkdtemp(prefix="pullback-")) / name)
+            except OSError as error:
+                message = f"Cannot write a snapshot to the temporary folder: {error}"
+                raise StorageError(message, hint="TMPDIR chooses another.") from error
+            self._uploads.add(f"{SUBFOLDER}/{name}", path, removals)
+        else:
+            self.folder.write_with(f"{SUBFOLDER}/{name}", fill)
+            for each in removals:
+                self.folder.remove(each)
+        if name.startswith(f"{WHOLE}-"):
+            self._known = name
+
+    def _listed(self) -> list[str]:
+        return self.folder.names(SUBFOLDER)
+
+    def _file(self, name: str, verify: bool) -> StoredFile:
+        return StoredFile(self.folder, f"{SUBFOLDER}/{name}", FORMAT, verify)
+
+    def _find_newest(self, verify: bool) -> Header | None:
+        damage: list[DamagedFileError] = []
+        for _, name in reversed(numbered(self._listed(), WHOLE)):
+            if name == self._known and not damage:
+                return None
+            try:
+                is_open = self._newest and self._newest[0] == name
+                file = self._newest[1] if self._newest and is_open else self._file(name, verify)
             except DamagedFileError as error:
                 damage.append(error)
                 continue
-            for each in damage:
-                warn(f"{each.args[0]} Going back to {url}.")
-            return snapshot
-        if damage:
+            if verify and not is_open:
+                self._newest = name, file
+                for each in damage:
+                    warn(f"{each.args[0]} Going back to {file.url}.")
+            return Header(name, file.content)
+        if damage and verify:
             raise DamagedFileError(
                 f"No snapshot can be read. {damage[0].args[0]}",
                 hint="Pass resume=False to move this run aside and start again.",
             )
         return None
 
-    def write(
-        self, series: str, step: int, content: Any, values: dict[str, Any], keep: int | None
-    ) -> None:
-        """Start to write. One write runs at a time, so that a queue of them cannot fill memory."""
-        pending.barrier()
-        buffers = {name: pending.read(x) for name, x in values.items() if isinstance(x, Tensor)}
-        arrays = values | {name: buffer.view() for name, buffer in buffers.items()}
-        self.wait()
-        # The views are valid for as long as the buffers are held.
-        future = self._writer.submit(self._write, series, step, content, arrays, keep)
-        self._writing = future, buffers
 
-    def poll(self) -> None:
-        """Raise the writer's error, if it has failed by now."""
-        if self._writing and self._writing[0].done():
-            self.wait()
-
-    def wait(self) -> None:
-        if self._writing:
-            concurrent.futures.wait([future := self._writing[0]])
-            self._writing = None
-            future.result()
-
-    def _write(
-        self, series: str, step: int, content: Any, arrays: Arrays, keep: int | None
-    ) -> None:
-        older = self._names(series)
-        number = _number(older[-1]) + 1 if older else 1
-        name = f"{SUBFOLDER}/{series}-{number:06}-step-{step}.safetensors"
-        self.folder.write_with(name, lambda path: FORMAT.write(path, content, arrays))
-        if series == WHOLE:
-            self.known = name
-        for stale in [*older, name][:-keep] if keep else ():
-            self.folder.remove(stale)
-
-    def _names(self, series: str) -> list[str]:
-        pattern = re.escape(series) + r"-\d+-step-\d+\.safetensors"
-        names = [name for name in self.folder.names(SUBFOLDER) if re.fullmatch(pattern, name)]
-        return sorted((f"{SUBFOLDER}/{name}" for name in names), key=_number)
+def name_of(prefix: str, number: int, step: int) -> str:
+    return f"{prefix}-{number:06}-step-{step}.safetensors"
 
 
-def _number(name: str) -> int:
-    return int(name.split("-")[-3])
+def numbered(names: list[str], prefix: str) -> list[tuple[int, str]]:
+    """Return the snapshots that have a prefix with their numbers, the oldest first."""
+    matches = (re.fullmatch(re.escape(prefix) + r"-(\d+)-step-\d+\.safetensors", x) for x in names)
+    return sorted((int(match[1]), match[0]) for match in matches if match)

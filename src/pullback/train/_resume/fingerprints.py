@@ -1,0 +1,190 @@
+"""Short summaries of data, which tell one data set from another but forgive rounding."""
+
+import contextlib
+import io
+import logging
+import warnings
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pullback._base import trees
+from pullback._base.shared_generators import preserved
+from pullback._graph.types import kind_of
+from pullback._tensor.tensor import Tensor
+from pullback.data import _randomness
+from pullback.data._jobs import JobLoader
+from pullback.data._loader import Loader
+from pullback.data._sources import Arrays, Subset, is_indexable, layers_of
+from pullback.train import _dependencies
+from pullback.train._backup import WHOLE, Backup, Slot, checksum, sampled
+from pullback.train._batches import length_of
+from pullback.train._reader import is_replayed
+
+Fingerprint = dict[str, Any]
+
+_SAMPLES, _PROBED_SAMPLES, _MOST_BYTES = 16, 4, 2**20
+# Relative. What is decoded or transformed may round more coarsely on another machine.
+_EXACT, _LOADED = 1e-3, 2e-2
+
+
+@contextlib.contextmanager
+def without_a_trace(backup: Backup) -> Iterator[None]:
+    """Run the user's code in silence and with fixed random draws, and undo what it changes."""
+    generators = _randomness.generators_of({}) | backup.generators
+    level = logging.root.manager.disable
+    logging.disable()
+    try:
+        with (
+            preserved(list(generators.values())),
+            _randomness.keyed(0, generators),
+            contextlib.redirect_stdout(io.StringIO()),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            yield
+    finally:
+        logging.disable(level)
+        backup.restore()
+
+
+class Sampled:
+    """A source's `fingerprint`, a fixed `batch` or None, and the `scratch` that loading changes."""
+
+    def __init__(self, source: Any) -> None:
+        self.fingerprint: Fingerprint = {"size": None, "fields": {}}
+        self.batch: Any = None
+        self.scratch: set[Slot] = set()
+        self.is_loaded = False
+        # Data that cannot be read this way has no fingerprint. If it is broken, training says so.
+        with contextlib.suppress(Exception):
+            self._sample(source)
+
+    def _sample(self, source: Any) -> None:
+        layers = layers_of(source._source if isinstance(source, Loader) else source)
+        fields = self.fingerprint["fields"]
+        if isinstance(source, Sequence):
+            self.fingerprint["size"], self.batch = f"{len(source):,} batches", source[0]
+            fields |= summary([source[n] for n in _spread(len(source))], _EXACT)
+            return
+        is_torchs = not isinstance(source, Loader) and len(layers) > 1
+        samples = layers[is_torchs]
+        if not is_indexable(samples) or (is_replayed(source) and not is_torchs):
+            if isinstance(source, Loader) and (count := length_of(layers[-1])) is not None:
+                self.fingerprint["size"] = f"{count:,} samples"
+            fields |= arrays_of(source)
+            return
+        self.fingerprint["size"] = f"{len(samples):,} samples"
+        chosen = [getattr(x, "_rows" if isinstance(x, Subset) else "indices", None) for x in layers]
+        for depth, rows in enumerate(chosen[:-1]):
+            fields |= {} if rows is None else {f"rows {depth}": _of_values([rows], _EXACT)}
+        collate = getattr(source, "collate_fn" if is_torchs else "collate", None)
+        backup = Backup([samples, collate], _dependencies.EVERYTHING, tensors=True)
+        if not (isinstance(samples, Arrays) or backup.is_complete(with_files=False)):
+            return
+        with without_a_trace(backup):
+            try:
+                fields |= self._fields(samples, collate)
+                rows = np.array(_spread(len(samples), _PROBED_SAMPLES))
+                dtype = getattr(source, "dtype", None)
+                options: Any = {"seed": 0, "collate": collate, "dtype": dtype, "shard": False}
+                self.batch = next(Loader(Subset(samples, rows), len(rows), **options).batches(0))
+            finally:
+                self._note_scratch(backup)
+
+    def _fields(self, samples: Any, collate: Any) -> dict[str, Any]:
+        if isinstance(samples, Arrays) and samples.are_numbers:
+            return {str(key): _of_values([x], _EXACT) for key, x in samples.fields().items()}
+        self.is_loaded, jobs = True, [[(n, n)] for n in _spread(len(samples))]
+        first, second = (
+            summary(list(map(JobLoader(samples, collate, 0).load, jobs)), _LOADED) for _ in range(2)
+        )
+        return {key: x for key, x in first.items() if agree(x, second.get(key))}
+
+    def _note_scratch(self, backup: Backup) -> None:
+        """A count of the samples loaded is state, unless it goes with a cache or a handle."""
+        changed = [
+            (n, key) for n, key in backup.changed() if backup.flat.path(n) not in backup.generators
+        ]
+        values = [change.new for change in backup.flat.diff()]
+        if any(key is WHOLE for _, key in changed) or not trees.PLAIN.issuperset(map(type, values)):
+            self.scratch = backup.identified(changed)
+            filled = (backup.flat.values[n] for n, _ in changed)
+            self.scratch |= {(id(x), WHOLE) for x in filled if isinstance(x, dict)}
+
+
+def arrays_of(stream: Any) -> dict[str, Any]:
+    """Summarise a stream by the arrays that it holds. Reading it might use it up."""
+    flat = _dependencies.flatten(stream, _dependencies.DEPENDENCIES)
+    found = [n for n in flat.leaves() if isinstance(flat.values[n], np.ndarray)]
+    chosen = [found[n] for n in _spread(len(found))]
+    return {f"at {flat.path(n)}": _of_values([flat.values[n]], _EXACT) for n in chosen}
+
+
+def summary(batches: list[Any], tolerance: float) -> dict[str, Any]:
+    fields: dict[str, list[Any]] = {}
+    for batch in batches:
+        flat = trees.flatten(dict(batch) if isinstance(batch, Mapping) else batch)
+        for n in flat.leaves():
+            top = n
+            while flat.owners[top] > 0:
+                top = flat.owners[top]
+            fields.setdefault(str(flat.keys[top]), []).append(flat.values[n])
+    return {key: _of_values(values, tolerance) for key, values in fields.items()}
+
+
+def difference(saved: Fingerprint, live: Fingerprint) -> str | None:
+    """Say how the data differs, if it does in something that both fingerprints have."""
+    if None not in (sizes := (saved["size"], live["size"])) and sizes[0] != sizes[1]:
+        return "had {} and now has {}".format(*sizes)
+    fields = [x for x in saved["fields"] if x in live["fields"]]
+    if all(agree(saved["fields"][x], live["fields"][x]) for x in fields):
+        return None
+    return "has other samples, or the same in another order"
+
+
+def agree(first: Any, second: Any, tolerance: float | None = None) -> bool:
+    if not (isinstance(first, dict) and isinstance(second, dict)):
+        return bool(first == second)
+    tolerance, floor = tolerance or first["tolerance"], 1e-6 * first["sums"][0][0]
+    return first["count"] == second["count"] and all(
+        np.abs(np.subtract(ours, theirs)).max() <= tolerance * ours[0] + floor
+        for ours, theirs in zip(first["sums"], second["sums"], strict=True)
+    )
+
+
+def _of_values(values: list[Any], tolerance: float) -> Any:
+    """Return a checksum of labels and texts, or a sketch of measurements."""
+    arrays = []
+    for value in values:
+        if isinstance(value, Tensor | np.ndarray | int | float | list) or hasattr(value, "numpy"):
+            value = np.atleast_1d(np.asarray(value))
+            is_numbers = kind_of(value.dtype) in "biuf"
+            value = sampled(value, _MOST_BYTES // len(values)) if is_numbers else value
+        arrays.append(value)
+    if not all(isinstance(x, np.ndarray) and kind_of(x.dtype) in "biuf" for x in arrays):
+        items = (sampled(x, 2**12).ravel() if isinstance(x, np.ndarray) else [x] for x in arrays)
+        texts = [x if isinstance(x, str | bytes) else type(x).__name__ for y in items for x in y]
+        return zlib.crc32(ascii(list(map(str, texts))).encode())
+    if all(kind_of(x.dtype) != "f" and x.dtype != np.uint8 for x in arrays):
+        return checksum(np.concatenate([x.ravel() for x in arrays]).astype(np.int64))
+    is_table = len(arrays) == 1 and arrays[0].size
+    matrix = arrays[0] if is_table else np.concatenate([x.ravel() for x in arrays])
+    return _sketch(matrix.reshape(len(matrix), -1 if is_table else 1), tolerance)
+
+
+def _sketch(matrix: Any, tolerance: float) -> dict[str, Any]:
+    """The norm and three random projections: of the values, and of their spread in each column."""
+    values = np.nan_to_num(matrix.astype(np.float64), posinf=0, neginf=0)
+    # The numbers of this generator are the same in every release of NumPy.
+    left, right = (
+        np.random.RandomState(n).uniform(-2, 2, (3, x)) for n, x in enumerate(values.shape)
+    )
+    parts = values, values - values.sum(0) / max(len(values), 1)
+    sums = [[np.linalg.norm(x), *((left @ x) * right).sum(1)] for x in parts]
+    return {"count": values.size, "tolerance": tolerance, "sums": np.array(sums).tolist()}
+
+
+def _spread(count: int, most: int = _SAMPLES) -> list[int]:
+    return sorted({(count - 1) * n // (most - 1) for n in range(most)}) if count else []

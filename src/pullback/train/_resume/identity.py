@@ -1,0 +1,211 @@
+"""What a run is a run of: its data, and what its code computes.
+
+Code is known by a probe, the outputs and the loss for one fixed batch under a snapshot's weights.
+Unlike a hash of the source or the graph, that holds across releases and devices.
+"""
+
+import contextlib
+import math
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from pullback import _cluster
+from pullback._base import trees
+from pullback._graph.types import HALVES, is_float
+from pullback._runtime import pending
+from pullback._runtime.context import context
+from pullback._tensor.leaves import leaves
+from pullback.data._loader import Loader
+from pullback.optim import Optimizer
+from pullback.train import _dependencies
+from pullback.train._backup import Backup
+from pullback.train._batches import as_tensors
+from pullback.train._loop import TrainingLoop
+from pullback.train._reports import listener
+from pullback.train._resume import fingerprints
+from pullback.train._resume.changes import readable
+from pullback.train._resume.fingerprints import Sampled, agree, summary, without_a_trace
+from pullback.train._resume.state import State
+
+Result = TypeVar("Result")
+
+_NAMES = {"train": "training", "valid": "validation"}
+# Relative, for float32 on the same device, and for halves or another device.
+_CLOSE, _LOOSE = 1e-3, 3e-2
+_MOST_EAGER = 2**20  # A smaller model is probed on NumPy, which compiles nothing.
+_MOST_CONSTANTS = 256
+_UPDATES = (0, 1, 10, 100, 1000, 10_000, 100_000)
+
+
+class Identity:
+    """It is taken when a fit starts, before the run changes anything."""
+
+    def __init__(self, run: TrainingLoop) -> None:
+        self._run = run
+        self.sources = {name: x for name, x in run._sources().items() if x is not None}
+        with context.changed(always_compile=True):  # As the run would compute a pending tensor.
+            self._sampled = {name: Sampled(source) for name, source in self.sources.items()}
+        self.scratch = set().union(*(each.scratch for each in self._sampled.values()))
+        batches = (each.batch for each in self._sampled.values() if each.batch is not None)
+        self._batch = next(batches, None)
+        self._schedules = _schedules(run)
+
+    def describe(self, changes: list[dict[str, Any]], is_last: bool) -> dict[str, Any]:
+        data, has_data_changed = {}, bool(changes)
+        for name, source in self.sources.items():
+            first = self._sampled[name].fingerprint
+            data[name] = {"is_common": _is_common(source), "fingerprints": [first]}
+            if has_data_changed and any(key.startswith("at ") for key in first["fields"]):
+                now = fingerprints.arrays_of(source)  # An array that the run changes is state.
+                kept = {k: x for k, x in first["fields"].items() if agree(x, now.get(k))}
+                data[name]["fingerprints"] = [first | {"fields": kept}]
+            elif has_data_changed and is_last:  # A notebook may go on with the changed objects.
+                data[name]["fingerprints"] = [first, Sampled(source).fingerprint]
+        return {
+            "ranks": _cluster.size,
+            "data": data,
+            "probe": self._probe(),
+            "constants": self._constants(),
+            "schedules": self._schedules,
+        }
+
+    def data_differences(self, saved: Mapping[str, Any]) -> list[str]:
+        found = []
+        for name, source in self.sources.items():
+            theirs, is_common = saved["data"].get(name), _is_common(source)
+            if theirs and (saved["ranks"] == _cluster.size or (is_common and theirs["is_common"])):
+                ours = self._sampled[name].fingerprint
+                texts = [fingerprints.difference(each, ours) for each in theirs["fingerprints"]]
+                found += [f"the {_NAMES[name]} data {texts[0]}"] * all(texts)
+        return found
+
+    def edited_schedules(self, saved: Mapping[str, Any]) -> list[str]:
+        return [
+            f"{path} follows another schedule"
+            for path, values in saved["schedules"].items()
+            if not np.allclose(values, self._schedules.get(path, values), 1e-6, 0, equal_nan=True)
+        ]
+
+    def edited_constants(self, saved: Mapping[str, Any]) -> list[str]:
+        """Name the plain values, outside of modules, that may be why the probe differs."""
+        live = self._constants()
+        return [
+            f"{path} was edited" if isinstance(old, str) else f"{path} was {old} and is now {new}"
+            for path, old in saved["constants"].items()
+            if repr(new := live.get(path, old)) != repr(old)
+        ]
+
+    def code_difference(self, saved: Mapping[str, Any]) -> str | None:
+        """Probe the restored run, and say how it differs, if it does and that can be told."""
+        old = saved["probe"]
+        # A loss may exchange values between ranks, and so depend on how many there are.
+        if old is None or saved["ranks"] != _cluster.size or (new := self._probe()) is None:
+            return None
+        if not _agree(old["batch"], new["batch"]):
+            return None
+        is_loose = old["device"] != new["device"] or old["has_halves"]
+        text = _probe_difference(old, new, _LOOSE if is_loose else _CLOSE)
+        # Every rank takes part in every probe.
+        if self._run._strategy.highest("the check of a snapshot", bool(text)):
+            again = [self._probe() for _ in range(3)]
+            if any(each is None or _probe_difference(new, each, _CLOSE / 100) for each in again):
+                return None  # It draws from something that cannot be seeded.
+        return text
+
+    def made_by_a_call(self) -> set[str]:
+        """Return the paths of the functions, handles and the like that a call gives the model."""
+        run, made = self._run, set[str]()
+
+        def paths() -> set[str]:
+            return set(State(run, ["objects", "learner"]).code)
+
+        before = paths()
+        self._call(lambda outputs, loss: made.update(paths() - before))
+        return made
+
+    def _probe(self) -> dict[str, Any] | None:
+        def describe(outputs: Any, loss: Any) -> dict[str, Any]:
+            tensors = leaves(self._run._probed()).values()
+            floats = [x for x in leaves(outputs).values() if is_float(x.dtype)]
+            return {
+                "batch": summary([self._batch], _LOOSE),
+                "outputs": summary([floats], _CLOSE),
+                "loss": float(np.asarray(loss, np.float64).sum()),
+                "device": sorted({str(x.device) for x in tensors}),
+                "has_halves": any(x.dtype in HALVES for x in tensors),
+            }
+
+        return self._call(describe)
+
+    def _call(self, use: Callable[[Any, Any], Result]) -> Result | None:
+        """Give `use` the outputs and the loss of the fixed batch, and then undo all of it."""
+        run = self._run
+        if self._batch is None or not (roots := run._probed()):
+            return None
+        with context.changed(always_compile=True):
+            pending.barrier()  # The call may run on NumPy, which must not do the run's work.
+        backup = Backup([roots, self._batch], _dependencies.EVERYTHING, tensors=True)
+        if not backup.is_complete(with_files=True):
+            return None
+        is_small = sum(x.size for x in leaves(roots).values()) < _MOST_EAGER
+        with (
+            contextlib.suppress(Exception),  # A model that cannot take this batch has no probe.
+            without_a_trace(backup),
+            listener.changed(receive=None),
+            context.changed(eager=context.eager or is_small, always_compile=False, precision=None),
+        ):
+            return use(*run._probe(as_tensors(self._batch)))
+        return None
+
+    def _constants(self) -> dict[str, Any]:
+        flat, found = (
+            _dependencies.flatten(self._run._probed(), _dependencies.DEPENDENCIES),
+            dict[str, Any](),
+        )
+        for n, value in enumerate(flat.values):
+            is_plain = type(value) in (bool, int, float, str) and len(found) < _MOST_CONSTANTS
+            is_of_a_module = isinstance(flat.values[flat.owners[n]], trees.Struct)
+            if is_plain and not is_of_a_module and not str(flat.keys[n]).startswith("__"):
+                # A text may be a secret.
+                text = isinstance(value, str) and f"#{zlib.crc32(ascii(value).encode())}"
+                found[readable(flat.path(n))] = text or value
+        return found
+
+
+def _is_common(source: Any) -> bool:
+    """Whether a source is the whole data, and not one rank's own."""
+    return isinstance(source, Loader) and (source._is_sharded or _cluster.size == 1)
+
+
+def _schedules(run: TrainingLoop) -> dict[str, list[float]]:
+    found = {}
+    for path, optimizer in trees.walk(run.objects, Optimizer).items():
+        for (group, name), setting in optimizer._given().items():
+            if callable(setting) and not isinstance(setting, trees.Struct):
+                with without_a_trace(Backup([setting], _dependencies.EVERYTHING)):
+                    values = [_value(setting, updates) for updates in _UPDATES]
+                found[".".join(filter(None, [path, group and f"groups.{group}", name]))] = values
+    return found
+
+
+def _value(schedule: Any, updates: int) -> float:
+    try:
+        return float(schedule(updates))
+    except Exception:  # It may end with the run.
+        return math.nan
+
+
+def _probe_difference(old: Mapping[str, Any], new: Mapping[str, Any], tolerance: float) -> str:
+    losses = old["loss"], new["loss"]
+    is_same_loss = np.isclose(*losses, rtol=tolerance, atol=tolerance / 100, equal_nan=True)
+    shown = "" if is_same_loss else " (a fixed batch had the loss {:.6g}, and now has {:.6g})"
+    if not _agree(old["outputs"], new["outputs"], tolerance):
+        return "the model computes other outputs from the same weights" + shown.format(*losses)
+    return shown and "the loss function computes something else" + shown.format(*losses)
+
+
+def _agree(old: Mapping[str, Any], new: Mapping[str, Any], tolerance: float | None = None) -> bool:
+    return all(agree(x, new[key], tolerance) for key, x in old.items() if key in new)

@@ -1,0 +1,318 @@
+"""What a run changes is saved wherever it lives, or else is an error."""
+
+import argparse
+import functools
+import itertools
+import sys
+import threading
+import types
+
+import numpy as np
+import pytest
+
+import pullback as pb
+from pullback import data, optim, train
+from pullback.train._resume.store import FORMAT
+from tests.train.toy import Scale, at, at_step, fitted, lose_snapshots_after, raising, snapshots_in
+
+SCALE = 1.0
+settings = types.ModuleType("settings_of_a_test")
+
+
+@pytest.fixture(autouse=True)
+def without_compiling():
+    with pb.eager():
+        yield
+
+
+class Holder:
+    def __init__(self, value=1.0):
+        self.value = value
+
+    def __call__(self, outputs, targets=None):
+        return (outputs * self.value).mean()
+
+
+class Slotted:
+    __slots__ = ("_value",)
+
+
+class Configured(Scale):
+    def __init__(self):
+        super().__init__()
+        self.args = argparse.Namespace(value=1.0)
+
+    def __call__(self, x):
+        return super().__call__(x) * self.args.value
+
+
+class Ones:
+    def __init__(self):
+        self.value, self.rows = 1.0, [1.0] * 1000
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return np.float32(self.value * self.rows[index]), 0
+
+
+def times(read):
+    return lambda outputs, targets: (outputs * read()).mean()
+
+
+def with_scale(outputs, targets, scale=1.0):
+    return (outputs * scale).mean()
+
+
+def make_place(name, learner):
+    """Make the gradient depend on a number that starts at 1. Return a function that sets it."""
+    rows, holder, slotted, table = learner.train._source, Holder(), Slotted(), {"a": [1.0]}
+    array, tensor, cell, slotted._value = np.ones(2), pb.asarray(1.0), 1.0, 1.0
+    globals()["SCALE"] = settings.SCALE = learner.own = 1.0
+
+    def set_cell(value):
+        nonlocal cell
+        cell = value
+
+    class Private(train.Callback):
+        _value = 1.0
+
+    def replace(name):
+        return functools.partial(setattr, learner, name)
+
+    def loader(value):
+        return data.Loader((np.full(2, value, np.float32), np.zeros(2)), 1)
+
+    loaders, private = {value: loader(value) for value in (2.0, 4.0)}, Private()
+    learner.callbacks.append(private)
+    learner.loss_function, setter = {
+        "loss": (holder, lambda x: setattr(holder, "value", x)),
+        "method": (holder.__call__, lambda x: setattr(holder, "value", x)),
+        "compiled": (pb.compile(holder), lambda x: setattr(holder, "value", x)),
+        "slot": (times(lambda: slotted._value), lambda x: setattr(slotted, "_value", x)),
+        "list": (times(lambda: table["a"][-1]), table["a"].append),
+        "new key": (times(lambda: table.get(5, 1.0)), lambda x: table.update({5: x})),
+        "array": (times(lambda: float(array[1])), array.fill),
+        "tensor": (times(lambda: tensor), lambda x: tensor.__imul__(2)),
+        "cell": (times(lambda: cell), set_cell),
+        "global": (times(lambda: SCALE), lambda x: globals().update(SCALE=x)),
+        "module": (times(lambda: settings.SCALE), lambda x: setattr(settings, "SCALE", x)),
+        "learner": (times(lambda: learner.own), replace("own")),
+        "callback": (times(lambda: private._value), lambda x: setattr(private, "_value", x)),
+        "keyword": (
+            bound := functools.partial(with_scale),
+            lambda x: bound.keywords.update(scale=x),
+        ),
+        "model": (with_scale, lambda x: setattr(learner.model.args, "value", x)),
+        "new object": (with_scale, lambda x: setattr(learner.model, "args", Holder(x))),
+        "new loss": (with_scale, lambda x: replace("loss_function")(Holder(x))),
+        "new closure": (with_scale, lambda x: replace("loss_function")(times(lambda: x))),
+        "data set": (with_scale, lambda x: setattr(rows, "value", x)),
+        "long list": (with_scale, lambda x: rows.rows.__setitem__(slice(2), [x, x])),
+        "loader": (with_scale, lambda x: replace("train")(loaders[x])),
+        "schedule": (with_scale, lambda x: setattr(holder, "value", x)),
+    }[name]
+    if name == "schedule":
+        learner.optimizer.lr = lambda updates: holder.value
+    return setter
+
+
+def learner_in(run_dir, *callbacks, source=None):
+    loader = data.Loader(source or Ones(), 1)
+    callbacks = [train.Snapshots(train.Every(steps=1, epochs=1), keep=None), *callbacks]
+    return train.Learner(
+        Configured(),
+        optim.SGD(1.0),
+        with_scale,
+        loader,
+        None,
+        (),
+        callbacks,
+        run_dir,
+        progress=False,
+    )
+
+
+PLACES = (
+    "loss,method,compiled,slot,list,new key,array,tensor,cell,global,module,learner,callback,"
+    "keyword,model,new object,new loss,new closure,data set,long list,loader,schedule"
+)
+
+
+@pytest.mark.parametrize("place", PLACES.split(","))
+def test_a_change_by_a_callback_outlasts_a_kill(tmp_path, monkeypatch, place):
+    monkeypatch.setitem(sys.modules, settings.__name__, settings)
+
+    def weight():
+        learner = learner_in(tmp_path)
+        setter = make_place(place, learner)
+        learner.callbacks.append(
+            train.when(train.At(epochs=[1, 2]), lambda x: setter(2.0**x.epoch))
+        )
+        learner.fit(epochs=2)
+        learner.fit(epochs=3)
+        return float(learner.model.w)
+
+    assert weight() == 1 - 2 * (1 + 2 + 4)
+    for step in (5, 3):
+        lose_snapshots_after(tmp_path, step)
+        assert weight() == 1 - 2 * (1 + 2 + 4)
+
+
+def test_one_fit_takes_the_changes_of_a_notebook_s_many(tmp_path):
+    double = train.when(train.At(epochs=1), lambda x: setattr(x.model.args, "value", 2.0))
+    notebook = fitted(fitted(learner_in(tmp_path, double), epochs=1), epochs=2)
+    assert float(notebook.model.w) == 1 - 2 - 4
+    assert float(fitted(learner_in(tmp_path), epochs=3).model.w) == 1 - 2 - 4 - 4
+
+
+def test_a_notebook_goes_on_with_the_data_set_that_its_run_has_changed(tmp_path):
+    rows = Ones()
+    double = train.when(train.At(epochs=1), lambda _: setattr(rows, "value", 2.0))
+    learner_in(tmp_path, double, source=rows).fit(epochs=1)
+    assert float(fitted(learner_in(tmp_path, source=rows), epochs=2).model.w) == 1 - 2 - 4
+
+
+def test_an_edit_of_a_value_that_the_run_changes_applies(tmp_path):
+    def learner(start):
+        made = learner_in(tmp_path, at("after_step", lambda x: setattr(x.model.args, "value", 2.0)))
+        made.model.args.value = start
+        return made
+
+    learner(1.0).fit(steps=1)
+    with pytest.warns(pb.PullbackWarning, match="model.args.value was 1.0 and is now 8.0"):
+        assert float(fitted(learner(8.0), steps=2).model.w) == 1 - 1 - 8
+
+
+def test_a_loader_that_is_replaced_within_a_pass_takes_over_at_the_next(tmp_path):
+    def weight():
+        twos = data.Loader((np.full(2, 2, np.float32), np.zeros(2)), 1)
+        swap = train.when(train.At(steps=1), lambda learner: setattr(learner, "train", twos))
+        return float(fitted(learner_in(tmp_path, swap), epochs=2).model.w)
+
+    assert weight() == 1 - 2 - 4
+    lose_snapshots_after(tmp_path, 1)
+    assert weight() == 1 - 2 - 4
+
+
+def test_callbacks_that_the_run_has_removed_or_added_stay_so(tmp_path):
+    def weight():
+        def swap(learner):
+            learner.callbacks.remove(first)
+            learner.callbacks.append(second)
+
+        first, second = train.ClipGradients(0.5), train.ClipGradients(0.25)
+        learner = learner_in(tmp_path, first, train.when(train.At(epochs=1), swap))
+        return float(fitted(learner, epochs=2).model.w)
+
+    assert weight() == pytest.approx(1 - 2 * 0.5 - 2 * 0.25, abs=1e-4)
+    lose_snapshots_after(tmp_path, 3)
+    assert weight() == pytest.approx(1 - 2 * 0.5 - 2 * 0.25, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "place", ["model.args.thing", "model.thing", "learner.train.thing", "callbacks.Late.thing"]
+)
+def test_what_cannot_be_saved_is_an_error_when_it_appears(tmp_path, place):
+    class Late(train.Callback):
+        def after_step(self, learner):
+            owners = [learner.model.args, learner.model, learner.train._source, self]
+            names = ["model.args.", "model.t", "learner.", "callbacks."]
+            next(
+                x for x, name in zip(owners, names, strict=True) if place.startswith(name)
+            ).thing = threading.Lock()
+
+    with pytest.raises(TypeError, match=rf"(?s){place} has changed.* a lock cannot be saved"):
+        (learner := learner_in(tmp_path, Late())).fit(epochs=2)
+    assert learner.step == 1
+    with pytest.raises(pb.PullbackError, match=rf"{place} became `lock`"):
+        learner_in(tmp_path, Late()).fit(epochs=2)
+
+
+@pytest.mark.parametrize(
+    "make", [itertools.count, lambda: iter(range(9)), lambda: (n for n in range(9))]
+)
+def test_an_iterator_that_the_step_advances_is_an_error(tmp_path, make):
+    learner, numbers = learner_in(tmp_path), make()
+    learner.loss_function = times(lambda: next(numbers))
+    with pytest.raises(TypeError, match=r"numbers has changed during the run"):
+        learner.fit(epochs=1)
+
+
+def test_a_loader_that_the_run_has_made_must_be_made_again_before_the_first_batch(tmp_path):
+    def resize(learner):
+        learner.train = data.Loader((np.full(2, 1.0 + learner.epoch, np.float32), np.zeros(2)), 1)
+
+    callbacks = [at("after_epoch", resize), at("before_fit", resize, lambda x: x.epoch)]
+    learner_in(tmp_path, callbacks[0]).fit(epochs=1)
+    with pytest.raises(pb.PullbackError, match=r"(?s)learner\.train became `Loader`.*before_fit"):
+        learner_in(tmp_path, callbacks[0]).fit(epochs=2)
+    assert float(fitted(learner_in(tmp_path, *callbacks), epochs=2).model.w) == 1 - 2 - 4
+
+
+def test_caches_handles_logs_and_what_before_fit_makes_are_no_state(tmp_path):
+    class Lazy(Ones):
+        def __init__(self):
+            super().__init__()
+            self.cache, self.handle, self.is_open = {}, None, False
+
+        def __getitem__(self, index):
+            if not self.is_open:
+                self.handle, self.is_open = threading.Lock(), True
+            with self.handle:
+                return self.cache.setdefault(index, (np.ones((), np.float32), 0))
+
+    class Guarded(train.Callback):
+        def before_fit(self, learner):
+            self.lock = threading.Lock()
+
+    def steps_logged(epochs):
+        log, learner = [], learner_in(tmp_path, Guarded(), source=Lazy())
+        learner.loss_function = lambda outputs, targets: log.append(1) or outputs.mean()
+        learner.fit(epochs)
+        return len(log)
+
+    assert (steps_logged(1), steps_logged(3)) == (2, 4)
+    assert FORMAT.load(snapshots_in(tmp_path)[-1])[0]["state"]["changes"]["entries"] == []
+
+
+def test_what_a_model_makes_at_its_first_call_is_no_state(tmp_path):
+    class Preparing(Configured):
+        guard = None
+
+        def __call__(self, x):
+            self.guard = self.guard or threading.Lock()
+            return super().__call__(x)
+
+    for epochs in (1, 2):
+        (learner := learner_in(tmp_path)).model = Preparing()
+        assert float(fitted(learner, epochs=epochs).model.w) == 1 - 2 * epochs
+
+
+def test_an_error_takes_no_snapshot_of_a_change_that_was_not_undone(tmp_path):
+    def learner(*callbacks):
+        def double(learner):
+            learner.model.args.value *= 2
+
+        return learner_in(tmp_path, at("before_batch", double), *callbacks)
+
+    with pytest.raises(KeyError, match=r"may have changed model\.args\.value"):
+        learner(raising(KeyError(), "after_loss", at_step(2))).fit(epochs=2)
+    assert float(fitted(learner(), epochs=2).model.w) == 1 - 2 - 4 - 8 - 16
+
+
+def test_a_trial_puts_plain_objects_back():
+    learner = train.Learner(
+        Configured(), optim.SGD(1.0), with_scale, data.Loader(Ones(), 1), progress=False
+    )
+    with learner.isolated():
+        learner.model.args.value = learner.train._source.value = 5.0
+        learner.fit(epochs=1)
+    assert float(fitted(learner, epochs=1).model.w) == 1 - 2
+
+
+def test_a_long_chain_of_objects_is_no_obstacle(tmp_path):
+    rows = Ones()
+    rows.chain = functools.reduce(lambda inner, _: Holder(inner), range(1000), None)
+    assert fitted(learner_in(tmp_path, source=rows), epochs=1).step == 2
