@@ -1,8 +1,11 @@
 """The cores and memory that this process may use, under its affinity and its cgroup."""
 
+import ctypes
 import functools
 import math
 import os
+import platform
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -51,6 +54,13 @@ def require_memory(size: int, what: str) -> None:
             f"{what} needs {size / 2**30:,.1f} GiB, but this machine has "
             f"{memory() / 2**30:,.1f} GiB of memory."
         )
+
+
+def request_matrix_tiles() -> bool:
+    """Ask for AMX's registers, for all threads. Without leave, Linux ends one that uses them."""
+    arch_prctl, request_state, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    is_possible = sys.platform == "linux" and platform.machine() == "x86_64"
+    return is_possible and ctypes.CDLL(None).syscall(arch_prctl, request_state, tile_data) == 0
 
 
 def _limits(*names: str) -> list[int]:

@@ -15,6 +15,10 @@ def starts_eager() -> bool:
     return os.environ.get("PULLBACK_EAGER", "").lower() not in ("", "0", "false")
 
 
+def uses_matrix_unit() -> bool:
+    return os.environ.get("PULLBACK_AMX", "").lower() not in ("0", "false")
+
+
 def device() -> str:
     return os.environ.get("PULLBACK_DEVICE", "").strip()
 

@@ -6,6 +6,7 @@ import pytest
 import pullback as pb
 from pullback import nn
 from pullback._backends import programs
+from pullback._backends.cpu import matrix_unit
 from pullback._backends.cpu.blocking import BlockedContraction
 from pullback._backends.cpu.rules import contraction
 from pullback._backends.cpu.target import host
@@ -100,6 +101,7 @@ def in_blocks(operands, flips, cache_bytes):
         for pair, each in zip(operands, flips, strict=True)
     ]
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(matrix_unit, "gains", lambda *_: False)
         patch.setattr(contraction, "_CACHE_BYTES", cache_bytes)
         patch.setattr(contraction, "_cycles", lambda *_: 0)  # No product is transposed.
         patch.setattr(programs, "compiled", programs.ProgramCache(native=True))

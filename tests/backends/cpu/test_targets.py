@@ -8,6 +8,9 @@ from pullback._backends import cpu, programs
 from pullback._backends.cpu import executable, object_files, table, threads
 from pullback._backends.cpu.machine_code import Function
 from pullback._backends.cpu.target import Target
+from pullback._graph import ops
+from pullback._graph.graph import Graph
+from pullback._graph.types import TensorType
 
 AVX512 = "+avx,+avx2,+fma,+avx512f,+avx512bw,+avx512vl"
 # With the number that the ELF standard gives each architecture.
@@ -17,6 +20,13 @@ PROCESSORS = {
     "avx2": (Target.describe("x86_64-unknown-linux-gnu", "haswell", "+avx,+fma"), 32, 16, 62),
     "avx512": (Target.describe("x86_64-unknown-linux-gnu", "skylake-avx512", AVX512), 64, 32, 62),
 }
+
+
+def graph_of_product(rows, length, columns, dtype):
+    operands = [
+        ops.parameter(type=TensorType(x, dtype)) for x in [(rows, length), (length, columns)]
+    ]
+    return Graph.between(operands, [ops.matmul(*operands)])
 
 
 @pytest.mark.parametrize("name", PROCESSORS)

@@ -1,4 +1,4 @@
-"""The vocabulary that kernels are written in. Only this file knows LLVM's instructions.
+"""The vocabulary that kernels are written in. Only it and `amx.py` know LLVM's instructions.
 
 It writes LLVM's text directly, which is several times faster than building it from objects, and
 makes the text the key of the cache. No instruction carries a fast-math flag, so LLVM may neither
@@ -257,6 +257,7 @@ class Code:
         if 1 < lanes < width:
             a, b, c = (self.shuffle(x, [n % lanes for n in range(width)]) for x in (a, b, c))
         pairs, name = f"<{2 * width} x bfloat>", f"llvm.x86.avx512bf16.dpbf16ps.{32 * width}"
+        name = "llvm.aarch64.neon.bfdot.v4f32.v8bf16" if self.target.is_arm else name
         left, right = (self.instruction(f"bitcast {x} to {pairs}", c.dtype).name for x in (a, b))
         self._declarations[f"declare {c.type} @{name}({c.type}, {pairs}, {pairs})"] = None
         text = f"call {c.type} @{name}({c}, {pairs} {left}, {pairs} {right})"
@@ -311,16 +312,18 @@ class Code:
     def reinterpret(self, x: Value, dtype: Dtype) -> Value:
         return self.instruction(f"bitcast {x} to {_type(dtype, x.lanes)}", dtype, x.lanes)
 
-    def _call(
-        self, name: str, like: Value | None, arguments: Sequence[Value], flags: str = ""
-    ) -> Value:
-        returns, types = like.type if like else "void", ", ".join(x.type for x in arguments)
-        self._declarations[f"declare {returns} @{name}({types}) {flags}"] = None
-        text = f"call {returns} @{name}({', '.join(map(str, arguments))})"
-        if like is None:
-            self.statement(text)
-            return arguments[0]
+    def effect(self, name: str, arguments: Sequence[Value]) -> None:
+        """Call an intrinsic that has no result."""
+        self.statement(self._call_text(name, "void", arguments))
+
+    def _call(self, name: str, like: Value, arguments: Sequence[Value], flags: str = "") -> Value:
+        text = self._call_text(name, like.type, arguments, flags)
         return self.instruction(text, like.dtype, like.lanes)
+
+    def _call_text(self, name: str, returns: str, values: Sequence[Value], flags: str = "") -> str:
+        types = ", ".join(x.type for x in values)
+        self._declarations[f"declare {returns} @{name}({types}) {flags}"] = None
+        return f"call {returns} @{name}({', '.join(map(str, values))})"
 
     # Memory. An access of `count` lanes, out of a vector's `lanes`, touches nothing beyond them.
 
@@ -351,35 +354,36 @@ class Code:
     def load(self, pointer: Value, dtype: Dtype, lanes: int = 1, count: int = 1) -> Value:
         if dtype == boolean:
             return self.load(pointer, uint8, lanes, count).differs(0)
-        like = self.constant(0, dtype, lanes)
         if pointer.lanes > 1 or (count < lanes and self.target.has_masks):
-            arguments = [
-                pointer,
-                self.constant(dtype.itemsize, int32),
-                self.mask(lanes, count),
-                like,
-            ]
-            return self._call(self._masked("gather", "load", like, pointer), like, arguments)
+            return self.load_where(pointer, dtype, self.mask(lanes, count))
         text = f"load {_type(dtype, count)}, {pointer}, align {dtype.itemsize}"
         value = self.instruction(text, dtype, count)
         if count in (1, lanes):
             return self.splat(value, lanes)
         return self.shuffle(value, [min(lane, count - 1) for lane in range(lanes)])
 
+    def load_where(self, pointer: Value, dtype: Dtype, mask: Value) -> Value:
+        """The other lanes are zero."""
+        zeros = self.constant(0, dtype, mask.lanes)
+        arguments = [pointer, self.constant(dtype.itemsize, int32), mask, zeros]
+        return self._call(self._masked("gather", "load", zeros, pointer), zeros, arguments)
+
     def prefetch(self, pointer: Value) -> None:
         """Ask for the cache line at an address. One that does not exist does no harm."""
         to_read, to_keep, as_data = (self.constant(x, int32) for x in (0, 3, 1))
-        self._call("llvm.prefetch.p0", None, [pointer, to_read, to_keep, as_data])
+        self.effect("llvm.prefetch.p0", [pointer, to_read, to_keep, as_data])
 
     def store(self, value: Value, pointer: Value, count: int = 1) -> None:
         value = self.convert(value, uint8) if value.dtype == boolean else value
-        size = value.dtype.itemsize
         if pointer.lanes > 1 or (count < value.lanes and self.target.has_masks):
-            arguments = [value, pointer, self.constant(size, int32), self.mask(value.lanes, count)]
-            self._call(self._masked("scatter", "store", value, pointer), None, arguments)
+            self.store_where(value, pointer, self.mask(value.lanes, count))
         else:
             value = value if count == value.lanes else self.shuffle(value, range(count))
-            self.statement(f"store {value}, {pointer}, align {size}")
+            self.statement(f"store {value}, {pointer}, align {value.dtype.itemsize}")
+
+    def store_where(self, value: Value, pointer: Value, mask: Value) -> None:
+        arguments = [value, pointer, self.constant(value.dtype.itemsize, int32), mask]
+        self.effect(self._masked("scatter", "store", value, pointer), arguments)
 
     def mask(self, lanes: int, count: int) -> Value:
         return self.sequence([lane < count for lane in range(lanes)], boolean)

@@ -32,7 +32,7 @@ from pullback._backends.cpu.rules import (
     window,
     winograd,
 )
-from pullback._backends.cpu.rules.bfloat16 import with_products_of_pairs
+from pullback._backends.cpu.rules.bfloat16 import with_products_of_bfloat16
 from pullback._backends.cpu.table import CLOCK, NANOSECONDS, NOT_TIMED, TASKS, Table
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage
@@ -95,7 +95,7 @@ def lower(
     graph: Graph, target: Target, pairs: Mapping[int, int]
 ) -> tuple[list[Phase], list[Storage]]:
     """Return the phases, and the storages of the inputs and then the outputs."""
-    graph = with_products_of_pairs(graph) if target.multiplies_pairs else graph
+    graph = with_products_of_bfloat16(graph, target)
     graph = simplify(decompose(_widened(graph), EXPANSIONS), reference.compute)
     graph = attention.with_patches_read_apart(with_pieces_joined(graph))
     inputs = [Storage(node.type.size, node.dtype) for node in graph.parameters]

@@ -5,12 +5,13 @@ from typing import NamedTuple, TypeGuard
 
 from pullback._backends.cpu import loops
 from pullback._backends.cpu.copies import copied
+from pullback._backends.cpu.matrix_products import MatrixContraction
 from pullback._backends.cpu.nests import Loop
 from pullback._backends.cpu.regions import Chunks, Step
 from pullback._backends.cpu.splitting import Split, first_chunk, one_chunk_of, splits
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage, storages
-from pullback._backends.cpu.tiles import Contraction, best_tile
+from pullback._backends.cpu.tiles import Contraction
 
 # A rough model of a core, in cycles and bytes. It affects speed alone.
 _CACHE, _CYCLES_A_FAR_BYTE = 512 * 1024, 1 / 12
@@ -94,8 +95,7 @@ class Group:
         if isinstance(step, Loop) or split.axis < len(step.batch):
             return 1
         rows = (step.rows[0]._replace(size=step.rows[0].size // count), *step.rows[1:])
-        tile = best_tile(rows, step.columns, step.left.dtype, self._target, step.tile.vectors)
-        return count * tile.cycles / step.tile.cycles
+        return step.slowdown_with(rows, self._target)
 
     def _traffic(self, plan: _Plan, strides: dict[Storage, int]) -> float:
         footprint = sum(x.nbytes for x, stride in strides.items() if stride) / plan.chunks
@@ -122,4 +122,4 @@ def _work(step: Loop | Contraction) -> float:
 
 def _can_split(step: Step) -> TypeGuard[Loop | Contraction]:
     """Each chunk of a blocked product would fetch all of its large operand again."""
-    return type(step) in (Loop, Contraction) and copied(step) is None
+    return type(step) in (Loop, Contraction, MatrixContraction) and copied(step) is None

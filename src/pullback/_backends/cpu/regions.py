@@ -12,7 +12,7 @@ from pullback._backends.cpu.kernel import Kernel
 from pullback._backends.cpu.nests import Loop
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage, Term, members
-from pullback._backends.cpu.tiles import Contraction
+from pullback._backends.cpu.tiles import Contraction, Method
 from pullback._base.source import Source
 from pullback._graph.node import Node
 from pullback._graph.types import int64
@@ -132,8 +132,9 @@ def described(phase: Phase, count: int = 1) -> list[tuple[str, Source | None, in
     if isinstance(phase, Routine):
         return [(phase.name, source, phase.operations)]
     if isinstance(phase, Contraction):
-        name = f"product ({times}{'x'.join(map(str, phase.sizes))})"
-        return [(name, source, (4 if phase.in_pairs else 2) * count * math.prod(phase.sizes))]
+        name = f"{phase.method.value} ({times}{'x'.join(map(str, phase.sizes))})"
+        operations = 4 if phase.method is Method.PAIRS else 2
+        return [(name, source, operations * count * math.prod(phase.sizes))]
     names = dict.fromkeys(x.op.name for x in members(phase.stores.values()) if x.inputs)
     names = {f"{phase.combine.name} over": None} | names if phase.combine else names
     return [(f"{' '.join(list(names)[:5]) or 'copy'} ({times}{phase.size})", source, 0)]

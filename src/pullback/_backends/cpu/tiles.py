@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import enum
 import functools
 import math
 from collections.abc import Hashable, Sequence
@@ -26,6 +27,15 @@ from pullback._graph.types import Dtype
 _MOST_ROWS, _LEAST_ROWS, _PANEL_BYTES = 96, 24, 128 * 1024
 _ENOUGH_UNITS = 32
 TURNS_AHEAD = 8
+
+
+class Method(enum.Enum):
+    """The instruction at the heart of a product, and what its operands' elements are to it."""
+
+    VECTORS = "product"
+    PAIRS = "product of pairs"  # Each element is two bfloat16, which one instruction sums.
+    ONE_PIECE = "matrix product of bfloat16"  # Each is a bfloat16, widened.
+    THREE_PIECES = "matrix product"
 
 
 class Axis(NamedTuple):
@@ -102,7 +112,7 @@ class Contraction:
     columns: int
     panel_stride: int
     tile: Tile
-    in_pairs: bool = False
+    method: Method = Method.VECTORS
     origin: Node | None = None
 
     @property
@@ -130,10 +140,15 @@ class Contraction:
     def cycles(self) -> float:
         return self.tile.cycles * turns([*self.batch, *self.summed])
 
+    def slowdown_with(self, rows: tuple[Axis, ...], target: Target) -> float:
+        """Return how many times as long each row takes, if it has only these at a time."""
+        tile = best_tile(rows, self.columns, self.left.dtype, target, self.tile.vectors)
+        return tile.cycles * turns(self.rows) / turns(rows) / self.tile.cycles
+
     def emit(self, target: Target, known: dict[Hashable, Kernel]) -> Kernel:
         """Products of the same strides have one text, which is kept in `known`."""
         axes = type(self).__name__, tuple(self.batch), tuple(self.rows), tuple(self.summed)
-        key = *axes, self.out.dtype, self.columns, self.panel_stride, self.tile, self.in_pairs
+        key = *axes, self.out.dtype, self.columns, self.panel_stride, self.tile, self.method
         if key not in known:
             known[key] = self._kernel(target)
         return known[key]._replace(arguments=[(x.place[0], x.place[1].offset) for x in self.terms])
@@ -192,7 +207,8 @@ class Contraction:
             for (row, start), total in sums.items():
                 total.set(code.load(output(row, start), dtype, lanes, counts[start]))
 
-        multiply_add = code.multiply_add_pairs if self.in_pairs else code.multiply_add
+        in_pairs = self.method is Method.PAIRS
+        multiply_add = code.multiply_add_pairs if in_pairs else code.multiply_add
         code.either(resumes, resume, lambda: None)
         with contextlib.ExitStack() as nest:
             left, right, _ = pointers

@@ -1,16 +1,21 @@
-"""Products and convolutions of bfloat16, on processors that multiply two pairs at once.
+"""Products and convolutions of bfloat16, on processors that have instructions for them.
 
-Each operand is folded in half along the axis that is summed, so that one 32-bit element holds a
-pair. From there on it is an op like any of float32, except for its innermost instruction.
+For one that multiplies pairs, each operand is folded in half along the summed axis, so that a
+32-bit element holds a pair. It is then an op like any of float32, but for its innermost
+instruction. A matrix unit takes widened operands, and narrows them as it packs them.
 """
 
 import math
+from collections.abc import Mapping
 
+from pullback._backends.cpu import matrix_unit
 from pullback._backends.cpu.rules import contraction, convolution
 from pullback._backends.cpu.rules.reduction import along
+from pullback._backends.cpu.target import Target
+from pullback._backends.cpu.tiles import Method
 from pullback._graph import ops
 from pullback._graph.graph import Graph
-from pullback._graph.node import Node, derived_from
+from pullback._graph.node import Node, Op, derived_from
 from pullback._graph.passes import decompose, with_bodies
 from pullback._graph.types import bfloat16, float32, uint16, uint32
 
@@ -24,14 +29,22 @@ _SUMMED = {
 _LEAST_ELEMENTS = 1024
 
 
-def with_products_of_pairs(graph: Graph) -> Graph:
+def with_products_of_bfloat16(graph: Graph, target: Target) -> Graph:
+    """What this leaves is widened, and runs on the kernels of float32."""
+
+    def special(node: Node, inputs: list[Node]) -> Node | None:
+        on_unit = _on_matrix_unit(node, inputs, target) if target.has_matrix_unit else None
+        return on_unit or (_in_pairs(node, inputs) if target.multiplies_pairs else None)
+
     def rule(node: Node, inputs: list[Node]) -> Node:
         with derived_from(node):
-            return (_suits(node) and _in_pairs(node, inputs)) or with_bodies(
-                node, inputs, with_products_of_pairs
+            return (_suits(node) and special(node, inputs)) or with_bodies(
+                node, inputs, lambda body: with_products_of_bfloat16(body, target)
             )
 
-    is_needed = any(_suits(node) or ops.bodies(node) for node in graph.nodes)
+    is_needed = (target.has_matrix_unit or target.multiplies_pairs) and any(
+        _suits(node) or ops.bodies(node) for node in graph.nodes
+    )
     return graph.rewrite(rule) if is_needed else graph
 
 
@@ -46,21 +59,39 @@ def _in_pairs(node: Node, inputs: list[Node]) -> Node | None:
     pairs = [
         _folded(x, axis % len(x.shape)) for x, axis in zip(inputs, _SUMMED[node.op], strict=True)
     ]
-    parameters = [ops.parameter(type=x.type) for x in pairs]
-    graph = Graph.between(parameters, [node.op(*parameters, **dict(node.attributes))])
-    graph = decompose(graph, contraction.expansions | convolution.expansions)
+    graph = _expanded(node, pairs)
     if any(each.op is ops.multiply for each in graph.nodes):  # It is too thin for a product.
         return None
+    return _evaluated(graph, pairs, dict.fromkeys(_products(graph), contraction.product_of_pairs))
 
-    def copied(each: Node, operands: list[Node]) -> Node:
-        is_product = each.op is contraction.product
-        return (
-            contraction.product_of_pairs(*operands)
-            if is_product
-            else each.with_inputs(tuple(operands))
-        )
 
-    return ops.convert(graph.evaluate(pairs, copied)[0], dtype=bfloat16)
+def _on_matrix_unit(node: Node, inputs: list[Node], target: Target) -> Node | None:
+    wide = [ops.convert(x, dtype=float32) for x in inputs]
+    graph = _expanded(node, wide)
+    chosen = {
+        x: contraction.product_of_bfloat16
+        for x in _products(graph)
+        if matrix_unit.suits(Method.ONE_PIECE, x.inputs[0].shape, x.inputs[1].shape, target)
+    }
+    return _evaluated(graph, wide, chosen) if chosen else None
+
+
+def _expanded(node: Node, operands: list[Node]) -> Graph:
+    """Return the node's op on such operands, as products."""
+    parameters = [ops.parameter(type=x.type) for x in operands]
+    graph = Graph.between(parameters, [node.op(*parameters, **dict(node.attributes))])
+    return decompose(graph, contraction.expansions | convolution.expansions)
+
+
+def _products(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.op is contraction.product]
+
+
+def _evaluated(graph: Graph, operands: list[Node], other_ops: Mapping[Node, Op]) -> Node:
+    def copied(node: Node, inputs: list[Node]) -> Node:
+        return other_ops[node](*inputs) if node in other_ops else node.with_inputs(tuple(inputs))
+
+    return ops.convert(graph.evaluate(operands, copied)[0], dtype=bfloat16)
 
 
 def _folded(x: Node, axis: int) -> Node:

@@ -2,23 +2,27 @@
 
 import copy
 import math
+from typing import NamedTuple
 
-from pullback._backends.cpu import views
+from pullback._backends.cpu import matrix_unit, views
 from pullback._backends.cpu.blocking import BlockedContraction
 from pullback._backends.cpu.layout import Digit, Layout, common_sizes
 from pullback._backends.cpu.lowering import Lowering
+from pullback._backends.cpu.matrix_products import MatrixContraction
 from pullback._backends.cpu.rules.reduction import along, largest_divisor
+from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage, Term, members
-from pullback._backends.cpu.tiles import Axis, Contraction, Tile, best_tile
+from pullback._backends.cpu.tiles import Axis, Contraction, Method, Tile, best_tile
 from pullback._graph import ops
 from pullback._graph.node import Node, RuleTable
-from pullback._graph.types import Shape
+from pullback._graph.types import Shape, float32
 
 rules, expansions = RuleTable(), RuleTable()
 
-# A matmul that is summed in one go, and one whose operands' elements are each two of bfloat16.
-product, product_of_pairs = copy.copy(ops.matmul), copy.copy(ops.matmul)
+# A matmul that is summed in one go. The operands of the others hold bfloat16: see `Method`.
+product, product_of_pairs, product_of_bfloat16 = (copy.copy(ops.matmul) for _ in range(3))
 product.name, product_of_pairs.name = "product", "product_of_pairs"
+product_of_bfloat16.name = "product_of_bfloat16"
 
 _SHORTEST_SUM, _MOST_PARTIAL_ELEMENTS = 512, 2**19
 _TRANSPOSE_CYCLES = 1.0
@@ -63,22 +67,34 @@ def _matmul(left: Node, right: Node) -> Node:
 
 @rules.of(product)
 @rules.of(product_of_pairs)
+@rules.of(product_of_bfloat16)
 def _product(lowering: Lowering, node: Node) -> Term:
     batch, (rows, columns) = math.prod(node.shape[:-2]), node.shape[-2:]
     length = node.inputs[0].shape[-1]
     left = _operand(lowering, node.inputs[0], (batch, rows, length))
     right = _operand(lowering, node.inputs[1], (batch, length, columns))
-    in_pairs = node.op is product_of_pairs
+    method = _method(node, lowering.target)
+    if method in (Method.ONE_PIECE, Method.THREE_PIECES):
+        return _on_matrix_unit(lowering, left, right, method)
     # The transposed product has the same bits, and may need less to be rearranged.
     is_wanted = _is_read_transposed(lowering, node)
     turning = _TRANSPOSE_CYCLES * rows * columns * (-1 if is_wanted else 1)
     if _cycles(right.transposed(), left.transposed()) + turning < _cycles(left, right):
-        out = _multiply(lowering, right.transposed(), left.transposed(), in_pairs)
+        out = _multiply(lowering, right.transposed(), left.transposed(), method)
         out = lowering.view(out, (batch, columns, rows), _SWAP)
         # A reduction along the rows of a large transpose would miss the cache at every element.
         is_far = not is_wanted and rows * columns * node.dtype.itemsize > _CACHE_BYTES
         return lowering.store(out, node.shape) if is_far else out
-    return _multiply(lowering, left, right, in_pairs)
+    return _multiply(lowering, left, right, method)
+
+
+def _method(node: Node, target: Target) -> Method:
+    if node.op is not product:
+        return Method.PAIRS if node.op is product_of_pairs else Method.ONE_PIECE
+    left, right = (x.shape for x in node.inputs)
+    if node.dtype == float32 and matrix_unit.suits(Method.THREE_PIECES, left, right, target):
+        return Method.THREE_PIECES
+    return Method.VECTORS
 
 
 def _is_read_transposed(lowering: Lowering, node: Node) -> bool:
@@ -124,6 +140,15 @@ class _Matrices:
         return self.columns == Layout.contiguous(self.shape[2])
 
 
+class _Placed(NamedTuple):
+    """A right operand as its kernel finds it, with the layouts of its batch and its summed axis."""
+
+    load: Term
+    batch: Layout
+    summed: Layout
+    panel_stride: int
+
+
 def _tile(left: _Matrices, columns: int) -> Tile:
     rows = tuple(Axis(size, left=stride) for size, stride in left.rows.digits) or (Axis(1),)
     return best_tile(rows, columns, left.load.dtype, left.lowering.target)
@@ -157,39 +182,56 @@ def _cycles(left: _Matrices, right: _Matrices) -> float:
     return length * (_tile(left, columns).cycles + rearranging)
 
 
-def _multiply(lowering: Lowering, left: _Matrices, right: _Matrices, in_pairs: bool) -> Term:
+def _on_matrix_unit(lowering: Lowering, left: _Matrices, right: _Matrices, method: Method) -> Term:
+    if len(right.columns.digits) > 1 or not _share_loops(left, right):
+        right = _Matrices(lowering, lowering.store(right.load, right.shape), right.shape)
+    stride = right.columns.digits[0].stride if right.columns.digits else 1
+    placed = _Placed(right.load, right.batch, right.rows, stride)
+    return _contract(MatrixContraction, left, placed, right.shape[2], method)
+
+
+def _share_loops(left: _Matrices, right: _Matrices) -> bool:
+    pairs = [(left.batch, right.batch), (left.columns, right.rows)]
+    return all(common_sizes(pair) is not None for pair in pairs)
+
+
+def _multiply(lowering: Lowering, left: _Matrices, right: _Matrices, method: Method) -> Term:
     (batch, rows, length), columns = left.shape, right.shape[2]
-    tile, dtype = _tile(left, columns), left.load.dtype
-    load, panel_stride, batches, summed = right.load, tile.width, right.batch, right.rows
+    width = _tile(left, columns).width
+    placed = _Placed(right.load, right.batch, right.rows, width)
+    if _suits_blocks(left, right):
+        placed = placed._replace(panel_stride=right.columns.digits[0].stride)
+        return _contract(BlockedContraction, left, placed, columns, method)
     # Rows that lie far apart crowd into few sets of the cache, which matters if they are reused.
     far_apart = (rows >= 64 or right.is_free_to_pack) and any(
-        abs(x.stride) * dtype.itemsize >= 2048 for x in summed.digits[-1:]
+        abs(x.stride) * left.load.dtype.itemsize >= 2048 for x in right.rows.digits[-1:]
     )
-    fit = all(
-        common_sizes(pair) is not None for pair in [(left.batch, batches), (left.columns, summed)]
-    )
-    kind = BlockedContraction if _suits_blocks(left, right) else Contraction
-    if kind is BlockedContraction:
-        panel_stride = right.columns.digits[0].stride
-    elif far_apart or not fit or not right.has_contiguous_rows:
-        load, panel_stride = _packed(lowering, right, tile.width), length * tile.width
+    if far_apart or not _share_loops(left, right) or not right.has_contiguous_rows:
+        load = _packed(lowering, right, width)
         batches = Layout.of([Digit(batch, load.place[0].size // batch)])
-        summed = Layout.of([Digit(length, tile.width)])
-    out = Storage(batch * rows * columns, dtype).whole()
+        placed = _Placed(load, batches, Layout.of([Digit(length, width)]), length * width)
+    return _contract(Contraction, left, placed, columns, method)
+
+
+def _contract(
+    kind: type[Contraction], left: _Matrices, right: _Placed, columns: int, method: Method
+) -> Term:
+    (batch, rows, _), lowering = left.shape, left.lowering
+    out = Storage(batch * rows * columns, left.load.dtype).whole()
     lowering.steps.append(
         kind(
             left.load,
-            load,
+            right.load,
             out,
             batch=_axes(
-                left=left.batch, right=batches, out=Layout.of([Digit(batch, rows * columns)])
+                left=left.batch, right=right.batch, out=Layout.of([Digit(batch, rows * columns)])
             ),
             rows=_axes(left=left.rows, out=Layout.of([Digit(rows, columns)])),
-            summed=_axes(left=left.columns, right=summed),
+            summed=_axes(left=left.columns, right=right.summed),
             columns=columns,
-            panel_stride=panel_stride,
-            tile=tile,
-            in_pairs=in_pairs,
+            panel_stride=right.panel_stride,
+            tile=_tile(left, columns),
+            method=method,
             origin=lowering.origin,
         )
     )
