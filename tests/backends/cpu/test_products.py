@@ -9,7 +9,7 @@ from pullback._backends import programs
 from pullback._backends.cpu import matrix_unit
 from pullback._backends.cpu.blocking import BlockedContraction
 from pullback._backends.cpu.rules import contraction
-from pullback._backends.cpu.target import host
+from pullback._backends.cpu.target import Target, host
 
 random = np.random.default_rng(0)
 
@@ -87,8 +87,22 @@ def test_the_instruction_for_pairs_is_used_where_it_exists():
     assert any(f"x{summed}x64)" in row.name for row in profile.rows())
 
 
-def in_blocks(operands, flips, cache_bytes):
-    """Return the products of pairs, stored transposed as `flips` say, and how many were blocked."""
+def run_blocked(is_blocked, function, *arguments):
+    """Return the results, and how many products were blocked: all that can be, or none."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(matrix_unit, "gains", lambda *_: False)
+        patch.setattr(Target, "cache_bytes", 0 if is_blocked else np.inf)
+        patch.setattr(contraction, "_LONG_STRIDE", np.inf)
+        patch.setattr(contraction, "_cycles", lambda *_: 0)  # No product is transposed.
+        patch.setattr(programs, "compiled", programs.ProgramCache(native=True))
+        results = list(map(np.asarray, pb.leaves(pb.compile(function)(*arguments)).values()))
+        phases = [*programs.compiled._programs.values()][-1].executable.table.phases
+    steps = [step for phase in phases for step in getattr(phase, "steps", [phase])]
+    return results, sum(isinstance(step, BlockedContraction) for step in steps)
+
+
+def in_blocks(operands, flips, is_blocked):
+    """Multiply pairs that are stored transposed as `flips` say."""
 
     def products(operands):
         return [
@@ -100,14 +114,7 @@ def in_blocks(operands, flips, cache_bytes):
         [pb.asarray(x.mT.copy() if flip else x) for x, flip in zip(pair, each, strict=True)]
         for pair, each in zip(operands, flips, strict=True)
     ]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(matrix_unit, "gains", lambda *_: False)
-        patch.setattr(contraction, "_CACHE_BYTES", cache_bytes)
-        patch.setattr(contraction, "_cycles", lambda *_: 0)  # No product is transposed.
-        patch.setattr(programs, "compiled", programs.ProgramCache(native=True))
-        results = list(map(np.asarray, pb.compile(products)(stored)))
-        phases = [*programs.compiled._programs.values()][-1].executable.table.phases
-    return results, sum(isinstance(phase, BlockedContraction) for phase in phases)
+    return run_blocked(is_blocked, products, stored)
 
 
 def test_a_product_has_the_same_bits_in_blocks(target):
@@ -116,6 +123,7 @@ def test_a_product_has_the_same_bits_in_blocks(target):
         ((2,), 107, 403, 277, "f4", (True, True)),
         ((), 3, 77, 1500, "f4", (False, False)),
         ((), 1, 70, 300, "f8", (False, True)),
+        ((), 65, 7 * 384 + 1, 64, "f4", (False, True)),
         ((), 70, 64, 130, "i2", (True, False)),
     ]
     operands = [
@@ -126,8 +134,31 @@ def test_a_product_has_the_same_bits_in_blocks(target):
         for batch, rows, length, columns, dtype, _ in cases
     ]
     flips = [case[-1] for case in cases]
-    (blocked, count), (plain, none) = (in_blocks(operands, flips, x) for x in (0, np.inf))
+    (blocked, count), (plain, none) = (in_blocks(operands, flips, x) for x in (True, False))
     assert (count, none) == (len(cases), 0)
     for (x, y), found, other in zip(operands, blocked, plain, strict=True):
         np.testing.assert_allclose(found, x.astype("f8") @ y, atol=2e-3)
+        np.testing.assert_array_equal(found, other, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: nn.Conv2d(67, 70, 3, 2, 1), (3, 13, 17, 67)),
+        (lambda: nn.Conv2d(130, 64, 4, dilation=2), (12, 9, 8, 130)),
+        (lambda: nn.Conv1d(128, 150, 5, groups=2), (2, 431, 128)),
+    ],
+)
+def test_a_convolution_has_the_same_bits_in_blocks(make, shape, target):
+    layer, x = make(), pb.random.normal(shape)
+    arguments = layer, x, pb.random.normal(layer(x).shape)
+    pb.barrier()
+    (blocked, count), (plain, none) = (
+        run_blocked(x, with_gradients, *arguments) for x in (True, False)
+    )
+    assert (count >= 2, none) == (True, 0)
+    with pb.eager():
+        exact = pb.leaves(with_gradients(*converted(arguments, pb.float64))).values()
+    for found, other, expected in zip(blocked, plain, exact, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-3)
         np.testing.assert_array_equal(found, other, strict=True)

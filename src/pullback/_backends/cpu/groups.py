@@ -5,7 +5,6 @@ from typing import NamedTuple, TypeGuard
 
 from pullback._backends.cpu import loops
 from pullback._backends.cpu.copies import copied
-from pullback._backends.cpu.matrix_products import MatrixContraction
 from pullback._backends.cpu.nests import Loop
 from pullback._backends.cpu.regions import Chunks, Step
 from pullback._backends.cpu.splitting import Split, first_chunk, one_chunk_of, splits
@@ -121,5 +120,4 @@ def _work(step: Loop | Contraction) -> float:
 
 
 def _can_split(step: Step) -> TypeGuard[Loop | Contraction]:
-    """Each chunk of a blocked product would fetch all of its large operand again."""
-    return type(step) in (Loop, Contraction, MatrixContraction) and copied(step) is None
+    return isinstance(step, Loop | Contraction) and copied(step) is None

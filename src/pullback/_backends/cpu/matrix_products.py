@@ -13,7 +13,6 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pullback._backends.cpu import threads
 from pullback._backends.cpu.amx import SIDE, ModelledTiles, Tiles
 from pullback._backends.cpu.code import Code, Index, Value, Variable
 from pullback._backends.cpu.kernel import Kernel, advance, digits_of, least, quotient
@@ -64,11 +63,9 @@ def _strips(size: int) -> int:
 
 
 class MatrixContraction(Contraction):
-    """The operands are float32 with any strides. `panel_stride` is from column to column."""
+    """The operands are float32 with any strides."""
 
-    @property
-    def across(self) -> list[Axis]:
-        return [Axis(self.columns, 0, self.panel_stride, 1)]
+    has_panels = False
 
     @property
     def cycles(self) -> float:
@@ -144,11 +141,11 @@ class _Emitter:
 
     def _unit(self) -> tuple[int, int]:
         """Return the strips of a unit, down and across. Larger ones pack less, but share worse."""
-        team, totals = threads.team().size, (_strips(self.rows), _strips(self.columns))
+        totals = _strips(self.rows), _strips(self.columns)
 
         def cost(unit: tuple[int, int]) -> float:
             count = math.prod(math.ceil(x / y) for x, y in zip(totals, unit, strict=True))
-            rounds = math.ceil(count * turns(self.product.batch) / team) + 0.25 * (team > 1)
+            rounds = self.product.rounds(count)
             height, width = unit
             return rounds * _cycles(
                 self.product.method, height * _STRIP, self.length, width * _STRIP

@@ -24,6 +24,11 @@ class Target(NamedTuple):
         return self.triple, self.processor, self.features
 
     @property
+    def cache_bytes(self) -> int:
+        """A core's second-level cache, at the small end of processors with such vectors."""
+        return 2**20 if self.registers == 32 else 2**19
+
+    @property
     def is_arm(self) -> bool:
         return self.triple.startswith(_ARM)
 

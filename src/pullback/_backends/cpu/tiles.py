@@ -12,7 +12,7 @@ import enum
 import functools
 import math
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from pullback._backends.buffer import ALIGNMENT
 from pullback._backends.cpu.code import Code, Index, Value, Variable
@@ -100,8 +100,11 @@ def _pieces(size: int, step: int) -> list[tuple[int, int]]:
 class Contraction:
     """The operands are loads, of which only the starts matter: the axes hold the strides.
 
-    Columns are contiguous in `out`, and in each panel of `tile.width` columns of `right`.
+    Columns are contiguous in `out`, and in each panel of `tile.width` columns of `right`. In a kind
+    that has no panels, `panel_stride` is from one column to the next.
     """
+
+    has_panels: ClassVar[bool] = True
 
     left: Term
     right: Term
@@ -113,6 +116,7 @@ class Contraction:
     panel_stride: int
     tile: Tile
     method: Method = Method.VECTORS
+    threads: int = 1  # Among which the work is shared.
     origin: Node | None = None
 
     @property
@@ -131,6 +135,8 @@ class Contraction:
     def across(self) -> list[Axis]:
         """Axes that span the columns of `right` and of `out`."""
         width = self.tile.width
+        if not self.has_panels:
+            return [Axis(self.columns, 0, self.panel_stride, 1)]
         if self.panel_stride == width:
             return [Axis(self.columns, 0, 1, 1)]
         panels = Axis(math.ceil(self.columns / width), right=self.panel_stride)
@@ -140,6 +146,21 @@ class Contraction:
     def cycles(self) -> float:
         return self.tile.cycles * turns([*self.batch, *self.summed])
 
+    @property
+    def along(self) -> Axis:
+        """The axis of rows that a tile runs along."""
+        return self.rows[self.tile.axis]
+
+    def rows_in_steps(self, step: int) -> list[Axis]:
+        """Return the axes of rows. The tile's comes last, and takes so many rows in a turn."""
+        (size, left, _, out), axis = self.along, self.tile.axis
+        steps = Axis(math.ceil(size / step), left * step, 0, out * step)
+        return [*self.rows[:axis], *self.rows[axis + 1 :], steps]
+
+    def rounds(self, units: int) -> float:
+        """Return how many units' time it takes, with so many for each of the batch."""
+        return math.ceil(units * turns(self.batch) / self.threads) + 0.25 * (self.threads > 1)
+
     def slowdown_with(self, rows: tuple[Axis, ...], target: Target) -> float:
         """Return how many times as long each row takes, if it has only these at a time."""
         tile = best_tile(rows, self.columns, self.left.dtype, target, self.tile.vectors)
@@ -148,18 +169,15 @@ class Contraction:
     def emit(self, target: Target, known: dict[Hashable, Kernel]) -> Kernel:
         """Products of the same strides have one text, which is kept in `known`."""
         axes = type(self).__name__, tuple(self.batch), tuple(self.rows), tuple(self.summed)
-        key = *axes, self.out.dtype, self.columns, self.panel_stride, self.tile, self.method
+        how = self.tile, self.method, self.threads
+        key = *axes, self.out.dtype, self.columns, self.panel_stride, *how
         if key not in known:
             known[key] = self._kernel(target)
         return known[key]._replace(arguments=[(x.place[0], x.place[1].offset) for x in self.terms])
 
     def _kernel(self, target: Target) -> Kernel:
         code, tile, dtype = Code(target), self.tile, self.out.dtype
-        along = self.rows[tile.axis]
-        steps = Axis(
-            math.ceil(along.size / tile.rows), along.left * tile.rows, 0, along.out * tile.rows
-        )
-        tiles = [*self.rows[: tile.axis], *self.rows[tile.axis + 1 :], steps]
+        along, tiles = self.along, self.rows_in_steps(tile.rows)
         panels = Axis(math.ceil(self.columns / tile.width), 0, self.panel_stride, tile.width)
         others = turns([*self.batch, panels])
         height = turns(self.rows) * others / _ENOUGH_UNITS
@@ -195,7 +213,7 @@ class Contraction:
         columns: int,
     ) -> None:
         """Sum over `ranges` of the summed axes, starting from what `out` holds if it `resumes`."""
-        dtype, lanes, along = self.out.dtype, self.tile.lanes, self.rows[self.tile.axis]
+        dtype, lanes, along = self.out.dtype, self.tile.lanes, self.along
         counts = {start: min(lanes, columns - start) for start in range(0, columns, lanes)}
         cells = [(row, start) for row in range(rows) for start in counts]
         sums = {cell: Variable(code.constant(0, dtype, lanes)) for cell in cells}
@@ -235,7 +253,7 @@ class Contraction:
             return
         line = ALIGNMENT // dtype.itemsize
         if abs(inner.left) >= 4 * line:
-            last_row = (rows - 1) * self.rows[self.tile.axis].left
+            last_row = (rows - 1) * self.along.left
             code.prefetch(code.at(left, TURNS_AHEAD * inner.left + last_row, dtype))
         for start in range(0, columns, line):
             code.prefetch(code.at(right, TURNS_AHEAD * inner.right + start, dtype))

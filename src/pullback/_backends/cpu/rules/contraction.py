@@ -4,7 +4,7 @@ import copy
 import math
 from typing import NamedTuple
 
-from pullback._backends.cpu import matrix_unit, views
+from pullback._backends.cpu import matrix_unit, threads, views
 from pullback._backends.cpu.blocking import BlockedContraction
 from pullback._backends.cpu.layout import Digit, Layout, common_sizes
 from pullback._backends.cpu.lowering import Lowering
@@ -27,6 +27,10 @@ product_of_bfloat16.name = "product_of_bfloat16"
 _SHORTEST_SUM, _MOST_PARTIAL_ELEMENTS = 512, 2**19
 _TRANSPOSE_CYCLES = 1.0
 _CACHE_BYTES, _LEAST_BLOCKED = 2**20, 64
+# Elements so many bytes apart crowd into few sets of the cache.
+_LONG_STRIDE = 512
+# How many times as long a tile takes over such a `left`, and a transpose that exceeds the cache.
+_STRIDED, _FROM_MEMORY = 1.3, 3
 _SWAP = views.transposed((0, 2, 1))
 
 
@@ -136,6 +140,12 @@ class _Matrices:
         return self.load.storage in self.lowering.constants
 
     @property
+    def is_strided(self) -> bool:
+        """Whether it is a transpose whose columns lie far apart."""
+        down, across = (x.digits[-1].stride if x.digits else 0 for x in (self.rows, self.columns))
+        return down == 1 and abs(across) * self.load.dtype.itemsize >= _LONG_STRIDE
+
+    @property
     def has_contiguous_rows(self) -> bool:
         return self.columns == Layout.contiguous(self.shape[2])
 
@@ -155,31 +165,34 @@ def _tile(left: _Matrices, columns: int) -> Tile:
 
 
 def _suits_blocks(left: _Matrices, right: _Matrices) -> bool:
-    """Whether `right` exceeds the cache, and both are plain matrices."""
-    _, length, columns = right.shape
-    layouts = left.rows, left.columns, right.rows, right.columns
-    is_transposed = right.rows == Layout.contiguous(length)
-    return (
-        length * columns * right.load.dtype.itemsize > _CACHE_BYTES
-        and min(length, columns) >= _LEAST_BLOCKED
-        and not right.is_free_to_pack
-        and all(len(layout.digits) <= 1 for layout in layouts)
-        and (right.has_contiguous_rows or is_transposed)
-        and common_sizes([left.batch, right.batch]) is not None
-    )
+    """Whether `right` exceeds the cache, or `left` crosses memory in long strides."""
+    (_, rows, length), columns = left.shape, right.shape[2]
+    is_transposed = right.rows == Layout.contiguous(length) and len(right.columns.digits) == 1
+    if (
+        min(length, columns) < _LEAST_BLOCKED
+        or right.is_free_to_pack
+        or not (right.has_contiguous_rows or is_transposed)
+        or not _share_loops(left, right)
+    ):
+        return False
+    is_large = length * columns * right.load.dtype.itemsize >= left.lowering.target.cache_bytes
+    return is_large or (rows >= _LEAST_BLOCKED and left.is_strided)
 
 
 def _cycles(left: _Matrices, right: _Matrices) -> float:
     _, length, columns = right.shape
+    multiplying = _tile(left, columns).cycles
     if _suits_blocks(left, right):  # It packs as it goes, within the cache.
         turned = columns * (not right.has_contiguous_rows) + left.shape[1] * (
             not left.has_contiguous_rows
         )
-        return length * (_tile(left, columns).cycles + _TRANSPOSE_CYCLES / 2 * turned)
-    rearranging = (
-        0 if right.has_contiguous_rows or right.is_free_to_pack else _TRANSPOSE_CYCLES * columns
+        return length * (multiplying + _TRANSPOSE_CYCLES / 2 * turned)
+    turned = 0 if right.has_contiguous_rows or right.is_free_to_pack else columns
+    if length * columns * right.load.dtype.itemsize > _CACHE_BYTES:
+        turned *= _FROM_MEMORY
+    return length * (
+        multiplying * (_STRIDED if left.is_strided else 1) + _TRANSPOSE_CYCLES * turned
     )
-    return length * (_tile(left, columns).cycles + rearranging)
 
 
 def _on_matrix_unit(lowering: Lowering, left: _Matrices, right: _Matrices, method: Method) -> Term:
@@ -232,6 +245,7 @@ def _contract(
             panel_stride=right.panel_stride,
             tile=_tile(left, columns),
             method=method,
+            threads=threads.team().size,
             origin=lowering.origin,
         )
     )
