@@ -5,11 +5,12 @@ import pytest
 
 import pullback as pb
 from pullback import nn
-from pullback._backends import programs
-from pullback._backends.cpu import matrix_unit
+from pullback._backends import cpu, programs
+from pullback._backends.cpu import matrix_unit, operands
 from pullback._backends.cpu.blocking import BlockedContraction
 from pullback._backends.cpu.rules import contraction
 from pullback._backends.cpu.target import Target, host
+from tests.backends.cpu.test_targets import graph_of_product
 
 random = np.random.default_rng(0)
 
@@ -92,7 +93,7 @@ def run_blocked(is_blocked, function, *arguments):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(matrix_unit, "gains", lambda *_: False)
         patch.setattr(Target, "cache_bytes", 0 if is_blocked else np.inf)
-        patch.setattr(contraction, "_LONG_STRIDE", np.inf)
+        patch.setattr(operands, "_LONG_STRIDE", np.inf)
         patch.setattr(contraction, "_cycles", lambda *_: 0)  # No product is transposed.
         patch.setattr(programs, "compiled", programs.ProgramCache(native=True))
         results = list(map(np.asarray, pb.leaves(pb.compile(function)(*arguments)).values()))
@@ -101,18 +102,18 @@ def run_blocked(is_blocked, function, *arguments):
     return results, sum(isinstance(step, BlockedContraction) for step in steps)
 
 
-def in_blocks(operands, flips, is_blocked):
+def in_blocks(pairs, flips, is_blocked):
     """Multiply pairs that are stored transposed as `flips` say."""
 
-    def products(operands):
+    def products(pairs):
         return [
             pb.matmul(*(x.mT if flip else x for x, flip in zip(pair, each, strict=True)))
-            for pair, each in zip(operands, flips, strict=True)
+            for pair, each in zip(pairs, flips, strict=True)
         ]
 
     stored = [
         [pb.asarray(x.mT.copy() if flip else x) for x, flip in zip(pair, each, strict=True)]
-        for pair, each in zip(operands, flips, strict=True)
+        for pair, each in zip(pairs, flips, strict=True)
     ]
     return run_blocked(is_blocked, products, stored)
 
@@ -126,7 +127,7 @@ def test_a_product_has_the_same_bits_in_blocks(target):
         ((), 65, 7 * 384 + 1, 64, "f4", (False, True)),
         ((), 70, 64, 130, "i2", (True, False)),
     ]
-    operands = [
+    pairs = [
         [
             random.normal(0, 3, (*batch, *x)).astype(dtype)
             for x in [(rows, length), (length, columns)]
@@ -134,9 +135,9 @@ def test_a_product_has_the_same_bits_in_blocks(target):
         for batch, rows, length, columns, dtype, _ in cases
     ]
     flips = [case[-1] for case in cases]
-    (blocked, count), (plain, none) = (in_blocks(operands, flips, x) for x in (True, False))
+    (blocked, count), (plain, none) = (in_blocks(pairs, flips, x) for x in (True, False))
     assert (count, none) == (len(cases), 0)
-    for (x, y), found, other in zip(operands, blocked, plain, strict=True):
+    for (x, y), found, other in zip(pairs, blocked, plain, strict=True):
         np.testing.assert_allclose(found, x.astype("f8") @ y, atol=2e-3)
         np.testing.assert_array_equal(found, other, strict=True)
 
@@ -162,3 +163,27 @@ def test_a_convolution_has_the_same_bits_in_blocks(make, shape, target):
     for found, other, expected in zip(blocked, plain, exact, strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-3)
         np.testing.assert_array_equal(found, other, strict=True)
+
+
+@pytest.mark.parametrize("half", [pb.bfloat16, pb.float16], ids=str)
+def test_packing_widens_and_rounds_its_operands(half, target):
+    def products(x, y, narrow_x, narrow_y):
+        x, y, narrow_x, narrow_y = (z.astype(half).astype("f4") for z in (x, y, narrow_x, narrow_y))
+        return x.mT @ y, narrow_x.mT @ narrow_y, narrow_x @ narrow_y[:, :70].mT, x[:1] @ y[:70]
+
+    x, y = (random.normal(size=(403, n)).astype("f4") for n in (70, 131))
+    arguments = x, y, x.astype(half), y.astype(half)
+    (blocked, count), (plain, _) = (
+        run_blocked(each, products, *map(pb.asarray, arguments)) for each in (True, False)
+    )
+    assert count == 4
+    for found, other, expected in zip(blocked, plain, products(*arguments), strict=True):
+        np.testing.assert_allclose(found, expected, atol=2e-4)
+        np.testing.assert_array_equal(found, other, strict=True)
+
+
+def test_a_weight_of_halves_is_not_widened_in_memory(monkeypatch):
+    monkeypatch.setattr(Target, "multiplies_pairs", False)
+    table = cpu.prepare(graph_of_product(1, 1000, 1000, pb.bfloat16)).table
+    used = {storage for kernel in table.kernels for storage, _ in kernel.arguments}
+    assert [storage.dtype for storage in used if storage.size >= 10**6] == [pb.bfloat16]

@@ -66,8 +66,10 @@ class _Emitter:
     def __init__(self, product: BlockedContraction, target: Target) -> None:
         self.product, self.code, self.dtype = product, Code(target), product.out.dtype
         self.tile, self.summed, self.along = product.tile, product.summed, product.along
-        self.packs_right = turns(product.rows) > _FEW_ROWS or product.panel_stride != 1
+        is_plain = product.panel_stride == 1 and not any(product.conversions)
+        self.packs_right = turns(product.rows) > _FEW_ROWS or not is_plain
         self.packs_left = self.packs_right and self.summed[-1].left != 1 == self.along.left
+        assert self.packs_left or not product.conversions[0]
         sizes = [axis.size for axis in self.summed]
         self.blocks = Blocks.of(sizes, _DEPTH if self.packs_right else TURNS_AHEAD)
         # The turns that one turn of each summed axis stands for.
@@ -105,7 +107,7 @@ class _Emitter:
         starts = [code.argument(number) for number in range(3)]
         with code.loop(code.begin, code.end) as unit:
             *_, down, across = indices = digits_of(unit, [axis.size for axis in units])
-            left, right, out = moved(code, starts, units, indices, self.dtype)
+            left, right, out = moved(code, starts, units, indices, product.dtypes)
             span = across * panels, least((across + 1) * panels, self.panels)
             with code.loop(0, self.blocks.total) as number:
                 block = self._block(number)
@@ -113,7 +115,7 @@ class _Emitter:
                 stop = least((down + 1) * groups, turns(self.groups))
                 with code.loop(down * groups, stop) as group:
                     indices = digits_of(group, [axis.size for axis in self.groups])
-                    pointers = moved(code, [left, near, out], self.groups, indices, self.dtype)
+                    pointers = moved(code, [left, near, out], self.groups, indices, product.dtypes)
                     self._group(pointers, indices[-1], span, block)
         return Kernel(code.text(), [], turns(units), product.cycles, code.scratch_bytes)
 
@@ -137,8 +139,12 @@ class _Emitter:
             ):
                 index = first if stop is None else nest.enter_context(self.code.loop(first, stop))
                 turn, position = advance(turn, index, span), advance(position, index, axis[operand])
-            pointer = self.code.at(start, position, self.dtype)
-            yield turn, Matrix(pointer, self.dtype, self.summed[-1][operand])
+            yield turn, self._operand(operand, start, self.summed[-1][operand]).moved(0, position)
+
+    def _operand(self, number: int, start: Value, stride: int) -> Matrix:
+        """`left` is number 1, as it is among the fields of an `Axis`."""
+        dtype, conversions = self.product.dtypes[number - 1], self.product.conversions[number - 1]
+        return Matrix(start, dtype, stride, conversions=conversions)
 
     def _group(
         self, pointers: list[Value], group: Index, span: tuple[Index, Index], block: _Block
@@ -168,7 +174,7 @@ class _Emitter:
         ]
         count = least(tiles - first, self.group // tile.rows)
         with code.loop(0, count) as number, code.loop(*span) as panel:
-            corner = moved(code, [left, right, out], steps, [number, panel], dtype)
+            corner = moved(code, [left, right, out], steps, [number, panel], [dtype] * 3)
             emit = functools.partial(inner.one_tile, code, corner, ranges, block.resumes)
             with_edge(code, first + number, along.size, tile.rows, lambda rows: with_edge(
                 code, panel, self.product.columns, tile.width, lambda columns: emit(rows, columns)
@@ -206,7 +212,7 @@ class _Emitter:
                 self._prefetch(source.moved(TURNS_AHEAD), width)
                 with_edge(code, panel, columns, width, functools.partial(self._copy, place, source))
             return packed.pointer
-        whole = Matrix(right, self.dtype, stride).moved(0, block.first)
+        whole = self._operand(2, right, stride).moved(0, block.first)
         with code.loop(*span) as panel, code.loop(0, self.tile.vectors) as vector:
             # Columns past the last repeat it, and are never read.
             start = panel * width + vector * lanes
@@ -215,7 +221,7 @@ class _Emitter:
                 turn = least(square * lanes, block.depth - lanes)  # The last one overlaps.
                 lines = [x.moved(0, turn) for x in sources]
                 for line in lines:
-                    code.prefetch(line.moved(0, 2 * ALIGNMENT // self.dtype.itemsize).pointer)
+                    code.prefetch(line.moved(0, 2 * ALIGNMENT // line.dtype.itemsize).pointer)
                 place = packed.moved((panel - span[0]) * apart + turn, vector * lanes)
                 for number, value in enumerate(code.transposed([x.load(lanes) for x in lines])):
                     place.moved(number).store(value)
@@ -232,5 +238,5 @@ class _Emitter:
             place.moved(0, start).store(source.moved(0, start).load(lanes, count), count)
 
     def _prefetch(self, row: Matrix, size: int) -> None:
-        for start in range(0, size, ALIGNMENT // self.dtype.itemsize):
+        for start in range(0, size, ALIGNMENT // row.dtype.itemsize):
             self.code.prefetch(row.moved(0, start).pointer)

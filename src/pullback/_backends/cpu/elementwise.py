@@ -11,7 +11,7 @@ from pullback._backends.cpu.code import Code, Value, Variable
 from pullback._backends.cpu.terms import Term
 from pullback._graph import ops
 from pullback._graph.node import RuleTable
-from pullback._graph.types import uint32, uint64
+from pullback._graph.types import HALVES, uint32, uint64
 
 _Rule = Callable[..., Value]
 
@@ -79,10 +79,12 @@ _COSTS = {
     **dict.fromkeys([ops.threefry, ops.floor_divide, ops.remainder, ops.power], 80),
     **{op: cycles for its in _TRANSCENDENTAL.values() for op, cycles in its.items()},
 }
+_ROUNDING = 6  # To a 16-bit float.
 
 
 def cost(term: Term) -> int:
-    return _COSTS.get(term.op, 1)
+    is_rounding = term.op is ops.convert and term.dtype in HALVES
+    return _ROUNDING if is_rounding else _COSTS.get(term.op, 1)
 
 
 def compute(code: Code, term: Term, inputs: list[Value]) -> Value:

@@ -3,6 +3,9 @@
 They are integer arithmetic, so they need no instruction that only some processors have.
 """
 
+import functools
+from collections.abc import Iterable
+
 from pullback._backends.cpu.code import Code, Value
 from pullback._graph.types import HALVES, Dtype, bfloat16, float32, int32, uint16
 
@@ -28,6 +31,11 @@ def convert(code: Code, x: Value, dtype: Dtype) -> Value:
             narrow = _to_float16(code, bits & 0x7FFFFFFF) | (bits >> 16 & _SIGN)
         return code.reinterpret(code.convert(narrow, uint16), dtype)
     return code.convert(x, dtype)
+
+
+def converted(x: Value, dtypes: Iterable[Dtype]) -> Value:
+    """Convert to each of some dtypes in turn."""
+    return functools.reduce(functools.partial(convert, x.code), dtypes, x)
 
 
 def _from_float16(code: Code, bits: Value) -> Value:

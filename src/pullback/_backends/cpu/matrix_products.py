@@ -63,7 +63,7 @@ def _strips(size: int) -> int:
 
 
 class MatrixContraction(Contraction):
-    """The operands are float32 with any strides."""
+    """The operands may have any strides."""
 
     has_panels = False
 
@@ -184,7 +184,9 @@ class _Emitter:
         starts = [code.argument(number) for number in range(3)]
         with code.loop(code.begin, code.end) as unit:
             *_, down, across = indices = digits_of(unit, [axis.size for axis in units])
-            pointers = moved(code, starts, units, indices, float32)
+            pointers = moved(code, starts, units, indices, product.dtypes)
+            found = zip(pointers, product.dtypes, [*product.conversions, ()], strict=True)
+            arrays = [Matrix(x, dtype, 0, conversions=its) for x, dtype, its in found]
             top, start = down * self.height, across * self.width
             height, width = (
                 least(totals[0] - top, self.height),
@@ -196,19 +198,19 @@ class _Emitter:
                 for operand in (self.left, self.right):
                     operand.summed.tabulate(first, steps * _STRIP)
                 with code.loop(0, width) as strip:
-                    self._pack(self.right, pointers[1], start + strip, strip, first, steps)
+                    self._pack(self.right, arrays[1], start + strip, strip, first, steps)
                 with code.loop(0, height) as strip:
-                    self._pack(self.left, pointers[0], top + strip, 0, first, steps)
+                    self._pack(self.left, arrays[0], top + strip, 0, first, steps)
                     sums = self.sums.moved(strip * _STRIP if self.blocks > 1 else 0)
                     with code.loop(0, width) as other:
                         self._multiply(sums.moved(0, other * _STRIP), other, steps, block > 0)
                     with code.when(block >= self.blocks - 1):
-                        self._finish(sums, pointers, (top + strip) * _STRIP, start * _STRIP, width)
+                        self._finish(sums, arrays, (top + strip) * _STRIP, start * _STRIP, width)
         self.tiles.release()
         return Kernel(code.text(), [], turns(units), product.cycles, code.scratch_bytes)
 
     def _pack(
-        self, operand: _Operand, start: Value, strip: Index, to: Index, first: Index, steps: Index
+        self, operand: _Operand, start: Matrix, strip: Index, to: Index, first: Index, steps: Index
     ) -> None:
         """Pack a strip from the `first` summed element on, which pairs with the 16th after it."""
         code, (lines, summed, _, is_left) = self.code, operand
@@ -218,16 +220,15 @@ class _Emitter:
             tiles = [self._tile(operand, to, step, piece, half) for piece in range(self.pieces)]
 
             def along_the_lines(turn: Index) -> Value:
-                corner = lines.offsets.moved(0, half * SIDE).load()
-                pointer = code.at(start, corner + summed.offsets.moved(0, turn).load(), float32)
+                offset = lines.offsets.moved(0, half * SIDE).load()
+                offset += summed.offsets.moved(0, turn).load()
                 within = self._before(strip * _STRIP + half * SIDE, lines.size)
-                return code.load_where(pointer, float32, within & (first + turn < summed.size))
+                return start.moved(0, offset).load_where(within & (first + turn < summed.size))
 
             def along_the_sum(line: Index, turn: Index) -> Value:
-                pointer = code.at(start, lines.offsets.moved(0, line).load(), float32)
+                corner = start.moved(0, lines.offsets.moved(0, line).load())
                 offsets = summed.offsets.moved(0, turn).load(1 if summed.is_in_vectors else SIDE)
-                within = self._before(first + turn, summed.size)
-                return code.load_where(code.at(pointer, offsets, float32), float32, within)
+                return corner.moved(0, offsets).load_where(self._before(first + turn, summed.size))
 
             with code.loop(0, SIDE) as row:
                 low, high = (
@@ -291,7 +292,7 @@ class _Emitter:
         code.either(resumes, add, lambda: store(sums))
 
     def _finish(
-        self, sums: Matrix, pointers: list[Value], top: Index, start: Index, width: Index
+        self, sums: Matrix, arrays: list[Matrix], top: Index, start: Index, width: Index
     ) -> None:
         """Copy a strip's sums to `out`."""
         code = self.code
@@ -304,26 +305,26 @@ class _Emitter:
                 result.set(result.get() * _SCALE**-2)
                 is_lost = within & ~(code.intrinsic("fabs", result.get()) < math.inf)
                 with code.when(code.bits(is_lost).differs(0)):
-                    plain = self._on_vectors(pointers, top + row, column, within)
+                    plain = self._on_vectors(arrays, top + row, column, within)
                     result.set(code.select(is_lost, plain, result.get()))
-            place = code.at(pointers[2], self.out_rows.offset(top + row) + column, float32)
-            code.store_where(result.get(), place, within)
+            place = arrays[2].moved(0, self.out_rows.offset(top + row) + column)
+            code.store_where(result.get(), place.pointer, within)
 
-    def _on_vectors(self, pointers: list[Value], row: Index, column: Index, within: Value) -> Value:
+    def _on_vectors(self, arrays: list[Matrix], row: Index, column: Index, within: Value) -> Value:
         """Return 16 plain sums, for results that are not finite.
 
         The pieces of an infinity give NaN, and the scaled sums overflow early.
         """
         code, stride = self.code, self.product.panel_stride
-        left = code.at(pointers[0], self.left.lines.offset(row), float32)
-        right = code.at(pointers[1], column * stride, float32)
+        left, right = (
+            arrays[0].moved(0, self.left.lines.offset(row)),
+            arrays[1].moved(0, column * stride),
+        )
         if stride != 1:
-            right = code.at(right, code.sequence([n * stride for n in range(SIDE)], int64), float32)
+            right = right.moved(0, code.sequence([n * stride for n in range(SIDE)], int64))
         total = Variable(code.constant(0, float32, SIDE))
         with code.loop(0, self.length) as turn:
-            number = code.load(code.at(left, self.left.summed.offset(turn), float32), float32)
-            line = code.at(right, self.right.summed.offset(turn), float32)
-            total.set(
-                code.multiply_add(number, code.load_where(line, float32, within), total.get())
-            )
+            number = left.moved(0, self.left.summed.offset(turn)).load()
+            line = right.moved(0, self.right.summed.offset(turn)).load_where(within)
+            total.set(code.multiply_add(number, line, total.get()))
         return total.get()

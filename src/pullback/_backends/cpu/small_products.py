@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from pullback._backends.cpu.code import Code, Index, Value, Variable
+from pullback._backends.cpu.halves import converted
 from pullback._backends.cpu.kernel import advance, with_edge
 from pullback._backends.cpu.tiles import Axis, best_tile
 from pullback._graph.types import Dtype
@@ -22,6 +23,7 @@ class Matrix(NamedTuple):
     dtype: Dtype
     down: int
     across: int = 1
+    conversions: tuple[Dtype, ...] = ()  # What each element goes through once it is loaded.
 
     @property
     def transposed(self) -> "Matrix":
@@ -35,7 +37,12 @@ class Matrix(NamedTuple):
         """Return the first elements of the first row. With no stride, that is one number."""
         if not self.across:
             lanes, count = 1, 1
-        return self.pointer.code.load(self.pointer, self.dtype, lanes, count or lanes)
+        value = self.pointer.code.load(self.pointer, self.dtype, lanes, count or lanes)
+        return converted(value, self.conversions)
+
+    def load_where(self, mask: Value) -> Value:
+        value = self.pointer.code.load_where(self.pointer, self.dtype, mask)
+        return converted(value, self.conversions)
 
     def store(self, value: Value, count: int | None = None) -> None:
         self.pointer.code.store(value, self.pointer, count or value.lanes)

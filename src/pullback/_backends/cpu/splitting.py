@@ -142,6 +142,6 @@ def first_chunk(
         step, left=left, right=right, out=out,
         batch=axes[: len(step.batch)], rows=rows, summed=axes[len(step.batch) + len(rows) :],
         panel_stride=packed(step.right.storage, step.panel_stride),
-        tile=best_tile(tuple(rows), step.columns, step.left.dtype, target, step.tile.vectors),
+        tile=best_tile(tuple(rows), step.columns, step.out.dtype, target, step.tile.vectors),
         threads=1,
     )  # fmt: skip

@@ -116,6 +116,8 @@ class Contraction:
     panel_stride: int
     tile: Tile
     method: Method = Method.VECTORS
+    # The dtypes that `left` and `right` go through as they are packed, in a kind that packs.
+    conversions: tuple[tuple[Dtype, ...], ...] = (), ()
     threads: int = 1  # Among which the work is shared.
     origin: Node | None = None
 
@@ -126,6 +128,10 @@ class Contraction:
     @property
     def written(self) -> list[Storage]:
         return [self.out.place[0]]
+
+    @property
+    def dtypes(self) -> list[Dtype]:
+        return [term.dtype for term in self.terms]
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -163,14 +169,14 @@ class Contraction:
 
     def slowdown_with(self, rows: tuple[Axis, ...], target: Target) -> float:
         """Return how many times as long each row takes, if it has only these at a time."""
-        tile = best_tile(rows, self.columns, self.left.dtype, target, self.tile.vectors)
+        tile = best_tile(rows, self.columns, self.out.dtype, target, self.tile.vectors)
         return tile.cycles * turns(self.rows) / turns(rows) / self.tile.cycles
 
     def emit(self, target: Target, known: dict[Hashable, Kernel]) -> Kernel:
         """Products of the same strides have one text, which is kept in `known`."""
         axes = type(self).__name__, tuple(self.batch), tuple(self.rows), tuple(self.summed)
-        how = self.tile, self.method, self.threads
-        key = *axes, self.out.dtype, self.columns, self.panel_stride, *how
+        how = self.tile, self.method, self.conversions, self.threads
+        key = *axes, *self.dtypes, self.columns, self.panel_stride, *how
         if key not in known:
             known[key] = self._kernel(target)
         return known[key]._replace(arguments=[(x.place[0], x.place[1].offset) for x in self.terms])
@@ -190,12 +196,12 @@ class Contraction:
         starts = [code.argument(number) for number in range(3)]
         with code.loop(code.begin, code.end) as unit:
             *_, row_block, panel = indices = digits_of(unit, [axis.size for axis in units])
-            corner = moved(code, starts, units, indices, dtype)
+            corner = moved(code, starts, units, indices, self.dtypes)
             ((first, stop),) = row_blocks.ranges(code, row_block)
             assert stop is not None
             with code.loop(0, summed_blocks.total) as block, code.loop(first, stop) as number:
                 indices = digits_of(number, [axis.size for axis in tiles])
-                pointers = moved(code, corner, tiles, indices, dtype)
+                pointers = moved(code, corner, tiles, indices, self.dtypes)
                 ranges = summed_blocks.ranges(code, block)
                 emit = functools.partial(self.one_tile, code, pointers, ranges, block > 0)
                 with_edge(code, indices[-1], along.size, tile.rows, lambda rows: with_edge(
@@ -232,7 +238,7 @@ class Contraction:
             left, right, _ = pointers
             for axis, (first, stop) in zip(self.summed, ranges, strict=True):
                 index = first if stop is None else nest.enter_context(code.loop(first, stop))
-                left, right = moved(code, [left, right], [axis], [index], dtype)
+                left, right = moved(code, [left, right], [axis], [index], [dtype] * 2)
             self._prefetch(code, left, right, rows, columns)
             vectors = {
                 start: code.load(code.at(right, start, dtype), dtype, lanes, count)
@@ -264,10 +270,14 @@ def turns(axes: Sequence[Axis]) -> int:
 
 
 def moved(
-    code: Code, pointers: list[Value], axes: Sequence[Axis], indices: Sequence[Index], dtype: Dtype
+    code: Code,
+    pointers: list[Value],
+    axes: Sequence[Axis],
+    indices: Sequence[Index],
+    dtypes: Sequence[Dtype],
 ) -> list[Value]:
     moved = []
-    for operand, pointer in enumerate(pointers, 1):
+    for operand, (pointer, dtype) in enumerate(zip(pointers, dtypes, strict=True), 1):
         position: Index = 0
         for axis, index in zip(axes, indices, strict=True):
             position = advance(position, index, axis[operand])

@@ -9,13 +9,14 @@ from pullback._backends.cpu.blocking import BlockedContraction
 from pullback._backends.cpu.layout import Digit, Layout, common_sizes
 from pullback._backends.cpu.lowering import Lowering
 from pullback._backends.cpu.matrix_products import MatrixContraction
+from pullback._backends.cpu.operands import CACHE_BYTES, SWAP, Matrices, operand
 from pullback._backends.cpu.rules.reduction import along, largest_divisor
 from pullback._backends.cpu.target import Target
-from pullback._backends.cpu.terms import Storage, Term, members
+from pullback._backends.cpu.terms import Storage, Term
 from pullback._backends.cpu.tiles import Axis, Contraction, Method, Tile, best_tile
 from pullback._graph import ops
 from pullback._graph.node import Node, RuleTable
-from pullback._graph.types import Shape, float32
+from pullback._graph.types import Dtype, float32
 
 rules, expansions = RuleTable(), RuleTable()
 
@@ -26,12 +27,9 @@ product_of_bfloat16.name = "product_of_bfloat16"
 
 _SHORTEST_SUM, _MOST_PARTIAL_ELEMENTS = 512, 2**19
 _TRANSPOSE_CYCLES = 1.0
-_CACHE_BYTES, _LEAST_BLOCKED = 2**20, 64
-# Elements so many bytes apart crowd into few sets of the cache.
-_LONG_STRIDE = 512
-# How many times as long a tile takes over such a `left`, and a transpose that exceeds the cache.
+_LEAST_BLOCKED = 64
+# How many times as long a tile takes over a strided `left`, and a transpose that exceeds the cache.
 _STRIDED, _FROM_MEMORY = 1.3, 3
-_SWAP = views.transposed((0, 2, 1))
 
 
 def most_parts(length: int, outputs: int) -> int:
@@ -75,8 +73,8 @@ def _matmul(left: Node, right: Node) -> Node:
 def _product(lowering: Lowering, node: Node) -> Term:
     batch, (rows, columns) = math.prod(node.shape[:-2]), node.shape[-2:]
     length = node.inputs[0].shape[-1]
-    left = _operand(lowering, node.inputs[0], (batch, rows, length))
-    right = _operand(lowering, node.inputs[1], (batch, length, columns))
+    left = operand(lowering, node.inputs[0], (batch, rows, length))
+    right = operand(lowering, node.inputs[1], (batch, length, columns))
     method = _method(node, lowering.target)
     if method in (Method.ONE_PIECE, Method.THREE_PIECES):
         return _on_matrix_unit(lowering, left, right, method)
@@ -85,9 +83,9 @@ def _product(lowering: Lowering, node: Node) -> Term:
     turning = _TRANSPOSE_CYCLES * rows * columns * (-1 if is_wanted else 1)
     if _cycles(right.transposed(), left.transposed()) + turning < _cycles(left, right):
         out = _multiply(lowering, right.transposed(), left.transposed(), method)
-        out = lowering.view(out, (batch, columns, rows), _SWAP)
+        out = lowering.view(out, (batch, columns, rows), SWAP)
         # A reduction along the rows of a large transpose would miss the cache at every element.
-        is_far = not is_wanted and rows * columns * node.dtype.itemsize > _CACHE_BYTES
+        is_far = not is_wanted and rows * columns * node.dtype.itemsize > CACHE_BYTES
         return lowering.store(out, node.shape) if is_far else out
     return _multiply(lowering, left, right, method)
 
@@ -111,45 +109,6 @@ def _is_read_transposed(lowering: Lowering, node: Node) -> bool:
     )
 
 
-def _operand(lowering: Lowering, x: Node, shape: Shape) -> "_Matrices":
-    """Store a large formula of a transpose in the order of memory: blocks are cheap to turn."""
-    term, flipped = lowering.term(x), (shape[0], shape[2], shape[1])
-    loads = [each.place[1] for each in members([term]) if each.is_load]
-    turned = views.viewed(Layout.contiguous(x.type.size), flipped, _SWAP)
-    if not term.is_load and x.type.nbytes > _CACHE_BYTES and loads == [turned]:
-        stored = lowering.store(lowering.view(term, shape, _SWAP), flipped)
-        return _Matrices(lowering, stored, flipped).transposed()
-    return _Matrices(lowering, lowering.load(x), shape)
-
-
-class _Matrices:
-    """A load of shape `(batch, rows, columns)`, with the layout of each of those axes."""
-
-    def __init__(self, lowering: Lowering, load: Term, shape: Shape) -> None:
-        if load.place[1].by_axis(shape) is None:
-            load = lowering.store(load, shape)
-        self.lowering, self.load, self.shape = lowering, load, shape
-        self.batch, self.rows, self.columns = map(Layout.of, load.place[1].by_axis(shape) or ())
-
-    def transposed(self) -> "_Matrices":
-        load = self.lowering.view(self.load, self.shape, _SWAP)
-        return _Matrices(self.lowering, load, (self.shape[0], self.shape[2], self.shape[1]))
-
-    @property
-    def is_free_to_pack(self) -> bool:
-        return self.load.storage in self.lowering.constants
-
-    @property
-    def is_strided(self) -> bool:
-        """Whether it is a transpose whose columns lie far apart."""
-        down, across = (x.digits[-1].stride if x.digits else 0 for x in (self.rows, self.columns))
-        return down == 1 and abs(across) * self.load.dtype.itemsize >= _LONG_STRIDE
-
-    @property
-    def has_contiguous_rows(self) -> bool:
-        return self.columns == Layout.contiguous(self.shape[2])
-
-
 class _Placed(NamedTuple):
     """A right operand as its kernel finds it, with the layouts of its batch and its summed axis."""
 
@@ -157,14 +116,15 @@ class _Placed(NamedTuple):
     batch: Layout
     summed: Layout
     panel_stride: int
+    conversions: tuple[Dtype, ...] = ()
 
 
-def _tile(left: _Matrices, columns: int) -> Tile:
+def _tile(left: Matrices, columns: int) -> Tile:
     rows = tuple(Axis(size, left=stride) for size, stride in left.rows.digits) or (Axis(1),)
-    return best_tile(rows, columns, left.load.dtype, left.lowering.target)
+    return best_tile(rows, columns, left.dtype, left.lowering.target)
 
 
-def _suits_blocks(left: _Matrices, right: _Matrices) -> bool:
+def _suits_blocks(left: Matrices, right: Matrices) -> bool:
     """Whether `right` exceeds the cache, or `left` crosses memory in long strides."""
     (_, rows, length), columns = left.shape, right.shape[2]
     is_transposed = right.rows == Layout.contiguous(length) and len(right.columns.digits) == 1
@@ -175,11 +135,11 @@ def _suits_blocks(left: _Matrices, right: _Matrices) -> bool:
         or not _share_loops(left, right)
     ):
         return False
-    is_large = length * columns * right.load.dtype.itemsize >= left.lowering.target.cache_bytes
+    is_large = length * columns * right.dtype.itemsize >= left.lowering.target.cache_bytes
     return is_large or (rows >= _LEAST_BLOCKED and left.is_strided)
 
 
-def _cycles(left: _Matrices, right: _Matrices) -> float:
+def _cycles(left: Matrices, right: Matrices) -> float:
     _, length, columns = right.shape
     multiplying = _tile(left, columns).cycles
     if _suits_blocks(left, right):  # It packs as it goes, within the cache.
@@ -188,49 +148,54 @@ def _cycles(left: _Matrices, right: _Matrices) -> float:
         )
         return length * (multiplying + _TRANSPOSE_CYCLES / 2 * turned)
     turned = 0 if right.has_contiguous_rows or right.is_free_to_pack else columns
-    if length * columns * right.load.dtype.itemsize > _CACHE_BYTES:
+    if length * columns * right.dtype.itemsize > CACHE_BYTES:
         turned *= _FROM_MEMORY
     return length * (
         multiplying * (_STRIDED if left.is_strided else 1) + _TRANSPOSE_CYCLES * turned
     )
 
 
-def _on_matrix_unit(lowering: Lowering, left: _Matrices, right: _Matrices, method: Method) -> Term:
+def _on_matrix_unit(lowering: Lowering, left: Matrices, right: Matrices, method: Method) -> Term:
     if len(right.columns.digits) > 1 or not _share_loops(left, right):
-        right = _Matrices(lowering, lowering.store(right.load, right.shape), right.shape)
+        right = right.stored()
     stride = right.columns.digits[0].stride if right.columns.digits else 1
-    placed = _Placed(right.load, right.batch, right.rows, stride)
+    placed = _Placed(right.load, right.batch, right.rows, stride, right.conversions)
     return _contract(MatrixContraction, left, placed, right.shape[2], method)
 
 
-def _share_loops(left: _Matrices, right: _Matrices) -> bool:
+def _share_loops(left: Matrices, right: Matrices) -> bool:
     pairs = [(left.batch, right.batch), (left.columns, right.rows)]
     return all(common_sizes(pair) is not None for pair in pairs)
 
 
-def _multiply(lowering: Lowering, left: _Matrices, right: _Matrices, method: Method) -> Term:
+def _multiply(lowering: Lowering, left: Matrices, right: Matrices, method: Method) -> Term:
     (batch, rows, length), columns = left.shape, right.shape[2]
-    width = _tile(left, columns).width
-    placed = _Placed(right.load, right.batch, right.rows, width)
+    is_packed = _suits_blocks(left, right) and left.is_transposed and len(left.rows.digits) == 1
+    left = left if is_packed else left.converted()
     if _suits_blocks(left, right):
-        placed = placed._replace(panel_stride=right.columns.digits[0].stride)
+        stride = right.columns.digits[0].stride
+        placed = _Placed(right.load, right.batch, right.rows, stride, right.conversions)
         return _contract(BlockedContraction, left, placed, columns, method)
     # Rows that lie far apart crowd into few sets of the cache, which matters if they are reused.
     far_apart = (rows >= 64 or right.is_free_to_pack) and any(
-        abs(x.stride) * left.load.dtype.itemsize >= 2048 for x in right.rows.digits[-1:]
+        abs(x.stride) * left.dtype.itemsize >= 2048 for x in right.rows.digits[-1:]
     )
+    width = _tile(left, columns).width
     if far_apart or not _share_loops(left, right) or not right.has_contiguous_rows:
         load = _packed(lowering, right, width)
         batches = Layout.of([Digit(batch, load.place[0].size // batch)])
         placed = _Placed(load, batches, Layout.of([Digit(length, width)]), length * width)
+    else:
+        right = right.converted()
+        placed = _Placed(right.load, right.batch, right.rows, width)
     return _contract(Contraction, left, placed, columns, method)
 
 
 def _contract(
-    kind: type[Contraction], left: _Matrices, right: _Placed, columns: int, method: Method
+    kind: type[Contraction], left: Matrices, right: _Placed, columns: int, method: Method
 ) -> Term:
     (batch, rows, _), lowering = left.shape, left.lowering
-    out = Storage(batch * rows * columns, left.load.dtype).whole()
+    out = Storage(batch * rows * columns, left.dtype).whole()
     lowering.steps.append(
         kind(
             left.load,
@@ -245,6 +210,7 @@ def _contract(
             panel_stride=right.panel_stride,
             tile=_tile(left, columns),
             method=method,
+            conversions=(left.conversions, right.conversions),
             threads=threads.team().size,
             origin=lowering.origin,
         )
@@ -261,15 +227,15 @@ def _axes(**layouts: Layout) -> list[Axis]:
     return axes or [Axis(1)]
 
 
-def _packed(lowering: Lowering, right: _Matrices, width: int) -> Term:
+def _packed(lowering: Lowering, right: Matrices, width: int) -> Term:
     """Copy to `(batch, panel, row, column within the panel)`."""
     batch, length, columns = right.shape
-    storage = Storage(batch * math.ceil(columns / width) * length * width, right.load.dtype)
+    storage = Storage(batch * math.ceil(columns / width) * length * width, right.dtype)
     edge = columns - columns % width
     for part in filter(None, [range(edge), range(edge, columns)]):
         across = min(width, len(part))
         shape = batch, length, len(part) // across, across
-        source = lowering.part(right.load, right.shape, (range(batch), range(length), part))
+        source = lowering.part(right.term, right.shape, (range(batch), range(length), part))
         source = lowering.view(source, shape, views.transposed((0, 2, 1, 3)))
         shape = batch, shape[2], length, across
         strides = storage.size // batch, length * width, width, 1
