@@ -75,6 +75,13 @@ def test_results_that_feed_each_other_are_stored_in_one_pass(executables):
     assert len(executables[0].kernels) == 1
 
 
+def test_the_gradient_of_a_large_table_is_its_only_copy(executables):
+    table, rows = normal(20_000, 32), np.arange(2000) % 7
+    found = pb.compile(lambda table: pb.gradient(lambda x: x[rows].sum(), table))(table)
+    np.testing.assert_array_equal(np.asarray(found)[:, 5], np.bincount(rows, minlength=20_000))
+    assert executables[-1].arena_bytes < 4 * table.size
+
+
 def test_an_empty_slice_is_both_a_result_and_padded_back():
     def both(x):
         empty, pullback = pb.value_with_pullback(lambda x: x[1:], x)

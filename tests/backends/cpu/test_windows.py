@@ -3,6 +3,8 @@
 The elements are small whole numbers, so every order of summing gives the reference's very result.
 """
 
+import math
+
 import numpy as np
 import pytest
 
@@ -80,3 +82,10 @@ def test_sums_and_broadcasts_over_a_short_last_axis(target):
 
 def test_a_transpose_in_tiles(target):
     require_the_references_results(lambda x, y: x.mT + y, (2, 256, 384), (384, 256))
+
+
+@pytest.mark.parametrize("sizes", [(3, 1, 1), ((4, 2), (2, 1), 0)])
+def test_overlapping_windows_of_a_sum(sizes):
+    pool = nn.AvgPool2d(*sizes)
+    count = math.prod(np.broadcast_to(sizes[0], 2))
+    require_the_references_results(lambda x: pool(x) * count, (3, 9, 8, 5))

@@ -98,12 +98,13 @@ def test_windows_equal_numpys():
 def test_scatter_applies_its_updates_in_order(op):
     for sample in SAMPLES[op]:
         x, indices, updates = sample.inputs
-        expected = x.copy()
+        is_widened = op is ops.scatter_add and x.dtype == np.float32 and indices.size > 1024
+        expected = x.astype(np.float64 if is_widened else x.dtype)
         for at in np.ndindex(indices.shape):
             row = expected[min(max(indices[at], 0), len(x) - 1), ...]
             with np.errstate(all="ignore"):
                 row[...] = updates[at] if op is ops.scatter else row + updates[at]
-        assert_equal(sample(), expected)
+        assert_equal(sample(), expected.astype(x.dtype))
 
 
 @pytest.mark.parametrize(
@@ -130,8 +131,8 @@ def test_floats_become_integers_by_truncating_and_saturating(dtype):
 def test_integer_arithmetic_is_defined_everywhere():
     x = pb.asarray([-7, -1, 1, 7])
     assert (x // 0).tolist() == (x % 0).tolist() == [0, 0, 0, 0]
-    assert (x**-1).tolist() == [0, -1, 1, 0]
-    assert (x**-2).tolist() == [0, 1, 1, 0]
+    assert (x ** pb.asarray(-1)).tolist() == [0, -1, 1, 0]
+    assert (x ** pb.asarray(-2)).tolist() == [0, 1, 1, 0]
     assert (x << 64).tolist() == [0, 0, 0, 0]
     assert (x >> 64).tolist() == [-1, -1, 0, 0]
 

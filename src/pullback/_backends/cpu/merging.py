@@ -6,7 +6,7 @@ from collections import defaultdict
 from pullback._backends.cpu.lowering import MOST_FUSED
 from pullback._backends.cpu.nests import Loop
 from pullback._backends.cpu.regions import Step
-from pullback._backends.cpu.terms import Storage, members, storages
+from pullback._backends.cpu.terms import Storage, layouts, members, storages
 
 # A loop that only reads the same data is worth joining if it is among the last few steps.
 _NEAR, _MOST_STREAMS, _TINY = 12, 8, 64
@@ -77,7 +77,7 @@ def _joined(first: Loop, second: Loop) -> Loop | None:
         or len({(x.serial, x.combine) for x in summing}) > 1
     ):
         return None
-    if len(summing) == 1 and summing[0].partial_totals == 1:
+    if len(summing) == 1 and (summing[0].partial_totals == 1 or _transposes(first, second)):
         return None  # The plain one would no longer walk through memory in order.
     written, ready = (
         set(first.written),
@@ -97,6 +97,12 @@ def _joined(first: Loop, second: Loop) -> Loop | None:
         origin=first.origin,
     )
     return loop if len(members(loop.terms)) <= MOST_FUSED and loop.sizes() is not None else None
+
+
+def _transposes(*loops: Loop) -> bool:
+    """Whether a plain loop reads across memory. Beside a reduction it could not turn squares."""
+    plain, summed = (layouts(x.terms) for x in sorted(loops, key=lambda x: bool(x.serial)))
+    return any(x.digits and abs(x.digits[-1].stride) > 1 and x not in summed for x in plain)
 
 
 def _without_unread_stores(steps: list[Step], outputs: list[Storage]) -> list[Step]:

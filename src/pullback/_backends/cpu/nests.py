@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import NamedTuple
 
+from pullback._backends.cpu import elementwise
 from pullback._backends.cpu.layout import Layout, common_sizes
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage, Term, layouts, members
@@ -11,6 +12,8 @@ from pullback._graph.node import Node, Op
 
 # How much is unrolled at most, and the side of a tile of a transpose.
 _MOST_TURNS, _MOST_TERMS, _TILE = 16, 160, 128
+# The cycles of a long formula, and the lanes of the widest vectors.
+_LONG, _WIDEST = 20, 16
 
 
 @dataclasses.dataclass
@@ -144,8 +147,11 @@ def _vectorised(levels: list[Level], loop: Loop, lanes: int) -> list[Level]:
 
     chosen = min(reversed(levels), key=cost)
     others = [level for level in levels if level is not chosen]
+    is_long = sum(map(elementwise.cost, terms)) >= _LONG
     if loop.serial and len(terms) < 16:  # More totals at once hide the latency of each.
         lanes = max(lanes, math.gcd(4 * lanes, chosen.size))
+    elif lanes < _WIDEST and is_long and all(chosen.strides[x] in (0, 1) for x, _ in accesses):
+        lanes *= 2  # The processor cannot look past so long a chain to the next turn's.
     vector = chosen._replace(lanes=min(lanes, 1 << (chosen.size - 1).bit_length()))
     # In a transpose, finish the cache lines that a vector has touched before going on.
     across = [layout for layout, stride in chosen.strides.items() if abs(stride) >= 16]

@@ -30,6 +30,8 @@ def _rows_of(lowering: Lowering, load: Term, x: Node, indices: Node, numbers: Te
 @rules.of(ops.gather)
 def _gather(lowering: Lowering, node: Node) -> Term:
     x, indices = node.inputs
+    if lowering.term(x).op is ops.constant:
+        return lowering.term(x)
     return _rows_of(lowering, _in_its_own_order(lowering, x), x, indices, lowering.term(indices))
 
 

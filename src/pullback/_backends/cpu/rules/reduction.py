@@ -14,7 +14,7 @@ from pullback._graph.types import Shape
 rules, expansions = RuleTable(), RuleTable()
 
 # The most elements that one stage joins, when they lie side by side and when they lie apart.
-_ALONG, _ACROSS = 8192, 256
+_ALONG, _ACROSS = 8192, 64
 _UNROLLED, _SHORT = 4, 32
 _COMBINES = {ops.sum: ops.add, ops.max: ops.maximum, ops.min: ops.minimum}
 

@@ -1,10 +1,12 @@
 """Windows are a view. Adding them back is one too, unless they overlap."""
 
+import math
+
 from pullback._backends.cpu import views
 from pullback._backends.cpu.layout import Layout
 from pullback._backends.cpu.lowering import Lowering
 from pullback._backends.cpu.rules.phases import by_phases
-from pullback._backends.cpu.terms import Storage, Term
+from pullback._backends.cpu.terms import Storage, Term, layouts
 from pullback._graph import ops
 from pullback._graph.node import Node, RuleTable
 from pullback._graph.ops import Window
@@ -36,13 +38,24 @@ def _side_by_side(x: Node, *, axis: int, window: Window, length: int) -> Node | 
 
 @rules.of(ops.overlap_add)
 def _overlap_add(lowering: Lowering, node: Node, *, axis: int, window: Window, length: int) -> Term:
-    (x,), total = node.inputs, Storage(node.type.size, node.dtype).whole()
+    """What is only repeated along other axes, as an average pool's gradient is, is added once."""
+    (x,), term = node.inputs, lowering.term(node.inputs[0])
+    read = [layout.by_axis(x.shape) for layout in layouts([term])]
+    shape = tuple(
+        size
+        if n in (axis, axis + 1) or any(not each or any(y.stride for y in each[n]) for each in read)
+        else 1
+        for n, size in enumerate(x.shape)
+    )
+    term = lowering.part(term, x.shape, tuple(map(range, shape)))
+    result = *shape[:axis], length, *shape[axis + 2 :]
+    total = Storage(math.prod(result), node.dtype).whole()
     zero = Term.of(ops.constant, node.dtype, detail=bytes(node.dtype.itemsize))
-    lowering.write(total, zero, node.shape)
-    places = lowering.view(total, node.shape, views.windowed(axis, window, x.shape[axis]))
-    serial = Layout.counting(x.shape, (axis, axis + 1))
-    lowering.write(places, lowering.term(x), x.shape, serial=serial, combine=ops.add)
-    return total
+    lowering.write(total, zero, result)
+    places = lowering.view(total, result, views.windowed(axis, window, x.shape[axis]))
+    serial = Layout.counting(shape, (axis, axis + 1))
+    lowering.write(places, term, shape, serial=serial, combine=ops.add)
+    return lowering.spread(total, result, node.shape)
 
 
 @expansions.of(ops.max_pool_spread)

@@ -65,6 +65,7 @@ RULES[ops.right_shift] = functools.partial(each, "BitShift", direction="RIGHT")
 WIDENED.update(_NAMES, [ops.remainder, ops.floor_divide])
 REFUSED[ops.threefry] = REFUSED[ops.attention.dropout_mask] = "ONNX would draw other random numbers"
 REFUSED[ops.bitcast] = "behind signbit, copysign and nextafter; this opset has no such op"
+EXPANSIONS[ops.attention.dropout_mask] = lambda *_, **__: None  # So it is refused by its own name.
 EXPANSIONS[ops.identity] = EXPANSIONS[ops.without_derivative] = lambda x: x
 EXPANSIONS[ops.not_equal] = lambda x, y: ops.bitwise_invert(ops.equal(x, y))
 
