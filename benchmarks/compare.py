@@ -9,6 +9,7 @@ median step, and its ratio is to the fastest peer in that round.
 
 import argparse
 import json
+import math
 import statistics
 import tempfile
 from pathlib import Path
@@ -25,9 +26,10 @@ ALLOCATORS = {"default": {}, "keeping": contest.KEEP_MEMORY}
 NEAR = 1.25
 
 
-def measure(workload, rounds):
+def measure(workload, rounds, entrants):
+    """The `entrants` of the first round are pairs of a peer and an allocator."""
     weights = with_pullback.initial_weights(workload)
-    entrants, ours, theirs = [(peer, x) for peer in PEERS for x in ALLOCATORS], [], []
+    ours, theirs = [], []
     with tempfile.TemporaryDirectory() as cache:  # So only the first round finds it cold.
         for _ in range(rounds):
             ours.append(contest.run("pullback", workload, {"PULLBACK_CACHE_DIR": cache}))
@@ -41,18 +43,18 @@ def measure(workload, rounds):
             fastest = min(result.seconds for result in results.values())
             entrants = [each for each in entrants if results[each].seconds < NEAR * fastest]
 
-    def milliseconds(peer):
-        return 1e3 * min(
-            statistics.median(x[peer, allocator].seconds for x in theirs if (peer, allocator) in x)
-            for allocator in ALLOCATORS
-        )
+    def best(peer, figure):
+        return min((figure(each) for each in theirs[0] if each[0] == peer), default=math.nan)
+
+    def milliseconds(entrant):
+        return 1e3 * statistics.median(x[entrant].seconds for x in theirs if entrant in x)
 
     def first(peer, field):
-        return min(getattr(theirs[0][peer, allocator], field) for allocator in ALLOCATORS)
+        return best(peer, lambda entrant: getattr(theirs[0][entrant], field))
 
     return {
         "milliseconds": {"Pullback": 1e3 * statistics.median(x.seconds for x in ours)}
-        | {peer: milliseconds(peer) for peer in PEERS},
+        | {peer: best(peer, milliseconds) for peer in PEERS},
         "ratios": [
             min(result.seconds for result in results.values()) / own.seconds
             for own, results in zip(ours, theirs, strict=True)
@@ -73,19 +75,34 @@ def header(*cells):
     print(f"|{'---|' * len(cells)}")
 
 
+def named(parser, chosen):
+    """Return the names of the chosen workloads and groups."""
+    if unknown := set(chosen) - {*GROUPS, *WORKLOADS}:
+        parser.error(f"no workload {min(unknown)!r}; there are {', '.join(GROUPS | WORKLOADS)}")
+    return list(dict.fromkeys(x for each in chosen for x in GROUPS.get(each, [each])))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    parser.add_argument(
+        "--keeping", action="store_true", help="give only eager PyTorch the default allocator too"
+    )
     parser.add_argument("--save", type=Path, help="write the figures as JSON, for benchmarks.chart")
     arguments = parser.parse_args()
-    if unknown := set(arguments.workloads) - {*GROUPS, *WORKLOADS}:
-        parser.error(f"no workload {min(unknown)!r}; there are {', '.join(GROUPS | WORKLOADS)}")
+    names = named(parser, arguments.workloads)
+    entrants = [
+        (peer, allocator)
+        for peer in arguments.peers
+        for allocator in (["keeping"] if arguments.keeping and peer != "PyTorch" else ALLOCATORS)
+    ]
     rate, figures = peak.operations_a_second(), {}
     print(f"Bare multiplications and additions reach {rate / 1e9:.0f} GFLOP/s on all cores.")
     header("Workload", "Pullback, ms", *PEERS, "Times as fast", "Range", "Share of peak")
-    for name in dict.fromkeys(x for each in arguments.workloads for x in GROUPS.get(each, [each])):
-        figures[name] = found = measure(WORKLOADS[name], arguments.rounds)
+    for name in names:
+        figures[name] = found = measure(WORKLOADS[name], arguments.rounds, entrants)
         times, ratios = found["milliseconds"], found["ratios"]
         row(
             f"`{name}`",
@@ -93,16 +110,16 @@ def main():
             f"{min(ratios):.2f} to {max(ratios):.2f}",
             f"{1e3 * found['operations'] / times['Pullback'] / rate:.0%}",
         )
-    for title, names in GROUPS.items():
-        if ratios := [statistics.median(figures[x]["ratios"]) for x in names if x in figures]:
+        if arguments.save:  # A run that is cut short keeps what it has.
+            arguments.save.write_text(json.dumps(figures))
+    for title, group in GROUPS.items():
+        if ratios := [statistics.median(figures[x]["ratios"]) for x in group if x in figures]:
             print(f"\nGeometric mean of the {title} ones: {statistics.geometric_mean(ratios):.2f}")
     header("Workload", "Peak MB", "PyTorch's", "Ratio", "First step, s", "Cached", "JAX's")
     for name, found in figures.items():
         ours, theirs = found["megabytes"]
         seconds = (f"{each:.2f}" for each in found["first steps"])
         row(f"`{name}`", f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.2f}", *seconds)
-    if arguments.save:
-        arguments.save.write_text(json.dumps(figures))
 
 
 if __name__ == "__main__":

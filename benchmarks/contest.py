@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.workloads import WARM_UP_STEPS
-
+_LOSSES = 5
 # Keeps glibc from handing memory back after every step, which costs the peers page faults.
 KEEP_MEMORY = {
     "MALLOC_MMAP_MAX_": "0",
@@ -39,7 +38,8 @@ def run(framework, workload, environment=None, **options):
 
 
 def require_same_losses(ours, theirs, tolerance=2e-3):
-    np.testing.assert_allclose(ours.losses, theirs.losses, tolerance, err_msg="The losses differ.")
+    losses = ours.losses[: len(theirs.losses)]
+    np.testing.assert_allclose(losses, theirs.losses, tolerance, err_msg="The losses differ.")
 
 
 def peak_bytes():
@@ -51,9 +51,9 @@ def peak_bytes():
 def main(letter):
     framework, workload, options = pickle.loads(letter.read_bytes())
     module = importlib.import_module(f"benchmarks.with_{framework}")
-    times, losses = module.train_for(workload, WARM_UP_STEPS + workload.timed_steps, **options)
+    times, losses = module.train_for(workload, workload.steps, **options)
     steps = np.diff(times)
-    result = np.median(steps[WARM_UP_STEPS:]), steps[0], peak_bytes(), losses[: WARM_UP_STEPS // 2]
+    result = np.median(steps[workload.warm_up_steps :]), steps[0], peak_bytes(), losses[:_LOSSES]
     letter.write_bytes(pickle.dumps(result))
 
 

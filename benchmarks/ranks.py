@@ -10,7 +10,7 @@ import sys
 
 import numpy as np
 
-from benchmarks.workloads import WARM_UP_STEPS, WORKLOADS
+from benchmarks.workloads import WORKLOADS
 
 TARGET, ROUNDS = 1.6, 7
 
@@ -27,9 +27,9 @@ def as_rank(name):
     from pullback import distributed
 
     workload = WORKLOADS[name]
-    times, _ = train_for(workload, WARM_UP_STEPS + workload.timed_steps, progress=False)
+    times, _ = train_for(workload, workload.steps, progress=False)
     if distributed.rank() == 0:
-        print(np.median(np.diff(times)[WARM_UP_STEPS:]))
+        print(np.median(np.diff(times)[workload.warm_up_steps :]))
 
 
 def main(name="resnet"):

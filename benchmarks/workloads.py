@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 LEARNING_RATE = 1e-3
-WARM_UP_STEPS = 10
 
 
 class Workload(NamedTuple):
@@ -13,14 +12,20 @@ class Workload(NamedTuple):
     batch_shape: tuple[int, ...]
     sizes: dict[str, Any]
     timed_steps: int
+    warm_up_steps: int = 10
+
+    @property
+    def steps(self):
+        return self.warm_up_steps + self.timed_steps
 
     def data(self, batches):
         """Return inputs and labels: channels-last numbers and 10 classes, or tokens."""
-        random = np.random.default_rng(0)
+        # With a stream for each, a shorter run is the start of a longer one.
+        inputs, labels = np.random.default_rng(0).spawn(2)
         shape = batches * self.batch_shape[0], *self.batch_shape[1:]
         if tokens := self.sizes.get("tokens"):
-            return random.integers(tokens, size=shape), random.integers(tokens, size=shape)
-        return random.random(shape, np.float32), random.integers(10, size=shape[0])
+            return inputs.integers(tokens, size=shape), labels.integers(tokens, size=shape)
+        return inputs.random(shape, np.float32), labels.integers(10, size=shape[0])
 
     def with_batch(self, size):
         return self._replace(batch_shape=(size, *self.batch_shape[1:]))
@@ -84,5 +89,6 @@ REAL = {
     "gpt-82m": gpt((4, 128), tokens=50_257, width=768, blocks=6, heads=12, steps=5, tied=True),
     "gpt-long": gpt((1, 4096), tokens=256, width=256, blocks=2, heads=4, steps=8),
 }
+REAL = {name: each._replace(warm_up_steps=2) for name, each in REAL.items()}  # Steps are long.
 GROUPS = {"standard": STANDARD, "awkward": AWKWARD, "real": REAL}
 WORKLOADS = STANDARD | AWKWARD | REAL
