@@ -17,6 +17,7 @@ from pullback._tensor.arguments import as_integer, as_shape
 from pullback._tensor.creation import as_float, asarray, astype, constant, widened
 from pullback._tensor.elementwise import cos, log, sqrt, where
 from pullback._tensor.float_bits import nextafter
+from pullback._tensor.following import followed
 from pullback._tensor.ordering import argsort
 from pullback._tensor.reduction import argmax
 from pullback._tensor.tensor import Operand, Tensor
@@ -29,6 +30,7 @@ def seed(seed: int) -> None:
     generator.seed(as_integer(seed, "A seed"))
 
 
+@followed
 def uniform(
     shape: Any = (), low: Operand = 0.0, high: Operand = 1.0, *, dtype: Any = None
 ) -> Tensor:
@@ -43,6 +45,7 @@ def uniform(
     return low + (high - low) * _fractions(_joint_shape(shape, low, high), dtype)
 
 
+@followed
 def normal(
     shape: Any = (), mean: Operand = 0.0, std: Operand = 1.0, *, dtype: Any = None
 ) -> Tensor:
@@ -58,6 +61,7 @@ def normal(
     return mean + std * (radius * cos(angle))
 
 
+@followed
 def integers(low: int, high: int | None = None, shape: Any = (), *, dtype: Any = int64) -> Tensor:
     """Return integers from `low` up to but without `high`, or from 0 up to `low`."""
     low, high = (0, low) if high is None else (low, high)
@@ -70,12 +74,14 @@ def integers(low: int, high: int | None = None, shape: Any = (), *, dtype: Any =
     return astype(_bits(as_shape(shape)) % (high - low), dtype) + first
 
 
+@followed
 def bernoulli(p: Operand = 0.5, shape: Any = None) -> Tensor:
     """Return booleans that are true with probability `p`, in its shape unless one is given."""
     p = widened(as_float(p))
     return _fractions(_joint_shape(() if shape is None else shape, p), p.dtype) < p
 
 
+@followed
 def categorical(logits: Operand, *, axis: int = -1) -> Tensor:
     """Draw a class along `axis`, with the probabilities `softmax(logits)`."""
     logits = widened(as_float(logits))

@@ -60,6 +60,18 @@ def copy_if_ready(view: Node) -> None:
             view.value, view.inputs = Buffer.copy_of(reference.compute(view, [source.view()])), ()
 
 
+def overwrite(handle: Handle, key: Any, part: Handle) -> None:
+    """Write into a tensor's value at once, or into a copy of it if someone else holds that."""
+    elements = read(part)
+    read(handle)
+    with launching:
+        # Each count includes the argument of `getrefcount`.
+        if sys.getrefcount(handle._node) > 2 or sys.getrefcount(handle._node.value) > 2:
+            old = handle._node
+            handle._node = data(Buffer.copy_of(old.value.view()), old.source, old.device)
+        handle._node.value.view()[key] = elements.view()
+
+
 def data(value: Value, source: Source, device: Place) -> Node:
     """Return a node that has its value from the start."""
     node = Node(ops.parameter, (), (), value.type, source, device)

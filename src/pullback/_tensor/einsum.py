@@ -13,6 +13,7 @@ from pullback._graph.ops.requirements import listed
 from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_axes, as_integer
 from pullback._tensor.creation import promote
+from pullback._tensor.following import followed
 from pullback._tensor.reduction import sum as sum_of
 from pullback._tensor.shape import moveaxis, permute_dims, reshape, squeeze
 from pullback._tensor.tensor import Operand, Tensor
@@ -28,6 +29,7 @@ class _Factor(NamedTuple):
     labels: Sequence[Label]
 
 
+@followed
 def einsum(subscripts: str, /, *operands: Operand) -> Tensor:
     """Multiply the operands, and sum over the letters that the output lacks: `"ij,jk->ik"`.
 
@@ -54,6 +56,7 @@ def einsum(subscripts: str, /, *operands: Operand) -> Tensor:
     return _contracted(factors, _output_labels(output, spare, counts))
 
 
+@followed
 def tensordot(
     x1: Operand, x2: Operand, /, *, axes: int | tuple[Sequence[int], Sequence[int]] = 2
 ) -> Tensor:

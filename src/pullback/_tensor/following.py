@@ -7,39 +7,59 @@ them, and make one node that stands for the whole recording.
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
 
 from pullback._backends import devices
 from pullback._backends.buffer import Buffer, Value
+from pullback._base import trees
 from pullback._base.source import Source, library_files, scope
 from pullback._graph import ops
 from pullback._graph.graph import Graph, outline, uncomputed
 from pullback._graph.node import NO_SINGLE_VALUE, Node
 from pullback._graph.types import DTYPES, Dtype, bfloat16, float32, float64
 from pullback._runtime import pending
-from pullback._runtime.context import context
-from pullback._tensor import dtypes
+from pullback._runtime.context import context, rebind_all
+from pullback._tensor import dtypes, generator
 from pullback._tensor.applying import result_forms
 from pullback._tensor.tensor import Tensor
 from pullback._tensor.weak import WeakFloat
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_MOST_ENTRIES = 2**14
-_PLAIN = frozenset({type(None), bool, int, str, type, *map(type, DTYPES)})
-_NUMBERS, _INTEGERS, _TENSORS = (float, int), frozenset({int}), frozenset({Tensor})
+_MOST_ENTRIES, _MOST_ITEMS = 2**14, 64
+_PLAIN = frozenset({type(None), type(...), bool, int, str, type, *map(type, DTYPES)})
+_NUMBERS = (float, int)
 
 
 class _Entry:
-    """What one line's call did. It is the `form` of the nodes that repeat it."""
+    """What one line's call did. It is the `form` of the nodes that repeat it.
 
-    def __init__(self, graph: Graph, constants: list[Value], is_tuple: bool, source: Source):
-        self.source, self.constants, self.is_tuple = source, constants, is_tuple
-        first = graph.nodes[0]
-        if len(graph.nodes) == 1 and list(first.inputs) == graph.parameters:
+    The graph takes the arguments' tensors, those of the generator if it `draws`, and `constants`.
+    It gives the new values of the tensors at the positions `writes`, and then the result's.
+    """
+
+    __slots__ = (
+        "attributes",
+        "constants",
+        "draws",
+        "is_tuple",
+        "op",
+        "results",
+        "source",
+        "type",
+        "writes",
+    )
+    constants: list[Value]
+    draws: tuple[str, ...]
+    is_tuple: bool
+    writes: list[int]
+
+    def __init__(self, graph: Graph, source: Source) -> None:
+        first, self.source = graph.nodes[0], source
+        if graph.nodes == graph.outputs == [first] and list(first.inputs) == graph.parameters:
             self.op, self.attributes, self.type = first.op, first.attributes, first.type
             self.results = []
         else:
@@ -47,16 +67,17 @@ class _Entry:
             self.results = result_forms(graph)
 
 
-# None marks a call that makes no op of its own, and so is not worth following.
+# None marks a call that cannot be followed, such as one that returns its argument.
 _entries: dict[Hashable, _Entry | None] = {}
 _UNKNOWN: Any = object()
 
 
 def followed(function: Function, number_is_operand: bool = False) -> Function:
-    """Decorate a pure function of tensors and plain values that returns new tensors.
+    """Decorate a function of tensors, plain values and built-in layers that returns new tensors.
 
-    It must not read a value, draw a random number or change a tensor. With `number_is_operand`,
-    a Python number beside a float tensor counts as a scalar of that dtype, whatever its value.
+    It may change tensors in place and draw random numbers, but must not call a layer or
+    depend on anything else. With `number_is_operand`, a Python number beside a float tensor
+    counts as a scalar of that dtype, whatever its value.
     """
     new, reference, caller = object.__new__, weakref.ref, sys._getframe
 
@@ -73,35 +94,36 @@ def followed(function: Function, number_is_operand: bool = False) -> Function:
         key += state["products_in"], dtypes.default
         if number_is_operand and len(args) == 2 and type(args[0]) is not type(args[1]):
             args = _with_scalar(*args)
-        nodes: list[Node] = []
-        value: Any
-        for value in (*args, *kwargs, *kwargs.values()) if kwargs else args:
-            if (kind := type(value)) is Tensor:
-                nodes.append(node := value._node)
-                key.append(node.type)
-            elif (token := _token(kind, value, nodes)) is _UNKNOWN:
-                return function(*args, **kwargs)
-            else:
-                key.append(token)
+        given: list[Tensor] = []
+        if not _describe((*args, *kwargs, *kwargs.values()) if kwargs else args, key, given):
+            return function(*args, **kwargs)
+        if kwargs:
+            key.append(len(kwargs))
         entry = _entries.get(whole := tuple(key), _UNKNOWN)
         if entry is _UNKNOWN:
             source = Source(code, frame.f_lasti, place["module_path"])
             entry = _entry_for(whole, source, function, args, kwargs)
         if entry is None:
             return function(*args, **kwargs)
+        if entry.draws:
+            if tuple(fields := vars(generator.current.generator)) != entry.draws:
+                return function(*args, **kwargs)
+            given += fields.values()
 
-        source = entry.source
+        source, nodes = entry.source, []
+        for tensor in given:
+            nodes.append(tensor._node)
         for value in entry.constants:
             nodes.append(pending.data(value, source, device))
         node = Node(entry.op, tuple(nodes), entry.attributes, entry.type, source, device, entry)
-        results = [node]
-        if entry.results:
-            inputs = (node,)
-            results = [
-                Node(ops.result, inputs, x, y, source, device, z) for x, y, z in entry.results
-            ]
+        results, inputs = [] if entry.results else [node], (node,)
+        for attributes, result_type, form in entry.results:
+            results.append(Node(ops.result, inputs, attributes, result_type, source, device, form))
         for tape in state["tapes"]:
             tape.record(node, results)
+        if entry.writes:
+            rebind_all([given[n] for n in entry.writes], results)
+            results = results[len(entry.writes) :]
         tensors, waiting = [], state["pending"]
         for node in results:
             tensors.append(tensor := new(Tensor))
@@ -114,22 +136,38 @@ def followed(function: Function, number_is_operand: bool = False) -> Function:
     return follow  # type: ignore[return-value]
 
 
-def _token(kind: type, value: Any, nodes: list[Node]) -> Any:
-    """Return what stands for an argument in a key, and add its tensors' nodes."""
-    if kind in _PLAIN:
-        return kind, value
-    if kind is float:
-        return value.hex()
-    if kind is tuple or kind is list:
-        if _INTEGERS.issuperset(map(type, value)):
-            return kind, *value
-        if _TENSORS.issuperset(map(type, value)):
-            nodes += (found := [tensor._node for tensor in value])
-            return kind, *[node.type for node in found]
-    elif isinstance(value, Tensor) and kind is not WeakFloat:
-        nodes.append(value._node)
-        return value._node.type, kind
-    return _UNKNOWN
+def _describe(values: Iterable[Any], key: list[Any], tensors: list[Tensor], depth: int = 0) -> bool:
+    """Add values to a key, and their tensors to a list. Return whether all could be."""
+    for value in values:
+        if (kind := type(value)) is Tensor:
+            tensors.append(value)
+            key.append(value._node.type)
+        elif kind in _PLAIN:
+            key += kind, value
+        elif kind is float:
+            key += kind, value.hex()
+        elif kind is slice and _PLAIN.issuperset(
+            map(type, parts := (value.start, value.stop, value.step))
+        ):
+            key += kind, parts
+        elif isinstance(value, Tensor) and kind is not WeakFloat:
+            tensors.append(value)
+            key += kind, value._node.type
+        elif (kind is tuple or kind is list) and depth < 3:
+            key += kind, len(value)
+            if len(value) > _MOST_ITEMS or not _describe(value, key, tensors, depth + 1):
+                return False
+        elif (
+            not depth
+            and isinstance(value, trees.Struct)
+            and kind.__module__.startswith("pullback.")
+        ):
+            key += kind, tuple(attributes := value.__dict__)
+            if not _describe(attributes.values(), key, tensors, 1):
+                return False
+        else:
+            return False
+    return True
 
 
 def _with_scalar(x1: Any, x2: Any) -> tuple[Any, Any]:
@@ -176,27 +214,43 @@ def _entry_for(
 def _recorded(
     source: Source, function: Callable[..., Any], args: Any, kwargs: Any
 ) -> _Entry | None:
-    parameters = []
-
-    def symbolic(value: Any) -> Any:
-        if type(value) in (tuple, list):
-            return type(value)(map(symbolic, value))
-        if not isinstance(value, Tensor):
-            return value
-        parameters.append(node := ops.parameter(type=value._node.type))
-        symbol = object.__new__(type(value))
-        symbol._node, symbol._frozen = node, False
-        return symbol
-
-    with scope.changed(source=source), context.changed(tapes=(), pending=[], waiting=0):
-        args = symbolic(args)
-        result = function(*args, **{name: symbolic(x) for name, x in kwargs.items()})
+    """Call the function on twins of its arguments, whose tensors have no values."""
+    # A tensor that is met twice gives two symbols, as it gave two operands.
+    flat = trees.flatten((args, kwargs, generator.current.generator), whole=True, ties_in=())
+    symbols = {n: _symbol(x) for n, x in enumerate(flat.values) if isinstance(x, Tensor)}
+    parameters = [symbol._node for symbol in symbols.values()]
+    args, kwargs, own = twins = flat.unflatten(symbols)
+    before = trees.flatten(twins, whole=True)
+    try:
+        with (
+            scope.changed(source=source),
+            context.changed(tapes=(), pending=[], journal=[], waiting=0, transaction=None),
+            generator.current.changed(generator=own),
+        ):
+            result = function(*args, **kwargs)
+    except Exception:  # It needs a value, or else the plain call will raise the error too.
+        return None
     tensors = result if (is_tuple := type(result) is tuple) else (result,)
-    if not _TENSORS.issuperset(map(type, tensors)):
+    if not tensors or before.changed() or any(type(x) is not Tensor for x in tensors):
         return None
-    outputs = [tensor._node for tensor in tensors]
-    if not outputs or any(node.op is ops.parameter for node in outputs):
+    now = [symbol._node for symbol in symbols.values()]
+    writes = {n: node for n, node in enumerate(now) if node is not parameters[n]}
+    outputs = [*writes.values(), *[tensor._node for tensor in tensors]]
+    if any(node.op is ops.parameter for node in outputs) or not set(symbols.values()).isdisjoint(
+        tensors
+    ):
         return None
+    count = len(parameters) - len(vars(own))
+    draws = tuple(vars(own)) if max(writes, default=-1) >= count else ()
+    parameters = parameters if draws else parameters[:count]
     work = outline(uncomputed(outputs, set(parameters)), outputs, parameters)
-    constants = [node.value for node in work.inputs[len(parameters) :]]
-    return _Entry(Graph(work), constants, is_tuple, source)
+    entry = _Entry(Graph(work), source)
+    entry.constants = [node.value for node in work.inputs[len(parameters) :]]
+    entry.draws, entry.is_tuple, entry.writes = draws, is_tuple, list(writes)
+    return entry
+
+
+def _symbol(like: Tensor) -> Tensor:
+    symbol = object.__new__(type(like))
+    symbol._node, symbol._frozen = ops.parameter(type=like._node.type), False
+    return symbol

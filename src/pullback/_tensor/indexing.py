@@ -5,17 +5,23 @@ from typing import Any
 
 import numpy as np
 
+from pullback._backends import devices
 from pullback._base.errors import ArgumentError, DtypeError, IndexRangeError, ShapeError
 from pullback._graph import ops
 from pullback._graph.ops.requirements import INTEGERS, broadcast_shapes, require_dtype
 from pullback._graph.types import Shape, boolean, int64
 from pullback._runtime import pending
-from pullback._tensor.applying import apply
+from pullback._runtime.context import context
+from pullback._tensor.applying import apply, assign
 from pullback._tensor.arguments import as_axis, as_integer
 from pullback._tensor.creation import arange, as_tensor, asarray, astype, constant, stored_as
 from pullback._tensor.elementwise import where
+from pullback._tensor.following import followed
 from pullback._tensor.shape import broadcast_to, moveaxis, reshape
 from pullback._tensor.tensor import Operand, Tensor
+
+_LARGE = 2**16
+_BASIC = frozenset({int, np.int64, slice, type(...), type(None)})
 
 
 class _KeyShapeError(ShapeError, IndexError):
@@ -28,12 +34,48 @@ class _KeyTypeError(DtypeError, IndexError):
 
 def select(x: Tensor, key: Any) -> Tensor:
     """Return `x[key]`."""
+    is_copy = x._node.value is not None and not isinstance(key, Tensor)
+    return _selected(x, key) if is_copy else _followed(x, key)
+
+
+def _selected(x: Tensor, key: Any) -> Tensor:
     selection = _Selection(x.shape, key)
     region = selection.region_of(x)
     if not selection.arrays:
         return region
     rows = apply(ops.gather, selection.as_rows(region), selection.row_numbers())
     return moveaxis(rows, range(len(selection.array_shape)), selection.result_axes)
+
+
+_followed = followed(_selected)
+
+
+def store(x: Tensor, key: Any, value: Operand) -> None:
+    """Do `x[key] = value`. A few rows of a large tensor cost only those rows."""
+    items = key if type(key) is tuple else (key,)
+    if x._node.type.size >= _LARGE and _BASIC.issuperset(map(type, items)):
+        if context.is_outermost and not devices.in_use and context.inspector is None:
+            region = _Selection(x.shape, key).result_shape()
+            value = stored_as(value, x.dtype)
+            pending.overwrite(
+                x, key, value if value.shape in (region, ()) else _fitted(value, region)
+            )
+            return
+        key = _with_index_as_input(items, x.shape)
+    assign(x, replaced(x, key, value))
+
+
+def _with_index_as_input(items: tuple[Any, ...], shape: Shape) -> tuple[Any, ...]:
+    """Make a tensor of a key's one index or short slice, so that another needs no new program."""
+    chosen = [n for n, item in enumerate(items) if item != slice(None)]
+    if len(chosen) != 1 or (item := _item(items[chosen[0]])) in (None, ...):
+        return items
+    if (axis := chosen[0]) >= len(shape) or 4 * len(
+        rows := _positions(item, shape[axis], shape)
+    ) > shape[axis]:
+        return items
+    index = asarray(rows[0] if type(item) is int else np.array(rows, int64))
+    return (*items[:axis], index, *items[axis + 1 :])
 
 
 def replaced(x: Tensor, key: Any, value: Operand) -> Tensor:

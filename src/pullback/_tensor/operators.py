@@ -20,6 +20,7 @@ from pullback._tensor import (
     shape,
 )
 from pullback._tensor.applying import assign, wrap
+from pullback._tensor.following import followed
 from pullback._tensor.lost_writes import require_reader
 from pullback._tensor.tensor import Operand, Tensor, functions
 
@@ -105,16 +106,15 @@ for _name, _operator in _OPERATORS.items():
     setattr(Tensor, f"__{_name}__", _operator)
 
 vars(functions).update(
-    assign=assign,
     asarray=creation.asarray,
-    astype=creation.astype,
+    astype=followed(creation.astype),
     cumulative_sum=cumulative.cumulative_sum,
     prod=cumulative.prod,
     device_of=devices.device_of,
     moved=devices.moved,
     clip=elementwise.clip,
     round=elementwise.round,
-    replaced=indexing.replaced,
+    store=indexing.store,
     select=indexing.select,
     namespace=inspection.namespace,
     all=reduction.all,

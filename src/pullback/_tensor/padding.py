@@ -13,6 +13,7 @@ from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_integers
 from pullback._tensor.creation import arange, as_tensor, constant, stored_as
 from pullback._tensor.elementwise import clip, minimum
+from pullback._tensor.following import followed
 from pullback._tensor.shape import concat, moveaxis
 from pullback._tensor.tensor import Operand, Tensor
 
@@ -31,6 +32,7 @@ _SOURCES: dict[str, Callable[[Tensor, int], Tensor]] = {
 }
 
 
+@followed
 def pad(
     x: Operand, /, pad_width: Any, mode: str = "constant", *, constant_values: Operand = 0
 ) -> Tensor:

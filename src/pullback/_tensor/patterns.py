@@ -13,6 +13,7 @@ from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_axis, as_integer, as_integers
 from pullback._tensor.creation import as_tensor, constant, promote
 from pullback._tensor.elementwise import where
+from pullback._tensor.following import followed
 from pullback._tensor.indexing import take
 from pullback._tensor.shape import (
     along,
@@ -25,6 +26,7 @@ from pullback._tensor.shape import (
 from pullback._tensor.tensor import Axes, Operand, Tensor
 
 
+@followed
 def tile(x: Operand, repetitions: int | Sequence[int], /) -> Tensor:
     """Repeat the whole tensor along each axis. `repetitions` aligns with the last axes."""
     x, counts = as_tensor(x), as_integers(repetitions, "A count of repetitions", least=0)
@@ -54,6 +56,7 @@ def repeat(x: Operand, repeats: Operand, /, *, axis: int | None = None) -> Tenso
     return take(x, np.repeat(np.arange(len(counts)), counts.astype(int64)), axis=axis)
 
 
+@followed
 def roll(x: Operand, /, shift: int | Sequence[int], *, axis: Axes = None) -> Tensor:
     """Shift elements towards the end, and those that fall off to the start.
 
@@ -92,6 +95,7 @@ def meshgrid(*arrays: Operand, indexing: str = "xy") -> tuple[Tensor, ...]:
     )
 
 
+@followed
 def tril(x: Operand, /, *, k: int = 0) -> Tensor:
     """Zero what lies above the `k`-th diagonal of each matrix. A positive `k` is to the right."""
     x = as_tensor(x)
@@ -99,6 +103,7 @@ def tril(x: Operand, /, *, k: int = 0) -> Tensor:
     return where(diagonals <= chosen, x, constant(0, x.dtype))
 
 
+@followed
 def triu(x: Operand, /, *, k: int = 0) -> Tensor:
     """Zero what lies below the `k`-th diagonal of each matrix. A positive `k` is to the right."""
     x = as_tensor(x)

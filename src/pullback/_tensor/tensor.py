@@ -118,9 +118,8 @@ class Tensor(Handle):
 
     def __setitem__(self, key: Any, value: Operand) -> None:
         references = sys.getrefcount(self)
-        result = functions.replaced(self, key, value)
         require_reader(self, references)
-        functions.assign(self, result)
+        functions.store(self, key, value)
 
     def __len__(self) -> int:
         if not self.shape:

@@ -12,6 +12,7 @@ from pullback._graph.types import Array
 from pullback._tensor.applying import apply
 from pullback._tensor.creation import as_float, as_tensor, asarray, constant
 from pullback._tensor.elementwise import where
+from pullback._tensor.following import followed
 from pullback._tensor.indexing import take
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._arguments import require_axes, require_room
@@ -58,6 +59,7 @@ def _in_bins(x: Tensor, axis: int, count: int) -> tuple[Tensor, Array]:
 
 
 class _AdaptiveMaxPool(AdaptivePool):
+    @followed
     def __call__(self, x: Operand) -> Tensor:
         x, windows = as_tensor(x), []
         for axis, count in enumerate(self._counts(x), 1):
@@ -68,6 +70,7 @@ class _AdaptiveMaxPool(AdaptivePool):
 
 
 class _AdaptiveAvgPool(AdaptivePool):
+    @followed
     def __call__(self, x: Operand) -> Tensor:
         x = as_float(x)
         for axis, count in enumerate(self._counts(x), 1):
@@ -121,6 +124,7 @@ class AdaptiveAvgPool3d(_AdaptiveAvgPool):
 class GlobalAvgPool(Module):
     """The mean over all of space: `(batch, *space, channels)` becomes `(batch, channels)`."""
 
+    @followed
     def __call__(self, x: Operand) -> Tensor:
         x = as_tensor(x)
         return x.mean(_space(self, x))
@@ -132,6 +136,7 @@ class GlobalMaxPool(Module):
     Equal elements share the gradient.
     """
 
+    @followed
     def __call__(self, x: Operand) -> Tensor:
         x = as_tensor(x)
         return x.max(_space(self, x))

@@ -10,6 +10,7 @@ from pullback._graph.types import float32, is_float, uint64
 from pullback._tensor.applying import apply
 from pullback._tensor.creation import arange, as_float, as_tensor, astype, constant, promote
 from pullback._tensor.elementwise import ceil, minimum, where
+from pullback._tensor.following import followed
 from pullback._tensor.generator import current
 from pullback._tensor.shape import broadcast_to, reshape
 from pullback._tensor.tensor import Operand, Tensor
@@ -17,6 +18,7 @@ from pullback.nn._arguments import as_number
 from pullback.nn._cache import KeyValueCache
 
 
+@followed
 def attention(
     q: Operand,
     k: Operand,

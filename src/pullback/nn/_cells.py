@@ -7,6 +7,7 @@ from pullback._base.errors import ArgumentTypeError, ShapeError
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.creation import as_float, astype, zeros
 from pullback._tensor.elementwise import tanh
+from pullback._tensor.following import followed
 from pullback._tensor.inspection import result_type
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._activations import relu, sigmoid
@@ -43,6 +44,7 @@ class Cell(Module):
     def input_size(self) -> int | None:
         return self.weight_ih.shape[0] if isinstance(self.weight_ih, Tensor) else None
 
+    @followed
     def __call__(self, x: Operand, state: Any = None) -> Any:
         """Return the state after `x`, which is `(batch, input_size)`. None stands for zeros."""
         x = as_float(x)

@@ -9,6 +9,7 @@ from pullback._graph.types import Array
 from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.creation import as_tensor, promote
+from pullback._tensor.following import followed
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._arguments import as_choice, require_channels
 from pullback.nn._deferred import Deferred, sized
@@ -105,6 +106,7 @@ class Convolution(Kernel):
         geometry = kernel_size, stride, padding, dilation, groups
         super().__init__(in_channels, out_channels, *geometry, bias, weight_init, bias_init)
 
+    @followed
     def __call__(self, x: Operand) -> Tensor:
         x, name = as_tensor(x), type(self).__name__
         windows = windows_over(x, name, self.kernel_size, self.stride, self.dilation, self.padding)

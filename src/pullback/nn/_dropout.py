@@ -6,6 +6,7 @@ from pullback import random
 from pullback._graph.types import Shape
 from pullback._tensor.creation import as_float, constant
 from pullback._tensor.elementwise import where
+from pullback._tensor.following import followed
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._activations import SELU_ALPHA, SELU_SCALE
 from pullback.nn._arguments import as_number
@@ -19,6 +20,7 @@ class Dropout(Module):
     def __init__(self, p: float = 0.5) -> None:
         self.p = as_number(p, "The probability p", 0, 1)
 
+    @followed
     def __call__(self, x: Operand) -> Tensor:
         x = as_float(x)
         if not self.training or self.p == 0:
@@ -34,6 +36,7 @@ def _dropped(x: Tensor, p: float, draws: Shape) -> Tensor:
 class _ChannelDropout(Dropout):
     _rank: ClassVar[int]
 
+    @followed
     def __call__(self, x: Operand) -> Tensor:
         x = as_float(x)
         require_rank(x, type(self).__name__, self._rank)
@@ -69,6 +72,7 @@ class AlphaDropout(Module):
     def __init__(self, p: float = 0.5) -> None:
         self.p = as_number(p, "The probability p", 0, 1)
 
+    @followed
     def __call__(self, x: Operand) -> Tensor:
         x, lowest = as_float(x), -SELU_ALPHA * SELU_SCALE
         if not self.training or self.p == 0:
@@ -84,6 +88,7 @@ class GaussianNoise(Module):
     def __init__(self, std: float) -> None:
         self.std = as_number(std, "std", least=0)
 
+    @followed
     def __call__(self, x: Operand) -> Tensor:
         x = as_float(x)
         return x + random.normal(x.shape, std=self.std, dtype=x.dtype) if self.training else x

@@ -7,6 +7,7 @@ from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.creation import as_tensor, constant
 from pullback._tensor.elementwise import where
+from pullback._tensor.following import followed
 from pullback._tensor.indexing import checked
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._deferred import Deferred
@@ -44,6 +45,7 @@ class Embedding(Module):
     def embedding_dim(self) -> int:
         return self.weight.shape[1]
 
+    @followed
     def __call__(self, tokens: Operand) -> Tensor:
         tokens = checked(as_tensor(tokens), self.num_embeddings, "token")
         rows = apply(ops.gather, self.weight, tokens)

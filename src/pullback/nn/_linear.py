@@ -3,6 +3,7 @@
 from pullback._base.errors import ShapeError
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.creation import as_tensor
+from pullback._tensor.following import followed
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._deferred import Deferred, sized
 from pullback.nn._initialisers import Initialiser
@@ -37,6 +38,7 @@ class Linear(Module):
     def in_features(self) -> int | None:
         return self.weight.shape[0] if isinstance(self.weight, Tensor) else None
 
+    @followed
     def __call__(self, x: Operand) -> Tensor:
         x = as_tensor(x)
         if not x.shape or self.in_features not in (None, x.shape[-1]):

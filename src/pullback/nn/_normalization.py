@@ -15,6 +15,7 @@ from pullback._tensor.arguments import as_integer, as_integers
 from pullback._tensor.conversions import is_symbolic
 from pullback._tensor.creation import as_float, astype, constant, ones, widened, zeros
 from pullback._tensor.elementwise import sqrt
+from pullback._tensor.following import followed
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.distributed._shards import moments
 from pullback.nn._arguments import as_number, as_size, require_axes, require_channels
@@ -111,6 +112,7 @@ class BatchNorm(_Norm):
     def num_features(self) -> int | None:
         return self._shape[0]
 
+    @followed
     def __call__(self, x: Operand) -> Tensor:
         x = self._with_channels(x, least_axes=2)
         if not self.training and self.running_mean is not None:
@@ -182,6 +184,7 @@ class GroupNorm(_Norm):
     def num_channels(self) -> int | None:
         return self._shape[0]
 
+    @followed
     def __call__(self, x: Operand) -> Tensor:
         x = self._with_channels(x, least_axes=2)
         places, width = math.prod(x.shape[1:-1]), x.shape[-1] // self.num_groups
@@ -207,6 +210,7 @@ class InstanceNorm(_Norm):
     def num_features(self) -> int | None:
         return self._shape[0]
 
+    @followed
     def __call__(self, x: Operand) -> Tensor:
         x = self._with_channels(x, least_axes=3)
         if math.prod(x.shape[1:-1]) < 2:
@@ -229,6 +233,7 @@ class _LastAxesNorm(_Norm):
     def normalized_shape(self) -> Pattern:
         return self._shape
 
+    @followed
     def __call__(self, x: Operand) -> Tensor:
         x, shape = as_float(x), self._shape
         last = x.shape[-len(shape) :]

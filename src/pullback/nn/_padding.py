@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pullback._base.errors import ArgumentError, ShapeError
 from pullback._tensor.arguments import as_integers
 from pullback._tensor.creation import as_tensor
+from pullback._tensor.following import followed
 from pullback._tensor.padding import pad
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._arguments import as_choice, as_number, require_axes
@@ -43,6 +44,7 @@ class Pad(Module):
         as_number(value, "value")
         self.value = value
 
+    @followed
     def __call__(self, x: Operand) -> Tensor:
         x = as_tensor(x)
         require_axes(self, x, 3)

@@ -9,6 +9,7 @@ from pullback._graph import ops
 from pullback._graph.ops import Window
 from pullback._tensor.applying import apply
 from pullback._tensor.creation import as_float, as_tensor, asarray, constant
+from pullback._tensor.following import followed
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._module import Module
 from pullback.nn._padding import padded
@@ -54,6 +55,7 @@ def _rounded_up(window: Window, length: int) -> Window:
 
 
 class _MaxPool(Pool):
+    @followed
     def __call__(self, x: Operand) -> Tensor:
         x = as_tensor(x)
         return apply(ops.max_pool, x, windows=self._windows(x)[1])
@@ -71,6 +73,7 @@ class _AvgPool(Pool):
         super().__init__(kernel_size, stride, padding, ceil_mode=ceil_mode)
         self.count_include_pad = count_include_pad
 
+    @followed
     def __call__(self, x: Operand) -> Tensor:
         x, counts = as_float(x), np.ones((), int)
         plain, whole = self._windows(x)

@@ -3,6 +3,7 @@
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.creation import as_float, constant, full
 from pullback._tensor.elementwise import where
+from pullback._tensor.following import followed
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._arguments import as_number, require_axes, require_channels
 from pullback.nn._deferred import Deferred
@@ -22,6 +23,7 @@ class PReLU(Module):
     def num_parameters(self) -> int | None:
         return len(self.weight) if isinstance(self.weight, Tensor) else None
 
+    @followed
     def __call__(self, x: Operand) -> Tensor:
         x = as_float(x)
         if self.num_parameters == 1:

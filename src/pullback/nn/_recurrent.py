@@ -8,6 +8,7 @@ from pullback._capture.bodies import labelled
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.creation import arange, as_float, as_tensor, constant
 from pullback._tensor.elementwise import where
+from pullback._tensor.following import followed
 from pullback._tensor.indexing import checked
 from pullback._tensor.leaves import leaves, map_leaves
 from pullback._tensor.shape import concat, moveaxis, stack
@@ -90,7 +91,8 @@ def _run(
     cell: Any, state: Any, x: Tensor, lengths: Tensor | None, reverse: bool
 ) -> tuple[Tensor, Any]:
     if type(cell).__call__ is Cell.__call__:
-        return _run_in_two_parts(cell, state, x, lengths, reverse)
+        outputs, *last = _run_in_two_parts(cell, state, x, lengths, reverse)
+        return outputs, cell._packed(last)
     if state is None and isinstance(cell, Cell):
         state = cell._packed(cell._parts(None, x.shape[:1], x))
     elif state is None and not hasattr(cell, "initial_state"):
@@ -101,9 +103,10 @@ def _run(
     return _along(cell, cell.initial_state(len(x)) if state is None else state, x, lengths, reverse)
 
 
+@followed
 def _run_in_two_parts(
     cell: Cell, state: Any, x: Tensor, lengths: Tensor | None, reverse: bool
-) -> tuple[Tensor, Any]:
+) -> tuple[Tensor, ...]:
     """Multiply all the inputs at once, so that the loop has only the product with the state."""
     if x.ndim != 3:
         raise ShapeError(
@@ -127,8 +130,7 @@ def _run_in_two_parts(
 
     tensors = [x, *weights, *parts, *([] if lengths is None else [lengths])]
     details = {"bias": count > 2, "lengths": has_lengths, "reverse": reverse, **cell._details()}
-    outputs, *last = labelled(cell._label, layer, *tensors, **details)
-    return outputs, cell._packed(last)
+    return tuple(labelled(cell._label, layer, *tensors, **details))
 
 
 def _along(

@@ -8,6 +8,7 @@ from typing import Any
 from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError
 from pullback._tensor.arguments import as_axis, as_integer, as_shape
 from pullback._tensor.creation import as_tensor
+from pullback._tensor.following import followed
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._arguments import fits
 from pullback.nn._module import Module
@@ -20,6 +21,7 @@ class Flatten(Module):
         self.start_dim = as_integer(start_dim, "start_dim")
         self.end_dim = as_integer(end_dim, "end_dim")
 
+    @followed
     def __call__(self, x: Operand) -> Tensor:
         x = as_tensor(x)
         start, stop = as_axis(self.start_dim, x.shape), as_axis(self.end_dim, x.shape) + 1
@@ -38,6 +40,7 @@ class Reshape(Module):
         if self.sizes.count(-1) > 1 or min(self.sizes, default=0) < -1:
             raise ArgumentError(f"Only one size may be negative, and only -1, not {self.sizes}.")
 
+    @followed
     def __call__(self, x: Operand) -> Tensor:
         x = as_tensor(x)
         count, known = math.prod(x.shape[1:]), abs(math.prod(self.sizes))
@@ -74,6 +77,7 @@ class EnsureShape(Module):
     def __init__(self, shape: Expected) -> None:
         self.shape = _checked(shape)
 
+    @followed
     def __call__(self, x: Operand) -> Tensor:
         return ensure_shape(x, self.shape)
 

@@ -6,11 +6,13 @@ from pullback._base.errors import ArgumentError, ShapeError
 from pullback._graph.types import HALVES, float32
 from pullback._tensor.creation import arange, as_float, as_tensor, asarray, astype
 from pullback._tensor.elementwise import cos, sin
+from pullback._tensor.following import followed
 from pullback._tensor.shape import broadcast_to, concat, stack
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._arguments import as_number
 
 
+@followed
 def rotary(
     x: Operand,
     positions: "Operand | None" = None,

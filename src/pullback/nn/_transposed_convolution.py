@@ -8,6 +8,7 @@ from pullback._graph.ops import Geometry, Window
 from pullback._graph.types import Array, Shape
 from pullback._tensor.applying import apply
 from pullback._tensor.creation import as_tensor, promote
+from pullback._tensor.following import followed
 from pullback._tensor.shape import permute_dims
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._arguments import require_channels
@@ -45,6 +46,7 @@ class TransposedConvolution(Kernel):
                 f"output_padding {output_padding} must be less than the stride or the dilation."
             )
 
+    @followed
     def __call__(self, x: Operand) -> Tensor:
         x = as_tensor(x)
         require_rank(x, type(self).__name__, self._rank)

@@ -9,6 +9,7 @@ from pullback._base.errors import ArgumentError, ShapeError
 from pullback._graph.types import Array
 from pullback._tensor.arguments import as_integer, as_integers
 from pullback._tensor.creation import as_float, as_tensor, asarray
+from pullback._tensor.following import followed
 from pullback._tensor.indexing import take
 from pullback._tensor.shape import broadcast_to, expand_dims
 from pullback._tensor.tensor import Operand, Tensor
@@ -46,6 +47,7 @@ class Upsample(Module):
         if align_corners and mode == "nearest":
             raise ArgumentError('align_corners has no meaning in the mode "nearest".')
 
+    @followed
     def __call__(self, x: Operand) -> Tensor:
         x = as_tensor(x) if self.mode == "nearest" else as_float(x)
         require_axes(self, x, 3)
