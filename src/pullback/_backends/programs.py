@@ -45,6 +45,8 @@ class Program:
         self.overwrites: dict[int, int] = {}
         self.fresh: Sequence[int] = range(len(graph.outputs))
         self.order: Sequence[int] = ()  # For its caller, to find the nodes of a failed check.
+        # Those that hold a check. They speak of the lines that first made this graph.
+        self.nodes = list(dict.fromkeys(holder for _, holder in checks.checks_in(graph.nodes)))
         self._valid = [checks.valid_range(check) for check, _ in checks.checks_in(graph.nodes)]
 
     def start(self, inputs: list[Any]) -> tuple[Sequence[Value], Commit | None]:

@@ -31,7 +31,7 @@ class _Recordings(list[Recording]):
             self.wait -= 1
             return False
         self.debt = max(self.debt, 0) + _REPLAYS_A_TRACE
-        self.wait = 8 ** max(0, self.debt // _REPLAYS_A_TRACE - _FREE_TRACES + 1)
+        self.wait = 8 ** max(1, self.debt // _REPLAYS_A_TRACE - _FREE_TRACES + 2)
         return True
 
 
@@ -90,15 +90,18 @@ class Cache:
 
     def _trace(self, recordings: _Recordings, function: Any, args: Any, kwargs: Any) -> Any:
         """Run the function, and record it if the last call's code proves that this one repeats."""
-        before = None
+        before, is_refused = None, False
         try:
             if self._watch and not self.assume_pure:
                 before = Guarded(Proof(self._watch, assumed=False), args, kwargs, function)
         except Unprovable as reason:
+            is_refused = True
             _log(function, reason)
         tracer, watch = Tracer(is_concrete=True), Watch()
         with context.changed(trace=tracer):
             result = watch.run(function, args, kwargs)
+        if is_refused and self._watch and watch.unexplained == self._watch.unexplained:
+            recordings.debt = max(recordings.debt, _FREE_TRACES * _REPLAYS_A_TRACE)
         self._watch = watch
         try:
             if self.assume_pure:

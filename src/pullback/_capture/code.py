@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from pullback._base.source import PACKAGE
 from pullback._runtime.context import context
 
-_OF_A_STEP = """accumulation batches calls dependence direction gradients measuring metrics reports
-    splitting step targets terms"""
+_OF_A_STEP = """accumulation batches calls dependence direction forward gradients measuring metrics
+    reports splitting step targets terms"""
 # Our code that reads only its arguments and guarded thread state, and changes only tensors.
 _TRUSTED = tuple(
     os.path.join(PACKAGE, *path.split("/"))

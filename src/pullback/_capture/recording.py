@@ -1,6 +1,5 @@
 """The recording of a proved call, and its replay."""
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from types import MethodType
@@ -12,7 +11,8 @@ from pullback._capture.guards import Guarded
 from pullback._capture.proof import Unprovable
 from pullback._capture.template import Template
 from pullback._capture.tracer import Tracer
-from pullback._graph.node import next_serial
+from pullback._graph.graph import Graph
+from pullback._graph.node import Node, next_serial
 from pullback._runtime import pending
 from pullback._runtime.bound import Bound
 from pullback._runtime.context import context, rebind_all
@@ -48,65 +48,89 @@ class Recording:
             return numbers.get(id(value))
 
         self._template = Template(result, slot_of)
-        hidden = [x for x, _, _ in tracer.outer.values() if id(x) not in given]
-        self.guards = guarded.guards(hidden)
+        # An object of ours may bring nodes, which its guards vouch for. See `train._forward`.
+        holders = [n for n, x in enumerate(guarded.objects) if hasattr(type(x), "_nodes")]
+        self._holder = holders[0] if holders else None
+        brought = guarded.objects[holders[0]]._nodes() if holders else []
+        places = {node: n for n, node in enumerate(brought)}
+        unnamed = [outer for key, outer in tracer.outer.items() if key not in given]
         writes = tracer.writes()
-        (self._graph,), operands = tracer.graphs([], [*writes.values(), *[x._node for x in new]])
-        self._constants = tuple([x for x in operands if id(x) not in tracer.outer])
+        hidden = [x for x, before, _ in unnamed if before not in places or x in writes]
+        self.guards = guarded.guards(hidden)
+
+        (graph,), inputs = tracer.graphs([], [*writes.values(), *[x._node for x in new]])
+        self._constants = tuple([x for x in inputs if id(x) not in tracer.outer])
         for n, tensor in enumerate([*hidden, *from_hosts, *self._constants], len(guarded.objects)):
             numbers[id(tensor)] = n
+        operands = [x for x in inputs if id(x) in numbers]
+        sources: list[Any] = [
+            x if id(x) in numbers else places[tracer.outer[id(x)].before] for x in inputs
+        ]
+        self._taken = list(dict.fromkeys(x for x in sources if isinstance(x, int)))
+        self._graph = (
+            _with_parameters(graph, sources, [*operands, *self._taken]) if self._taken else graph
+        )
         self._operands, self._changed = _getter(operands, numbers), _getter([*writes], numbers)
         positions = {id(tensor): n for n, tensor in enumerate(operands)}
-        self._replaced = [positions.get(id(tensor)) for tensor in writes]
+        self._bound = Bound(self._graph, [positions.get(id(tensor)) for tensor in writes])
         self._roles = [(Tensor if type(x) is WeakFloat else type(x), x._frozen) for x in new]
 
     def replay(self, objects: tuple[Any, ...], is_last: Callable[[], bool]) -> Any:
-        """Return the call's result. If it `is_last` in its step, it may run at once, in place."""
-        if self._hosts:
-            objects += tuple([host(objects) for host in self._hosts])
+        """Return the call's result. If it `is_last` in its step, it runs at once and in place."""
+        for host in self._hosts:
+            objects += (host(objects),)
         objects += self._constants
-        operands, changed = self._operands(objects), self._changed(objects)
-        made = _Objects(objects, self._roles)
-        if not self._graph.outputs:
-            return self._template.filled(made)
-        if not (context.tapes or devices.in_use) and is_last():
-            made.values = self._bound.run(operands, changed)
-        if made.values is None:
-            call, outputs = nodes_of_call(self._graph, [x._node for x in operands])
-            for tape in context.tapes:
-                tape.record(call, outputs)
-            rebind_all(changed, outputs)
-            for n, node in enumerate(outputs[len(changed) :]):
-                made.add(~n, wrap(node))
-            context.compiled_until = next_serial()
-        return self._template.filled(made)
+        operands, changed = list(map(_node, self._operands(objects))), self._changed(objects)
+        if self._holder is not None:
+            operands += map(objects[self._holder]._nodes().__getitem__, self._taken)
+            objects[self._holder]._release()
+        new: Any = ()
+        if self._graph.outputs:
+            is_bound = not (context.tapes or devices.in_use) and is_last()
+            if not is_bound or (new := self._bound.run(operands, changed)) is None:
+                new = self._as_one_op(operands, changed)
+        return self._template.filled(_Supply(objects, new, self._roles).get)
 
-    @functools.cached_property
-    def _bound(self) -> Bound:
-        return Bound(self._graph, self._replaced)
+    def _as_one_op(self, operands: list[Node], changed: Sequence[Tensor]) -> list[Tensor]:
+        call, outputs = nodes_of_call(self._graph, operands)
+        for tape in context.tapes:
+            tape.record(call, outputs)
+        rebind_all(changed, outputs)
+        context.compiled_until = next_serial()
+        return list(map(wrap, outputs[len(changed) :]))
 
 
-class _Objects(dict[int, Any]):
-    """A replay's objects by their numbers. A new tensor is made when it is first asked for."""
+class _Supply:
+    """A replay's objects by their numbers. A new value becomes a tensor when it is asked for."""
 
-    __slots__ = ("_given", "_roles", "values")
-    values: Any
+    __slots__ = ("_given", "_new", "_roles")
 
-    def __init__(self, given: tuple[Any, ...], roles: Sequence[tuple[type, bool]]) -> None:
-        self._given, self._roles, self.values = given, roles, None
+    def __init__(self, given: Any, new: Any, roles: Sequence[tuple[type[Tensor], bool]]) -> None:
+        self._given, self._new, self._roles = given, list(new), roles
 
-    def __missing__(self, number: int) -> Any:
+    def get(self, number: int) -> Any:
         if number >= 0:
             return self._given[number]
-        return self.add(number, wrap(pending.data(self.values[~number], _NOWHERE, None)))
-
-    def add(self, number: int, tensor: Tensor) -> Tensor:
+        if not isinstance(tensor := self._new[~number], Tensor):
+            node = pending.data(tensor, _NOWHERE, None)
+            tensor = self._new[~number] = object.__new__(Tensor)
+            tensor._node = node
         tensor.__class__, tensor._frozen = self._roles[~number]
-        self[number] = tensor
         return tensor
 
 
+_node = operator.attrgetter("_node")
 _NOWHERE = Source(Recording.replay.__code__, 0)
+
+
+def _with_parameters(graph: Graph, sources: list[Any], order: list[Any]) -> Graph:
+    """Give a graph one parameter for each of `order`. `sources` says which each old one is."""
+    keys = [id(x) if isinstance(x, Tensor) else ~x for x in sources]
+    first = dict(zip(keys, graph.parameters, strict=True))
+    copies = graph.evaluate(
+        [first[key] for key in keys], lambda x, inputs: x.with_inputs(tuple(inputs))
+    )
+    return Graph.between([first[id(x) if isinstance(x, Tensor) else ~x] for x in order], copies)
 
 
 def _getter(tensors: Sequence[Tensor], numbers: dict[int, int]) -> Callable[[Any], Any]:

@@ -53,7 +53,7 @@ class StandIns:
 
 def for_arrays(arguments: tuple[Any, ...]) -> StandIns | None:
     """Return tensors for the NumPy arrays in some lists, tuples and dicts, if there are any."""
-    if not any(isinstance(each, _SEARCHED) for each in arguments):
+    if not _may_hold_arrays(arguments, 4):
         return None
     flat, tensors = trees.flatten(arguments, _array_readers, whole=True), dict[int, Tensor]()
     new = {
@@ -62,6 +62,19 @@ def for_arrays(arguments: tuple[Any, ...]) -> StandIns | None:
         if is_array(x)
     }
     return StandIns(flat, new, flat.holders(new)) if new else None
+
+
+def _may_hold_arrays(values: Any, depth: int) -> bool:
+    """A quick look, since every followed call takes it."""
+    for x in values:
+        if isinstance(x, _SEARCHED) and (
+            isinstance(x, np.ndarray)
+            or not depth
+            or len(x) > 16
+            or _may_hold_arrays(x.values() if isinstance(x, dict) else x, depth - 1)
+        ):
+            return True
+    return False
 
 
 def arrays_in(arguments: tuple[Any, ...]) -> list[Array]:

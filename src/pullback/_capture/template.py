@@ -1,8 +1,8 @@
 """The form of a compiled call's result, from which each replay makes a new one."""
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 from pullback._base import trees
 from pullback._capture.proof import Unprovable, is_immutable
@@ -17,32 +17,59 @@ class Lazy:
         self.get = get
 
 
-class _Slot(NamedTuple):
-    number: int
-
-
-_readers = trees.Readers(lambda kind: None if kind is _Slot else trees.readers[kind])
-
-
 class Template:
     """A tree with gaps. `slot_of` numbers each object that a replay supplies, and is else None."""
 
     def __init__(self, tree: Any, slot_of: Callable[[Any], int | None]) -> None:
         flat = trees.flatten(tree, trees.stopping_at(lambda x: slot_of(x) is not None), whole=True)
-        gaps: dict[int, Any] = {}
+        self._values: list[Any] = [None] * len(flat.values)
+        self._slots: list[tuple[int, int]] = []
+        self._lazy: list[tuple[int, Template]] = []
         for n in flat.leaves():
             if (slot := slot_of(value := flat.values[n])) is not None:
-                gaps[n] = _Slot(slot)
+                self._slots.append((n, slot))
             elif type(value) is Lazy:
-                gaps[n] = Template(value.get(), slot_of)
-            elif not (is_immutable(value) or isinstance(value, type)):
+                self._lazy.append((n, Template(value.get(), slot_of)))
+            elif is_immutable(value) or isinstance(value, type):
+                self._values[n] = value
+            else:
                 raise Unprovable(f"a new {type(value).__name__} in the result")
-        self._flat = flat = trees.flatten(flat.unflatten(gaps), _readers, whole=True)
-        self._slots = [(n, x.number) for n, x in enumerate(flat.values) if type(x) is _Slot]
-        self._lazy = [(n, x) for n, x in enumerate(flat.values) if type(x) is Template]
+        within: dict[int, list[int]] = {n: [] for n in flat.inner_first}
+        for n, owner in enumerate(flat.owners[1:], 1):
+            within[owner].append(flat.repeats.get(n, n))
+        if any(x is flat.values[n] for n in flat.repeats for x, _ in flat.above(n)):
+            raise Unprovable("a result that contains itself")
+        self._containers = [
+            (n, _builder(flat.values[n], flat.contents[n]), parts) for n, parts in within.items()
+        ]
 
-    def filled(self, objects: Mapping[int, Any]) -> Any:
-        new = {n: objects[slot] for n, slot in self._slots}
+    def filled(self, supply: Callable[[int], Any]) -> Any:
+        values = self._values.copy()
+        for n, slot in self._slots:
+            values[n] = supply(slot)
         for n, template in self._lazy:
-            new[n] = Lazy(functools.partial(template.filled, objects))
-        return new[0] if 0 in new else self._flat.unflatten(new)
+            values[n] = Lazy(functools.partial(template.filled, supply))
+        for n, build, parts in self._containers:
+            values[n] = build(map(values.__getitem__, parts))
+        return values[0]
+
+
+def _builder(container: Any, children: trees.Children) -> Callable[[Any], Any]:
+    """Return what makes such a container from its children. It holds none of this one's."""
+    kind, keys = type(container), list(children)
+    if not is_immutable(tuple(keys)):
+        raise Unprovable("a key in the result that may change")
+    if kind is list or kind is tuple:
+        return kind
+    if isinstance(container, tuple):
+        return functools.partial(tuple.__new__, kind)
+    if kind is dict:
+        return lambda parts: dict(zip(keys, parts, strict=False))
+
+    def like(original: Any, parts: Any) -> Any:
+        copy = trees.shallow_copy(original)
+        for key, part in zip(keys, parts, strict=False):
+            trees.set_child(copy, key, part)
+        return copy
+
+    return functools.partial(like, like(container, [None] * len(keys)))

@@ -1,4 +1,4 @@
-"""Bound steps: a whole graph run on computed tensors, with no node for any weight."""
+"""Bound steps: a graph that ends its step runs at once, with no node for any weight."""
 
 import sys
 from collections.abc import Sequence
@@ -6,12 +6,15 @@ from operator import attrgetter
 
 from pullback._backends import programs
 from pullback._backends.buffer import Buffer, Value, launching
-from pullback._graph.graph import Graph
+from pullback._backends.programs import Program
+from pullback._graph import ops
+from pullback._graph.graph import Graph, collected, outline
+from pullback._graph.node import Node
 from pullback._runtime import pending
-from pullback._runtime.context import Handle, rebind
+from pullback._runtime.context import Handle, context, rebind
 from pullback._runtime.transaction import CommitPoint
 
-_node, _value = attrgetter("_node"), attrgetter("_node.value")
+_node, _value, _serial = attrgetter("_node"), attrgetter("value"), attrgetter("serial")
 
 
 class Bound:
@@ -21,52 +24,85 @@ class Bound:
     """
 
     def __init__(self, graph: Graph, replaced: Sequence[int | None]) -> None:
-        self._graph = graph
-        pairs = {output: n for output, n in enumerate(replaced) if n is not None}
-        key = graph, tuple(pairs.items())
-        self._program = program = programs.compiled.find(key) or pending.compile_into(
-            programs.compiled, key, graph, pairs, None
-        )
-        self._sources = list(program.overwrites.values())
-        self._not_in_place = [output for output in program.fresh if output < len(replaced)]
+        self._graph, self._count = graph, len(replaced)
+        self._pairs = {output: n for output, n in enumerate(replaced) if n is not None}
+        self._form = object()
 
-    def run(self, operands: Sequence[Handle], changed: Sequence[Handle]) -> Sequence[Value] | None:
-        """Return the other outputs, or None if an operand is pending. Nothing can undo the run."""
-        program = self._program
+    def run(self, operands: list[Node], changed: Sequence[Handle]) -> Sequence[Value] | None:
+        """Run the graph with the step's pending work, and return its other outputs.
+
+        It empties `operands`, since an old value is overwritten only if nobody holds it. It does
+        nothing, and returns None, if an operand is pending work from before the step.
+        """
+        step = context.transaction
         with launching:
-            inputs = list(map(_value, operands))
-        if None in inputs:
-            return None
+            inputs, others = list(map(_value, operands)), []
+            if context.pending:
+                if (others := step.roots()) is None:
+                    others = pending.held()
+                elif None in inputs:
+                    return None
+            if others or None in inputs:
+                program, inputs = self._with_pending(operands, others)
+            else:
+                program = programs.compiled.find(self._form) or pending.compile_into(
+                    programs.compiled, self._form, self._graph, self._pairs, None
+                )
+        operands.clear()
+        step.failures = BaseException
         try:
             values, commit = program.start(inputs)
         except programs.FailedChecks as failed:
-            raise pending.first_failure(self._graph.nodes, failed) from None
-        if commit is not None:
-            with CommitPoint() as point, launching:
-                elsewhere = self._memory_for_held(operands, inputs)
-                point.late = commit(elsewhere)
-                for output, buffer in elsewhere.items():
-                    self._replace(changed[output], buffer, output)
-        for output, value in zip(self._not_in_place, values, strict=False):
-            self._replace(changed[output], value, output)
-        return values[len(self._not_in_place) :]
+            raise pending.first_failure(program.nodes, failed) from None
+        with CommitPoint() as point, launching:
+            # Those of `others` come last, and those of `changed` that have new memory first.
+            for node, value in zip(reversed(others), reversed(values), strict=False):
+                node.value, node.inputs = value, ()
+            end = len(values) - len(others)
+            start = end - len(self._graph.outputs) + self._count
+            new = dict(zip(program.fresh, values[:start], strict=False)) if start else {}
+            if commit is not None:
+                elsewhere = _memory_for_held(program, changed, inputs)
+                point.late, new = commit(elsewhere), new | elsewhere
+            for output, value in new.items():
+                rebind(changed[output], pending.data(value, changed[output]._node.source, None))
+        return values[start:end]
 
-    def _memory_for_held(
-        self, operands: Sequence[Handle], inputs: list[Value]
-    ) -> dict[int, Buffer]:
-        """A node that only its tensor holds stays, and its value changes where it is."""
-        sources = self._sources
-        # Each count includes the argument of `getrefcount`, and a value's includes `inputs`.
-        of_nodes = list(map(sys.getrefcount, map(_node, map(operands.__getitem__, sources))))
-        of_values = list(map(sys.getrefcount, map(inputs.__getitem__, sources)))
-        if max(of_nodes) <= 2 and max(of_values) <= 3:
-            return {}
-        counts = zip(self._program.overwrites, sources, of_nodes, of_values, strict=True)
-        return {
-            output: Buffer(inputs[source].type)
-            for output, source, of_node, of_value in counts
-            if of_node > 2 or of_value > 3
-        }
+    def _with_pending(
+        self, operands: list[Node], others: list[Node]
+    ) -> tuple[Program, list[Value]]:
+        work = collected(others + operands)
+        key = self._form, len(others), work.key
+        if (program := programs.compiled.find(key)) is None:
+            nodes = sorted([node for node in work.numbers if node.value is None], key=_serial)
+            if any(node.op is ops.parameter for node in nodes):
+                raise pending.escaped()
+            results = ops.results(call := ops.call(*operands, graph=self._graph))
+            graph = Graph(outline([*nodes, call, *results], results + others, work.inputs))
+            positions = {node: n for n, node in enumerate(work.inputs)}
+            pairs = {
+                output: positions[operands[n]]
+                for output, n in self._pairs.items()
+                if operands[n] in positions
+            }
+            program = pending.compile_into(programs.compiled, key, graph, pairs, None)
+        return program, list(map(_value, work.inputs))
 
-    def _replace(self, handle: Handle, value: Value, output: int) -> None:
-        rebind(handle, pending.data(value, self._graph.outputs[output].source, None))
+
+def _memory_for_held(
+    program: Program, changed: Sequence[Handle], inputs: list[Value]
+) -> dict[int, Buffer]:
+    """A node that only its tensor holds stays, and its value changes where it is."""
+    outputs, sources = program.overwrites.keys(), program.overwrites.values()
+    # Each count includes the argument of `getrefcount`, and a value's includes `inputs`.
+    of_nodes = list(map(sys.getrefcount, map(_node, map(changed.__getitem__, outputs))))
+    of_values = list(map(sys.getrefcount, map(inputs.__getitem__, sources)))
+    if max(of_nodes) <= 2 and max(of_values) <= 3:
+        return {}
+    return {
+        output: Buffer(inputs[source].type)
+        for output, source, of_node, of_value in zip(
+            outputs, sources, of_nodes, of_values, strict=True
+        )
+        if of_node > 2 or of_value > 3
+    }

@@ -88,14 +88,15 @@ class step(Transaction):
         try:
             if error is None and context.pending and context.trace is None:
                 self.failures = BaseException
-                evaluate(self._roots(), is_final=self.is_outermost)
+                evaluate(self.roots(), is_final=self.is_outermost)
         except BaseException as failure:
             error = failure
             raise
         finally:
             super().__exit__(kind, error, traceback)
 
-    def _roots(self) -> list[Node] | None:
+    def roots(self) -> list[Node] | None:
+        """Return what the step must compute, or None for all that is pending."""
         return None
 
 
@@ -104,15 +105,16 @@ class compiled_step(step):
 
     __slots__ = ()
 
-    def _roots(self) -> list[Node] | None:
-        held, start = _held(), self.start
-        own = [node for node in held if node.serial > start]
-        return None if len(own) == len(held) else own
+    def roots(self) -> list[Node] | None:
+        nodes, start = held(), self.start
+        own = [node for node in nodes if node.serial > start]
+        return None if len(own) == len(nodes) else own
 
 
-def is_alone() -> bool:
-    """Whether this is the outermost step, and no other work is pending."""
-    return context.transaction.is_outermost and not (context.pending and _held())
+def may_end() -> bool:
+    """Whether the outermost step is under way, and has nothing more to add to its program."""
+    step = context.transaction
+    return step.is_outermost and not (step.has_more and step.has_more())
 
 
 def own_step() -> contextlib.AbstractContextManager[Any]:
@@ -285,9 +287,9 @@ def _commit(
     pairs = program.overwrites
     # Ours are `inputs`, `old`, and the argument of `getrefcount`.
     holders = map(sys.getrefcount, map(inputs.__getitem__, pairs.values()))
-    held = [output for output, count in zip(pairs, holders, strict=True) if count > 3]
+    shared = [output for output, count in zip(pairs, holders, strict=True) if count > 3]
     try:
-        late = commit(elsewhere := {output: Buffer(outputs[output].type) for output in held})
+        late = commit(elsewhere := {output: Buffer(outputs[output].type) for output in shared})
     except BaseException:
         for handle, value, device in reversed(old):
             handle._node = data(value, handle._node.source, device)
@@ -305,7 +307,7 @@ def _finish(done: Any) -> None:
         prune_journal(done)
 
 
-def _held() -> list[Node]:
+def held() -> list[Node]:
     """Return the pending nodes that live tensors hold, and forget the other tensors."""
     live = {}
     nodes: dict[Node, None] = {}
@@ -319,13 +321,13 @@ def _held() -> list[Node]:
 
 def _outputs(roots: Sequence[Node] | None) -> list[Node]:
     """Return the nodes to keep: the roots, and those on the way that later work will need."""
-    held = _held()
+    kept = held()
     if roots is None:
         context.waiting = 0
-        return held
+        return kept
     nodes = uncomputed(roots)
-    running, needed = set(nodes), {*roots, *held}
-    waiting = [] if running.issuperset(held) else uncomputed(held, running)
+    running, needed = set(nodes), {*roots, *kept}
+    waiting = [] if running.issuperset(kept) else uncomputed(kept, running)
     context.waiting = len(waiting)
     for later in waiting:
         if later.op is ops.result and later.inputs[0] in running:
@@ -344,7 +346,7 @@ def _runs_python(node: Node) -> bool:
 
 def _abandon(work: Work, spoilt: set[Node]) -> None:
     """Undo the changes that depend on nodes that have failed."""
-    for node in uncomputed([*work.outputs, *_held()]):
+    for node in uncomputed([*work.outputs, *held()]):
         if not spoilt.isdisjoint(node.inputs):
             spoilt.add(node)
     for reference_, before, _, _ in reversed(context.journal):

@@ -21,10 +21,12 @@ class Transaction:
     It calls what was passed to `on_failure`. If the block `is_step`, it restores tensors too.
     """
 
-    __slots__ = ("_is_step", "_outer", "failures", "is_outermost", "start", "undos")
+    __slots__ = ("_is_step", "_outer", "failures", "has_more", "is_outermost", "start", "undos")
 
     def __init__(self, failures: Failures = BaseException, is_step: bool = True) -> None:
         self.failures, self._is_step = failures, is_step
+        # If set, it says whether the block will go on after a call that `may_end` it.
+        self.has_more: Callable[[], bool] | None = None
 
     def __enter__(self) -> "Transaction":
         state = context.__dict__

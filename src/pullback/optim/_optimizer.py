@@ -99,7 +99,7 @@ class Optimizer:
         arguments = self, model, grads
         if context.is_outermost:
             with pending.step():
-                self._compiled.call(arguments, {}, pending.is_alone, with_arrays=False)
+                self._compiled.call(arguments, {}, pending.may_end, with_arrays=False)
         else:
             self._compiled.call(arguments, {}, never, with_arrays=False)
 

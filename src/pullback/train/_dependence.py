@@ -2,11 +2,12 @@
 
 import contextlib
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from pullback._base.trees import joined
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node, next_serial
@@ -143,6 +144,11 @@ class _Scope:
         return apply_several(self._op, *operands, graph=part)[0]
 
 
+class _Note(NamedTuple):
+    apply: Callable[[Any, Sequence[Node], str], None]
+    path: str = ""
+
+
 class Dependence(_Scope):
     """Records a step's ops beside its tape. A node forgets its inputs when it is read."""
 
@@ -156,36 +162,43 @@ class Dependence(_Scope):
         self.aliases: dict[Node, Value] = {}  # Those in another order of samples.
         self._loss_ends_at: int | None = None  # Later nodes are those of the metrics.
         self._inputs: dict[Node, Sequence[Node]] = {}
+        # Each op or note, with its inputs and results. A replay never needs it analysed.
+        self.log: list[tuple[Node | _Note, Sequence[Node], Sequence[Node]]] = []
+        self._analysed = 0
 
     def recording(self) -> contextlib.AbstractContextManager[None]:
         return context.changed(tapes=(*context.tapes, self))
 
     def add_batch(self, inputs: Any, targets: Any) -> None:
         self.target_rows = samples_in(targets)
-        for path, tensor in leaves({"inputs": inputs, "targets": targets}).items():
-            if (node := node_of(tensor)) not in self.kinds:  # Unless made from the batch.
-                self.kinds[node] = Kind.PER_SAMPLE if node.shape else Kind.POOLED
-                self.paths[node] = path
-                self._inputs.pop(node, None)
+        for name, tree in (("inputs", inputs), ("targets", targets)):
+            for path, tensor in () if tree is None else leaves(tree).items():
+                self.log.append(
+                    (
+                        _Note(Dependence._of_batch, joined(name, path) if path else name),
+                        (node_of(tensor),),
+                        (),
+                    )
+                )
 
     def add_outputs(self, outputs: Any) -> None:
-        """However a model scales its outputs, they are those of its samples."""
-        for tensor in leaves(outputs).values():
-            if self.kinds.get(tensor._node) is Kind.NORMALISED:
-                self.kinds[tensor._node] = Kind.PER_SAMPLE
+        nodes = [tensor._node for tensor in leaves(outputs).values()]
+        self.log.append((_Note(Dependence._of_outputs), nodes, ()))
 
     def add_shuffled(self, shuffled: Tensor, original: Tensor) -> None:
-        self.aliases[node_of(shuffled)] = value = self.value_of(original)
-        self.kinds[node_of(shuffled)] = value.kind
+        self.log.append((_Note(Dependence._of_shuffle), (node_of(shuffled), node_of(original)), ()))
 
     def end_loss(self) -> None:
         self._loss_ends_at = next_serial()
 
     def value_of(self, tensor: Tensor) -> Value:
-        return Value(node_of(tensor), self)
+        node = node_of(tensor)
+        self._catch_up()
+        return Value(node, self)
 
     def unused(self) -> list[Value]:
         """Return the pooled numbers that only Python has read, as it does in `int(mask.sum())`."""
+        self._catch_up()
         used = {operand for inputs in self._inputs.values() for operand in inputs}
         return [
             Value(node, self)
@@ -198,20 +211,44 @@ class Dependence(_Scope):
 
     def labelled_calls(self, name: str) -> list[tuple[Any, Value]]:
         """Return the label and first operand of each such call that the model or the loss made."""
+        self._catch_up()
         end = self._loss_ends_at or next_serial()
         calls = [x for x in self._inputs if x.op in _CALLS and x.serial < end]
         return [(label, x) for label, x in _labelled(self, calls) if label[0] == name]
 
     def record(self, node: Node, results: Sequence[Node]) -> None:
-        known, inputs = self.kinds, node.inputs
-        self._inputs[node] = inputs
-        if node.op in _CALLS:
-            self._inputs.update(dict.fromkeys(results, (node,)))
-        if not known.keys().isdisjoint(inputs):
-            kinds = tuple([known.get(x, Kind.FIXED) for x in inputs])
-            for index, result in enumerate(results):
-                if kind := _kind_of(node, inputs, kinds, index, result):
-                    known[result] = kind
+        self.log.append((node, node.inputs, results))
+
+    def _catch_up(self) -> None:
+        known, start, self._analysed = self.kinds, self._analysed, len(self.log)
+        for node, inputs, results in self.log[start:]:
+            if isinstance(node, _Note):
+                node.apply(self, inputs, node.path)
+                continue
+            self._inputs[node] = inputs
+            if node.op in _CALLS:
+                self._inputs.update(dict.fromkeys(results, (node,)))
+            if not known.keys().isdisjoint(inputs):
+                kinds = tuple([known.get(x, Kind.FIXED) for x in inputs])
+                for index, result in enumerate(results):
+                    if kind := _kind_of(node, inputs, kinds, index, result):
+                        known[result] = kind
+
+    def _of_batch(self, nodes: Sequence[Node], path: str) -> None:
+        if (node := nodes[0]) not in self.kinds:  # Unless made from the batch.
+            self.kinds[node] = Kind.PER_SAMPLE if node.shape else Kind.POOLED
+            self.paths[node] = path
+            self._inputs.pop(node, None)
+
+    def _of_outputs(self, nodes: Sequence[Node], path: str) -> None:
+        """However a model scales its outputs, they are those of its samples."""
+        for node in nodes:
+            if self.kinds.get(node) is Kind.NORMALISED:
+                self.kinds[node] = Kind.PER_SAMPLE
+
+    def _of_shuffle(self, nodes: Sequence[Node], path: str) -> None:
+        self.aliases[nodes[0]] = value = Value(nodes[1], self)
+        self.kinds[nodes[0]] = value.kind
 
     def adopt(self, node: Node) -> None:
         pass

@@ -10,15 +10,18 @@ from typing import Any, NamedTuple
 from pullback._base import trees
 from pullback._base.errors import ArgumentError
 from pullback._capture.template import Lazy
-from pullback._runtime.context import context, node_of
+from pullback._runtime import pending
 from pullback._tensor.tensor import Tensor
-from pullback._transforms.autodiff.derivatives import as_objective, differentiate
+from pullback._transforms.autodiff.derivatives import as_objective
+from pullback._transforms.autodiff.differentiation import Differentiation
 from pullback._transforms.autodiff.structs import parameters_of
+from pullback._transforms.compiled import Compiled, never
 from pullback.distributed._shards import own_samples
-from pullback.train import _calls, _measuring, _terms
+from pullback.train import _calls, _measuring
 from pullback.train._accumulation import Window
 from pullback.train._dependence import Dependence
 from pullback.train._events import CancelStep, Event
+from pullback.train._forward import Forward
 from pullback.train._gradients import Backward
 from pullback.train._splitting import split
 
@@ -80,6 +83,18 @@ Hook = Callable[[Event, Step], None]
 ModelCall = Callable[[Any, Any], Any]
 
 
+class Parts(NamedTuple):
+    """Where a whole step cannot be replayed, these compiled parts of it may still be."""
+
+    model: ModelCall
+    gradient: Compiled[..., Any]
+    finish: Compiled[..., Made]
+
+    @staticmethod
+    def new() -> "Parts":
+        return Parts(Compiled(_calls.call_model), Compiled(gradient), Compiled(finish))
+
+
 def trained(model: Any, loss_function: Any) -> Any:
     """Return the tree to update: the model, or that and the loss, with the model's paths kept."""
     owner = _calls.owner_of(loss_function)
@@ -98,39 +113,85 @@ def train_step(
     sums: _measuring.Running,
     window: Window | None,
     updates: bool,
+    parts: Parts,
     hook: Hook | None = None,
-    call: ModelCall = _calls.call_model,
 ) -> Made:
     """Find a batch's gradient, add it to the window if there is one, and update if `updates`."""
     step = Step(model, loss_function, optimizer, metrics, batch.inputs, batch.targets)
-    dependence, tree = Dependence(batch.samples), step.trained
-    terms: dict[str, _terms.Term] = {}
-    varying: list[str] = []
-
-    def objective() -> list[Any]:
-        loss = _forward(step, batch.key, dependence, hook, call)
-        terms.update(split(loss, dependence))
-        tracked = getattr(context.tapes[-1], "tracked", ())
-        varying.extend(name for name, term in terms.items() if node_of(term.value) in tracked)
-        return [loss, {name: term.value for name, term in terms.items()}]
-
-    with own_samples(batch.samples), dependence.recording():
-        (loss, _), pullback = differentiate(objective, tree)
-    step.sums = _measuring.measure(
-        terms, step.metrics, step.outputs, step.targets, dependence, sums
+    dependence = Dependence(batch.samples)
+    with (
+        own_samples(batch.samples),
+        dependence.recording(),
+        Differentiation(step.trained) as derivative,
+    ):
+        loss = +_forward(step, batch.key, dependence, hook, parts.model)
+    forward = Forward(derivative, dependence, loss, (step.outputs, step.targets))
+    if hook:
+        return _finish(forward, step, sums, window, updates, parts, hook)
+    given = model, loss_function, optimizer, metrics, None, step.targets, step.outputs
+    made: Made = parts.finish.call(
+        (forward, given, sums, window, updates), {}, pending.may_end, False
     )
-    backward = Backward(tree, pullback, terms, varying, batch.samples)
-    step.loss, grads = backward.whole(loss) if window is None else backward.by_terms(loss)
+    return made
+
+
+def finish(
+    forward: Forward,
+    given: tuple[Any, ...],
+    sums: _measuring.Running,
+    window: Window | None,
+    updates: bool,
+) -> Made:
+    return _finish(forward, Step(*given), sums, window, updates, None, None)
+
+
+def _finish(
+    forward: Forward,
+    step: Step,
+    sums: _measuring.Running,
+    window: Window | None,
+    updates: bool,
+    parts: Parts | None,
+    hook: Hook | None,
+) -> Made:
+    tree = forward.differentiation.tree
+    arguments = forward, tree, step.metrics, step.outputs, step.targets, sums, window is not None
+    if parts and window is None:
+        step.sums, step.loss, grads, backward = parts.gradient.call(arguments, {}, never, False)
+    else:
+        step.sums, step.loss, grads, backward = gradient(*arguments)
     step.take(tree, grads)
     if hook:
         hook(Event.AFTER_BACKWARD, step)
-    if window is not None:
+    if window is not None and backward:
         step.window = window.plus(backward.shares(step.trained, step.all_grads))
     has_updated = updates and update(step, hook)
     grads = Lazy(lambda: step.grads)  # It has a tensor for each weight, and is seldom read.
     return Made(
         step.outputs, step.loss, grads, step.loss_grads, step.sums, step.window, has_updated
     )
+
+
+def gradient(
+    forward: Forward,
+    tree: Any,
+    metrics: Sequence[Any],
+    outputs: Any,
+    targets: Any,
+    so_far: _measuring.Running,
+    by_terms: bool,
+) -> tuple[dict[str, Any], Tensor, Any, Backward | None]:
+    """Return the sums, the loss and the gradient. For a window, also what has that by terms."""
+    differentiation, dependence, loss = forward.differentiation, forward.dependence, forward.loss
+    tape, samples = differentiation.tape, dependence.samples
+    with dependence.recording(), tape.recording():
+        terms = split(loss, dependence)
+        values: list[Any] = [+loss, {name: +term.value for name, term in terms.items()}]
+    varying = [name for name, x in values[1].items() if x._node in tape.tracked]
+    sums = _measuring.measure(terms, metrics, outputs, targets, dependence, so_far)
+    backward = Backward(tree, differentiation.pullback_of(values), terms, varying, samples)
+    loss, grads = backward.by_terms(loss) if by_terms else backward.whole(loss)
+    return sums, loss, grads, backward if by_terms else None
 
 
 def validation_step(

@@ -4,10 +4,11 @@ from typing import Any
 
 from pullback import _cluster
 from pullback._runtime import pending
+from pullback._runtime.context import context
 from pullback._transforms.compiled import Compiled
 from pullback.distributed._shards import own_samples
 from pullback.optim import Optimizer
-from pullback.train import _calls, _measuring, _step
+from pullback.train import _measuring, _step
 from pullback.train._accumulation import Window
 from pullback.train._events import Event
 
@@ -20,7 +21,7 @@ class Stepper:
     def __init__(self) -> None:
         self._train = Compiled(_step.train_step)
         self._validate = Compiled(_step.validation_step)
-        self._model = Compiled(_calls.call_model)
+        self._parts = _step.Parts.new()
 
     def train(self, learner: Any) -> None:
         batch = _batch_of(learner)
@@ -31,13 +32,13 @@ class Stepper:
         window = None if updates and batches == 1 else position.window._replace(batches=0)
         handover = _Handover(learner, batch.samples)
         parts = learner.model, learner.loss_function, optimizer, learner.metrics
-        arguments = *parts, batch, handover.so_far, window, updates
+        arguments = *parts, batch, handover.so_far, window, updates, self._parts
         is_plain = isinstance(optimizer, Optimizer) and (window is None or _cluster.size == 1)
         if is_plain and not _is_heard(learner, _WITHIN_A_STEP):
             optimizer._anticipate(_step.trained(learner.model, learner.loss_function))
-            made = self._train.call(arguments, {}, handover.is_last)
+            made = self._train.call(arguments, {}, pending.may_end)
         else:
-            made = _step.train_step(*arguments, handover.hear, self._model)
+            made = _step.train_step(*arguments, handover.hear)
         handover.keep(made)
         if updates:
             _after_update(learner, made.has_updated)
@@ -53,14 +54,14 @@ class Stepper:
         handover = _Handover(learner, batch.samples)
         arguments = learner.model, learner.loss_function, learner.metrics, batch, handover.so_far
         if _is_heard(learner, _WITHIN_A_STEP[:2]):
-            handover.keep(_step.validation_step(*arguments, handover.hear, self._model))
+            handover.keep(_step.validation_step(*arguments, handover.hear, self._parts.model))
         else:
-            handover.keep(self._validate.call(arguments, {}, handover.is_last))
+            handover.keep(self._validate.call(arguments, {}, pending.may_end))
 
     def predict(self, learner: Any) -> None:
         batch = _batch_of(learner)
         with own_samples(batch.samples):
-            learner.outputs = self._model(learner.model, batch.inputs)
+            learner.outputs = self._parts.model(learner.model, batch.inputs)
             learner._emit(Event.AFTER_FORWARD)
 
 
@@ -69,15 +70,14 @@ class _Handover:
 
     def __init__(self, learner: Any, samples: int) -> None:
         self._learner, self._counts = learner, samples > 0
+        context.transaction.has_more = self._has_more
         self.so_far = _measuring.running(
             learner._meter.sums, learner._meter.prefix, learner.metrics
         )
 
-    def is_last(self) -> bool:
-        """Whether nothing more will join this batch's program."""
-        learner = self._learner
-        is_quiet = not (learner._meter.reports or _is_heard(learner, (Event.AFTER_STEP,)))
-        return is_quiet and pending.is_alone()
+    def _has_more(self) -> bool:
+        """Whether more work may join this batch's program."""
+        return bool(self._learner._meter.reports) or _is_heard(self._learner, (Event.AFTER_STEP,))
 
     def hear(self, event: Event, step: _step.Step) -> None:
         learner = self._learner

@@ -1,6 +1,5 @@
 """The differential operators."""
 
-import operator
 from collections import deque
 from collections.abc import Callable
 from types import ModuleType
@@ -13,19 +12,15 @@ from pullback._base.errors import ArgumentTypeError, DtypeError, ShapeError, war
 from pullback._base.source import is_discarded
 from pullback._base.tracebacks import with_short_tracebacks
 from pullback._graph import ops
-from pullback._graph.node import Node
 from pullback._graph.types import is_float
 from pullback._runtime import pending
 from pullback._runtime.context import context
-from pullback._tensor.applying import apply, beside
-from pullback._tensor.creation import asarray, ones_like, zeros
+from pullback._tensor.applying import apply
+from pullback._tensor.creation import asarray, ones_like
 from pullback._tensor.leaves import leaves, map_leaves
 from pullback._tensor.tensor import Tensor
+from pullback._transforms.autodiff.differentiation import Differentiation, copy_of
 from pullback._transforms.autodiff.mirror import Mirror
-from pullback._transforms.autodiff.structs import parameters_of
-from pullback._transforms.autodiff.tangent import cotangents_in, tangent_of
-from pullback._transforms.autodiff.tape import Tape
-from pullback._transforms.autodiff.unreached import Unreached
 
 Tree = TypeVar("Tree")
 
@@ -51,7 +46,10 @@ def value_with_pullback(
         pending.evaluate([tensor._node for tensor in leaves(arguments).values()])
     mirror = Mirror(arguments)
     try:
-        value, pullback = differentiate(lambda: mirror.call(function), mirror.as_passed())
+        with Differentiation(mirror.as_passed()) as differentiation:
+            value = mirror.call(function)
+            kept = copy_of(value)
+        pullback = differentiation.pullback_of(kept)
     finally:
         mirror.write_back()
     return value, pullback if len(arguments) > 1 else lambda seed: pullback(seed)[0]
@@ -111,49 +109,6 @@ def as_objective(value: Any) -> Tensor:
     if not is_float(tensor.dtype):
         raise DtypeError(f"A gradient needs a float value, but got {tensor.dtype}.")
     return tensor
-
-
-def differentiate(function: Callable[[], Any], tree: Any) -> tuple[Any, Callable[[Any], Any]]:
-    """Return `function()` and its pullback to the parameters of `tree`, however it reaches them."""
-    tape = Tape()
-    parameters = parameters_of(tree)
-    watched = [(tensor, tensor._node, tape.watch(tensor)) for tensor in parameters.values()]
-    inputs = {tensor: node for tensor, _, node in watched}
-    try:
-        for tensor, _, node in watched:
-            tensor._node = node
-        with tape.recording():
-            value = function()
-        # Copies, since the caller may change the value before it calls the pullback.
-        outputs = map_leaves(operator.pos, value)
-    finally:
-        for tensor, original, node in watched:
-            if tensor._node is node:
-                tensor._node = original
-    # A tensor that has taken a parameter's place gets its gradient, if the value depends on it.
-    heirs: dict[Tensor, Node] = {}
-    for path, x in parameters_of(tree).items():
-        if x not in inputs:
-            if x._node in tape.adopted:
-                inputs[x] = x._node
-            elif path in parameters and inputs[parameters[path]].type == x._node.type:
-                heirs[x] = inputs[parameters[path]]
-
-    @with_short_tracebacks
-    def pullback(seed: Any, may_be_zero: bool = False) -> Any:
-        cotangents = tape.backward([(x._node, dx) for x, dx in cotangents_in(outputs, seed)])
-        if inputs and not may_be_zero and not any(node in cotangents for node in inputs.values()):
-            warn("This value does not depend on the arguments, so its gradient is zero.")
-        gradients = {
-            x: cotangents[node] if node in cotangents else zeros(node.shape, dtype=node.dtype)
-            for x, node in inputs.items()
-        }
-        gradients |= {x: +cotangents[node] for x, node in heirs.items() if node in cotangents}
-        placed = {id(x): beside(gradient, x) for x, gradient in gradients.items()}
-        placed |= {id(x): Unreached(placed[id(x)]) for x in inputs if inputs[x] not in cotangents}
-        return tangent_of(tree, placed, at=inputs | heirs)
-
-    return value, pullback
 
 
 def require_call(function: Any, arguments: tuple[Any, ...]) -> None:

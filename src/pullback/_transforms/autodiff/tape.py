@@ -50,6 +50,7 @@ class Tape:
         self.tracked: set[Node] = set()
         self.adopted: set[Node] = set()
         self._entries: list[_Entry] = []
+        self._has_only_graph_rules = True  # The others run Python, or take a collective's turn.
 
     def recording(self) -> contextlib.AbstractContextManager[None]:
         return context.changed(tapes=(*context.tapes, self))
@@ -79,12 +80,15 @@ class Tape:
                 if result.type.dtype in _FLOATS:
                     self.tracked.add(result)
                     is_differentiable = True
+            if node.op is all_reduce:
+                self._has_only_graph_rules = False
             if is_differentiable:
                 self._entries.append(tuple.__new__(_Entry, (node, node.inputs, results, None)))
 
     def record_rule(self, inputs: Sequence[Node], results: Sequence[Node], rule: Rule) -> None:
         """Record that `results` depend on `inputs` in a way that only `rule` knows."""
         self.tracked.update(results)
+        self._has_only_graph_rules = False
         self._entries.append(_Entry(results[0], tuple(inputs), results, rule))
 
     def backward(self, seeds: Sequence[tuple[Node, Tensor]]) -> dict[Node, Tensor]:
@@ -106,14 +110,16 @@ class Tape:
         cotangents = call(known.graph, [given[n] for n in known.operands]) if known.inputs else []
         return {nodes[n]: x for n, x in zip(known.inputs, cotangents, strict=True)}
 
+    def is_regular(self) -> bool:
+        """Whether the backward pass follows from the structure alone, and is worth keeping."""
+        return self._has_only_graph_rules and len(self._entries) <= _LONGEST_TRACED
+
     def _described(self, seeds: list[tuple[Node, Tensor]]) -> tuple[Hashable, list[Node]] | None:
-        """Return the structure and its nodes, unless a rule may do more than add ops."""
-        if len(self._entries) > _LONGEST_TRACED:
+        """Return the structure, and its nodes in order."""
+        if not self.is_regular():
             return None
         tracked, numbers, key = self.tracked, dict[Node, int](), list[Any]()
-        for node, inputs, results, rule in self._entries:
-            if rule or node.op is all_reduce:
-                return None
+        for node, inputs, results, _ in self._entries:
             key.append(node.form or (node.op, node.attributes, node.device, id(node.source.code)))
             for x in inputs:
                 if x in numbers:
