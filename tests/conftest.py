@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 
 import pullback as pb
 from pullback._backends import devices
+from pullback._capture import cache
 from pullback._runtime.context import context
 
 # Tests share compiled kernels with each other, but leave the user's own cache alone.
@@ -40,3 +42,16 @@ def frozen_heap():
     """Or else each full collection walks every library, and the programs of all earlier tests."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture
+def followed_calls(monkeypatch):
+    """The compiled functions whose Python has run, once for each such call."""
+    functions, decide = [], cache._Recordings.is_time_to_trace
+
+    def noting(recordings):
+        functions.append(sys._getframe(1).f_locals["function"])
+        return decide(recordings)
+
+    monkeypatch.setattr(cache._Recordings, "is_time_to_trace", noting)
+    return functions

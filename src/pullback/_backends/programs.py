@@ -90,7 +90,7 @@ class _Binding(NamedTuple):
 
 
 class _Native(Program):
-    def __init__(self, graph: Graph, inlined: Graph, binding: _Binding) -> None:
+    def __init__(self, graph: Graph, inlined: Graph, binding: _Binding, checked: list[int]) -> None:
         super().__init__(graph, None)
         self._shared, reads, slots = binding
         self.executable = self._shared.executable
@@ -98,6 +98,7 @@ class _Native(Program):
         self.overwrites = {n: reads[taken[slot]] for n, slot in enumerate(slots) if slot in taken}
         made = [n for n in range(len(slots)) if n not in self.overwrites]
         self.fresh = [n for n in made if n < len(graph.outputs)]
+        self._bounds = [len(self.fresh) + n for n in checked]
         self._types = [(inlined.outputs[n].type, inlined.outputs[n].type.nbytes) for n in made]
         # The executable's arguments, as positions among the inputs and then the buffers made.
         homes = self.overwrites | {n: k for k, n in enumerate(made, len(graph.parameters))}
@@ -112,7 +113,7 @@ class _Native(Program):
         bases = executable.bases([addresses[n] for n in self._arguments])
         arena = executable.compute(bases)
         if self._valid:
-            self._check(made[count:])
+            self._check([made[n] for n in self._bounds])
 
         def commit(elsewhere: Mapping[int, Buffer]) -> BaseException | None:
             for position, buffer in elsewhere.items():
@@ -129,12 +130,14 @@ class _Native(Program):
 
 
 class _Placed(Program):
-    def __init__(self, graph: Graph, placement: Placement, binding: _Binding) -> None:
+    def __init__(
+        self, graph: Graph, placement: Placement, binding: _Binding, checked: list[int]
+    ) -> None:
         super().__init__(graph, placement)
         self._shared, self._reads, slots = binding
         self.executable: Staged = self._shared.executable
         count = len(graph.outputs)
-        self._slots, self._bounds = slots[:count], [slot - count for slot in slots[count:]]
+        self._slots, self._bounds = slots[:count], [slots[count + n] - count for n in checked]
 
     def start(self, inputs: list[Any]) -> tuple[Sequence[Value], Commit | None]:
         totals.compiled_runs += 1
@@ -195,20 +198,27 @@ class ProgramCache:
         inlined = checks.inline_with_checks(with_scopes(graph) if placement else graph)
         inlined = stages.settled(inlined, placement.given) if placement else inlined
         inlined = simplify(inlined, reference.compute)
-        if not placement:
-            return _Native(graph, inlined, self._bound(inlined, len(graph.outputs), pairs))
-        places = places_of_outputs(graph, placement.given)
-        return _Placed(
-            graph, placement, self._bound(inlined, len(places), pairs, placement, places)
+        # A backward pass repeats the checks of its forward pass, and one bound serves both.
+        results, bounds = (
+            inlined.outputs[: len(graph.outputs)],
+            inlined.outputs[len(graph.outputs) :],
         )
+        distinct = {node: n for n, node in enumerate(dict.fromkeys(bounds))}
+        inlined = Graph.between(inlined.parameters, [*results, *distinct])
+        places = places_of_outputs(graph, placement.given) if placement else []
+        binding = self._bound(inlined, len(results), pairs, placement, places)
+        checked = [distinct[node] for node in bounds]
+        if placement:
+            return _Placed(graph, placement, binding, checked)
+        return _Native(graph, inlined, binding, checked)
 
     def _bound(
         self,
         graph: Graph,
         results: int,
         pairs: Pairs,
-        placement: Placement | None = None,
-        places: Sequence[str | None] = (),
+        placement: Placement | None,
+        places: Sequence[str | None],
     ) -> _Binding:
         """Find or compile the executable of a graph whose outputs are `results`, then bounds."""
         structure, inputs, outputs = canonical(graph, results)

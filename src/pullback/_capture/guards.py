@@ -28,7 +28,10 @@ class Guarded:
             if len(readings) > _MOST_VALUES:
                 raise Unprovable("too many objects")
             if id(value) not in readings:
-                readings[id(value)] = proof.read(value)
+                try:
+                    readings[id(value)] = proof.read(value)
+                except Unprovable as reason:
+                    raise Unprovable(f"{reason}, at {_path_to(value, readings)}") from None
             return readings[id(value)].parts
 
         try:
@@ -91,3 +94,16 @@ class Guarded:
             if is_tensor or n in above:
                 above.add(flat.owners[n])
         return names
+
+
+def _path_to(value: Any, readings: dict[int, Reading]) -> str:
+    """Return the names by which the proof first came to a value, for the log."""
+    owners: dict[int, tuple[int, Expression]] = {}
+    for owner, reading in readings.items():
+        for expression, part in reading.parts.items():
+            owners.setdefault(id(part), (owner, expression))
+    names, at = list[str](), id(value)
+    while at in owners:
+        at, expression = owners.pop(at)
+        names += [x for x in expression.constants if type(x) is str]
+    return ".".join(reversed(names)) or "an argument"
