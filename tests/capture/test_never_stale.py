@@ -167,7 +167,8 @@ ROUTES = [
     ("own", "inner = compiled(lambda x, own: x * {read})\nfunction = lambda x: inner(x, root)"),
     (
         "own",
-        "inner = compiled(lambda x, own: x * {read})\nfunction = compiled(lambda x: inner(x, own=root))",
+        "inner = compiled(lambda x, own: x * {read})\n"
+        "function = compiled(lambda x: inner(x, own=root))",
     ),
     (
         "self.own",

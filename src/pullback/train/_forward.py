@@ -7,6 +7,7 @@ from typing import Any
 from pullback._graph import ops
 from pullback._graph.node import Node
 from pullback._graph.types import uint64
+from pullback._runtime.context import context
 from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.differentiation import Differentiation
@@ -31,12 +32,16 @@ class Forward:
         self._numbers: dict[Node, int] = {}
         self._structure: int | None = None
 
+    def is_repeat(self) -> bool:
+        """Whether a step has had this structure before, so that a recording may serve."""
+        if context.trace is not None or context.eager or (key := self._key()) is None:
+            return False
+        if len(_structures) > _MOST_STRUCTURES:
+            _structures.clear()
+        self._structure = _structures.setdefault(key, new := _unique())
+        return self._structure != new
+
     def _guarded(self) -> dict[str, Any]:
-        if self._structure is None:
-            if len(_structures) > _MOST_STRUCTURES:
-                _structures.clear()
-            key = self._key()
-            self._structure = _unique() if key is None else _structures.setdefault(key, _unique())
         parameters = self.differentiation.parameters
         return {"structure": self._structure, "loss": self.loss, "parameters": parameters}
 

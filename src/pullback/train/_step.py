@@ -126,8 +126,8 @@ def train_step(
     ):
         loss = +_forward(step, batch.key, dependence, hook, parts.model)
     forward = Forward(derivative, dependence, loss, (step.outputs, step.targets))
-    if hook:
-        return _finish(forward, step, sums, window, updates, parts, hook)
+    if hook or not forward.is_repeat():
+        return _finish(forward, step, sums, window, updates, parts if hook else None, hook)
     given = model, loss_function, optimizer, metrics, None, step.targets, step.outputs
     made: Made = parts.finish.call(
         (forward, given, sums, window, updates), {}, pending.may_end, False
@@ -156,7 +156,7 @@ def _finish(
 ) -> Made:
     tree = forward.differentiation.tree
     arguments = forward, tree, step.metrics, step.outputs, step.targets, sums, window is not None
-    if parts and window is None:
+    if parts and window is None and forward.is_repeat():
         step.sums, step.loss, grads, backward = parts.gradient.call(arguments, {}, never, False)
     else:
         step.sums, step.loss, grads, backward = gradient(*arguments)
