@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ from pullback._backends.buffer import Buffer, Value
 from pullback._backends.staged import Placement, Staged
 from pullback._base import timeline
 from pullback._base.counters import totals
+from pullback._base.picking import picker
 from pullback._graph import checks, stages
 from pullback._graph.canonical import canonical
 from pullback._graph.graph import Graph
@@ -24,7 +26,7 @@ Commit: TypeAlias = Callable[[Mapping[int, Buffer]], BaseException | None]
 # For some outputs, by position, the input whose memory it may take.
 Pairs: TypeAlias = Mapping[int, int]
 
-_MOST_PROGRAMS = 512
+_MOST_PROGRAMS, _LARGEST_SPARE = 512, 2**12
 
 
 class FailedChecks(Exception):
@@ -43,6 +45,7 @@ class Program:
     def __init__(self, graph: Graph, placement: Placement | None) -> None:
         self.places = places_of_outputs(graph, placement.given) if placement else []
         self.overwrites: dict[int, int] = {}
+        self.overwritten = picker(())  # From the inputs to those that it takes.
         self.fresh: Sequence[int] = range(len(graph.outputs))
         self.order: Sequence[int] = ()  # For its caller, to find the nodes of a failed check.
         # Those that hold a check. They speak of the lines that first made this graph.
@@ -96,21 +99,23 @@ class _Native(Program):
         self.executable = self._shared.executable
         taken = self.executable.overwrites
         self.overwrites = {n: reads[taken[slot]] for n, slot in enumerate(slots) if slot in taken}
+        self.overwritten = picker(self.overwrites.values())
         made = [n for n in range(len(slots)) if n not in self.overwrites]
         self.fresh = [n for n in made if n < len(graph.outputs)]
         self._bounds = [len(self.fresh) + n for n in checked]
         self._types = [(inlined.outputs[n].type, inlined.outputs[n].type.nbytes) for n in made]
         # The executable's arguments, as positions among the inputs and then the buffers made.
         homes = self.overwrites | {n: k for k, n in enumerate(made, len(graph.parameters))}
-        self._arguments = reads + [homes[n] for n in sorted(homes, key=slots.__getitem__)]
+        self._arguments = picker(reads + [homes[n] for n in sorted(homes, key=slots.__getitem__)])
+        self._large = [n for n, (_, size) in enumerate(self._types) if size > _LARGEST_SPARE]
+        self._spares: list[list[Any]] = []  # The last run's small outputs. A thread takes the list.
         self._bases = [1 + len(reads) + slot for slot in slots]
 
     def start(self, inputs: list[Any]) -> tuple[Sequence[Value], Commit | None]:
         totals.compiled_runs += 1
         executable, count = self.executable, len(self.fresh)
-        made = [Buffer(type, size) for type, size in self._types]
-        addresses = [buffer.address for buffer in inputs + made]
-        bases = executable.bases([addresses[n] for n in self._arguments])
+        made = self._memory()
+        bases = executable.bases(self._arguments([buffer.address for buffer in inputs + made]))
         arena = executable.compute(bases)
         if self._valid:
             self._check([made[n] for n in self._bounds])
@@ -127,6 +132,21 @@ class _Native(Program):
             return None
 
         return made[:count], commit if self.overwrites else None
+
+    def _memory(self) -> list[Buffer]:
+        """Return a buffer for each output. Using a small one again is ten times as quick."""
+        try:
+            made = self._spares.pop()
+        except IndexError:
+            made = [None] * len(self._types)
+        # A spare that nobody holds is only in the list and the argument of `getrefcount`.
+        for n in [n for n, count in enumerate(map(sys.getrefcount, made)) if count > 2]:
+            made[n] = Buffer(*self._types[n])
+        spares = made.copy()
+        for n in self._large:
+            spares[n] = None
+        self._spares = [spares]
+        return made
 
 
 class _Placed(Program):

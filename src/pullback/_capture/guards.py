@@ -53,7 +53,7 @@ class Guarded:
 
     def guards(self, hidden: Sequence[Tensor]) -> Guards:
         """The `hidden` tensors, which no name leads to, follow the `objects` in the result."""
-        flat, lines, constants = self._flat, list[str](), dict[str, Any]()
+        flat, lines, known, constants = self._flat, list[str](), set[str](), dict[str, Any]()
 
         def written(expression: Expression, variable: str) -> str:
             # Values go in by name, so no text of a user's ever becomes code.
@@ -62,7 +62,10 @@ class Guarded:
             return expression.text.format(variable, *names)
 
         def require(checks: list[Expression], variable: str) -> None:
-            lines.extend(f"if not ({written(check, variable)}): return" for check in checks)
+            for line in [f"if not ({written(check, variable)}): return" for check in checks]:
+                if line not in known:  # Classes share their bases.
+                    known.add(line)
+                    lines.append(line)
 
         for n, value in enumerate(flat.values[1:], 1):
             part, reading = written(flat.keys[n], f"v{flat.owners[n]}"), self._readings[id(value)]

@@ -115,7 +115,7 @@ def _fixed(value: Any, *checks: Expression, parts: Any = None) -> Reading:
 def _tensor(x: Tensor) -> Reading:
     if is_weak(x):
         raise Unprovable("a Python float that has become a tensor")
-    text = "type({0}) is {1} and {0}._frozen is {2} and {0}._node.type == {3}"
+    text = "type({0}) is {1} and {0}._frozen is {2} and ((t := {0}._node.type) is {3} or t == {3})"
     text += " and not {4}({0})" * (type(x) is WeakFloat)
     return Reading([Expression(text, type(x), x._frozen, x._node.type, is_weak)], {})
 
@@ -130,6 +130,7 @@ class Proof:
         self._walked: set[int] = set()  # The ids of code that it has read, and of code left out.
         self._idle: set[int] = set()
         self._ignored: set[str] = set()  # The attributes left out.
+        self._namespaces: dict[type, Any] = {}  # One view of each, so that equal checks merge.
         self._codes, self._assumed = (codes := watch.codes), assumed
         theirs = [code for number, code in codes.items() if number in watch.unexplained]
         self._named = {name for code in theirs for name in names_in(code).attributes}
@@ -220,14 +221,14 @@ class Proof:
             return
         if names is self._asked:
             self._ignored |= value.__dict__.keys() - names
-        reading.checks.append(Expression("[*(own := {0}.__dict__)] == {1}", [*value.__dict__]))
+        reading.checks.append(Expression("[*({0}_own := {0}.__dict__)] == {1}", [*value.__dict__]))
         for name, child in value.__dict__.items():
             if name in names or (is_tree and not _holds_no_state(child)):
-                reading.parts[Expression("{0}.__dict__[{1}]", name)] = child
+                reading.parts[Expression("{0}_own[{1}]", name)] = child
             elif is_tree and trees.readers[type(child)]:  # A walk would find a new tensor there.
-                reading.checks.append(Expression("{2}(own[{1}])", name, _holds_no_state))
+                reading.checks.append(Expression("{2}({0}_own[{1}])", name, _holds_no_state))
             elif is_tree:
-                reading.checks.append(Expression("type(own[{1}]) is {2}", name, type(child)))
+                reading.checks.append(Expression("type({0}_own[{1}]) is {2}", name, type(child)))
 
     def _class(self, kind: type) -> Reading:
         is_enum = isinstance(kind, enum.EnumType) and is_immutable(tuple(kind))
@@ -241,8 +242,11 @@ class Proof:
                 if base not in _OPEN and id(base) not in _PURE and base.__module__ != "typing":
                     raise Unprovable(f"the class {base.__name__}")
                 continue
-            namespace, is_ours = vars(base), _is_ours(base)
-            reading.checks.append(Expression("[*{1}] == {2}", namespace, [*namespace]))
+            namespace, is_ours = self._namespaces.setdefault(base, vars(base)), _is_ours(base)
+            if is_ours:  # Someone may add an attribute, but none of these can go.
+                reading.checks.append(Expression("len({1}) == {2}", namespace, len(namespace)))
+            else:
+                reading.checks.append(Expression("[*{1}] == {2}", namespace, [*namespace]))
             for name, child in namespace.items():
                 if name in ("__dict__", "__weakref__", *_slots_of(base)):
                     continue

@@ -1,11 +1,11 @@
 """The recording of a proved call, and its replay."""
 
-import operator
 from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
 
 from pullback._backends import devices
+from pullback._base.picking import picker
 from pullback._base.source import Source
 from pullback._capture.guards import Guarded
 from pullback._capture.proof import Unprovable
@@ -70,17 +70,16 @@ class Recording:
         self._graph = (
             _with_parameters(graph, sources, [*operands, *self._taken]) if self._taken else graph
         )
-        self._operands, self._changed = _getter(operands, numbers), _getter([*writes], numbers)
+        self._operands = picker(numbers[id(x)] for x in operands)
+        self._changed = picker(numbers[id(x)] for x in writes)
         positions = {id(tensor): n for n, tensor in enumerate(operands)}
         self._bound = Bound(self._graph, [positions.get(id(tensor)) for tensor in writes])
         self._roles = [(Tensor if type(x) is WeakFloat else type(x), x._frozen) for x in new]
 
     def replay(self, objects: tuple[Any, ...], is_last: Callable[[], bool]) -> Any:
         """Return the call's result. If it `is_last` in its step, it runs at once and in place."""
-        for host in self._hosts:
-            objects += (host(objects),)
-        objects += self._constants
-        operands, changed = list(map(_node, self._operands(objects))), self._changed(objects)
+        objects += (*[host(objects) for host in self._hosts], *self._constants)
+        operands, changed = [x._node for x in self._operands(objects)], self._changed(objects)
         if self._holder is not None:
             operands += map(objects[self._holder]._nodes().__getitem__, self._taken)
             objects[self._holder]._release()
@@ -119,7 +118,6 @@ class _Supply:
         return tensor
 
 
-_node = operator.attrgetter("_node")
 _NOWHERE = Source(Recording.replay.__code__, 0)
 
 
@@ -131,11 +129,6 @@ def _with_parameters(graph: Graph, sources: list[Any], order: list[Any]) -> Grap
         [first[key] for key in keys], lambda x, inputs: x.with_inputs(tuple(inputs))
     )
     return Graph.between([first[id(x) if isinstance(x, Tensor) else ~x] for x in order], copies)
-
-
-def _getter(tensors: Sequence[Tensor], numbers: dict[int, int]) -> Callable[[Any], Any]:
-    chosen = [numbers[id(tensor)] for tensor in tensors]
-    return operator.itemgetter(*chosen) if chosen[1:] else lambda all: [all[n] for n in chosen]
 
 
 def _host(function: Callable[[], Tensor], numbers: dict[int, int]) -> Callable[[Any], Tensor]:

@@ -14,7 +14,7 @@ from pullback._runtime import pending
 from pullback._runtime.context import Handle, context, rebind
 from pullback._runtime.transaction import CommitPoint
 
-_node, _value, _serial = attrgetter("_node"), attrgetter("value"), attrgetter("serial")
+_serial = attrgetter("serial")
 
 
 class Bound:
@@ -36,13 +36,13 @@ class Bound:
         """
         step = context.transaction
         with launching:
-            inputs, others = list(map(_value, operands)), []
+            inputs, others = [node.value for node in operands], []
             if context.pending:
                 if (others := step.roots()) is None:
                     others = pending.held()
-                elif None in inputs:
+                elif not all(inputs):
                     return None
-            if others or None in inputs:
+            if others or not all(inputs):
                 program, inputs = self._with_pending(operands, others)
             else:
                 program = programs.compiled.find(self._form) or pending.compile_into(
@@ -56,9 +56,9 @@ class Bound:
             raise pending.first_failure(program.nodes, failed) from None
         with CommitPoint() as point, launching:
             # Those of `others` come last, and those of `changed` that have new memory first.
-            for node, value in zip(reversed(others), reversed(values), strict=False):
-                node.value, node.inputs = value, ()
             end = len(values) - len(others)
+            for position, node in enumerate(others, end):
+                node.value, node.inputs = values[position], ()
             start = end - len(self._graph.outputs) + self._count
             new = dict(zip(program.fresh, values[:start], strict=False)) if start else {}
             if commit is not None:
@@ -86,23 +86,20 @@ class Bound:
                 if operands[n] in positions
             }
             program = pending.compile_into(programs.compiled, key, graph, pairs, None)
-        return program, list(map(_value, work.inputs))
+        return program, [node.value for node in work.inputs]
 
 
 def _memory_for_held(
     program: Program, changed: Sequence[Handle], inputs: list[Value]
 ) -> dict[int, Buffer]:
     """A node that only its tensor holds stays, and its value changes where it is."""
-    outputs, sources = program.overwrites.keys(), program.overwrites.values()
-    # Each count includes the argument of `getrefcount`, and a value's includes `inputs`.
-    of_nodes = list(map(sys.getrefcount, map(_node, map(changed.__getitem__, outputs))))
-    of_values = list(map(sys.getrefcount, map(inputs.__getitem__, sources)))
-    if max(of_nodes) <= 2 and max(of_values) <= 3:
+    # Each count includes a list here and the argument of `getrefcount`, and a value's `inputs` too.
+    of_nodes = list(map(sys.getrefcount, [x._node for x in changed]))
+    of_values = list(map(sys.getrefcount, program.overwritten(inputs)))
+    if max(of_nodes) <= 3 and max(of_values, default=0) <= 4:
         return {}
     return {
         output: Buffer(inputs[source].type)
-        for output, source, of_node, of_value in zip(
-            outputs, sources, of_nodes, of_values, strict=True
-        )
-        if of_node > 2 or of_value > 3
+        for (output, source), of_value in zip(program.overwrites.items(), of_values, strict=True)
+        if of_nodes[output] > 3 or of_value > 4
     }

@@ -121,7 +121,7 @@ class Optimizer:
 
     def _anticipate(self, model: Any) -> None:
         """Make a model's state now, so that its first step is the same program as the rest."""
-        if self.state or type(self).update is not Optimizer.update:
+        if type(self).update is not Optimizer.update:
             return
         if not trees.walk(model, Differentiable):  # A struct's tangent may have another form.
             forms = self._sheet().forms

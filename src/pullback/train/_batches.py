@@ -61,7 +61,7 @@ def split(batch: Any, key: str, has_targets: bool = True) -> tuple[Any, Any]:
     """Return a batch's inputs and its targets, or None. One input by position stands alone."""
     if isinstance(batch, dict):
         return {name: item for name, item in batch.items() if name != key}, batch.get(key)
-    items = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
+    items = tuple(batch) if isinstance(batch, (tuple, list)) else (batch,)
     inputs, targets = (items[:-1], items[-1]) if has_targets and items[1:] else (items, None)
-    is_alone = len(inputs) == 1 and not isinstance(inputs[0], tuple | dict)
+    is_alone = len(inputs) == 1 and not isinstance(inputs[0], (tuple, dict))
     return inputs[0] if is_alone else inputs, targets

@@ -63,10 +63,10 @@ class Forward:
         for node, inputs, results in dependence.log:
             if type(node) is not Node:
                 add(node)
-            elif results[0].value is None:
-                add(node.form or (node.op, node.attributes, node.device, id(node.source.code)))
-            else:  # What Python has read may be a count that it divides by.
+            elif results[0].value is not None or (node.op is ops.identity and node.form is None):  # Python has read it, and may divide by it.
                 return None
+            else:
+                add(node.form or (node.op, node.attributes, node.device, id(node.source.code)))
             for x in inputs:
                 if x in numbers:
                     add(numbers[x])

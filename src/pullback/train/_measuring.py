@@ -30,8 +30,7 @@ def running(sums: Sums, prefix: str, metrics: Sequence[Any]) -> Running:
     found = {}
     for name in ("loss", *[name_of(each) for each in metrics if not hasattr(each, "sums")]):
         old = sums.tensors.get(prefix + name)
-        first, second = (_running(old, is_mean) for is_mean in (True, False))
-        found[name] = _or_zeros(old, first), _or_zeros(old, second)
+        found[name] = _so_far(old, True), _so_far(old, False)
     return found
 
 
@@ -65,6 +64,9 @@ def plus(sums: Sums, prefix: str, found: Mapping[str, dict[str, Tensor]], so_far
     columns = {}
     for name, new in found.items():
         old = sums.tensors.get(prefix + name, {})
+        if _were_all_handed(old, new, so_far.get(name)):
+            columns[prefix + name] = new
+            continue
         is_pair = isinstance(old, Tensor)
         column = columns[prefix + name] = (
             {main_name(new): _terms.upgraded(old)} if is_pair else dict(old)
@@ -126,6 +128,15 @@ def _with_running(terms: Mapping[str, Any], axes: int) -> tuple[str, ...]:
     return () if axes else (main_name(terms), SAMPLES)
 
 
+def _were_all_handed(old: Any, new: Mapping[str, Tensor], handed: Any) -> bool:
+    """Whether a step has added to each of a column's sums itself, as nearly every step does."""
+    if not handed or type(old) is not dict or [*old] != [*new]:
+        return False
+    return (
+        all([x is handed[key != SAMPLES] for key, x in old.items()]) and not new[SAMPLES].shape[1:]
+    )
+
+
 def _running(column: Any, is_mean: bool) -> str | None:
     """Name the term whose sums a step is handed, if the column has any yet."""
     if not isinstance(column, dict):
@@ -134,8 +145,8 @@ def _running(column: Any, is_mean: bool) -> str | None:
     return key if key in column and column[key].ndim == 1 and is_mean == (key == SAMPLES) else None
 
 
-def _or_zeros(column: Any, key: str | None) -> Tensor:
-    found: Tensor = column[key] if key else from_array(_NOTHING)
+def _so_far(column: Any, is_mean: bool) -> Tensor:
+    found: Tensor = column[key] if (key := _running(column, is_mean)) else from_array(_NOTHING)
     return found
 
 

@@ -83,16 +83,15 @@ Hook = Callable[[Event, Step], None]
 ModelCall = Callable[[Any, Any], Any]
 
 
-class Parts(NamedTuple):
+class Parts:
     """Where a whole step cannot be replayed, these compiled parts of it may still be."""
 
-    model: ModelCall
-    gradient: Compiled[..., Any]
-    finish: Compiled[..., Made]
+    def __init__(self) -> None:
+        self.model = Compiled(_calls.call_model)
+        self.gradient, self.finish = Compiled(gradient), Compiled(finish)
 
-    @staticmethod
-    def new() -> "Parts":
-        return Parts(Compiled(_calls.call_model), Compiled(gradient), Compiled(finish))
+    def _guarded(self) -> dict[str, Any]:
+        return {}
 
 
 def trained(model: Any, loss_function: Any) -> Any:

@@ -21,21 +21,22 @@ class Stepper:
     def __init__(self) -> None:
         self._train = Compiled(_step.train_step)
         self._validate = Compiled(_step.validation_step)
-        self._parts = _step.Parts.new()
+        self._parts = _step.Parts()
 
     def train(self, learner: Any) -> None:
         batch = _batch_of(learner)
         position, optimizer = learner._position, learner.optimizer
         batches = position.window.batches + 1
-        updates = batches >= learner.accumulate or learner.batch + 1 == learner.batch_count
+        updates = batches >= learner.accumulate or position.batch + 1 == position.batch_count
         # The count stays out of the arguments, so that one program serves the whole window.
         window = None if updates and batches == 1 else position.window._replace(batches=0)
         handover = _Handover(learner, batch.samples)
-        parts = learner.model, learner.loss_function, optimizer, learner.metrics
-        arguments = *parts, batch, handover.so_far, window, updates, self._parts
+        given = learner.model, learner.loss_function, optimizer, learner.metrics
+        arguments = *given, batch, handover.so_far, window, updates, self._parts
         is_plain = isinstance(optimizer, Optimizer) and (window is None or _cluster.size == 1)
         if is_plain and not _is_heard(learner, _WITHIN_A_STEP):
-            optimizer._anticipate(_step.trained(learner.model, learner.loss_function))
+            if not optimizer.state:
+                optimizer._anticipate(_step.trained(learner.model, learner.loss_function))
             made = self._train.call(arguments, {}, pending.may_end)
         else:
             made = _step.train_step(*arguments, handover.hear)
@@ -71,9 +72,8 @@ class _Handover:
     def __init__(self, learner: Any, samples: int) -> None:
         self._learner, self._counts = learner, samples > 0
         context.transaction.has_more = self._has_more
-        self.so_far = _measuring.running(
-            learner._meter.sums, learner._meter.prefix, learner.metrics
-        )
+        meter = learner._meter
+        self.so_far = _measuring.running(meter.sums, meter.prefix, learner.metrics)
 
     def _has_more(self) -> bool:
         """Whether more work may join this batch's program."""

@@ -34,7 +34,10 @@ class Term(NamedTuple):
 
 def main_name(names: Any) -> str:
     """Name the term that stands for the whole, where something belongs to no one term."""
-    return next((name for name in names if name != SAMPLES), SAMPLES)
+    for name in names:
+        if name != SAMPLES:
+            return str(name)
+    return SAMPLES
 
 
 @followed
