@@ -2,7 +2,7 @@ PYTHON ?= python3
 KILLS ?= 1000
 BIN := .venv/bin
 
-.PHONY: demo fashion test test-peers soak lint docs lock bytecode bench bench-layers bench-gpu bench-training
+.PHONY: demo fashion test test-peers soak lint docs lock bytecode bench bench-layers bench-capture bench-gpu bench-training
 
 demo: .venv/with-data
 	$(BIN)/python examples/digits.py
@@ -40,6 +40,9 @@ bench: .venv/with-peers bytecode
 
 bench-layers: .venv/with-peers
 	$(BIN)/python -m benchmarks.layers
+
+bench-capture: .venv/with-peers bytecode
+	$(BIN)/python -m benchmarks.capture
 
 bench-gpu: .venv/with-peers .venv/with-cuda
 	$(BIN)/python -m benchmarks.devices --gpu

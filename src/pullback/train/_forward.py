@@ -63,7 +63,8 @@ class Forward:
         for node, inputs, results in dependence.log:
             if type(node) is not Node:
                 add(node)
-            elif results[0].value is not None or (node.op is ops.identity and node.form is None):  # Python has read it, and may divide by it.
+            elif results[0].value is not None or _is_placeholder(node):
+                # Python may divide by a value that it has read, and a trace does not repeat.
                 return None
             else:
                 add(node.form or (node.op, node.attributes, node.device, id(node.source.code)))
@@ -79,6 +80,10 @@ class Forward:
                 numbers[x] = len(numbers)
         add(tuple([numbers.get(tensor._node) for tensor in self._given]))
         return tuple(key)
+
+
+def _is_placeholder(node: Node) -> bool:
+    return node.op is ops.identity and node.form is None
 
 
 def _is_identity(node: Any) -> bool:

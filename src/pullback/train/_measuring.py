@@ -132,9 +132,8 @@ def _were_all_handed(old: Any, new: Mapping[str, Tensor], handed: Any) -> bool:
     """Whether a step has added to each of a column's sums itself, as nearly every step does."""
     if not handed or type(old) is not dict or [*old] != [*new]:
         return False
-    return (
-        all([x is handed[key != SAMPLES] for key, x in old.items()]) and not new[SAMPLES].shape[1:]
-    )
+    is_scalar = new[SAMPLES].ndim == 1
+    return is_scalar and all(x is handed[key != SAMPLES] for key, x in old.items())
 
 
 def _running(column: Any, is_mean: bool) -> str | None:
