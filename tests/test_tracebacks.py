@@ -41,11 +41,11 @@ def test_traceback_holds_only_the_users_frames(action):
 
 def test_debug_level_keeps_every_frame(caplog):
     caplog.set_level(logging.DEBUG, "pullback")
-    assert {"differentiate", "mismatched", "apply"} <= set(frames_of(mismatched))
+    assert {"value_with_gradient", "mismatched", "apply"} <= set(frames_of(mismatched))
 
 
 def test_error_that_may_be_the_librarys_fault_keeps_every_frame():
-    assert "differentiate" in frames_of(lambda x: pb.exp(x.__class__.__new__(pb.Tensor)))
+    assert "value_with_gradient" in frames_of(lambda x: pb.exp(x.__class__.__new__(pb.Tensor)))
 
 
 def test_compiled_function_shortens_its_own_tracebacks():

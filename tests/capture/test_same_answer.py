@@ -206,6 +206,23 @@ def changed_function_and_defaults(compiled):
 
 
 @scenario
+def changed_function_within_a_sequential(compiled):
+    model = nn.Sequential(nn.Linear(3, 3), nn.relu)
+    function = compiled(model)
+    for model[1] in (nn.relu, pb.tanh, nn.gelu, lambda x: 2 * x, lambda x: 3 * x):
+        yield from map(function, batches())
+
+
+@scenario
+def copy_and_description_of_a_model_with_an_unread_attribute(compiled):
+    model = nn.Sequential(nn.Linear(3, 3), nn.Dropout())
+    halved = compiled(lambda: pb.map_leaves(lambda x: x / 2, model))
+    described = compiled(lambda: repr(model))
+    for model.note, model[1].p in [("first", 0.5), ("second", 0.25)]:
+        yield from ((halved().note, described()) for _ in range(CALLS))
+
+
+@scenario
 def dict_with_tensors_for_keys(compiled):
     function = compiled(lambda table, x: x * table[x])
     for factor, x in enumerate(batches()):

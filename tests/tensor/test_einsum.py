@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pullback as pb
+from pullback._capture.tracer import capture
 from pullback._graph import ops
-from pullback._graph.graph import uncomputed
 from tests.helpers import assert_close, assert_equal
 
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
@@ -55,8 +55,9 @@ def test_einsum_promotes_and_keeps_narrow_integers():
 
 def test_the_result_of_einsum_is_a_value_of_its_own():
     x = pb.ones(2)
-    pb.einsum("i", x)[0] = 5
-    assert x.tolist() == [1, 1]
+    result = pb.einsum("i", x)
+    result[0] = 5
+    assert (x.tolist(), result.tolist()) == ([1, 1], [5, 1])
 
 
 def test_einsum_is_differentiable_through_diagonals_and_compiles():
@@ -78,7 +79,7 @@ def test_einsum_is_differentiable_through_diagonals_and_compiles():
     ],
 )
 def test_einsum_becomes_the_cheapest_matrix_products(subscripts, shapes, multiplications):
-    nodes = uncomputed([pb.einsum(subscripts, *map(pb.ones, shapes))._node])
+    nodes = capture(lambda: pb.einsum(subscripts, *map(pb.ones, shapes)), [], "It").graph.nodes
     products = [node for node in nodes if node.op is ops.matmul]
     assert sum(node.type.size * node.inputs[0].shape[-1] for node in products) == multiplications
 

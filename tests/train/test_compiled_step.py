@@ -1,6 +1,7 @@
 """A learner's step is replayed where it can be, followed where it must be, and never stale."""
 
 import contextlib
+import gc
 import os
 
 import numpy as np
@@ -56,6 +57,17 @@ def test_a_plain_learner_stops_running_its_python(followed_calls, options):
     learner = toy.fitted(toy.classifier(**options), epochs=3)
     followed_calls.clear()
     learner.fit(epochs=5)
+    assert not followed_calls
+
+
+def test_a_garbage_collectors_callback_does_not_stop_the_replay(followed_calls):
+    gc.callbacks.append(callback := lambda phase, details: None)
+    try:
+        learner = toy.fitted(toy.classifier(), epochs=3)
+    finally:
+        gc.callbacks.remove(callback)
+    followed_calls.clear()
+    learner.fit(epochs=4)
     assert not followed_calls
 
 

@@ -1,17 +1,16 @@
 """Programs: graphs made ready on a back end, and cached by structure."""
 
-import contextlib
-import gc
 import sys
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from pullback._backends import reference
 from pullback._backends.buffer import Buffer, Value
 from pullback._backends.staged import Placement, Staged
 from pullback._base import timeline
+from pullback._base.collector import without_collections
 from pullback._base.counters import totals
 from pullback._base.picking import picker
 from pullback._graph import checks, stages
@@ -171,18 +170,6 @@ class _Placed(Program):
         self._check(list(map(dict(zip(slots, bounds, strict=True)).get, self._bounds)))
 
 
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Compiling makes many objects and few cycles. Looking for those would add an eighth to it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 class ProgramCache:
     """The programs, compiled or interpreted, that were used last.
 
@@ -205,7 +192,8 @@ class ProgramCache:
     def add(
         self, key: Hashable, graph: Graph, pairs: Pairs, placement: Placement | None
     ) -> Program:
-        with timeline.noting("(compiling)"), _without_collections():
+        # Compiling makes many objects and few cycles. Looking for those would add an eighth to it.
+        with timeline.noting("(compiling)"), without_collections():
             program = self._new(graph, pairs, placement)
         self._programs[key] = self._latest = program
         if len(self._programs) > _MOST_PROGRAMS:

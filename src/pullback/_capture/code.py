@@ -9,6 +9,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from pullback._base.collector import without_collections
 from pullback._base.source import PACKAGE
 from pullback._runtime.context import context
 
@@ -23,7 +24,10 @@ _TRUSTED = tuple(
         *[f"train/_{name}.py" for name in _OF_A_STEP.split()],
     )
 )
-_IMPURE = (os.path.join(PACKAGE, "_base", "counters.py"),)
+# These read a count, and attributes by computed names.
+_IMPURE = tuple(
+    os.path.join(PACKAGE, *x) for x in [("_base", "counters.py"), ("nn", "_descriptions.py")]
+)
 # What trusted code may call. Files, clocks and the network are reached through none of these.
 _HELPERS = frozenset(
     {"_weakrefset", "abc", "collections", "contextlib", "copy", "copyreg", "dataclasses", "dis"}
@@ -59,16 +63,17 @@ class Watch:
                 self._add(frame)
 
         other: Any = sys.getprofile()
-        sys.setprofile(note)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            if sys.getprofile() is not note:  # Something was missed.
-                self.unexplained.add(0)
-            elif hasattr(other, "enable"):  # cProfile's is no function.
-                other.enable()
-            else:
-                sys.setprofile(other)
+        with without_collections():  # Other libraries' callbacks would seem part of the call.
+            sys.setprofile(note)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                if sys.getprofile() is not note:  # Something was missed.
+                    self.unexplained.add(0)
+                elif hasattr(other, "enable"):  # cProfile's is no function.
+                    other.enable()
+                else:
+                    sys.setprofile(other)
 
     def _add(self, frame: FrameType) -> None:
         code = self.codes[id(frame.f_code)] = frame.f_code

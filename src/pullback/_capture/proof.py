@@ -12,6 +12,7 @@ import collections
 import dataclasses
 import enum
 import functools
+import inspect
 import itertools
 import math
 import operator
@@ -52,7 +53,8 @@ _IMMUTABLE = trees.PLAIN | {range, type(...)}
 _SEQUENCES = (tuple, list, collections.deque)
 # The classes written in C whose instances hold nothing but their items and their attributes.
 _OPEN = {object, dict, collections.OrderedDict, types.SimpleNamespace, *_SEQUENCES}
-_CONSTANT = (np.ufunc, type(Source.code), Graph, Op, Source)  # The second gives a tuple's field.
+# The second gives a tuple's field.
+_CONSTANT = (np.ufunc, type(Source.code), inspect.Signature, Graph, Op, Source)
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
     staticmethod: ("__func__",),
@@ -130,6 +132,7 @@ class Proof:
         self._walked: set[int] = set()  # The ids of code that it has read, and of code left out.
         self._idle: set[int] = set()
         self._ignored: set[str] = set()  # The attributes left out.
+        self.partly_read: set[type] = set()  # The classes of the objects that had some.
         self._namespaces: dict[type, Any] = {}  # One view of each, so that equal checks merge.
         self._codes, self._assumed = (codes := watch.codes), assumed
         theirs = [code for number, code in codes.items() if number in watch.unexplained]
@@ -223,9 +226,12 @@ class Proof:
             self._ignored |= value.__dict__.keys() - names
         reading.checks.append(Expression("[*({0}_own := {0}.__dict__)] == {1}", [*value.__dict__]))
         for name, child in value.__dict__.items():
-            if name in names or (is_tree and not _holds_no_state(child)):
+            # Our code finds the items of a `Sequential` under their numbers.
+            if name in names or (is_tree and (name.isdecimal() or not _holds_no_state(child))):
                 reading.parts[Expression("{0}_own[{1}]", name)] = child
-            elif is_tree and trees.readers[type(child)]:  # A walk would find a new tensor there.
+                continue
+            self.partly_read.add(kind)
+            if is_tree and trees.readers[type(child)]:  # A walk would find a new tensor there.
                 reading.checks.append(Expression("{2}({0}_own[{1}])", name, _holds_no_state))
             elif is_tree:
                 reading.checks.append(Expression("type({0}_own[{1}]) is {2}", name, type(child)))

@@ -37,6 +37,8 @@ class Recording:
         given, new = {*numbers, *map(id, from_hosts)}, list[Tensor]()
 
         def slot_of(value: Any) -> int | None:
+            if type(value) in guarded.proof.partly_read and id(value) not in numbers:
+                raise Unprovable("a copy in the result of attributes that no code names")
             if isinstance(value, Tensor) and id(value) not in numbers:
                 tracer.see(value)
                 if id(value) in tracer.outer:

@@ -60,7 +60,8 @@ class Deferred(trees.Unsized):
 
     def initialised(self, draw: Callable[[], Tensor]) -> Tensor:
         """Return `draw()`, computed at once and outside of every trace and derivative."""
-        with context.changed(trace=None, tapes=()), generator.keyed(self.key):
+        # Its program is no sign of a line that keeps compiling.
+        with context.changed(trace=None, tapes=(), compilations={}), generator.keyed(self.key):
             value, device = draw(), getattr(self, "_device", None)
             value = moved(value, device) if device else value
             tensor = Buffer(value) if self.is_buffer else Tensor(value)

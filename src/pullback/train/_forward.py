@@ -13,8 +13,7 @@ from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.differentiation import Differentiation
 from pullback.train._dependence import Dependence
 
-_structures: dict[Hashable, int] = {}
-_MOST_STRUCTURES = 256
+_MOST_STRUCTURES = 64
 _unique = itertools.count().__next__
 
 
@@ -32,13 +31,13 @@ class Forward:
         self._numbers: dict[Node, int] = {}
         self._structure: int | None = None
 
-    def is_repeat(self) -> bool:
-        """Whether a step has had this structure before, so that a recording may serve."""
+    def is_among(self, structures: dict[Hashable, int]) -> bool:
+        """Add its structure to some. If it was there already, a recording may serve."""
         if context.trace is not None or context.eager or (key := self._key()) is None:
             return False
-        if len(_structures) > _MOST_STRUCTURES:
-            _structures.clear()
-        self._structure = _structures.setdefault(key, new := _unique())
+        if len(structures) > _MOST_STRUCTURES:
+            structures.clear()
+        self._structure = structures.setdefault(key, new := _unique())
         return self._structure != new
 
     def _guarded(self) -> dict[str, Any]:

@@ -4,7 +4,7 @@ With no hook they are compiled whole. With one, callbacks hear each event and ma
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from pullback._base import trees
@@ -89,6 +89,7 @@ class Parts:
     def __init__(self) -> None:
         self.model = Compiled(_calls.call_model)
         self.gradient, self.finish = Compiled(gradient), Compiled(finish)
+        self.structures: dict[Hashable, int] = {}  # Those of the forward passes so far.
 
     def _guarded(self) -> dict[str, Any]:
         return {}
@@ -125,7 +126,7 @@ def train_step(
     ):
         loss = +_forward(step, batch.key, dependence, hook, parts.model)
     forward = Forward(derivative, dependence, loss, (step.outputs, step.targets))
-    if hook or not forward.is_repeat():
+    if hook or not forward.is_among(parts.structures):
         return _finish(forward, step, sums, window, updates, parts if hook else None, hook)
     given = model, loss_function, optimizer, metrics, None, step.targets, step.outputs
     made: Made = parts.finish.call(
@@ -155,7 +156,7 @@ def _finish(
 ) -> Made:
     tree = forward.differentiation.tree
     arguments = forward, tree, step.metrics, step.outputs, step.targets, sums, window is not None
-    if parts and window is None and forward.is_repeat():
+    if parts and window is None and forward.is_among(parts.structures):
         step.sums, step.loss, grads, backward = parts.gradient.call(arguments, {}, never, False)
     else:
         step.sums, step.loss, grads, backward = gradient(*arguments)

@@ -14,7 +14,7 @@ from pullback._base.shared_generators import States
 from pullback._capture.reach import Reach, Replacement
 from pullback._graph import ops
 from pullback._graph.graph import uncomputed
-from pullback._runtime.context import node_of, rebind
+from pullback._runtime.context import context, node_of, rebind
 from pullback._runtime.transaction import undo_since
 from pullback._tensor.tensor import Tensor
 
@@ -49,7 +49,7 @@ class Body:
         self._private: list[Any] = []
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        reach, generators = Reach(self._roots), States()
+        reach, generators = Reach(self._roots), _unwatched(States)
         result = function(*arguments)
         replaced, created, others = reach.effects()
         writes = [(old, node_of(new)) for each in replaced for old, new in each.pairs]
@@ -76,7 +76,9 @@ class Body:
                 "`while`, or scan(..., unroll=True).",
             )
         # Another thread, such as a loader's, may be the one that has drawn.
-        if generators.have_moved() and (threading.active_count() == 1 or "random" in reach.names):
+        if _unwatched(generators.have_moved) and (
+            threading.active_count() == 1 or "random" in reach.names
+        ):
             self._refuse(
                 reach, f"draws Python's or NumPy's random numbers, {_ONCE}", "Use pb.random."
             )
@@ -102,3 +104,9 @@ class Body:
     def _refuse(self, reach: Reach, problem: str, hint: str) -> NoReturn:
         reach.undo()
         raise TracingError(f"{self._subject} {problem}", hint=hint)
+
+
+def _unwatched(function: Callable[[], Result]) -> Result:
+    """Our look at other libraries' generators is no part of a compiled function around the body."""
+    with context.changed(trace=None):
+        return function()

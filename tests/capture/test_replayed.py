@@ -1,0 +1,60 @@
+"""Ordinary steps are replayed. Following would give the same answers, but more slowly."""
+
+import math
+
+import numpy as np
+import pytest
+
+import pullback as pb
+from pullback import nn, optim
+
+
+@pb.custom_derivative
+def doubled(x):
+    return 2 * x
+
+
+@pb.derivative_of(doubled)
+def _(x):
+    return doubled(x), lambda seed: 2 * seed
+
+
+class Using(nn.Module):
+    def __init__(self, function):
+        self.layer, self.function = nn.Linear(4, 4), function
+
+    def __call__(self, x):
+        return self.function(self.layer, x)
+
+
+MODELS = {
+    "transformer": lambda: nn.TransformerBlock(4, 2),
+    "convolution": lambda: nn.Sequential(nn.Conv1d(4, 3, 3), nn.BatchNorm(3), nn.MaxPool1d(2)),
+    "recurrence": lambda: nn.Sequential(nn.LSTM(4, 3), lambda outputs: outputs[0]),
+    "math": lambda: Using(lambda f, x: f(x) / math.sqrt(x.shape[-1]) + np.pi),
+    "einsum": lambda: Using(lambda f, x: pb.einsum("bti,btj->bij", f(x), x)),
+    "scan": lambda: Using(lambda f, x: pb.scan(lambda h, row: (f(h) + row, h), x[0], x)[0]),
+    "cond": lambda: Using(lambda f, x: pb.cond(x.sum() > 0, f, pb.tanh, x)),
+    "while": lambda: Using(
+        lambda f, x: pb.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, f(s[1])), (0, x))[1]
+    ),
+    "checkpoint": lambda: Using(lambda f, x: pb.checkpoint(f)(x)),
+    "custom rule": lambda: Using(lambda f, x: doubled(f(x))),
+    "inner gradient": lambda: Using(lambda f, x: pb.gradient(lambda x: (f(x) ** 2).sum(), x)),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_step_stops_running_its_python(name, followed_calls):
+    model, optimizer, x = MODELS[name](), optim.AdamW(), np.ones((2, 6, 4), np.float32)
+
+    @pb.compile
+    def step(x):
+        grads = pb.gradient(lambda model: model(x).mean(), model)
+        optimizer.update(model, optim.clip_by_norm(grads, 1.0))
+
+    for _ in range(3):
+        step(x)
+    followed_calls.clear()
+    step(x)
+    assert not followed_calls
