@@ -223,6 +223,21 @@ def copy_and_description_of_a_model_with_an_unread_attribute(compiled):
 
 
 @scenario
+def tensor_that_is_reset_to_a_constant(compiled):
+    total = pb.zeros(3)
+
+    @compiled
+    def take(x):
+        taken = total + x
+        total[...] = pb.asarray([1.0, 2.0, 3.0])
+        return taken
+
+    for x in batches():
+        total += x
+        yield take(x), total
+
+
+@scenario
 def dict_with_tensors_for_keys(compiled):
     function = compiled(lambda table, x: x * table[x])
     for factor, x in enumerate(batches()):

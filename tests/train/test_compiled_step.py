@@ -75,9 +75,17 @@ def test_the_gradient_and_update_of_a_followed_model_are_replayed(followed_calls
     learner = toy.fitted(toy.classifier(model=Counting), epochs=3)
     followed_calls.clear()
     with counting() as counted:
-        learner.fit(epochs=5)
+        toy.fitted(learner, epochs=5)
     assert learner.model.calls == 5 * (10 + 2) and counted.compilations == 0
     assert set(followed_calls) == {_step.train_step, _step.validation_step, _calls.call_model}
+
+
+@pytest.mark.parametrize("model", [toy.network, Counting])
+def test_a_batch_is_one_program_with_a_metric_that_has_sums_of_its_own(model):
+    learner = toy.fitted(toy.classifier(model=model, metrics=[train.F1()]), epochs=1)
+    with counting() as counted:
+        learner.fit(epochs=3)
+    assert (counted.compiled_runs, counted.compilations) == (2 * (10 + 2), 0)
 
 
 def test_following_and_replay_give_the_same_bits():

@@ -15,7 +15,7 @@ from pullback._graph.graph import Graph
 from pullback._graph.node import Node, next_serial
 from pullback._runtime import pending
 from pullback._runtime.bound import Bound
-from pullback._runtime.context import context, rebind_all
+from pullback._runtime.context import context, rebind, rebind_all
 from pullback._tensor.applying import nodes_of_call, wrap
 from pullback._tensor.tensor import Tensor
 from pullback._tensor.weak import WeakFloat, is_weak
@@ -60,10 +60,13 @@ class Recording:
         hidden = [x for x, before, _ in unnamed if before not in places or x in writes]
         self.guards = guarded.guards(hidden)
 
+        # A tensor that is set to a constant needs no program, as it needed none when traced.
+        resets = {x: writes.pop(x) for x, node in list(writes.items()) if node.value is not None}
         (graph,), inputs = tracer.graphs([], [*writes.values(), *[x._node for x in new]])
         self._constants = tuple([x for x in inputs if id(x) not in tracer.outer])
         for n, tensor in enumerate([*hidden, *from_hosts, *self._constants], len(guarded.objects)):
             numbers[id(tensor)] = n
+        self._resets = [(numbers[id(x)], node) for x, node in resets.items()]
         operands = [x for x in inputs if id(x) in numbers]
         sources: list[Any] = [
             x if id(x) in numbers else places[tracer.outer[id(x)].before] for x in inputs
@@ -82,6 +85,8 @@ class Recording:
         """Return the call's result. If it `is_last` in its step, it runs at once and in place."""
         objects += (*[host(objects) for host in self._hosts], *self._constants)
         operands, changed = [x._node for x in self._operands(objects)], self._changed(objects)
+        for number, node in self._resets:
+            rebind(objects[number], node)
         if self._holder is not None:
             operands += map(objects[self._holder]._nodes().__getitem__, self._taken)
             objects[self._holder]._release()

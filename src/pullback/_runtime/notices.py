@@ -11,8 +11,8 @@ from pullback._graph.node import Op
 from pullback._graph.types import TensorType
 from pullback._runtime.context import context
 
-# Training and validation, each with a shorter last batch and a first step, stay below this.
-TOO_MANY = 8
+# One line of a run compiles training, validation and a window's ends, each for two sizes of batch.
+_TOO_MANY, _TOO_MANY_IN_A_RUN = 8, 16
 
 _Step = tuple[Op, TensorType, object, Source]
 _Steps = list[_Step]
@@ -24,9 +24,9 @@ def count_compilation(graph: Graph) -> None:
     count, previous = context.compilations.get(place, (0, []))
     context.compilations[place] = count + 1, steps
     logger.info("Compiled a program at %s", place)
-    if count + 1 == TOO_MANY:
+    if count + 1 == (_TOO_MANY_IN_A_RUN if context.always_compile else _TOO_MANY):
         warn(
-            f"This line has compiled {TOO_MANY} programs. Last, {_difference(previous, steps)}. "
+            f"This line has compiled {count + 1} programs. Last, {_difference(previous, steps)}. "
             "Keep shapes to a few sizes, and pass a changing index as a tensor."
         )
 

@@ -22,6 +22,7 @@ class Stepper:
         self._train = Compiled(_step.train_step)
         self._validate = Compiled(_step.validation_step)
         self._parts = _step.Parts()
+        self.adds_sums = False  # Whether the last step left some, such as F1's, to be added up.
 
     def train(self, learner: Any) -> None:
         batch = _batch_of(learner)
@@ -77,7 +78,9 @@ class _Handover:
 
     def _has_more(self) -> bool:
         """Whether more work may join this batch's program."""
-        return bool(self._learner._meter.reports) or _is_heard(self._learner, (Event.AFTER_STEP,))
+        learner = self._learner
+        is_summing = learner._stepper.adds_sums or bool(learner._meter.reports)
+        return is_summing or _is_heard(learner, (Event.AFTER_STEP,))
 
     def hear(self, event: Event, step: _step.Step) -> None:
         learner = self._learner
@@ -95,8 +98,9 @@ class _Handover:
         learner.outputs, learner.loss, learner._grads = made.outputs, made.loss, made.grads
         learner.loss_grads = made.loss_grads
         if made.sums and self._counts:
-            meter = learner._meter
+            meter, count = learner._meter, len(context.pending)
             meter.sums = _measuring.plus(meter.sums, meter.prefix, made.sums, self.so_far)
+            learner._stepper.adds_sums = len(context.pending) > count
         if (window := made.window) is not None:
             is_closed = not window.tallies
             position.window = (
