@@ -67,6 +67,7 @@ class Context(ThreadState):
         self.trace: Tracer | None = None
         self.inspector: Any = None  # It runs each eager op, and looks for NaNs.
         self.compilations: dict[Any, Any] = {}
+        self.too_many_programs = 8  # For one line of the user's, who is then warned.
 
     @property
     def is_outermost(self) -> bool:

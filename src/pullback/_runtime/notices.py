@@ -11,9 +11,6 @@ from pullback._graph.node import Op
 from pullback._graph.types import TensorType
 from pullback._runtime.context import context
 
-# One line of a run compiles training, validation and a window's ends, each for two sizes of batch.
-_TOO_MANY, _TOO_MANY_IN_A_RUN = 8, 16
-
 _Step = tuple[Op, TensorType, object, Source]
 _Steps = list[_Step]
 
@@ -24,7 +21,7 @@ def count_compilation(graph: Graph) -> None:
     count, previous = context.compilations.get(place, (0, []))
     context.compilations[place] = count + 1, steps
     logger.info("Compiled a program at %s", place)
-    if count + 1 == (_TOO_MANY_IN_A_RUN if context.always_compile else _TOO_MANY):
+    if count + 1 == context.too_many_programs:
         warn(
             f"This line has compiled {count + 1} programs. Last, {_difference(previous, steps)}. "
             "Keep shapes to a few sizes, and pass a changing index as a tensor."

@@ -159,7 +159,8 @@ class Run(TrainingLoop):
     def _active(self) -> Iterator[None]:
         with (
             listener.changed(receive=self._receive_report),
-            context.changed(always_compile=True, compilations={}),
+            # One line compiles training, validation and a window's ends, each for two batch sizes.
+            context.changed(always_compile=True, compilations={}, too_many_programs=16),
         ):
             yield
 
