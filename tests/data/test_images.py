@@ -113,6 +113,18 @@ def test_a_mask_of_bytes_is_known_by_its_palette_or_by_an_argument():
     np.testing.assert_array_equal(data.Resize((9, 3))(Image.fromarray(mask).convert("P")), expected)
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_a_mask_of_bytes_is_known_by_its_flat_regions_and_a_grey_picture_is_not(dtype):
+    mask = np.zeros((20, 30), dtype)
+    mask[4:11, 7:19], mask[15:] = 8, 255
+    for transform in (data.Resize((13, 17)), data.Resize(47), data.RandomResizedCrop(9, (0.9, 1))):
+        assert set(np.unique(transform(mask))) == {0, 8, 255}
+    picture = data.Resize(31, nearest=False)(mask)
+    bilevel = (mask > 0).astype(dtype) * np.iinfo(dtype).max
+    for image in (picture, bilevel, np.stack([mask] * 3, -1)):
+        np.testing.assert_array_equal(data.Resize(9)(image), data.Resize(9, nearest=False)(image))
+
+
 def test_random_crop_reaches_every_place():
     padded = np.pad(GRID[..., 0], 1)
     windows = np.lib.stride_tricks.sliding_window_view(padded, (4, 6)).reshape(9, -1)

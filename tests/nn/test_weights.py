@@ -302,16 +302,21 @@ def test_a_weight_beyond_the_models_float_is_not_loaded_as_infinity(tmp_path):
     assert model["w"].tolist() == [-np.inf, 1]
 
 
-def test_pytorchs_file_that_fits_both_layouts_needs_to_be_told_which(tmp_path):
+@pytest.mark.parametrize("metadata", [{"format": "pt"}, None])
+def test_pytorchs_file_that_fits_both_layouts_needs_to_be_told_which(tmp_path, metadata):
     from safetensors.numpy import save_file
 
     weight, layer = np.float32([[1, 2], [3, 4]]), nn.Linear(2, 2, bias=False)
-    save_file({"weight": weight}, path := tmp_path / "weights", metadata := {"format": "pt"})
+    save_file({"weight": weight}, path := tmp_path / "weights", metadata)
     with pytest.raises(pb.PullbackError, match='layout="torch"'):
         nn.load_weights(layer, path)
     for layout, expected in [("torch", weight.T), ("pullback", weight)]:
         nn.load_weights(layer, path, layout=layout)
         assert layer.weight.tolist() == expected.tolist()
+
+    save_file({"weight": weight}, tmp_path / "best.safetensors")  # As version 1 of a run has it.
+    nn.load_weights(layer, tmp_path / "best.safetensors")
+    assert layer.weight.tolist() == weight.tolist()
 
     # A layer that is not square tells the layout.
     save_file({"0.weight": weight.T.copy(), "1.weight": weight[:, :1].copy()}, path, metadata)

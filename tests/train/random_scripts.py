@@ -36,7 +36,7 @@ def scaled(outputs, targets, beta):
 
 def loss_with_state(place):
     """Return a loss, and a function of the learner that changes the number that it reads."""
-    table, array, cell = {"beta": 0.1}, np.array([0.1]), 0.1
+    table, array, cell, changes = {"beta": 0.1}, np.array([0.1]), 0.1, 0
 
     class Loss:
         shared = 0.1
@@ -51,8 +51,9 @@ def loss_with_state(place):
         return scaled(outputs, targets, table["beta"] + float(array[0]) + cell)
 
     def change(learner):
-        nonlocal cell
-        more = 0.01 * learner.step
+        nonlocal cell, changes
+        changes += 1
+        more = 0.01 * (learner.step + changes)
         match place:
             case "attribute":
                 learner.loss_function.beta += more
@@ -96,6 +97,15 @@ class Stream:
             yield self.inputs[row] + np.float32(self.noise), self.labels[row]
 
 
+class Shuffling:
+    def __init__(self, inputs, labels):
+        self.rows, self.noise = list(zip(inputs, labels, strict=True)) * 20, 0.0
+
+    def __iter__(self):
+        random.shuffle(self.rows)
+        return ((x + np.float32(self.noise), y) for x, y in self.rows[:SAMPLES])
+
+
 class Batches:
     def __init__(self, inputs, labels):
         self.inputs, self.labels, self.noise = inputs, labels, 0.0
@@ -114,7 +124,8 @@ def training_data(kind, inputs, labels):
     if kind == "arrays":
         loader = data.Loader((inputs, labels), BATCH, shuffle=True)
         return loader, lambda _: setattr(loader, "batch_size", 3 * BATCH - loader.batch_size)
-    source = {"data set": Noisy, "stream": Stream, "iterable": Batches}[kind](inputs, labels)
+    sources = {"data set": Noisy, "stream": Stream, "shuffling": Shuffling, "iterable": Batches}
+    source = sources[kind](inputs, labels)
     loader = source if kind == "iterable" else data.Loader(source, BATCH, kind == "data set")
     return loader, lambda _: setattr(source, "noise", source.noise + 0.1)
 
@@ -148,7 +159,7 @@ def run_script(seed, folder, interrupter=None):
     inputs = inputs.astype(np.float32)
     places = ["attribute", "class", "dict", "array", "cell", "partial", "lambda", "model"]
     loss, change_loss = loss_with_state(choice.choice(places))
-    kind = choice.choice(["list", "arrays", "data set", "stream", "iterable"])
+    kind = choice.choice(["list", "arrays", "data set", "stream", "shuffling", "iterable"])
     batches, change_data = training_data(kind, inputs, labels)
     optional = [
         Remembering(),

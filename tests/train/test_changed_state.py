@@ -160,6 +160,183 @@ def test_a_change_by_a_callback_outlasts_a_kill(tmp_path, monkeypatch, place):
         assert weight() == 1 - 2 * (1 + 2 + 4)
 
 
+def make_callback(name, learner):
+    """Return a callback that makes the gradients 1, 2, 3, ..., by a count of its own."""
+    count, table, seen, holder = 0, {"count": 0}, [], Holder(0)
+    teacher, draws, shared = Scale(0.0), np.random.default_rng(0), learner.model.args
+    first_draws = np.random.default_rng(0).random(9).tolist()
+
+    def in_a_cell(_):
+        nonlocal count
+        count += 1
+        return count
+
+    def in_a_dict(_):
+        table["count"] += 1
+        return table["count"]
+
+    def in_an_object(_):
+        holder.value += 1
+        return holder.value
+
+    def in_a_module(_):
+        teacher.w = teacher.w + 1
+        return float(teacher.w)
+
+    class Counter:
+        count = 0
+
+        def act(self, run):
+            self.count += 1
+            run.optimizer.lr = self.count + 1.0
+
+    class Subclass(train.Callback):
+        def before_batch(self, run):
+            run.inputs = run.inputs * in_a_dict(run)
+
+    def through_an_object(run):
+        shared.value = float(in_a_cell(run))
+
+    ways = {
+        "method": train.when(train.Every(steps=1), Counter().act),
+        "subclass": Subclass(),
+        "shared object": at("before_batch", through_an_object),
+    }
+    counted = {
+        "cell": in_a_cell,
+        "dict": in_a_dict,
+        "object": in_an_object,
+        "module": in_a_module,
+        "list": lambda _: seen.append(np.ones(1)) or sum(seen).item(),
+        "generator": lambda _: first_draws.index(draws.random()) + 1,
+    }.get(name)
+    return ways.get(name) or at("before_batch", lambda x: setattr(x.optimizer, "lr", counted(x)))
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        "cell",
+        "dict",
+        "object",
+        "module",
+        "list",
+        "generator",
+        "method",
+        "subclass",
+        "shared object",
+    ],
+)
+def test_what_the_code_of_an_acting_callback_remembers_outlasts_a_kill(tmp_path, place):
+    def weight():
+        learner = learner_in(tmp_path)
+        learner.callbacks.append(make_callback(place, learner))
+        return float(fitted(fitted(learner, epochs=1), epochs=3).model.w)
+
+    assert weight() == 1 - sum(range(1, 7))
+    for step in (5, 3, 1):
+        lose_snapshots_after(tmp_path, step)
+        assert weight() == 1 - sum(range(1, 7))
+
+
+def test_an_onlooker_starts_afresh_and_an_acting_callback_may_keep_a_handle(tmp_path):
+    def steps_counted(epochs):
+        count, handle = 0, None
+
+        def look(learner):
+            nonlocal count
+            count += 1
+
+        def act(learner):
+            nonlocal handle
+            handle, learner.optimizer.lr = handle or threading.Lock(), 0.5
+
+        learner_in(tmp_path, at("after_step", look), at("after_step", act)).fit(epochs)
+        return count
+
+    assert (steps_counted(1), steps_counted(3)) == (2, 4)
+
+
+@pytest.mark.parametrize("count", [6, 300])
+def test_a_stream_that_shuffles_its_samples_resumes_without_saving_or_changing_them(
+    tmp_path, count
+):
+    class Shuffling:
+        def __init__(self, values):
+            self.rows, self.random = [(x, 0) for x in values], np.random.default_rng(0)
+
+        def __iter__(self):
+            self.random.shuffle(self.rows)
+            return iter(self.rows[:3])
+
+    def weight(*goals):
+        values = np.arange(count, dtype=np.float32).reshape(-1, 1)
+        learner = learner_in(tmp_path, source=Shuffling(values))
+        for epochs in goals:
+            learner.fit(epochs)
+        np.testing.assert_array_equal(values.ravel(), np.arange(count))
+        return float(learner.model.w)
+
+    unbroken = weight(1, 3)
+    assert not [name for name in FORMAT.load(snapshots_in(tmp_path)[-1])[1] if name[-2:] == ".0"]
+    for step in (7, 4):
+        lose_snapshots_after(tmp_path, step)
+        assert weight(1, 3) == unbroken
+
+
+def test_a_cached_part_of_the_data_and_its_index_stay_together(tmp_path):
+    class Parts(Ones):
+        def __init__(self):
+            self.index, self.part = 1, np.float32([2])
+
+        def __getitem__(self, index):
+            if index != self.index:
+                self.index, self.part = index, np.float32([index + 1])
+            return self.part, 0
+
+    class Repeated(Parts):
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return super().__getitem__(index // 2)
+
+    learner_in(tmp_path, source=Repeated()).fit(steps=1)
+    assert float(fitted(learner_in(tmp_path, source=Repeated()), epochs=1).model.w) == 1 - 6
+
+
+def test_no_secret_is_saved_and_a_resume_takes_them_from_the_script(tmp_path):
+    def script(secret, epochs):
+        urls = [f"https://data.example/{n}?X-Amz-Signature={secret}{n}" for n in range(4)]
+        hook = f"https://hooks.slack.com/services/T0/{secret}"
+
+        class Notifier(train.Callback):
+            def __init__(self):
+                self.url, self.password, self.headers = hook, secret, {"Authorization": secret}
+                self.database, self.done = f"postgresql://me:{secret}@db.example/runs", {}
+
+            def after_epoch(self, learner):
+                rows.url, rows.api_key = urls[learner.epoch], secret + "-renewed"
+                self.done[urls[learner.epoch]] = pb.ones(1)
+
+        rows, notifier = Ones(), Notifier()
+        rows.url, rows.urls, rows.api_key, seen = urls[0], urls, secret, []
+        only = train.Snapshots(only=["model"])
+        look = at(
+            "before_fit", lambda _: seen.append((rows.url, rows.api_key, list(notifier.done)))
+        )
+        learner = learner_in(tmp_path, notifier, only, look, source=rows)
+        learner.model.source, learner.model.hf_token = urls[0], secret
+        learner.fit(epochs)
+        assert seen == [(urls[epochs - 1], secret, urls[1:epochs])]
+        assert (notifier.url, notifier.password, learner.model.source) == (hook, secret, urls[0])
+        assert notifier.headers == {"Authorization": secret}
+
+    script("s3cr3t-first", 1)
+    script("s3cr3t-second", 2)
+    assert not [x for x in tmp_path.rglob("*") if x.is_file() and b"s3cr3t" in x.read_bytes()]
+
+
 def test_one_fit_takes_the_changes_of_a_notebook_s_many(tmp_path):
     double = train.when(train.At(epochs=1), lambda x: setattr(x.model.args, "value", 2.0))
     notebook = fitted(fitted(learner_in(tmp_path, double), epochs=1), epochs=2)

@@ -43,11 +43,18 @@ class Stream:
         return zip(self.inputs, self.labels, strict=True)
 
 
+def batches_of(inputs, labels):
+    yield from zip(np.split(inputs, 4), np.split(labels, 4), strict=True)
+
+
 SOURCES = {
     "arrays": lambda x, y: data.Loader((x, y), 8, shuffle=True),
     "data set": lambda x, y: data.Loader(Rows(x, y), 8, shuffle=True),
     "samples": lambda x, y: data.Loader(list(zip(x, y, strict=True)), 8),
     "stream": lambda x, y: data.Loader(Stream(x, y), 8),
+    "stream of tensors": lambda x, y: data.Loader(Stream(pb.asarray(x), pb.asarray(y)), 8),
+    "stream of lists": lambda x, y: data.Loader(Stream(x.tolist(), y.tolist()), 8),
+    "generator": lambda x, y: batches_of(x, y),
     "batches": lambda x, y: [(x[n : n + 8], y[n : n + 8]) for n in range(0, len(y), 8)],
 }
 
@@ -99,6 +106,23 @@ def test_other_data_is_refused_in_the_middle_of_a_run(tmp_path, edit, what):
     refused(classifier(tmp_path, **loaders), what, epochs=1)
 
 
+def test_a_stream_of_files_is_known_by_their_content_and_not_their_place(tmp_path):
+    class Files:
+        def __init__(self, name, rows):
+            np.save(path := tmp_path / name, samples()[0][rows])
+            self.paths = [str(path)]
+
+        def __iter__(self):
+            return ((np.load(path), np.zeros(8, int)) for path in self.paths)
+
+    def learner(name, rows):
+        return classifier(tmp_path / "run", train=Files(name, rows), valid=None)
+
+    first = fitted(learner("a.npy", slice(8)), epochs=1)
+    refused(learner("b.npy", slice(8, 16)), "other samples", epochs=1)
+    assert outcome(fitted(learner("c.npy", slice(8)), epochs=1)) == outcome(first)
+
+
 def test_an_unseeded_split_is_refused(tmp_path):
     def learner(seed):
         part = data.split(Rows(*samples()), [32, 8], seed=seed)[0]
@@ -120,6 +144,8 @@ def unrepeatable_loss(outputs, targets):
 class Timer(train.Callback):
     def __init__(self):
         self.start, self.file = time.time(), f"times-{random.SystemRandom().random()}"
+        self.deadlines = {"wall": time.time_ns() + 10**12, "steady": time.monotonic() + 3600}
+        self.names = random.SystemRandom().sample(list("abcdefgh"), 8)  # As from a set.
 
 
 @pytest.mark.filterwarnings("ignore:.*Timer.file was")
@@ -154,6 +180,13 @@ def experiment(run_dir, activation=nn.relu, loss=nn.cross_entropy, lr=0.01, clip
     return learner
 
 
+def penalty(weight):
+    def add(learner):
+        learner.loss = learner.loss + weight * pb.mean(learner.outputs**2)
+
+    return at("after_loss", add)
+
+
 def smoothed(amount):
     return functools.partial(nn.cross_entropy, label_smoothing=amount)
 
@@ -172,12 +205,43 @@ def smoothed(amount):
         ({"lr": lambda n: 0.01}, {"lr": lambda n: 0.01 / (1 + n)}, "lr follows another schedule"),
         ({}, {"clip": 1.0}, "max_norm was 9.0 and is now 1.0"),
         ({}, {"more": [train.MixUp()]}, "MixUp was added"),
+        ({"more": [penalty(0.1)]}, {"more": [penalty(0.5)]}, "weight had 0.1 and now has 0.5"),
+        (
+            {"more": [at("after_epoch", lambda x: setattr(x.optimizer, "lr", 0.5))]},
+            {"more": [at("after_epoch", lambda x: setattr(x.optimizer, "lr", 0.25))]},
+            r"had \[0.5\] and now has \[0.25\]",
+        ),
     ],
 )
 def test_a_finished_run_is_refused_after_an_edit(tmp_path, before, after, what):
     first = fitted(experiment(tmp_path, **before), epochs=1)
     refused(experiment(tmp_path, **after), what, epochs=1)
     assert outcome(fitted(experiment(tmp_path, **before), epochs=1)) == outcome(first)
+
+
+def test_a_run_on_a_stream_alone_is_probed_too(tmp_path):
+    def learner(**edits):
+        made = experiment(tmp_path, **edits)
+        made.train, made.valid = SOURCES["stream"](*samples()), None
+        return made
+
+    learner().fit(steps=2)
+    first = fitted(learner(), epochs=1)
+    refused(learner(activation=nn.gelu), "the model computes other outputs", epochs=1)
+    refused(learner(loss=smoothed(0.5)), "the loss function computes something else", epochs=1)
+    assert outcome(fitted(learner(), epochs=1)) == outcome(first)
+
+
+def test_a_loss_that_reads_the_batch_from_the_learner_is_the_same_loss(tmp_path):
+    def script():
+        def loss(outputs, targets):
+            size = 0 if learner.inputs is None else pb.mean(learner.inputs**2)
+            return nn.cross_entropy(outputs, targets) + size
+
+        learner = experiment(tmp_path, loss=loss)
+        return outcome(fitted(learner, epochs=1))
+
+    assert script() == script()
 
 
 def test_an_unfinished_run_takes_an_edited_setting_but_not_other_code(tmp_path):

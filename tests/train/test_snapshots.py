@@ -16,6 +16,7 @@ import safetensors.numpy
 import pullback as pb
 from pullback import nn, optim, train
 from pullback._storage.container import Format
+from pullback._storage.folder import Folder
 from pullback.train._resume import store, values
 from pullback.train._resume.store import FORMAT
 from tests.train.toy import at, at_step, classifier, fitted, outcome, scalar_learner, snapshots_in
@@ -186,6 +187,17 @@ def test_a_second_process_is_refused_but_only_during_fit(tmp_path):
     second_process()
     assert [result.returncode for result in results] == [1, 0]
     assert "another run is using it" in results[0].stderr
+
+
+def test_a_finished_run_removes_what_a_kill_kept_it_from_pruning(tmp_path, monkeypatch):
+    def names(folder):
+        scalar_learner([1], callbacks=[train.Snapshots(keep=1)], run_dir=folder).fit(epochs=2)
+        return [path.name for path in snapshots_in(folder)]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Folder, "remove", lambda folder, name: None)
+        assert len(names(tmp_path / "killed")) == 3
+    assert names(tmp_path / "killed") == names(tmp_path / "unbroken")
 
 
 def test_a_run_folder_that_is_a_file_is_named(tmp_path):

@@ -1,9 +1,9 @@
-"""Leaving secrets out of what is shown or saved: errors, warnings, printed lines and configs."""
+"""Leaving secrets out of what is shown or saved: messages, printed lines, configs and snapshots."""
 
 import re
 import traceback
 import urllib.parse
-from typing import NoReturn
+from typing import Any, NoReturn
 
 MARK = "REDACTED"
 
@@ -17,6 +17,12 @@ _PATTERNS = [
     re.compile(rf"([?&][\w.-]*(?:{_NAMES})=)({_END})", re.IGNORECASE),
     re.compile(r"""(https?://(?:hooks\.[\w.-]+|[^\s'"]+?/webhooks)/)([^\s'"]*[^\s'".,:;)])"""),
 ]
+# The names of attributes that hold nothing but a secret. A bare "token" may be a word of a text.
+_SECRET_NAME = re.compile(
+    r"(password|passwd|secret|authorization|(api|access|secret|private).?key"
+    r"|(api|access|auth|bearer|bot|hf|hub|session).?token)$",
+    re.IGNORECASE,
+)
 # A shorter one could be part of any text.
 _SHORTEST = 6
 _known: set[str] = set()
@@ -34,6 +40,20 @@ def redacted(text: str, about: str = "") -> str:
     for pattern in _PATTERNS:
         text = pattern.sub(rf"\1{MARK}", text)
     return text
+
+
+def withheld(value: Any, name: str) -> Any:
+    """Return a value, or the mark if it is a text whose name says that it is a secret."""
+    return MARK if type(value) is str and value and _SECRET_NAME.search(name) else value
+
+
+def redacted_urls(value: Any) -> Any:
+    """Redact the texts that hold a URL, in lists, tuples and dicts too."""
+    if isinstance(value, str):
+        return redacted(value) if "://" in value else value
+    if isinstance(value, dict):
+        return {redacted_urls(key): redacted_urls(x) for key, x in value.items()}
+    return list(map(redacted_urls, value)) if isinstance(value, list | tuple) else value
 
 
 def raise_from(error: Exception, cause: Exception, about: str = "") -> NoReturn:

@@ -15,12 +15,15 @@ from pullback.data._randomness import transform_generator
 
 Size = int | tuple[int, int]
 
+_FEWEST_EDGES = 4
+
 
 class Resize:
     """Scale the shorter side to `size`, or both sides to `(height, width)`.
 
     A picture is interpolated bilinearly. A mask of classes takes the `nearest` pixel. By default
-    floats, uint8 and uint16 are pictures, and other integers, booleans and palettes are masks.
+    masks are booleans, palettes, integers other than uint8 and uint16, and a single channel of
+    those two that has only flat regions with sharp edges.
     """
 
     def __init__(self, size: Size, *, nearest: bool | None = None) -> None:
@@ -183,9 +186,22 @@ def _cut_at_random(pixels: Array, size: tuple[int, int]) -> Array:
 
 
 def _is_mask(image: Any) -> bool:
-    dtype = np.asarray(image).dtype
-    is_palette = getattr(image, "mode", None) == "P"
-    return is_palette or (dtype.kind in "biu" and dtype not in (np.uint8, np.uint16))
+    pixels = np.asarray(image)
+    if getattr(image, "mode", None) == "P":
+        return True
+    if pixels.dtype in (np.uint8, np.uint16):
+        return np.atleast_3d(pixels).shape[2] == 1 and _has_flat_regions(pixels)
+    return pixels.dtype.kind in "biu"
+
+
+def _has_flat_regions(pixels: Array) -> bool:
+    """A picture's edges pass through other shades. Plain black and white has no class between."""
+    edges = [x[1:] != x[:-1] for x in (pixels, pixels.swapaxes(0, 1))]
+    count = sum(map(np.count_nonzero, edges))
+    adjacent = sum(np.count_nonzero(x[1:] & x[:-1]) for x in edges)
+    if count < _FEWEST_EDGES or 5 * adjacent > count:
+        return False
+    return bool(((pixels > 0) & (pixels < np.iinfo(pixels.dtype).max)).any())
 
 
 def _resized(pixels: Array, height: int, width: int, nearest: bool) -> Array:

@@ -24,6 +24,7 @@ from pullback.nn._layouts import Stored
 from pullback.nn._places import Place, places
 
 WEIGHTS = Format("file of weights", 1, accepts_plain=True)
+BEST_FILE = "best.safetensors"
 _LAYOUTS = ("pullback", "torch")
 _MOST_LISTED = 20
 
@@ -121,7 +122,9 @@ def load_weights(
     )
     if misshapen or (strict and any(unmatched)):
         raise _mismatch(path, unmatched if strict else Unmatched([], []), misshapen, chosen)
-    if not (layout or known_layout) and metadata_of(path).get("format") == "pt":
+    # KeepBest's file of version 1 of run folders is in our layout, but does not say so.
+    is_best = os.path.basename(path) == BEST_FILE and not metadata_of(path)
+    if not (layout or known_layout or is_best):
         _require_one_reading(path, model, stored, arrays)
     if stored and not met:
         warn(f"No name in {os.fspath(path)} is one of the model's, so nothing was loaded.")
@@ -215,7 +218,7 @@ def _require_one_reading(
     for name in () if misshapen else sorted(theirs.keys() & ours.keys()):
         if not np.array_equal(theirs[name], ours[name], equal_nan=is_float(ours[name].dtype)):
             raise ArgumentError(
-                f"{os.fspath(path)} is from PyTorch, and its {name} fits either layout.",
+                f"{os.fspath(path)} does not say what its layout is, and {name} fits either.",
                 hint='Pass layout="torch" for PyTorch\'s weights, or else layout="pullback".',
             )
 

@@ -29,6 +29,7 @@ Slot = tuple[int, Any]  # An object's position in the walk, and a key.
 class _Watch(NamedTuple):
     has_changed: Callable[[], bool]
     restore: Callable[[], object] = lambda: None
+    items: Collection[Any] = ()  # What a long container held.
 
 
 class Backup:
@@ -65,6 +66,11 @@ class Backup:
             slots.append((change.owner, WHOLE if is_sequence else change.key))
         slots += [(n, WHOLE) for n, watch in self._watches.items() if watch.has_changed()]
         return list(dict.fromkeys(slots))
+
+    def items_of(self, position: int) -> list[Any]:
+        """Return what a container held."""
+        watch = self._watches.get(position)
+        return list(watch.items if watch else self.flat.contents.get(position, {}).values())
 
     def is_complete(self, with_files: bool) -> bool:
         """Whether it reaches no iterator, queue or file, whose use could not be undone."""
@@ -159,7 +165,7 @@ def _watch_container(value: Any) -> _Watch:
         value.clear()
         (value.update if isinstance(value, dict | set) else value.extend)(before)
 
-    return _Watch(has_changed, restore)
+    return _Watch(has_changed, restore, before.values() if is_dict else before)
 
 
 def _progress_of(iterator: Any) -> Any:

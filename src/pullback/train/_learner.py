@@ -251,13 +251,22 @@ class Learner(Run):
     def _probed(self) -> dict[str, Any]:
         return {"model": self.model, "loss_function": self.loss_function}
 
-    def _probe(self, batch: Any) -> tuple[Any, Any]:
-        inputs, targets = _batches.split(batch, self._targets_key)
-        if self.loss_function is None:
-            inputs = _calls.with_targets(self.model, inputs, targets, self._targets_key)
-            return None, _calls.call_model(self.model, inputs)
-        outputs = _calls.call_model(self.model, inputs)
-        return outputs, self.loss_function(outputs, targets)
+    def _split(self, batch: Any = None) -> tuple[Any, Any]:
+        if batch is None:
+            return self.inputs, self.targets
+        return _batches.split(_batches.as_tensors(batch), self._targets_key)
+
+    def _probe(self, inputs: Any, targets: Any) -> tuple[Any, Any]:
+        attributes = vars(self).copy()  # A model or a loss may read the batch from the learner.
+        self.inputs, self.targets, self.outputs, self.loss = inputs, targets, None, None
+        try:
+            if self.loss_function is None:
+                inputs = _calls.with_targets(self.model, inputs, targets, self._targets_key)
+                return None, _calls.call_model(self.model, inputs)
+            self.outputs = _calls.call_model(self.model, inputs)
+            return self.outputs, self.loss_function(self.outputs, targets)
+        finally:
+            vars(self).update(attributes)
 
     def _sources(self) -> dict[str, Any]:
         return {"train": self.train, "valid": self.valid}

@@ -254,7 +254,11 @@ class TrainingLoop(Opaque):
         """Return what `_probe` calls, by name. A loop that is written by hand has nothing."""
         return {}
 
-    def _probe(self, batch: Any) -> tuple[Any, Any]:
+    def _split(self, batch: Any = None) -> tuple[Any, Any]:
+        """Return the inputs and the targets of a batch, by default the latest."""
+        raise NotImplementedError
+
+    def _probe(self, inputs: Any, targets: Any) -> tuple[Any, Any]:
         """Return a batch's outputs and loss, with no event and no update."""
         raise NotImplementedError
 

@@ -6,6 +6,7 @@ from pullback._base.errors import warn
 from pullback._tensor.applying import assign, from_array
 from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
+from pullback.nn._weights import BEST_FILE, WEIGHTS
 from pullback.train._callbacks.arguments import part_of
 from pullback.train._callbacks.early_stopping import EarlyStopping
 from pullback.train._callbacks.watcher import Watcher
@@ -87,11 +88,10 @@ class KeepBest(Watcher):
     def _write(self, run: Any) -> OSError | None:
         """A write that fails is made up for after a later epoch, or at the end."""
         if run.folder is not None and self.weights and not self._is_written:
-            from safetensors.numpy import save
-
             arrays = {path: np.asarray(x) for path, x in self.weights.items()}
+            content = {"layout": "pullback", "unsized": {}}
             try:
-                run.folder.write("best.safetensors", save(arrays))
+                run.folder.write_with(BEST_FILE, lambda path: WEIGHTS.write(path, content, arrays))
             except OSError as error:
                 return error
             self._is_written = True

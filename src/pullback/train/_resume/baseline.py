@@ -7,6 +7,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from pullback._base import trees
+from pullback._base.redaction import redacted_urls
 from pullback.train import _dependencies
 from pullback.train._backup import Backup
 
@@ -72,6 +73,14 @@ class Baseline:
         outer, (name, number) = self.at(saved["defined in"]), saved["code"]
         codes = _namesakes(outer, name) if isinstance(outer, FunctionType) else []
         return (codes[number], outer) if number < len(codes) else None
+
+    @functools.cached_property
+    def secrets(self) -> dict[str, str]:
+        """The script's texts that hold a secret, by what a snapshot has in their place."""
+        flat = self.backup.flat
+        items = (x for n in flat.leaves() for x in self.backup.items_of(n))
+        texts = (x for x in (*flat.values, *flat.keys, *items) if type(x) is str)
+        return {hidden: text for text in texts if (hidden := redacted_urls(text)) != text}
 
     @functools.cached_property
     def _definers(self) -> dict[int, str]:

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from pullback._base import trees
+from pullback._base.redaction import redacted_urls, withheld
 from pullback._graph.types import DTYPES
 from pullback._tensor.tensor import Tensor
 from pullback.nn import Buffer, Module
@@ -120,7 +121,7 @@ class Capture:
 
     def _described(self, value: Any, path: str, watch: bool, must: bool, refer: bool) -> Any:
         if type(value) in SCALARS:
-            return self._noted(value, path, watch)
+            return self._noted(withheld(value, path), path, watch)
         if id(value) in self._met:
             first = self._met[id(value)][0]
             if isinstance(value, Tensor):
@@ -153,7 +154,7 @@ class Capture:
         if isinstance(value, dict):
             described["dict"] = [
                 [
-                    self.describe(key, path, False, must),
+                    key if type(key) is str else self.describe(key, path, False, must),
                     self.describe(x, f"{path}.{key}", watch, must),
                 ]
                 for key, x in value.items()
@@ -259,6 +260,7 @@ class Capture:
         return setting
 
     def _name(self, value: Any, path: str) -> str:
+        path = str(redacted_urls(path))
         while path in self._names:  # Keys such as 1 and "1" give one path.
             path += "'"
         self._names.add(path)

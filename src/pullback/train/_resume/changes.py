@@ -6,44 +6,28 @@ from then and still matters, and a resume puts it into the objects at the same p
 
 import collections
 import functools
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from pullback._base import trees
+from pullback._base.redaction import withheld
 from pullback.train import _dependencies
 from pullback.train._backup import WHOLE, Slot
 from pullback.train._events import Callback
 from pullback.train._loop import TrainingLoop
 from pullback.train._reader import is_replayed
+from pullback.train._resume import containers
 from pullback.train._resume.baseline import Baseline
 from pullback.train._resume.capture import SCALARS, Capture
 from pullback.train._resume.restore import ABSENT, Restoration
-
-_LEARNER, _CALLBACKS = "learner.", "callbacks."
-
-
-def roots_of(run: TrainingLoop) -> dict[str, Any]:
-    """Return what the step and the data start from."""
-    own = {**run._sources(), **run._step_attributes()}
-    return {**run.objects, **{_LEARNER + name: value for name, value in own.items()}}
-
-
-def named_callbacks(run: TrainingLoop, known: Mapping[str, Any] = {}) -> dict[str, Any]:
-    """Name callbacks by their classes, so that adding one does not disturb the others."""
-    names, named = {id(callback): name for name, callback in known.items()}, {}
-    for callback in run.callbacks:
-        name, number = names.get(id(callback)), 1
-        base = getattr(callback, "__name__", type(callback).__name__)
-        while name is None or name in named or known.get(name, callback) is not callback:
-            name, number = base if number == 1 else f"{base}#{number}", number + 1
-        named[name] = callback
-    return named
-
-
-def readable(path: str) -> str:
-    """Leave out the steps of a path that the user did not write."""
-    return re.sub(r"\.(__\w+__|_source|_fields|_transform)(?=\.|$)", "", path).lstrip(".")
+from pullback.train._resume.roots import (
+    CALLBACKS,
+    LEARNER,
+    acting_roots,
+    named_callbacks,
+    readable,
+    step_roots,
+)
 
 
 class Changes:
@@ -55,11 +39,12 @@ class Changes:
         start: Capture,
         scratch: set[Slot],
         earlier: Mapping[tuple[str, Any], Any],
+        originals: containers.Originals,
     ) -> None:
-        self._run, self._scratch = run, scratch
+        self._run, self._scratch, self._originals = run, scratch, originals
         self.callbacks = named_callbacks(run)
-        self._listed = {_CALLBACKS + name: x for name, x in self.callbacks.items()}
-        self._roots = roots_of(run) | self._listed
+        self._listed = {CALLBACKS + name: x for name, x in self.callbacks.items()}
+        self._roots = step_roots(run) | self._listed
         self._remade: set[str] = set()  # The callbacks that the start of a fit adds.
         self._restored: set[str] = set()
         self.baseline = Baseline(self._roots, start.code, (), start.has_described)
@@ -89,7 +74,9 @@ class Changes:
         if reader.pass_start and reader.pass_start.changed():
             earlier, ids = Capture(run, self.baseline), set(map(id, reader.pass_start.flat.values))
             with reader.pass_start.borrowed():
-                slots = [slot for slot in self._slots() if id(self._flat.values[slot[0]]) in ids]
+                slots = {
+                    k: x for k, x in self._slots().items() if id(self._flat.values[k[0]]) in ids
+                }
                 described["pass start"] = self._entries(earlier, slots, "pass start.")
             capture.values |= earlier.values
         if run._position.is_in_training and reader.source is not run._sources()["train"]:
@@ -97,7 +84,7 @@ class Changes:
         return described | {
             "entries": self._entries(capture, self._slots()),
             "removed": [name for name in self.callbacks if name not in now],
-            "added": {name: capture.refer(now[name], _CALLBACKS + name) for name in added},
+            "added": {name: capture.refer(now[name], CALLBACKS + name) for name in added},
         }
 
     def settings(self, described: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -112,7 +99,7 @@ class Changes:
     def restore_callbacks(self, restoration: Restoration, described: Mapping[str, Any]) -> None:
         """Do this first, so that the added callbacks get their state like the others."""
         gone = [id(self.callbacks[x]) for x in described["removed"] if x in self.callbacks]
-        new = [restoration.value(x, ABSENT, _CALLBACKS + k) for k, x in described["added"].items()]
+        new = [restoration.value(x, ABSENT, CALLBACKS + k) for k, x in described["added"].items()]
         kept = [each for each in self._run.callbacks if id(each) not in gone]
         new = [x for x in new if x is not ABSENT and id(x) not in map(id, kept)]
         self._run.callbacks[:] = kept + new
@@ -128,11 +115,14 @@ class Changes:
             key = restoration.value(entry["key"], ABSENT, "") if "key" in entry else WHOLE
             self._changed[n, key] = None
             path, live = prefix + _path(entry["in"], key), self._value_at(entry["in"], key)
+            if "items" in entry:
+                containers.restore(owner, self._original(n), restoration, entry["items"], path)
+                continue
             if key is WHOLE:
                 restoration.value(entry["value"], owner, path)
                 continue
             # What the run put there is another object, so the script's own must stay as it is.
-            saved, is_code = entry.get("value", ABSENT), "script" in _as_dict(entry.get("value"))
+            saved, is_code = entry.get("value", ABSENT), _is_code(entry.get("value"))
             new = restoration.value(
                 saved, live if is_code or type(live) in SCALARS else ABSENT, path
             )
@@ -143,10 +133,14 @@ class Changes:
     def _flat(self) -> trees.Flat:
         return self.baseline.backup.flat
 
-    def _slots(self) -> list[Slot]:
-        """Return what has changed so far, of what the run depends on now."""
+    def _slots(self) -> dict[Slot, bool]:
+        """Return what has changed so far, of what the run depends on now.
+
+        Each comes with whether it may hold what cannot be saved: a stream makes that again when it
+        is replayed, and a callback's code may keep a progress bar or the like.
+        """
         self._roots.clear()
-        self._roots |= (roots := roots_of(self._run)) | self._listed
+        self._roots |= (roots := step_roots(self._run)) | self._listed
         self._changed |= dict.fromkeys(changed := self.baseline.backup.changed())
         seen = {id(self._flat.values[n]) for n, _ in changed}
         self.baseline.backup.forget(lambda tensor: id(tensor) in seen)
@@ -158,33 +152,28 @@ class Changes:
             and (n or self._is_beside_the_state(key))
         ]
         if not slots:
-            return []
-        own = [
-            x if isinstance(x, Callback) else _dependencies.public(x) for x in self._run.callbacks
-        ]
-        by_the_step = {
-            id(self._roots),
-            *map(id, _dependencies.flatten(roots, _dependencies.DEPENDENCIES).values),
-        }
-        by_callbacks = set(map(id, _dependencies.flatten(own, _dependencies.WITHOUT_CODE).values))
-        return [
-            (n, key)
-            for n, key in slots
-            if id(owner := self._flat.values[n]) in by_the_step
-            or (id(owner) in by_callbacks and not isinstance(owner, Callback))
-        ]
+            return {}
+        run, found = self._run, {}
+        own = [x if isinstance(x, Callback) else _dependencies.public(x) for x in run.callbacks]
+        by_the_step = {id(self._roots), *_reached(roots)}
+        by_streams = _reached(list(filter(is_replayed, run._sources().values())))
+        by_attributes = _reached(own, _dependencies.WITHOUT_CODE)
+        by_code = _reached(acting_roots(run))
+        for n, key in slots:
+            is_callback = isinstance(owner := self._flat.values[n], Callback)
+            if id(owner) in by_the_step or (id(owner) in by_attributes and not is_callback):
+                is_code = key is not WHOLE and callable(self._value_at(self._flat.path(n), key))
+                found[n, key] = id(owner) in by_streams and not is_code
+            elif id(owner) in by_code and not is_callback:
+                found[n, key] = not hasattr(owner, "__next__")
+        return found
 
     def _is_beside_the_state(self, key: str) -> bool:
-        name = key.removeprefix(_LEARNER)
-        return key.startswith(_LEARNER) and name not in self._run._saved_attributes
+        name = key.removeprefix(LEARNER)
+        return key.startswith(LEARNER) and name not in self._run._saved_attributes
 
-    def _entries(self, capture: Capture, slots: list[Slot], prefix: str = "") -> list[Any]:
+    def _entries(self, capture: Capture, slots: dict[Slot, bool], prefix: str = "") -> list[Any]:
         flat, entries = self._flat, []
-        streams = [source for source in self._run._sources().values() if is_replayed(source)]
-        replayed = _dependencies.flatten(
-            streams if slots else [], _dependencies.DEPENDENCIES
-        ).values
-        in_streams = set(map(id, replayed))
         # What a callback keeps to itself is state only if the step reads it.
         hidden = [(n, k) for n, k in slots if isinstance(flat.values[n], Callback) and k[0] == "_"]
         rest = [(n, key) for n, key in slots if not capture.has_described(flat.values[n])]
@@ -192,15 +181,23 @@ class Changes:
             entry: dict[str, Any] = {"in": (owner := flat.path(n))}
             path, value = prefix + _path(owner, key), self._value_at(owner, key)
             if key is not WHOLE:
-                entry["key"] = capture.describe_change(key, path, False, False)
+                is_text = type(key) is str
+                entry["key"] = key if is_text else capture.describe_change(key, path, False, False)
                 if type(key) in SCALARS and type(was := flat.contents[n].get(key, ...)) in SCALARS:
-                    entry["was"] = was
-            if value is not ABSENT:
-                is_lenient = id(flat.values[n]) in in_streams and not callable(value)
-                is_lenient |= id(flat.values[n]) in in_streams and key is WHOLE
-                entry["value"] = capture.describe_change(value, path, key is WHOLE, is_lenient)
+                    entry["was"] = withheld(was, path)
+            if key is WHOLE and containers.holds_objects(value):
+                original = self._original(n)
+                entry["items"] = containers.describe(value, original, capture, path, slots[n, key])
+            elif value is not ABSENT:
+                entry["value"] = capture.describe_change(value, path, key is WHOLE, slots[n, key])
             entries.append(entry)
         return entries
+
+    def _original(self, n: int) -> list[Any]:
+        container = self._flat.values[n]
+        if id(container) not in self._originals:
+            self._originals[id(container)] = container, self.baseline.backup.items_of(n)
+        return self._originals[id(container)][1]
 
     def _value_at(self, path: str, key: Any) -> Any:
         if (n := self.baseline.positions.get(path)) is None:
@@ -215,7 +212,7 @@ class Changes:
 
     def _set(self, owner: Any, key: Any, value: Any) -> None:
         if owner is self._roots:
-            owner, key = self._run, key.removeprefix(_LEARNER)
+            owner, key = self._run, key.removeprefix(LEARNER)
         if not isinstance(owner, tuple | list | collections.deque):
             trees.set_child(owner, key, value)
 
@@ -227,5 +224,9 @@ def _path(owner: str, key: Any) -> str:
     return readable(owner if key is WHOLE else f"{owner}.{key}")
 
 
-def _as_dict(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
+def _is_code(described: Any) -> bool:
+    return isinstance(described, dict) and "script" in described
+
+
+def _reached(roots: Any, readers: trees.Readers = _dependencies.DEPENDENCIES) -> set[int]:
+    return set(map(id, _dependencies.flatten(roots, readers).values))

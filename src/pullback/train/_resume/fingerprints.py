@@ -1,8 +1,10 @@
 """Short summaries of data, which tell one data set from another but forgive rounding."""
 
 import contextlib
+import inspect
 import io
 import logging
+import os
 import warnings
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -56,10 +58,19 @@ class Sampled:
         self.fingerprint: Fingerprint = {"size": None, "fields": {}}
         self.batch: Any = None
         self.scratch: set[Slot] = set()
-        self.is_loaded = False
+        self.is_stream, self._held = False, list[Any]()
         # Data that cannot be read this way has no fingerprint. If it is broken, training says so.
         with contextlib.suppress(Exception):
             self._sample(source)
+
+    def lasting(self) -> Fingerprint:
+        """Return the fingerprint without what a stream has changed since, which is state."""
+        if not self.is_stream:
+            return self.fingerprint
+        now, fields = _data_in(self._held), self.fingerprint["fields"]
+        return self.fingerprint | {
+            "fields": {k: x for k, x in fields.items() if agree(x, now.get(k))}
+        }
 
     def _sample(self, source: Any) -> None:
         layers = layers_of(source._source if isinstance(source, Loader) else source)
@@ -73,7 +84,11 @@ class Sampled:
         if not is_indexable(samples) or (is_replayed(source) and not is_torchs):
             if isinstance(source, Loader) and (count := length_of(layers[-1])) is not None:
                 self.fingerprint["size"] = f"{count:,} samples"
-            fields |= arrays_of(source)
+            self.is_stream, self._held = (
+                True,
+                [source, _arguments_of(getattr(samples, "items", source))],
+            )
+            fields |= _data_in(self._held)
             return
         self.fingerprint["size"] = f"{len(samples):,} samples"
         chosen = [getattr(x, "_rows" if isinstance(x, Subset) else "indices", None) for x in layers]
@@ -85,7 +100,7 @@ class Sampled:
             return
         with without_a_trace(backup):
             try:
-                fields |= self._fields(samples, collate)
+                fields |= self._fields(samples, collate, backup)
                 rows = np.array(_spread(len(samples), _PROBED_SAMPLES))
                 dtype = getattr(source, "dtype", None)
                 options: Any = {"seed": 0, "collate": collate, "dtype": dtype, "shard": False}
@@ -93,33 +108,66 @@ class Sampled:
             finally:
                 self._note_scratch(backup)
 
-    def _fields(self, samples: Any, collate: Any) -> dict[str, Any]:
+    def _fields(self, samples: Any, collate: Any, backup: Backup) -> dict[str, Any]:
         if isinstance(samples, Arrays) and samples.are_numbers:
             return {str(key): _of_values([x], _EXACT) for key, x in samples.fields().items()}
-        self.is_loaded, jobs = True, [[(n, n)] for n in _spread(len(samples))]
-        first, second = (
-            summary(list(map(JobLoader(samples, collate, 0).load, jobs)), _LOADED) for _ in range(2)
-        )
+        load, jobs = JobLoader(samples, collate, 0).load, [[(n, n)] for n in _spread(len(samples))]
+        first = summary(list(map(load, jobs)), _LOADED)
+        self._note_scratch(backup)  # The index of a cached part may end where it began.
+        second = summary(list(map(load, jobs[::-1]))[::-1], _LOADED)
+        self._note_scratch(backup)
         return {key: x for key, x in first.items() if agree(x, second.get(key))}
 
     def _note_scratch(self, backup: Backup) -> None:
         """A count of the samples loaded is state, unless it goes with a cache or a handle."""
-        changed = [
-            (n, key) for n, key in backup.changed() if backup.flat.path(n) not in backup.generators
-        ]
-        values = [change.new for change in backup.flat.diff()]
-        if any(key is WHOLE for _, key in changed) or not trees.PLAIN.issuperset(map(type, values)):
-            self.scratch = backup.identified(changed)
-            filled = (backup.flat.values[n] for n, _ in changed)
+        flat = backup.flat
+        changed = [(n, key) for n, key in backup.changed() if flat.path(n) not in backup.generators]
+        is_plain = trees.PLAIN.issuperset(type(change.new) for change in flat.diff())
+        if self.scratch or not is_plain or any(key is WHOLE for _, key in changed):
+            filled = (flat.values[n] for n, _ in changed)
+            self.scratch |= backup.identified(changed)
             self.scratch |= {(id(x), WHOLE) for x in filled if isinstance(x, dict)}
 
 
-def arrays_of(stream: Any) -> dict[str, Any]:
-    """Summarise a stream by the arrays that it holds. Reading it might use it up."""
-    flat = _dependencies.flatten(stream, _dependencies.DEPENDENCIES)
-    found = [n for n in flat.leaves() if isinstance(flat.values[n], np.ndarray)]
-    chosen = [found[n] for n in _spread(len(found))]
-    return {f"at {flat.path(n)}": _of_values([flat.values[n]], _EXACT) for n in chosen}
+def _arguments_of(stream: Any) -> dict[str, Any]:
+    is_new = inspect.isgenerator(stream) and inspect.getgeneratorstate(stream) == "GEN_CREATED"
+    return dict(inspect.getgeneratorlocals(stream)) if is_new else {}
+
+
+def _data_in(held: Any) -> dict[str, Any]:
+    """Summarise a stream by its arrays, long lists and files. Reading it might use it up."""
+    flat, found = _dependencies.flatten(held, _dependencies.DEPENDENCIES), {}
+    for n, value in enumerate(flat.values):
+        if isinstance(value, np.ndarray) or (
+            isinstance(value, Tensor) and not flat.is_in_struct(n)
+        ):
+            found[n] = [value]
+        elif isinstance(value, list | tuple) and len(value) >= _SAMPLES:
+            found[n] = [value[k] for k in _spread(len(value))]
+        elif _is_path(value) and os.path.isfile(value):
+            found[n] = [value]
+    chosen, fields = list(found), {}
+    for n in (chosen[k] for k in _spread(len(chosen))):
+        parts = trees.flatten(found[n], whole=True)
+        values = (parts.values[k] for k in parts.leaves())
+        with contextlib.suppress(Exception):
+            contents = [_start_of(x) if _is_path(x) else x for x in values]
+            fields[f"at {flat.path(n)}"] = _of_values(contents, _EXACT)
+    return fields
+
+
+def _is_path(value: Any) -> bool:
+    if isinstance(value, str):
+        return ("/" in value and " " not in value) or os.path.isfile(value)
+    return isinstance(value, os.PathLike)
+
+
+def _start_of(path: Any) -> str:
+    """A file is known by its content, since another machine may keep it elsewhere."""
+    if not os.path.isfile(path):
+        return ""
+    with open(path, "rb") as file:
+        return f"{os.path.getsize(path)} {zlib.crc32(file.read(2**16))}"
 
 
 def summary(batches: list[Any], tolerance: float) -> dict[str, Any]:

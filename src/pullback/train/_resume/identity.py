@@ -5,15 +5,18 @@ Unlike a hash of the source or the graph, that holds across releases and devices
 """
 
 import contextlib
+import functools
 import math
 import zlib
 from collections.abc import Callable, Mapping
+from types import FunctionType
 from typing import Any, TypeVar
 
 import numpy as np
 
 from pullback import _cluster
 from pullback._base import trees
+from pullback._base.redaction import redacted_urls, withheld
 from pullback._graph.types import HALVES, is_float
 from pullback._runtime import pending
 from pullback._runtime.context import context
@@ -22,12 +25,13 @@ from pullback.data._loader import Loader
 from pullback.optim import Optimizer
 from pullback.train import _dependencies
 from pullback.train._backup import Backup
-from pullback.train._batches import as_tensors
+from pullback.train._events import Callback
 from pullback.train._loop import TrainingLoop
 from pullback.train._reports import listener
-from pullback.train._resume import fingerprints
-from pullback.train._resume.changes import readable
+from pullback.train._resume import fingerprints, synthetic
 from pullback.train._resume.fingerprints import Sampled, agree, summary, without_a_trace
+from pullback.train._resume.roots import acting_roots, readable
+from pullback.train._resume.settings import is_incidental
 from pullback.train._resume.state import State
 
 Result = TypeVar("Result")
@@ -51,24 +55,26 @@ class Identity:
         self.scratch = set().union(*(each.scratch for each in self._sampled.values()))
         batches = (each.batch for each in self._sampled.values() if each.batch is not None)
         self._batch = next(batches, None)
+        self._outline: Any = None  # Of the batch that stands in, if the data gives none.
         self._schedules = _schedules(run)
 
-    def describe(self, changes: list[dict[str, Any]], is_last: bool) -> dict[str, Any]:
-        data, has_data_changed = {}, bool(changes)
+    def describe(self, may_differ: bool) -> dict[str, Any]:
+        """If the data `may_differ` from its start, both count: a notebook goes on with either."""
+        data = {}
         for name, source in self.sources.items():
-            first = self._sampled[name].fingerprint
-            data[name] = {"is_common": _is_common(source), "fingerprints": [first]}
-            if has_data_changed and any(key.startswith("at ") for key in first["fields"]):
-                now = fingerprints.arrays_of(source)  # An array that the run changes is state.
-                kept = {k: x for k, x in first["fields"].items() if agree(x, now.get(k))}
-                data[name]["fingerprints"] = [first | {"fields": kept}]
-            elif has_data_changed and is_last:  # A notebook may go on with the changed objects.
-                data[name]["fingerprints"] = [first, Sampled(source).fingerprint]
+            found = [self._sampled[name].lasting()]
+            if may_differ and not self._sampled[name].is_stream:
+                found.append(Sampled(source).fingerprint)
+            data[name] = {"is_common": _is_common(source), "fingerprints": found}
+        if self._batch is None and self._outline is None and self._run._probed():
+            self._outline = synthetic.outline_of(self._run._split())
         return {
             "ranks": _cluster.size,
             "data": data,
+            "outline": self._outline,
             "probe": self._probe(),
             "constants": self._constants(),
+            "callbacks": _numbers_of_callbacks(self._run),
             "schedules": self._schedules,
         }
 
@@ -89,6 +95,15 @@ class Identity:
             if not np.allclose(values, self._schedules.get(path, values), 1e-6, 0, equal_nan=True)
         ]
 
+    def edited_callbacks(self, saved: Mapping[str, Any]) -> list[str]:
+        """Name the numbers in the code of callbacks that differ. The probe runs no callback."""
+        live = _numbers_of_callbacks(self._run)
+        return [
+            f"{path} had {old} and now has {new}"
+            for path, old in saved.get("callbacks", {}).items()
+            if (new := live.get(path, old)) != old
+        ]
+
     def edited_constants(self, saved: Mapping[str, Any]) -> list[str]:
         """Name the plain values, outside of modules, that may be why the probe differs."""
         live = self._constants()
@@ -100,7 +115,7 @@ class Identity:
 
     def code_difference(self, saved: Mapping[str, Any]) -> str | None:
         """Probe the restored run, and say how it differs, if it does and that can be told."""
-        old = saved["probe"]
+        old, self._outline = saved["probe"], saved.get("outline")
         # A loss may exchange values between ranks, and so depend on how many there are.
         if old is None or saved["ranks"] != _cluster.size or (new := self._probe()) is None:
             return None
@@ -131,7 +146,7 @@ class Identity:
             tensors = leaves(self._run._probed()).values()
             floats = [x for x in leaves(outputs).values() if is_float(x.dtype)]
             return {
-                "batch": summary([self._batch], _LOOSE),
+                "batch": summary([None if self._outline else self._batch], _LOOSE),
                 "outputs": summary([floats], _CLOSE),
                 "loss": float(np.asarray(loss, np.float64).sum()),
                 "device": sorted({str(x.device) for x in tensors}),
@@ -143,7 +158,7 @@ class Identity:
     def _call(self, use: Callable[[Any, Any], Result]) -> Result | None:
         """Give `use` the outputs and the loss of the fixed batch, and then undo all of it."""
         run = self._run
-        if self._batch is None or not (roots := run._probed()):
+        if (self._batch is None and self._outline is None) or not (roots := run._probed()):
             return None
         with context.changed(always_compile=True):
             pending.barrier()  # The call may run on NumPy, which must not do the run's work.
@@ -157,27 +172,51 @@ class Identity:
             listener.changed(receive=None),
             context.changed(eager=context.eager or is_small, always_compile=False, precision=None),
         ):
-            return use(*run._probe(as_tensors(self._batch)))
+            outline = self._outline
+            batch = synthetic.batch_like(outline) if outline else run._split(self._batch)
+            return use(*run._probe(*batch))
         return None
 
     def _constants(self) -> dict[str, Any]:
-        flat, found = (
-            _dependencies.flatten(self._run._probed(), _dependencies.DEPENDENCIES),
-            dict[str, Any](),
-        )
+        flat = _dependencies.flatten(self._run._probed(), _dependencies.DEPENDENCIES)
+        found: dict[str, Any] = {}
         for n, value in enumerate(flat.values):
             is_plain = type(value) in (bool, int, float, str) and len(found) < _MOST_CONSTANTS
             is_of_a_module = isinstance(flat.values[flat.owners[n]], trees.Struct)
             if is_plain and not is_of_a_module and not str(flat.keys[n]).startswith("__"):
-                # A text may be a secret.
-                text = isinstance(value, str) and f"#{zlib.crc32(ascii(value).encode())}"
-                found[readable(flat.path(n))] = text or value
+                path = readable(flat.path(n))
+                shown = ascii(redacted_urls(withheld(value, path))).encode()
+                # Any other text may be private too.
+                found[path] = f"#{zlib.crc32(shown)}" if isinstance(value, str) else value
         return found
 
 
 def _is_common(source: Any) -> bool:
     """Whether a source is the whole data, and not one rank's own."""
     return isinstance(source, Loader) and (source._is_sharded or _cluster.size == 1)
+
+
+def _numbers_of_callbacks(run: TrainingLoop) -> dict[str, Any]:
+    """Return the floats that acting callbacks read, or have in their code.
+
+    Integers are left out, since many count or pace something that changes no result.
+    """
+
+    def is_setting(value: Any) -> bool:
+        return type(value) is float and math.isfinite(value) and not is_incidental(value)
+
+    flat = _dependencies.flatten(acting_roots(run), _dependencies.DEPENDENCIES)
+    found: dict[str, Any] = {}
+    for n, value in enumerate(flat.values):
+        if type(value) is FunctionType and _dependencies.is_users(value.__module__):
+            codes = _dependencies.nested_code(value.__code__)
+            found[flat.path(n)] = sorted({x for y in codes for x in y.co_consts if is_setting(x)})
+        elif is_setting(value):
+            owners = [owner for owner, _ in flat.above(n)]
+            is_of_code = any(isinstance(x, FunctionType | functools.partial) for x in owners)
+            if is_of_code and not any(isinstance(x, list | Callback) for x in owners):
+                found[flat.path(n)] = value
+    return {readable(path): found[path] for path in list(found)[:_MOST_CONSTANTS]}
 
 
 def _schedules(run: TrainingLoop) -> dict[str, list[float]]:

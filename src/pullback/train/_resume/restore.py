@@ -16,6 +16,7 @@ import numpy as np
 from pullback._backends.buffer import Value
 from pullback._base import trees
 from pullback._base.errors import ResumeError
+from pullback._base.redaction import MARK, redacted_urls
 from pullback._base.source import here, scope
 from pullback._graph.places import Place, place_of
 from pullback._runtime import pending
@@ -75,8 +76,9 @@ class Restoration:
             if self._pins[path] is KEEP or isinstance(self._pins[path], dict):
                 return live
             saved = _with_plain_value(saved, self._pins[path], live)
-        if saved is ABSENT or not isinstance(saved, dict):
-            return saved
+        if not isinstance(saved, dict):
+            is_redacted = type(saved) is str and MARK in saved
+            return self._revealed(saved, live) if is_redacted else saved
         match saved:
             case {"same": name}:
                 return self._made.get(name, live)
@@ -100,6 +102,14 @@ class Restoration:
         if tag := next((tag for tag in COLLECTIONS if tag in saved), None):
             return self._collection(saved, tag, live, path)
         return self._other(saved, live, path)
+
+    def _revealed(self, text: str, live: Any) -> Any:
+        """Take a secret, which no snapshot has, from the script."""
+        if text == MARK:
+            return text if live is ABSENT else live
+        if type(live) is str and text in (live, redacted_urls(live)):
+            return live
+        return self._baseline.secrets.get(text, text) if self._baseline else text
 
     def _code_for(self, saved: dict[str, Any], live: Any, path: str) -> Any:
         if "parts" in saved:

@@ -14,6 +14,7 @@ from pullback.train._position import Goal, Request
 from pullback.train._reporters.table import print_once
 from pullback.train._resume import values
 from pullback.train._resume.changes import Changes
+from pullback.train._resume.containers import Originals
 from pullback.train._resume.identity import Identity
 from pullback.train._resume.resumption import Resumption, refuse, require_found
 from pullback.train._resume.retention import Retention
@@ -113,6 +114,7 @@ class FolderResumer(Resumer):
         self._retention, self._untrained = Retention(), Untrained(run)
         self._fit: _Fit | None = None
         self._changed: dict[Any, Any] = {}  # What earlier calls have changed.
+        self._originals: Originals = {}
         self._lost: Lost = {}
         self._known_edits: set[str] = set()
 
@@ -212,8 +214,9 @@ class FolderResumer(Resumer):
         self._fit = fit
         if not is_retry or header:
             fit.saved_at = run._position.key
-        if has_work:
+        if has_work or header:
             store.remove(self._retention.leftovers(names))
+        if has_work:
             live.values.clear()
             values.read_all()
         return has_work
@@ -225,7 +228,7 @@ class FolderResumer(Resumer):
                 return dataclasses.replace(retried, strict=strict, remade=None)
             self._changed = retried.changes.so_far()
         identity = Identity(self._run)
-        changes = Changes(self._run, live.capture, identity.scratch, self._changed)
+        changes = Changes(self._run, live.capture, identity.scratch, self._changed, self._originals)
         return _Fit(identity, changes, strict, lost=self._lost)
 
     def _resume_from(
@@ -271,7 +274,9 @@ class FolderResumer(Resumer):
         content |= {
             "state": now.description,
             "arrays": values.small_names(now.values),
-            "identity": fit.identity.describe(now.description["changes"]["entries"], is_last),
+            "identity": fit.identity.describe(
+                is_last and bool(now.description["changes"]["entries"])
+            ),
             "untrained": self._untrained.describe(),
             "retention": dataclasses.asdict(retention),
             "job": self._store.job,

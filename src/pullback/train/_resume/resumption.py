@@ -68,10 +68,8 @@ class Resumption:
         if saved and identity.data_differences(newest["identity"]):
             refuse(identity.data_differences(saved), self._store.folder.url, strict)
 
-        timeline, latest = (
-            Timeline(newest["settings"]),
-            Timeline(snapshot.content["settings"]).latest,
-        )
+        timeline = Timeline(newest["settings"])
+        latest = Timeline(snapshot.content["settings"]).latest
         initial = timeline[2 * self._number]
         final = timeline[2 * self._number + 1] if self._is_passed else latest
         edits = [Edits(live.settings, initial, final)]
@@ -142,7 +140,7 @@ class Resumption:
         """Refuse other code, and edits that a finished run has no step left to apply."""
         run, saved, is_finished = self._run, content["identity"], self._header.content["finished"]
         edited = [text for each in edits for text in each.decisive(changes.callbacks)]
-        edited += identity.edited_schedules(saved)
+        edited += identity.edited_schedules(saved) + identity.edited_callbacks(saved)
         found = edited if is_finished and not self.has_work else []
         self.unapplied = edited
 

@@ -4,17 +4,20 @@ A snapshot has each setting's value at the start and at the end of every `fit`. 
 differs from the one at the start, and from the saved one, is an edit.
 """
 
+import os
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pullback._base.errors import ResumeError, warn
+from pullback._base.redaction import redacted_urls, withheld
 from pullback.train._events import Order
 from pullback.train._resume.restore import ABSENT
 
 Settings = Mapping[str, Any]
 _MOST_NAMED = 8
-_CLOCKS = [(clock, clock()) for clock in (time.time, time.monotonic, time.perf_counter)]
+_CLOCKS = [(clock, clock()) for clock in (time.monotonic, time.perf_counter)]
+_MONTH = 31 * 24 * 3600  # How far off a deadline may be.
 
 
 class Timeline:
@@ -54,6 +57,7 @@ class Edits:
     """How the script's settings, `live`, differ from those of the run that took a snapshot."""
 
     def __init__(self, live: Settings, initial: Settings, saved: Settings) -> None:
+        live, initial, saved = map(_without_secrets, (live, initial, saved))
         self._live, self._initial, self._saved = live, initial, saved
         unlike_saved = set(differences(live, saved))
         edited = [path for path in differences(live, initial) if path in unlike_saved]
@@ -99,7 +103,7 @@ class Edits:
             if part == "callbacks" and getattr(callbacks.get(name), "order", 0) > Order.EDITS:
                 return False
             # A text is mostly a name or a path. The probe sees one that changes the outputs.
-            is_text = isinstance(self._live[path], str) and path != "learner.precision"
+            is_text = _is_text(self._live[path]) and path != "learner.precision"
             return not (is_text or path.startswith("loaders.valid."))
 
         added = [
@@ -117,7 +121,7 @@ class Edits:
             path
             for path in self.paths
             if path in self._live and path in self._initial and path not in self.misfits
-            if not (path.startswith("callbacks.Snapshots") or _is_a_time(self._live[path]))
+            if not (path.startswith("callbacks.Snapshots") or is_incidental(self._live[path]))
         ]
 
     def _is_misfit(self, path: str) -> bool:
@@ -136,10 +140,27 @@ def listed(texts: list[str]) -> str:
     return "; ".join(texts[:_MOST_NAMED]) + f"; and {rest} more" * (rest > 0)
 
 
-def _is_a_time(setting: Any) -> bool:
-    """Whether this was read from a clock, and so differs at every start without being an edit."""
-    is_fraction = isinstance(setting, float) and not setting.is_integer()
-    return is_fraction and any(start <= setting <= clock() for clock, start in _CLOCKS)
+def is_incidental(setting: Any) -> bool:
+    """Whether this is a time or a process id, which differs at every start and is no edit."""
+    if type(setting) not in (int, float):
+        return False
+    if any(abs(setting - time.time() * unit) < _MONTH * unit for unit in (1, 1e3, 1e6, 1e9)):
+        return True
+    if type(setting) is int:
+        return setting == os.getpid() > 1024  # In a container it may be any small number.
+    is_typed = setting == round(setting, 3)
+    return not is_typed and any(start <= setting <= clock() + _MONTH for clock, start in _CLOCKS)
+
+
+def _without_secrets(settings: Settings) -> Settings:
+    """A new signature or password is no edit."""
+    return {path: withheld(x, path) for path, x in redacted_urls(settings).items()}
+
+
+def _is_text(setting: Any) -> bool:
+    return all(
+        type(x) is str for x in (setting if type(setting) is list and setting else [setting])
+    )
 
 
 def _is(setting: Any, kind: str) -> bool:

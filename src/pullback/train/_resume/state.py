@@ -14,8 +14,9 @@ from pullback.train._loop import TrainingLoop
 from pullback.train._position import Batching, Position
 from pullback.train._reports import Sums
 from pullback.train._resume.capture import Capture, attributes_of
-from pullback.train._resume.changes import Changes, named_callbacks, roots_of
+from pullback.train._resume.changes import Changes
 from pullback.train._resume.restore import ABSENT, Restoration
+from pullback.train._resume.roots import named_callbacks, step_roots
 
 _FROM_THE_SCRIPT = ("objects", "callbacks", "learner", "loaders")
 _LOADER_SETTINGS = ("batch_size", "shuffle", "drop_last")
@@ -54,7 +55,7 @@ class Rollback:
 
     def __init__(self, run: TrainingLoop, parts: Collection[str], tensors: bool) -> None:
         self.state, self._run = State(run, parts), run
-        self._backup = Backup(roots_of(run), _dependencies.DEPENDENCIES, tensors=tensors)
+        self._backup = Backup(step_roots(run), _dependencies.DEPENDENCIES, tensors=tensors)
         self._attributes, self._objects = vars(run).copy(), dict(run.objects)
         self._callbacks, self._reader = list(run.callbacks), vars(run._reader).copy()
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pullback._base.errors import DamagedFileError, StorageError, warn
+from pullback._base.redaction import redacted_urls
 from pullback._storage.container import Format, MissingFileError
 from pullback._storage.folder import Folder
 from pullback._storage.reading import StoredFile
@@ -109,7 +110,7 @@ class Store:
         released, is_large = threading.Event(), size_of(arrays) > MOST_HELD
 
         def fill(path: Path) -> None:
-            FORMAT.write(path, content, arrays)
+            FORMAT.write(path, redacted_urls(content), arrays)
             arrays.clear()
             held.clear()
             released.set()

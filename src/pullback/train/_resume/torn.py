@@ -16,7 +16,7 @@ from pullback.train._backup import WHOLE, Backup, Slot
 from pullback.train._events import Callback, Event
 from pullback.train._loop import TrainingLoop
 from pullback.train._reader import is_replayed
-from pullback.train._resume.changes import named_callbacks, readable, roots_of
+from pullback.train._resume.roots import acting_roots, named_callbacks, readable, step_roots
 
 _UNDONE = (Tensor, trees.Struct, Optimizer, Callback)
 _UNDONE_EVENTS = list(itertools.takewhile(lambda x: x != Event.AFTER_BATCH, Event))[1:]
@@ -26,11 +26,14 @@ class Watch:
     """It looks only now and after an error, so it cannot tell which batch made a change."""
 
     def __init__(self, run: TrainingLoop, scratch: set[Slot]) -> None:
-        roots = {name: x for name, x in roots_of(run).items() if not _is_a_stream(name, x)}
-        acting = [id(x) for x in run.callbacks if any(hasattr(x, name) for name in _UNDONE_EVENTS)]
-        own = {"callbacks": {k: x for k, x in named_callbacks(run).items() if id(x) in acting}}
+        roots = {name: x for name, x in step_roots(run).items() if not _is_a_stream(name, x)}
+        in_batch = [
+            id(x) for x in run.callbacks if any(hasattr(x, name) for name in _UNDONE_EVENTS)
+        ]
+        own = {"callbacks": {k: x for k, x in named_callbacks(run).items() if id(x) in in_batch}}
         self._backups = [
             Backup(roots, _dependencies.DEPENDENCIES, arrays=False),
+            Backup(acting_roots(run), _dependencies.DEPENDENCIES, arrays=False),
             Backup(own, _dependencies.WITHOUT_CODE, arrays=False),
         ]
         self._generators, self._scratch = States(), scratch

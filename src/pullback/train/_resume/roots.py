@@ -1,0 +1,96 @@
+"""Where the walks for a run's state start: at its step, its data and its callbacks."""
+
+import dis
+import functools
+import re
+from collections.abc import Mapping
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+from pullback._base import trees
+from pullback.train import _dependencies
+from pullback.train._loop import TrainingLoop
+from pullback.train._triggers import When
+
+LEARNER, CALLBACKS = "learner.", "callbacks."
+
+# Code acts on a run if it has one of the first names, or assigns to one of the second.
+_CONTROLS = {"model", "optimizer", "loss_function", "train", "valid", "objects", "callbacks"}
+_CONTROLS |= {"report", "setattr", "CancelStep", "CancelBatch", "CancelEpoch", "CancelFit"}
+_ASSIGNED = {"inputs", "targets", "outputs", "loss", "grads", "loss_grads"}
+_ASSIGNED |= {"accumulate", "precision"}
+
+
+def step_roots(run: TrainingLoop) -> dict[str, Any]:
+    """Return what the step and the data start from."""
+    own = {**run._sources(), **run._step_attributes()}
+    return {**run.objects, **{LEARNER + name: value for name, value in own.items()}}
+
+
+def named_callbacks(run: TrainingLoop, known: Mapping[str, Any] = {}) -> dict[str, Any]:
+    """Name callbacks by their classes, so that adding one does not disturb the others."""
+    names, named = {id(callback): name for name, callback in known.items()}, {}
+    for callback in run.callbacks:
+        name, number = names.get(id(callback)), 1
+        base = getattr(callback, "__name__", type(callback).__name__)
+        while name is None or name in named or known.get(name, callback) is not callback:
+            name, number = base if number == 1 else f"{base}#{number}", number + 1
+        named[name] = callback
+    return named
+
+
+def acting_roots(run: TrainingLoop) -> dict[str, Any]:
+    """Return the code and the attributes of the user's callbacks that can change the run.
+
+    What their code reads is state. That of a callback which only looks on, such as a count of the
+    batches in this process, is not.
+    """
+    found, step = {}, None
+    for name, callback in named_callbacks(run).items():
+        flat = _dependencies.flatten(root := _root_of(callback), _dependencies.DEPENDENCIES)
+        functions = [x for x in flat.values if type(x) is FunctionType]
+        if codes := [x.__code__ for x in functions if _dependencies.is_users(x.__module__)]:
+            step = step or _dependencies.flatten(step_roots(run), _dependencies.DEPENDENCIES)
+            if any(map(_acts, codes)) or _shares_state(flat, codes, step):
+                found[CALLBACKS + name] = root
+    return found
+
+
+def readable(path: str) -> str:
+    """Leave out the steps of a path that the user did not write."""
+    return re.sub(r"\.(__\w+__|_source|_fields|_transform|_action)(?=\.|$)", "", path).lstrip(".")
+
+
+def _root_of(callback: Any) -> Any:
+    if isinstance(callback, FunctionType | MethodType | functools.partial):
+        return callback
+    action = {"_action": callback._action} if isinstance(callback, When) else {}
+    return _dependencies.public(callback) | action | {"__class__": type(callback)}
+
+
+def _acts(code: CodeType) -> bool:
+    names = (name for each in _dependencies.nested_code(code) for name in each.co_names)
+    return not (_CONTROLS.isdisjoint(names) and _ASSIGNED.isdisjoint(_stored(code, "STORE_ATTR")))
+
+
+def _shares_state(flat: trees.Flat, codes: list[CodeType], step: trees.Flat) -> bool:
+    """Whether a callback reaches an object of the step's, or assigns to one of its variables."""
+    own = {
+        id(x)
+        for x, key in zip(flat.values, flat.keys, strict=True)
+        if not (type(x) in trees.PLAIN or isinstance(x, tuple | FunctionType) or _is_special(key))
+    }
+    stored = set().union(*(_stored(code, "STORE_GLOBAL", "STORE_DEREF") for code in codes))
+    variables = (x for n, x in step.contents.items() if type(step.values[n]) is FunctionType)
+    objects = (x for n, x in enumerate(step.values) if n in step.contents or hasattr(x, "shape"))
+    return not own.isdisjoint(map(id, objects)) or not all(map(stored.isdisjoint, variables))
+
+
+def _is_special(key: Any) -> bool:
+    return type(key) is str and key.startswith("__")
+
+
+@functools.lru_cache(maxsize=4096)
+def _stored(code: CodeType, *instructions: str) -> set[str]:
+    steps = (x for each in _dependencies.nested_code(code) for x in dis.get_instructions(each))
+    return {step.argval for step in steps if step.opname in instructions}
