@@ -101,6 +101,10 @@ class _Splitter:
         elif op in _LINEAR and inputs and (x.kind is Kind.POOLED or op not in _REARRANGING):
             parts = _through(made, 0, self.parts(inputs[0], depth))
             return _regrouped(parts, functools.partial(_summed, made.node))
+        if op is ops.multiply and (divisor := self._normaliser(inputs, depth)):
+            return {divisor: []}
+        if op is ops.matmul and made.node.type.size == 1 and _are_per_sample(inputs):
+            return {_TOTAL: []}  # A dot product.
         if x.kind is not Kind.POOLED:
             return {_SAMPLES if x.kind is Kind.NORMALISED else _PER_SAMPLE: []}
         if op in (ops.add, ops.subtract) and _is_unbroadcast(made):
@@ -154,6 +158,14 @@ class _Splitter:
             return parts
         by = self._divided if divides else self._multiplied
         return _regrouped(parts, functools.partial(by, number))
+
+    def _normaliser(self, factors: list[Value], depth: int) -> _Divisor | None:
+        """Find the count in `losses * (mask / mask.sum())`."""
+        kinds = [x.kind for x in factors]
+        if sorted(kinds) != [Kind.PER_SAMPLE, Kind.NORMALISED]:
+            return None
+        first, *others = self.parts(factors[kinds.index(Kind.NORMALISED)], depth)
+        return first if first.form is _Form.COUNT and not others else None
 
     def _mean_of(self, total: Value, size: Value) -> _Divisor | None:
         """Recognise `mean`, which divides a sum over the samples by a constant."""
@@ -227,6 +239,10 @@ def _summed(node: Node, divisor: _Divisor) -> _Divisor:
         return divisor if node.op not in (ops.sum, ops.concatenate, *_REARRANGING) else _SAMPLES
     is_pooled = node.op is ops.sum and is_over_samples(node)
     return _TOTAL if is_pooled and divisor is _PER_SAMPLE else divisor
+
+
+def _are_per_sample(values: list[Value]) -> bool:
+    return {x.kind for x in values} == {Kind.PER_SAMPLE}
 
 
 def _is_unbroadcast(x: Value) -> bool:

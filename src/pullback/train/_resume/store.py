@@ -15,6 +15,7 @@ from pullback._storage.container import Format, MissingFileError
 from pullback._storage.folder import Folder
 from pullback._storage.reading import StoredFile
 from pullback._storage.uploads import Uploads
+from pullback.nn._weights import BEST_FILE
 from pullback.train._resume import restarts
 from pullback.train._resume.values import MOST_HELD, as_arrays, size_of, values_of
 
@@ -24,7 +25,7 @@ WHOLE = "run"  # How the names of whole snapshots start. The others are named af
 # It is there until a run's first snapshot, and tells its files from those of a run that lost them.
 _STARTED = ".no-snapshot-yet"
 _SMALL = 2**22  # Up to so many bytes, a snapshot is verified even if nothing reads its tensors.
-_RESULTS = ("log.jsonl", "curves.png", "statistics.png", "best.safetensors", "tensorboard")
+_RESULTS = ("log.jsonl", "curves.png", "statistics.png", BEST_FILE, "tensorboard")
 _RUN_FILES = (*_RESULTS, "resolved.toml", "resolved-earlier", SUBFOLDER)
 
 
@@ -61,7 +62,7 @@ class Store:
 
     def prepare(self, resume: bool) -> None:
         """Move aside the files of a run that is not to be resumed, or cannot be."""
-        folder, has_snapshot = self.folder, bool(numbered(self._listed(), WHOLE))
+        folder, has_snapshot = self.folder, bool(numbered(self.folder.names(SUBFOLDER), WHOLE))
         mark = folder.read(_STARTED)
         if not resume:
             self.job, restarted = restarts.marks_of_a_new_start(folder.url)
@@ -70,7 +71,7 @@ class Store:
             elif mark is not None:
                 resume = not restarted.isdisjoint(mark.decode(errors="replace").split())
         names = folder.names()
-        has_results = bool(set(_RESULTS) & set(names) or self._listed())
+        has_results = bool(set(_RESULTS) & set(names) or self.folder.names(SUBFOLDER))
         if not resume or (has_results and not has_snapshot and mark is None):
             if old := [name for name in _RUN_FILES if name in names]:
                 folder.move_aside(old, "earlier")
@@ -82,7 +83,7 @@ class Store:
             folder.remove(_STARTED)
 
     def names(self) -> list[str]:
-        return self._listed()
+        return self.folder.names(SUBFOLDER)
 
     def newest(self, verify: bool = True) -> Header | None:
         """Return the newest sound snapshot, or None if there are none or this process wrote it."""
@@ -166,15 +167,12 @@ class Store:
         if name.startswith(f"{WHOLE}-"):
             self._known = name
 
-    def _listed(self) -> list[str]:
-        return self.folder.names(SUBFOLDER)
-
     def _file(self, name: str, verify: bool) -> StoredFile:
         return StoredFile(self.folder, f"{SUBFOLDER}/{name}", FORMAT, verify)
 
     def _find_newest(self, verify: bool) -> Header | None:
         damage: list[DamagedFileError] = []
-        for _, name in reversed(numbered(self._listed(), WHOLE)):
+        for _, name in reversed(numbered(self.folder.names(SUBFOLDER), WHOLE)):
             if name == self._known and not damage:
                 return None
             try:
