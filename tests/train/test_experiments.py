@@ -123,6 +123,17 @@ def test_a_stream_of_files_is_known_by_their_content_and_not_their_place(tmp_pat
     assert outcome(fitted(learner("c.npy", slice(8)), epochs=1)) == outcome(first)
 
 
+def test_data_with_gaps_may_be_mended_but_not_exchanged(tmp_path):
+    def learner(gap=None):
+        x, y = samples()
+        x[[] if gap is None else gap] = np.nan
+        return classifier(tmp_path, train=data.Loader((x, y), 4))
+
+    learner(gap=20).fit(steps=1)
+    refused(learner(gap=30), "other samples", steps=2)
+    assert fitted(learner(), steps=2).step == 2
+
+
 def test_an_unseeded_split_is_refused(tmp_path):
     def learner(seed):
         part = data.split(Rows(*samples()), [32, 8], seed=seed)[0]

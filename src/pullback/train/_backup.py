@@ -5,7 +5,6 @@ import contextlib
 import functools
 import io
 import operator
-import zlib
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -17,11 +16,12 @@ from pullback._runtime.context import rebind
 from pullback._tensor.tensor import Tensor
 from pullback.data._held_generators import as_generator
 from pullback.train import _dependencies
+from pullback.train._checksums import MOST_BYTES, checksum
 
 # In place of a key: all of a list, an array or the like.
 WHOLE: Any = ...
 # Arrays are compared by a sample of their rows, and copied from the smallest up.
-_MOST_COMPARED, _MOST_COMPARED_OF_ONE, _MOST_COPIED = 2**25, 2**22, 2**26
+_MOST_COMPARED, _MOST_COPIED = 2**25, 2**26
 
 Slot = tuple[int, Any]  # An object's position in the walk, and a key.
 
@@ -53,7 +53,7 @@ class Backup:
             elif (tensors or not isinstance(value, Tensor)) and (watch := _watch(value)):
                 self._watches[n] = watch
         writable = {n: x for n, x in values.items() if _is_writable_array(x)}
-        sample = min(_MOST_COMPARED // max(len(writable), 1), _MOST_COMPARED_OF_ONE)
+        sample = min(_MOST_COMPARED // max(len(writable), 1), MOST_BYTES)
         room = _MOST_COPIED if arrays else -1
         for n, array in sorted(writable.items(), key=lambda item: item[1].nbytes):
             room -= array.nbytes
@@ -110,18 +110,6 @@ class Backup:
             yield
         finally:
             present.restore(self.identified(self.changed()) if keep_changes else ())
-
-
-def sampled(array: Any, most_bytes: int) -> Any:
-    """Return evenly spaced rows of an array, or parts of them, with about so many bytes."""
-    for axis in range(array.ndim):
-        step = min(-(-array.nbytes // most_bytes), array.shape[axis] // (1 if axis else 16))
-        array = array[(slice(None),) * axis + (slice(None, None, max(step, 1)),)]
-    return array
-
-
-def checksum(array: Any, most_bytes: int = _MOST_COMPARED_OF_ONE) -> int:
-    return zlib.crc32(sampled(np.asarray(array), most_bytes).tobytes())
 
 
 def _is_writable_array(value: Any) -> bool:

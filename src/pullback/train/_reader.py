@@ -29,12 +29,12 @@ class Reader:
         self.pass_start: Backup | None = None  # A replayed source as this pass found it.
         # A generator that a pause has left partly used, and how many batches it has given.
         self._partly_used: tuple[Any, int] = None, 0
-        self._source: Any = None
+        self._reading: Any = None  # That source, or a copy that gives the rest of its pass.
 
     @property
     def stand_in(self) -> Any:
         """A batch to work on for show, if this rank has no sample of the latest. Else None."""
-        return getattr(self._source, "_stand_in", None)
+        return getattr(self._reading, "_stand_in", None)
 
     def begin_pass(self, source: Any, position: Position) -> None:
         position.generators, position.batching = _generators.capture(), None
@@ -49,7 +49,7 @@ class Reader:
         """Yield the rest of the pass. Closing this stops a loader's workers."""
         if self.unfinished is not None:
             source, self.unfinished = self.unfinished, None
-        self.source = self._source = source
+        self.source = self._reading = source
         start = position.batch
         if isinstance(source, Loader):
             return self._loaded(source, position)
@@ -84,7 +84,7 @@ class Reader:
                 cut = cut._replace(size=size, batches=position.batch, samples=samples)
             position.batching, start = cut, position.batch - cut.batches
             is_whole = cut.shuffle == loader.shuffle and not cut.samples
-            rest = self._source = loader if is_whole or is_one_shot else copy.copy(loader)
+            rest = self._reading = loader if is_whole or is_one_shot else copy.copy(loader)
             rest.shuffle, rest._skipped = cut.shuffle, cut.samples
             count = length_of(rest)
             position.batch_count = count if count is None else cut.batches + count

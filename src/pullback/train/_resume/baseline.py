@@ -51,7 +51,7 @@ class Baseline:
 
     def class_named(self, name: str) -> type | None:
         kinds = (x for x in self._objects.values() if isinstance(x, type))
-        return next((x for x in kinds if f"{x.__module__}:{x.__qualname__}" == name), None)
+        return next((x for x in kinds if class_name(x) == name), None)
 
     def definition_of(self, function: FunctionType) -> tuple[dict[str, Any], dict[str, Any]] | None:
         """Return where the script has a function's code, and the values that complete it."""
@@ -90,6 +90,10 @@ class Baseline:
         return {
             id(x): path for path in paths for x in _dependencies.nested_code(self.at(path).__code__)
         }
+
+
+def class_name(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
 
 
 def _namesakes(outer: FunctionType, name: str) -> list[CodeType]:

@@ -26,7 +26,7 @@ from pullback.train import _dependencies
 from pullback.train._batches import is_loader
 from pullback.train._dependencies import public
 from pullback.train._events import Callback
-from pullback.train._resume.baseline import Baseline
+from pullback.train._resume.baseline import Baseline, class_name
 from pullback.train._triggers import SavedTrigger
 
 SCALARS = (type(None), bool, int, float, str)
@@ -61,10 +61,6 @@ def attributes_of(value: Any) -> dict[str, Any] | None:
     if is_loader(value):
         return {name: getattr(value, name) for name in ("seed", "epoch")}
     return None
-
-
-def class_name(kind: type) -> str:
-    return f"{kind.__module__}:{kind.__qualname__}"
 
 
 def name_of_code(value: Any) -> str:

@@ -1,54 +1,31 @@
-"""Short summaries of data, which tell one data set from another but forgive rounding."""
+"""Sampling a source of data, to tell it from another without reading all of it."""
 
 import contextlib
 import inspect
-import io
-import logging
 import os
-import warnings
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from pullback._base import trees
-from pullback._base.shared_generators import preserved
-from pullback._graph.types import kind_of
 from pullback._tensor.tensor import Tensor
-from pullback.data import _randomness
 from pullback.data._jobs import JobLoader
 from pullback.data._loader import Loader
 from pullback.data._sources import Arrays, Subset, is_indexable, layers_of
 from pullback.train import _dependencies
-from pullback.train._backup import WHOLE, Backup, Slot, checksum, sampled
+from pullback.train._backup import WHOLE, Backup, Slot
 from pullback.train._batches import length_of
 from pullback.train._reader import is_replayed
+from pullback.train._resume.summaries import agree, has_non_finite, of_values, summary
+from pullback.train._resume.traceless import without_a_trace
 
 Fingerprint = dict[str, Any]
 
-_SAMPLES, _PROBED_SAMPLES, _MOST_BYTES = 16, 4, 2**20
+_SAMPLES, _PROBED_SAMPLES = 16, 4
 # Relative. What is decoded or transformed may round more coarsely on another machine.
 _EXACT, _LOADED = 1e-3, 2e-2
-
-
-@contextlib.contextmanager
-def without_a_trace(backup: Backup) -> Iterator[None]:
-    """Run the user's code in silence and with fixed random draws, and undo what it changes."""
-    generators = _randomness.generators_of({}) | backup.generators
-    level = logging.root.manager.disable
-    logging.disable()
-    try:
-        with (
-            preserved(list(generators.values())),
-            _randomness.keyed(0, generators),
-            contextlib.redirect_stdout(io.StringIO()),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            yield
-    finally:
-        logging.disable(level)
-        backup.restore()
 
 
 class Sampled:
@@ -93,7 +70,7 @@ class Sampled:
         self.fingerprint["size"] = f"{len(samples):,} samples"
         chosen = [getattr(x, "_rows" if isinstance(x, Subset) else "indices", None) for x in layers]
         for depth, rows in enumerate(chosen[:-1]):
-            fields |= {} if rows is None else {f"rows {depth}": _of_values([rows], _EXACT)}
+            fields |= {} if rows is None else {f"rows {depth}": of_values([rows], _EXACT)}
         collate = getattr(source, "collate_fn" if is_torchs else "collate", None)
         backup = Backup([samples, collate], _dependencies.EVERYTHING, tensors=True)
         if not (isinstance(samples, Arrays) or backup.is_complete(with_files=False)):
@@ -110,7 +87,7 @@ class Sampled:
 
     def _fields(self, samples: Any, collate: Any, backup: Backup) -> dict[str, Any]:
         if isinstance(samples, Arrays) and samples.are_numbers:
-            return {str(key): _of_values([x], _EXACT) for key, x in samples.fields().items()}
+            return {str(key): of_values([x], _EXACT) for key, x in samples.fields().items()}
         load, jobs = JobLoader(samples, collate, 0).load, [[(n, n)] for n in _spread(len(samples))]
         first = summary(list(map(load, jobs)), _LOADED)
         self._note_scratch(backup)  # The index of a cached part may end where it began.
@@ -152,7 +129,7 @@ def _data_in(held: Any) -> dict[str, Any]:
         values = (parts.values[k] for k in parts.leaves())
         with contextlib.suppress(Exception):
             contents = [_start_of(x) if _is_path(x) else x for x in values]
-            fields[f"at {flat.path(n)}"] = _of_values(contents, _EXACT)
+            fields[f"at {flat.path(n)}"] = of_values(contents, _EXACT)
     return fields
 
 
@@ -170,68 +147,16 @@ def _start_of(path: Any) -> str:
         return f"{os.path.getsize(path)} {zlib.crc32(file.read(2**16))}"
 
 
-def summary(batches: list[Any], tolerance: float) -> dict[str, Any]:
-    fields: dict[str, list[Any]] = {}
-    for batch in batches:
-        flat = trees.flatten(dict(batch) if isinstance(batch, Mapping) else batch)
-        for n in flat.leaves():
-            top = n
-            while flat.owners[top] > 0:
-                top = flat.owners[top]
-            fields.setdefault(str(flat.keys[top]), []).append(flat.values[n])
-    return {key: _of_values(values, tolerance) for key, values in fields.items()}
-
-
 def difference(saved: Fingerprint, live: Fingerprint) -> str | None:
     """Say how the data differs, if it does in something that both fingerprints have."""
     if None not in (sizes := (saved["size"], live["size"])) and sizes[0] != sizes[1]:
         return "had {} and now has {}".format(*sizes)
     fields = [x for x in saved["fields"] if x in live["fields"]]
-    if all(agree(saved["fields"][x], live["fields"][x]) for x in fields):
+    pairs = [(saved["fields"][x], live["fields"][x]) for x in fields]
+    # A run that stopped at a NaN goes on once the data is mended.
+    if all(agree(old, new) or has_non_finite(old) > has_non_finite(new) for old, new in pairs):
         return None
     return "has other samples, or the same in another order"
-
-
-def agree(first: Any, second: Any, tolerance: float | None = None) -> bool:
-    if not (isinstance(first, dict) and isinstance(second, dict)):
-        return bool(first == second)
-    tolerance, floor = tolerance or first["tolerance"], 1e-6 * first["sums"][0][0]
-    return first["count"] == second["count"] and all(
-        np.abs(np.subtract(ours, theirs)).max() <= tolerance * ours[0] + floor
-        for ours, theirs in zip(first["sums"], second["sums"], strict=True)
-    )
-
-
-def _of_values(values: list[Any], tolerance: float) -> Any:
-    """Return a checksum of labels and texts, or a sketch of measurements."""
-    arrays = []
-    for value in values:
-        if isinstance(value, Tensor | np.ndarray | int | float | list) or hasattr(value, "numpy"):
-            value = np.atleast_1d(np.asarray(value))
-            is_numbers = kind_of(value.dtype) in "biuf"
-            value = sampled(value, _MOST_BYTES // len(values)) if is_numbers else value
-        arrays.append(value)
-    if not all(isinstance(x, np.ndarray) and kind_of(x.dtype) in "biuf" for x in arrays):
-        items = (sampled(x, 2**12).ravel() if isinstance(x, np.ndarray) else [x] for x in arrays)
-        texts = [x if isinstance(x, str | bytes) else type(x).__name__ for y in items for x in y]
-        return zlib.crc32(ascii(list(map(str, texts))).encode())
-    if all(kind_of(x.dtype) != "f" and x.dtype != np.uint8 for x in arrays):
-        return checksum(np.concatenate([x.ravel() for x in arrays]).astype(np.int64))
-    is_table = len(arrays) == 1 and arrays[0].size
-    matrix = arrays[0] if is_table else np.concatenate([x.ravel() for x in arrays])
-    return _sketch(matrix.reshape(len(matrix), -1 if is_table else 1), tolerance)
-
-
-def _sketch(matrix: Any, tolerance: float) -> dict[str, Any]:
-    """The norm and three random projections: of the values, and of their spread in each column."""
-    values = np.nan_to_num(matrix.astype(np.float64), posinf=0, neginf=0)
-    # The numbers of this generator are the same in every release of NumPy.
-    left, right = (
-        np.random.RandomState(n).uniform(-2, 2, (3, x)) for n, x in enumerate(values.shape)
-    )
-    parts = values, values - values.sum(0) / max(len(values), 1)
-    sums = [[np.linalg.norm(x), *((left @ x) * right).sum(1)] for x in parts]
-    return {"count": values.size, "tolerance": tolerance, "sums": np.array(sums).tolist()}
 
 
 def _spread(count: int, most: int = _SAMPLES) -> list[int]:

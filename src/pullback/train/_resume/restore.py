@@ -30,8 +30,8 @@ from pullback.nn import Buffer
 from pullback.nn._deferred import Deferred
 from pullback.optim import Optimizer
 from pullback.train import _dependencies
-from pullback.train._resume.baseline import Baseline
-from pullback.train._resume.capture import COLLECTIONS, RECIPES, attributes_of, class_name
+from pullback.train._resume.baseline import Baseline, class_name
+from pullback.train._resume.capture import COLLECTIONS, RECIPES, attributes_of
 from pullback.train._resume.code import find_code, fits
 
 ABSENT: Any = trees.MISSING  # There is no value at this place.

@@ -217,7 +217,7 @@ class FolderResumer(Resumer):
         if has_work or header:
             store.remove(self._retention.leftovers(names))
         if has_work:
-            live.values.clear()
+            live.values.clear()  # Held, they would keep the first step from writing in place.
             values.read_all()
         return has_work
 

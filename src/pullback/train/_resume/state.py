@@ -106,25 +106,32 @@ def restore(
         reader.source = reader.unfinished = None if unfinished is ABSENT else unfinished
         if "pass start" not in changed:
             reader.back_up(run._sources().get(name) if progress["fired"] else None)
+    _put_parts(run, restored, changes)
+    progress["batching"] = _batching(description, progress, name, _loaders(run))
+    _put_progress(run, progress)
+    return restoration.lost
 
+
+def _put_parts(run: TrainingLoop, restored: Mapping[str, Any], changes: Changes | None) -> None:
     run.objects.update(restored["objects"])
     vars(run).update(restored.get("learner", {}))
     callbacks = named_callbacks(run, changes.callbacks if changes else {})
     for name, attributes in restored.get("callbacks", {}).items():
         if isinstance(attributes, dict):
             vars(callbacks[name]).update(attributes)
-    loaders = {name: source for name, source in run._sources().items() if is_loader(source)}
+    loaders = _loaders(run)
     for name in loaders.keys() & restored.get("loaders", {}):
         vars(loaders[name]).update(restored["loaders"][name])
     for name in loaders.keys() & restored.get("seeds", {}):
         loaders[name].seed = restored["seeds"][name]
+
+
+def _put_progress(run: TrainingLoop, progress: dict[str, Any]) -> None:
     run.history[:] = progress.pop("history")
     _generators.restore(progress.pop("random"))
     run._meter.sums = Sums(**progress.pop("sums"))
     progress["window"] = Window.restored(progress["window"])
-    progress["batching"] = _batching(description, progress, name, loaders)
     run._position = Position(**progress)
-    return restoration.lost
 
 
 def forget_parameters(run: TrainingLoop, paths: Collection[str]) -> None:
@@ -151,6 +158,10 @@ def _batching(
     return None
 
 
+def _loaders(run: TrainingLoop) -> dict[str, Any]:
+    return {name: source for name, source in run._sources().items() if is_loader(source)}
+
+
 def _path(part: str, name: str) -> str:
     return name if part == "objects" else f"{part}.{name}"
 
@@ -166,7 +177,7 @@ def _live(run: TrainingLoop, part: str, changes: Changes | None) -> Mapping[str,
         }
     if part == "learner":
         return {name: getattr(run, name) for name in run._saved_attributes}
-    loaders = {name: source for name, source in run._sources().items() if is_loader(source)}
+    loaders = _loaders(run)
     if part == "seeds":
         return {name: loader.seed for name, loader in loaders.items()}
     if part == "loaders":

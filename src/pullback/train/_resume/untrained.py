@@ -15,7 +15,7 @@ from pullback._runtime.context import context
 from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
 from pullback.nn._weights import was_loaded
-from pullback.train._backup import checksum
+from pullback.train._checksums import checksum
 from pullback.train._loop import TrainingLoop
 
 _MOST_TENSORS, _MOST_BYTES = 16, 2**12
