@@ -166,7 +166,7 @@ def check_that_one_rank_prints_and_writes(jobs, folder):
     assert list(map(json.loads, log)) == first["history"] == second["history"]
     assert_alike(first["weights"], second["weights"], 0)  # Running statistics too.
     numbers = [path.name[:10] for path in sorted((jobs[2].folder / "noisy/snapshots").iterdir())]
-    assert numbers == ["run-000002", "run-000003", "run-000004"]
+    assert numbers == [f"run-00000{n}" for n in (1, 2, 3, 4)]  # The three asked for, and the end.
 
 
 def check_that_a_program_which_a_rank_starts_is_no_rank(jobs, folder):

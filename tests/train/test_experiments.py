@@ -216,6 +216,9 @@ def smoothed(amount):
         ({"lr": lambda n: 0.01}, {"lr": lambda n: 0.01 / (1 + n)}, "lr follows another schedule"),
         ({}, {"clip": 1.0}, "max_norm was 9.0 and is now 1.0"),
         ({}, {"more": [train.MixUp()]}, "MixUp was added"),
+        ({"more": [train.MixUp()]}, {}, "MixUp was removed"),
+        ({}, {"more": [penalty(0.1)]}, "callback was added"),
+        ({"more": [penalty(0.1)]}, {}, "callback was removed"),
         ({"more": [penalty(0.1)]}, {"more": [penalty(0.5)]}, "weight had 0.1 and now has 0.5"),
         (
             {"more": [at("after_epoch", lambda x: setattr(x.optimizer, "lr", 0.5))]},
@@ -228,6 +231,17 @@ def test_a_finished_run_is_refused_after_an_edit(tmp_path, before, after, what):
     first = fitted(experiment(tmp_path, **before), epochs=1)
     refused(experiment(tmp_path, **after), what, epochs=1)
     assert outcome(fitted(experiment(tmp_path, **before), epochs=1)) == outcome(first)
+
+
+@pytest.mark.filterwarnings("ignore:The script was edited")
+def test_a_script_that_only_loads_a_run_needs_none_of_its_training_settings(tmp_path):
+    first = fitted(experiment(tmp_path, more=[penalty(0.1)]), epochs=1)
+    assert (
+        fitted(experiment(tmp_path, lr=0.5), epochs=0).evaluate()["accuracy"]
+        == (first.evaluate()["accuracy"])
+    )
+    assert outcome(fitted(experiment(tmp_path), epochs=0)) == outcome(first)
+    refused(experiment(tmp_path, nn.gelu), "other outputs", epochs=0)
 
 
 def test_a_run_on_a_stream_alone_is_probed_too(tmp_path):

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import math
 import zlib
+from collections import Counter
 from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any, TypeVar
@@ -30,7 +31,7 @@ from pullback.train._loop import TrainingLoop
 from pullback.train._reports import listener
 from pullback.train._resume import fingerprints, synthetic
 from pullback.train._resume.fingerprints import Sampled
-from pullback.train._resume.roots import acting_roots, readable
+from pullback.train._resume.roots import acting_roots, editing_callbacks, readable
 from pullback.train._resume.settings import is_incidental
 from pullback.train._resume.state import State
 from pullback.train._resume.summaries import agree, summary
@@ -58,7 +59,7 @@ class Identity:
         batches = (each.batch for each in self._sampled.values() if each.batch is not None)
         self._batch = next(batches, None)
         self._outline: Any = None  # Of the batch that stands in, if the data gives none.
-        self._schedules = _schedules(run)
+        self._schedules, self._editors = _schedules(run), editing_callbacks(run)
 
     def describe(self, may_differ: bool) -> dict[str, Any]:
         """If the data `may_differ` from its start, both count: a notebook goes on with either."""
@@ -77,6 +78,7 @@ class Identity:
             "probe": self._probe(),
             "constants": self._constants(),
             "callbacks": _numbers_of_callbacks(self._run),
+            "editors": self._editors,
             "schedules": self._schedules,
         }
 
@@ -98,13 +100,20 @@ class Identity:
         ]
 
     def edited_callbacks(self, saved: Mapping[str, Any]) -> list[str]:
-        """Name the numbers in the code of callbacks that differ. The probe runs no callback."""
+        """Name the callbacks, and the numbers in their code, that differ. The probe runs none."""
         live = _numbers_of_callbacks(self._run)
-        return [
-            f"{path} had {old} and now has {new}"
-            for path, old in saved.get("callbacks", {}).items()
-            if (new := live.get(path, old)) != old
-        ]
+        ours, theirs = Counter(self._editors), Counter(saved.get("editors", self._editors))
+        added = [f"callbacks.{name} was added" for name in ours - theirs]
+        removed = [f"callbacks.{name} was removed" for name in theirs - ours]
+        return (
+            added
+            + removed
+            + [
+                f"{path} had {old} and now has {new}"
+                for path, old in saved.get("callbacks", {}).items()
+                if (new := live.get(path, old)) != old
+            ]
+        )
 
     def edited_constants(self, saved: Mapping[str, Any]) -> list[str]:
         """Name the plain values, outside of modules, that may be why the probe differs."""

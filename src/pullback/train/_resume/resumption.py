@@ -34,7 +34,7 @@ class Resumption:
         is_same, is_last = Request(*asked) == request, number == len(content["calls"]) - 1
         self._is_continued = is_same and is_last and not content["finished"]
         self.goal = Goal(*planned) if self._is_continued else request.goal(content["epoch"])
-        # A goal of zero asks for whatever is newest.
+        self._only_loads = 0 in request  # A goal of zero asks for whatever is newest.
         standing = zip(self.goal, (content["epoch"], content["step"]), strict=True)
         is_overshot = any(end and now > end for end, now in standing)
         self._is_passed = not is_last and (is_same or is_overshot)
@@ -141,7 +141,8 @@ class Resumption:
         run, saved, is_finished = self._run, content["identity"], self._header.content["finished"]
         edited = [text for each in edits for text in each.decisive(changes.callbacks)]
         edited += identity.edited_schedules(saved) + identity.edited_callbacks(saved)
-        found = edited if is_finished and not self.has_work else []
+        is_result = is_finished and not self.has_work
+        found = edited if is_result and not self._only_loads else []
         self.unapplied = edited
 
         # A call that is passed over reads no weights, but the first does if the run has ended.
@@ -152,7 +153,7 @@ class Resumption:
                 constants = identity.edited_constants(saved)
                 values = (path for each in edits for path in each.plain)
                 is_explained = constants or any(not x.startswith(_NOT_PROBED) for x in values)
-                if not is_explained or (is_finished and not self.has_work):
+                if not is_explained or is_result:
                     found = [*found, *constants, text]
                 elif constants:
                     warn(f"The script was edited, and the new values apply: {listed(constants)}.")

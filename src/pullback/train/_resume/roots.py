@@ -2,13 +2,18 @@
 
 import dis
 import functools
+import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from pullback._base import trees
 from pullback.train import _dependencies
+from pullback.train._callbacks.clipping import ClipGradients
+from pullback.train._callbacks.mixup import MixUp
+from pullback.train._callbacks.reduce_on_plateau import ReduceOnPlateau
+from pullback.train._callbacks.weight_average import WeightAverage
 from pullback.train._loop import TrainingLoop
 from pullback.train._triggers import When
 
@@ -19,6 +24,7 @@ _CONTROLS = {"model", "optimizer", "loss_function", "train", "valid", "objects",
 _CONTROLS |= {"report", "setattr", "CancelStep", "CancelBatch", "CancelEpoch", "CancelFit"}
 _ASSIGNED = {"inputs", "targets", "outputs", "loss", "grads", "loss_grads"}
 _ASSIGNED |= {"accumulate", "precision"}
+_EDITORS = ClipGradients, MixUp, ReduceOnPlateau, WeightAverage
 
 
 def step_roots(run: TrainingLoop) -> dict[str, Any]:
@@ -48,12 +54,22 @@ def acting_roots(run: TrainingLoop) -> dict[str, Any]:
     found, step = {}, None
     for name, callback in named_callbacks(run).items():
         flat = _dependencies.flatten(root := _root_of(callback), _dependencies.DEPENDENCIES)
-        functions = [x for x in flat.values if type(x) is FunctionType]
-        if codes := [x.__code__ for x in functions if _dependencies.is_users(x.__module__)]:
+        if codes := _users_code(flat):
             step = step or _dependencies.flatten(step_roots(run), _dependencies.DEPENDENCIES)
             if any(map(_acts, codes)) or _shares_state(flat, codes, step):
                 found[CALLBACKS + name] = root
     return found
+
+
+def editing_callbacks(run: TrainingLoop) -> list[str]:
+    """Name the callbacks that change a batch's values or a rate, and so the run's result."""
+    acting, names = acting_roots(run), []
+    for name, callback in named_callbacks(run).items():
+        flat = _dependencies.flatten(acting.get(CALLBACKS + name), _dependencies.DEPENDENCIES)
+        assigned = set().union(*map(_assigned, _users_code(flat)))
+        if isinstance(callback, _EDITORS) or assigned & {*_ASSIGNED, "lr"}:
+            names.append(name.partition("#")[0])
+    return names
 
 
 def readable(path: str) -> str:
@@ -68,9 +84,14 @@ def _root_of(callback: Any) -> Any:
     return _dependencies.public(callback) | action | {"__class__": type(callback)}
 
 
+def _users_code(flat: trees.Flat) -> list[CodeType]:
+    functions = (x for x in flat.values if type(x) is FunctionType)
+    return [x.__code__ for x in functions if _dependencies.is_users(x.__module__)]
+
+
 def _acts(code: CodeType) -> bool:
     names = (name for each in _dependencies.nested_code(code) for name in each.co_names)
-    return not (_CONTROLS.isdisjoint(names) and _ASSIGNED.isdisjoint(_stored(code, "STORE_ATTR")))
+    return not (_CONTROLS.isdisjoint(names) and _ASSIGNED.isdisjoint(_assigned(code)))
 
 
 def _shares_state(flat: trees.Flat, codes: list[CodeType], step: trees.Flat) -> bool:
@@ -80,7 +101,7 @@ def _shares_state(flat: trees.Flat, codes: list[CodeType], step: trees.Flat) -> 
         for x, key in zip(flat.values, flat.keys, strict=True)
         if not (type(x) in trees.PLAIN or isinstance(x, tuple | FunctionType) or _is_special(key))
     }
-    stored = set().union(*(_stored(code, "STORE_GLOBAL", "STORE_DEREF") for code in codes))
+    stored = set().union(*(_variables_set_by(code) for code in codes))
     variables = (x for n, x in step.contents.items() if type(step.values[n]) is FunctionType)
     objects = (x for n, x in enumerate(step.values) if n in step.contents or hasattr(x, "shape"))
     return not own.isdisjoint(map(id, objects)) or not all(map(stored.isdisjoint, variables))
@@ -91,6 +112,16 @@ def _is_special(key: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _stored(code: CodeType, *instructions: str) -> set[str]:
-    steps = (x for each in _dependencies.nested_code(code) for x in dis.get_instructions(each))
-    return {step.argval for step in steps if step.opname in instructions}
+def _assigned(code: CodeType) -> set[str]:
+    """Return the attributes that code assigns to, other than those of `self`."""
+    pairs = itertools.pairwise(_instructions(code))
+    return {x.argval for owner, x in pairs if x.opname == "STORE_ATTR" and owner.argval != "self"}
+
+
+@functools.lru_cache(maxsize=4096)
+def _variables_set_by(code: CodeType) -> set[str]:
+    return {x.argval for x in _instructions(code) if x.opname in ("STORE_GLOBAL", "STORE_DEREF")}
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    return (x for each in _dependencies.nested_code(code) for x in dis.get_instructions(each))

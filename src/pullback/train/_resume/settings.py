@@ -106,15 +106,8 @@ class Edits:
             is_text = _is_text(self._live[path]) and path != "learner.precision"
             return not (is_text or path.startswith("loaders.valid."))
 
-        added = [
-            f"callbacks.{name} was added"
-            for name, each in callbacks.items()
-            if f"callbacks.{name}" in self.paths and f"callbacks.{name}" not in self._initial
-            if type(each).__module__.startswith("pullback.train._callbacks")
-            and each.order <= Order.EDITS
-        ]
         paths = list(filter(matters, self._edited()))
-        return self._texts(paths, self._initial, "was {} and is now {}") + added
+        return self._texts(paths, self._initial, "was {} and is now {}")
 
     def _edited(self) -> list[str]:
         return [
