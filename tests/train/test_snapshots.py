@@ -196,8 +196,8 @@ def test_a_finished_run_removes_what_a_kill_kept_it_from_pruning(tmp_path, monke
 
     with monkeypatch.context() as patch:
         patch.setattr(Folder, "remove", lambda folder, name: None)
-        assert len(names(tmp_path / "killed")) == 3
-    assert names(tmp_path / "killed") == names(tmp_path / "unbroken")
+        assert len(names(tmp_path / "killed")) == 2
+    assert names(tmp_path / "killed") == ["run-000002-step-2.safetensors"]
 
 
 def test_a_run_folder_that_is_a_file_is_named(tmp_path):

@@ -10,6 +10,8 @@ from pullback.train._events import Callback
 class ClipGradients(Callback):
     """Before each update, scale the gradients down to a joint norm of at most `max_norm`."""
 
+    _changes_results = True
+
     def __init__(self, max_norm: float) -> None:
         self.max_norm = as_number(max_norm, "max_norm")
         self._clip = compile(clip_by_norm)

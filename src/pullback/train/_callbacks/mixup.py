@@ -22,6 +22,8 @@ class MixUp(Callback):
     Only float inputs are blended. Any loss will do, since the targets stay as they are.
     """
 
+    _changes_results = True
+
     def __init__(self, alpha: float = 0.4) -> None:
         self.alpha = as_number(alpha, "alpha")
         self.seed: int | None = None

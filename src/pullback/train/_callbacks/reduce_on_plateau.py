@@ -15,6 +15,8 @@ class ReduceOnPlateau(Watcher):
     Each group's rate falls too, and none below `min_lr`. In a plain `Run`, pass the `optimizer`.
     """
 
+    _changes_results = True
+
     def __init__(
         self,
         name: str = "valid/loss",

@@ -23,6 +23,8 @@ class WeightAverage(Callback):
     not count. Buffers are not averaged. In a plain `Run`, call `update` yourself.
     """
 
+    _changes_results = True
+
     checksums: dict[str, int] | None = None  # Between fits, those of the trained weights.
 
     def __init__(self, decay: float = 0.999, *, validate: bool = True) -> None:

@@ -10,10 +10,6 @@ from typing import Any
 
 from pullback._base import trees
 from pullback.train import _dependencies
-from pullback.train._callbacks.clipping import ClipGradients
-from pullback.train._callbacks.mixup import MixUp
-from pullback.train._callbacks.reduce_on_plateau import ReduceOnPlateau
-from pullback.train._callbacks.weight_average import WeightAverage
 from pullback.train._loop import TrainingLoop
 from pullback.train._triggers import When
 
@@ -24,7 +20,6 @@ _CONTROLS = {"model", "optimizer", "loss_function", "train", "valid", "objects",
 _CONTROLS |= {"report", "setattr", "CancelStep", "CancelBatch", "CancelEpoch", "CancelFit"}
 _ASSIGNED = {"inputs", "targets", "outputs", "loss", "grads", "loss_grads"}
 _ASSIGNED |= {"accumulate", "precision"}
-_EDITORS = ClipGradients, MixUp, ReduceOnPlateau, WeightAverage
 
 
 def step_roots(run: TrainingLoop) -> dict[str, Any]:
@@ -67,7 +62,7 @@ def editing_callbacks(run: TrainingLoop) -> list[str]:
     for name, callback in named_callbacks(run).items():
         flat = _dependencies.flatten(acting.get(CALLBACKS + name), _dependencies.DEPENDENCIES)
         assigned = set().union(*map(_assigned, _users_code(flat)))
-        if isinstance(callback, _EDITORS) or assigned & {*_ASSIGNED, "lr"}:
+        if getattr(callback, "_changes_results", False) or assigned & {*_ASSIGNED, "lr"}:
             names.append(name.partition("#")[0])
     return names
 
