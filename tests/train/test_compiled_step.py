@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -86,6 +87,69 @@ def test_a_batch_is_one_program_with_a_metric_that_has_sums_of_its_own(model):
     with counting() as counted:
         learner.fit(epochs=3)
     assert (counted.compiled_runs, counted.compilations) == (2 * (10 + 2), 0)
+
+
+def by_name(event, learner):
+    if event == "after_epoch":
+        print(end="heard")
+
+
+def by_member(event, learner):
+    if event not in (train.Event.AFTER_EPOCH, train.Event.ON_ERROR):
+        return
+    print(end="heard")
+
+
+def by_match(event, learner):
+    match event:
+        case train.Event.AFTER_EPOCH:
+            print(end="heard")
+
+
+@pytest.mark.parametrize("callback", [by_name, by_member, by_match])
+def test_a_function_that_ignores_a_steps_events_lets_it_be_replayed(
+    followed_calls, capsys, callback
+):
+    learner = toy.fitted(toy.classifier(None, callback), epochs=3)
+    followed_calls.clear()
+    with mock.patch.object(_step, "train_step", side_effect=AssertionError):  # With a hook.
+        toy.fitted(learner, epochs=5)
+    assert not followed_calls
+    assert capsys.readouterr().out == "heard" * 5
+
+
+def test_a_function_that_starts_to_listen_is_heard_at_once():
+    wanted, settings, heard = "after_epoch", {"event": "after_epoch"}, []
+
+    def by_cell(event, learner):
+        if event == wanted:
+            heard.append(("cell", event, learner.step))
+
+    def by_item(event, learner):
+        if event == settings["event"]:
+            heard.append(("item", event, learner.step))
+
+    def by_step(event, learner):
+        if (lambda: learner)() is learner and learner.step == 16 and event == "before_step":
+            heard.append(("step", event, learner.step))
+
+    for callback in (by_cell, by_item, by_step):
+        wanted = settings["event"] = "on_error"
+        learner = toy.fitted(toy.classifier(None, callback), steps=16)
+        wanted = settings["event"] = "before_step"
+        learner.fit(steps=17)
+    assert heard == [(name, "before_step", 16) for name in ("cell", "item", "step")]
+
+
+def test_a_step_whose_loss_is_edited_has_its_update_replayed(followed_calls):
+    def halve(learner):
+        learner.loss = learner.loss / 2
+
+    edited = toy.classifier(None, toy.at("after_loss", halve), optimizer=optim.SGD(0.2))
+    toy.fitted(edited, epochs=2), followed_calls.clear(), toy.fitted(edited, epochs=3)
+    assert not followed_calls
+    plain = toy.fitted(toy.classifier(optimizer=optim.SGD(0.1)), epochs=3)
+    np.testing.assert_allclose(weights(edited), weights(plain), atol=1e-6)
 
 
 def test_following_and_replay_give_the_same_bits():

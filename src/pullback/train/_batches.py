@@ -52,9 +52,11 @@ def _as_tensor(value: Any) -> Any:
 
 def samples_in(batch: Any) -> int | None:
     """Return the length of a batch's first array."""
-    if shape := getattr(batch, "shape", None):
+    first = batch[0] if type(batch) is tuple and batch else batch
+    if (shape := getattr(first, "shape", None)) and (shape[0] or first is batch):
         return int(shape[0])
-    return next(filter(None, map(samples_in, trees.children(batch).values())), None)
+    shapes = (getattr(x, "shape", None) for x in trees.flatten(batch, whole=True).values)
+    return next((int(shape[0]) for shape in shapes if shape and shape[0]), None)
 
 
 def split(batch: Any, key: str, has_targets: bool = True) -> tuple[Any, Any]:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 from pullback import _cluster
@@ -9,6 +10,7 @@ from pullback._base.errors import ArgumentTypeError
 from pullback._tensor.conversions import free_reads
 from pullback.train import _ranks
 from pullback.train._events import Callback, Cancel, CancelFit, Event, Order, check_event_names
+from pullback.train._idle import FunctionHandler
 
 
 class Dispatcher:
@@ -47,7 +49,13 @@ class Dispatcher:
             raise min(raised, key=lambda x: (isinstance(x, Cancel), not isinstance(x, CancelFit)))
 
     def has_listeners(self, events: Sequence[Event], run: Any) -> bool:
-        return bool(self._listening(events[0], run) or any(map(self._handlers.get, events)))
+        """Whether any handler might do something at one of these events."""
+        self._listening(events[0], run)
+        for event in events:
+            for _, handler in self._handlers[event]:
+                if type(handler) is not FunctionHandler or not handler.is_idle():
+                    return True
+        return False
 
     def _listening(self, event: Event, run: Any) -> list[tuple[Any, Callable[[Any], Any]]]:
         if list(map(id, run.callbacks)) != self._identities:
@@ -73,6 +81,8 @@ def _handlers_of(callback: Any) -> dict[Event, Callable[[Any], Any]]:
             f"The callback {callback.__name__} is a class.", hint=f"Pass {callback.__name__}()."
         )
     methods = {event: getattr(callback, event) for event in Event if hasattr(callback, event)}
+    if type(callback) is FunctionType and callback.__code__.co_argcount == 2 and not methods:
+        return {event: FunctionHandler(callback, event) for event in Event}
     if callable(callback) and not methods:
         return {event: functools.partial(callback, event) for event in Event}
     if not methods and not isinstance(callback, Callback):

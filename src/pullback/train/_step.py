@@ -5,7 +5,7 @@ With no hook they are compiled whole. With one, callbacks hear each event and ma
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from pullback._base import trees
 from pullback._base.errors import ArgumentError
@@ -79,7 +79,12 @@ class Step:
         self.grads, self.loss_grads = (grads[""], grads[_LOSS]) if is_joint else (grads, None)
 
 
-Hook = Callable[[Event, Step], None]
+class Hook(Protocol):
+    def __call__(self, event: Event, step: Step) -> None: ...
+
+    def is_needed_after_the_loss(self) -> bool: ...
+
+
 ModelCall = Callable[[Any, Any], Any]
 
 
@@ -126,9 +131,12 @@ def train_step(
     ):
         loss = +_forward(step, batch.key, dependence, hook, parts.model)
     forward = Forward(derivative, dependence, loss, (step.outputs, step.targets))
-    if hook or not forward.is_among(parts.structures):
-        return _finish(forward, step, sums, window, updates, parts if hook else None, hook)
-    given = model, loss_function, optimizer, metrics, None, step.targets, step.outputs
+    if hook and hook.is_needed_after_the_loss():
+        return _finish(forward, step, sums, window, updates, parts, hook)
+    if not forward.is_among(parts.structures):
+        return _finish(forward, step, sums, window, updates, None, None)
+    trainer = step.model, step.loss_function, step.optimizer, step.metrics
+    given = *trainer, None, step.targets, step.outputs
     made: Made = parts.finish.call(
         (forward, given, sums, window, updates), {}, pending.may_end, False
     )

@@ -12,7 +12,8 @@ from pullback.train import _measuring, _step
 from pullback.train._accumulation import Window
 from pullback.train._events import Event
 
-_WITHIN_A_STEP = Event.AFTER_FORWARD, Event.AFTER_LOSS, Event.AFTER_BACKWARD, Event.BEFORE_STEP
+_FORWARD = Event.AFTER_FORWARD, Event.AFTER_LOSS
+_BACKWARD = Event.AFTER_BACKWARD, Event.BEFORE_STEP
 
 
 class Stepper:
@@ -34,13 +35,13 @@ class Stepper:
         handover = _Handover(learner, batch.samples)
         given = learner.model, learner.loss_function, optimizer, learner.metrics
         arguments = *given, batch, handover.so_far, window, updates, self._parts
-        is_plain = isinstance(optimizer, Optimizer) and (window is None or _cluster.size == 1)
-        if is_plain and not _is_heard(learner, _WITHIN_A_STEP):
+        handover.must_follow = window is not None and _cluster.size > 1  # The ranks talk.
+        if not (_is_heard(learner, _FORWARD) or handover.is_needed_after_the_loss()):
             if not optimizer.state:
                 optimizer._anticipate(_step.trained(learner.model, learner.loss_function))
             made = self._train.call(arguments, {}, pending.may_end)
         else:
-            made = _step.train_step(*arguments, handover.hear)
+            made = _step.train_step(*arguments, handover)
         handover.keep(made)
         if updates:
             _after_update(learner, made.has_updated)
@@ -49,14 +50,14 @@ class Stepper:
         """Make the update of a window that the end of the data has cut short."""
         step = _step.Step(learner.model, learner.loss_function, window=learner._position.window)
         step.outputs, step.loss = learner.outputs, learner.loss
-        _after_update(learner, _step.update(step, _Handover(learner, 0).hear))
+        _after_update(learner, _step.update(step, _Handover(learner, 0)))
 
     def validate(self, learner: Any) -> None:
         batch = _batch_of(learner)
         handover = _Handover(learner, batch.samples)
         arguments = learner.model, learner.loss_function, learner.metrics, batch, handover.so_far
-        if _is_heard(learner, _WITHIN_A_STEP[:2]):
-            handover.keep(_step.validation_step(*arguments, handover.hear, self._parts.model))
+        if _is_heard(learner, _FORWARD):
+            handover.keep(_step.validation_step(*arguments, handover, self._parts.model))
         else:
             handover.keep(self._validate.call(arguments, {}, pending.may_end))
 
@@ -70,11 +71,17 @@ class Stepper:
 class _Handover:
     """Hands the learner what a step has made so far, since a cancel may end it at any event."""
 
+    must_follow = False
+
     def __init__(self, learner: Any, samples: int) -> None:
         self._learner, self._counts = learner, samples > 0
         context.transaction.has_more = self._has_more
         meter = learner._meter
         self.so_far = _measuring.running(meter.sums, meter.prefix, learner.metrics)
+
+    def is_needed_after_the_loss(self) -> bool:
+        is_ours = isinstance(self._learner.optimizer, Optimizer)
+        return self.must_follow or not is_ours or _is_heard(self._learner, _BACKWARD)
 
     def _has_more(self) -> bool:
         """Whether more work may join this batch's program."""
@@ -82,7 +89,7 @@ class _Handover:
         is_summing = learner._stepper.adds_sums or bool(learner._meter.reports)
         return is_summing or _is_heard(learner, (Event.AFTER_STEP,))
 
-    def hear(self, event: Event, step: _step.Step) -> None:
+    def __call__(self, event: Event, step: _step.Step) -> None:
         learner = self._learner
         self.keep(step)
         step.sums, step.window = {}, None
