@@ -8,7 +8,7 @@ import pytest
 import pullback as pb
 from pullback import nn
 from pullback._backends import cpu, programs
-from pullback._backends.cpu import elementwise, executable, memory
+from pullback._backends.cpu import elementwise, executable, memory, threads
 from pullback._backends.cpu.terms import Storage
 from pullback._runtime.context import context
 from tests.samples import COMPUTING
@@ -91,7 +91,10 @@ def test_an_empty_slice_is_both_a_result_and_padded_back():
     assert (empty.tolist(), gradient.tolist()) == ([], [0])
 
 
-def test_a_deep_chain_needs_no_more_memory_than_a_short_one(executables):
+def test_a_deep_chain_needs_no_more_memory_than_a_short_one(executables, monkeypatch):
+    alone = threads.Team(1)  # Each thread of a larger team may have memory of its own.
+    monkeypatch.setattr(threads, "team", lambda: alone)
+
     def chain(x, weight, depth):
         for _ in range(depth):
             x = pb.tanh(x @ weight)

@@ -62,6 +62,13 @@ def _strips(size: int) -> int:
     return math.ceil(size / _STRIP)
 
 
+def _fetched(place: Matrix, mask: Value) -> Value:
+    """Load a vector, and ask for one further on: packing reads too many rows for the hardware."""
+    if place.pointer.lanes == 1:
+        mask.code.prefetch(place.moved(0, 2 * _STRIP).pointer)
+    return place.load_where(mask)
+
+
 class MatrixContraction(Contraction):
     """The operands may have any strides."""
 
@@ -223,12 +230,12 @@ class _Emitter:
                 offset = lines.offsets.moved(0, half * SIDE).load()
                 offset += summed.offsets.moved(0, turn).load()
                 within = self._before(strip * _STRIP + half * SIDE, lines.size)
-                return start.moved(0, offset).load_where(within & (first + turn < summed.size))
+                return _fetched(start.moved(0, offset), within & (first + turn < summed.size))
 
             def along_the_sum(line: Index, turn: Index) -> Value:
                 corner = start.moved(0, lines.offsets.moved(0, line).load())
                 offsets = summed.offsets.moved(0, turn).load(1 if summed.is_in_vectors else SIDE)
-                return corner.moved(0, offsets).load_where(self._before(first + turn, summed.size))
+                return _fetched(corner.moved(0, offsets), self._before(first + turn, summed.size))
 
             with code.loop(0, SIDE) as row:
                 low, high = (
