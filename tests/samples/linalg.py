@@ -16,6 +16,8 @@ def _with_nan(a):
 
 for _shape in [(1, 1), (4, 4), (2, 3, 3)]:
     _add(linalg.solve, _regular(_shape), ordinary((*_shape[:-1], 2), float64), smooth=True)
+    _b = ordinary((*_shape[:-1], 3), float64)
+    _add(linalg.solve, _regular(_shape), _b, transposed=True, smooth=True)
     _add(linalg.cholesky, _regular(_shape), smooth=True)
     for _op in (linalg.det, linalg.cofactors, linalg.slogdet, linalg.eigh):
         _add(_op, ordinary(_shape, float64), smooth=True)

@@ -37,6 +37,17 @@ def test_results_are_lapacks(size, columns, target):
         np.testing.assert_allclose(ours, theirs, rtol=1e-11, atol=1e-12)
 
 
+@pytest.mark.parametrize(("size", "columns"), [(1, 1), (3, 9), (13, 2), (70, 53)])
+def test_a_gradient_solves_with_the_same_factors(size, columns, target):
+    a, b, _ = problem(size, columns)
+    gradient = pb.compile(lambda a, b: pb.gradient(lambda x: (linalg.solve(a, x) ** 2).sum(), b))
+    with pb.profile() as profile:
+        found = gradient(a, b)
+    expected = np.linalg.solve(a.mT, 2 * np.linalg.solve(a, b))
+    np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-10)
+    assert sum(row.calls for row in profile.rows() if row.name.startswith("lu_factors")) == 1
+
+
 def test_the_width_of_the_vectors_changes_no_bit(monkeypatch):
     found = []
     for vector_bytes in (32, 64):

@@ -83,12 +83,12 @@ class _Strip:
                 lambda: self._put(top, rows),
             )
 
-    def backward(self, tiles: int) -> None:
+    def backward(self, tiles: int, divides: Value | bool) -> None:
         height = self.height
         with self.code.loop(0, tiles) as turn:
             top = (tiles - 1 - turn) * height
             rows = self.reduced(top, turn * height, lambda turn: tiles * height - 1 - turn)
-            self._put(top, self._solved(top, rows, range(height)[::-1], divides=True))
+            self._put(top, self._solved(top, rows, range(height)[::-1], divides))
 
     def _solved(
         self, top: Index, rows: list[_Row], order: range, divides: Value | bool
@@ -247,32 +247,38 @@ def strip_of(target: Target, size: int, columns: int) -> tuple[int, int]:
 
 
 class Solver(_Strip):
-    """Solves for one strip of right sides, with what `Factoriser.lu` left."""
+    """Solves for one strip of right sides, with the factors of `lu` or their transpose."""
 
-    def take(self, right: Matrix, order: Matrix, columns: int) -> None:
+    def take(self, right: Matrix, order: Matrix | None, columns: int) -> None:
         code, counts = self.code, self._counts(columns)
         zero = code.constant(0, float64, self.lanes)
         with code.loop(0, self.size) as row:
-            source = right.moved(order.moved(0, row).load())
+            source = right.moved(order.moved(0, row).load() if order else row)
             vectors = [source.moved(0, x).load(self.lanes, count) for x, count in counts.items()]
             vectors = [code.convert(x, float64) for x in vectors]
             self.store(self.own.moved(row), vectors + [zero] * (len(self.starts) - len(counts)))
         for row in range(self.size, self.size + -self.size % self.height):
             self.store(self.own.moved(row), [zero] * len(self.starts))
 
-    def substitute(self, form: Value) -> None:
+    def substitute(self, form: Value, transposed: bool) -> None:
+        """The diagonal is the upper factor's, unless there is only a lower one."""
         tiles, is_lower = -(-self.size // self.height), form.equals(_BELOW)
-        with self.code.when((form & _BELOW).differs(0)):
-            self.forward(tiles, tiles, divides=is_lower)
-        with self.code.when(~is_lower):
-            self.backward(tiles)
+        lower, upper = ((form & _BELOW).differs(0), is_lower), (~is_lower, True)
+        (goes_down, divides_down), (goes_up, divides_up) = (
+            (upper, lower) if transposed else (lower, upper)
+        )
+        with self.code.when(goes_down):
+            self.forward(tiles, tiles, divides_down)
+        with self.code.when(goes_up):
+            self.backward(tiles, divides_up)
 
-    def give(self, out: Matrix, sign: Value, columns: int) -> None:
+    def give(self, out: Matrix, order: Matrix | None, sign: Value, columns: int) -> None:
         code, is_regular = self.code, self.code.intrinsic("fabs", sign).equals(1)
         with code.loop(0, self.size) as row:
+            place = out.moved(order.moved(0, row).load() if order else row)
             for start, count in self._counts(columns).items():
                 x = code.select(is_regular, self.own.moved(row, start).load(self.lanes), math.nan)
-                out.moved(row, start).store(code.convert(x, out.dtype), count)
+                place.moved(0, start).store(code.convert(x, out.dtype), count)
 
     def _counts(self, columns: int) -> dict[int, int]:
         return {x: min(self.lanes, columns - x) for x in range(0, columns, self.lanes)}

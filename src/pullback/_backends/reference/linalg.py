@@ -71,7 +71,7 @@ def _cofactors(a: Array) -> Array:
 
 
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    linalg.solve: np.linalg.solve,
+    linalg.solve: lambda a, b, transposed=False: np.linalg.solve(a.mT if transposed else a, b),
     linalg.det: np.linalg.det,
     linalg.cofactors: _cofactors,
     linalg.slogdet: np.linalg.slogdet,

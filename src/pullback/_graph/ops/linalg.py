@@ -37,8 +37,11 @@ def _for_each(a: TensorType, *sizes: int) -> TensorType:
 
 
 @_op
-def solve(a: TensorType, b: TensorType) -> TensorType:
-    """The `x` for which `a @ x` is `b`. Both are matrices, with one batch shape."""
+def solve(a: TensorType, b: TensorType, *, transposed: bool = False) -> TensorType:
+    """The `x` for which `a @ x` is `b`. Both are matrices, with one batch shape.
+
+    `transposed` puts `a.mT` in the place of `a`, and lets a gradient share the factors of `a`.
+    """
     _sizes("solve", a, square=True)
     require_dtype("solve", FLOATS, a, b)
     require_shape("solve", b, a.shape[:-1] + _sizes("solve", b)[1:])

@@ -10,6 +10,7 @@ from pullback._backends.cpu.kernel import Kernel
 from pullback._backends.cpu.lowering import Lowering
 from pullback._backends.cpu.regions import Routine
 from pullback._backends.cpu.rules.reduction import along
+from pullback._backends.cpu.rules.shape import flipped
 from pullback._backends.cpu.terms import Storage, Term, members
 from pullback._graph import ops
 from pullback._graph.graph import Graph
@@ -63,18 +64,13 @@ def _by_query(x: Node, size: int) -> Node:
     return ops.reshape(x, shape=(*batch, x.shape[-2] // size, size, width))
 
 
-def _flipped(x: Node) -> Node:
-    last = len(x.shape) - 1
-    return ops.transpose(x, axes=(*range(last - 1), last, last - 1))
-
-
 def _in_blocks(x: Node, size: int) -> Node:
-    return _flipped(_by_query(x, size))
+    return flipped(_by_query(x, size))
 
 
 def _out_of_blocks(x: Node, queries: int) -> Node:
     *batch, blocks, width, size = x.shape
-    joined = ops.reshape(_flipped(x), shape=(*batch, blocks * size, width))
+    joined = ops.reshape(flipped(x), shape=(*batch, blocks * size, width))
     return along(joined, len(batch), range(queries))
 
 
@@ -121,7 +117,7 @@ def _gradients(seed: Node, y: Node, *inputs: Node, **attributes: Any) -> Any:
     in_blocks = _in_blocks(seed, size)
     means = keeping_axes(ops.sum, ops.multiply(in_blocks, _in_blocks(y, size)), (last,))
     # Turning the queries back lets the array that they came from die.
-    known = in_blocks, _by_query(seed, size), _flipped(operands[0]), totals, means
+    known = in_blocks, _by_query(seed, size), flipped(operands[0]), totals, means
     on_q, *parts = ops.results(_backward(*operands, *known, **attributes))
     sums = [ops.sum(x, axes=(last - 1,)) for x in parts]
     return [_out_of_blocks(on_q, attributes["queries"]), *sums]

@@ -7,6 +7,7 @@ from pullback._backends.cpu.code import Code, Index
 from pullback._backends.cpu.kernel import digits_of, with_edge
 from pullback._backends.cpu.lowering import Lowering
 from pullback._backends.cpu.routines import contiguous, for_each_row, results_of
+from pullback._backends.cpu.rules.shape import flipped
 from pullback._backends.cpu.small_products import Matrix
 from pullback._backends.cpu.terms import Term
 from pullback._graph import ops
@@ -30,7 +31,7 @@ def lu_factors(a: TensorType) -> tuple[TensorType, ...]:
 
 
 @op
-def lu_solve(b: TensorType, *factors: TensorType) -> TensorType:
+def lu_solve(b: TensorType, *factors: TensorType, transposed: bool) -> TensorType:
     return b
 
 
@@ -45,8 +46,11 @@ for _op in (lu_factors, lu_solve, cholesky_factor):
 
 
 @expansions.of(linalg.solve)
-def _solve(a: Node, b: Node) -> Node:
-    return lu_solve(b, *ops.results(lu_factors(a))) if b.type.size else b
+def _solve(a: Node, b: Node, *, transposed: bool = False) -> Node:
+    if not b.type.size:
+        return b
+    factors, *rest = ops.results(lu_factors(a))
+    return lu_solve(b, flipped(factors) if transposed else factors, *rest, transposed=transposed)
 
 
 def _determinant(a: Node) -> tuple[Node, Node]:
@@ -79,8 +83,7 @@ def _cholesky(a: Node) -> Node:
         return a
     *batch, size, _ = a.shape
     half = ops.multiply(ops.convert(a, dtype=float64), ops.filled(0.5, float64))
-    mirrored = ops.transpose(half, axes=(*range(len(batch)), len(batch) + 1, len(batch)))
-    factor, is_definite = ops.results(cholesky_factor(ops.add(half, mirrored)))
+    factor, is_definite = ops.results(cholesky_factor(ops.add(half, flipped(half))))
     lower = ops.convert(ops.slice(factor, ranges=tuple(map(range, a.shape))), dtype=a.dtype)
     is_above = ops.less(ops.iota(shape=(size, 1)), ops.iota(shape=(size,)))
     lower = ops.where(is_above, ops.filled(0, a.dtype), lower)
@@ -111,7 +114,7 @@ def _factorise(lowering: Lowering, node: Node) -> list[Term]:
 
 
 @rules.of(lu_solve)
-def _substitute(lowering: Lowering, node: Node) -> Term:
+def _substitute(lowering: Lowering, node: Node, *, transposed: bool) -> Term:
     (*batch, size, columns), padded = node.shape, node.inputs[1].shape[-1]
     lanes, vectors = elimination.strip_of(lowering.target, size, columns)
     width, results = lanes * vectors, results_of(node)
@@ -123,9 +126,10 @@ def _substitute(lowering: Lowering, node: Node) -> Term:
         order, its_sign = order.moved(0, number * size), sign.moved(0, number).load()
         factors = _nth(factors, number, padded, padded)
         solver = elimination.Solver(code, factors, size, lanes, vectors)
-        with_edge(code, strip, columns, width, lambda count: solver.take(b, order, count))
-        solver.substitute(form.moved(0, number).load())
-        with_edge(code, strip, columns, width, lambda count: solver.give(x, its_sign, count))
+        before, after = (None, order) if transposed else (order, None)
+        with_edge(code, strip, columns, width, lambda count: solver.take(b, before, count))
+        solver.substitute(form.moved(0, number).load(), transposed)
+        with_edge(code, strip, columns, width, lambda count: solver.give(x, after, its_sign, count))
 
     inputs = [contiguous(lowering, x) for x in node.inputs]
     for_each_row(lowering, write, math.prod(units), vectors * size * (size + 40), inputs, results)

@@ -92,3 +92,9 @@ def _concatenate(lowering: Lowering, node: Node, *, axis: int) -> Term:
         region[axis] = range(start, start := start + part.shape[axis])
         regions.append(tuple(region))
     return _assembled(lowering, node, regions=tuple(regions), shape=node.shape)
+
+
+def flipped(x: Node) -> Node:
+    """Exchange the last two axes."""
+    last = len(x.shape) - 1
+    return ops.transpose(x, axes=(*range(last - 1), last, last - 1))

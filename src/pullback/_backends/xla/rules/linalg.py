@@ -28,10 +28,10 @@ def _spoilt(x: Array, bad: Array) -> Array:
     return jnp.where(jnp.expand_dims(bad, range(bad.ndim, x.ndim)), jnp.nan, x)
 
 
-def _solve(a: Array, b: Array) -> Array:
+def _solve(a: Array, b: Array, transposed: bool = False) -> Array:
     factors, pivots = jax.scipy.linalg.lu_factor(a)
     is_singular = (jnp.linalg.diagonal(factors) == 0).any(axis=-1)
-    return _spoilt(jax.scipy.linalg.lu_solve((factors, pivots), b), is_singular)
+    return _spoilt(jax.scipy.linalg.lu_solve((factors, pivots), b, int(transposed)), is_singular)
 
 
 def _cholesky(a: Array) -> Array:

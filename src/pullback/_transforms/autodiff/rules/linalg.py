@@ -25,9 +25,18 @@ _TIE = 8
 
 
 @joint_vjp_of(linalg.solve)
-def _solve(seeds: Tensors, results: Tensors, inputs: Tensors, wanted: list[int]) -> Cotangents:
-    of_b = apply(linalg.solve, inputs[0].mT, seeds[0])
-    return {0: -of_b @ results[0].mT, 1: of_b} if 0 in wanted else {1: of_b}
+def _solve(
+    seeds: Tensors,
+    results: Tensors,
+    inputs: Tensors,
+    wanted: list[int],
+    *,
+    transposed: bool = False,
+) -> Cotangents:
+    of_b = apply(linalg.solve, inputs[0], seeds[0], transposed=not transposed)
+    if 0 not in wanted:
+        return {1: of_b}
+    return {0: results[0] @ -of_b.mT if transposed else -of_b @ results[0].mT, 1: of_b}
 
 
 @vjp_of(linalg.det)
@@ -52,7 +61,7 @@ def _slogdet(seeds: Seeds, results: Tensors, inputs: Tensors, wanted: list[int])
     if seed is None:
         return {}
     identity = broadcast_to(eye(a.shape[-1], dtype=a.dtype), a.shape)
-    return {0: chain(seed[..., None, None], apply(linalg.solve, a.mT, identity))}
+    return {0: chain(seed[..., None, None], apply(linalg.solve, a, identity, transposed=True))}
 
 
 @vjp_of(linalg.pinv)
