@@ -175,12 +175,19 @@ def test_a_model_that_counts_and_reads_a_config_has_one_program(monkeypatch):
     assert learner.history[-1]["train/loss"] == pytest.approx(np.log(3))
 
 
-@pytest.mark.parametrize("model", [toy.network, Counting])
+def with_more_state():
+    model, norm = Counting(), nn.BatchNorm(3)
+    model.layers.append(nn.Dropout()).append(norm).append(nn.Linear(3, 3)).append(norm)
+    return model
+
+
+@pytest.mark.parametrize("model", [toy.network, Counting, with_more_state])
 @pytest.mark.parametrize("event", [None, "after_loss", "after_backward", "after_step"])
 def test_a_learner_updates_its_weights_in_place(model, event):
     callbacks = [toy.at(event, lambda learner: None)] if event else []
     learner = toy.fitted(toy.classifier(None, *callbacks, model=model), steps=15)
     tensors = pb.leaves([learner.model, learner.optimizer.state]).values()
+    tensors = [x for x in tensors if not isinstance(x, nn.Buffer)]
     places = [x._node.value.view().ctypes.data for x in tensors]
-    learner.fit(steps=16)
+    toy.fitted(learner, steps=16)
     assert [x._node.value.view().ctypes.data for x in tensors] == places

@@ -12,7 +12,7 @@ from pullback._graph.graph import Graph, collected, outline
 from pullback._graph.node import Node
 from pullback._runtime import pending
 from pullback._runtime.context import Handle, context, rebind
-from pullback._runtime.transaction import CommitPoint
+from pullback._runtime.transaction import CommitPoint, shorten_journal
 
 _serial = attrgetter("serial")
 
@@ -59,6 +59,8 @@ class Bound:
             end = len(values) - len(others)
             for position, node in enumerate(others, end):
                 node.value, node.inputs = values[position], ()
+            if others:
+                shorten_journal(step.start)
             start = end - len(self._graph.outputs) + self._count
             new = dict(zip(program.fresh, values[:start], strict=False)) if start else {}
             if commit is not None:

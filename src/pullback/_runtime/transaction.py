@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pullback._graph.node import next_serial
-from pullback._runtime.context import context
+from pullback._runtime.context import Rebinding, context
 
 Failures = type[BaseException] | tuple[type[BaseException], ...]
 
@@ -82,6 +82,16 @@ def undo_since(serial: int) -> None:
             handle._node = before
             if before.value is None:
                 context.pending.append(reference)
+
+
+def shorten_journal(serial: int) -> None:
+    """Keep each tensor's first change since a moment. Later ones hold the work in between alive."""
+    journal, first = context.journal, dict[int, Rebinding]()
+    while journal and journal[-1][3] > serial:
+        reference, before, _, moment = journal.pop()
+        if (handle := reference()) is not None:
+            first[id(handle)] = reference, before, handle._node, moment
+    journal += first.values()
 
 
 def prune_journal(done: Any = ()) -> None:

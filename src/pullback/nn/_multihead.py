@@ -8,6 +8,7 @@ from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError
 from pullback._graph.types import int64
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.creation import arange, as_float, as_tensor, constant, zeros
+from pullback._tensor.following import followed
 from pullback._tensor.shape import moveaxis
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._arguments import as_number, as_size, require_batch_first
@@ -153,6 +154,7 @@ class MultiheadAttention(Module):
         return f"{getattr(self, 'embed_dim', None)}, {self.num_heads}{dropout}{groups}"
 
 
+@followed
 def _heads(x: Tensor, count: int) -> Tensor:
     return moveaxis(x.reshape(*x.shape[:-1], count, x.shape[-1] // count), -2, -3)
 
