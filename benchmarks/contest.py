@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-_LOSSES = 5
 # Keeps glibc from handing memory back after every step, which costs the peers page faults.
 KEEP_MEMORY = {
     "MALLOC_MMAP_MAX_": "0",
@@ -53,7 +52,8 @@ def main(letter):
     module = importlib.import_module(f"benchmarks.with_{framework}")
     times, losses = module.train_for(workload, workload.steps, **options)
     steps = np.diff(times)
-    result = np.median(steps[workload.warm_up_steps :]), steps[0], peak_bytes(), losses[:_LOSSES]
+    losses = losses[: workload.checked_steps]
+    result = np.median(steps[workload.warm_up_steps :]), steps[0], peak_bytes(), losses
     letter.write_bytes(pickle.dumps(result))
 
 

@@ -13,6 +13,7 @@ class Workload(NamedTuple):
     sizes: dict[str, Any]
     timed_steps: int
     warm_up_steps: int = 10
+    checked_steps: int = 5  # Whose losses must agree with the peers'.
 
     @property
     def steps(self):
@@ -90,5 +91,7 @@ REAL = {
     "gpt-long": gpt((1, 4096), tokens=256, width=256, blocks=2, heads=4, steps=8),
 }
 REAL = {name: each._replace(warm_up_steps=2) for name, each in REAL.items()}  # Steps are long.
+# These amplify rounding: in five steps, weights one bit apart move PyTorch's loss by 0.1 to 0.3%.
+REAL |= {name: REAL[name]._replace(checked_steps=2) for name in ("resnet18", "mobile")}
 GROUPS = {"standard": STANDARD, "awkward": AWKWARD, "real": REAL}
 WORKLOADS = STANDARD | AWKWARD | REAL
