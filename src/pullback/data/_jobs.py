@@ -27,6 +27,7 @@ class JobLoader:
         self._collate, self._key = collate, key
         self._generators = _randomness.generators_of(self._roots)
         self._is_first = True
+        self._has_items_ready = is_stream and not source.transforms  # No code to seed for each.
 
     def states(self) -> States:
         return States(list(self._generators.values()))
@@ -64,7 +65,10 @@ class JobLoader:
 
         # On NumPy, a transform's tensor ops give the same bits in every thread and process.
         with preserved(list(generators.values())), eager():
-            samples = [call(self._fetch, item, f"sample {index}") for index, item in job]
+            samples = [
+                item if self._has_items_ready else call(self._fetch, item, f"sample {index}")
+                for index, item in job
+            ]
             whole = f"the batch that begins with sample {job[0][0]}"
             batch = call(self._collate or stack, samples, whole)
             return map_arrays(np.array if self._collate else np.asarray, batch)
