@@ -11,6 +11,7 @@ import os
 import statistics
 import tempfile
 import time
+from unittest import mock
 
 import numpy as np
 
@@ -18,6 +19,7 @@ import pullback as pb
 from benchmarks import contest, with_pullback
 from benchmarks.workloads import WORKLOADS, mlp
 from pullback import data, nn, optim, train
+from pullback._backends.cpu.threads import Team
 
 ROUNDS = 5
 
@@ -51,10 +53,20 @@ def step_seconds(model, workload, steps, callbacks=(), **options):
     return float(np.median(np.diff(times)[len(times) // 10 :]))
 
 
-def whole_step(layers):
-    """On layers this small, the native code is a few percent of the step."""
-    workload = mlp(2, (4,) * layers + (10,), 0)
-    return 1e3 * step_seconds(with_pullback.build(workload), workload, 5000)
+def python_in_a_step(layers):
+    """The whole step, with its loader and callbacks, less the time in native code."""
+    workload, run, times = mlp(2, (4,) * layers + (10,), 0), Team.run, []
+
+    def timed(*arguments):
+        start = time.perf_counter()
+        run(*arguments)
+        times.append(time.perf_counter() - start)
+
+    seconds = step_seconds(with_pullback.build(workload), workload, 10_000)
+    with mock.patch.object(Team, "run", timed):
+        step_seconds(with_pullback.build(workload), workload, 1000)
+    # A step calls it before its commit point and after.
+    return 1e3 * (seconds - np.median(np.reshape(times[-1000:], (-1, 2)).sum(1)))
 
 
 def scale_loss(event, learner):
@@ -181,8 +193,8 @@ def sampling():
 
 
 FIGURES = {
-    "3": ("A replayed `Learner` step of 3 tiny layers, in ms", apart, whole_step, 3),
-    "30": ("The same with 30 layers", apart, whole_step, 30),
+    "3": ("Python in a replayed `Learner` step of 3 layers, in ms", apart, python_in_a_step, 3),
+    "30": ("The same with 30 layers", apart, python_in_a_step, 30),
     "callback": (
         "`mlp` with a function callback that edits the loss, against the fastest peer",
         *(against, mlp_with_a_callback, WORKLOADS["mlp"], ["pytorch", "jax"]),
