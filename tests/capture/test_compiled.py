@@ -1,6 +1,8 @@
 """When a compiled function is traced and compiled, and what a failed call leaves."""
 
+import gc
 import math
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -92,6 +94,39 @@ def test_failed_call_undoes_its_assignments(calls_before):
     with pytest.raises(IndexError, match="Index 3"):
         function(pb.asarray(3))
     assert values_of(state) == {"total": 1 + 2 * calls_before, "calls": 1 + calls_before}
+
+
+def test_failed_call_undoes_assignments_to_any_argument_and_in_a_later_branch():
+    @pb.compile
+    def function(state, index):
+        state["calls"] += 1
+        name = "early" if state["calls"] < 5 else "late"
+        state[name] = state[name] + (pb.arange(3.0)[index] if name == "early" else ones(4)[index])
+
+    used, fresh = ({"calls": 0, "early": ones(), "late": ones()} for _ in range(2))
+    for _ in range(12):
+        function(used, pb.asarray(1))
+    for state in (used, fresh):
+        with pytest.raises(IndexError):
+            function(state, pb.asarray(9))
+    assert values_of([used, fresh]) == {"0.early": 5, "0.late": 9, "1.early": 1, "1.late": 1}
+
+
+def test_compiled_function_keeps_no_model_alive():
+    class Recurrent(nn.Module):
+        def __init__(self):
+            self.layer, self.state = nn.Linear(2, 2), ones(2)
+
+        def __call__(self, x):
+            self.state = self.layer(x)
+
+    function, model = pb.compile(lambda model, x: model(x)), Recurrent()
+    for _ in range(12):
+        function(model, ones(2))
+    weight = weakref.ref(model.layer.weight)
+    del model
+    gc.collect()
+    assert weight() is None
 
 
 def nested(value, depth):

@@ -7,6 +7,7 @@ import pytest
 
 import pullback as pb
 from pullback import nn
+from pullback._tensor.following import followed
 
 LAYERS = {}
 # Each is one line, so all of its calls look each other up, whatever `n`, `c` and the shapes are.
@@ -89,3 +90,21 @@ def test_a_followed_line_still_refuses_bad_operands_and_names_itself():
         float(pick(pb.ones((3, 2)), pb.asarray(3)))
     with pytest.raises(pb.ShapeError, match=line):
         pick(pb.ones((3, 3)), pb.asarray(2))
+
+
+def test_a_function_that_reaches_other_tensors_is_not_followed():
+    scale, count = pb.asarray(2.0), pb.asarray(0.0)
+    reading = followed(lambda x: x * scale)
+    writing = followed(lambda x: (count.__iadd__(x), -x)[1])
+    for number in range(1, 5):
+        scale[...] = number
+        assert float(reading(pb.asarray(1.0))) == number
+        assert (float(writing(pb.asarray(1.0))), float(count)) == (-1, number)
+
+
+def test_a_mode_that_is_set_on_the_class_is_seen(monkeypatch):
+    layer, largest = nn.Dropout(0.5), []
+    for training in (True, True, False):
+        monkeypatch.setattr(nn.Dropout, "training", training)
+        largest.append(float(layer(pb.ones(100)).max()))
+    assert largest == [2, 2, 1]

@@ -17,8 +17,8 @@ from pullback import nn
 from tests.helpers import counting
 
 PRELUDE = """
-import argparse, array, collections, contextvars, dataclasses, functools, io, operator, os, sys
-import threading, types, typing, weakref
+import argparse, array, collections, contextvars, dataclasses, enum, functools, io, operator
+import os, sys, threading, types, typing, weakref
 import numpy as np
 import pullback as pb
 from pullback import nn
@@ -72,6 +72,7 @@ def imported():
     import held_for_a_test
     return held_for_a_test.v
 def from_keywords(v): return v
+def given(v, other): return v
 def matched(owner):
     match owner:
         case Plain(v=v): return v
@@ -115,6 +116,15 @@ HOLDERS = {
         ATTRIBUTE,
         ["having(type({h}).__base__, {v})", "having(type({h}), {v})"],
     ),
+    "having(functools.partial(max), {v})": (ATTRIBUTE, SET),
+    "having(pb.compile(max), {v})": (ATTRIBUTE, SET),
+    "having(enum.Enum('Kind', 'A'), {v})": (ATTRIBUTE, ["having({h}, {v})"]),
+    "having(enum.Enum('Kind', 'A').A, {v})": (ATTRIBUTE, SET),
+    "having(type('Sub', (pb.Tensor,), {{}})(1.0), {v})": (ATTRIBUTE, SET),
+    "nn.Sequential(functools.partial(given, {v}))": (
+        ["{h}(None)", "{h}[0](None)"],
+        ["{h}[0] = functools.partial(given, {v})"],
+    ),
     "Forwarding({v})": (ATTRIBUTE, ["{h}.inner['v'] = {v}", *SET]),
     "Indexed({v})": (["{h}['v']"], SET),
     "weakref.ref(keep(Plain({v})))": (["{h}().v"], ["{h}().v = {v}"]),
@@ -143,6 +153,10 @@ INNERMOST = {
     "np.array([{v}])": (["float({h}[0])", "{h}.item()"], ["{h}[0] = {v}", "{h}.fill({v})"]),
     "array.array('d', [{v}])": (FIRST, ["{h}[0] = {v}"]),
     "{{{v}}}": (["max({h})", "next(iter({h}))"], ["{h}.clear(); {h}.add({v})"]),
+    "[collections.deque(maxlen=int({v}))]": (
+        ["{h}[0].maxlen"],
+        ["{h}[0] = collections.deque(maxlen=int({v}))"],
+    ),
     "bytearray([int({v})])": (FIRST, ["{h}[0] = int({v})"]),
     "written({v})": (["float({h}.getvalue())"], ["{h}.seek(0); {h}.write(repr({v}))"]),
     "pb.asarray([{v}])": (["{h}[0]", "{h}.sum()", "{h}.item()"], ["{h}[0] = {v}"]),
@@ -155,7 +169,7 @@ INNERMOST = {
         ["in_module({v})", "sys.modules['held_for_a_test'].v = {v}"],
     ),
     "[{v}]": (
-        ["sum({h})", "float('{{0[0]}}'.format({h}))", "float(f'{{{h}[0]}}')"],
+        ["sum({h})", "float('{{0[0]}}'.format({h}))", 'float(f"{{{h}[0]}}")'],
         ["{h}[0] = {v}"],
     ),
 }
@@ -236,6 +250,16 @@ def test_random_chains_of_holders_are_never_stale(seed):
         layers += draw.sample([*INNERMOST.items()], k=draw.random() < 0.25)
         text = text_of(layers, draw.choice(ROUTES), draw.choice, draw.randint(-1, len(layers) - 1))
         check(text, changes_at=draw.sample(range(1, 12), k=3))
+
+
+@pytest.mark.parametrize("owner", [pb.Tensor, nn.Module])
+def test_what_is_put_on_a_class_of_ours_is_seen(owner, monkeypatch):
+    monkeypatch.setattr(owner, "table", {}, raising=False)
+    instance, seen = pb.ones(1) if owner is pb.Tensor else nn.Linear(1, 1), []
+    function = pb.compile(lambda x: x * instance.table["scale"])
+    for owner.table["scale"] in [2.0] * 5 + [3.0]:
+        seen.append(float(function(pb.asarray(1.0))))
+    assert seen == [2] * 5 + [3]
 
 
 def test_where_a_package_is_installed_does_not_matter(tmp_path, monkeypatch):

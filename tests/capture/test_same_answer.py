@@ -238,6 +238,88 @@ def tensor_that_is_reset_to_a_constant(compiled):
 
 
 @scenario
+def key_of_another_kind(compiled):
+    function = compiled(lambda table: str([*table]))
+    for key in (1, True, 1.0):
+        yield from (function({key: None}) for _ in range(CALLS))
+
+
+@scenario
+def results_of_the_users_own_classes(compiled):
+    class Output(collections.OrderedDict):
+        pass
+
+    class Tagged(pb.Tensor):
+        pass
+
+    @compiled
+    def both(x):
+        output = Output()
+        output["logits"] = output.logits = 2 * x
+        return output
+
+    tagged = compiled(lambda x: Tagged(2 * x))
+    for x in batches():
+        yield both(x).logits, tagged(x)
+        yield type(tagged(x)) is Tagged
+
+
+@scenario
+def methods_with_names_that_we_use(compiled):
+    class Graph(nn.Module):
+        def _nodes(self, x):
+            return 2 * x
+
+        _guarded = _nodes
+
+        def __call__(self, x):
+            return self._nodes(self._guarded(x))
+
+    yield from map(compiled(Graph()), batches())
+
+
+@scenario
+def rule_that_is_added_later(compiled):
+    tanh = pb.custom_derivative(pb.tanh)
+    function = compiled(lambda x: pb.gradient(lambda x: tanh(x).sum(), x))
+    yield from map(function, batches())
+    pb.derivative_of(tanh)(lambda x: (tanh(x), lambda seed: 7 * seed))
+    yield from map(function, batches())
+
+
+@scenario
+def schedule_that_reads_what_the_step_changes(compiled):
+    weight, rate, settings = pb.zeros(3), pb.asarray(1.0), argparse.Namespace(lr=1.0)
+    by_tensor, by_attribute = optim.SGD(lambda _: float(rate)), optim.SGD(lambda _: settings.lr)
+    by_group = optim.SGD(groups={"w": {"lr": 1.0}})
+
+    def halved(x):
+        rate[...] = rate / 2
+        by_tensor.update(weight, x)
+
+    def toggled(x):
+        settings.lr = 0.1
+        by_attribute.update(weight, x)
+        settings.lr = 1.0
+
+    def grouped(x):
+        by_group.groups["w"].update(lr=0.1)
+        by_group.update({"w": weight}, {"w": x})
+        by_group.groups["w"].update(lr=1.0)
+
+    for function in map(compiled, (halved, toggled, grouped)):
+        yield from ((function(x), weight)[1] for x in batches())
+
+
+@scenario
+def branch_on_a_device(compiled):
+    function = compiled(lambda x: x * (2 if x.device == "cpu" else 3))
+    yield from map(function, batches())
+    yield from (function(x.to_device("xla-cpu")) for x in batches())
+    yield from map(function, batches())
+
+
+@scenario
 def dict_with_tensors_for_keys(compiled):
     function = compiled(lambda table, x: x * table[x])
     for factor, x in enumerate(batches()):

@@ -1,6 +1,7 @@
 """A learner's step is replayed where it can be, followed where it must be, and never stale."""
 
 import contextlib
+import functools
 import gc
 import os
 from unittest import mock
@@ -54,8 +55,9 @@ def test_a_loss_that_reads_the_learner_trains_as_it_does_eagerly(beta, accumulat
 
 
 @pytest.mark.parametrize("options", [{}, {"accumulate": 2}, {"precision": "bfloat16"}])
-def test_a_plain_learner_stops_running_its_python(followed_calls, options):
-    learner = toy.fitted(toy.classifier(**options), epochs=3)
+@pytest.mark.parametrize("lr", [0.01, lambda updates: 0.01 / (1 + updates)])
+def test_a_plain_learner_stops_running_its_python(followed_calls, options, lr):
+    learner = toy.fitted(toy.classifier(optimizer=optim.Adam(lr), **options), epochs=3)
     followed_calls.clear()
     learner.fit(epochs=5)
     assert not followed_calls
@@ -150,6 +152,34 @@ def test_a_step_whose_loss_is_edited_has_its_update_replayed(followed_calls):
     assert not followed_calls
     plain = toy.fitted(toy.classifier(optimizer=optim.SGD(0.1)), epochs=3)
     np.testing.assert_allclose(weights(edited), weights(plain), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "divisor", [lambda: 8.0, lambda: pb.asarray(8.0)], ids=["number", "tensor"]
+)
+def test_compiling_the_loss_changes_no_weight_of_its_terms(divisor):
+    def fitted(decorator):
+        scale, listener = divisor(), toy.at("after_loss", lambda learner: None)
+        learner = toy.classifier(None, listener, optimizer=optim.SGD(0.01), accumulate=2)
+        learner.loss_function = decorator(lambda x, y: (x * x).sum() / scale)
+        return toy.fitted(learner, epochs=2)
+
+    ours, plain = fitted(pb.compile), fitted(lambda function: function)
+    assert (ours.history, weights(ours).tolist()) == (plain.history, weights(plain).tolist())
+
+
+def test_a_compiled_metric_follows_the_loss_as_the_plain_one_does():
+    def seen(metric):
+        learner = toy.classifier(model=Counting, metrics=[metric])
+        inputs, labels = map(pb.asarray, toy.samples(4))
+        outside = [float(metric(inputs[:, :3], labels)) for _ in range(4)]
+        for ignored in (0, 1):
+            learner.loss_function = functools.partial(nn.cross_entropy, ignore_index=ignored)
+            learner.fit(more_epochs=1)
+            outside.append(float(metric(inputs[:, :3], labels)))
+        return learner.history, outside
+
+    assert seen(pb.compile(train.accuracy)) == seen(train.accuracy)
 
 
 def test_following_and_replay_give_the_same_bits():

@@ -98,6 +98,9 @@ class Cache:
             is_refused = True
             _log(function, reason)
         tracer, watch = Tracer(is_concrete=True), Watch()
+        if before:
+            guards = functools.cache(functools.partial(before.guards, ()))
+            tracer.has_changed = lambda: not guards()(args, kwargs, function)
         with context.changed(trace=tracer):
             result = watch.run(function, args, kwargs)
         if is_refused and self._watch and watch.unexplained == self._watch.unexplained:

@@ -48,6 +48,12 @@ def is_trusted(file: str) -> bool:
     return file.startswith(_TRUSTED) and file not in _IMPURE
 
 
+def declares(kind: type, name: str) -> bool:
+    """Whether a class has one of our own methods. A user's may have the same name."""
+    code = getattr(getattr(kind, name, None), "__code__", None)
+    return code is not None and is_trusted(code.co_filename)
+
+
 class Watch:
     """Notes the code that runs within a trace, whoever owns it. `from_host` runs outside."""
 

@@ -21,7 +21,7 @@ class Guarded:
         roots = {Expression("args"): args, Expression("kwargs"): kwargs}
         for owner, name in thread_state.guarded:
             roots[Expression("getattr({1}, {2})", owner, name)] = getattr(owner, name)
-        roots[Expression("function")] = function
+        roots[Expression("{1}", Tensor)], roots[Expression("function")] = Tensor, function
         self.proof, self._readings = proof, (readings := {id(roots): Reading([], roots, True)})
 
         def parts(value: Any) -> trees.Children:

@@ -23,9 +23,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pullback._backends import devices
 from pullback._base import trees
 from pullback._base.source import Source
-from pullback._capture.code import Watch, is_dunder, is_trusted, names_in
+from pullback._capture.code import Watch, declares, is_dunder, is_trusted, names_in
 from pullback._graph.graph import Graph
 from pullback._graph.node import Op
 from pullback._tensor.tensor import Tensor
@@ -46,10 +47,11 @@ _PURE = {
         *[x for module in (math, itertools) for name, x in vars(module).items() if name[0] != "_"],
         *(operator.add, operator.sub, operator.mul, operator.truediv, operator.matmul),
         *(operator.neg, operator.pos, functools.reduce, functools.partial, tuple.__new__),
-        *(collections.OrderedDict, collections.deque, types.SimpleNamespace, Tensor),
+        *(collections.OrderedDict, collections.deque, types.SimpleNamespace),
     )
 }
 _IMMUTABLE = trees.PLAIN | {range, type(...)}
+_OF_A_MEMBER = {"_value_", "_name_", "__objclass__", "_sort_order_", "_inverted_"}
 _SEQUENCES = (tuple, list, collections.deque)
 # The classes written in C whose instances hold nothing but their items and their attributes.
 _OPEN = {object, dict, collections.OrderedDict, types.SimpleNamespace, *_SEQUENCES}
@@ -95,7 +97,7 @@ def is_immutable(value: Any) -> bool:
     if kind is slice:
         return is_immutable((value.start, value.stop, value.step))
     if isinstance(value, enum.Enum):
-        return is_immutable(value._value_) and all(name[0] == "_" for name in vars(value))
+        return is_immutable(value._value_) and vars(value).keys() <= _OF_A_MEMBER
     return kind in _IMMUTABLE or issubclass(kind, np.dtype | np.number | np.bool_)
 
 
@@ -114,12 +116,11 @@ def _fixed(value: Any, *checks: Expression, parts: Any = None) -> Reading:
     return Reading([Expression("{0} is {1}", value), *checks], parts or {}, is_fixed=True)
 
 
-def _tensor(x: Tensor) -> Reading:
+def require_plain(x: Tensor) -> None:
     if is_weak(x):
         raise Unprovable("a Python float that has become a tensor")
-    text = "type({0}) is {1} and {0}._frozen is {2} and ((t := {0}._node.type) is {3} or t == {3})"
-    text += " and not {4}({0})" * (type(x) is WeakFloat)
-    return Reading([Expression(text, type(x), x._frozen, x._node.type, is_weak)], {})
+    if not _is_ours(type(x)):
+        raise Unprovable("a subclass of Tensor")
 
 
 class Proof:
@@ -151,13 +152,26 @@ class Proof:
 
     def read(self, value: Any) -> Reading:
         if issubclass(type(value), Tensor):
-            return _tensor(value)
+            return self._tensor(value)
         try:
             return self._read(value)
         except Unprovable:
             if not self._assumed:
                 raise
             return _fixed(value)
+
+    def _tensor(self, x: Tensor) -> Reading:
+        require_plain(x)
+        text = (
+            "type({0}) is {1} and {0}._frozen is {2} and ((t := {0}._node.type) is {3} or t == {3})"
+        )
+        text += " and not {4}({0})" * (type(x) is WeakFloat)
+        checks = [Expression(text, type(x), x._frozen, x._node.type, is_weak)]
+        if "device" in self._named and devices.in_use:
+            checks.append(Expression("{0}.device == {1}", x.device))
+        elif "device" in self._named:
+            checks.append(Expression("not {1}.in_use", devices))
+        return Reading(checks, {})
 
     def _read(self, value: Any) -> Reading:
         kind = type(value)
@@ -173,6 +187,8 @@ class Proof:
         if kind in _WRAPPERS:
             for name in _WRAPPERS[kind]:
                 reading.parts[Expression(f"{{0}}.{name}")] = getattr(value, name)
+            if kind is functools.partial:
+                self._attributes(value, reading)
         elif kind is set and is_immutable(frozenset(value)):
             reading.checks.append(Expression("{0} == {1}", frozenset(value)))
         elif all(base in _OPEN or not base.__flags__ & _IMMUTABLE_TYPE for base in kind.__mro__):
@@ -192,11 +208,16 @@ class Proof:
             raise Unprovable("a large container")
         is_exact, get = type(value) is base, base.__getitem__
         if base in _SEQUENCES:
-            keys = list(range(base.__len__(value)))
+            keys: list[Any] = list(range(base.__len__(value)))
             reading.checks.append(Expression("{1}({0}) == {2}", base.__len__, len(keys)))
+            if base is collections.deque:
+                reading.checks.append(Expression("{0}.maxlen == {1}", value.maxlen))
         elif is_immutable(tuple(keys := list(base.__iter__(value)))):
             text = "[*{0}] == {1}" if is_exact else "[*{2}({0})] == {1}"
             reading.checks.append(Expression(text, keys, base.__iter__))
+            if any(type(key) is not str for key in keys):
+                text = "{3}(tuple({2}({0})), {1})"
+                reading.checks.append(Expression(text, tuple(keys), base.__iter__, _is_same))
         else:
             raise Unprovable("a key that may change")
         for key in keys:
@@ -207,7 +228,7 @@ class Proof:
         kind: Any = type(value)
         names = self._asked
         is_tree = issubclass(kind, trees.Struct)
-        if hasattr(kind, "_guarded"):
+        if declares(kind, "_guarded"):
             reading.parts[DECLARED], names = value._guarded(), self._named
         elif is_tree:
             names = self._named | _words_of_our_bases(kind)
@@ -239,7 +260,8 @@ class Proof:
     def _class(self, kind: type) -> Reading:
         is_enum = isinstance(kind, enum.EnumType) and is_immutable(tuple(kind))
         if is_enum or issubclass(kind, np.number | np.bool_ | np.dtype):
-            return _fixed(kind)
+            named = {x: y for x, y in vars(kind).items() if x in self._named and not _is_code(y)}
+            return _fixed(kind, parts={Expression("getattr({0}, {1})", x): named[x] for x in named})
         if kind.__flags__ & _IMMUTABLE_TYPE or type(kind) not in (type, abc.ABCMeta):
             raise Unprovable(f"the class {kind.__name__}")
         reading = _fixed(kind)
@@ -256,9 +278,12 @@ class Proof:
             for name, child in namespace.items():
                 if name in ("__dict__", "__weakref__", *_slots_of(base)):
                     continue
-                is_implied = is_dunder(name) and (callable(child) or hasattr(child, "__get__"))
+                is_implied = is_dunder(name) and _is_code(child)
                 if is_ours and (name in self._named or name in ("__call__", "training")):
-                    reading.checks.append(Expression("{1}[{2}] is {3}", namespace, name, child))
+                    if _is_code(child):
+                        reading.checks.append(Expression("{1}[{2}] is {3}", namespace, name, child))
+                    else:
+                        reading.parts[Expression("{1}[{2}]", namespace, name)] = child
                 elif not is_ours and (is_implied or (name in self._asked and not is_dunder(name))):
                     reading.parts[Expression("{1}[{2}]", namespace, name)] = child
                 elif not (is_ours or is_dunder(name)):
@@ -271,6 +296,7 @@ class Proof:
             is_trusted(code.co_filename)
             and _is_ours(function)
             and "<locals>" not in function.__qualname__
+            and all(is_immutable(x) for name, x in vars(function).items() if name != "__wrapped__")
         ):
             return _fixed(function)
         text = "{0}.__code__ is {1} and {0}.__globals__ is {2}"
@@ -316,6 +342,10 @@ class Proof:
             reading.checks.append(Expression("{1}[{2}] is {3}", namespace, name, module))
             namespace, (name, *attributes) = vars(module), attributes
         reading.parts[Expression("{1}[{2}]", namespace, name)] = namespace[name]
+
+
+def _is_code(attribute: Any) -> bool:
+    return callable(attribute) or hasattr(attribute, "__get__")
 
 
 def _slots_of(kind: type) -> list[str]:

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pullback._base import trees
-from pullback._capture.code import names_in
+from pullback._capture.code import declares, names_in
 from pullback._tensor.leaves import tensors_in
 from pullback._tensor.tensor import Tensor
 
@@ -205,7 +205,7 @@ class _Reading:
 
     def _object(self, value: Any) -> trees.Children:
         children = self._named(value)
-        if hasattr(type(value), "_guarded"):  # One of ours, which says what matters in it.
+        if declares(type(value), "_guarded"):  # One of ours, which says what matters in it.
             children |= value._guarded()
         if "__dict__" in self.names and (_own_class(value) or type(value) is SimpleNamespace):
             children |= getattr(value, "__dict__", {})

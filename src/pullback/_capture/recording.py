@@ -7,8 +7,9 @@ from typing import Any
 from pullback._backends import devices
 from pullback._base.picking import picker
 from pullback._base.source import Source
+from pullback._capture.code import declares
 from pullback._capture.guards import Guarded
-from pullback._capture.proof import Unprovable
+from pullback._capture.proof import Unprovable, require_plain
 from pullback._capture.template import Template
 from pullback._capture.tracer import Tracer
 from pullback._graph.graph import Graph
@@ -18,7 +19,7 @@ from pullback._runtime.bound import Bound
 from pullback._runtime.context import context, rebind, rebind_all
 from pullback._tensor.applying import nodes_of_call, wrap
 from pullback._tensor.tensor import Tensor
-from pullback._tensor.weak import WeakFloat, is_weak
+from pullback._tensor.weak import WeakFloat
 
 
 class Recording:
@@ -43,15 +44,14 @@ class Recording:
                 tracer.see(value)
                 if id(value) in tracer.outer:
                     raise Unprovable("a tensor in the result that no name leads to")
-                if is_weak(value):
-                    raise Unprovable("a Python float that has become a tensor")
+                require_plain(value)
                 new.append(value)
                 numbers[id(value)] = -len(new)
             return numbers.get(id(value))
 
         self._template = Template(result, slot_of)
         # An object of ours may bring nodes, which its guards vouch for. See `train._forward`.
-        holders = [n for n, x in enumerate(guarded.objects) if hasattr(type(x), "_nodes")]
+        holders = [n for n, x in enumerate(guarded.objects) if declares(type(x), "_nodes")]
         self._holder = holders[0] if holders else None
         brought = guarded.objects[holders[0]]._nodes() if holders else []
         places = {node: n for n, node in enumerate(brought)}
@@ -83,7 +83,9 @@ class Recording:
 
     def replay(self, objects: tuple[Any, ...], is_last: Callable[[], bool]) -> Any:
         """Return the call's result. If it `is_last` in its step, it runs at once and in place."""
-        objects += (*[host(objects) for host in self._hosts], *self._constants)
+        # As in the plain call they are new, by which a learner tells them from captured tensors.
+        constants = map(_renewed, self._constants) if context.tapes else self._constants
+        objects += (*[host(objects) for host in self._hosts], *constants)
         operands, changed = [x._node for x in self._operands(objects)], self._changed(objects)
         for number, node in self._resets:
             rebind(objects[number], node)
@@ -144,3 +146,8 @@ def _host(function: Callable[[], Tensor], numbers: dict[int, int]) -> Callable[[
         method, number = function.__func__, numbers[id(function.__self__)]
         return lambda objects: method(objects[number])
     return lambda _: function()
+
+
+def _renewed(constant: Tensor) -> Tensor:
+    node = constant._node
+    return wrap(pending.data(node.value, node.source, node.device))

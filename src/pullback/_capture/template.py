@@ -1,5 +1,6 @@
 """The form of a compiled call's result, from which each replay makes a new one."""
 
+import collections
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -61,10 +62,14 @@ def _builder(container: Any, children: trees.Children) -> Callable[[Any], Any]:
         raise Unprovable("a key in the result that may change")
     if kind is list or kind is tuple:
         return kind
-    if isinstance(container, tuple):
-        return functools.partial(tuple.__new__, kind)
     if kind is dict:
         return lambda parts: dict(zip(keys, parts, strict=False))
+    if isinstance(container, list | tuple | dict) and getattr(container, "__dict__", None):
+        raise Unprovable(f"a {kind.__name__} in the result, with both items and attributes")
+    if isinstance(container, tuple):
+        return functools.partial(tuple.__new__, kind)
+    if isinstance(container, list | dict) and kind is not collections.OrderedDict:
+        raise Unprovable(f"a {kind.__name__} in the result")
 
     def like(original: Any, parts: Any) -> Any:
         copy = trees.shallow_copy(original)

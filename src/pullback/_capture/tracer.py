@@ -48,6 +48,7 @@ class Tracer:
         self.outer: dict[int, Outer] = {}  # By the tensor's id.
         self.hosts: list[tuple[Callable[[], Tensor], Tensor]] = []  # Each call of `from_host`.
         self.refusal: Refusal | None = None
+        self.has_changed: Callable[[], bool] = lambda: False  # Any Python state, since the start.
         self._outside: dict[str, Any] = {
             name: getattr(context, name) for name in ("trace", "tapes", "pending", "journal")
         }
@@ -109,11 +110,17 @@ class Tracer:
                 "Under pb.eager() it runs as plain Python.",
             )
 
-    def from_host(self, function: Callable[[], Tensor]) -> Tensor:
+    def from_host(self, function: Callable[[], Tensor], reads_state: bool) -> Tensor:
         # A concrete trace's own ops are out of sight, or too many pending ones would be run.
         outside = {"trace": None, "pending": []} if self.is_concrete else self._outside
         with context.changed(**outside):
-            tensor = from_host(function)
+            tensor = from_host(function, reads_state)
+            # A replay calls it first, so it must have seen nothing that the call has changed.
+            has_seen = (reads_state and self.is_concrete and not self.subject) and (
+                any(x.value is not None for x in self.writes().values()) or self.has_changed()
+            )
+        if has_seen:
+            self.refuse("changes what a schedule or a group of settings may read")
         self.hosts.append((function, tensor))
         self._enter(tensor)
         return tensor
@@ -140,9 +147,13 @@ class Tracer:
             tape.adopt(node)
 
 
-def from_host(function: Callable[[], Tensor]) -> Tensor:
-    """Return `function()`. Inside a compiled function it is not traced, but run at every call."""
-    tensor: Tensor = function() if context.trace is None else context.trace.from_host(function)
+def from_host(function: Callable[[], Tensor], reads_state: bool = False) -> Tensor:
+    """Return `function()`. Inside a compiled function it is not traced, but run at every call.
+
+    Say that it `reads_state` if it reads anything that the user's code can change.
+    """
+    trace = context.trace
+    tensor: Tensor = function() if trace is None else trace.from_host(function, reads_state)
     return tensor
 
 

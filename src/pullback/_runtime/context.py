@@ -34,11 +34,13 @@ class Recorder(Protocol):
 class Tracer(Protocol):
     """A function that is being traced."""
 
+    start: int
+
     def see(self, handle: Any) -> Node: ...
 
     def refuse(self, reason: str) -> None: ...
 
-    def from_host(self, function: Any) -> Any: ...
+    def from_host(self, function: Any, reads_state: bool) -> Any: ...
 
 
 class Context(ThreadState):

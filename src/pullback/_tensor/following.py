@@ -18,10 +18,10 @@ from pullback._base import trees
 from pullback._base.source import Source, library_files, scope
 from pullback._graph import ops
 from pullback._graph.graph import Graph, outline, uncomputed
-from pullback._graph.node import NO_SINGLE_VALUE, Node
+from pullback._graph.node import NO_SINGLE_VALUE, Node, next_serial
 from pullback._graph.types import DTYPES, Dtype, bfloat16, float32, float64
 from pullback._runtime import pending
-from pullback._runtime.context import context, rebind_all
+from pullback._runtime.context import Rebinding, context, rebind_all
 from pullback._tensor import dtypes, generator
 from pullback._tensor.applying import result_forms
 from pullback._tensor.tensor import Tensor
@@ -162,7 +162,7 @@ def _describe(values: Iterable[Any], key: list[Any], tensors: list[Tensor], dept
             and isinstance(value, trees.Struct)
             and kind.__module__.startswith("pullback.")
         ):
-            key += kind, tuple(attributes := value.__dict__)
+            key += kind, getattr(value, "training", None), tuple(attributes := value.__dict__)
             if not _describe(attributes.values(), key, tensors, 1):
                 return False
         else:
@@ -220,15 +220,18 @@ def _recorded(
     symbols = {n: _symbol(x) for n, x in enumerate(flat.values) if isinstance(x, Tensor)}
     parameters = [symbol._node for symbol in symbols.values()]
     args, kwargs, own = twins = flat.unflatten(symbols)
-    before = trees.flatten(twins, whole=True)
+    before, start, journal = trees.flatten(twins, whole=True), next_serial(), list[Rebinding]()
+    apart = {"tapes": (), "pending": [], "waiting": 0, "transaction": None, "in_step": True}
     try:
         with (
             scope.changed(source=source),
-            context.changed(tapes=(), pending=[], journal=[], waiting=0, transaction=None),
+            context.changed(journal=journal, **apart),
             generator.current.changed(generator=own),
         ):
             result = function(*args, **kwargs)
     except Exception:  # It needs a value, or else the plain call will raise the error too.
+        result = None
+    if _undo_outer_writes(journal, set(symbols.values()), start):
         return None
     tensors = result if (is_tuple := type(result) is tuple) else (result,)
     if not tensors or before.changed() or any(type(x) is not Tensor for x in tensors):
@@ -244,10 +247,23 @@ def _recorded(
     draws = tuple(vars(own)) if max(writes, default=-1) >= count else ()
     parameters = parameters if draws else parameters[:count]
     work = outline(uncomputed(outputs, set(parameters)), outputs, parameters)
+    if any(node.serial < start for node in (*work.nodes, *work.inputs[len(parameters) :])):
+        return None  # It reads a tensor that it was not given, which may change.
     entry = _Entry(Graph(work), source)
     entry.constants = [node.value for node in work.inputs[len(parameters) :]]
     entry.draws, entry.is_tuple, entry.writes = draws, is_tuple, list(writes)
     return entry
+
+
+def _undo_outer_writes(journal: list[Rebinding], given: set[Tensor], start: int) -> bool:
+    """Restore the older tensors that were changed though not given, and say if there were any."""
+    firsts = {
+        x: before for reference, before, _, _ in reversed(journal) if (x := reference()) is not None
+    }
+    outer = {x: node for x, node in firsts.items() if node.serial < start and x not in given}
+    for tensor, node in outer.items():
+        tensor._node = node
+    return bool(outer)
 
 
 def _symbol(like: Tensor) -> Tensor:

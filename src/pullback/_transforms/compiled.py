@@ -8,12 +8,11 @@ from typing import Any, Generic, ParamSpec, TypeVar
 from pullback._base import trees
 from pullback._base.errors import ArgumentTypeError, IndexRangeError, NotFiniteError, StepLimitError
 from pullback._base.tracebacks import shorten
+from pullback._capture.assignments import Assignments
 from pullback._capture.cache import MISSED, Cache
-from pullback._capture.reach import Reach
 from pullback._capture.stand_ins import for_arrays
 from pullback._runtime import pending
 from pullback._runtime.context import context
-from pullback._runtime.transaction import on_failure
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -49,7 +48,7 @@ class Compiled(Generic[Parameters, Result]):
     def __init__(self, function: Callable[Parameters, Result], assume_pure: bool = False) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function, self._cache = function, Cache(assume_pure)
-        self._assigned: list[tuple[Any, Any]] = []  # Where the last trace put other tensors.
+        self._assignments = Assignments()
 
     def __call__(self, /, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         try:
@@ -76,7 +75,9 @@ class Compiled(Generic[Parameters, Result]):
             kwargs = dict(zip(kwargs, named, strict=True))
         try:
             if is_last is _always:
-                around = functools.partial(self._undoably, {"": (function, args, kwargs)})
+                around = functools.partial(
+                    self._assignments.undoably, {"": (function, args, kwargs)}
+                )
                 result = cache.call(function, args, kwargs, is_last, around)
             else:
                 result = cache.call(function, args, kwargs, is_last)
@@ -99,22 +100,6 @@ class Compiled(Generic[Parameters, Result]):
 
     def _guarded(self) -> dict[str, Any]:
         return {"function": self.function}
-
-    def _undoably(self, roots: dict[str, Any], run: Callable[[], Any], is_traced: bool) -> Any:
-        """Run the Python. If its work fails, a variable that it assigned gets its tensor back."""
-        if not is_traced:
-            for owner, key in self._assigned:
-                if (old := trees.get_child(owner, key)) is not trees.MISSING:
-                    on_failure(functools.partial(trees.set_child, owner, key, old))
-            return run()
-        reach = Reach(roots)
-        try:
-            return run()
-        finally:
-            changes = [each.change for each in reach.effects().replaced]
-            self._assigned = [(reach.flat.values[each.owner], each.key) for each in changes]
-            for (owner, key), change in zip(self._assigned, changes, strict=True):
-                on_failure(functools.partial(trees.set_child, owner, key, change.old))
 
 
 # The parameters of a compiled layer are part of any tree that holds it.

@@ -117,7 +117,8 @@ class Optimizer:
             forms = self._sheet().forms
             for path, (parameter, _) in work.items():
                 self._prepare(path, parameter, self._chosen(path, forms))
-            self._arithmetic(self, work, from_host(self._count_update))
+            reads_state = bool(self.groups) or self._is_scheduled()
+            self._arithmetic(self, work, from_host(self._count_update, reads_state))
 
     def _anticipate(self, model: Any) -> None:
         """Make a model's state now, so that its first step is the same program as the rest."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pullback._base.thread_state import ThreadState, guard
 from pullback._base.trees import joined
 from pullback._graph import ops
 from pullback._graph.graph import Graph
@@ -20,6 +21,14 @@ from pullback.train._batches import samples_in
 _CALLS = ops.call, ops.checkpoint
 _REDUCTIONS = ops.sum, ops.max, ops.min
 _DEEPEST_ORIGIN = 10
+
+
+class _Recording(ThreadState):
+    is_on = False
+
+
+_recording = _Recording()
+guard(_recording, "is_on")  # A metric reads its targets otherwise within a step.
 
 
 class Kind(enum.IntEnum):
@@ -72,9 +81,7 @@ class Value(NamedTuple):
             return float(np.frombuffer(node["bits"], node.dtype)[0])
         if node.op is not ops.parameter or node.shape or node.value is None or self.kind:
             return None
-        # A compiled function keeps its numbers, and hands them to each call.
-        is_new = node.serial > scope.outermost.start or scope is not self.scope
-        return float(node.value.view()) if is_new else None
+        return float(node.value.view()) if node.serial > scope.outermost.start else None
 
     def origin(self, sources: set[Any], depth: int = _DEEPEST_ORIGIN) -> Any:
         """Return a key that only equal values share. Add the parts of the batch to `sources`."""
@@ -166,8 +173,11 @@ class Dependence(_Scope):
         self.log: list[tuple[Node | _Note, Sequence[Node], Sequence[Node]]] = []
         self._analysed = 0
 
-    def recording(self) -> contextlib.AbstractContextManager[None]:
-        return context.changed(tapes=(*context.tapes, self))
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        self.entered_at = next_serial()
+        with context.changed(tapes=(*context.tapes, self)), _recording.changed(is_on=True):
+            yield
 
     def add_batch(self, inputs: Any, targets: Any) -> None:
         self.target_rows = samples_in(targets)
@@ -261,7 +271,10 @@ class Dependence(_Scope):
 
 
 def current() -> Dependence | None:
-    return next((x for x in context.tapes if isinstance(x, Dependence)), None)
+    found = next((x for x in context.tapes if isinstance(x, Dependence)), None)
+    if found and context.trace is not None and found.entered_at < context.trace.start:
+        context.trace.refuse("looks at the rest of a learner's step")
+    return found
 
 
 def is_over_samples(reduction: Node) -> bool:

@@ -74,7 +74,7 @@ class Forward:
                 numbers[x] = len(numbers)
                 add(x.type)
                 if not x.type.shape and x.type.dtype != uint64 and not _is_identity(node):
-                    add(_number_in(x))
+                    key += _number_in(x), x.serial > dependence.start
             for x in results:
                 numbers[x] = len(numbers)
         add(tuple([numbers.get(tensor._node) for tensor in self._given]))
