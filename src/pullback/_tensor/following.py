@@ -89,19 +89,24 @@ def followed(function: Function, number_is_operand: bool = False) -> Function:
         frame = caller(1)
         while library_files[(code := frame.f_code).co_filename] and (outer := frame.f_back):
             frame = outer
-        device = place["device"]
-        key = [frame.f_lasti, id(code), function, place["module_path"], device, devices.in_use]
-        key += state["products_in"], dtypes.default
+        device, path, narrow = place["device"], place["module_path"], state["products_in"]
+        key = [frame.f_lasti, id(code), function, path, device, devices.in_use, narrow, dtypes.default]
         if number_is_operand and len(args) == 2 and type(args[0]) is not type(args[1]):
             args = _with_scalar(*args)
         given: list[Tensor] = []
-        if not _describe((*args, *kwargs, *kwargs.values()) if kwargs else args, key, given):
-            return function(*args, **kwargs)
+        for value in args:  # Most calls have nothing but tensors.
+            if type(value) is not Tensor:
+                if not _describe(args[len(given) :], key, given):
+                    return function(*args, **kwargs)
+                break
+            given.append(value)
+            key.append(value._node.type)
         if kwargs:
-            key.append(len(kwargs))
+            if not _describe((*kwargs, *kwargs.values(), len(kwargs)), key, given):
+                return function(*args, **kwargs)
         entry = _entries.get(whole := tuple(key), _UNKNOWN)
         if entry is _UNKNOWN:
-            source = Source(code, frame.f_lasti, place["module_path"])
+            source = Source(code, frame.f_lasti, path)
             entry = _entry_for(whole, source, function, args, kwargs)
         if entry is None:
             return function(*args, **kwargs)
@@ -116,9 +121,9 @@ def followed(function: Function, number_is_operand: bool = False) -> Function:
         for value in entry.constants:
             nodes.append(pending.data(value, source, device))
         node = Node(entry.op, tuple(nodes), entry.attributes, entry.type, source, device, entry)
-        results, inputs = [] if entry.results else [node], (node,)
+        results = [] if entry.results else [node]
         for attributes, result_type, form in entry.results:
-            results.append(Node(ops.result, inputs, attributes, result_type, source, device, form))
+            results.append(Node(ops.result, (node,), attributes, result_type, source, device, form))
         for tape in state["tapes"]:
             tape.record(node, results)
         if entry.writes:
