@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import math
 import os
+import sys
 import threading
 from collections import defaultdict
 from typing import NamedTuple
@@ -99,6 +100,10 @@ class Value:
         """Return the elements on the host. They are valid only while this value is held."""
         raise NotImplementedError
 
+    def integer(self) -> int:
+        """Return the one element of an int64 value."""
+        return int(self.view())
+
     def twin(self) -> Value:
         """Return the same elements in a way that does not keep a step from overwriting them."""
         return self
@@ -129,6 +134,9 @@ class Buffer(Value):
 
     def view(self) -> Array:
         return np.ndarray(self.type.shape, self.type.dtype, self.block.memory)
+
+    def integer(self) -> int:
+        return int.from_bytes(self.block.memory.data, sys.byteorder, signed=True)
 
     def __del__(self, pool: _Pool = _pool) -> None:  # Globals may go before the last buffers do.
         try:

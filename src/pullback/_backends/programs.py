@@ -25,7 +25,7 @@ Commit: TypeAlias = Callable[[Mapping[int, Buffer]], BaseException | None]
 # For some outputs, by position, the input whose memory it may take.
 Pairs: TypeAlias = Mapping[int, int]
 
-_MOST_PROGRAMS, _LARGEST_SPARE = 512, 2**12
+_MOST_PROGRAMS, _MOST_TABLES, _LARGEST_SPARE = 512, 16, 2**12
 
 
 class FailedChecks(Exception):
@@ -58,7 +58,7 @@ class Program:
     def _check(self, bounds: Sequence[Value | None]) -> None:
         failed = {}
         for position, bound in enumerate(bounds):
-            if bound and (index := bound.view().item()) not in self._valid[position // 2]:
+            if bound and (index := bound.integer()) not in self._valid[position // 2]:
                 failed[position // 2] = index
         if failed:
             raise FailedChecks(failed)
@@ -101,23 +101,29 @@ class _Native(Program):
         self.overwritten = picker(self.overwrites.values())
         made = [n for n in range(len(slots)) if n not in self.overwrites]
         self.fresh = [n for n in made if n < len(graph.outputs)]
-        self._bounds = [len(self.fresh) + n for n in checked]
+        self._bounds = picker(len(self.fresh) + n for n in checked)
         self._types = [(inlined.outputs[n].type, inlined.outputs[n].type.nbytes) for n in made]
         # The executable's arguments, as positions among the inputs and then the buffers made.
         homes = self.overwrites | {n: k for k, n in enumerate(made, len(graph.parameters))}
         self._arguments = picker(reads + [homes[n] for n in sorted(homes, key=slots.__getitem__)])
         self._large = [n for n, (_, size) in enumerate(self._types) if size > _LARGEST_SPARE]
         self._spares: list[list[Any]] = []  # The last run's small outputs. A thread takes the list.
+        self._tables: dict[tuple[int, ...], Any] = {}  # A steady loop takes turns among a few.
         self._bases = [1 + len(reads) + slot for slot in slots]
 
     def start(self, inputs: list[Any]) -> tuple[Sequence[Value], Commit | None]:
         totals.compiled_runs += 1
         executable, count = self.executable, len(self.fresh)
         made = self._memory()
-        bases = executable.bases(self._arguments([buffer.address for buffer in inputs + made]))
+        addresses = tuple([buffer.address for buffer in inputs + made])
+        if (table := self._tables.get(addresses)) is None:
+            if len(self._tables) >= _MOST_TABLES:
+                self._tables.clear()
+            table = self._tables[addresses] = executable.bases(self._arguments(addresses))
+        bases = table[:]
         arena = executable.compute(bases)
         if self._valid:
-            self._check([made[n] for n in self._bounds])
+            self._check(self._bounds(made))
 
         def commit(elsewhere: Mapping[int, Buffer]) -> BaseException | None:
             for position, buffer in elsewhere.items():
@@ -139,8 +145,9 @@ class _Native(Program):
         except IndexError:
             made = [None] * len(self._types)
         # A spare that nobody holds is only in the list and the argument of `getrefcount`.
-        for n in [n for n, count in enumerate(map(sys.getrefcount, made)) if count > 2]:
-            made[n] = Buffer(*self._types[n])
+        for n, count in enumerate(map(sys.getrefcount, made)):
+            if count > 2:
+                made[n] = Buffer(*self._types[n])
         spares = made.copy()
         for n in self._large:
             spares[n] = None

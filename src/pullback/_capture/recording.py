@@ -1,5 +1,6 @@
 """The recording of a proved call, and its replay."""
 
+import functools
 from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
@@ -10,7 +11,7 @@ from pullback._base.source import Source
 from pullback._capture.code import declares
 from pullback._capture.guards import Guarded
 from pullback._capture.proof import Unprovable, require_plain
-from pullback._capture.template import Template
+from pullback._capture.template import template_of
 from pullback._capture.tracer import Tracer
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node, next_serial
@@ -49,7 +50,7 @@ class Recording:
                 numbers[id(value)] = -len(new)
             return numbers.get(id(value))
 
-        self._template = Template(result, slot_of)
+        self._template = template_of(result, slot_of)
         # An object of ours may bring nodes, which its guards vouch for. See `train._forward`.
         holders = [n for n, x in enumerate(guarded.objects) if declares(type(x), "_nodes")]
         self._holder = holders[0] if holders else None
@@ -84,8 +85,10 @@ class Recording:
     def replay(self, objects: tuple[Any, ...], is_last: Callable[[], bool]) -> Any:
         """Return the call's result. If it `is_last` in its step, it runs at once and in place."""
         # As in the plain call they are new, by which a learner tells them from captured tensors.
-        constants = map(_renewed, self._constants) if context.tapes else self._constants
-        objects += (*[host(objects) for host in self._hosts], *constants)
+        tapes, more = context.tapes, []
+        for host in self._hosts:
+            more.append(host(objects))
+        objects += (*more, *(map(_renewed, self._constants) if tapes else self._constants))
         operands, changed = [x._node for x in self._operands(objects)], self._changed(objects)
         for number, node in self._resets:
             rebind(objects[number], node)
@@ -94,10 +97,10 @@ class Recording:
             objects[self._holder]._release()
         new: Any = ()
         if self._graph.outputs:
-            is_bound = not (context.tapes or devices.in_use) and is_last()
+            is_bound = not (tapes or devices.in_use) and is_last()
             if not is_bound or (new := self._bound.run(operands, changed)) is None:
                 new = self._as_one_op(operands, changed)
-        return self._template.filled(_Supply(objects, new, self._roles).get)
+        return self._template(functools.partial(_supplied, objects, list(new), self._roles))
 
     def _as_one_op(self, operands: list[Node], changed: Sequence[Tensor]) -> list[Tensor]:
         call, outputs = nodes_of_call(self._graph, operands)
@@ -108,23 +111,18 @@ class Recording:
         return list(map(wrap, outputs[len(changed) :]))
 
 
-class _Supply:
-    """A replay's objects by their numbers. A new value becomes a tensor when it is asked for."""
-
-    __slots__ = ("_given", "_new", "_roles")
-
-    def __init__(self, given: Any, new: Any, roles: Sequence[tuple[type[Tensor], bool]]) -> None:
-        self._given, self._new, self._roles = given, list(new), roles
-
-    def get(self, number: int) -> Any:
-        if number >= 0:
-            return self._given[number]
-        if not isinstance(tensor := self._new[~number], Tensor):
-            node = pending.data(tensor, _NOWHERE, None)
-            tensor = self._new[~number] = object.__new__(Tensor)
-            tensor._node = node
-        tensor.__class__, tensor._frozen = self._roles[~number]
-        return tensor
+def _supplied(given: Any, new: list[Any], roles: list[tuple[Any, bool]], number: int) -> Any:
+    """Return a replay's object by its number. A new value becomes a tensor when it is asked for."""
+    if number >= 0:
+        return given[number]
+    kind, is_frozen = roles[~number]
+    if isinstance(tensor := new[~number], Tensor):
+        tensor.__class__ = kind
+    else:
+        value, tensor = tensor, object.__new__(kind)
+        tensor._node, new[~number] = pending.data(value, _NOWHERE, None), tensor
+    tensor._frozen = is_frozen
+    return tensor
 
 
 _NOWHERE = Source(Recording.replay.__code__, 0)

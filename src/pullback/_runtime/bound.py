@@ -96,10 +96,10 @@ def _memory_for_held(
 ) -> dict[int, Buffer]:
     """A node that only its tensor holds stays, and its value changes where it is."""
     # Each count includes a list here and the argument of `getrefcount`, and a value's `inputs` too.
-    of_nodes = list(map(sys.getrefcount, [x._node for x in changed]))
-    of_values = list(map(sys.getrefcount, program.overwritten(inputs)))
-    if max(of_nodes) <= 3 and max(of_values, default=0) <= 4:
+    nodes, values, count = [x._node for x in changed], program.overwritten(inputs), sys.getrefcount
+    if sum(map(count, nodes)) + sum(map(count, values)) == 3 * len(nodes) + 4 * len(values):
         return {}
+    of_nodes, of_values = list(map(count, nodes)), list(map(count, values))
     return {
         output: Buffer(inputs[source].type)
         for (output, source), of_value in zip(program.overwrites.items(), of_values, strict=True)

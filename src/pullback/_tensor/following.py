@@ -90,7 +90,16 @@ def followed(function: Function, number_is_operand: bool = False) -> Function:
         while library_files[(code := frame.f_code).co_filename] and (outer := frame.f_back):
             frame = outer
         device, path, narrow = place["device"], place["module_path"], state["products_in"]
-        key = [frame.f_lasti, id(code), function, path, device, devices.in_use, narrow, dtypes.default]
+        key = [
+            frame.f_lasti,
+            id(code),
+            function,
+            path,
+            device,
+            devices.in_use,
+            narrow,
+            dtypes.default,
+        ]
         if number_is_operand and len(args) == 2 and type(args[0]) is not type(args[1]):
             args = _with_scalar(*args)
         given: list[Tensor] = []

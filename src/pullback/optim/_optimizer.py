@@ -160,7 +160,7 @@ class Optimizer:
         return any(map(callable, self._given().values()))
 
     def _sheet(self) -> Sheet:
-        settings = [getattr(self, name) for name in self._setting_names]
+        settings = list(map(self.__getattribute__, self._setting_names))
         for pattern, group in self.groups.items():
             settings += (pattern, *group, *group.values()) if isinstance(group, Mapping) else [[]]
         return self._sheets.latest(settings) or self._sheets.keep(
@@ -198,7 +198,7 @@ class Optimizer:
 
     def _count_update(self) -> Tensor:
         """Return the settings for this update. It runs in Python even inside a compiled step."""
-        updates, node = pending.read(self._updates).view().item(), self._updates._node
+        updates, node = pending.read(self._updates).integer(), self._updates._node
         values = wrap(pending.data(self._sheet().values(updates), node.source, None))
         (count := Buffer(node.type)).view()[()] = updates + 1
         rebind(self._updates, pending.data(count, node.source, node.device))

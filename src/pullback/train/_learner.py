@@ -96,7 +96,7 @@ class Learner(Run):
     def grads(self) -> Any:
         """The batch's gradient, in the shape of the model."""
         if type(self._grads) is Lazy:
-            self._grads = self._grads.get()
+            self._grads = self._grads()
         return self._grads
 
     @grads.setter
@@ -197,7 +197,7 @@ class Learner(Run):
                 len(batch) > known if known else _calls.accepts(self.model, (*batch[:-1],))
             )
         self.inputs, self.targets = _batches.split(batch, self._targets_key, has_targets)
-        self.outputs = self.loss = self.grads = self.loss_grads = None
+        self.outputs = self.loss = self._grads = self.loss_grads = None
         if self.training:
             position.input_count = len(self.inputs) if isinstance(self.inputs, tuple) else 1
 
