@@ -110,9 +110,8 @@ def followed(function: Function, number_is_operand: bool = False) -> Function:
                 break
             given.append(value)
             key.append(value._node.type)
-        if kwargs:
-            if not _describe((*kwargs, *kwargs.values(), len(kwargs)), key, given):
-                return function(*args, **kwargs)
+        if kwargs and not _describe((*kwargs, *kwargs.values(), len(kwargs)), key, given):
+            return function(*args, **kwargs)
         entry = _entries.get(whole := tuple(key), _UNKNOWN)
         if entry is _UNKNOWN:
             source = Source(code, frame.f_lasti, path)
