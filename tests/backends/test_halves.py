@@ -133,3 +133,10 @@ def test_bodies_of_loops_and_branches_round_too(half, run):
     x = pb.asarray([limit, 1, -1, 1], dtype=half)
     value, gradient = run(lambda x: pb.value_with_gradient(total, x))(x)
     assert (value.dtype, float(value), gradient.tolist()) == (half, limit, [1, 1, 0, 1])
+
+
+def test_the_gradient_of_a_long_running_product_does_not_gather_roundings():
+    x = (1 + 0.001 * np.random.default_rng(0).standard_normal(5000)).astype(np.float16)
+    found = pb.gradient(lambda x: pb.cumulative_prod(x).sum(), pb.asarray(x))
+    expected = np.cumprod(x, dtype=float)[::-1].cumsum()[::-1] / x
+    np.testing.assert_allclose(np.asarray(found), expected, rtol=2e-3)

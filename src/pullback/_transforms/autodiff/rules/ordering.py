@@ -1,4 +1,6 @@
 from pullback._graph.ops import ordering
+from pullback._graph.types import HALVES, float32
+from pullback._tensor.creation import astype
 from pullback._tensor.cumulative import cumulative_sum, shifted
 from pullback._tensor.elementwise import isinf, where
 from pullback._tensor.shape import flip
@@ -22,6 +24,9 @@ def _cumulative_prod(seed: Tensor, y: Tensor, x: Tensor, *, axis: int) -> Tensor
     The cotangent of each product is `total[i] = seed[i] + x[i + 1] * total[i + 1]`. Each round
     doubles the number of seeds that a total has taken in.
     """
+    if x.dtype in HALVES:  # The roundings of a long product would add up.
+        wide = (astype(each, float32) for each in (seed, y, x))
+        return astype(_cumulative_prod(*wide, axis=axis), x.dtype)
     total, factor, reach = seed, shifted(x, -1, axis, fill=0), 1
     while reach < x.shape[axis]:
         total = total + _times(shifted(total, -reach, axis, fill=0), factor)
