@@ -6,6 +6,7 @@ import pytest
 import pullback as pb
 from pullback import linalg
 from pullback._backends import cpu, programs
+from pullback._backends.cpu import threads
 from pullback._backends.cpu.target import host
 
 
@@ -106,3 +107,39 @@ def test_a_loop_that_solves_and_sorts_never_returns_to_numpy():
         x = np.sort(np.linalg.solve(each, x)).cumsum()
     np.testing.assert_allclose(last, x, rtol=1e-10)
     np.testing.assert_allclose(logarithms, np.linalg.slogdet(a).logabsdet, rtol=1e-10)
+
+
+@pytest.mark.parametrize("size", [192, 317])
+def test_threads_that_share_a_matrix_change_no_bit(size, target, monkeypatch):
+    a, b, _ = problem(size, 3)
+    a[4, -1, 0] = a[4, 0, -1] = np.nan
+
+    def solve(a, b):
+        return linalg.solve(a, b), *linalg.slogdet(a)
+
+    found, calls = [], []
+    for team in map(threads.Team, (1, len(a) + 1)):
+        monkeypatch.setattr(threads, "team", lambda team=team: team)
+        monkeypatch.setattr(programs, "compiled", programs.ProgramCache(native=True))
+        with pb.profile() as profile:
+            found.append([np.asarray(x) for x in pb.compile(lambda a, b: solve(a, b))(a, b)])
+        calls.append(sum(row.calls for row in profile.rows() if row.name.startswith("lu_factors")))
+    assert calls[0] == 1 < calls[1]
+    expected = np.linalg.solve(a[:4], b[:4]), *np.linalg.slogdet(a[:4])
+    for alone, shared, theirs in zip(*found, expected, strict=True):
+        np.testing.assert_array_equal(alone, shared)
+        np.testing.assert_allclose(shared[:4], theirs, rtol=1e-9, atol=1e-10)
+        assert np.isnan(shared[4]).all()
+
+
+def test_a_loop_may_solve_with_a_large_matrix_that_changes_and_one_that_does_not():
+    a, b, _ = problem(200, 1)
+
+    def turn(x, matrix):
+        return linalg.solve(a[1], linalg.solve(matrix, x)), None
+
+    expected = b[0]
+    for matrix in a:
+        expected = np.linalg.solve(a[1], np.linalg.solve(matrix, expected))
+    found, _ = pb.scan(turn, pb.asarray(b[0]), pb.asarray(a))
+    np.testing.assert_allclose(found, expected, atol=1e-9 * abs(expected).max(), rtol=0)

@@ -2,7 +2,7 @@
 
 They take a matrix one strip of columns at a time. A strip stays in the cache while it meets all the
 factors to its left, a register tile at a time. Each element loses its products in order, as in
-plain elimination, so the width of the vectors changes no bit.
+plain elimination, so neither the width of the vectors nor the cut into panels changes a bit.
 """
 
 import math
@@ -25,6 +25,12 @@ _BELOW, _ABOVE = 1, 2
 def padded_size(size: int) -> int:
     step = 4 if size <= 4 else 8 if size <= _WIDEST else _WIDEST
     return -(-size // step) * step
+
+
+def panels(size: int, count: int) -> list[range]:
+    """Cut the columns into at most `count` ranges of whole strips."""
+    step = _WIDEST * math.ceil(size / count / _WIDEST)
+    return [range(start, min(start + step, size)) for start in range(0, size, step)]
 
 
 def _lanes(target: Target, size: int) -> int:
@@ -69,14 +75,14 @@ class _Strip:
                     total.set(vector)
         return [[x.get() for x in totals] for totals in tile]
 
-    def forward(self, tiles: Index, solved: Index, divides: Value | bool) -> None:
+    def forward(self, tiles: Index, solved: Index, divides: Value | bool, done: int = 0) -> None:
         """Substitute down through so many tiles. Those past the first `solved` only lose the
-        products with those.
+        products with those. The products with the first `done` rows are gone already.
         """
         code = self.code
-        with between(code, 0, tiles) as tile:
-            count = code.intrinsic("smin", code.constant(0, int64) + tile, solved) * self.height
-            rows = self.reduced(top := tile * self.height, count, lambda turn: turn)
+        with between(code, done // self.height, tiles) as tile:
+            stop = code.intrinsic("smin", code.constant(0, int64) + tile, solved) * self.height
+            rows = self.reduced(top := tile * self.height, stop - done, lambda turn: turn + done)
             code.either(
                 tile < solved,
                 lambda: self._put(top, self._solved(top, rows, range(self.height), divides)),
@@ -108,19 +114,23 @@ class _Strip:
             self.store(self.own.moved(top + n), row)
 
 
+def strip_of_factors(target: Target, size: int) -> tuple[int, int]:
+    """Return its lanes and its vectors."""
+    lanes = _lanes(target, size)
+    return lanes, next(n for n in (3, 2, 1) if padded_size(size) % (n * lanes) == 0)
+
+
 class Factoriser(_Strip):
-    """Copies a matrix into `factors`, to be factorised there."""
+    """Factorises a matrix in `factors`."""
 
-    def __init__(self, code: Code, matrix: Matrix, factors: Matrix, size: int) -> None:
-        lanes, padded = _lanes(code.target, size), factors.down
-        vectors = next(n for n in (3, 2, 1) if padded % (n * lanes) == 0)
-        super().__init__(code, factors, size, lanes, vectors)
+    def __init__(self, code: Code, factors: Matrix, size: int) -> None:
+        super().__init__(code, factors, size, *strip_of_factors(code.target, size))
         self.strips = -(-size // self.width)
-        if self.strips == 1 and padded == self.width:
+        if self.strips == 1 and factors.down == self.width:
             self.own = factors
-        self.is_finite, self.form = self._copied(matrix)
 
-    def _copied(self, matrix: Matrix) -> tuple[Value, Value]:
+    def take(self, matrix: Matrix) -> tuple[Value, Value]:
+        """Copy the matrix in. Return whether it is finite, and its form."""
         code, lanes, padded = self.code, self.lanes, self.factors.down
         bad, below, above = (Variable(code.constant(False, boolean, lanes)) for _ in range(3))
         if padded > self.size:
@@ -141,24 +151,21 @@ class Factoriser(_Strip):
         sides = [code.convert(code.bits(x.get()).differs(0), int64) for x in (below, above)]
         return code.bits(bad.get()).equals(0), sides[0] * _BELOW + sides[1] * _ABOVE
 
-    def lu(self, order: Matrix) -> Value:
-        """Eliminate with partial pivoting, unless the matrix is triangular already.
+    def eliminate(self, panel: range, order: Matrix, sign: Matrix, form: Value) -> None:
+        """Eliminate some columns with partial pivoting, unless the matrix is triangular already.
 
-        Write which row of the matrix each row of the factors stands for. Return the determinant's
-        sign, or NaN if the matrix is not finite.
+        `order` says which row of the matrix each row of the factors stands for, and each swap
+        turns the `sign`.
         """
-        code, sign = self.code, Variable(self.code.constant(1, float64))
-        with code.loop(0, self.size) as row:
-            order.moved(0, row).store(code.constant(0, int64) + row)
-        with code.when(self.form.equals(_BELOW | _ABOVE)), code.loop(0, self.strips) as strip:
-            left, tiles = strip * self.width, -(-self.size // self.height)
+        code, strips = self.code, (panel.start // self.width, -(-panel.stop // self.width))
+        with code.when(form.equals(_BELOW | _ABOVE)), code.loop(*strips) as strip:
+            left = strip * self.width
             if self.own is not self.factors:
-                self.copy(self.factors.moved(0, left), self.own, 0, tiles * self.height)
-                self.forward(tiles, strip * (self.width // self.height), divides=False)
+                self._reduce(left, panel.start, strip * (self.width // self.height))
             with code.loop(left, self._end(left)) as k:
                 largest = self._pivot_row(k, k - left)
                 with code.when(largest.differs(k)):
-                    sign.set(-sign.get())
+                    sign.store(-sign.load())
                     self._swap(order, k, largest)
                 pivot = self.own.moved(k, k - left).load()
                 pivot, top = code.select(pivot.equals(0), 1, pivot), self.load(self.own.moved(k))
@@ -166,16 +173,31 @@ class Factoriser(_Strip):
                     factor = self.own.moved(row, k - left).load() / pivot
                     self._eliminate(row, k - left, factor, top)
             if self.own is not self.factors:
-                self.copy(self.own, self.factors.moved(0, left), 0, self.size)
+                self.copy(self.own, self.factors.moved(0, left), panel.start, self.size)
+
+    def apply(self, panel: range, strip: Index, form: Value) -> None:
+        """Take the products with an eliminated panel off one of the strips to its right."""
+        with self.code.when(form.equals(_BELOW | _ABOVE)):
+            left = strip * self.width + panel.stop
+            self._reduce(left, panel.start, panel.stop // self.height)
+            self.copy(self.own, self.factors.moved(0, left), panel.start, self.size)
+
+    def _reduce(self, left: Index, done: int, solved: Index) -> None:
+        tiles = -(-self.size // self.height)
+        self.copy(self.factors.moved(0, left), self.own, done, tiles * self.height)
+        self.forward(tiles, solved, divides=False, done=done)
+
+    def determinants_sign(self, of_swaps: Value) -> Value:
+        code, sign = self.code, Variable(of_swaps)
         with code.loop(0, self.size) as k:
             pivot = self.factors.moved(k, k).load()
             unit = code.select(pivot > 0, 1, code.select(pivot < 0, -1, pivot))
             sign.set(sign.get() * unit)
-        return code.select(self.is_finite, sign.get() + 0, math.nan)
+        return sign.get() + 0
 
-    def cholesky(self) -> Value:
+    def cholesky(self, is_finite: Value) -> Value:
         """Leave the factor of a symmetric matrix in the lower triangle. Return if it has one."""
-        code, own, is_definite = self.code, self.own, Variable(self.is_finite)
+        code, own, is_definite = self.code, self.own, Variable(is_finite)
         with code.loop(0, self.strips) as strip:
             left, tiles = strip * self.width, self.width // self.height
             if own is not self.factors:

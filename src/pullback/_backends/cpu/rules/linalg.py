@@ -1,8 +1,9 @@
 """Solvers, determinants and Cholesky factors. The other factorisations are LAPACK's."""
 
+import functools
 import math
 
-from pullback._backends.cpu import elimination
+from pullback._backends.cpu import elimination, threads
 from pullback._backends.cpu.code import Code, Index
 from pullback._backends.cpu.kernel import digits_of, with_edge
 from pullback._backends.cpu.lowering import Lowering
@@ -16,6 +17,9 @@ from pullback._graph.ops import linalg
 from pullback._graph.types import TensorType, boolean, float64, int64
 
 rules, expansions = RuleTable(), RuleTable()
+
+# More panels leave less to one thread, but each has two kernels to compile.
+_NARROWEST_PANEL, _MOST_PANELS = 96, 8
 
 
 def _factors(a: TensorType) -> TensorType:
@@ -91,26 +95,64 @@ def _cholesky(a: Node) -> Node:
     return ops.where(is_definite, lower, ops.filled(math.nan, a.dtype))
 
 
-@rules.of(lu_factors)
 @rules.of(cholesky_factor)
-def _factorise(lowering: Lowering, node: Node) -> list[Term]:
+def _factorise_definite(lowering: Lowering, node: Node) -> list[Term]:
     (a,), results = node.inputs, results_of(node)
-    size, padded = a.shape[-1], node.result_types[0].shape[-1]
+    size = a.shape[-1]
 
-    def write(code: Code, number: Index, matrix: Matrix, factors: Matrix, *rest: Matrix) -> None:
-        factoriser = elimination.Factoriser(
-            code, _nth(matrix, number, size, size), _nth(factors, number, padded, padded), size
-        )
-        if node.op is cholesky_factor:
-            rest[0].moved(0, number).store(factoriser.cholesky())
-            return
-        order, sign, form = rest
-        sign.moved(0, number).store(factoriser.lu(order.moved(0, number * size)))
-        form.moved(0, number).store(factoriser.form)
+    def write(code: Code, number: Index, matrix: Matrix, factors: Matrix, found: Matrix) -> None:
+        factoriser = _factoriser(code, factors, number, size)
+        is_finite, _ = factoriser.take(_nth(matrix, number, size, size))
+        found.moved(0, number).store(factoriser.cholesky(is_finite))
 
-    count, cycles = math.prod(a.shape[:-2]), size**3 / 30 + 8 * size**2
+    count, cycles = math.prod(a.shape[:-2]), _cycles(size, size)
     for_each_row(lowering, write, count, cycles, [contiguous(lowering, a)], results)
     return results
+
+
+@rules.of(lu_factors)
+def _factorise(lowering: Lowering, node: Node) -> list[Term]:
+    """One thread eliminates a panel of columns, and then all apply it to the strips beyond."""
+    (a,), results = node.inputs, results_of(node)
+    size, count, matrices = a.shape[-1], math.prod(a.shape[:-2]), contiguous(lowering, a)
+    width = math.prod(elimination.strip_of_factors(lowering.target, size))
+
+    def eliminate(panel: range, code: Code, number: Index, *arguments: Matrix) -> None:
+        matrix, factors, order, *numbers = arguments
+        factoriser, order = _factoriser(code, factors, number, size), order.moved(0, number * size)
+        sign, form = (x.moved(0, number) for x in numbers)
+        if panel.start == 0:
+            is_finite, its_form = factoriser.take(_nth(matrix, number, size, size))
+            sign.store(code.select(is_finite, code.constant(1, float64), math.nan))
+            form.store(its_form)
+            with code.loop(0, size) as row:
+                order.moved(0, row).store(code.constant(0, int64) + row)
+        factoriser.eliminate(panel, order, sign, form.load())
+        if panel.stop == size:
+            sign.store(factoriser.determinants_sign(sign.load()))
+
+    def apply(panel: range, strips: int, code: Code, unit: Index, *arguments: Matrix) -> None:
+        (number, strip), (form, factors) = digits_of(unit, [count, strips]), arguments
+        _factoriser(code, factors, number, size).apply(panel, strip, form.moved(0, number).load())
+
+    has_idle_threads = count < threads.team().size
+    cuts = min(size // _NARROWEST_PANEL, _MOST_PANELS) if has_idle_threads else 0
+    for panel in elimination.panels(size, max(1, cuts)):
+        height, write = size - panel.start, functools.partial(eliminate, panel)
+        for_each_row(lowering, write, count, _cycles(height, len(panel)), [matrices], results)
+        if strips := -(-(size - panel.stop) // width):
+            write, cycles = functools.partial(apply, panel, strips), height * len(panel) * width / 8
+            for_each_row(lowering, write, count * strips, cycles, results[-1:], results[:1])
+    return results
+
+
+def _factoriser(code: Code, first: Matrix, number: Index, size: int) -> elimination.Factoriser:
+    padded = elimination.padded_size(size)
+    return elimination.Factoriser(code, _nth(first, number, padded, padded), size)
+
+
+def _cycles(rows: int, columns: int) -> float:
+    return rows * columns * (columns / 30 + 8)
 
 
 @rules.of(lu_solve)
