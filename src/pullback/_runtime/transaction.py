@@ -1,7 +1,6 @@
 """The one transaction: a step that fails before its commit point has changed nothing."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps each call in slow enums.
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -114,10 +113,12 @@ class CommitPoint:
     def __enter__(self) -> "CommitPoint":
         self.late: BaseException | None = None  # What another signal's handler raised meanwhile.
         self._caught: list[Any] = []
-        is_main = threading.get_ident() == threading.main_thread().ident
-        self._handler: Any = _signal.getsignal(_signal.SIGINT) if is_main else None
-        if callable(self._handler):
-            _signal.signal(_signal.SIGINT, self._catch)
+        self._handler: Any = _signal.getsignal(_signal.SIGINT)
+        try:
+            if callable(self._handler):
+                _signal.signal(_signal.SIGINT, self._catch)
+        except ValueError:  # Only the main thread handles signals.
+            self._handler = None
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

@@ -198,7 +198,8 @@ class Optimizer:
 
     def _count_update(self) -> Tensor:
         """Return the settings for this update. It runs in Python even inside a compiled step."""
-        updates, node = pending.read(self._updates).integer(), self._updates._node
+        node = self._updates._node
+        updates = (node.value or pending.read(self._updates)).integer()
         values = wrap(pending.data(self._sheet().values(updates), node.source, None))
         (count := Buffer(node.type)).view()[()] = updates + 1
         rebind(self._updates, pending.data(count, node.source, node.device))

@@ -23,10 +23,11 @@ class Dispatcher:
 
     def emit(self, event: Event, run: Any) -> None:
         """Call the event's handlers in order, up to the first that raises."""
-        for callback, handler in self._listening(event, run):
-            self.speaker = callback
-            with free_reads():
-                handler(run)
+        if handlers := self._listening(event, run):
+            for self.speaker, handler in handlers:
+                with free_reads():
+                    handler(run)
+            self._listening(event, run)  # One of them may have added another.
         self.speaker = None
 
     def announce(self, event: Event, run: Any) -> None:
@@ -48,9 +49,8 @@ class Dispatcher:
             self.has_announced_an_error = not all(isinstance(x, Cancel) for x in raised)
             raise min(raised, key=lambda x: (isinstance(x, Cancel), not isinstance(x, CancelFit)))
 
-    def has_listeners(self, events: Sequence[Event], run: Any) -> bool:
-        """Whether any handler might do something at one of these events."""
-        self._listening(events[0], run)
+    def has_listeners(self, events: Sequence[Event]) -> bool:
+        """Whether any handler, as of the last event, might do something at one of these."""
         for event in events:
             for _, handler in self._handlers[event]:
                 if type(handler) is not FunctionHandler or not handler.is_idle():

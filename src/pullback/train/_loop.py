@@ -24,7 +24,7 @@ _PASSES = {
     True: ("train/", Event.BEFORE_TRAIN, Event.AFTER_TRAIN),
     False: ("valid/", Event.BEFORE_VALIDATE, Event.AFTER_VALIDATE),
 }
-_BATCH_CANCELS = contextlib.suppress(CancelBatch, CancelStep)
+_BATCH_CANCELS = CancelBatch, CancelStep
 
 
 class _OneProgram(pending.step):
@@ -154,11 +154,14 @@ class TrainingLoop(Opaque):
     def _batch(self, batch: Any) -> Iterator[Any]:
         try:
             with self._one_program():
-                with _BATCH_CANCELS:
+                try:  # noqa: SIM105, because `suppress` is slow.
                     yield from self._work(batch)
+                except _BATCH_CANCELS:
+                    pass
                 self._position.batch += 1
-            with _BATCH_CANCELS:
-                self._ask_triggers(Event.AFTER_BATCH)
+            self._ask_triggers(Event.AFTER_BATCH)
+        except _BATCH_CANCELS:
+            pass
         finally:
             self._meter.samples = 1
 

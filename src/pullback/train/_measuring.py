@@ -29,8 +29,11 @@ def running(sums: Sums, prefix: str, metrics: Sequence[Any]) -> Running:
     """Return the sums to hand to a step."""
     found = {}
     for name in ("loss", *[name_of(each) for each in metrics if not hasattr(each, "sums")]):
-        old = sums.tensors.get(prefix + name)
-        found[name] = _so_far(old, True), _so_far(old, False)
+        mean, other = _running(column := sums.tensors.get(prefix + name, {}))
+        found[name] = (
+            column[mean] if mean else from_array(_NOTHING),
+            column[other] if other else from_array(_NOTHING),
+        )
     return found
 
 
@@ -73,7 +76,7 @@ def plus(sums: Sums, prefix: str, found: Mapping[str, dict[str, Tensor]], so_far
         )
         included = _with_running(new, new[SAMPLES].ndim - 1) if name in so_far else ()
         for key, x in new.items():
-            if key in included and (handed := _running(old, key == SAMPLES)):
+            if key in included and (handed := _running(old)[key != SAMPLES]):
                 if handed == key:
                     column[key] = x
                     continue
@@ -132,21 +135,14 @@ def _were_all_handed(old: Any, new: Mapping[str, Tensor], handed: Any) -> bool:
     """Whether a step has added to each of a column's sums itself, as nearly every step does."""
     if not handed or type(old) is not dict or [*old] != [*new]:
         return False
-    is_scalar = new[SAMPLES].ndim == 1
-    return is_scalar and all(x is handed[key != SAMPLES] for key, x in old.items())
+    return new[SAMPLES].ndim == 1 and {*handed}.issuperset(old.values())
 
 
-def _running(column: Any, is_mean: bool) -> str | None:
-    """Name the term whose sums a step is handed, if the column has any yet."""
-    if not isinstance(column, dict):
-        return None
-    key = SAMPLES if is_mean else main_name(column)
-    return key if key in column and column[key].ndim == 1 and is_mean == (key == SAMPLES) else None
-
-
-def _so_far(column: Any, is_mean: bool) -> Tensor:
-    found: Tensor = column[key] if (key := _running(column, is_mean)) else from_array(_NOTHING)
-    return found
+def _running(column: Any) -> tuple[str | None, str | None]:
+    """Name the mean and the other term whose sums a step is handed, if the column has them yet."""
+    if type(column) is not dict or SAMPLES not in column or column[SAMPLES].ndim != 1:
+        return None, None
+    return SAMPLES, None if (other := main_name(column)) == SAMPLES else other
 
 
 def _widened(value: Any) -> Tensor:

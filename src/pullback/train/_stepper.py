@@ -14,6 +14,7 @@ from pullback.train._events import Event
 
 _FORWARD = Event.AFTER_FORWARD, Event.AFTER_LOSS
 _BACKWARD = Event.AFTER_BACKWARD, Event.BEFORE_STEP
+_AFTER = (Event.AFTER_STEP,)
 
 
 class Stepper:
@@ -27,16 +28,16 @@ class Stepper:
 
     def train(self, learner: Any) -> None:
         batch = _batch_of(learner)
-        position, optimizer = learner._position, learner.optimizer
+        position, optimizer = learner._position, learner.objects["optimizer"]
         batches = position.window.batches + 1
         updates = batches >= learner.accumulate or position.batch + 1 == position.batch_count
         # The count stays out of the arguments, so that one program serves the whole window.
         window = None if updates and batches == 1 else position.window._replace(batches=0)
         handover = _Handover(learner, batch.samples)
-        given = learner.model, learner.loss_function, optimizer, learner.metrics
+        given = learner.objects["model"], learner.loss_function, optimizer, learner.metrics
         arguments = *given, batch, handover.so_far, window, updates, self._parts
         handover.must_follow = window is not None and _cluster.size > 1  # The ranks talk.
-        if not (_is_heard(learner, _FORWARD) or handover.is_needed_after_the_loss()):
+        if not (learner._dispatcher.has_listeners(_FORWARD) or handover.is_needed_after_the_loss()):
             if not optimizer.state:
                 optimizer._anticipate(_step.trained(learner.model, learner.loss_function))
             made = self._train.call(arguments, {}, pending.may_end)
@@ -56,7 +57,7 @@ class Stepper:
         batch = _batch_of(learner)
         handover = _Handover(learner, batch.samples)
         arguments = learner.model, learner.loss_function, learner.metrics, batch, handover.so_far
-        if _is_heard(learner, _FORWARD):
+        if learner._dispatcher.has_listeners(_FORWARD):
             handover.keep(_step.validation_step(*arguments, handover, self._parts.model))
         else:
             handover.keep(self._validate.call(arguments, {}, pending.may_end))
@@ -80,14 +81,15 @@ class _Handover:
         self.so_far = _measuring.running(meter.sums, meter.prefix, learner.metrics)
 
     def is_needed_after_the_loss(self) -> bool:
-        is_ours = isinstance(self._learner.optimizer, Optimizer)
-        return self.must_follow or not is_ours or _is_heard(self._learner, _BACKWARD)
+        learner = self._learner
+        is_ours = isinstance(learner.objects["optimizer"], Optimizer)
+        return bool(self.must_follow or not is_ours or learner._dispatcher.has_listeners(_BACKWARD))
 
     def _has_more(self) -> bool:
         """Whether more work may join this batch's program."""
         learner = self._learner
         is_summing = learner._stepper.adds_sums or bool(learner._meter.reports)
-        return is_summing or _is_heard(learner, (Event.AFTER_STEP,))
+        return bool(is_summing or learner._dispatcher.has_listeners(_AFTER))
 
     def __call__(self, event: Event, step: _step.Step) -> None:
         learner = self._learner
@@ -119,10 +121,6 @@ def _batch_of(learner: Any) -> _step.Batch:
     return _step.Batch(
         learner.inputs, learner.targets, learner._targets_key, learner._meter.samples
     )
-
-
-def _is_heard(learner: Any, events: tuple[Event, ...]) -> bool:
-    return bool(learner._dispatcher.has_listeners(events, learner))
 
 
 def _after_update(learner: Any, has_updated: bool) -> None:
