@@ -18,6 +18,7 @@ LABELS[0, 1], LABELS[0, 2:6, 1:], LABELS[1, 0], LABELS[1, 5:, 0] = -100, -100, -
 TARGETS = {"a": LABELS[0], "b": LABELS[1], "y": _source.normal(size=(8, 3, 4)).astype(np.float32)}
 START = _source.normal(size=(2, 2, 4)).astype(np.float32)
 UNEVEN, EVEN = (1, 1, 3, 3), (4, 4)
+SCALE = 6
 
 summed = functools.partial(nn.cross_entropy, reduction="sum")
 each = functools.partial(nn.cross_entropy, reduction="none")
@@ -76,6 +77,17 @@ LOSSES = {
     "sum over a constant": lambda o, t: squares(o, t).sum() / 10,
     "sum and means": lambda o, t: summed(o["a"], t["a"]) - squares(o, t).mean() + two_heads(o, t),
     "penalty": lambda o, t: summed(o["a"], t["a"]) + (o["weight"] ** 2).sum() + 1,
+    "sum over a multiple of the size": lambda o, t: squares(o, t).sum() / 1200,
+    "sum over a setting": lambda o, t: (squares(o, t) / (2 * SCALE**2)).sum(),
+    "sum over a global's length": lambda o, t: squares(o, t).sum() / len(X),
+    "sum by one over the size": lambda o, t: 0.25 * squares(o, t).sum(),
+    "bits": lambda o, t: squares(o, t).sum() / (t["y"].size * np.log(2)),
+    "length and then a constant": lambda o, t: squares(o, t).sum() / len(t["y"]) / 0.7,
+    "mean times the length": lambda o, t: squares(o, t).mean() * t["y"].shape[0],
+    "length times the mean": lambda o, t: len(t["y"]) * squares(o, t).mean(),
+    "a weight over the size": lambda o, t: 0.1 / t["y"].size * squares(o, t).sum(),
+    "one over the tokens": lambda o, t: 1 / count(t["a"]) * summed(o["a"], t["a"]),
+    "all but padding": lambda o, t: summed(o["a"], t["a"]) / (t["a"].size - (t["a"] < 0).sum()),
     "tokens": lambda o, t: summed(o["a"], t["a"]) / count(t["a"]),
     "guarded": lambda o, t: summed(o["a"], t["a"]) / pb.maximum(count(t["a"]), 1),
     "where": lambda o, t: pb.where(count(t["a"]) > 0, summed(o["a"], t["a"]) / count(t["a"]), 0),
@@ -133,7 +145,16 @@ def test_parts_give_the_loss_and_the_gradient_of_the_whole(name, sizes):
 
 @pytest.mark.parametrize("callbacks", [[], [reader]], ids=["whole", "read"])
 @pytest.mark.parametrize(
-    "name", ["compiled", "checkpointed", "read counts", "length", "custom rule"]
+    "name",
+    [
+        "compiled",
+        "checkpointed",
+        "read counts",
+        "length",
+        "custom rule",
+        "bits",
+        "sum over a setting",
+    ],
 )
 def test_so_they_do_when_compiled(name, callbacks):
     assert_like_one_batch(learner_of(LOSSES[name], EVEN, callbacks=callbacks), LOSSES[name])

@@ -19,6 +19,7 @@ from pullback._tensor.applying import apply, from_array
 from pullback._tensor.creation import constant
 from pullback._tensor.tensor import Tensor
 from pullback.train._dependence import Dependence, Kind, Value, is_over_samples
+from pullback.train._numbers import Written, how_written
 from pullback.train._terms import SAMPLES, TOTAL, Term
 
 _DEEPEST = 100
@@ -146,7 +147,9 @@ class _Splitter:
         is_constant = other.opened().node.op is ops.constant
         if divides and is_constant and (divisor := self._mean_of(x.opened(), other)):
             return {divisor: []}
-        count = _count_in(other) if divides else None
+        if not divides and _inverse_count(x):
+            position, x, other = 1 - position, other, x
+        count = _count_in(other) if divides else _inverse_count(other)
         if other.kind and not count:
             return None
         parts = _through(made, position, self.parts(x, depth))
@@ -157,7 +160,8 @@ class _Splitter:
         if number is None or not 0 < number < math.inf:
             return parts
         by = self._divided if divides else self._multiplied
-        return _regrouped(parts, functools.partial(by, number))
+        written = how_written(*made.node.source[:2], 1 - position)
+        return _regrouped(parts, functools.partial(by, number, written))
 
     def _normaliser(self, factors: list[Value], depth: int) -> _Divisor | None:
         """Find the count in `losses * (mask / mask.sum())`."""
@@ -178,16 +182,30 @@ class _Splitter:
         self.rows_of_means.update(total.inputs[0].node.shape[:1])
         return _SAMPLES
 
-    def _divided(self, number: float, old: _Divisor) -> _Divisor:
+    def _divided(self, number: float, written: Written, old: _Divisor) -> _Divisor:
         if old.form in (_Form.SAMPLES, _Form.COUNT):
             return old
-        if count := self._count_read_as(number):
+        if written is not Written.LITERAL and (count := self._count_read_as(number)):
             return _counted(count)
-        number *= old.weight if old.form is _Form.NUMBER else 1
-        has_doubt = all(number % size for size in self._sizes)
-        return _Divisor(_Form.NUMBER, number, "number", number, has_doubt)
+        has_doubt = not self._counts_samples(number, written)
+        if old.form is _Form.NUMBER:
+            number, has_doubt = number * old.weight, has_doubt and old.has_doubt
+        return _Divisor(_Form.NUMBER, (number, has_doubt), "number", number, has_doubt)
 
-    def _multiplied(self, number: float, old: _Divisor) -> _Divisor:
+    def _counts_samples(self, number: float, written: Written) -> bool:
+        if written in (Written.LITERAL, Written.SETTING):
+            return written is Written.SETTING and number in self._sizes
+        units = (1, math.log(2)) if written is Written.SIZE else (1,)  # Nats or bits.
+        ratios = [number / size / unit for size in self._sizes for unit in units]
+        return any(math.isclose(x, round(x), rel_tol=_ROUNDING / 8) for x in ratios)
+
+    def _multiplied(self, number: float, written: Written, old: _Divisor) -> _Divisor:
+        if written in (Written.LITERAL, Written.SETTING):
+            return old
+        if old is _SAMPLES and written is Written.SIZE and number in self._sizes:
+            return _TOTAL
+        if written is Written.SIZE and number < 1:
+            return self._divided(1 / number, written, old)
         for size, share in itertools.product(self._sizes, (1, 2)):
             if old in (_TOTAL, _PER_SAMPLE) and abs(number * share * size - 1) < _ROUNDING:
                 return _Divisor(_Form.FACTOR, share * size, "factor", share * size, size <= 2)
@@ -218,6 +236,8 @@ def _count_in(x: Value, depth: int = _DEEPEST) -> Value | None:
             return x
     elif op is ops.add and all(each.kind for each in inputs):
         return x if all(_count_in(each, depth // 2) for each in inputs) else None
+    elif op is ops.subtract and not inputs[0].kind:  # All but the padding.
+        return x if _count_in(inputs[1], depth - 1) else None
     if op in _LINEAR:
         found = _count_in(inputs[0], depth - 1)
         return found and (found if x.node.shape == inputs[0].node.shape else x)
@@ -226,6 +246,14 @@ def _count_in(x: Value, depth: int = _DEEPEST) -> Value | None:
     if op in _GUARDS and len(varying) == 1 and (op is not ops.divide or operands[0].kind):
         return _count_in(varying[0], depth - 1)
     return None
+
+
+def _inverse_count(x: Value) -> Value | None:
+    """Return the count in `1 / count`."""
+    made = x.opened()
+    is_inverse = x.kind is Kind.POOLED and made.node.op is ops.divide and not made.node.shape
+    inputs = made.inputs if is_inverse else []
+    return _count_in(inputs[1]) if inputs and not inputs[0].kind else None
 
 
 def _counted(count: Value) -> _Divisor:
