@@ -1,6 +1,6 @@
 """Whether a Python number in a loss can be a count of the batch, by how it is written.
 
-Its value does not tell: with 100 samples, `total / 1000` and `total / (10 * len(x))` make one graph.
+Its value does not tell: with 100 samples, `total / 1000` and `total / (10 * len(x))` are alike.
 """
 
 import dis

@@ -204,7 +204,7 @@ class _Splitter:
             return old
         if old is _SAMPLES and written is Written.SIZE and number in self._sizes:
             return _TOTAL
-        if written is Written.SIZE and number < 1:
+        if written is Written.SIZE and number <= 1:
             return self._divided(1 / number, written, old)
         for size, share in itertools.product(self._sizes, (1, 2)):
             if old in (_TOTAL, _PER_SAMPLE) and abs(number * share * size - 1) < _ROUNDING:
