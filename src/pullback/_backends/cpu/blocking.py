@@ -28,7 +28,7 @@ from pullback._backends.cpu.kernel import (
 )
 from pullback._backends.cpu.small_products import Matrix
 from pullback._backends.cpu.target import Target
-from pullback._backends.cpu.tiles import TURNS_AHEAD, Axis, Contraction, moved, turns
+from pullback._backends.cpu.tiles import TURNS_AHEAD, Axis, Contraction, best_tile, moved, turns
 
 # A block of `right` is at most so deep, and so large, which fills part of a second-level cache.
 _DEPTH, _BLOCK_BYTES = 384, 384 * 1024
@@ -50,7 +50,12 @@ class BlockedContraction(Contraction):
         return packing * super().slowdown_with(rows, target)
 
     def _kernel(self, target: Target) -> Kernel:
-        return _Emitter(self, target).kernel()
+        """A narrower tile is a little slower, but its panels may be shared more evenly."""
+        emitters = [_Emitter(self, target)]
+        if self.threads > 1 and (vectors := self.tile.vectors - 1):
+            tile = best_tile(tuple(self.rows), self.columns, self.out.dtype, target, vectors)
+            emitters.append(_Emitter(dataclasses.replace(self, tile=tile), target))
+        return min(emitters, key=lambda x: x.cost(x.unit) * x.tile.cycles).kernel()
 
 
 class _Block(NamedTuple):
@@ -76,9 +81,21 @@ class _Emitter:
         self.spans = [math.prod(sizes[n + 1 :]) for n in range(len(sizes))]
         self.depth = self.blocks.step * self.spans[self.blocks.depth]
         # A group of tiles has so many rows, and a unit takes it whole.
-        self.group = self.tile.rows * math.ceil(min(_GROUP_ROWS, self.along.size) / self.tile.rows)
+        count = math.ceil(self.along.size / _GROUP_ROWS)
+        if count > product.threads and turns([*product.batch, *product.rows]) == self.along.size:
+            count += -count % product.threads  # Nothing else evens out the threads' shares.
+        self.group = self.tile.rows * math.ceil(self.along.size / count / self.tile.rows)
         self.groups = product.rows_in_steps(self.group)
         self.panels = math.ceil(product.columns / self.tile.width)
+        self.unit = self._unit()
+
+    def cost(self, unit: tuple[int, int]) -> float:
+        product, total, (groups, panels) = self.product, turns(self.groups), unit
+        count = math.ceil(total / groups) * math.ceil(self.panels / panels)
+        rows = turns(product.rows) * groups / total
+        columns = min(panels * self.tile.width, product.columns)
+        # A short run of a row costs a wait for memory, as if it were longer.
+        return product.rounds(count) * (rows * columns + _FETCH * (rows + columns + 64))
 
     def _unit(self) -> tuple[int, int]:
         """Return the groups and the panels of a unit. Larger ones fetch less, but share worse."""
@@ -87,21 +104,12 @@ class _Emitter:
         if self.packs_right:
             row_bytes = _BLOCK_BYTES / self.depth
         widest = max(1, int(row_bytes / (width * self.dtype.itemsize)))
-
-        def cost(unit: tuple[int, int]) -> float:
-            groups, panels = unit
-            count = math.ceil(total / groups) * math.ceil(self.panels / panels)
-            rows, columns = turns(product.rows) * groups / total, panels * width
-            # A short run of a row costs a wait for memory, as if it were longer.
-            return product.rounds(count) * (rows * columns + _FETCH * (rows + columns + 64))
-
         heights = {math.ceil(total / count) for count in range(1, 4 * product.threads + 1)}
-        return min(
-            itertools.product(sorted(heights), range(1, min(widest, self.panels) + 1)), key=cost
-        )
+        widths = range(1, min(widest, self.panels) + 1)
+        return min(itertools.product(sorted(heights), widths), key=self.cost)
 
     def kernel(self) -> Kernel:
-        code, product, (groups, panels) = self.code, self.product, self._unit()
+        code, product, (groups, panels) = self.code, self.product, self.unit
         counts = math.ceil(turns(self.groups) / groups), math.ceil(self.panels / panels)
         units = [*product.batch, *map(Axis, counts)]
         starts = [code.argument(number) for number in range(3)]

@@ -30,6 +30,12 @@ _TRANSCENDENTAL = {
 }
 
 
+def _chain(code: Code, seed: Value, slope: Value) -> Value:
+    """LLVM hoists the test of a vector out of a loop, but it repeats that of a number."""
+    seed, slope = code.alike(seed, slope)
+    return code.select(seed.equals(0), 0, seed * slope)
+
+
 def _plain(function: Callable[..., Any]) -> _Rule:
     return lambda code, *values: function(*values)
 
@@ -66,7 +72,7 @@ rules = RuleTable(
         ops.bitcast: Code.reinterpret,
         ops.maximum: lambda code, x, y: code.select((x > y) | x.differs(x), x, y),
         ops.minimum: lambda code, x, y: code.select((x < y) | x.differs(x), x, y),
-        ops.chain: lambda code, seed, slope: code.select(seed.equals(0), 0, seed * slope),
+        ops.chain: _chain,
         ops.floor_divide: lambda code, x, y: _floor_division(code, x, y)[0],
         ops.remainder: lambda code, x, y: _floor_division(code, x, y)[1],
     }
