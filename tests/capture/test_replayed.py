@@ -32,6 +32,7 @@ MODELS = {
     "convolution": lambda: nn.Sequential(nn.Conv1d(4, 3, 3), nn.BatchNorm(3), nn.MaxPool1d(2)),
     "recurrence": lambda: nn.Sequential(nn.LSTM(4, 3), lambda outputs: outputs[0]),
     "math": lambda: Using(lambda f, x: f(x) / math.sqrt(x.shape[-1]) + np.pi),
+    "namespace": lambda: Using(lambda f, x, xp=pb: xp.tanh(f(x)) + xp.zeros(4)),
     "einsum": lambda: Using(lambda f, x: pb.einsum("bti,btj->bij", f(x), x)),
     "scan": lambda: Using(lambda f, x: pb.scan(lambda h, row: (f(h) + row, h), x[0], x)[0]),
     "cond": lambda: Using(lambda f, x: pb.cond(x.sum() > 0, f, pb.tanh, x)),

@@ -181,6 +181,11 @@ class Proof:
             return _fixed(value)
         if issubclass(kind, type):
             return self._class(value)
+        if kind is types.ModuleType:  # As in `xp.tanh(x)`, where `xp` is an argument.
+            named = sorted(self._named & vars(value).keys())
+            return _fixed(
+                value, parts={Expression("vars({0})[{1}]", x): vars(value)[x] for x in named}
+            )
         reading = Reading([Expression("type({0}) is {1}", kind)], {})
         if kind is types.FunctionType:
             return self._function(value, reading)
