@@ -52,7 +52,7 @@ class _Pool:
 
     def __init__(self) -> None:
         self.blocks: defaultdict[int, list[Block]] = defaultdict(list)
-        self.total = self.idle = 0
+        self.total = self.idle = self.peak = 0  # The peak is of what is in use.
         # It is emptied when it holds this much more than is in use.
         self.slack = 64 * 2**20
 
@@ -61,8 +61,13 @@ class _Pool:
         return self.total - self.idle
 
     def make_room(self, size: int) -> None:
-        """Free idle blocks of other sizes, so that much idle memory never adds to the peak."""
-        for other, blocks in list(self.blocks.items()) if self.idle > self.slack else ():
+        """Free idle blocks of other sizes, so that much idle memory never adds to the peak.
+
+        Below the peak they are kept, or a step would free what it needs a moment later.
+        """
+        self.peak = max(self.peak, self.in_use + size)
+        size = min(size, self.total + size - self.peak - self.slack)
+        for other, blocks in list(self.blocks.items()) if size > 0 else ():
             with contextlib.suppress(IndexError):
                 while size > 0:
                     blocks.pop()
@@ -147,4 +152,5 @@ class Buffer(Value):
         pool.idle = idle = pool.idle + size
         if idle > pool.slack and idle > pool.in_use + pool.slack:
             pool.blocks.clear()
-            pool.total, pool.idle = pool.in_use, 0
+            pool.total = pool.peak = pool.in_use
+            pool.idle = 0
