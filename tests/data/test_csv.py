@@ -157,6 +157,8 @@ def test_a_join_does_not_guess_whether_two_spellings_are_one_code(read):
         "red,tall\nblue,short\nred,short\n",
         "2024-01-31,red\n2024-02-01,blue\n",
         "img_1.jpg,cat\nimg_22.jpg,dog\n",
+        "cats/tom.jpg,cat\nf3a9.JPG,dog\nb0c.jpg,cow\n",
+        "?,red,tall\n45,blue,short\n22,green,medium\n",
     ],
 )
 def test_a_first_row_like_the_others_is_not_taken_for_a_header(read, text):

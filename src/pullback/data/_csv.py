@@ -95,7 +95,9 @@ def _write_evenly(rows: Iterable[Row], width: int, body: Path, path: Path) -> No
                     f"Row {number} of {path} has {len(cells)} cells, but the header has {width}.",
                     hint="Put quotes around a cell that holds the delimiter, or name every column.",
                 )
-            writer.writerow([number, *cells, *[""] * (width - len(cells))])
+            writer.writerow(
+                [number, *[x.strip(SPACE) for x in cells], *[""] * (width - len(cells))]
+            )
         if not file.tell():
             raise DataError(f"{path} has no rows below its header.")
 
@@ -105,11 +107,11 @@ def _load(database: Any, body: Path, width: int) -> None:
     columns = {"number": "BIGINT"} | {f"c{place}": "VARCHAR" for place in range(width)}
     database.execute(
         """CREATE TABLE cells AS
-        SELECT number, nullif(trim(COLUMNS('^c'), $space), '') FROM read_csv(
+        SELECT number, COLUMNS('^c') FROM read_csv(
             $body, columns = $columns, delim = ',', quote = '"', escape = '"', new_line = '\\r\\n',
             header = false, auto_detect = false
         )""",
-        {"body": str(body), "columns": columns, "space": SPACE},
+        {"body": str(body), "columns": columns},
     )
 
 

@@ -17,6 +17,7 @@ from pullback.data._errors import DataError
 NO_DELIMITER = "\0"
 _BY_SUFFIX = {".csv": ",", ".tsv": "\t", ".tab": "\t", ".psv": "|"}
 _BARE_COMMA = re.compile(r"(?<!\d),(?! )|,(?![ \d])")  # Neither in a number nor in a sentence.
+_FILE_NAME = re.compile(r".+(\.[a-zA-Z][a-zA-Z0-9]{2,3})")
 _MOST_CATEGORIES = 20
 
 
@@ -143,12 +144,16 @@ def _names_numbers(top: str, below: list[str]) -> bool:
 
 
 def _belongs(top: str, below: list[str]) -> bool:
-    """It is a number above numbers, one of a few categories, or a date or code like the others."""
+    """It is a number above numbers, one of a few categories, or a date, code or file name."""
     if top in below and len(set(below)) <= _MOST_CATEGORIES:
         return True
-    form = _form(top)
-    return "0" in form and 2 * sum(_form(cell) == form for cell in below) > len(below)
+    form = "0" if top.lower() in MISSING_MARKS else _form(top)
+    return ("0" in form or form != top) and 2 * sum(_form(cell) == form for cell in below) > len(
+        below
+    )
 
 
 def _form(cell: str) -> str:
+    if file := _FILE_NAME.fullmatch(cell):
+        return file[1].lower()
     return "0" if is_number(cell) else re.sub(r"\d+", "0", cell)

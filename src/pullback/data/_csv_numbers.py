@@ -96,6 +96,7 @@ def _counted(database: Any, width: int) -> list[_Counts]:
 
 
 def column(database: Any, cell: str, mark: str, origin: Origin) -> Column:
+    written = mark + _MINUS + _OTHER[mark] + _GAPS
     # A whole number that is too long for 64 bits is an identifier, which a float would round.
     parsed = database.execute(
         f"""SELECT text,
@@ -106,11 +107,14 @@ def column(database: Any, cell: str, mark: str, origin: Origin) -> Column:
                  THEN TRY_CAST(plain AS DOUBLE)
             END AS real
         FROM (SELECT {cell} AS text, regexp_full_match({cell}, $whole) AS is_whole,
-                     translate({cell}, $written, '.--') AS plain FROM cells)""",
+                     CASE WHEN regexp_matches({cell}, $to_translate)
+                          THEN translate({cell}, $written, '.--') ELSE {cell} END AS plain
+              FROM cells)""",
         {
             "number": _NUMBER[mark],
             "whole": _whole(mark),
-            "written": mark + _MINUS + _OTHER[mark] + _GAPS,  # Those with no counterpart go.
+            "written": written,  # Those with no counterpart go.
+            "to_translate": f"[{written.removeprefix('.')}]",  # Translating is slow.
         },
     ).fetchnumpy()
     has_text, is_whole, is_real = (~np.ma.getmaskarray(x) for x in parsed.values())
