@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import json
 
@@ -110,6 +111,12 @@ PADDED_WITH_0 = {
         x.reshape(-1, 5), y.flatten(), ignore_index=0, reduction="sum"
     ),
     "replaced": lambda x, y: nn.cross_entropy(x, pb.where(y == 0, -100, y)),
+    "replaced, then flat": lambda x, y: nn.cross_entropy(
+        x.reshape(-1, 5), pb.where(y == 0, -100, y).flatten()
+    ),
+    "flat, then replaced": lambda x, y: nn.cross_entropy(
+        x.reshape(-1, 5), pb.where(y.flatten() == 0, -100, y.flatten())
+    ),
 }
 
 
@@ -130,6 +137,20 @@ def test_what_the_loss_ignores_is_padding_for_the_metrics_too(loss):
     found, share = learner.evaluate(loader), oracle.accuracy_score(truth, kept.argmax(-1))
     expected = [share, share, share, np.exp(entropy)]
     assert list(found.values())[1:] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_model_that_ends_in_a_sigmoid_says_yes_above_a_half(compiled):
+    source = np.random.default_rng(0)
+    x, y = source.normal(size=(64, 3)), source.integers(0, 2, (64, 1)).astype(float)
+    model = nn.Sequential(linear := nn.Linear(3, 1), nn.sigmoid)
+    predicted = np.asarray(linear(pb.asarray(x, dtype=pb.float32))) > 0
+    metrics, loader = [train.accuracy, train.F1()], data.Loader((x, y), 8)
+    learner = train.Learner(model, optim.SGD(), nn.mse_loss, loader, metrics=metrics)
+    with contextlib.nullcontext() if compiled else pb.eager():
+        found = learner.evaluate(loader)
+    assert found["accuracy"] == pytest.approx(oracle.accuracy_score(y, predicted))
+    assert found["f1"] == pytest.approx(oracle.f1_score(y, predicted))
 
 
 def test_each_head_has_the_padding_of_its_own_loss():

@@ -31,7 +31,7 @@ from pullback._tensor.indexing import checked
 from pullback._tensor.shape import stack
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn import cross_entropy
-from pullback.train._targets import are_multi_hot, ignored_by_loss
+from pullback.train._targets import are_multi_hot, as_logits, ignored_by_loss
 
 _IGNORED = -100
 
@@ -45,7 +45,7 @@ def accuracy(outputs: Operand, targets: Operand, *, multilabel: bool | None = No
     if _is_multilabel(outputs, targets, multilabel):
         predicted, actual = _yes_or_no(outputs, targets, "accuracy")
         return (predicted == actual).mean()
-    return _accuracy(outputs, targets, _ignored(targets))
+    return _accuracy(as_logits(outputs), targets, _ignored(targets))
 
 
 @followed
@@ -129,7 +129,9 @@ class _ClassScore:
             if self.average == "binary":  # Each output is a sample of two classes.
                 predicted, actual = (stack([~x, x], axis=-1) for x in (predicted, actual))
         else:
-            logits, labels, counted = _classification(outputs, targets, _ignored(targets))
+            logits, labels, counted = _classification(
+                as_logits(outputs), targets, _ignored(targets)
+            )
             classes = arange(logits.shape[-1])
             if self.average == "binary" and len(classes) != 2:
                 raise ShapeError(f"{self.name} needs 2 classes, but there are {len(classes)}.")
@@ -200,7 +202,7 @@ def _require_one_label(outputs: Operand, targets: Operand, name: str) -> None:
 
 
 def _yes_or_no(outputs: Operand, targets: Operand, name: str) -> tuple[Tensor, Tensor]:
-    logits, targets = as_tensor(outputs), as_tensor(targets)
+    logits, targets = as_tensor(as_logits(outputs)), as_tensor(targets)
     _require_one_shape(logits, targets, name)
     return logits > 0, as_float(targets) > 0.5
 

@@ -3,10 +3,13 @@
 from typing import Any
 
 from pullback._graph import ops
+from pullback._graph.ops import composite
 from pullback._tensor.elementwise import equal, not_equal
-from pullback._tensor.tensor import Tensor
+from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._targets import CLASS_NUMBERS, MULTI_HOT
 from pullback.train._dependence import Dependence, Value, current
+
+_RECASTING = ops.reshape, ops.convert, ops.identity, ops.without_derivative
 
 
 def are_multi_hot(targets: Tensor) -> bool:
@@ -18,11 +21,27 @@ def ignored_by_loss(labels: Tensor) -> Tensor | None:
     if (use := _use_of(labels, CLASS_NUMBERS)) is None:
         return None
     details, theirs, origin = use
-    made = theirs.opened()
-    is_masked = made.node.op is ops.where and made.node.shape == labels.shape
-    if is_masked and any(x.origin(set()) == origin for x in made.inputs):
-        labels = theirs.tensor()  # The loss has put its `ignore_index` in itself.
+    made = _before_recasting(theirs, origin)
+    if made.node.op is ops.where and made.node.type.size == labels.size:
+        sources = (_before_recasting(x, origin).origin(set()) for x in made.inputs)
+        if origin in sources:  # The loss has put its `ignore_index` in itself.
+            labels = theirs.tensor().reshape(labels.shape)
     return equal(labels, details["ignore_index"])
+
+
+def as_logits(outputs: Operand) -> Operand:
+    """Shift what a sigmoid has made, so that it is positive where its logits were."""
+    if not isinstance(outputs, Tensor) or (dependence := current()) is None:
+        return outputs
+    made = _before_recasting(dependence.value_of(outputs))
+    return outputs - 0.5 if made.node.op is composite.sigmoid else outputs
+
+
+def _before_recasting(x: Value, origin: Any = None) -> Value:
+    """Go back through changes of shape and dtype, but not past the value of this origin."""
+    while (x := x.opened()).node.op in _RECASTING and x.inputs and x.origin(set()) != origin:
+        x = x.inputs[0]
+    return x
 
 
 def counted_labels(dependence: Dependence) -> Tensor | None:
