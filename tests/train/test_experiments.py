@@ -80,7 +80,7 @@ def test_the_second_fold_of_a_cross_validation_is_refused(tmp_path, kind):
 
     first = fitted(fold(0), epochs=1)
     refused(fold(1), "the training data has other samples", epochs=1)
-    assert outcome(fitted(fold(0, seed=1), epochs=1)) == outcome(first)
+    assert outcome(fitted(fold(0, seed=None), epochs=1)) == outcome(first)
     with pytest.warns(pb.PullbackWarning, match="another experiment"):
         assert outcome(fitted(fold(1, strict=False), epochs=1)) == outcome(first)
     assert outcome(fitted(fold(1, resume=False), epochs=1)) != outcome(first)
@@ -374,7 +374,7 @@ def test_a_run_that_lost_its_snapshots_is_moved_aside(tmp_path, pattern):
     old = {name: (tmp_path / name).read_bytes() for name in ("best.safetensors", "log.jsonl")}
     for path in [*tmp_path.glob("snapshots/*"), *tmp_path.glob(pattern)]:
         path.rmdir() if path.is_dir() else path.unlink(missing_ok=True)
-    classifier(tmp_path, train.KeepBest(), seed=1).fit(epochs=1)
+    classifier(tmp_path, train.KeepBest(), seed=None).fit(epochs=1)
     assert {name: (tmp_path / "earlier-1" / name).read_bytes() for name in old} == old
 
 
@@ -399,3 +399,27 @@ def test_a_launcher_s_restart_resumes_what_resume_false_began(tmp_path, monkeypa
     # The second job's first try ended before it got to the folder.
     tries = [("a", 0, 1), ("a", 1, 2), ("b", 1, 3), ("b", 2, 4), ("b", 0, 5)]
     assert [first_step(*each) for each in tries] == [0, 1, 0, 3, 0]
+
+
+def test_another_seed_does_not_get_a_finished_runs_result(tmp_path):
+    def seeded(seed, loader_seed):
+        learner = classifier(tmp_path, seed=seed)
+        learner.train = data.Loader(learner.train._source, 8, shuffle=True, seed=loader_seed)
+        return learner
+
+    first = fitted(seeded(0, 0), epochs=1)
+    refused(seeded(1, 0), "pb.random's seed was 0 and is now 1", epochs=1)
+    refused(seeded(0, 1), "loader's seed was 0 and is now 1", epochs=1)
+    assert fitted(seeded(0, 0), epochs=1).history == first.history
+    assert fitted(seeded(1, 1), epochs=0).history == first.history
+
+
+def test_an_unfinished_run_resumes_under_a_seed_from_the_clock(tmp_path):
+    def crash(learner):
+        raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        classifier(tmp_path, at("before_batch", crash, lambda x: x.step == 3)).fit(epochs=1)
+    with pytest.warns(pb.PullbackWarning, match="seed was 0 and is now 1700"):
+        resumed = fitted(classifier(tmp_path, seed=1700), epochs=1)
+    assert outcome(resumed) == outcome(fitted(classifier(), epochs=1))

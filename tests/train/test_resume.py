@@ -51,7 +51,7 @@ def test_resume_gives_exactly_the_remaining_batches_masks_and_events(tmp_path):
     unbroken = heard(seed=0)
     lose_snapshots_after(tmp_path, 4)
     # Another seed: the weights, the shuffle and the masks must all come from the snapshot.
-    assert heard(seed=1) == unbroken[:1] + unbroken[3 + 4 * 7 :]
+    assert heard(seed=None) == unbroken[:1] + unbroken[3 + 4 * 7 :]
 
 
 @pytest.mark.parametrize("kill_at", [2, 10, 14])
@@ -70,7 +70,7 @@ def test_any_iterable_resumes_even_if_it_shuffles_with_global_generators(tmp_pat
 def test_a_finished_run_makes_no_update_and_says_so(tmp_path, capsys):
     first = fitted(classifier(tmp_path), epochs=2)
     files, events = snapshots_in(tmp_path), []
-    again = fitted(classifier(tmp_path, lambda event, _: events.append(event), seed=1), epochs=2)
+    again = fitted(classifier(tmp_path, lambda event, _: events.append(event), seed=None), epochs=2)
     assert "already finished" in capsys.readouterr().out
     assert (outcome(again), events, snapshots_in(tmp_path)) == (outcome(first), [], files)
 
@@ -166,7 +166,7 @@ def test_a_callback_s_attributes_come_back_with_their_types_and_ties(tmp_path):
             )
 
     first = fitted(classifier(tmp_path, before := Hoard()), steps=2)
-    second = fitted(classifier(tmp_path, after := Hoard(), seed=1), steps=2)
+    second = fitted(classifier(tmp_path, after := Hoard(), seed=None), steps=2)
     assert (after._private, after.function(), repr(after.plain)) == ("fresh", "code", repr(plain))
     assert after.event is train.Event.AFTER_STEP and np.isnan(after.nan)
     assert (after.array.tolist(), after.note.size.tolist()) == ([[0, 3], [1, 4], [2, 5]], [7])

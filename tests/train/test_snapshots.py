@@ -46,16 +46,16 @@ def test_retention_keeps_the_newest(tmp_path, callbacks, kept):
 
 
 def with_losses(*losses):
-    """Set the column `score` of each epoch."""
-    return at("after_epoch", lambda x: x.history[-1].update(score=losses[x.epoch - 1]))
+    """Set the column `cost` of each epoch."""
+    return at("after_epoch", lambda x: x.history[-1].update(cost=losses[x.epoch - 1]))
 
 
 @pytest.mark.parametrize("stops", [[5], [2, 4, 5]])
 @pytest.mark.parametrize(
     ("series", "kept"),
     [
-        ([(train.Best("score"), 1)], [2, 5]),
-        ([(train.Best("score"), 1), (train.Every(epochs=1), 2)], [2, 4, 5]),
+        ([(train.Best("cost"), 1)], [2, 5]),
+        ([(train.Best("cost"), 1), (train.Every(epochs=1), 2)], [2, 4, 5]),
         ([(train.Every(epochs=1), 2), (train.At(epochs=[1, 2]), None)], [1, 2, 4, 5]),
         ([(train.Every(epochs=1), 1), (train.Every(epochs=3), None)], [3, 5]),
     ],
@@ -68,7 +68,7 @@ def test_each_series_prunes_only_its_own(tmp_path, series, kept, stops):
 
 
 def test_two_series_of_the_same_objects_keep_their_own(tmp_path):
-    triggers = train.Best("score"), train.Every(epochs=1)
+    triggers = train.Best("cost"), train.Every(epochs=1)
     series = [train.Snapshots(trigger, keep=1, only=["model"]) for trigger in triggers]
     scalar_learner([1], callbacks=[with_losses(3, 1, 2, 2), *series], run_dir=tmp_path).fit(4)
     assert [path.stem[-6:] for path in sorted(tmp_path.glob("*/model-*"))] == ["step-2", "step-4"]

@@ -17,8 +17,8 @@ TABLE = [
     (lambda: train.At(steps=[7, 2, 99]), [(2, 0), (7, 2)]),
     (lambda: train.At(epochs=3), [(9, 3)]),
     (lambda: train.Once(), [(1, 0)]),
-    (lambda: train.Best("score"), [(3, 1), (9, 3), (18, 6)]),
-    (lambda: train.Best("score", mode="max"), [(3, 1), (6, 2)]),
+    (lambda: train.Best("cost"), [(3, 1), (9, 3), (18, 6)]),
+    (lambda: train.Best("cost", mode="max"), [(3, 1), (6, 2)]),
     (lambda: lambda event, run: event == "after_batch" and run.step == 11, [(11, 3)]),
 ]
 
@@ -29,7 +29,7 @@ def test_firing_table(tmp_path, trigger, expected, restarts):
     fired = []
     for steps in [*restarts, 18]:
         callbacks = [
-            at("before_epoch", lambda run: train.report(score=SCORES[run.epoch])),
+            at("before_epoch", lambda run: train.report(cost=SCORES[run.epoch])),
             train.when(trigger(), lambda run: fired.append((run.step, run.epoch))),
         ]
         learner = scalar_learner(

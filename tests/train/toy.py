@@ -4,6 +4,7 @@ import numpy as np
 
 import pullback as pb
 from pullback import data, nn, optim, train
+from pullback._tensor import generator
 
 
 class Scale(nn.Module):
@@ -38,8 +39,9 @@ def network(width=8):
 
 
 def classifier(run_dir=None, *callbacks, seed=0, model=network, optimizer=None, **options):
-    """Ten shuffled batches an epoch, with dropout and lazy layers."""
-    pb.random.seed(seed)
+    """Ten shuffled batches an epoch, with dropout and lazy layers. None stands for no seed."""
+    pb.random.seed(1 if seed is None else seed)
+    generator.chosen_seed = seed
     options = {
         "train": data.Loader(samples(), batch_size=4, shuffle=True),
         "valid": data.Loader(samples(8), batch_size=4),

@@ -40,18 +40,19 @@ class _Current(ThreadState):
 
 current = _Current()
 guard(current, "generator")
-_is_seeded = False
+chosen_seed: int | None = None  # The last that the program has given.
 
 
 def seed(key: int) -> None:
-    global _is_seeded
-    _is_seeded = _is_seeded or current.generator is _Current.generator
+    global chosen_seed
+    if current.generator is _Current.generator:
+        chosen_seed = key
     current.generator.restart(key)
 
 
 def _part_from_parent() -> None:
     """Unless the program chose a seed, each forked process draws numbers of its own."""
-    if not _is_seeded:
+    if chosen_seed is None:
         _Current.generator.key._node = Generator(secrets.randbits(64)).key._node
 
 

@@ -84,6 +84,7 @@ class Loader:
         self.seed = as_integer(
             int(generator.current.generator.next_key()) if seed is None else seed, "seed"
         )
+        self._chosen_seed = None if seed is None else self.seed
         self._is_sharded = shard and _cluster.size > 1
         if self._is_sharded:
             self.seed = _sharding.common_seed(self.seed, self._source, self.batch_size)

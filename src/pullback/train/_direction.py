@@ -9,9 +9,10 @@ from pullback.train._measuring import name_of
 
 Mode = Literal["min", "max"]
 
-# The first that matches decides, so a "dice_loss" falls and a "dice" rises.
+# A "dice_loss" falls, though a "dice" rises.
+_DECISIVE = "loss|error|err"
+_REVERSING = "neg|negative|negated|minus|inverse|inv"
 _WORDS: list[tuple[Mode, str]] = [
-    ("min", "loss|error|err"),
     ("max", "accuracy|acc|precision|recall|f1|fbeta|auc|auroc|map|iou|miou|jaccard|dice|mcc|kappa"),
     ("max", "specificity|sensitivity|r2|correlation|pearson|spearman|bleu|rouge|mrr|ndcg"),
     ("max", "psnr|ssim|reward"),
@@ -33,13 +34,19 @@ def mode_of(column: str, metrics: Sequence[Any] = ()) -> Mode:
     metric = next((each for each in metrics if name_of(each) == name), None)
     if (own := getattr(getattr(metric, "func", metric), "mode", None)) in ("min", "max"):
         return "min" if own == "min" else "max"
+    if mode := implied_by(column):
+        return mode
+    raise ArgumentError(
+        f"It is not known whether less or more of {column!r} is better.",
+        hint='Pass mode="min" or mode="max", or give the metric an attribute `mode`.',
+    )
+
+
+def implied_by(column: str) -> Mode | None:
     spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", column).lower()
-    for mode, words in _WORDS:
-        if re.search(rf"(?<![a-z])({words})(?![a-z])", spaced):
-            return mode
-    if metric is not None:
-        raise ArgumentError(
-            f"It is not known whether less or more of {column!r} is better.",
-            hint='Pass mode="min" or mode="max", or give the metric an attribute `mode`.',
-        )
-    return "min"
+
+    def has(words: str) -> bool:
+        return bool(re.search(rf"(?<![a-z])({words})(?![a-z])", spaced))
+
+    modes: set[Mode] = {"min"} if has(_DECISIVE) else {mode for mode, x in _WORDS if has(x)}
+    return modes.pop() if len(modes) == 1 and not has(_REVERSING) else None

@@ -15,8 +15,8 @@ class Watching:
     mode: Mode
 
     def _set_mode(self, column: str, mode: Mode | None) -> None:
-        self._implied = None if _direction.checked(mode) else _direction.mode_of(column)
-        self.mode = mode or self._implied or "min"
+        self.mode = _direction.checked(mode) or _direction.implied_by(column) or "min"
+        self._implied = None if mode else self.mode
 
     def _follow_column(self, column: str, run: Any) -> None:
         if self.mode == self._implied:

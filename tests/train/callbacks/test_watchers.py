@@ -33,18 +33,18 @@ SCORES = (5, 4, 4, 3, 3.5, 3, 9, 9, 2, 9, 9, 9)
     ],
 )
 def test_stops_at_the_patience_th_check_without_a_new_best(scores, options, last_epoch):
-    learner = learner_with(Scores(*scores), train.EarlyStopping("score", **options))
+    learner = learner_with(Scores(*scores), train.EarlyStopping("cost", **options))
     learner.fit(epochs=12)
     assert learner.epoch == len(learner.history) == last_epoch
 
 
 def test_stays_stopped_until_reset_or_changed(capsys):
-    stopper = train.EarlyStopping("score", patience=1)
+    stopper = train.EarlyStopping("cost", patience=1)
     learner = learner_with(Scores(*SCORES), stopper, progress=True)
     learner.fit(epochs=12)
     learner.fit(epochs=12)
     assert learner.epoch == 3
-    assert capsys.readouterr().out.count("Stopped early: score") == 2
+    assert capsys.readouterr().out.count("Stopped early: cost") == 2
     stopper.patience = 2
     learner.fit(epochs=12)
     assert learner.epoch == 6
@@ -55,7 +55,7 @@ def test_stays_stopped_until_reset_or_changed(capsys):
 
 def test_stays_stopped_after_a_restart_unless_the_script_was_edited(tmp_path):
     def script(patience):
-        stopper = train.EarlyStopping("score", patience)
+        stopper = train.EarlyStopping("cost", patience)
         learner = learner_with(Scores(*SCORES), stopper, run_dir=tmp_path)
         learner.fit(epochs=12)
         return learner.epoch
@@ -73,7 +73,7 @@ def test_a_misspelt_name_is_an_error_that_lists_the_names():
 @pytest.mark.parametrize(("restore", "step"), [(True, 16), (False, 28)])
 def test_the_best_epoch_is_kept_and_written(tmp_path, restore, step):
     for _ in range(2):  # The second time, the run is already finished.
-        keeper = train.KeepBest("score", restore=restore)
+        keeper = train.KeepBest("cost", restore=restore)
         learner = learner_with(Scores(*SCORES), keeper, run_dir=tmp_path)
         learner.fit(epochs=7)
         assert (keeper.epoch, keeper.best) == (4, 3)
@@ -84,7 +84,7 @@ def test_the_best_epoch_is_kept_and_written(tmp_path, restore, step):
 
 def test_the_best_weights_survive_a_crash(tmp_path):
     def script(step):
-        callbacks = Scores(*SCORES), train.KeepBest("score"), crash_at(step)
+        callbacks = Scores(*SCORES), train.KeepBest("cost"), crash_at(step)
         learner = learner_with(*callbacks, run_dir=tmp_path)
         learner.fit(epochs=7)
         return learner
@@ -145,12 +145,20 @@ def test_built_in_metrics_have_a_direction_and_an_unknown_one_is_asked_for():
         mode_of(Scripted("hits"), "hits")
 
 
+@pytest.mark.parametrize("name", ["elbo", "valid/score", "neg_mean_squared_error", "dice_distance"])
+def test_a_report_whose_name_does_not_tell_its_direction_is_asked_about(name):
+    for watcher in (train.KeepBest(name), train.when(train.Best(name), print)):
+        reporter = train.when(train.Every(steps=1), lambda _: train.report(**{name: 1.0}))
+        with pytest.raises(pb.PullbackError, match=f"less or more of '{name}'"):
+            learner_with(reporter, watcher).fit(epochs=1)
+
+
 @pytest.mark.parametrize(
     "fits", [[{"steps": n} for n in (3, 6, 12, 13, 21, 28)], [{"more_epochs": 1}] * 7]
 )
 def test_pauses_do_not_roll_training_back_even_across_a_restart(fits, tmp_path):
     def script(*others):
-        keeper = train.KeepBest("score")
+        keeper = train.KeepBest("cost")
         learner = learner_with(Scores(*SCORES), keeper, *others, run_dir=tmp_path)
         for arguments in fits:
             learner.fit(**arguments)
@@ -158,7 +166,7 @@ def test_pauses_do_not_roll_training_back_even_across_a_restart(fits, tmp_path):
 
     with pytest.raises(Crash):
         script(crash_at(22))
-    (unbroken := learner_with(Scores(*SCORES), train.KeepBest("score"))).fit(epochs=7)
+    (unbroken := learner_with(Scores(*SCORES), train.KeepBest("cost"))).fit(epochs=7)
     learner = script(crash_at(None))
     assert learner.history == unbroken.history
     assert learner.model.weight.tolist() == unbroken.model.weight.tolist()
@@ -166,7 +174,7 @@ def test_pauses_do_not_roll_training_back_even_across_a_restart(fits, tmp_path):
 
 @pytest.mark.parametrize("change", ["assign", "reset", "stop"])
 def test_a_fit_goes_on_from_the_best_weights_if_the_script_wants_that(change):
-    keeper, stopper = train.KeepBest("score"), train.EarlyStopping("score", 1 + (change != "stop"))
+    keeper, stopper = train.KeepBest("cost"), train.EarlyStopping("cost", 1 + (change != "stop"))
     learner = learner_with(Scores(*SCORES), keeper, stopper)
     learner.fit(epochs=3)
     if change == "assign":
@@ -178,7 +186,7 @@ def test_a_fit_goes_on_from_the_best_weights_if_the_script_wants_that(change):
 
 
 def test_the_best_weights_of_a_replaced_model_do_not_come_back():
-    learner = learner_with(Scores(1, 2), keeper := train.KeepBest("score"))
+    learner = learner_with(Scores(1, 2), keeper := train.KeepBest("cost"))
     learner.fit(epochs=1)
     learner.model = nn.Sequential(Line())
     learner.fit(epochs=2)
@@ -189,7 +197,7 @@ def test_the_rate_falls_at_each_plateau_down_to_its_floor():
     rates = []
     learner = learner_with(
         Scores(*SCORES),
-        train.ReduceOnPlateau("score", patience=2, factor=0.5, min_lr=0.008),
+        train.ReduceOnPlateau("cost", patience=2, factor=0.5, min_lr=0.008),
         train.when(train.Every(epochs=1), lambda learner: rates.append(learner.optimizer.lr)),
         lr=0.04,
     )
@@ -205,14 +213,14 @@ def test_a_schedule_and_a_plateau_cannot_both_set_the_rate():
 def test_a_hand_written_loop_names_what_they_act_on():
     model, optimizer = Line(), optim.SGD(lr=1.0)
     callbacks = [
-        train.KeepBest("train/score", model=model),
-        train.ReduceOnPlateau("train/score", patience=1, factor=0.5, optimizer=optimizer),
-        train.EarlyStopping("train/score", patience=2),
+        train.KeepBest("train/cost", model=model),
+        train.ReduceOnPlateau("train/cost", patience=1, factor=0.5, optimizer=optimizer),
+        train.EarlyStopping("train/cost", patience=2),
     ]
     run = train.Run({"model": model, "optimizer": optimizer}, callbacks=callbacks, progress=False)
     for _ in run.batches(data.Loader((X,), batch_size=32), epochs=12):
         model.weight += 1
-        train.report(score=SCORES[run.epoch])
+        train.report(cost=SCORES[run.epoch])
     assert (run.epoch, optimizer.lr, float(model.weight[0, 0])) == (6, 0.125, 4)
 
 
@@ -251,7 +259,7 @@ def test_a_store_that_fails_for_a_while_neither_ends_the_fit_nor_loses_the_best(
                 (blocker.mkdir if run.epoch == 0 else blocker.rmdir)()
 
     blocker = tmp_path / "best.safetensors"
-    learner_with(Scores(1, 2), Outage(), train.KeepBest("score"), run_dir=tmp_path).fit(epochs=2)
+    learner_with(Scores(1, 2), Outage(), train.KeepBest("cost"), run_dir=tmp_path).fit(epochs=2)
     np.testing.assert_allclose(load_file(blocker)["weight"], descent(4)[-1], rtol=1e-5)
 
 

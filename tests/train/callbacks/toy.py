@@ -48,7 +48,7 @@ def loss_of(weight):
 
 
 class Scores(train.Callback):
-    """Puts a scripted "score" into each epoch's row."""
+    """Puts a scripted "cost" into each epoch's row."""
 
     order = 0
 
@@ -56,7 +56,7 @@ class Scores(train.Callback):
         self._scores = scores
 
     def after_epoch(self, run):
-        run.history[-1]["score"] = self._scores[run.epoch - 1]
+        run.history[-1]["cost"] = self._scores[run.epoch - 1]
 
 
 class Crash(Exception):

@@ -121,7 +121,7 @@ def test_a_running_tensorboard_sees_new_rows(tmp_path):
 
 def test_values_that_are_not_finite_are_logged_as_null(tmp_path):
     learner_with(Scores(math.nan, math.inf, 1.5), run_dir=tmp_path).fit(epochs=3)
-    assert [row["score"] for row in logged(tmp_path)] == [None, None, 1.5]
+    assert [row["cost"] for row in logged(tmp_path)] == [None, None, 1.5]
 
 
 def test_the_log_is_current_when_the_next_epoch_starts(tmp_path, monkeypatch):

@@ -110,7 +110,7 @@ def test_the_table_is_aligned_and_goes_on_after_a_resume(tmp_path, capsys, monke
     script(None)
     lines = [x for x in capsys.readouterr().out.splitlines() if re.match(r"epoch| +\d", x)]
     assert [line.split()[0] for line in lines] == ["epoch", "1", "2", "epoch", "3"]
-    assert [line.split()[4] for line in lines[:3]] == ["score", "1.00e-07", "-1.23e+04"]
+    assert [line.split()[4] for line in lines[:3]] == ["cost", "1.00e-07", "-1.23e+04"]
     assert len({len(line) for line in lines}) == 1
 
 

@@ -21,6 +21,7 @@ from pullback._base.redaction import redacted_urls, withheld
 from pullback._graph.types import HALVES, is_float
 from pullback._runtime import pending
 from pullback._runtime.context import context
+from pullback._tensor import generator
 from pullback._tensor.leaves import leaves
 from pullback.data._loader import Loader
 from pullback.optim import Optimizer
@@ -60,6 +61,9 @@ class Identity:
         self._batch = next(batches, None)
         self._outline: Any = None  # Of the batch that stands in, if the data gives none.
         self._schedules, self._editors = _schedules(run), editing_callbacks(run)
+        self._seeds = {"pb.random's seed": generator.chosen_seed}
+        if isinstance(loader := self.sources.get("train"), Loader):
+            self._seeds["the training loader's seed"] = loader._chosen_seed
 
     def describe(self, may_differ: bool) -> dict[str, Any]:
         """If the data `may_differ` from its start, both count: a notebook goes on with either."""
@@ -80,6 +84,7 @@ class Identity:
             "callbacks": _numbers_of_callbacks(self._run),
             "editors": self._editors,
             "schedules": self._schedules,
+            "seeds": self._seeds,
         }
 
     def data_differences(self, saved: Mapping[str, Any]) -> list[str]:
@@ -97,6 +102,15 @@ class Identity:
             f"{path} follows another schedule"
             for path, values in saved["schedules"].items()
             if not np.allclose(values, self._schedules.get(path, values), 1e-6, 0, equal_nan=True)
+        ]
+
+    def edited_seeds(self, saved: Mapping[str, Any]) -> list[str]:
+        """Ranks may each have their own, so only a run of one process is compared."""
+        return [
+            f"{name} was {old} and is now {new}"
+            for name, old in saved.get("seeds", {}).items()
+            if None not in (old, new := self._seeds.get(name)) and new != old
+            if saved["ranks"] == _cluster.size == 1
         ]
 
     def edited_callbacks(self, saved: Mapping[str, Any]) -> list[str]:

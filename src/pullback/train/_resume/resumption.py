@@ -141,6 +141,11 @@ class Resumption:
         run, saved, is_finished = self._run, content["identity"], self._header.content["finished"]
         edited = [text for each in edits for text in each.decisive(changes.callbacks)]
         edited += identity.edited_schedules(saved) + identity.edited_callbacks(saved)
+        # Later calls are not compared: a callback of a fit that is passed over may have seeded.
+        seeds = [] if self._number else identity.edited_seeds(saved)
+        if seeds and not is_finished:  # A script may seed from the clock, and must still resume.
+            warn(f"{listed(seeds)}, but the run goes on with the random state of its snapshot.")
+        edited += seeds if is_finished else []
         is_result = is_finished and not self.has_work
         found = edited if is_result and not self._only_loads else []
         self.unapplied = edited
