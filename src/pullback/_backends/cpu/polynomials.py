@@ -111,7 +111,9 @@ def erf(code: Code, x: Value) -> Value:
     size = code.clamp(code.intrinsic("fabs", x), 0, largest)
     series = horner(code, size * size, fitted(_erf_near_zero, 0, 1, near_degree))
     if x.dtype == float32:
-        rest = exp(code, horner(code, size - 1, fitted(_log_erfc_past_one, 0, 3, far_degree)))
+        rest = exp_of_negative(
+            code, horner(code, size - 1, fitted(_log_erfc_past_one, 0, 3, far_degree))
+        )
     else:
         factor = fitted(_scaled_erfc, 0, 5 / 8, far_degree)
         rest = exp(code, -size * size) * horner(code, (size - 1) / (size + 2), factor)
