@@ -28,6 +28,7 @@ from pullback._backends.cpu.rules import (
     linalg,
     ordering,
     reduction,
+    segments,
     shape,
     window,
     winograd,
@@ -38,8 +39,6 @@ from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage
 from pullback._base import timeline
 from pullback._base.source import Source
-from pullback._graph import ops
-from pullback._graph.accumulation import scatter_add_in_float64
 from pullback._graph.graph import Graph
 from pullback._graph.halves import widened
 from pullback._graph.loops import CONTROL
@@ -55,16 +54,17 @@ EXPANSIONS = {
         linalg,
         ordering,
         reduction,
+        segments,
         window,
         winograd,
     )  # The last wins.
     for op, rule in family.expansions.items()
-} | {ops.scatter_add: scatter_add_in_float64}
+}
 RULES = {
     op: rule
     for family in (
         *(attention, contraction, control, indexing, linalg, ordering),
-        *(reduction, shape, window, winograd),
+        *(reduction, segments, shape, window, winograd),
     )
     for op, rule in family.rules.items()
 }
