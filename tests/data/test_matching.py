@@ -75,6 +75,26 @@ def test_a_class_that_the_validation_folder_lacks_shifts_no_label(folders, wrap,
     assert folders[1].labels == [0, 1]
 
 
+class Joined:
+    def __init__(self, *parts):
+        self.parts = parts
+
+    def __len__(self):
+        return len(self.parts[0])
+
+    def __getitem__(self, index):
+        return self.parts[0][index]
+
+
+@pytest.mark.parametrize("wrap", [Joined, lambda x: Joined(data.split(x, [1.0])[0])])
+def test_nor_does_it_inside_a_data_set_of_ones_own(folders, wrap, tmp_path):
+    with pytest.raises(data.DataError, match=r"(?s)\['ant', 'cat'\] in this data.*classes="):
+        validated(wrap(folders[0]), wrap(folders[1]))
+    mended = data.ImageFolder(tmp_path / "valid", classes=folders[0].classes)
+    assert validated(wrap(folders[0]), wrap(mended))[1] == [0, 2]
+    assert validated(wrap(folders[0]), wrap(folders[2]))[1] == [0]
+
+
 def test_a_transform_that_may_already_mend_the_labels_is_not_second_guessed(folders):
     def doubled(sample):
         return sample[0], 2 * sample[1]

@@ -1,11 +1,13 @@
 """Giving a second source the columns and the class numbers of the training data, by name."""
 
 import copy
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from pullback._base import trees
 from pullback._graph.types import Array
 from pullback.data._column import recode
 from pullback.data._errors import DataError
@@ -19,6 +21,7 @@ _SAME_NUMBERS = (
     "Give both the same list: ImageFolder(..., classes=training.classes), or "
     "table.encode(name, training.categories(name))."
 )
+_MOST_PARTS, _MOST_LEVELS = 32, 6
 
 
 def matched(batches: Any, training: Any, targets: str | None = None) -> Any:
@@ -59,7 +62,13 @@ class _Matcher:
             return self._arrays(ours, theirs)
         if isinstance(ours, Table) and isinstance(theirs, Table):
             return self._rows(ours, theirs)
-        if self._targets is not None or not (_classes(ours) and _classes(theirs)):
+        if self._targets is not None:
+            return ours
+        if not (_classes(ours) and _classes(theirs)):
+            self._can_change = False
+            for own, other in itertools.product(_held_classes(ours), _held_classes(theirs)[:1]):
+                if set(own) <= set(other):  # With new classes, a wrapper has labels of its own.
+                    self._codes(own, other, np.arange(len(own)), "The classes", 1)
             return ours
         is_folder = isinstance(ours, ImageFolder)
         used = np.array(ours.labels) if is_folder else np.arange(len(ours.classes))
@@ -178,3 +187,20 @@ def _classes(source: Any) -> Categories:
     classes = getattr(source, "classes", None)
     is_names = isinstance(classes, list | tuple) and all(isinstance(x, str) for x in classes)
     return tuple(classes or ()) if is_names else ()
+
+
+def _held_classes(source: Any) -> list[Categories]:
+    """Find them in the data sets that a wrapper of the user's, or a concatenation, holds."""
+    flat = trees.flatten(source, _WRAPPERS, levels=_MOST_LEVELS)
+    return [_classes(x) for x in flat.values if _WRAPPERS[type(x)] and _classes(x)]
+
+
+def _reader_of(kind: type) -> trees.Reader | None:
+    if issubclass(kind, list | tuple):
+        return lambda value: dict(enumerate(value)) if len(value) <= _MOST_PARTS else None
+    if hasattr(kind, "__getitem__") or hasattr(kind, "__iter__"):
+        return lambda value: dict(getattr(value, "__dict__", {}))
+    return None
+
+
+_WRAPPERS = trees.Readers(_reader_of)
