@@ -86,6 +86,7 @@ LOSSES = {
     "mean times the length": lambda o, t: squares(o, t).mean() * t["y"].shape[0],
     "length times the mean": lambda o, t: len(t["y"]) * squares(o, t).mean(),
     "a weight over the size": lambda o, t: 0.1 / t["y"].size * squares(o, t).sum(),
+    "mean times a width": lambda o, t: squares(o, t).mean() * t["y"].shape[-1],
     "one over the tokens": lambda o, t: 1 / count(t["a"]) * summed(o["a"], t["a"]),
     "all but padding": lambda o, t: summed(o["a"], t["a"]) / (t["a"].size - (t["a"] < 0).sum()),
     "tokens": lambda o, t: summed(o["a"], t["a"]) / count(t["a"]),

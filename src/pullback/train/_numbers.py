@@ -12,7 +12,7 @@ from types import CodeType
 
 class Written(enum.Enum):
     LITERAL = enum.auto()  # 1000
-    SETTING = enum.auto()  # SCALE, self.scale, len(dataset)
+    SETTING = enum.auto()  # SCALE, self.scale, len(dataset), x.shape[1]
     SIZE = enum.auto()  # len(x), x.shape[0], x.size
     UNKNOWN = enum.auto()  # A local variable, or the argument of a function.
 
@@ -20,22 +20,30 @@ class Written(enum.Enum):
 @functools.lru_cache(maxsize=1024)
 def how_written(code: CodeType, offset: int, position: int) -> Written:
     """Look at the left (0) or right (1) operand of the operator at an offset."""
-    steps = [step for step in dis.get_instructions(code) if step.offset <= offset]
-    is_after_branch = steps[-1].is_jump_target
-    if steps.pop().opname != "BINARY_OP" or is_after_branch:
+    steps = [
+        x for step in dis.get_instructions(code) if step.offset <= offset for x in _unfused(step)
+    ]
+    if (operator := steps.pop()).opname != "BINARY_OP" or operator.is_jump_target:
         return Written.UNKNOWN
     for _ in range(2 - position):
-        operand = _pop_expression(steps)
-    if not operand:
-        return Written.UNKNOWN
+        if not (operand := _pop_expression(steps)):
+            return Written.UNKNOWN
     if not any(step.opcode in dis.hasname or _is_variable(step) for step in operand):
         return Written.LITERAL
     has_variable = any(_is_variable(step) and step.argval != "self" for step in operand)
-    if has_variable and any(step.argval in ("len", "shape", "size") for step in operand):
+    pairs = list(itertools.pairwise([*operand, operator]))
+    if has_variable and any(itertools.starmap(_reads_a_size, pairs)):
         return Written.SIZE
-    pairs = itertools.zip_longest(operand, [step.opname for step in operand[1:]])
-    is_bare = any(_is_variable(step) and after != "LOAD_ATTR" for step, after in pairs)
+    is_bare = any(_is_variable(step) and after.opname != "LOAD_ATTR" for step, after in pairs)
     return Written.UNKNOWN if is_bare else Written.SETTING
+
+
+def _unfused(step: dis.Instruction) -> list[dis.Instruction]:
+    """From Python 3.13 on, one instruction may name two variables."""
+    if not (_is_variable(step) and isinstance(step.argval, tuple)):
+        return [step]
+    load = step._replace(opname="LOAD_FAST", opcode=dis.opmap["LOAD_FAST"])
+    return [load._replace(argval=name) for name in step.argval]
 
 
 def _pop_expression(steps: list[dis.Instruction]) -> list[dis.Instruction]:
@@ -46,6 +54,11 @@ def _pop_expression(steps: list[dis.Instruction]) -> list[dis.Instruction]:
         values += dis.stack_effect(step.opcode, step.arg)
     has_branch = any(step.opcode in dis.hasjrel or step.is_jump_target for step in taken[1:])
     return [] if has_branch or values != 1 else taken
+
+
+def _reads_a_size(step: dis.Instruction, after: dis.Instruction) -> bool:
+    is_later_axis = after.opname.startswith("LOAD_") and type(after.argval) is int and after.argval
+    return step.argval in ("len", "size") or (step.argval == "shape" and not is_later_axis)
 
 
 def _is_variable(step: dis.Instruction) -> bool:
