@@ -68,7 +68,7 @@ def test_fine_tuning_holds_the_body_at_first_and_then_trains_all(stripes, weight
     learner = resnet.main([*options, "--epochs=6", f"--save={tmp_path / 'tuned.safetensors'}"])
     assert (np.asarray(learner.model.body.layer4[1].bn2.weight) != original).any()
     assert learner.history[-1]["valid/accuracy"] >= 0.85
-    with counting() as added:
+    with learner.isolated(), counting() as added:  # A snapshot's probe is no part of a step.
         learner.fit(more_epochs=1)
     assert added.compilations == added.interpreted_runs == 0 < added.compiled_runs
     assert nn.load_weights(frozen, tmp_path / "tuned.safetensors") == ([], [])
