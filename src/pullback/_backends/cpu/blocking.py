@@ -76,7 +76,10 @@ class _Emitter:
         self.packs_left = self.packs_right and self.summed[-1].left != 1 == self.along.left
         assert self.packs_left or not product.conversions[0]
         sizes = [axis.size for axis in self.summed]
-        self.blocks = Blocks.of(sizes, _DEPTH if self.packs_right else TURNS_AHEAD)
+        # `left` is packed again for each block of columns, so those are then shallow and wide.
+        is_wide = product.columns * _DEPTH * self.dtype.itemsize > _BLOCK_BYTES
+        depth = _DEPTH // 2 if self.packs_left and is_wide else _DEPTH
+        self.blocks = Blocks.of(sizes, depth if self.packs_right else TURNS_AHEAD)
         # The turns that one turn of each summed axis stands for.
         self.spans = [math.prod(sizes[n + 1 :]) for n in range(len(sizes))]
         self.depth = self.blocks.step * self.spans[self.blocks.depth]
