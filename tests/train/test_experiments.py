@@ -423,3 +423,9 @@ def test_an_unfinished_run_resumes_under_a_seed_from_the_clock(tmp_path):
     with pytest.warns(pb.PullbackWarning, match="seed was 0 and is now 1700"):
         resumed = fitted(classifier(tmp_path, seed=1700), epochs=1)
     assert outcome(resumed) == outcome(fitted(classifier(), epochs=1))
+
+
+def test_a_finished_run_does_not_pass_for_a_shorter_one(tmp_path):
+    fitted(classifier(tmp_path), epochs=3)
+    refused(classifier(tmp_path), "trained past this goal, to epoch 3, step 30", epochs=2)
+    assert fitted(classifier(tmp_path), epochs=0).epoch == 3

@@ -38,6 +38,7 @@ class Resumption:
         standing = zip(self.goal, (content["epoch"], content["step"]), strict=True)
         is_overshot = any(end and now > end for end, now in standing)
         self._is_passed = not is_last and (is_same or is_overshot)
+        self._asks_for_less = is_last and is_overshot and not is_same
         self.end: End | None = End(header.name, content["epoch"], content["step"])
         if self._is_passed and "ends" in content:  # Version 1 has none, and gives the newest.
             self.end = content["ends"][number] and End(*content["ends"][number])
@@ -146,6 +147,8 @@ class Resumption:
         if seeds and not is_finished:  # A script may seed from the clock, and must still resume.
             warn(f"{listed(seeds)}, but the run goes on with the random state of its snapshot.")
         edited += seeds if is_finished else []
+        if is_finished and self._asks_for_less:
+            edited.append(f"it has trained past this goal, to epoch {run.epoch}, step {run.step}")
         is_result = is_finished and not self.has_work
         found = edited if is_result and not self._only_loads else []
         self.unapplied = edited
