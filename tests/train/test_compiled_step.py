@@ -11,7 +11,8 @@ import pytest
 
 import pullback as pb
 from pullback import data, nn, optim, train
-from pullback.train import _calls, _step
+from pullback.train._step.calls import call_model
+from pullback.train._step.steps import train_step, validation_step
 from tests.helpers import counting
 from tests.train import toy
 
@@ -80,7 +81,7 @@ def test_the_gradient_and_update_of_a_followed_model_are_replayed(followed_calls
     with counting() as counted:
         toy.fitted(learner, epochs=5)
     assert learner.model.calls == 5 * (10 + 2) and counted.compilations == 0
-    assert set(followed_calls) == {_step.train_step, _step.validation_step, _calls.call_model}
+    assert set(followed_calls) == {train_step, validation_step, call_model}
 
 
 @pytest.mark.parametrize("model", [toy.network, Counting])
@@ -114,7 +115,9 @@ def test_a_function_that_ignores_a_steps_events_lets_it_be_replayed(
 ):
     learner = toy.fitted(toy.classifier(None, callback), epochs=3)
     followed_calls.clear()
-    with mock.patch.object(_step, "train_step", side_effect=AssertionError):  # With a hook.
+    with mock.patch(
+        "pullback.train._stepper.train_step", side_effect=AssertionError
+    ):  # With a hook.
         toy.fitted(learner, epochs=5)
     assert not followed_calls
     assert capsys.readouterr().out == "heard" * 5
@@ -166,6 +169,21 @@ def test_compiling_the_loss_changes_no_weight_of_its_terms(divisor):
 
     ours, plain = fitted(pb.compile), fitted(lambda function: function)
     assert (ours.history, weights(ours).tolist()) == (plain.history, weights(plain).tolist())
+
+
+@pytest.mark.parametrize("calls", [None, []], ids=["replayed", "followed"])
+def test_a_count_and_an_equal_literal_on_one_line_stay_apart(calls, followed_calls):
+    def loss(outputs, targets):
+        calls is None or calls.append(None)
+        return outputs.sum() / len(outputs) + (outputs * outputs).sum() / 2
+
+    split = toy.scalar_learner(*[[1, 2], [3, 4]] * 10, lr=1e-3, accumulate=2)
+    whole = toy.scalar_learner(*[[1, 2, 3, 4]] * 10, lr=1e-3)
+    for learner in (split, whole):
+        learner.loss_function = loss
+        toy.fitted(learner, epochs=1), followed_calls.clear(), toy.fitted(learner, epochs=2)
+        assert bool(followed_calls) == (calls is not None)
+    assert float(split.model.w) == pytest.approx(float(whole.model.w), rel=1e-5)
 
 
 def test_a_compiled_metric_follows_the_loss_as_the_plain_one_does():

@@ -13,15 +13,13 @@ from pullback._base.collector import without_collections
 from pullback._base.source import PACKAGE
 from pullback._runtime.context import context
 
-_OF_A_STEP = """accumulation batches calls dependence direction forward gradients measuring metrics
-    reports splitting step targets terms"""
 # Our code that reads only its arguments and guarded thread state, and changes only tensors.
 _TRUSTED = tuple(
     os.path.join(PACKAGE, *path.split("/"))
     for path in (
         *("_base/", "_graph/", "_backends/", "_runtime/", "_tensor/", "_capture/", "_transforms/"),
         *("random.py", "linalg/", "distributed/", "nn/", "optim/", "graph/", "onnx/"),
-        *[f"train/_{name}.py" for name in _OF_A_STEP.split()],
+        *("train/_step/", "train/_batches.py", "train/_direction.py", "train/_metrics.py"),
     )
 )
 # These read a count, and attributes by computed names.

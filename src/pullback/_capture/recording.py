@@ -51,7 +51,7 @@ class Recording:
             return numbers.get(id(value))
 
         self._template = template_of(result, slot_of)
-        # An object of ours may bring nodes, which its guards vouch for. See `train._forward`.
+        # An object of ours may bring nodes, which its guards vouch for. See `train._step.forward`.
         holders = [n for n, x in enumerate(guarded.objects) if declares(type(x), "_nodes")]
         self._holder = holders[0] if holders else None
         brought = guarded.objects[holders[0]]._nodes() if holders else []

@@ -5,6 +5,7 @@ them, and make one node that stands for the whole recording.
 """
 
 import functools
+import itertools
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterable
@@ -216,10 +217,11 @@ def _entry_for(
 ) -> _Entry | None:
     if len(_entries) > _MOST_ENTRIES:
         _entries.clear()
-    # An offset changes as Python specialises its bytecode, and a line does not.
-    by_line = (~source.line, *key[1:])
-    if (entry := _entries.get(by_line, _UNKNOWN)) is _UNKNOWN:
-        entry = _entries[by_line] = _recorded(source, function, args, kwargs)
+    # An offset changes as Python specialises its bytecode, and the place in the text does not.
+    span = next(itertools.islice(source.code.co_positions(), max(source.offset, 0) // 2, None))
+    by_text = (source.offset if None in span else span, None, *key[1:])
+    if (entry := _entries.get(by_text, _UNKNOWN)) is _UNKNOWN:
+        entry = _entries[by_text] = _recorded(source, function, args, kwargs)
     _entries[key] = entry
     return entry
 

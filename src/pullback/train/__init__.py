@@ -32,9 +32,9 @@ from pullback.train._reporters.curves import Curves
 from pullback.train._reporters.table import PrintedTable
 from pullback.train._reporters.tensorboard import TensorBoard
 from pullback.train._reporters.webhook import Webhook
-from pullback.train._reports import report
 from pullback.train._resume.snapshots import Snapshots
 from pullback.train._run import Run
+from pullback.train._step.reports import report
 from pullback.train._triggers import At, Best, Every, Once, when
 
 __all__ = [

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from pullback._base.errors import ArgumentError
-from pullback.train._measuring import name_of
+from pullback.train._step.measuring import name_of
 
 Mode = Literal["min", "max"]
 

@@ -16,8 +16,7 @@ from pullback.data._matching import matched
 from pullback.data._order import in_source_order
 from pullback.distributed._shards import own_samples
 from pullback.optim import Optimizer
-from pullback.train import _batches, _calls, _measuring, _modes
-from pullback.train._accumulation import Window
+from pullback.train import _batches, _modes
 from pullback.train._dispatch import Dispatcher
 from pullback.train._events import CancelBatch, CancelEpoch, CancelFit, CancelStep, Event
 from pullback.train._meter import Meter
@@ -25,6 +24,9 @@ from pullback.train._outputs import Outputs
 from pullback.train._position import Position, Request
 from pullback.train._reader import Reader
 from pullback.train._run import Run
+from pullback.train._step.accumulation import Window
+from pullback.train._step.calls import accepts, call_model, owner_of, with_targets
+from pullback.train._step.measuring import checked_metrics, name_of
 from pullback.train._stepper import Stepper
 
 
@@ -76,7 +78,7 @@ class Learner(Run):
         super().__init__(
             objects, run_dir, callbacks=callbacks, progress=progress, resume=resume, strict=strict
         )
-        self.loss_function, self.metrics = loss, _measuring.checked_metrics(metrics)
+        self.loss_function, self.metrics = loss, checked_metrics(metrics)
         self.train = None if train is None else _batches.checked_source(train, "train")
         self.valid = None if valid is None else _batches.checked_source(valid, "valid")
         self.accumulate = as_integer(accumulate, "accumulate", least=1)
@@ -183,7 +185,7 @@ class Learner(Run):
         return ()
 
     def _receive_report(self, name: str, value: Tensor | float) -> None:
-        own = ("loss", *map(_measuring.name_of, self.metrics))
+        own = ("loss", *map(name_of, self.metrics))
         if self._meter.prefix and name.removeprefix(self._meter.prefix) in own:
             warn(f"The report {name!r} is left out: the learner's own column has that name.")
         else:
@@ -193,9 +195,7 @@ class Learner(Run):
         has_targets, position = True, self._position
         if self._outputs is not None and isinstance(batch, tuple | list):
             known = position.input_count
-            has_targets = (
-                len(batch) > known if known else _calls.accepts(self.model, (*batch[:-1],))
-            )
+            has_targets = len(batch) > known if known else accepts(self.model, (*batch[:-1],))
         self.inputs, self.targets = _batches.split(batch, self._targets_key, has_targets)
         self.outputs = self.loss = self._grads = self.loss_grads = None
         if self.training:
@@ -246,7 +246,7 @@ class Learner(Run):
             vars(self).update(attributes)
 
     def _replicated(self) -> dict[str, Any]:
-        return {**self.objects, "loss_function": _calls.owner_of(self.loss_function)}
+        return {**self.objects, "loss_function": owner_of(self.loss_function)}
 
     def _probed(self) -> dict[str, Any]:
         return {"model": self.model, "loss_function": self.loss_function}
@@ -261,9 +261,9 @@ class Learner(Run):
         self.inputs, self.targets, self.outputs, self.loss = inputs, targets, None, None
         try:
             if self.loss_function is None:
-                inputs = _calls.with_targets(self.model, inputs, targets, self._targets_key)
-                return None, _calls.call_model(self.model, inputs)
-            self.outputs = _calls.call_model(self.model, inputs)
+                inputs = with_targets(self.model, inputs, targets, self._targets_key)
+                return None, call_model(self.model, inputs)
+            self.outputs = call_model(self.model, inputs)
             return self.outputs, self.loss_function(self.outputs, targets)
         finally:
             vars(self).update(attributes)

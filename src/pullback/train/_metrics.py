@@ -31,7 +31,7 @@ from pullback._tensor.indexing import checked
 from pullback._tensor.shape import stack
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn import cross_entropy
-from pullback.train._targets import are_multi_hot, as_logits, ignored_by_loss
+from pullback.train._step.targets import are_multi_hot, as_logits, ignored_by_loss
 
 _IGNORED = -100
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from pullback._base.errors import ArgumentError
 from pullback._tensor.arguments import as_integer
-from pullback.train._accumulation import Window
 from pullback.train._events import Event
+from pullback.train._step.accumulation import Window
 
 
 class Goal(NamedTuple):

@@ -19,11 +19,11 @@ from pullback.train._events import Cancel, Event
 from pullback.train._loop import TrainingLoop
 from pullback.train._position import Request
 from pullback.train._reporters import default_reporters
-from pullback.train._reports import listener
 from pullback.train._resume.resumer import FolderResumer, Resumer
 from pullback.train._resume.state import Rollback
 from pullback.train._resume.values import spill
 from pullback.train._signals import Signals
+from pullback.train._step.reports import listener
 
 
 class Run(TrainingLoop):

@@ -8,9 +8,19 @@ from pullback._runtime.context import context
 from pullback._transforms.compiled import Compiled
 from pullback.distributed._shards import own_samples
 from pullback.optim import Optimizer
-from pullback.train import _measuring, _step
-from pullback.train._accumulation import Window
 from pullback.train._events import Event
+from pullback.train._step.accumulation import Window
+from pullback.train._step.measuring import plus, running
+from pullback.train._step.steps import (
+    Batch,
+    Made,
+    Parts,
+    Step,
+    train_step,
+    trained,
+    update,
+    validation_step,
+)
 
 _FORWARD = Event.AFTER_FORWARD, Event.AFTER_LOSS
 _BACKWARD = Event.AFTER_BACKWARD, Event.BEFORE_STEP
@@ -21,9 +31,9 @@ class Stepper:
     """Holds one learner's compiled programs. A step that no callback listens to is one call."""
 
     def __init__(self) -> None:
-        self._train = Compiled(_step.train_step)
-        self._validate = Compiled(_step.validation_step)
-        self._parts = _step.Parts()
+        self._train = Compiled(train_step)
+        self._validate = Compiled(validation_step)
+        self._parts = Parts()
         self.adds_sums = False  # Whether the last step left some, such as F1's, to be added up.
 
     def train(self, learner: Any) -> None:
@@ -39,26 +49,26 @@ class Stepper:
         handover.must_follow = window is not None and _cluster.size > 1  # The ranks talk.
         if not (learner._dispatcher.has_listeners(_FORWARD) or handover.is_needed_after_the_loss()):
             if not optimizer.state:
-                optimizer._anticipate(_step.trained(learner.model, learner.loss_function))
+                optimizer._anticipate(trained(learner.model, learner.loss_function))
             made = self._train.call(arguments, {}, pending.may_end)
         else:
-            made = _step.train_step(*arguments, handover)
+            made = train_step(*arguments, handover)
         handover.keep(made)
         if updates:
             _after_update(learner, made.has_updated)
 
     def close_window(self, learner: Any) -> None:
         """Make the update of a window that the end of the data has cut short."""
-        step = _step.Step(learner.model, learner.loss_function, window=learner._position.window)
+        step = Step(learner.model, learner.loss_function, window=learner._position.window)
         step.outputs, step.loss = learner.outputs, learner.loss
-        _after_update(learner, _step.update(step, _Handover(learner, 0)))
+        _after_update(learner, update(step, _Handover(learner, 0)))
 
     def validate(self, learner: Any) -> None:
         batch = _batch_of(learner)
         handover = _Handover(learner, batch.samples)
         arguments = learner.model, learner.loss_function, learner.metrics, batch, handover.so_far
         if learner._dispatcher.has_listeners(_FORWARD):
-            handover.keep(_step.validation_step(*arguments, handover, self._parts.model))
+            handover.keep(validation_step(*arguments, handover, self._parts.model))
         else:
             handover.keep(self._validate.call(arguments, {}, pending.may_end))
 
@@ -78,7 +88,7 @@ class _Handover:
         self._learner, self._counts = learner, samples > 0
         context.transaction.has_more = self._has_more
         meter = learner._meter
-        self.so_far = _measuring.running(meter.sums, meter.prefix, learner.metrics)
+        self.so_far = running(meter.sums, meter.prefix, learner.metrics)
 
     def is_needed_after_the_loss(self) -> bool:
         learner = self._learner
@@ -91,7 +101,7 @@ class _Handover:
         is_summing = learner._stepper.adds_sums or bool(learner._meter.reports)
         return bool(is_summing or learner._dispatcher.has_listeners(_AFTER))
 
-    def __call__(self, event: Event, step: _step.Step) -> None:
+    def __call__(self, event: Event, step: Step) -> None:
         learner = self._learner
         self.keep(step)
         step.sums, step.window = {}, None
@@ -102,13 +112,13 @@ class _Handover:
         step.outputs, step.loss, step.grads = learner.outputs, learner.loss, learner.grads
         step.loss_grads = learner.loss_grads
 
-    def keep(self, made: _step.Made | _step.Step) -> None:
+    def keep(self, made: Made | Step) -> None:
         learner, position = self._learner, self._learner._position
         learner.outputs, learner.loss, learner._grads = made.outputs, made.loss, made.grads
         learner.loss_grads = made.loss_grads
         if made.sums and self._counts:
             meter, count = learner._meter, len(context.pending)
-            meter.sums = _measuring.plus(meter.sums, meter.prefix, made.sums, self.so_far)
+            meter.sums = plus(meter.sums, meter.prefix, made.sums, self.so_far)
             learner._stepper.adds_sums = len(context.pending) > count
         if (window := made.window) is not None:
             is_closed = not window.tallies
@@ -117,10 +127,8 @@ class _Handover:
             )
 
 
-def _batch_of(learner: Any) -> _step.Batch:
-    return _step.Batch(
-        learner.inputs, learner.targets, learner._targets_key, learner._meter.samples
-    )
+def _batch_of(learner: Any) -> Batch:
+    return Batch(learner.inputs, learner.targets, learner._targets_key, learner._meter.samples)
 
 
 def _after_update(learner: Any, has_updated: bool) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 from pullback import _cluster
 from pullback.distributed import _messages
 from pullback.train import _ranks
-from pullback.train._reports import Sums
+from pullback.train._step.reports import Sums
 
 
 class OneProcess:

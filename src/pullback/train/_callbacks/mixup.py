@@ -11,8 +11,8 @@ from pullback._tensor.leaves import leaves, map_leaves
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.compiled import compile
 from pullback.train._callbacks.arguments import as_number, part_of
-from pullback.train._dependence import current
 from pullback.train._events import Callback
+from pullback.train._step.dependence import current
 
 
 class MixUp(Callback):

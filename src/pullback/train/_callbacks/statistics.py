@@ -12,10 +12,10 @@ from pullback.nn._module import Module
 from pullback.nn._running import observed_by
 from pullback.train import _generators
 from pullback.train._callbacks.arguments import part_of
-from pullback.train._calls import call_model, with_targets
 from pullback.train._reporters import plots
 from pullback.train._reporters.history import HistoryFile
-from pullback.train._reports import listener
+from pullback.train._step.calls import call_model, with_targets
+from pullback.train._step.reports import listener
 from pullback.train._triggers import Every, When
 
 if TYPE_CHECKING:

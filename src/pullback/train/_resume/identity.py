@@ -29,7 +29,6 @@ from pullback.train import _dependencies
 from pullback.train._backup import Backup
 from pullback.train._events import Callback
 from pullback.train._loop import TrainingLoop
-from pullback.train._reports import listener
 from pullback.train._resume import fingerprints, synthetic
 from pullback.train._resume.fingerprints import Sampled
 from pullback.train._resume.roots import acting_roots, editing_callbacks, readable
@@ -37,6 +36,7 @@ from pullback.train._resume.settings import is_incidental
 from pullback.train._resume.state import State
 from pullback.train._resume.summaries import agree, summary
 from pullback.train._resume.traceless import without_a_trace
+from pullback.train._step.reports import listener
 
 Result = TypeVar("Result")
 

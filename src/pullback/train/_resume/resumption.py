@@ -6,7 +6,6 @@ from typing import Any
 from pullback._base.errors import ResumeError, warn
 from pullback.train._loop import TrainingLoop
 from pullback.train._position import Goal, Position, Request
-from pullback.train._reports import Sums
 from pullback.train._resume import state, values
 from pullback.train._resume.changes import Changes
 from pullback.train._resume.identity import Identity
@@ -14,6 +13,7 @@ from pullback.train._resume.restore import KEEP
 from pullback.train._resume.settings import Edits, Timeline, differences, listed
 from pullback.train._resume.stages import End
 from pullback.train._resume.store import Header, Snapshot, Store
+from pullback.train._step.reports import Sums
 
 _LOST = "{} became `{}` during the run, and a snapshot cannot hold that."
 _SET_IT_AGAIN = (

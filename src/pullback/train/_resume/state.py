@@ -7,16 +7,16 @@ from typing import Any
 from pullback._base import trees
 from pullback.optim import Optimizer
 from pullback.train import _dependencies, _generators
-from pullback.train._accumulation import Window
 from pullback.train._backup import Backup
 from pullback.train._batches import is_loader
 from pullback.train._loop import TrainingLoop
 from pullback.train._position import Batching, Position
-from pullback.train._reports import Sums
 from pullback.train._resume.capture import Capture, attributes_of
 from pullback.train._resume.changes import Changes
 from pullback.train._resume.restore import ABSENT, Restoration
 from pullback.train._resume.roots import named_callbacks, step_roots
+from pullback.train._step.accumulation import Window
+from pullback.train._step.reports import Sums
 
 _FROM_THE_SCRIPT = ("objects", "callbacks", "learner", "loaders")
 _LOADER_SETTINGS = ("batch_size", "shuffle", "drop_last")

@@ -11,8 +11,8 @@ from pullback._transforms.autodiff.moves import from_paths
 from pullback._transforms.autodiff.structs import parameters_of
 from pullback._transforms.autodiff.unreached import Unreached
 from pullback._transforms.compiled import Compiled
-from pullback.train import _terms
-from pullback.train._reports import zeros_as_data
+from pullback.train._step.reports import zeros_as_data
+from pullback.train._step.terms import divisor_of, main_name, tally_of
 
 # The one term of a snapshot of version 1, until the next batch shows which it is.
 _UNNAMED = ""
@@ -40,13 +40,13 @@ class Window(NamedTuple):
         if saved["weight"] is None:
             return Window()
         totals = {path: widened(x) for path, x in saved["totals"].items()}
-        tally = _terms.tally_of(saved["weight"])
+        tally = tally_of(saved["weight"])
         return Window({_UNNAMED: totals}, {_UNNAMED: tally}, saved["batches"], tuple(totals))
 
     def plus(self, shares: Mapping[str, Share]) -> "Window":
         totals, tallies, reached = dict(self.totals), dict(self.tallies), set(self.reached)
         if _UNNAMED in totals:
-            name = _terms.main_name(shares)
+            name = main_name(shares)
             totals[name], tallies[name] = totals.pop(_UNNAMED), tallies.pop(_UNNAMED)
         for name, (grads, tally) in shares.items():
             reached |= {path for path, x in grads.items() if not isinstance(x, Unreached)}
@@ -75,7 +75,7 @@ class Window(NamedTuple):
 
 @Compiled
 def _plus(totals: dict[str, Tensor], grads: dict[str, Tensor], tally: Tensor) -> dict[str, Tensor]:
-    weight = _terms.divisor_of(tally) * (tally[0] != 0)
+    weight = divisor_of(tally) * (tally[0] != 0)
     # With `chain`, a mean over nothing adds zero even if its gradient is NaN.
     return {
         path: totals[path] + apply(ops.chain, astype(weight, x.dtype), x)
@@ -89,7 +89,7 @@ def _joined(
 ) -> dict[str, Tensor]:
     grads: dict[str, Tensor] = {}
     for name, each in totals.items():
-        divisor = _terms.divisor_of(tallies[name])
+        divisor = divisor_of(tallies[name])
         for path, total in each.items():
             x = total / astype(divisor, total.dtype)
             grads[path] = grads[path] + x if path in grads else x

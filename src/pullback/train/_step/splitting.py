@@ -18,9 +18,9 @@ from pullback._graph.node import Node
 from pullback._tensor.applying import apply, from_array
 from pullback._tensor.creation import constant
 from pullback._tensor.tensor import Tensor
-from pullback.train._dependence import Dependence, Kind, Value, is_over_samples
-from pullback.train._numbers import Written, how_written
-from pullback.train._terms import SAMPLES, TOTAL, Term
+from pullback.train._step.dependence import Dependence, Kind, Value, is_over_samples
+from pullback.train._step.numbers import Written, how_written
+from pullback.train._step.terms import SAMPLES, TOTAL, Term
 
 _DEEPEST = 100
 _REARRANGING = ops.reshape, ops.slice, ops.transpose

@@ -11,7 +11,7 @@ from pullback._runtime.context import context
 from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.differentiation import Differentiation
-from pullback.train._dependence import Dependence
+from pullback.train._step.dependence import Dependence
 
 _MOST_STRUCTURES = 64
 _unique = itertools.count().__next__
@@ -66,7 +66,7 @@ class Forward:
                 # Python may divide by a value that it has read, and a trace does not repeat.
                 return None
             else:
-                add(node.form or (node.op, node.attributes, node.device, id(node.source.code)))
+                add(node.form or (node.op, node.attributes, node.device, node.source[:2]))
             for x in inputs:
                 if x in numbers:
                     add(numbers[x])

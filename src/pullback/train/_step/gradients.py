@@ -17,9 +17,8 @@ from pullback._transforms.autodiff.moves import by_path, from_paths
 from pullback._transforms.autodiff.unreached import Unreached
 from pullback.distributed import _messages
 from pullback.distributed._reduction import combined_tree, reduced
-from pullback.train import _terms
-from pullback.train._accumulation import Share
-from pullback.train._terms import SAMPLES, Term
+from pullback.train._step.accumulation import Share
+from pullback.train._step.terms import SAMPLES, Term, divisor_of
 
 # Each of these costs a backward pass and a copy of the gradient. Any others count as means.
 MOST_SHARES = 8
@@ -122,5 +121,5 @@ class Backward:
             self._tallies[name] = (table[:, 1:] * (table[:, :1] == int(name))).sum(0)
         # The share goes into the seed, since gradients may cross between ranks on their way back.
         for number, (name, term) in enumerate(self._terms.items()):
-            share = own[number, 1] / _terms.divisor_of(self._tallies[name])
+            share = own[number, 1] / divisor_of(self._tallies[name])
             self._seeds[name] = astype(share, term.value.dtype)

@@ -17,13 +17,14 @@ from pullback._transforms.autodiff.differentiation import Differentiation
 from pullback._transforms.autodiff.structs import parameters_of
 from pullback._transforms.compiled import Compiled, never
 from pullback.distributed._shards import own_samples
-from pullback.train import _calls, _measuring
-from pullback.train._accumulation import Window
-from pullback.train._dependence import Dependence
 from pullback.train._events import CancelStep, Event
-from pullback.train._forward import Forward
-from pullback.train._gradients import Backward
-from pullback.train._splitting import split
+from pullback.train._step.accumulation import Window
+from pullback.train._step.calls import accepts, call_model, owner_of, with_targets
+from pullback.train._step.dependence import Dependence
+from pullback.train._step.forward import Forward
+from pullback.train._step.gradients import Backward
+from pullback.train._step.measuring import Running, measure
+from pullback.train._step.splitting import split
 
 _LOSS = "loss_function"
 
@@ -92,7 +93,7 @@ class Parts:
     """Where a whole step cannot be replayed, these compiled parts of it may still be."""
 
     def __init__(self) -> None:
-        self.model = Compiled(_calls.call_model)
+        self.model = Compiled(call_model)
         self.gradient, self.finish = Compiled(gradient), Compiled(finish)
         self.structures: dict[Hashable, int] = {}  # Those of the forward passes so far.
 
@@ -102,7 +103,7 @@ class Parts:
 
 def trained(model: Any, loss_function: Any) -> Any:
     """Return the tree to update: the model, or that and the loss, with the model's paths kept."""
-    owner = _calls.owner_of(loss_function)
+    owner = owner_of(loss_function)
     if owner is None:
         return model
     is_lazy = any(isinstance(x, trees.Unsized) for x in trees.flatten(owner).values)
@@ -115,7 +116,7 @@ def train_step(
     optimizer: Any,
     metrics: Sequence[Any],
     batch: Batch,
-    sums: _measuring.Running,
+    sums: Running,
     window: Window | None,
     updates: bool,
     parts: Parts,
@@ -146,7 +147,7 @@ def train_step(
 def finish(
     forward: Forward,
     given: tuple[Any, ...],
-    sums: _measuring.Running,
+    sums: Running,
     window: Window | None,
     updates: bool,
 ) -> Made:
@@ -156,7 +157,7 @@ def finish(
 def _finish(
     forward: Forward,
     step: Step,
-    sums: _measuring.Running,
+    sums: Running,
     window: Window | None,
     updates: bool,
     parts: Parts | None,
@@ -186,7 +187,7 @@ def gradient(
     metrics: Sequence[Any],
     outputs: Any,
     targets: Any,
-    so_far: _measuring.Running,
+    so_far: Running,
     by_terms: bool,
 ) -> tuple[dict[str, Any], Tensor, Any, Backward | None]:
     """Return the sums, the loss and the gradient. For a window, also what has that by terms."""
@@ -196,7 +197,7 @@ def gradient(
         terms = split(loss, dependence)
         values: list[Any] = [+loss, {name: +term.value for name, term in terms.items()}]
     varying = [name for name, x in values[1].items() if x._node in tape.tracked]
-    sums = _measuring.measure(terms, metrics, outputs, targets, dependence, so_far)
+    sums = measure(terms, metrics, outputs, targets, dependence, so_far)
     backward = Backward(tree, differentiation.pullback_of(values), terms, varying, samples)
     loss, grads = backward.by_terms(loss) if by_terms else backward.whole(loss)
     return sums, loss, grads, backward if by_terms else None
@@ -207,15 +208,15 @@ def validation_step(
     loss_function: Callable[..., Any] | None,
     metrics: Sequence[Any],
     batch: Batch,
-    sums: _measuring.Running,
+    sums: Running,
     hook: Hook | None = None,
-    call: ModelCall = _calls.call_model,
+    call: ModelCall = call_model,
 ) -> Made:
     step = Step(model, loss_function, None, metrics, batch.inputs, batch.targets)
     dependence = Dependence(batch.samples)
     with own_samples(batch.samples), dependence.recording():
         terms = split(_forward(step, batch.key, dependence, hook, call), dependence)
-    found = _measuring.measure(terms, step.metrics, step.outputs, step.targets, dependence, sums)
+    found = measure(terms, step.metrics, step.outputs, step.targets, dependence, sums)
     return Made(step.outputs, step.loss, None, None, found, None, False)
 
 
@@ -239,8 +240,8 @@ def _forward(
     dependence.add_batch(step.inputs, step.targets)
     inputs, returns_loss = step.inputs, step.loss_function is None
     if returns_loss:
-        inputs = _calls.with_targets(step.model, inputs, step.targets, key)
-    elif step.targets is None and not _calls.accepts(step.model, inputs):
+        inputs = with_targets(step.model, inputs, step.targets, key)
+    elif step.targets is None and not accepts(step.model, inputs):
         raise _no_targets(inputs, key)  # They are likely among the inputs, by another name.
     step.outputs = call(step.model, inputs)
     if hook:

@@ -18,7 +18,7 @@ from pullback._tensor.creation import asarray, astype, ones_like
 from pullback._tensor.shape import stack
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.compiled import Compiled
-from pullback.train import _terms
+from pullback.train._step.terms import SAMPLES, joined
 
 
 class _Listener(ThreadState):
@@ -105,8 +105,8 @@ class Sums(NamedTuple):
                 means[name] = float(total / weight) if weight else 0.0
             elif result := results.get(name.partition("/")[2]):
                 means[name] = _as_result(name, result({k: np.asarray(x) for k, x in sums.items()}))
-            elif _terms.SAMPLES in sums:
-                terms = (_terms.joined(np.asarray(sums[key])) for key in sorted(sums))
+            elif SAMPLES in sums:
+                terms = (joined(np.asarray(sums[key])) for key in sorted(sums))
                 means[name] = _as_result(name, sum(terms))
         return means
 

@@ -14,12 +14,11 @@ from pullback._graph.types import is_float
 from pullback._tensor.applying import from_array
 from pullback._tensor.creation import as_float, as_tensor, astype
 from pullback._tensor.tensor import Tensor
-from pullback.train import _terms
-from pullback.train._dependence import Dependence, Kind
-from pullback.train._reports import Sums, zeros_as_data
-from pullback.train._splitting import split
-from pullback.train._targets import counted_labels
-from pullback.train._terms import SAMPLES, Term, main_name
+from pullback.train._step.dependence import Dependence, Kind
+from pullback.train._step.reports import Sums, zeros_as_data
+from pullback.train._step.splitting import split
+from pullback.train._step.targets import counted_labels
+from pullback.train._step.terms import SAMPLES, Term, main_name, sums_of, upgraded
 
 Running = dict[str, tuple[Tensor, Tensor]]
 _NOTHING = np.zeros(6)
@@ -54,7 +53,7 @@ def measure(
     for name, parts in {"loss": loss, **found}.items():
         handed = _with_running(parts, parts[SAMPLES].value.ndim) if name in so_far else ()
         sums[name] = {
-            key: _terms.sums_of(*x, so_far[name][key != SAMPLES] if key in handed else None)
+            key: sums_of(*x, so_far[name][key != SAMPLES] if key in handed else None)
             if isinstance(x, Term)
             else x
             for key, x in parts.items()
@@ -71,9 +70,7 @@ def plus(sums: Sums, prefix: str, found: Mapping[str, dict[str, Tensor]], so_far
             columns[prefix + name] = new
             continue
         is_pair = isinstance(old, Tensor)
-        column = columns[prefix + name] = (
-            {main_name(new): _terms.upgraded(old)} if is_pair else dict(old)
-        )
+        column = columns[prefix + name] = {main_name(new): upgraded(old)} if is_pair else dict(old)
         included = _with_running(new, new[SAMPLES].ndim - 1) if name in so_far else ()
         for key, x in new.items():
             if key in included and (handed := _running(old)[key != SAMPLES]):

@@ -7,7 +7,7 @@ from pullback._graph.ops import composite
 from pullback._tensor.elementwise import equal, not_equal
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._targets import CLASS_NUMBERS, MULTI_HOT
-from pullback.train._dependence import Dependence, Value, current
+from pullback.train._step.dependence import Dependence, Value, current
 
 _RECASTING = ops.reshape, ops.convert, ops.identity, ops.without_derivative
 
