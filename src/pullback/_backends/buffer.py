@@ -106,7 +106,7 @@ class Value:
         raise NotImplementedError
 
     def integer(self) -> int:
-        """Return the one element of an int64 value."""
+        """Return the one element of a value of integers."""
         return int(self.view())
 
     def twin(self) -> Value:
@@ -141,7 +141,8 @@ class Buffer(Value):
         return np.ndarray(self.type.shape, self.type.dtype, self.block.memory)
 
     def integer(self) -> int:
-        return int.from_bytes(self.block.memory.data, sys.byteorder, signed=True)
+        is_signed = self.type.dtype.kind == "i"
+        return int.from_bytes(self.block.memory.data, sys.byteorder, signed=is_signed)
 
     def __del__(self, pool: _Pool = _pool) -> None:  # Globals may go before the last buffers do.
         try:
