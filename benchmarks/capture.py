@@ -5,10 +5,12 @@ Each figure comes from a process of its own. Ratios are medians of alternating r
 
 import argparse
 import concurrent.futures
+import contextlib
 import itertools
 import multiprocessing
 import os
 import statistics
+import sys
 import tempfile
 import time
 from unittest import mock
@@ -47,9 +49,10 @@ def step_seconds(model, workload, steps, callbacks=(), **options):
 
     loader = data.Loader(workload.data(steps), batch_size=workload.batch_shape[0])
     callbacks = [*callbacks, Clock()]
-    train.Learner(
-        model, optim.Adam(), nn.cross_entropy, loader, None, (), callbacks, **options
-    ).fit(1)
+    with contextlib.redirect_stdout(sys.stderr):  # The progress display is part of the cost.
+        train.Learner(
+            model, optim.Adam(), nn.cross_entropy, loader, None, (), callbacks, **options
+        ).fit(1)
     return float(np.median(np.diff(times)[len(times) // 10 :]))
 
 

@@ -59,3 +59,26 @@ def test_a_step_stops_running_its_python(name, followed_calls):
     followed_calls.clear()
     step(x)
     assert not followed_calls
+
+
+def from_onnx(model, x, path):
+    pb.onnx.export(model, (x,), path)
+    return pb.onnx.load(path)
+
+
+def from_a_graph_file(model, x, path):
+    pb.graph.trace(model, x).save(path)
+    return pb.graph.load(path)
+
+
+@pytest.mark.parametrize("loaded", [from_onnx, from_a_graph_file])
+def test_a_loaded_model_is_replayed_and_told_from_another(loaded, followed_calls, tmp_path):
+    layer, x = nn.Linear(4, 4), pb.asarray(np.linspace(-1, 1, 8, dtype=np.float32).reshape(2, 4))
+    call = pb.compile(lambda model, x: model(x))
+    for activation in (nn.relu, pb.tanh):
+        model = loaded(nn.Sequential(layer, activation), x, tmp_path / "model")
+        for _ in range(4):
+            call(model, x)
+        followed_calls.clear()
+        np.testing.assert_allclose(call(model, x), activation(layer(x)), atol=1e-6)
+        assert not followed_calls

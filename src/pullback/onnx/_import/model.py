@@ -3,6 +3,7 @@
 import collections
 import inspect
 import os
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -100,7 +101,7 @@ class _Graph:
     """What never changes in a model. Copies share it, and tree walks do not enter it."""
 
     def __init__(self, program: Program, graph: onnx.GraphProto) -> None:
-        self.program = program
+        self.program, self._identity = program, uuid.uuid4().int
         self._dtypes, self._shapes = {}, {}
         for each in graph.input:
             declared = each.type.tensor_type
@@ -128,6 +129,9 @@ class _Graph:
         ):
             raise ShapeError(f"The input {name!r} has the shape {expected}, not {x.shape}.")
         return x
+
+    def _guarded(self) -> dict[str, Any]:
+        return {"identity": self._identity}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
