@@ -91,6 +91,10 @@ class _Emitter:
         self.groups = product.rows_in_steps(self.group)
         self.panels = math.ceil(product.columns / self.tile.width)
         self.unit = self._unit()
+        # Few rows are updated so often that threads would fight over the cache lines between them.
+        self.sums_apart = not self.packs_right and product.threads > 1 and len(product.rows) == 1
+        if self.sums_apart:
+            self.along = self.along._replace(out=self.unit[1] * self.tile.width)
 
     def cost(self, unit: tuple[int, int]) -> float:
         product, total, (groups, panels) = self.product, turns(self.groups), unit
@@ -120,6 +124,11 @@ class _Emitter:
             *_, down, across = indices = digits_of(unit, [axis.size for axis in units])
             left, right, out = moved(code, starts, units, indices, product.dtypes)
             span = across * panels, least((across + 1) * panels, self.panels)
+            results = Matrix(out, self.dtype, product.along.out)
+            if self.sums_apart:
+                sums = self._scratch(self.along.size, self.along.out)
+                sums = sums.moved(0, span[0] * -self.tile.width)
+                out = sums.pointer
             with code.loop(0, self.blocks.total) as number:
                 block = self._block(number)
                 near = self._packed_right(right, block, span, panels) if self.packs_right else right
@@ -128,6 +137,8 @@ class _Emitter:
                     indices = digits_of(group, [axis.size for axis in self.groups])
                     pointers = moved(code, [left, near, out], self.groups, indices, product.dtypes)
                     self._group(pointers, indices[-1], span, block)
+            if self.sums_apart:
+                self._copy_panels(results, sums, span)
         return Kernel(code.text(), [], turns(units), product.cycles, code.scratch_bytes)
 
     def _block(self, number: Index) -> _Block:
@@ -237,6 +248,14 @@ class _Emitter:
                 for number, value in enumerate(code.transposed([x.load(lanes) for x in lines])):
                     place.moved(number).store(value)
         return packed.pointer
+
+    def _copy_panels(self, place: Matrix, source: Matrix, span: tuple[Index, Index]) -> None:
+        code, width = self.code, self.tile.width
+        with code.loop(0, self.along.size) as row, code.loop(*span) as panel:
+            ends = (x.moved(row, panel * width) for x in (place, source))
+            with_edge(
+                code, panel, self.product.columns, width, functools.partial(self._copy, *ends)
+            )
 
     def _scratch(self, rows: int, columns: int) -> Matrix:
         return Matrix(self.code.scratch(rows * columns * self.dtype.itemsize), self.dtype, columns)
