@@ -6,6 +6,7 @@ computed in the arena and copied last. The steps are right whether or not the tw
 """
 
 import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
@@ -73,6 +74,8 @@ class Overwrites:
             for storage in dict.fromkeys(step.written):
                 writers[storage].append(number)
         order = list(range(len(steps)))
+        # One step may update all the weights, so it is searched once and not for each.
+        parts_of = functools.cache(lambda number: _parts_by_storage(steps[number]))
         for position, old in list(self._old.items()):
             if not writers[new := self.outputs[position]]:
                 continue
@@ -83,7 +86,11 @@ class Overwrites:
                     if not delayed.isdisjoint(follows[number]):
                         delayed.add(number)
                 order.sort(key=delayed.__contains__)
-            if readers.isdisjoint(delayed) and _reads_before_it_writes(steps[first], old, new):
+            if readers.isdisjoint(delayed) and (
+                first not in users[old]
+                or isinstance(steps[first], Region)  # That only copies.
+                or _reads_before_it_writes(steps[first], parts_of(first), old, new)
+            ):
                 follows[first] |= readers
             else:
                 self._stage(position)
@@ -177,14 +184,23 @@ def _redirected(loop: Loop, storage: Storage) -> Loop:
     return dataclasses.replace(loop, stores=stores)
 
 
-def _reads_before_it_writes(step: Step, old: Storage, new: Storage) -> bool:
+def _parts_by_storage(step: Step) -> dict[Storage, list[tuple[int, Step]]]:
+    """Return for each storage the numbered parts of a step that use it."""
+    found = defaultdict[Storage, list[tuple[int, Step]]](list)
+    parts: Sequence[Step] = step.steps if isinstance(step, Chunks) else [step]
+    for number, part in enumerate(parts):
+        for storage in {*storages(part.terms), *part.written}:
+            found[storage].append((number, part))
+    return found
+
+
+def _reads_before_it_writes(
+    step: Step, parts: dict[Storage, list[tuple[int, Step]]], old: Storage, new: Storage
+) -> bool:
     """Whether a step reads `old` only at the very elements of `new` that it is about to write."""
-    if old not in storages(step.terms) or isinstance(step, Region):  # That only copies.
-        return True
     if isinstance(step, Chunks) and step.strides[old] != step.strides[new]:
         return False
-    parts = step.steps if isinstance(step, Chunks) else [step]
-    last, writer = next((n, part) for n, part in enumerate(parts) if new in part.written)
+    last, writer = next((n, part) for n, part in parts[new] if new in part.written)
     if not isinstance(writer, Loop) or writer.written.count(new) > 1:
         return False
     (place,) = (x for x in writer.stores if x.storage is new)
@@ -192,7 +208,7 @@ def _reads_before_it_writes(step: Step, old: Storage, new: Storage) -> bool:
         return False
     return all(
         number <= last and isinstance(part, Loop) and x.is_load and x.layout == place.layout
-        for number, part in enumerate(parts)
+        for number, part in parts[old]
         for x in members(part.terms)
         if x.storage is old
     )
