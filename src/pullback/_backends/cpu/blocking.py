@@ -252,10 +252,9 @@ class _Emitter:
     def _copy_panels(self, place: Matrix, source: Matrix, span: tuple[Index, Index]) -> None:
         code, width = self.code, self.tile.width
         with code.loop(0, self.along.size) as row, code.loop(*span) as panel:
-            ends = (x.moved(row, panel * width) for x in (place, source))
-            with_edge(
-                code, panel, self.product.columns, width, functools.partial(self._copy, *ends)
-            )
+            to, start = (x.moved(row, panel * width) for x in (place, source))
+            copy = functools.partial(self._copy, to, start)
+            with_edge(code, panel, self.product.columns, width, copy)
 
     def _scratch(self, rows: int, columns: int) -> Matrix:
         return Matrix(self.code.scratch(rows * columns * self.dtype.itemsize), self.dtype, columns)
