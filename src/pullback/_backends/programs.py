@@ -47,9 +47,10 @@ class Program:
         self.overwritten = picker(())  # From the inputs to those that it takes.
         self.fresh: Sequence[int] = range(len(graph.outputs))
         self.order: Sequence[int] = ()  # For its caller, to find the nodes of a failed check.
+        found = list(checks.checks_in(graph.nodes))
         # Those that hold a check. They speak of the lines that first made this graph.
-        self.nodes = list(dict.fromkeys(holder for _, holder in checks.checks_in(graph.nodes)))
-        self._valid = [checks.valid_range(check) for check, _ in checks.checks_in(graph.nodes)]
+        self.nodes = list(dict.fromkeys(holder for _, holder in found))
+        self._valid = [checks.valid_range(check) for check, _ in found]
 
     def start(self, inputs: list[Any]) -> tuple[Sequence[Value], Commit | None]:
         """Do all that can fail, and return the fresh outputs. A commit may have to fill them."""

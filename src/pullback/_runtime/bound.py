@@ -2,19 +2,16 @@
 
 import sys
 from collections.abc import Sequence
-from operator import attrgetter
 
 from pullback._backends import programs
 from pullback._backends.buffer import Buffer, Value, launching
 from pullback._backends.programs import Program
 from pullback._graph import ops
-from pullback._graph.graph import Graph, collected, outline
+from pullback._graph.graph import Graph, collected, outline, uncomputed
 from pullback._graph.node import Node
 from pullback._runtime import pending
 from pullback._runtime.context import Handle, context, rebind
 from pullback._runtime.transaction import CommitPoint, shorten_journal
-
-_serial = attrgetter("serial")
 
 
 class Bound:
@@ -76,7 +73,7 @@ class Bound:
         work = collected(others + operands)
         key = self._form, len(others), work.key
         if (program := programs.compiled.find(key)) is None:
-            nodes = sorted([node for node in work.numbers if node.value is None], key=_serial)
+            nodes = uncomputed(work.outputs)
             if any(node.op is ops.parameter for node in nodes):
                 raise pending.escaped()
             results = ops.results(call := ops.call(*operands, graph=self._graph))
