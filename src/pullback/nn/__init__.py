@@ -59,6 +59,7 @@ from pullback.nn._initialisers import (
     truncated_normal,
 )
 from pullback.nn._linear import Linear
+from pullback.nn._lora import adapters, add_lora, merge_lora
 from pullback.nn._losses import (
     binary_cross_entropy_with_logits,
     cross_entropy,
@@ -153,6 +154,8 @@ __all__ = [
     "Sequential",
     "TransformerBlock",
     "Upsample",
+    "adapters",
+    "add_lora",
     "attention",
     "binary_cross_entropy_with_logits",
     "cross_entropy",
@@ -178,6 +181,7 @@ __all__ = [
     "log_sigmoid",
     "log_softmax",
     "logsumexp",
+    "merge_lora",
     "mish",
     "mse_loss",
     "orthogonal",

@@ -25,10 +25,10 @@ class Dropout(Module):
         x = as_float(x)
         if not self.training or self.p == 0:
             return x
-        return _dropped(x, self.p, x.shape)
+        return dropped(x, self.p, x.shape)
 
 
-def _dropped(x: Tensor, p: float, draws: Shape) -> Tensor:
+def dropped(x: Tensor, p: float, draws: Shape) -> Tensor:
     scale = 1 / (1 - p) if p < 1 else 0.0
     return where(random.bernoulli(1.0 - p, draws), x * scale, constant(0, x.dtype))
 
@@ -42,7 +42,7 @@ class _ChannelDropout(Dropout):
         require_rank(x, type(self).__name__, self._rank)
         if not self.training or self.p == 0:
             return x
-        return _dropped(x, self.p, (len(x), *[1] * self._rank, x.shape[-1]))
+        return dropped(x, self.p, (len(x), *[1] * self._rank, x.shape[-1]))
 
 
 class Dropout1d(_ChannelDropout):
@@ -78,8 +78,8 @@ class AlphaDropout(Module):
         if not self.training or self.p == 0:
             return x
         scale = ((1 - self.p) * (1 + self.p * lowest**2)) ** -0.5 if self.p < 1 else 0.0
-        dropped = where(random.bernoulli(1.0 - self.p, x.shape), x, constant(lowest, x.dtype))
-        return (dropped - self.p * lowest) * scale
+        x = where(random.bernoulli(1.0 - self.p, x.shape), x, constant(lowest, x.dtype))
+        return (x - self.p * lowest) * scale
 
 
 class GaussianNoise(Module):

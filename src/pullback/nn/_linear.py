@@ -2,10 +2,11 @@
 
 from pullback._base.errors import ShapeError
 from pullback._tensor.arguments import as_integer
-from pullback._tensor.creation import as_tensor
+from pullback._tensor.creation import as_tensor, astype
 from pullback._tensor.following import followed
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._deferred import Deferred, sized
+from pullback.nn._dropout import dropped
 from pullback.nn._initialisers import Initialiser
 from pullback.nn._layouts import TRANSPOSED, Stored
 from pullback.nn._module import Module
@@ -16,6 +17,12 @@ class Linear(Module):
 
     With None for `in_features`, the layer is sized by its first input.
     """
+
+    # `add_lora` sets these.
+    lora_A: Tensor
+    lora_B: Tensor
+    lora_scale: Tensor
+    lora_dropout: float
 
     def __init__(
         self,
@@ -49,7 +56,17 @@ class Linear(Module):
                 hint="Linear(None, ...) takes its size from its first input.",
             )
         weight, bias = self._size(x.shape[-1])
-        return x @ weight if bias is None else x @ weight + bias
+        y = x @ weight if bias is None else x @ weight + bias
+        return y + astype(self._adapted(x), y.dtype) if self._has_adapter else y
+
+    @property
+    def _has_adapter(self) -> bool:
+        return "lora_A" in self.__dict__
+
+    def _adapted(self, x: Tensor) -> Tensor:
+        if self.training and self.lora_dropout:
+            x = dropped(x, self.lora_dropout, x.shape)
+        return (x @ self.lora_A * self.lora_scale) @ self.lora_B
 
     def _size(self, features: int) -> tuple[Tensor, Tensor | None]:
         if isinstance(self.weight, Deferred):

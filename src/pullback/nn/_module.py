@@ -104,17 +104,11 @@ class Module(trees.Struct):
 
     def freeze(self) -> Self:
         """Stop training these parameters. Running statistics go on until `eval()`."""
-        return self._set_frozen(True)
+        set_frozen(self, True)
+        return self
 
     def unfreeze(self) -> Self:
-        return self._set_frozen(False)
-
-    def _set_frozen(self, frozen: bool) -> Self:
-        parameters_of(self)  # This makes tensors of the float fields of structs.
-        for tensor in leaves(self).values():
-            tensor._frozen = frozen
-        for deferred in trees.walk(self, Deferred).values():
-            deferred.frozen = frozen
+        set_frozen(self, False)
         return self
 
     def _shallow_copy(self) -> Self:
@@ -135,6 +129,14 @@ class Module(trees.Struct):
         lines = [f"{name}: {text}\n" for name, text in _described(self)]
         inside = "\n" + textwrap.indent("".join(lines), "  ") if lines else ""
         return f"{type(self).__name__}({self._settings()}{inside})"
+
+
+def set_frozen(tree: Any, frozen: bool) -> None:
+    parameters_of(tree)  # This makes tensors of the float fields of structs.
+    for tensor in leaves(tree).values():
+        tensor._frozen = frozen
+    for deferred in trees.walk(tree, Deferred).values():
+        deferred.frozen = frozen
 
 
 def _as_parameter(array: Array, old: Tensor | Deferred) -> Tensor:
