@@ -42,3 +42,10 @@ for _a in [_regular((3, 3), float32), _with_nan(_regular((2, 3, 3), float32))]:
         _add(_op, _a)
     for _op in (linalg.qr, linalg.svd):
         _add(_op, _a, complete=False)
+
+for _shape in [(1, 1), (4, 4), (2, 3, 3), (9, 9), (16, 16)]:
+    for _upper, _dtype in [(False, float64), (True, float64), (True, float32)]:
+        _a, _b = _regular(_shape, _dtype), ordinary((*_shape[:-1], 5), _dtype)
+        _add(linalg.solve_triangular, _a, _b, upper=_upper, smooth=True)
+_a = np.stack([np.diag([1.0, 0, 2]), _regular((3, 3))])
+_add(linalg.solve_triangular, _a, ordinary((2, 3, 1), float64), upper=False)

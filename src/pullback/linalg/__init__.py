@@ -6,10 +6,20 @@ from pullback._tensor.shape import matrix_transpose
 from pullback.linalg._factorisations import cholesky, eigh, eigvalsh, qr, svd, svdvals
 from pullback.linalg._norms import matrix_norm, vector_norm
 from pullback.linalg._products import cross, diagonal, matrix_power, outer, trace
-from pullback.linalg._solvers import det, inv, matrix_rank, pinv, slogdet, solve
+from pullback.linalg._solvers import (
+    cholesky_solve,
+    det,
+    inv,
+    matrix_rank,
+    pinv,
+    slogdet,
+    solve,
+    solve_triangular,
+)
 
 __all__ = [
     "cholesky",
+    "cholesky_solve",
     "cross",
     "det",
     "diagonal",
@@ -26,6 +36,7 @@ __all__ = [
     "qr",
     "slogdet",
     "solve",
+    "solve_triangular",
     "svd",
     "svdvals",
     "tensordot",

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from pullback._graph.ops import linalg
 from pullback._tensor.applying import apply, apply_several
 from pullback._tensor.creation import as_float
+from pullback._tensor.following import followed
 from pullback._tensor.ordering import require_choice
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.linalg._failures import checked
@@ -26,17 +27,20 @@ class SVDResult(NamedTuple):
     Vh: Tensor
 
 
-def cholesky(x: Operand, /, *, upper: bool = False) -> Tensor:
+@followed
+def cholesky(x: Operand, /, *, upper: bool = False, check: bool = True) -> Tensor:
     """Return the lower triangular `L` for which `L @ L.mT` is `x`, or with `upper` its transpose.
 
-    `x` is read as `(x + x.mT) / 2`. It is an error if that is not positive definite.
+    `x` is read as `(x + x.mT) / 2`. It is an error if that is not positive definite. Without
+    `check`, such a matrix gives NaN.
     """
     x = as_float(x)
     message = (
         "cholesky got a matrix that is not positive definite. If rounding is the cause, add a "
         "small multiple of the identity or use float64."
     )
-    lower = checked(apply(linalg.cholesky, x), x, message=message)
+    lower = apply(linalg.cholesky, x)
+    lower = checked(lower, x, message=message) if check else lower
     return lower.mT if upper else lower
 
 

@@ -4,12 +4,16 @@ import math
 from typing import NamedTuple
 
 from pullback._base.errors import ShapeError
+from pullback._graph.node import Op
 from pullback._graph.ops import linalg
 from pullback._graph.ops.requirements import broadcast_shapes
 from pullback._graph.types import HALVES, float32
 from pullback._tensor.applying import apply, apply_several
 from pullback._tensor.creation import as_float, asarray, eye, promote
+from pullback._tensor.elementwise import conj
+from pullback._tensor.following import followed
 from pullback._tensor.inspection import finfo
+from pullback._tensor.patterns import tril, triu
 from pullback._tensor.reduction import count_nonzero
 from pullback._tensor.shape import broadcast_to, moveaxis, reshape
 from pullback._tensor.tensor import Operand, Tensor
@@ -27,35 +31,44 @@ class SlogdetResult(NamedTuple):
     logabsdet: Tensor
 
 
-def solve(x1: Operand, x2: Operand, /) -> Tensor:
-    """Return the `y` for which `x1 @ y` is `x2`. It is an error if `x1` is singular.
+@followed
+def solve(x1: Operand, x2: Operand, /, *, check: bool = True) -> Tensor:
+    """Return the `y` for which `x1 @ y` is `x2`.
 
     `x2` is one vector `(n,)`, or matrices `(..., n, k)` whose batch broadcasts with that of `x1`.
+    A singular matrix is an error. Without `check`, it gives NaN.
     """
-    a, b = map(as_float, promote(x1, x2))
-    linalg.require_matrices("solve", a.shape, square=True)
-    if b.ndim == 0 or b.shape[-min(2, b.ndim)] != a.shape[-1]:
-        raise ShapeError(
-            f"Cannot solve matrices of shape {a.shape} for a right side of shape {b.shape}.",
-            hint="For a batch of vectors b, pass b[..., None]." if b.ndim > 1 else "",
-        )
+    return _solved(linalg.solve, x1, x2, check)
+
+
+@followed
+def solve_triangular(
+    a: Operand, b: Operand, /, upper: bool = False, *, check: bool = True
+) -> Tensor:
+    """Return `solve(tril(a), b)`, or with `upper` `solve(triu(a), b)`, by substitution."""
+    return _solved(linalg.solve_triangular, a, b, check, upper=bool(upper))
+
+
+@followed
+def cholesky_solve(
+    factor: Operand, b: Operand, /, upper: bool = False, *, check: bool = True
+) -> Tensor:
+    """Return `solve(a, b)`, given the `factor` that `cholesky(a, upper=upper)` gave."""
+    factor, b = promote(factor, b)
+    linalg.require_matrices("cholesky_solve", factor.shape, square=True)
     if b.ndim == 1:
-        return solve(a, b[:, None])[..., 0]
-    if a.ndim == 2:  # All the right sides share one factorisation.
-        columns = moveaxis(b, -2, 0)
-        joined = reshape(columns, (len(a), math.prod(columns.shape[1:])))
-        solution = moveaxis(reshape(apply(linalg.solve, a, joined), columns.shape), 0, -2)
-    else:
-        batch = broadcast_shapes("solve", a.shape[:-2], b.shape[:-2])
-        solution = apply(linalg.solve, *(broadcast_to(x, batch + x.shape[-2:]) for x in (a, b)))
-    return checked(solution, a, b, message=_SINGULAR)
+        return cholesky_solve(factor, b[:, None], upper, check=check)[..., 0]
+    lower, transposed = (conj(factor.mT), factor) if upper else (factor, conj(factor.mT))
+    half = solve_triangular(lower, b, check=check)
+    return solve_triangular(transposed, half, upper=True, check=check)
 
 
-def inv(x: Operand, /) -> Tensor:
-    """Return the inverse. It is an error if `x` is singular."""
+@followed
+def inv(x: Operand, /, *, check: bool = True) -> Tensor:
+    """Return the inverse. A singular matrix is an error. Without `check`, it gives NaN."""
     x = as_float(x)
     linalg.require_matrices("inv", x.shape, square=True)
-    return solve(x, eye(x.shape[-1], dtype=x.dtype))
+    return solve(x, eye(x.shape[-1], dtype=x.dtype), check=check)
 
 
 def pinv(x: Operand, /, *, rtol: "Operand | None" = None) -> Tensor:
@@ -83,6 +96,30 @@ def det(x: Operand, /) -> Tensor:
 def slogdet(x: Operand, /) -> SlogdetResult:
     """Return the determinant's sign and the logarithm of its size: 0 and -inf if it is zero."""
     return SlogdetResult(*apply_several(linalg.slogdet, as_float(x)))
+
+
+def _solved(op: Op, x1: Operand, x2: Operand, check: bool, **attributes: bool) -> Tensor:
+    a, b = map(as_float, promote(x1, x2))
+    linalg.require_matrices(op.name, a.shape, square=True)
+    if b.ndim == 0 or b.shape[-min(2, b.ndim)] != a.shape[-1]:
+        raise ShapeError(
+            f"Cannot solve matrices of shape {a.shape} for a right side of shape {b.shape}.",
+            hint="For a batch of vectors b, pass b[..., None]." if b.ndim > 1 else "",
+        )
+    if b.ndim == 1:
+        return _solved(op, a, b[:, None], check, **attributes)[..., 0]
+    if a.ndim == 2:  # All the right sides share one factorisation.
+        columns = moveaxis(b, -2, 0)
+        joined = reshape(columns, (len(a), math.prod(columns.shape[1:])))
+        solution = moveaxis(reshape(apply(op, a, joined, **attributes), columns.shape), 0, -2)
+    else:
+        batch = broadcast_shapes(op.name, a.shape[:-2], b.shape[:-2])
+        solution = apply(op, *(broadcast_to(x, batch + x.shape[-2:]) for x in (a, b)), **attributes)
+    if not check:
+        return solution
+    if op is linalg.solve_triangular:
+        a = triu(a) if attributes["upper"] else tril(a)
+    return checked(solution, a, b, message=_SINGULAR)
 
 
 def _tolerances(name: str, x: Tensor, rtol: "Operand | None") -> Tensor:

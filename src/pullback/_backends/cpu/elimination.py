@@ -27,6 +27,11 @@ def padded_size(size: int) -> int:
     return -(-size // step) * step
 
 
+def in_whole_tiles(size: int) -> int:
+    """Return the least padded size that a `Solver` takes, on any processor."""
+    return size + -size % (4 if size <= 4 else 8)
+
+
 def panels(size: int, count: int) -> list[range]:
     """Cut the columns into at most `count` ranges of whole strips."""
     step = _WIDEST * math.ceil(size / count / _WIDEST)
@@ -293,6 +298,13 @@ class Solver(_Strip):
             self.forward(tiles, tiles, divides_down)
         with self.code.when(goes_up):
             self.backward(tiles, divides_up)
+
+    def substitute_triangle(self, upper: bool) -> None:
+        tiles = -(-self.size // self.height)
+        if upper:
+            self.backward(tiles, divides=True)
+        else:
+            self.forward(tiles, tiles, divides=True)
 
     def give(self, out: Matrix, order: Matrix | None, sign: Value, columns: int) -> None:
         code, is_regular = self.code, self.code.intrinsic("fabs", sign).equals(1)

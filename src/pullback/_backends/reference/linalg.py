@@ -70,6 +70,17 @@ def _cofactors(a: Array) -> Array:
     return np.asarray(orientation[..., None, None] * (u * others) @ vh)
 
 
+def _substituted(a: Array, b: Array, *, upper: bool) -> Array:
+    """NumPy has no triangular solver."""
+    a, x = (each.astype(np.result_type(each, np.float64)) for each in (a, b))
+    with _one_thread():
+        for row in range(a.shape[-1])[:: -1 if upper else 1]:
+            known = slice(row + 1, None) if upper else slice(row)
+            x[..., row, :] -= (a[..., row : row + 1, known] @ x[..., known, :])[..., 0, :]
+            x[..., row, :] /= a[..., row, row, None]
+    return _spoilt(x, np.asarray((np.linalg.diagonal(a) == 0).any(axis=-1)))
+
+
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     linalg.solve: lambda a, b, transposed=False: np.linalg.solve(a.mT if transposed else a, b),
     linalg.det: np.linalg.det,
@@ -82,3 +93,4 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     linalg.svd: lambda a, complete: np.linalg.svd(a, full_matrices=complete),
 }
 rules = RuleTable({op: _total(function) for op, function in _FUNCTIONS.items()})
+rules[linalg.solve_triangular] = _substituted

@@ -49,6 +49,17 @@ def solve(a: TensorType, b: TensorType, *, transposed: bool = False) -> TensorTy
 
 
 @_op
+def solve_triangular(a: TensorType, b: TensorType, *, upper: bool) -> TensorType:
+    """`solve` by substitution, which reads one triangle of `a`.
+
+    Only a zero on the diagonal gives NaN throughout. NaN elsewhere spreads as it does in a product.
+    """
+    _sizes("solve_triangular", a, square=True)
+    solved: TensorType = solve.schema(a, b)
+    return solved
+
+
+@_op
 def det(a: TensorType) -> TensorType:
     _sizes("det", a, square=True)
     return _for_each(a)

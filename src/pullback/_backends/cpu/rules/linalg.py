@@ -39,13 +39,19 @@ def lu_solve(b: TensorType, *factors: TensorType, transposed: bool) -> TensorTyp
     return b
 
 
+@op
+def substituted(b: TensorType, a: TensorType, sign: TensorType, *, upper: bool) -> TensorType:
+    """`a` is padded and float64. `sign` is 1, or 0 where it is singular."""
+    return b
+
+
 @op_with_several_results
 def cholesky_factor(a: TensorType) -> tuple[TensorType, ...]:
     """The padded factor, with anything above its diagonal, and whether it is one."""
     return _factors(a), TensorType(a.shape[:-2], boolean)
 
 
-for _op in (lu_factors, lu_solve, cholesky_factor):
+for _op in (lu_factors, lu_solve, substituted, cholesky_factor):
     del OPS[_op.name]
 
 
@@ -57,15 +63,35 @@ def _solve(a: Node, b: Node, *, transposed: bool = False) -> Node:
     return lu_solve(b, flipped(factors) if transposed else factors, *rest, transposed=transposed)
 
 
+@expansions.of(linalg.solve_triangular)
+def _solve_triangular(a: Node, b: Node, *, upper: bool) -> Node:
+    if not b.type.size:
+        return b
+    *batch, size, _ = a.shape
+    a, padded = ops.convert(a, dtype=float64), elimination.in_whole_tiles(size)
+    zero, one = ops.filled(0, float64), ops.filled(1, float64)
+    if padded > size:
+        a = ops.pad(a, zero, ranges=tuple(map(range, a.shape)), shape=(*batch, padded, padded))
+        rows, columns = ops.iota(shape=(padded, 1)), ops.iota(shape=(padded,))
+        beyond = ops.maximum(rows, ops.filled(size, int64))
+        a = ops.where(ops.bitwise_and(ops.equal(rows, columns), ops.equal(rows, beyond)), one, a)
+    signs = ops.where(ops.equal(_diagonal(a, size), zero), zero, one)
+    return substituted(b, a, ops.min(signs, axes=(len(batch),)), upper=upper)
+
+
+def _diagonal(padded: Node, size: int) -> Node:
+    *batch, _, width = padded.shape
+    flat, step = ops.reshape(padded, shape=(*batch, width**2)), width + 1
+    return ops.slice(flat, ranges=(*map(range, batch), range(0, (size - 1) * step + 1, step)))
+
+
 def _determinant(a: Node) -> tuple[Node, Node]:
     """Return its sign and the logarithm of its size, in float64."""
     *batch, size, _ = a.shape
     if a.type.size == 0:
         return ops.filled(1, float64, tuple(batch)), ops.filled(0, float64, tuple(batch))
     factors, _, sign, _ = ops.results(lu_factors(a))
-    flat, step = ops.reshape(factors, shape=(*batch, factors.shape[-1] ** 2)), factors.shape[-1] + 1
-    pivots = ops.slice(flat, ranges=(*map(range, batch), range(0, (size - 1) * step + 1, step)))
-    logarithm = ops.sum(ops.log(ops.absolute(pivots)), axes=(len(batch),))
+    logarithm = ops.sum(ops.log(ops.absolute(_diagonal(factors, size))), axes=(len(batch),))
     return sign, ops.where(ops.equal(sign, sign), logarithm, sign)
 
 
@@ -156,22 +182,32 @@ def _cycles(rows: int, columns: int) -> float:
 
 
 @rules.of(lu_solve)
-def _substitute(lowering: Lowering, node: Node, *, transposed: bool) -> Term:
+@rules.of(substituted)
+def _substitute(
+    lowering: Lowering, node: Node, *, transposed: bool = False, upper: bool = False
+) -> Term:
     (*batch, size, columns), padded = node.shape, node.inputs[1].shape[-1]
     lanes, vectors = elimination.strip_of(lowering.target, size, columns)
     width, results = lanes * vectors, results_of(node)
     units = math.prod(batch), -(-columns // width)
 
     def write(code: Code, unit: Index, *arguments: Matrix) -> None:
-        (number, strip), (b, factors, order, sign, form, x) = digits_of(unit, units), arguments
+        (number, strip), (b, factors, *rest, x) = digits_of(unit, units), arguments
         b, x = (_nth(each, number, size, columns).moved(0, strip * width) for each in (b, x))
-        order, its_sign = order.moved(0, number * size), sign.moved(0, number).load()
+        if node.op is lu_solve:
+            order, sign = rest[0].moved(0, number * size), rest[1].moved(0, number).load()
+            form = rest[2].moved(0, number).load()
+        else:
+            order, sign, form = None, rest[0].moved(0, number).load(), None
         factors = _nth(factors, number, padded, padded)
         solver = elimination.Solver(code, factors, size, lanes, vectors)
         before, after = (None, order) if transposed else (order, None)
         with_edge(code, strip, columns, width, lambda count: solver.take(b, before, count))
-        solver.substitute(form.moved(0, number).load(), transposed)
-        with_edge(code, strip, columns, width, lambda count: solver.give(x, after, its_sign, count))
+        if form is None:
+            solver.substitute_triangle(upper)
+        else:
+            solver.substitute(form, transposed)
+        with_edge(code, strip, columns, width, lambda count: solver.give(x, after, sign, count))
 
     inputs = [contiguous(lowering, x) for x in node.inputs]
     for_each_row(lowering, write, math.prod(units), vectors * size * (size + 40), inputs, results)

@@ -17,11 +17,15 @@ def _total(function: Callable[..., Any]) -> Callable[..., Any]:
     def rule(a: Array, *others: Array, **attributes: Any) -> Any:
         bad = ~jnp.isfinite(a).all(axis=(-2, -1))
         stand_in = jnp.eye(a.shape[-2], a.shape[-1])
-        a = jnp.where(bad[..., None, None], stand_in, a.astype(jnp.float64))
-        found = function(a, *(x.astype(jnp.float64) for x in others), **attributes)
+        a = jnp.where(bad[..., None, None], stand_in, _wide(a))
+        found = function(a, *map(_wide, others), **attributes)
         return jax.tree.map(lambda x: _spoilt(x, bad), found)
 
     return rule
+
+
+def _wide(x: Array) -> Array:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float64))
 
 
 def _spoilt(x: Array, bad: Array) -> Array:
@@ -49,3 +53,9 @@ _FUNCTIONS: dict[Op, Callable[..., Any]] = {
     linalg.svd: lambda a, complete: jnp.linalg.svd(a, full_matrices=complete),
 }
 rules = RuleTable({op: _total(function) for op, function in _FUNCTIONS.items()})
+
+
+@rules.of(linalg.solve_triangular)
+def _solve_triangular(a: Array, b: Array, *, upper: bool) -> Array:
+    x = jax.lax.linalg.triangular_solve(_wide(a), _wide(b), left_side=True, lower=not upper)
+    return _spoilt(x, (jnp.linalg.diagonal(a) == 0).any(axis=-1))

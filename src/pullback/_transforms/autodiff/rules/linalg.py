@@ -9,7 +9,7 @@ from pullback._graph.types import boolean, float32, float64
 from pullback._tensor.applying import apply
 from pullback._tensor.creation import eye, zeros_like
 from pullback._tensor.elementwise import abs, maximum, where
-from pullback._tensor.patterns import tril
+from pullback._tensor.patterns import tril, triu
 from pullback._tensor.reduction import max, sum
 from pullback._tensor.shape import broadcast_to, concat
 from pullback._tensor.tensor import Tensor
@@ -37,6 +37,16 @@ def _solve(
     if 0 not in wanted:
         return {1: of_b}
     return {0: results[0] @ -of_b.mT if transposed else -of_b @ results[0].mT, 1: of_b}
+
+
+@joint_vjp_of(linalg.solve_triangular)
+def _solve_triangular(
+    seeds: Tensors, results: Tensors, inputs: Tensors, wanted: list[int], *, upper: bool
+) -> Cotangents:
+    of_b = apply(linalg.solve_triangular, inputs[0].mT, seeds[0], upper=not upper)
+    if 0 not in wanted:
+        return {1: of_b}
+    return {0: (triu if upper else tril)(-of_b @ results[0].mT), 1: of_b}
 
 
 @vjp_of(linalg.det)
@@ -76,7 +86,7 @@ def _pinv(seed: Tensor, y: Tensor, a: Tensor, rtol: Tensor) -> Tensor:
 @vjp_of(linalg.cholesky)
 def _cholesky(seed: Tensor, lower: Tensor, a: Tensor) -> Tensor:
     middle = _mirrored(lower.mT @ seed) / 2
-    return _symmetric(apply(linalg.solve, lower.mT, _over_transposed(middle, lower.mT)))
+    return _symmetric(_over_transposed(_over_transposed(middle, lower.mT).mT, lower.mT))
 
 
 @joint_vjp_of(linalg.eigh)
@@ -175,8 +185,8 @@ def _rounding(x: Tensor) -> float:
 
 
 def _over_transposed(x: Tensor, a: Tensor) -> Tensor:
-    """Return `x @ inv(a.mT)`."""
-    return apply(linalg.solve, a, x.mT).mT
+    """Return `x @ inv(a.mT)`, for an upper triangular `a`."""
+    return apply(linalg.solve_triangular, a, x.mT, upper=True).mT
 
 
 def _mirrored(x: Tensor) -> Tensor:

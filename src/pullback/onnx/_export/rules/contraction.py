@@ -19,6 +19,7 @@ RULES[linalg.det] = lambda builder, x: builder("Det", x)
 WIDENED.update([ops.matmul, ops.convolution, ops.convolution_input_gradient, linalg.det])
 for _op in "cholesky cofactors eigh pinv qr slogdet solve svd".split():  # noqa: SIM905
     REFUSED[getattr(linalg, _op)] = "ONNX has no factorisations"
+REFUSED[linalg.solve_triangular] = "ONNX has no solvers"
 
 
 @expands(ops.convolution_weight_gradient)
