@@ -8,6 +8,7 @@ import numpy as np
 from pullback._graph import loops, ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node, Op, derived_from
+from pullback._graph.sizes import span
 from pullback._graph.types import Array
 
 # These only stand for their `graph`, so no back end meets them.
@@ -99,7 +100,7 @@ def _does_nothing(node: Node) -> bool:
     if node.op in (ops.reshape, ops.broadcast, ops.convert):
         return node.type == node.inputs[0].type
     if node.op is ops.slice:
-        return bool(node["ranges"] == tuple(map(range, node.inputs[0].shape)))
+        return bool(node["ranges"] == tuple(map(span, node.inputs[0].shape)))
     return node.op in (ops.identity, ops.without_derivative)
 
 

@@ -100,6 +100,7 @@ from pullback._graph.ops.shape import (
     iota,
     pad,
     reshape,
+    size,
     slice,
     transpose,
 )

@@ -5,6 +5,7 @@ from pullback._graph.node import Node, Op, op
 from pullback._graph.ops.elementwise import subtract
 from pullback._graph.ops.requirements import NUMBERS, require_axes, require_dtype
 from pullback._graph.ops.shape import filled, slice
+from pullback._graph.sizes import counted, span
 from pullback._graph.types import TensorType, int64
 
 
@@ -41,12 +42,12 @@ def top_positions(x: TensorType, *, axis: int, count: int, largest: bool) -> Ten
 @top_positions.decomposes
 def _top_positions(x: Node, *, axis: int, count: int, largest: bool) -> Node:
     def along(x: Node, positions: range) -> Node:
-        ranges = (positions if n == axis else range(size) for n, size in enumerate(x.shape))
+        ranges = (positions if n == axis else span(size) for n, size in enumerate(x.shape))
         return slice(x, ranges=tuple(ranges))
 
     if not largest:
-        return along(argsort(x, axis=axis), range(count))
+        return along(argsort(x, axis=axis), span(count))
     # Reversing both before and after the sort leaves equal elements in their order.
-    backwards = range(x.shape[axis])[::-1]
-    from_end = along(argsort(along(x, backwards), axis=axis), backwards[:count])
+    backwards, first = (counted(x.shape[axis] - 1, n, -1) for n in (x.shape[axis], count))
+    from_end = along(argsort(along(x, backwards), axis=axis), first)
     return subtract(filled(x.shape[axis] - 1, int64), from_end)

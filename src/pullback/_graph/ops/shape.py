@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pullback._base.errors import ShapeError
-from pullback._graph.node import Node, op_with
+from pullback._graph.node import OPS, Node, op_with
 from pullback._graph.ops.requirements import (
     ANY,
     broadcast_shapes,
@@ -16,6 +16,7 @@ from pullback._graph.ops.requirements import (
     require_shape,
     require_sizes,
 )
+from pullback._graph.sizes import is_size, length_of
 from pullback._graph.types import Dtype, Shape, TensorType, int64
 
 
@@ -26,7 +27,19 @@ def constant(*, bits: bytes, dtype: Dtype, shape: Shape) -> TensorType:
     return TensorType(shape, dtype)
 
 
+@op_with(moves=True)
+def size(*, value: int, dtype: Dtype, shape: Shape) -> TensorType:
+    """A `constant` whose value is a size that varies. It becomes one when that is known."""
+    require_sizes(shape)
+    return TensorType(shape, dtype)
+
+
+del OPS[size.name]
+
+
 def filled(value: Any, dtype: Dtype, shape: Shape = ()) -> Node:
+    if is_size(value):
+        return size(value=value, dtype=dtype, shape=shape)
     return constant(bits=np.asarray(value, dtype).tobytes(), dtype=dtype, shape=shape)
 
 
@@ -64,7 +77,7 @@ def broadcast(x: TensorType, *, shape: Shape) -> TensorType:
 def slice(x: TensorType, *, ranges: tuple[range, ...]) -> TensorType:
     """The elements at the given positions of each axis."""
     _require_within(ranges, x.shape)
-    return TensorType(tuple(map(len, ranges)), x.dtype)
+    return TensorType(tuple(map(length_of, ranges)), x.dtype)
 
 
 @op_with(moves=True)
@@ -72,7 +85,7 @@ def pad(x: TensorType, fill: TensorType, *, ranges: tuple[range, ...], shape: Sh
     """The inverse of `slice`: `x` at the given positions of `shape`, and `fill` elsewhere."""
     require_dtype("pad", ANY, x, fill)
     require_shape("pad", fill, ())
-    require_shape("pad", x, tuple(map(len, ranges)))
+    require_shape("pad", x, tuple(map(length_of, ranges)))
     _require_within(ranges, shape)
     return TensorType(shape, x.dtype)
 
@@ -84,15 +97,18 @@ def concatenate(*parts: TensorType, axis: int) -> TensorType:
     require_axes("concat", parts[0], [axis])
     if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
         raise ShapeError(f"Cannot join shapes {listed(shapes)} along axis {axis}.")
-    size = sum(shape[axis] for shape in shapes)
-    return TensorType((*shapes[0][:axis], size, *shapes[0][axis + 1 :]), parts[0].dtype)
+    length = sum(shape[axis] for shape in shapes)
+    return TensorType((*shapes[0][:axis], length, *shapes[0][axis + 1 :]), parts[0].dtype)
 
 
 def _require_within(ranges: tuple[range, ...], shape: Shape) -> None:
     require_sizes(shape)
-    if len(ranges) != len(shape) or not all(
-        0 <= positions[0] < size and 0 <= positions[-1] < size
-        for positions, size in zip(ranges, shape, strict=True)
-        if positions
-    ):
+    if len(ranges) != len(shape) or not all(map(_is_within, ranges, shape)):
         raise ShapeError(f"{ranges} does not lie within shape {shape}.")
+
+
+def _is_within(positions: range, length: int) -> bool:
+    if not positions:
+        return True
+    low, high = (0, -1) if positions.step > 0 else (-1, 0)
+    return positions[low] >= 0 and positions[high] < length

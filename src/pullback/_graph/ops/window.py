@@ -14,6 +14,7 @@ from pullback._graph.ops.requirements import (
     require_shape,
 )
 from pullback._graph.ops.shape import filled, pad, reshape, slice
+from pullback._graph.sizes import counted
 from pullback._graph.types import Shape, TensorType, extremes
 
 
@@ -104,7 +105,7 @@ def padding_of(shape: Shape, windows: tuple[Window, ...]) -> tuple[tuple[range, 
     """Return where an input of `shape` lies in its padded form, and that form's shape."""
     every = list(zip((Window(1), *windows, Window(1)), shape, strict=True))
     return (
-        tuple(range(window.before, window.before + size) for window, size in every),
+        tuple(counted(window.before, size) for window, size in every),
         tuple(window.before + size + window.after for window, size in every),
     )
 

@@ -8,7 +8,7 @@ from pullback._tensor.shape import moveaxis, reshape
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.table import vjp_of, without_slope
 
-without_slope(ops.constant, ops.iota)
+without_slope(ops.constant, ops.size, ops.iota)
 
 
 @vjp_of(ops.reshape)

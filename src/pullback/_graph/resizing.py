@@ -1,0 +1,40 @@
+"""A graph whose sizes vary, at some values of them."""
+
+from typing import Any
+
+from pullback._graph import ops
+from pullback._graph.graph import Graph
+from pullback._graph.node import Node, derived_from
+from pullback._graph.sizes import Span, Values, counted, is_size
+
+
+class Resizing:
+    """Gives graphs, nodes and attributes the `values` of their sizes. Shared parts stay shared."""
+
+    def __init__(self, values: Values) -> None:
+        self._values = values
+        self._known: dict[int, tuple[Any, Any]] = {}
+
+    def __call__(self, x: Any) -> Any:
+        if is_size(x):
+            return self._values(x)
+        if not isinstance(x, tuple | Span | Graph):
+            return x
+        if (known := self._known.get(id(x))) is None:
+            known = self._known[id(x)] = x, self._changed(x)
+        return known[1]
+
+    def node(self, node: Node, inputs: list[Node]) -> Node:
+        attributes, type = self(node.attributes), self(node.type)
+        if node.op is ops.size:
+            with derived_from(node):
+                return ops.filled(dict(attributes)["value"], type.dtype, type.shape)
+        return Node(node.op, tuple(inputs), attributes, type, node.source, node.device)
+
+    def _changed(self, x: Any) -> Any:
+        if isinstance(x, Span):
+            return counted(self(x.start), self(x.length), self(x.step))
+        if isinstance(x, Graph):
+            parameters = [ops.parameter(type=self(each.type)) for each in x.parameters]
+            return Graph.between(parameters, x.evaluate(parameters, self.node))
+        return tuple.__new__(type(x), map(self, x))
