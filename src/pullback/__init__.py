@@ -144,6 +144,7 @@ from pullback._tensor.reduction import (
     sum,
     var,
 )
+from pullback._tensor.scattering import scatter_add, segment_sum
 from pullback._tensor.shape import (
     broadcast_arrays,
     broadcast_shapes,
@@ -330,7 +331,9 @@ __all__ = [
     "roll",
     "round",
     "scan",
+    "scatter_add",
     "searchsorted",
+    "segment_sum",
     "set_default_float",
     "sign",
     "signbit",

@@ -35,6 +35,7 @@ class Tracer(Protocol):
     """A function that is being traced."""
 
     start: int
+    subject: str  # If it has one, a refusal is an error.
 
     def see(self, handle: Any) -> Node: ...
 

@@ -1,7 +1,9 @@
 """Loading data in batches: from arrays, data sets, streams, image folders and tables."""
 
 from pullback.data._collate import pad
+from pullback.data._concat import concat
 from pullback.data._errors import DataError
+from pullback.data._graphs import join_graphs
 from pullback.data._image_folder import ImageFolder
 from pullback.data._image_transforms import (
     CenterCrop,
@@ -28,6 +30,8 @@ __all__ = [
     "RandomVerticalFlip",
     "Resize",
     "Table",
+    "concat",
+    "join_graphs",
     "map",
     "pad",
     "split",

@@ -34,12 +34,7 @@ def pad(multiple: int = 1, value: Any = 0) -> Collate:
 def _joined(samples: Sequence[Any], multiple: int, value: Any, path: str = "") -> Any:
     name = f"field {path}" if path else "the sample"
     first = samples[0]
-    for sample in samples:
-        if _layout(sample) != _layout(first):
-            raise DataError(
-                f"The samples of one batch differ: {name} is {_layout(first)} in one, and "
-                f"{_layout(sample)} in another."
-            )
+    require_alike(samples, name)
     fields = fields_of(first)
     if has_fields(value) and not (has_fields(first) and fields_of(value).keys() <= fields.keys()):
         raise ArgumentError(f"pad has the values {value!r}, but {name} is {_layout(first)}.")
@@ -52,7 +47,7 @@ def _joined(samples: Sequence[Any], multiple: int, value: Any, path: str = "") -
         return with_fields(first, parts)
     if isinstance(first, str | bytes):
         return list(samples)
-    arrays = [_as_array(sample, name) for sample in samples]
+    arrays = [as_array(sample, name) for sample in samples]
     padded = value is not None and all(array.ndim for array in arrays)
     for array in arrays:
         if array.shape[padded:] != arrays[0].shape[padded:]:
@@ -62,6 +57,16 @@ def _joined(samples: Sequence[Any], multiple: int, value: Any, path: str = "") -
                 hint="Crop or resize them. collate=data.pad() evens out the first axis.",
             )
     return _padded(arrays, multiple, value, name) if padded else np.array(arrays)
+
+
+def require_alike(samples: Sequence[Any], name: str) -> None:
+    first = _layout(samples[0])
+    for sample in samples:
+        if _layout(sample) != first:
+            raise DataError(
+                f"The samples of one batch differ: {name} is {first} in one, and "
+                f"{_layout(sample)} in another."
+            )
 
 
 def _layout(sample: Any) -> str:
@@ -74,7 +79,7 @@ def _layout(sample: Any) -> str:
     return "text" if isinstance(sample, str | bytes) else "one value"
 
 
-def _as_array(sample: Any, name: str) -> Array:
+def as_array(sample: Any, name: str) -> Array:
     try:
         array = np.asarray(sample)
     except ValueError:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 from collections.abc import Callable, Generator, Iterator, Sized
 from typing import Any
 
@@ -13,7 +14,7 @@ from pullback._graph.types import Array, Dtype, is_float
 from pullback._tensor import dtypes, generator
 from pullback._tensor.applying import from_array, row_taker
 from pullback._tensor.arguments import as_integer
-from pullback.data import _sharding, _workers
+from pullback.data import _sampling, _sharding, _workers
 from pullback.data._collate import Collate
 from pullback.data._errors import DataError
 from pullback.data._fields import map_arrays
@@ -24,6 +25,8 @@ from pullback.data._stream import StreamPass
 from pullback.data._table import Table
 from pullback.data._threads import load_in_threads
 from pullback.distributed._shards import own_rows
+
+_MEASURED_AT_ONCE = 64
 
 
 class Loader:
@@ -38,6 +41,10 @@ class Loader:
         seed: Drawn from `pb.random` if None.
         drop_last: Leave out a last batch that is short.
         workers: How many processes load batches ahead of their use. Arrays need none, and get none.
+        weights: A number for each sample. An epoch then draws as many samples as the source has,
+            with replacement, each with a chance in proportion to its weight.
+        group_by: A function that gives a sample's length, such as `len`, or the lengths
+            themselves. Each batch then holds samples of similar lengths.
         threads: Make the workers threads instead.
         prefetch: How many batches each worker may be ahead.
         collate: Joins a list of samples into a batch of arrays. By default they are stacked.
@@ -54,6 +61,8 @@ class Loader:
         drop_last: bool = False,
         workers: int = 0,
         *,
+        weights: Any = None,
+        group_by: Any = None,
         threads: bool = False,
         prefetch: int = 2,
         collate: Collate | None = None,
@@ -74,20 +83,28 @@ class Loader:
         if isinstance(source, Table):
             self._source = Arrays({name: source[name] for name in source.columns})
         if isinstance(source, Stream):
-            if shuffle:
+            if shuffle or weights is not None or group_by is not None:
                 raise ArgumentError(
-                    "A stream has no indices, so it cannot be shuffled.",
+                    "A stream has no indices, so it cannot be shuffled, weighted or grouped.",
                     hint="Shuffle inside its __iter__, or pass list(stream).",
                 )
         elif len(self) == 0:
             raise self._no_batches(f"The source has {len(source)} samples")
+        if weights is not None and not shuffle:
+            raise ArgumentError("With weights the samples are drawn at random: pass shuffle=True.")
+        self.weights = None if weights is None else _sampling.as_weights(weights, len(source))
+        self._lengths = None if group_by is None else self._measured(group_by)
+        # The batch size and the weights with which the latest epoch began, if its order has either.
+        self._epoch_start: tuple[int, Array | None] | None = None
         self.seed = as_integer(
             int(generator.current.generator.next_key()) if seed is None else seed, "seed"
         )
         self._chosen_seed = None if seed is None else self.seed
         self._is_sharded = shard and _cluster.size > 1
         if self._is_sharded:
-            self.seed = _sharding.common_seed(self.seed, self._source, self.batch_size)
+            self.seed = _sharding.common_seed(
+                self.seed, self._source, self.batch_size, [self.weights, self._lengths]
+            )
         # If the latest batch was empty on this rank, a sample of another rank's in its place.
         self._stand_in: Any = None
         self.epoch = 0
@@ -151,17 +168,43 @@ class Loader:
             jobs = self._stream_jobs(key, start)
         else:
             jobs = ([(index, index) for index in rows.tolist()] for rows in self._rows(key, start))
-        with contextlib.closing(self._loaded(key, map(pick, jobs))) as batches:
+        with contextlib.closing(self._loaded(key, map(pick, jobs), self.collate)) as batches:
             for batch in batches:
                 yield map_arrays(lambda array: from_array(array, dtype_of(array)), batch)
 
     def _rows(self, key: int, start: int) -> Iterator[Array]:
-        order = np.arange(len(self._source))
-        if self.shuffle:
-            np.random.default_rng(key).shuffle(order)
+        order = self._order(key, is_under_way=bool(start or self._skipped))
         order, size = order[self._skipped :], self.batch_size
         for first in range(start * size, len(self) * size, size):
             yield order[first : first + size]
+
+    def _order(self, key: int, is_under_way: bool) -> Array:
+        count, lengths = len(self._source), self._lengths
+        if lengths is not None and len(lengths) != count:
+            raise DataError(f"The source had {len(lengths)} samples to group, and now has {count}.")
+        if not self.shuffle:
+            order = np.arange(count)
+            return order if lengths is None else _sampling.by_length(order, lengths)
+        size, weights = self.batch_size, self.weights
+        if is_under_way and self._epoch_start:
+            size, weights = self._epoch_start
+        elif weights is not None or lengths is not None:
+            weights = None if weights is None else _sampling.as_weights(weights, count)
+            self._epoch_start = size, weights
+        else:
+            self._epoch_start = None
+        order = _sampling.shuffled(count, weights, random := np.random.default_rng(key))
+        return order if lengths is None else _sampling.grouped(order, lengths, size, random)
+
+    def _measured(self, group_by: Any) -> Array:
+        """A function sees each sample once, with draws that are the same for any seed."""
+        count = len(self._source)
+        if callable(group_by):
+            parts = np.array_split(np.arange(count), -(-count // _MEASURED_AT_ONCE))
+            jobs = ([(index, index) for index in part.tolist()] for part in parts)
+            measure = functools.partial(_sampling.lengths_of, group_by)
+            group_by = np.concatenate(list(self._loaded(key_of("lengths"), jobs, measure)))
+        return _sampling.per_sample(group_by, count, "group_by")
 
     def _stream_jobs(self, key: int, start: int) -> Iterator[Job]:
         items, reading = self._source.items, self._pass
@@ -181,8 +224,8 @@ class Loader:
                 "__iter__ starts afresh.",
             )
 
-    def _loaded(self, key: int, jobs: Iterator[Job]) -> Generator[Any]:
-        loader, ahead = JobLoader(self._source, self.collate, key), self.workers * self.prefetch
+    def _loaded(self, key: int, jobs: Iterator[Job], collate: Collate | None) -> Generator[Any]:
+        loader, ahead = JobLoader(self._source, collate, key), self.workers * self.prefetch
         if not self.workers:
             yield from map(loader.load, jobs)
         elif self.threads:

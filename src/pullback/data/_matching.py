@@ -32,13 +32,18 @@ def matched(batches: Any, training: Any, targets: str | None = None) -> Any:
     if not isinstance(batches, Loader) or not isinstance(training, Loader):
         _Matcher(_layers(batches), _layers(training), targets, can_change=False).base()
         return batches
-    layers = layers_of(batches._source)
-    base = _Matcher(layers, layers_of(training._source), targets, can_change=True).base()
-    if base is layers[-1]:
+    if (source := agreeing(batches._source, training._source, targets)) is batches._source:
         return batches
     loader = copy.copy(batches)
-    loader._source = with_base(batches._source, base)
+    loader._source = source
     return loader
+
+
+def agreeing(source: Any, training: Any, targets: str | None = None) -> Any:
+    """Return a source itself if it agrees with `training`, and otherwise one like it that does."""
+    layers = layers_of(source)
+    base = _Matcher(layers, layers_of(training), targets, can_change=True).base()
+    return source if base is layers[-1] else with_base(source, base)
 
 
 def _layers(batches: Any) -> list[Any]:
@@ -89,8 +94,8 @@ class _Matcher:
         changed = {}
         for key, array in fields.items():
             own, other = names_of(array), names_of(wanted.get(key))
-            if own and other and (agreeing := self._array(array, own, other, key)) is not array:
-                changed[key] = agreeing
+            if own and other and (new := self._array(array, own, other, key)) is not array:
+                changed[key] = new
         # A model or a transform may stack the values of a dict as they come.
         order = (
             _in_order_of(wanted, fields) if isinstance(next(iter(fields)), str) else list(fields)

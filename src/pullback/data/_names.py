@@ -9,6 +9,8 @@ import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from pullback._graph.types import Array
 
 Categories = tuple[Any, ...]
@@ -42,12 +44,20 @@ def names_of(array: Any) -> Names | None:
 
 def rows_with_names(array: Array, rows: Array) -> Array:
     """Return `array[rows]`, which has the array's names."""
-    taken, names = array[rows], names_of(array)
-    if names is not None:
-        named(taken, names.columns)
+    return _with_names_of(array, array[rows])
+
+
+def stacked_with_names(arrays: list[Array]) -> Array:
+    """Return the rows of arrays that agree with the first, with its names."""
+    return _with_names_of(arrays[0], np.concatenate(arrays))
+
+
+def _with_names_of(array: Array, result: Array) -> Array:
+    if (names := names_of(array)) is not None:
+        named(result, names.columns)
         if not names.still_fit(array):
-            _known[id(taken)] = names
-    return taken
+            _known[id(result)] = names
+    return result
 
 
 def positions(categories: Categories, among: Categories) -> list[int | None]:

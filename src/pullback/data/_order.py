@@ -13,6 +13,7 @@ def in_source_order(batches: Any) -> Any:
     if isinstance(batches, Loader):
         loader = copy.copy(batches)
         loader.shuffle = loader.drop_last = False
+        loader._lengths = None
         return loader
     cutter = getattr(batches, "batch_sampler", None)
     if type(cutter).__name__ != "BatchSampler":  # The one that PyTorch's DataLoader makes.

@@ -39,15 +39,18 @@ from pullback.nn._cache import KeyValueCache
 from pullback.nn._cells import GRUCell, LSTMCell, RNNCell
 from pullback.nn._containers import Identity, Sequential
 from pullback.nn._convolution import Conv1d, Conv2d, Conv3d
+from pullback.nn._ctc import ctc_loss
 from pullback.nn._dropout import (
     AlphaDropout,
     Dropout,
     Dropout1d,
     Dropout2d,
     Dropout3d,
+    DropPath,
     GaussianNoise,
 )
 from pullback.nn._embedding import Embedding
+from pullback.nn._grid_sampling import grid_sample
 from pullback.nn._initialisers import (
     glorot_normal,
     glorot_uniform,
@@ -75,8 +78,10 @@ from pullback.nn._module import Module
 from pullback.nn._multihead import MultiheadAttention
 from pullback.nn._normalization import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 from pullback.nn._padding import Pad
+from pullback.nn._pixel_shuffle import PixelShuffle, PixelUnshuffle
 from pullback.nn._pooling import AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d
 from pullback.nn._prelu import PReLU
+from pullback.nn._recording import record
 from pullback.nn._recurrent import GRU, LSTM, RNN, Recurrent
 from pullback.nn._reshaping import EnsureShape, Flatten, Reshape, ensure_shape
 from pullback.nn._rotary import rotary
@@ -88,6 +93,8 @@ from pullback.nn._separable_convolution import (
     SeparableConv2d,
     SeparableConv3d,
 )
+from pullback.nn._similarity import cosine_similarity, normalize
+from pullback.nn._spectral_norm import SpectralNorm
 from pullback.nn._summary import summary
 from pullback.nn._transformer import TransformerBlock
 from pullback.nn._transposed_convolution import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
@@ -119,6 +126,7 @@ __all__ = [
     "DepthwiseConv1d",
     "DepthwiseConv2d",
     "DepthwiseConv3d",
+    "DropPath",
     "Dropout",
     "Dropout1d",
     "Dropout2d",
@@ -144,6 +152,8 @@ __all__ = [
     "MultiheadAttention",
     "PReLU",
     "Pad",
+    "PixelShuffle",
+    "PixelUnshuffle",
     "RMSNorm",
     "RNNCell",
     "Recurrent",
@@ -152,19 +162,23 @@ __all__ = [
     "SeparableConv2d",
     "SeparableConv3d",
     "Sequential",
+    "SpectralNorm",
     "TransformerBlock",
     "Upsample",
     "adapters",
     "add_lora",
     "attention",
     "binary_cross_entropy_with_logits",
+    "cosine_similarity",
     "cross_entropy",
+    "ctc_loss",
     "elu",
     "ensure_shape",
     "gelu",
     "glorot_normal",
     "glorot_uniform",
     "glu",
+    "grid_sample",
     "hardsigmoid",
     "hardswish",
     "he_normal",
@@ -184,8 +198,10 @@ __all__ = [
     "merge_lora",
     "mish",
     "mse_loss",
+    "normalize",
     "orthogonal",
     "poisson_nll_loss",
+    "record",
     "relu",
     "relu6",
     "rotary",

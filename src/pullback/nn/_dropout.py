@@ -63,6 +63,20 @@ class Dropout3d(_ChannelDropout):
     _rank = 3
 
 
+class DropPath(Dropout):
+    """`Dropout` of whole samples. On a residual branch it is stochastic depth."""
+
+    def __init__(self, p: float = 0.0) -> None:
+        super().__init__(p)
+
+    @followed
+    def __call__(self, x: Operand) -> Tensor:
+        x = as_float(x)
+        if not self.training or self.p == 0:
+            return x
+        return dropped(x, self.p, x.shape[:1] + (1,) * (x.ndim - 1))
+
+
 class AlphaDropout(Module):
     """Dropout for `selu`: it keeps a mean of zero and a variance of one.
 

@@ -68,7 +68,7 @@ def cross_entropy(
         return _times(1.0 - label_smoothing, losses) + label_smoothing * costs.mean(-1)
 
     if is_float(labels.dtype) and labels.shape == logits.shape:
-        return _reduced(smoothed(_times(labels, costs).sum(-1)), reduction)
+        return reduced(smoothed(_times(labels, costs).sum(-1)), reduction)
 
     ignore_index = as_integer(ignore_index, "ignore_index")
     labels = _class_numbers(
@@ -79,7 +79,7 @@ def cross_entropy(
     chosen = labels[..., None] == arange(classes)
     losses = where(counted, smoothed(where(chosen, costs, zero).sum(-1)), zero)
     if reduction != "mean":
-        return _reduced(losses, reduction)
+        return reduced(losses, reduction)
     total = (
         counted if weight is None else where(counted, apply(ops.gather, weight, labels), zero)
     ).sum()
@@ -108,21 +108,21 @@ def binary_cross_entropy_with_logits(
     of_one, of_zero = shared - where(is_positive, zero, x), shared + where(is_positive, x, zero)
     ones = y if pos_weight is None else y * _spread(pos_weight, x)
     losses = _times(ones, of_one) + _times(one - y, of_zero)
-    return _reduced(losses if weight is None else _times(_spread(weight, x), losses), reduction)
+    return reduced(losses if weight is None else _times(_spread(weight, x), losses), reduction)
 
 
 @followed
 def mse_loss(predictions: Operand, targets: Operand, *, reduction: Reduction = "mean") -> Tensor:
     """The mean of the squared differences."""
     x, y = _paired("mse_loss", predictions, targets)
-    return _reduced(square(x - y), reduction)
+    return reduced(square(x - y), reduction)
 
 
 @followed
 def l1_loss(predictions: Operand, targets: Operand, *, reduction: Reduction = "mean") -> Tensor:
     """The mean of the absolute differences."""
     x, y = _paired("l1_loss", predictions, targets)
-    return _reduced(abs(x - y), reduction)
+    return reduced(abs(x - y), reduction)
 
 
 @followed
@@ -136,7 +136,7 @@ def huber_loss(
     difference, half = x - y, constant(0.5, x.dtype)
     size = abs(difference)
     losses = where(size <= delta, half * square(difference), delta * (size - half * delta))
-    return _reduced(losses, reduction)
+    return reduced(losses, reduction)
 
 
 @followed
@@ -147,7 +147,7 @@ def log_cosh_loss(
     x, y = _paired("log_cosh_loss", predictions, targets)
     size = where(x < y, y - x, x - y)  # With `abs`, the curvature at zero would be lost.
     losses = size + log1p(constant(0.5, x.dtype) * expm1(constant(-2, x.dtype) * size))
-    return _reduced(losses, reduction)
+    return reduced(losses, reduction)
 
 
 @followed
@@ -157,7 +157,7 @@ def hinge_loss(scores: Operand, targets: Operand, *, reduction: Reduction = "mea
     So the targets may be 1 and -1, 1 and 0, or booleans.
     """
     x, y = _paired("hinge_loss", scores, targets)
-    return _reduced(relu(constant(1, x.dtype) - where(y > constant(0, y.dtype), x, -x)), reduction)
+    return reduced(relu(constant(1, x.dtype) - where(y > constant(0, y.dtype), x, -x)), reduction)
 
 
 @followed
@@ -176,7 +176,7 @@ def poisson_nll_loss(
     """
     x, y = _paired("poisson_nll_loss", predictions, counts)
     rate, log_rate = (exp(x), x) if log_input else (x, log(x + eps))
-    return _reduced(rate - _times(y, log_rate), reduction)
+    return reduced(rate - _times(y, log_rate), reduction)
 
 
 @followed
@@ -198,7 +198,7 @@ def kl_div(
     terms = p * where(p == zero, zero, log_p - log_q)
     if reduction == "batchmean":
         return terms.sum() / constant(math.prod(terms.shape[:1]), terms.dtype)
-    return _reduced(terms, reduction)
+    return reduced(terms, reduction)
 
 
 def _paired(name: str, predictions: Operand, targets: Operand) -> list[Tensor]:
@@ -236,7 +236,7 @@ def _times(share: Operand, cost: Tensor) -> Tensor:
     return apply(ops.chain, *promote(share, cost))
 
 
-def _reduced(losses: Tensor, reduction: str) -> Tensor:
+def reduced(losses: Tensor, reduction: str) -> Tensor:
     if reduction not in ("mean", "sum", "none"):
         raise ArgumentError(f'reduction must be "mean", "sum" or "none", not {reduction!r}.')
     return losses.mean() if reduction == "mean" else losses.sum() if reduction == "sum" else losses

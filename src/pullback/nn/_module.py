@@ -24,7 +24,7 @@ from pullback.nn._deferred import Deferred
 from pullback.nn._descriptions import settings_of
 from pullback.nn._layouts import Stored
 from pullback.nn._recipes import recording
-from pullback.nn._running import with_path
+from pullback.nn._running import running, with_path
 from pullback.nn._torch_names import METHODS
 
 
@@ -88,6 +88,13 @@ class Module(trees.Struct):
                 raise AttributeError(f"A module has no {name!r}. Use {METHODS[name]}.")
             return object.__getattribute__(self, name)  # Python's own error, or a property's.
 
+    def modules(self) -> dict[str, "Module"]:
+        """Return this module, under "", and each one within it by its path, outer ones first.
+
+        A module that two paths reach is listed once.
+        """
+        return trees.walk(self, Module)
+
     def train(self, mode: bool = True) -> Self:
         """Put this module and all within it in training mode, or in evaluation mode."""
         if not isinstance(mode, int | np.bool_):
@@ -114,6 +121,8 @@ class Module(trees.Struct):
     def _shallow_copy(self) -> Self:
         duplicate = super()._shallow_copy()
         object.__setattr__(duplicate, "_recipe", getattr(self, "_recipe", None))
+        if running.on_copy is not None:
+            running.on_copy(self, duplicate)
         return duplicate
 
     def _settings(self) -> str:

@@ -18,6 +18,8 @@ class _Running(ThreadState):
     def __init__(self) -> None:
         self.module: Struct | None = None
         self.observer: Callable[[Any, Any], None] | None = None
+        # It hears of each copy of a module, which a transform such as `gradient` then calls.
+        self.on_copy: Callable[[Any, Any], None] | None = None
 
 
 running = _Running()

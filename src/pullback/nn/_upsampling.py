@@ -18,7 +18,7 @@ from pullback.nn._module import Module
 from pullback.nn._windows import Sizes
 
 _MODES = ("nearest", "linear", "bilinear", "trilinear", "bicubic")
-_SHARPNESS = -0.75  # Of Keys's cubic kernel. PyTorch and OpenCV take this value.
+SHARPNESS = -0.75  # Of Keys's cubic kernel. PyTorch and OpenCV take this value.
 
 
 class Upsample(Module):
@@ -102,6 +102,6 @@ def _linear(distance: Array) -> Array:
 
 
 def _cubic(distance: Array) -> Array:
-    near = (distance - 1) * ((_SHARPNESS + 2) * distance**2 - distance - 1)
-    far = _SHARPNESS * (distance - 1) * (distance - 2) ** 2
+    near = (distance - 1) * ((SHARPNESS + 2) * distance**2 - distance - 1)
+    far = SHARPNESS * (distance - 1) * (distance - 2) ** 2
     return np.asarray(np.where(distance <= 1, near, far))

@@ -35,7 +35,7 @@ _PARTS = {
     property: ("fget",),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
-    Loader: ("_source", "collate"),
+    Loader: ("_source", "collate", "weights", "_epoch_start"),
 }
 _INSTALLED = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
 _ONLY_WRITE = {"append", "extend", "add", "put", "write"}

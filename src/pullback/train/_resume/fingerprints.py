@@ -68,6 +68,8 @@ class Sampled:
             fields |= _data_in(self._held)
             return
         self.fingerprint["size"] = f"{len(samples):,} samples"
+        if isinstance(source, Loader) and source.weights is not None:
+            fields["sampling weights"] = of_values([np.asarray(source.weights)], _EXACT)
         chosen = [getattr(x, "_rows" if isinstance(x, Subset) else "indices", None) for x in layers]
         for depth, rows in enumerate(chosen[:-1]):
             fields |= {} if rows is None else {f"rows {depth}": of_values([rows], _EXACT)}
