@@ -2,7 +2,7 @@ PYTHON ?= python3
 KILLS ?= 1000
 BIN := .venv/bin
 
-.PHONY: demo fashion test test-peers soak lint docs lock bytecode bench bench-layers bench-capture bench-gpu bench-training
+.PHONY: demo fashion test test-peers soak lint docs lock bytecode bench bench-layers bench-capture bench-gpu bench-training bench-pretrained test-pretrained
 
 demo: .venv/with-data
 	$(BIN)/python examples/digits.py
@@ -15,6 +15,10 @@ test: .venv/with-dev bytecode
 
 test-peers: .venv/with-peers bytecode
 	$(BIN)/pytest -n auto tests/peers
+
+# It downloads about 2 GB of real models.
+test-pretrained: .venv/with-peers bytecode
+	$(BIN)/pytest tests/peers/real_models.py
 
 soak: .venv/with-dev bytecode
 	$(BIN)/python -m tests.train.soak --kills $(KILLS)
@@ -43,6 +47,9 @@ bench-layers: .venv/with-peers
 
 bench-capture: .venv/with-peers bytecode
 	$(BIN)/python -m benchmarks.capture
+
+bench-pretrained: .venv/with-peers bytecode
+	$(BIN)/python -m benchmarks.pretrained
 
 bench-gpu: .venv/with-peers .venv/with-cuda
 	$(BIN)/python -m benchmarks.devices --gpu

@@ -3,63 +3,10 @@
 import argparse
 import sys
 
-from huggingface_hub import hf_hub_download
-
 import pullback as pb
-from pullback import data, nn, optim, train
+from pullback import data, models, nn, optim, train
 
-REPOSITORY = "timm/resnet18.a1_in1k"
 NORMALIZE = data.Normalize(mean=[0.485, 0.456, 0.406], std=[0.229, 0.224, 0.225])
-
-
-class Block(nn.Module):
-    """Two convolutions and a shortcut. The attributes have the names that the file gives them."""
-
-    def __init__(self, inputs: int, width: int) -> None:
-        stride = width // inputs
-        self.conv1 = nn.Conv2d(inputs, width, 3, stride, padding=1, bias=False)
-        self.conv2 = nn.Conv2d(width, width, 3, padding=1, bias=False)
-        self.bn1, self.bn2 = nn.BatchNorm(width), nn.BatchNorm(width)
-        self.downsample = nn.Identity()
-        if stride > 1:
-            shortcut = nn.Conv2d(inputs, width, 1, stride, bias=False)
-            self.downsample = nn.Sequential(shortcut, nn.BatchNorm(width))
-
-    def __call__(self, x: pb.Tensor) -> pb.Tensor:
-        y = nn.relu(self.bn1(self.conv1(x)))
-        return nn.relu(self.bn2(self.conv2(y)) + self.downsample(x))
-
-
-class Body(nn.Module):
-    """From `(batch, height, width, 3)` to 512 features."""
-
-    def __init__(self) -> None:
-        self.conv1 = nn.Conv2d(3, 64, 7, stride=2, padding=3, bias=False)
-        self.bn1, self.shrink = nn.BatchNorm(64), nn.MaxPool2d(3, stride=2, padding=1)
-        self.layer1 = nn.Sequential(Block(64, 64), Block(64, 64))
-        self.layer2 = nn.Sequential(Block(64, 128), Block(128, 128))
-        self.layer3 = nn.Sequential(Block(128, 256), Block(256, 256))
-        self.layer4 = nn.Sequential(Block(256, 512), Block(512, 512))
-        self.pool = nn.GlobalAvgPool()
-
-    def __call__(self, x: pb.Tensor) -> pb.Tensor:
-        x = self.shrink(nn.relu(self.bn1(self.conv1(x))))
-        return self.pool(self.layer4(self.layer3(self.layer2(self.layer1(x)))))
-
-
-class ResNet18(nn.Module):
-    def __init__(self) -> None:
-        self.body, self.head = Body(), nn.Linear(512, 1000)
-
-    def __call__(self, images: pb.Tensor) -> pb.Tensor:
-        return self.head(self.body(images))
-
-
-def pretrained() -> ResNet18:
-    """Return the model with its weights for ImageNet's 1000 classes, 47 MB from Hugging Face."""
-    model, path = ResNet18(), hf_hub_download(REPOSITORY, "model.safetensors")
-    nn.load_weights(model, path, layout="torch", rename={"fc": "head", "": "body"})
-    return model
 
 
 def loaders(images: data.ImageFolder, size: int, batch_size: int) -> dict[str, data.Loader]:
@@ -82,6 +29,7 @@ def loaders(images: data.ImageFolder, size: int, batch_size: int) -> dict[str, d
 def main(arguments: list[str] | None = None) -> train.Learner:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", help="holds a folder of images for each class")
+    parser.add_argument("--model", default="microsoft/resnet-18", help="a name or a folder")
     parser.add_argument("--frozen-epochs", type=int, default=2, help="of the new head alone")
     parser.add_argument("--epochs", type=int, default=5, help="in all")
     parser.add_argument("--size", type=int, default=224, help="an image's side, in pixels")
@@ -93,19 +41,18 @@ def main(arguments: list[str] | None = None) -> train.Learner:
     pb.random.seed(0)
     images = data.ImageFolder(options.folder)
     batches = loaders(images, options.size, options.batch_size)
-    model = pretrained()
-    model.head = nn.Linear(512, len(images.classes))
+    model = models.from_pretrained(options.model, classes=images.classes)
     learner = train.Learner(
         model,
-        optim.AdamW(lr=3e-3, groups={"body.*": {"lr": 1e-4}}),
+        optim.AdamW(lr=3e-3, groups={"resnet.*": {"lr": 1e-4}}),
         loss=nn.cross_entropy,
         metrics=[train.accuracy],
         run_dir=options.run_dir,
         **batches,
     )
-    model.body.freeze()
+    model.resnet.freeze()
     learner.fit(epochs=min(options.frozen_epochs, options.epochs))
-    model.body.unfreeze()
+    model.resnet.unfreeze()
     learner.fit(epochs=options.epochs)
     print(f"Held-out accuracy: {learner.evaluate(batches['valid'])['accuracy']:.4f}")
     if options.save:

@@ -13,7 +13,7 @@ from pathlib import Path
 import pullback as pb
 
 LIST = Path(__file__).with_name("public_names.txt")
-MODULES = "nn optim data train random linalg graph plan onnx config distributed".split()  # noqa: SIM905
+MODULES = "nn optim data train random linalg graph plan onnx models config distributed".split()  # noqa: SIM905
 
 
 def is_ours(value):

@@ -379,13 +379,14 @@ __all__ = [
     "zeros_like",
 ]
 
-_LAZY = ("config", "distributed", "graph", "linalg", "onnx", "plan")
+_LAZY = ("config", "distributed", "graph", "linalg", "models", "onnx", "plan")
 
 if TYPE_CHECKING:
     from pullback import config as config
     from pullback import distributed as distributed
     from pullback import graph as graph
     from pullback import linalg as linalg
+    from pullback import models as models
     from pullback import onnx as onnx
     from pullback import plan as plan
 else:  # A type checker would take any misspelt name as defined.

@@ -17,8 +17,7 @@ from pullback._storage.container import Format, kind_of_file
 from pullback._storage.folder import Folder
 from pullback.config._training import RESOLVED
 from pullback.graph._program import operations
-from pullback.nn._weights import WEIGHTS
-from pullback.plan import _workspace
+from pullback.nn._weight_files import WEIGHTS, WORKSPACE
 from pullback.train._reporters.history import COUNTERS, chosen_names
 from pullback.train._reporters.text import number, printable
 from pullback.train._resume import store
@@ -53,7 +52,7 @@ def inspect(
         case "snapshot":
             _snapshot(*store.FORMAT.load(path), full)
         case "workspace":
-            _tensor_file(_workspace.FORMAT, path, full)
+            _tensor_file(WORKSPACE, path, full)
         case WEIGHTS.kind:
             _tensor_file(WEIGHTS, path, full)
         case _:

@@ -12,7 +12,9 @@ from pullback._base.errors import MissingExtraError
 from pullback.config._errors import ConfigError, nearest
 
 # Names start as they do in a script that has the usual imports.
-_OURS = {"pb": "pullback"} | {name: f"pullback.{name}" for name in ("nn", "optim", "data", "train")}
+_OURS = {"pb": "pullback"} | {
+    name: f"pullback.{name}" for name in ("nn", "optim", "data", "train", "models")
+}
 _EXTRAS = {"sklearn": "data", "PIL": "data", "duckdb": "data", "pooch": "data"}
 
 

@@ -1,17 +1,21 @@
 """Parameters whose shapes may not be known until a layer's first input arrives."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import TypeAlias
 
 from pullback import random
+from pullback._backends.lazy_buffer import LazyBuffer
 from pullback._base import trees
 from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError
-from pullback._base.source import scope
-from pullback._graph.types import Shape
+from pullback._base.source import here, scope
+from pullback._base.thread_state import ThreadState
+from pullback._graph.types import Array, Dtype, Shape, TensorType
 from pullback._runtime import origins, pending
 from pullback._runtime.context import context
 from pullback._tensor import generator
+from pullback._tensor.applying import wrap
 from pullback._tensor.creation import asarray
 from pullback._tensor.devices import moved
 from pullback._tensor.tensor import Tensor
@@ -19,6 +23,13 @@ from pullback.nn._buffer import Buffer
 from pullback.nn._initialisers import Initialiser
 
 Pattern: TypeAlias = tuple[int | None, ...]
+
+
+class _Blanks(ThreadState):
+    dtype: Dtype | None = None
+
+
+_blanks = _Blanks()
 
 
 class Deferred(trees.Unsized):
@@ -75,10 +86,25 @@ class Deferred(trees.Unsized):
         return "<a parameter that is sized at first use>"
 
 
+def lazily_filled(shape: Shape, dtype: Dtype, fill: Callable[[Array], None]) -> Tensor:
+    """Return a tensor that takes no memory until it is used. Then `fill` writes its elements."""
+    return wrap(pending.data(LazyBuffer(TensorType(shape, dtype), fill), here(), scope.device))
+
+
+def left_blank(dtype: Dtype) -> contextlib.AbstractContextManager[None]:
+    """Inside this block, new layers draw nothing, and hold zeros that take no memory.
+
+    It is for a model whose weights are about to be loaded.
+    """
+    return _blanks.changed(dtype=dtype)
+
+
 def sized(parameter: Tensor | Deferred, shape: Shape, fan_in: int = 0) -> Tensor:
     """Return a parameter, first drawing it if it is deferred: by default, as PyTorch does."""
     if isinstance(parameter, Tensor):
         return parameter
+    if (dtype := _blanks.dtype) is not None:
+        return parameter.initialised(lambda: lazily_filled(shape, dtype, lambda x: x.fill(0)))
     bound = 1 / math.sqrt(fan_in) if fan_in else 0
     draw = parameter.initialiser or (lambda shape: random.uniform(shape, -bound, bound))
     tensor = parameter.initialised(lambda: asarray(draw(shape), dtype=float))

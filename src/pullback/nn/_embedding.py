@@ -3,6 +3,7 @@
 from pullback import random
 from pullback._base.errors import ArgumentError, ShapeError
 from pullback._graph import ops
+from pullback._graph.types import Shape
 from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.creation import as_tensor, constant
@@ -10,7 +11,7 @@ from pullback._tensor.elementwise import where
 from pullback._tensor.following import followed
 from pullback._tensor.indexing import checked
 from pullback._tensor.tensor import Operand, Tensor
-from pullback.nn._deferred import Deferred
+from pullback.nn._deferred import Deferred, sized
 from pullback.nn._module import Module
 
 
@@ -29,13 +30,13 @@ class Embedding(Module):
             raise ArgumentError(f"padding_idx {padding_idx} is not one of the {rows} rows.")
         self.padding_idx = None if padding_idx is None else int(padding_idx) % rows
 
-        def draw() -> Tensor:
-            weight = random.normal((rows, width))
+        def draw(shape: Shape) -> Tensor:
+            weight = random.normal(shape)
             if self.padding_idx is not None:
                 weight[self.padding_idx] = 0
             return weight
 
-        self.weight = Deferred().initialised(draw)
+        self.weight = sized(Deferred(initialiser=draw), (rows, width))
 
     @property
     def num_embeddings(self) -> int:

@@ -19,12 +19,14 @@ def rotary(
     *,
     base: float = 10000.0,
     interleaved: bool = False,
+    frequencies: "Operand | None" = None,
 ) -> Tensor:
     """Turn each pair of features of `(..., time, width)` by an angle that grows with its position.
 
     Pair `i` turns by `position * base ** (-2 * i / width)`. It is the features `i` and
     `i + width / 2`, or `2 * i` and `2 * i + 1` if `interleaved`. `positions` broadcasts to
-    `(..., time)`, and is 0, 1, 2 and so on unless given.
+    `(..., time)`, and is 0, 1, 2 and so on unless given. `frequencies` has a factor of the position
+    for each pair, in the place of the powers of `base`.
     """
     x = as_float(x)
     if x.ndim < 2 or x.shape[-1] % 2:
@@ -34,7 +36,10 @@ def rotary(
     positions = arange(x.shape[-2]) if positions is None else as_tensor(positions)
     broadcast_to(positions, x.shape[:-1])  # Refuses positions that would enlarge the result.
     half, dtype = x.shape[-1] // 2, float32 if x.dtype in HALVES else x.dtype
-    speeds = asarray(np.geomspace(1, 1 / base, half, endpoint=False), dtype=dtype)
+    if frequencies is None:
+        frequencies = np.geomspace(1, 1 / base, half, endpoint=False)
+    if (speeds := asarray(frequencies, dtype=dtype)).shape != (half,):
+        raise ShapeError(f"rotary needs {half} frequencies, one for each pair, not {speeds.shape}.")
     angles = astype(positions, dtype)[..., None] * speeds
     a, b = (x[..., ::2], x[..., 1::2]) if interleaved else (x[..., :half], x[..., half:])
     cosines, sines = cos(angles), sin(angles)

@@ -1,5 +1,6 @@
 """A model's tensors in a safetensors file."""
 
+import functools
 import os
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,22 +9,23 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from pullback._base import trees
-from pullback._base.errors import ArgumentError, ArgumentTypeError, DamagedFileError, warn
+from pullback._base.errors import ArgumentError, ArgumentTypeError, warn
 from pullback._graph.types import Array, is_float, kind_of
-from pullback._storage.container import Format, Location, metadata_of
+from pullback._storage.container import Location, metadata_of
+from pullback._storage.mapping import are_identical, copy_into, pieces
 from pullback._tensor.applying import assign
-from pullback._tensor.creation import asarray
+from pullback._tensor.dtypes import default_float
 from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.structs import parameters_of
 from pullback.nn._arguments import as_choice, fits
-from pullback.nn._deferred import Deferred
+from pullback.nn._deferred import Deferred, lazily_filled
 from pullback.nn._entries import Rename, entries_of, packed, renamed, unpacked
 from pullback.nn._flattening import Flattened, reorder
 from pullback.nn._layouts import Stored
 from pullback.nn._places import Place, places
+from pullback.nn._weight_files import WEIGHTS, model_in_workspace, read_weights
 
-WEIGHTS = Format("file of weights", 1, accepts_plain=True)
 BEST_FILE = "best.safetensors"
 _LAYOUTS = ("pullback", "torch")
 _MOST_LISTED = 20
@@ -89,6 +91,7 @@ def load_weights(
     """Set a model's tensors from a safetensors file. If anything does not fit, nothing changes.
 
     Tensors keep their dtypes, devices and ties, and lazy layers take their sizes from the file.
+    `path` may also be the `.index.json` of a file in shards, or a plan's saved workspace.
 
     - `layout` is "torch" for a PyTorch `state_dict`. A file from `save_weights` knows its own.
     - `rename` turns the file's names into the model's: a function, or a dict of dotted prefixes.
@@ -99,15 +102,19 @@ def load_weights(
     """
     parameters_of(model)  # This makes tensors of the float fields of structs.
     _check(model, layout or "pullback", None)
-    stored, content = _read(path)
+    stored, content = read_weights(path)
     known_layout, unsized = content["layout"], content["unsized"]
     if layout and known_layout not in (None, layout):
         raise ArgumentError(f"{os.fspath(path)} has the layout {known_layout!r}, not {layout!r}.")
     chosen = layout or known_layout or "pullback"
     _check(model, chosen, flattened)
-    stored, unsized = renamed(stored, rename), renamed(unsized, rename)
-
     every, entries = places(model), entries_of(model, chosen)
+    if content.get("is_workspace"):
+        stored = model_in_workspace(
+            stored, rename, list(leaves(model) | trees.walk(model, Deferred))
+        )
+    else:
+        stored, unsized = renamed(stored, rename), renamed(unsized, rename)
     arrays, misshapen = _arranged(stored, entries, every)
     # A parameter that had no size when it was saved will draw what it would have drawn then.
     still_lazy = {name: x.value for name, x in places(model, Deferred).items() if name in unsized}
@@ -163,25 +170,6 @@ def _check(model: Any, layout: str, flattened: Flattened) -> None:
         raise ArgumentError('flattened has a meaning only with layout="torch".')
 
 
-def _read(path: Location) -> tuple[Mapping[str, Array], dict[str, Any]]:
-    """Return the arrays and, where the file says, the layout and the keys of unsized parameters."""
-    try:
-        content, arrays = WEIGHTS.load(path)
-    except DamagedFileError as error:
-        if os.fspath(path).endswith((".pt", ".pth", ".bin", ".ckpt")):
-            error.hint = (
-                "Convert a PyTorch pickle with safetensors.torch.save_file(state_dict, path), "
-                'and load it with layout="torch".'
-            )
-        raise
-    match content:
-        case None:
-            return arrays, {"layout": None, "unsized": {}}
-        case {"layout": "pullback" | "torch", "unsized": dict()}:
-            return arrays, content
-    raise DamagedFileError(f"{os.fspath(path)} is damaged: it does not say what its layout is.")
-
-
 def _arranged(
     stored: Mapping[str, Array], entries: Mapping[str, Stored], every: Mapping[str, Place]
 ) -> tuple[dict[str, Array], list[str]]:
@@ -205,7 +193,7 @@ def _arranged(
             if _overflows(array, every[path].value):
                 problems.append(f"{name} has values beyond {every[path].value.dtype}")
             first = first_paths.setdefault(id(every[path].value), path)
-            if first != path and arrays[first].tobytes() != array.tobytes():
+            if first != path and not are_identical(arrays[first], array):
                 problems.append(f"{first} and {path} differ in the file, but are tied in the model")
     return arrays, problems
 
@@ -216,7 +204,7 @@ def _require_one_reading(
     """PyTorch also writes matrices as we do, as for GPT-2. Shapes may not tell the two apart."""
     theirs, misshapen = _arranged(stored, entries_of(model, "torch"), places(model))
     for name in () if misshapen else sorted(theirs.keys() & ours.keys()):
-        if not np.array_equal(theirs[name], ours[name], equal_nan=is_float(ours[name].dtype)):
+        if not are_identical(theirs[name], ours[name]):
             raise ArgumentError(
                 f"{os.fspath(path)} does not say what its layout is, and {name} fits either.",
                 hint='Pass layout="torch" for PyTorch\'s weights, or else layout="pullback".',
@@ -239,8 +227,12 @@ def _fits(array: Array, target: Tensor | Deferred) -> bool:
 def _overflows(array: Array, target: Tensor | Deferred) -> bool:
     if isinstance(target, Deferred) or array.dtype == target.dtype or not is_float(target.dtype):
         return False
+    if array.dtype.itemsize < target.dtype.itemsize:
+        return False
     with np.errstate(over="ignore"):
-        return bool((np.isinf(array.astype(target.dtype)) & ~np.isinf(array)).any())
+        return any(
+            (np.isinf(x.astype(target.dtype)) & ~np.isinf(x)).any() for (x,) in pieces(array)
+        )
 
 
 def _wanted(entry: Stored, every: Mapping[str, Place]) -> str:
@@ -269,16 +261,21 @@ def _mismatch(
 
 
 def _put(arrays: Mapping[str, Array], every: Mapping[str, Place]) -> None:
-    """Make every new value before the first change, so that a lack of memory loses nothing."""
-    values = []
+    """Let go of all the old values, and only then read the new ones, so memory never has both.
+
+    If the reading is interrupted, each tensor reads its value when it is first used.
+    """
+    values, buffers = {}, []
     for path, array in arrays.items():
         target = every[path].value
-        value = asarray(array, dtype=float if isinstance(target, Deferred) else target.dtype)
+        dtype = default_float() if isinstance(target, Deferred) else target.dtype
+        value = lazily_filled(array.shape, dtype, functools.partial(copy_into, source=array))
+        values[id(target)] = every[path], value
+    for (owner, key, target), value in values.values():
+        buffers.append(value._node.value)
         if isinstance(target, Deferred):
-            value = target.initialised(lambda value=value: value)  # type: ignore[misc]
-        values.append((every[path], value))
-    for (owner, key, target), value in values:
-        if isinstance(target, Deferred):
-            trees.set_child(owner, key, value)
+            trees.set_child(owner, key, target.initialised(lambda value=value: value))  # type: ignore[misc]
         else:
             assign(target, value)
+    for buffer in buffers:
+        buffer.view()

@@ -8,14 +8,12 @@ import numpy as np
 
 from pullback._base.errors import ArgumentTypeError, PullbackError
 from pullback._runtime import pending
-from pullback._storage.container import Format, Location, kind_of_file
+from pullback._storage.container import Location, kind_of_file
 from pullback._tensor.creation import asarray
 from pullback._tensor.tensor import Tensor
 from pullback.graph._forms import form_of
 from pullback.graph._text import shown
-from pullback.nn._weights import WEIGHTS
-
-FORMAT = Format("workspace", version=1, accepts_plain=True)
+from pullback.nn._weight_files import WEIGHTS, WORKSPACE
 
 
 class MissingNameError(PullbackError, KeyError):
@@ -45,12 +43,12 @@ class Workspace(MutableMapping[str, Tensor]):
 
     def save(self, path: Location) -> None:
         """Write every tensor that this workspace sees to one safetensors file."""
-        FORMAT.save(path, None, {name: np.asarray(x) for name, x in self._read(self).items()})
+        WORKSPACE.save(path, None, {name: np.asarray(x) for name, x in self._read(self).items()})
 
     @staticmethod
     def load(path: Location) -> "Workspace":
         """Read a saved workspace, a file from `nn.save_weights`, or a plain safetensors file."""
-        format = WEIGHTS if kind_of_file(path) == WEIGHTS.kind else FORMAT
+        format = WEIGHTS if kind_of_file(path) == WEIGHTS.kind else WORKSPACE
         return Workspace(dict(sorted(format.load(path)[1].items())))
 
     def __getitem__(self, name: str) -> Tensor:

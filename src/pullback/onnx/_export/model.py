@@ -14,7 +14,7 @@ from pullback._graph import ops
 from pullback._graph.graph import Graph, uncomputed
 from pullback._graph.node import Node
 from pullback._graph.types import TensorType
-from pullback._storage.container import Location, _split
+from pullback._storage.container import Location, split_url
 from pullback._tensor.creation import asarray, zeros
 from pullback.graph import _graph as traced
 from pullback.graph._program import RANDOM, random_state
@@ -54,7 +54,7 @@ def export(
             f"The example must be a tuple or a dict of arguments, not {type(example).__name__}.",
             hint="For one argument, pass (x,).",
         )
-    folder, file = _split(path)
+    folder, file = split_url(path)
     args, kwargs = (example, {}) if isinstance(example, tuple) else ((), example)
     with _evaluating(model, example):
         graph = model if isinstance(model, traced.Graph) else traced.trace(model, *args, **kwargs)

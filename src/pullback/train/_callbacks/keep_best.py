@@ -6,7 +6,8 @@ from pullback._base.errors import warn
 from pullback._tensor.applying import assign, from_array
 from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
-from pullback.nn._weights import BEST_FILE, WEIGHTS
+from pullback.nn._weight_files import WEIGHTS
+from pullback.nn._weights import BEST_FILE
 from pullback.train._callbacks.arguments import part_of
 from pullback.train._callbacks.early_stopping import EarlyStopping
 from pullback.train._callbacks.watcher import Watcher

@@ -3,11 +3,11 @@
 import contextlib
 import functools
 import tempfile
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from pullback._backends.buffer import Buffer
+from pullback._backends.lazy_buffer import LazyBuffer, unread
 from pullback._base.errors import PullbackError
 from pullback._graph.types import Array, TensorType
 from pullback._runtime import pending
@@ -20,27 +20,6 @@ from pullback._tensor.tensor import Tensor
 MOST_HELD = 2**27
 
 _SPILLED = Format("trial", version=1)
-_unread: weakref.WeakSet["LazyBuffer"] = weakref.WeakSet()
-
-
-class LazyBuffer(Buffer):
-    """`fill` writes the elements into an array, or raises."""
-
-    __slots__ = ("__weakref__", "_fill")
-
-    def __init__(self, type: TensorType, fill: Callable[[Array], None]) -> None:
-        self.type, self._fill = type, fill
-        _unread.add(self)
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("block", "address"):
-            raise AttributeError(name)
-        filled = Buffer(self.type)
-        self._fill(filled.view())
-        self.block, self.address, self._size = filled.block, filled.address, filled._size
-        del filled._size, self._fill  # Now this one returns the memory to the pool.
-        _unread.discard(self)
-        return getattr(self, name)
 
 
 def size_of(values: Mapping[str, Any]) -> int:
@@ -75,10 +54,10 @@ def withheld(values: Mapping[str, Any], error: Callable[[], Exception]) -> dict[
 
 def read_all() -> None:
     """Read what is still held of any snapshot, before its file can go. An error comes at a use."""
-    for buffer in list(_unread):
+    for buffer in list(unread):
         with contextlib.suppress(PullbackError):
             buffer.view()
-        _unread.discard(buffer)
+        unread.discard(buffer)
 
 
 def as_arrays(values: Mapping[str, Any]) -> tuple[dict[str, Array], list[Any]]:

@@ -1,0 +1,44 @@
+"""Arrays that are views of a file, and passes over them that keep little of it in memory."""
+
+import mmap
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_PIECE = 2**20
+
+
+def pieces(*arrays: NDArray[Any]) -> Iterator[tuple[NDArray[Any], ...]]:
+    """Yield matching parts of arrays of one shape, in the order of the first one's memory.
+
+    The pages of a mapped file are handed back after each part.
+    """
+    first, files = arrays[0], [x for x in map(_file_of, arrays) if x is not None]
+    keys: list[Any] = [...]
+    if first.nbytes > _PIECE:
+        axis = int(np.argmax(np.abs(first.strides) * (np.array(first.shape) > 1)))
+        step = max(1, _PIECE * first.shape[axis] // first.nbytes)
+        starts = range(0, first.shape[axis], step)
+        keys = [(*[slice(None)] * axis, slice(start, start + step)) for start in starts]
+    for key in keys:
+        yield tuple(array[key] for array in arrays)
+        for file in files if hasattr(mmap, "MADV_DONTNEED") else ():  # Windows trims by itself.
+            file.madvise(mmap.MADV_DONTNEED)
+
+
+def copy_into(target: NDArray[Any], source: NDArray[Any]) -> None:
+    for part, place in pieces(source, target):
+        place[...] = part
+
+
+def are_identical(first: NDArray[Any], second: NDArray[Any]) -> bool:
+    is_alike = (first.shape, first.dtype) == (second.shape, second.dtype)
+    return is_alike and all(a.tobytes() == b.tobytes() for a, b in pieces(first, second))
+
+
+def _file_of(array: Any) -> mmap.mmap | None:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return array if isinstance(array, mmap.mmap) else None
