@@ -95,10 +95,8 @@ def stream(
 
     For a batch it yields a list of them, with None for each text that has stopped.
     """
-    if (
-        (isinstance(model, Pretrained)
-        and not isinstance(model, LanguageModel))
-        or not callable(model)
+    if (isinstance(model, Pretrained) and not isinstance(model, LanguageModel)) or not callable(
+        model
     ):
         raise ArgumentTypeError(f"A {type(model).__name__} is no causal language model.")
     prompts, is_batch = _rows(tokens)
