@@ -149,6 +149,22 @@ def test_a_gradient_matches_differences_of_onnxruntime():
     assert_close(slope, (total(1e-3) - total(-1e-3)) / 2e-3, 2e-2)
 
 
+def test_eval_turns_off_a_dropout_that_was_exported_in_training_mode():
+    text = """
+        model (float[N] x, bool chosen) => (float[N] y) <float half = {0.5}, bool on = {1}> {
+            first = Dropout(x, half, on)
+            y = If(chosen) <
+                then_branch = yes () => (float[N] p) { p = Dropout(first, half, on) },
+                else_branch = no () => (float[N] q) { q = Identity(first) }>
+        }"""
+    model, x = pb.onnx.load(parsed(text)), pb.ones(400)
+    compiled = pb.compile(model)
+    for mode, values in [(True, {0, 4}), (False, {1}), (True, {0, 4})]:
+        model.train(mode)
+        for _ in range(4):
+            assert set(compiled(x, pb.asarray(True)).tolist()) == values
+
+
 def test_an_imported_model_trains_resumes_and_exports_again(tmp_path):
     inputs = normal(32, 2)
     loader = data.Loader((inputs, (inputs[:, 0] > inputs[:, 1]).astype(int)), batch_size=16)

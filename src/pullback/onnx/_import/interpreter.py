@@ -1,7 +1,7 @@
 """Running a program's steps on tensors, and computing at once what depends on no data."""
 
 import collections
-import math
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,15 +11,17 @@ import onnx
 from pullback._base.errors import FormatError, PullbackError
 from pullback._base.source import scope
 from pullback._graph.types import Array
-from pullback._runtime.context import context
-from pullback._tensor.shape import reshape
-from pullback._tensor.tensor import Tensor
+from pullback._importing.values import (
+    ChannelsLast,
+    Value,
+    folded,
+    is_known,
+    tensor_of,
+    with_channels_last,
+)
 from pullback.onnx._import.program import Definition, Program, Step
-from pullback.onnx._import.table import ChannelsLast, Rule, Value, image_of, tensor_of
+from pullback.onnx._import.table import Rule
 from pullback.onnx._types import CODES
-
-# A larger constant stays a formula, which the compiler can fuse into its readers.
-_MOST_FOLDED = 2**16
 
 
 class NotKnownError(Exception):
@@ -29,15 +31,18 @@ class NotKnownError(Exception):
 class Frame:
     """The values of one run of a program. A rule gets it by naming the parameter `frame`."""
 
-    def __init__(self, values: collections.ChainMap[str, Any], symbolic: bool = False) -> None:
-        self.values, self.symbolic = values, symbolic
+    def __init__(
+        self, values: collections.ChainMap[str, Any], training: bool, symbolic: bool = False
+    ) -> None:
+        self.values, self.training, self.symbolic = values, training, symbolic
 
     def run(
         self, program: Program, arguments: Sequence[Value | None], symbolic: bool = False
     ) -> list[Value]:
         """Run a graph that sees this frame's names."""
         given = dict(zip(program.inputs, arguments, strict=True))
-        return Frame(self.values.new_child(), self.symbolic or symbolic).steps(program, given)
+        inner = Frame(self.values.new_child(), self.training, self.symbolic or symbolic)
+        return inner.steps(program, given)
 
     def steps(self, program: Program, given: Mapping[str, Value | None]) -> list[Value]:
         self.values.update({"": None, **program.constants, **given})
@@ -73,54 +78,28 @@ class Frame:
     def _step(self, step: Step, inputs: list[Value | None]) -> list[Value]:
         action = step.action
         if isinstance(action, Rule):
-            if "frame" not in action.parameters and all(map(_is_known, inputs)):
-                return self._fold(step, action, inputs) or self._apply(step, action, inputs)
-            return self._apply(step, action, inputs)
+            apply = functools.partial(self._apply, step, action, inputs)
+            if "frame" not in action.parameters and all(map(is_known, inputs)):
+                return folded(apply) or apply()
+            return apply()
         body = (
             action.body(list(map(_type_of, inputs))) if isinstance(action, Definition) else action
         )
         given = dict.fromkeys(body.inputs) | dict(zip(body.inputs, inputs, strict=False))
-        return Frame(collections.ChainMap(), self.symbolic).steps(body, given)
-
-    def _fold(self, step: Step, rule: Rule, inputs: list[Value | None]) -> list[Value]:
-        """Compute a step with NumPy, out of sight of any trace, unless its results are large."""
-        with context.changed(trace=None, tapes=(), pending=[], waiting=0, eager=False):
-            results = self._apply(step, rule, inputs)
-            if any(not _is_known(x) and math.prod(x.shape) > _MOST_FOLDED for x in results):
-                return []
-            context.eager = True
-            return [x if _is_known(x) else np.asarray(tensor_of(x)) for x in results]
+        return Frame(collections.ChainMap(), self.training, self.symbolic).steps(body, given)
 
     def _apply(self, step: Step, rule: Rule, inputs: list[Any]) -> list[Value]:
         while inputs and inputs[-1] is None:
             inputs = inputs[:-1]
-        if rule.elementwise and (moved := _with_channels_last(inputs)):
+        if rule.elementwise and (moved := with_channels_last(inputs)):
             return [ChannelsLast(tensor_of(x)) for x in self._apply(step, rule, moved)]
-        offered = {"frame": self, "outputs": len(step.outputs)}
+        offered = {"frame": self, "training": self.training, "outputs": len(step.outputs)}
         results = rule.function(
             *[rule.convert(position, x, self.read) for position, x in enumerate(inputs)],
             **{name: x for name, x in offered.items() if name in rule.parameters},
             **step.attributes,
         )
         return results if isinstance(results, list) else [results]
-
-
-def _is_known(value: Value | None) -> bool:
-    return not isinstance(value, Tensor | ChannelsLast)
-
-
-def _with_channels_last(inputs: list[Value | None]) -> list[Value | None]:
-    """If an operand is an image, bring the others to its layout, so that none has to be copied."""
-    rank = max(len(x.shape) for x in inputs if x is not None)
-    if not any(isinstance(x, ChannelsLast) and len(x.shape) == rank for x in inputs):
-        return []
-
-    def moved(x: Value) -> Value:
-        if 0 < len(x.shape) < rank:
-            x = reshape(tensor_of(x), (1,) * (rank - len(x.shape)) + x.shape)
-        return image_of(x) if x.shape else x
-
-    return [x if x is None else moved(x) for x in inputs]
 
 
 def _type_of(value: Value | None) -> onnx.TypeProto:

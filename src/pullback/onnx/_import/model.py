@@ -19,6 +19,7 @@ from pullback._base.errors import (
     ShapeError,
 )
 from pullback._graph.types import Array, is_float
+from pullback._importing.values import tensor_of
 from pullback._runtime.context import context
 from pullback._tensor.applying import from_array
 from pullback._tensor.creation import as_tensor, stored_as
@@ -29,7 +30,7 @@ from pullback.onnx._import import rules  # noqa: F401
 from pullback.onnx._import.files import read_model
 from pullback.onnx._import.interpreter import Frame
 from pullback.onnx._import.program import Parser, Program, Step
-from pullback.onnx._import.table import KNOWN, Rule, Statistic, form_of, tensor_of
+from pullback.onnx._import.table import KNOWN, Rule, Statistic, form_of
 from pullback.onnx._types import TRAINED, dtype_of
 
 
@@ -87,7 +88,7 @@ class Model(Module):
             )
         inputs = {name: self._graph.fitted(name, x) for name, x in (given | kwargs).items()}
         with context.changed(numbers_are_constants=True):
-            outputs = Frame(collections.ChainMap()).steps(
+            outputs = Frame(collections.ChainMap(), self.training).steps(
                 self._graph.program, self.weights | inputs
             )
         tensors = tuple(+tensor_of(x) for x in outputs)

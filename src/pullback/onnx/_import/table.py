@@ -11,55 +11,22 @@ import inspect
 import types
 import typing
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from pullback._graph.types import Array, Dtype, Shape
-from pullback._tensor.applying import from_array
-from pullback._tensor.creation import constant
-from pullback._tensor.shape import moveaxis
+from pullback._graph.types import Array
+from pullback._importing.values import Value, image_of, tensor_of
 from pullback._tensor.tensor import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class ChannelsLast(NamedTuple):
-    """A `(batch, channels, *space)` value, held with its channels last as our windows want it."""
-
-    tensor: Tensor
-
-    @property
-    def shape(self) -> Shape:
-        batch, *space, channels = self.tensor.shape
-        return (batch, channels, *space)
-
-    @property
-    def dtype(self) -> Dtype:
-        return self.tensor.dtype
-
-
-# An array is known while tracing: a constant, a shape, or something computed from those.
-Value: TypeAlias = Tensor | ChannelsLast | Array
 Image: TypeAlias = Annotated[Tensor, "arrives with its channels last"]
 Statistic: TypeAlias = Annotated[Tensor, "is not trained"]
 Ints: TypeAlias = list[int]
 # What a rule must know while tracing. A value that depends on the data is read.
 KNOWN = (Array, Ints, int, float)
-
-
-def tensor_of(value: Value) -> Tensor:
-    if isinstance(value, ChannelsLast):
-        return moveaxis(value.tensor, -1, 1)
-    if isinstance(value, Tensor):
-        return value
-    return (
-        constant(value.item(), value.dtype, value.shape) if value.size == 1 else from_array(value)
-    )
-
-
-def image_of(value: Value) -> Tensor:
-    return value.tensor if isinstance(value, ChannelsLast) else moveaxis(tensor_of(value), 1, -1)
 
 
 class Rule:

@@ -6,14 +6,15 @@ from typing import Literal
 
 from pullback._graph.ops import Window, composite
 from pullback._graph.types import Dtype, float32
+from pullback._importing.values import ChannelsLast, Value
+from pullback._importing.windows import sums
 from pullback._tensor.applying import apply_several
 from pullback._tensor.arguments import as_axis
 from pullback._tensor.elementwise import sqrt
 from pullback._tensor.patterns import repeat
 from pullback._tensor.tensor import Tensor
 from pullback.onnx._import.rules.reduction import wide
-from pullback.onnx._import.rules.window import sums
-from pullback.onnx._import.table import ChannelsLast, Image, Statistic, Value, imports
+from pullback.onnx._import.table import Image, Statistic, imports
 
 
 def _normalized(x: Tensor, axes: Iterable[int], eps: float, centred: bool = True) -> list[Tensor]:

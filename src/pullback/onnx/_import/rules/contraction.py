@@ -3,13 +3,15 @@
 from pullback import linalg
 from pullback._graph import ops
 from pullback._graph.ops import Geometry
+from pullback._importing.values import ChannelsLast
+from pullback._importing.windows import reach, transposed_convolution
 from pullback._tensor.applying import apply
 from pullback._tensor.einsum import einsum
 from pullback._tensor.shape import moveaxis
 from pullback._tensor.tensor import Tensor
-from pullback.onnx._import.rules.shape import pairs, resized
+from pullback.onnx._import.rules.shape import pairs
 from pullback.onnx._import.rules.window import AutoPad, split_padding, windows_over
-from pullback.onnx._import.table import ChannelsLast, Image, Ints, imports
+from pullback.onnx._import.table import Image, Ints, imports
 
 
 @imports("MatMul")
@@ -79,30 +81,16 @@ def _transposed_convolution(
     output_padding: Ints | None = None,
     output_shape: Ints | None = None,
 ) -> ChannelsLast:
-    """The gradient of a convolution with no padding, cropped to the size that is asked for."""
     windows = windows_over(x, weight.shape[2:], strides, dilations, None, "VALID")
     rank, lengths = len(windows), x.shape[1:-1]
-    whole = [
-        (n - 1) * window.stride + window.span for window, n in zip(windows, lengths, strict=True)
-    ]
     extras = output_padding or [0] * rank
     if output_shape is None and auto_pad.startswith("SAME"):
         output_shape = [n * window.stride for window, n in zip(windows, lengths, strict=True)]
     crops = pairs(pads or [0] * 2 * rank)
     if output_shape is not None:
-        totals = zip(whole, extras, output_shape[-rank:], strict=True)
+        totals = zip(reach(x, windows), extras, output_shape[-rank:], strict=True)
         crops = [_crop(size + extra - wanted, auto_pad) for size, extra, wanted in totals]
-    y = apply(
-        ops.convolution_input_gradient,
-        x,
-        moveaxis(weight, (0, 1), (-1, -2)),
-        geometry=Geometry(windows, group),
-        shape=(len(x), *whole, weight.shape[1] * group),
-    )
-    widths = [
-        (-before, extra - after) for (before, after), extra in zip(crops, extras, strict=True)
-    ]
-    y = resized(y, [(0, 0), *widths, (0, 0)])
+    y = transposed_convolution(x, weight, Geometry(windows, group), crops, extras)
     return ChannelsLast(y if bias is None else y + bias)
 
 

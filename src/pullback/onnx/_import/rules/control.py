@@ -13,6 +13,7 @@ import numpy as np
 from pullback._base.errors import ShapeError
 from pullback._capture.tracer import Tracer
 from pullback._graph.types import int64
+from pullback._importing.values import Value, tensor_of
 from pullback._runtime.context import context
 from pullback._tensor.creation import constant, zeros
 from pullback._tensor.shape import flip, moveaxis, stack
@@ -20,7 +21,7 @@ from pullback._tensor.tensor import Tensor
 from pullback._transforms.control import flat
 from pullback.onnx._import.interpreter import Frame, NotKnownError
 from pullback.onnx._import.program import Program
-from pullback.onnx._import.table import Ints, Value, imports, tensor_of
+from pullback.onnx._import.table import Ints, imports
 
 Values = Sequence[Value]
 
@@ -117,7 +118,7 @@ def _loop(
     starts = yes if goes_on is None else goes_on
 
     def counted() -> Values:
-        unknown = Frame(frame.values, symbolic=True)
+        unknown = Frame(frame.values, frame.training, symbolic=True)
 
         def turn(carries: list[Tensor], _: list[Tensor]) -> list[Tensor]:
             number, *state = carries

@@ -9,6 +9,7 @@ import numpy as np
 from pullback import random
 from pullback._graph import ops
 from pullback._graph.types import Dtype, boolean, float64, is_float
+from pullback._importing.values import Value, tensor_of
 from pullback._tensor import elementwise
 from pullback._tensor.applying import apply
 from pullback._tensor.creation import astype, ones
@@ -16,7 +17,7 @@ from pullback._tensor.elementwise import clip, where
 from pullback._tensor.float_bits import copysign
 from pullback._tensor.tensor import Tensor
 from pullback.nn import _activations as activations
-from pullback.onnx._import.table import Value, imports, tensor_of
+from pullback.onnx._import.table import imports
 
 _SAME_NAME = """
     Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Equal Erf Exp Expm1 Floor Greater IsNaN
@@ -147,9 +148,11 @@ def _gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor
 
 
 @imports("Dropout")
-def _dropout(x: Value, ratio: float = 0.5, training_mode: int = 0, *, outputs: int) -> list[Value]:
+def _dropout(
+    x: Value, ratio: float = 0.5, training_mode: int = 0, *, outputs: int, training: bool
+) -> list[Value]:
     """One with a `seed` is refused, since it asks for another generator's numbers."""
-    if not training_mode or not ratio:
+    if not (training and training_mode and ratio):
         return [x] if outputs == 1 else [x, ones(x.shape, dtype=boolean)]
     kept = random.bernoulli(1 - ratio, x.shape)
     return [where(kept, tensor_of(x) / (1 - ratio), 0), kept]

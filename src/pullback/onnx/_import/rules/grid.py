@@ -2,9 +2,10 @@
 
 from typing import Literal
 
+from pullback._importing.values import ChannelsLast
 from pullback._tensor.tensor import Tensor
 from pullback.nn import grid_sample
-from pullback.onnx._import.table import ChannelsLast, Image, imports
+from pullback.onnx._import.table import Image, imports
 
 
 @imports("GridSample")

@@ -6,13 +6,14 @@ from collections.abc import Callable
 import numpy as np
 
 from pullback._graph.types import Array, int64
+from pullback._importing.indexing import sliced
+from pullback._importing.values import Value, tensor_of
 from pullback._tensor.cumulative import cumulative_prod, cumulative_sum
 from pullback._tensor.indexing import take
 from pullback._tensor.ordering import top_k
 from pullback._tensor.shape import flip
 from pullback._tensor.tensor import Tensor
-from pullback.onnx._import.rules.shape import sliced
-from pullback.onnx._import.table import Value, imports, tensor_of
+from pullback.onnx._import.table import imports
 
 
 def _running(

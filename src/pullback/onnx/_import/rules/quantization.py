@@ -1,15 +1,16 @@
 """Linear quantization to 8, 16 and 32 bits."""
 
 from pullback._graph.types import Dtype, float32, float64, int32, uint8
+from pullback._importing.indexing import sliced
+from pullback._importing.values import ChannelsLast
 from pullback._tensor import elementwise
 from pullback._tensor.arguments import as_axis
 from pullback._tensor.creation import constant
 from pullback._tensor.patterns import repeat
 from pullback._tensor.tensor import Tensor
 from pullback.onnx._import.rules.contraction import convolution
-from pullback.onnx._import.rules.shape import sliced
 from pullback.onnx._import.rules.window import AutoPad
-from pullback.onnx._import.table import ChannelsLast, Image, Ints, Statistic, imports
+from pullback.onnx._import.table import Image, Ints, Statistic, imports
 
 
 def _spread(setting: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:

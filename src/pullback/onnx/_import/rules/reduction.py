@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pullback._graph import ops
 from pullback._graph.types import HALVES, Shape, extremes, float32, float64, is_float
+from pullback._importing.values import ChannelsLast
 from pullback._tensor import reduction
 from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_axes, as_axis
@@ -16,7 +17,7 @@ from pullback._tensor.elementwise import exp, isfinite, log, log1p, sqrt, square
 from pullback._tensor.shape import flip, moveaxis, reshape, squeeze
 from pullback._tensor.tensor import Tensor
 from pullback.nn._activations import softmax
-from pullback.onnx._import.table import ChannelsLast, Image, Ints, imports
+from pullback.onnx._import.table import Image, Ints, imports
 
 Reducer = Callable[[Tensor, Shape], Tensor]
 

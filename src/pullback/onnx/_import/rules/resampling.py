@@ -1,18 +1,17 @@
 """Resizing. Which elements make each output, and their weights, are worked out in NumPy."""
 
-import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from pullback._base import machine
-from pullback._graph.types import Array, float32, int64, is_float
+from pullback._graph.types import Array, float32, is_float
+from pullback._importing.sampling import interpolated, taken
+from pullback._importing.values import ChannelsLast, Value, tensor_of
 from pullback._tensor import elementwise
 from pullback._tensor.arguments import as_axes
-from pullback._tensor.indexing import take
-from pullback._tensor.tensor import Tensor
-from pullback.onnx._import.table import ChannelsLast, Ints, Value, imports, tensor_of
+from pullback.onnx._import.table import Ints, imports
 
 Mode: TypeAlias = Literal["nearest", "linear", "cubic"]
 Coordinates: TypeAlias = Literal[
@@ -97,15 +96,11 @@ def _resize(
             continue
         others = [1] * (y.ndim - 1 - along)
         if mode == "nearest":
-            y = _taken(y, _ROUNDINGS[nearest_mode](places), along)
+            y = taken(y, _ROUNDINGS[nearest_mode](places), along)
         else:
             stretch = min(axis.scale, 1) if antialias else 1
-            taps, weights = _filter(places, stretch, None if mode == "linear" else cubic_coeff_a)
-            weights *= (taps >= 0) & (taps < axis.length) | (not exclude_outside)
-            with np.errstate(invalid="ignore"):
-                weights /= weights.sum(1, keepdims=True)
-            weights = weights.reshape(*weights.shape, *others).astype(y.dtype)
-            y = (_taken(y, taps, along) * weights).sum(along + 1)
+            cubic = None if mode == "linear" else cubic_coeff_a
+            y = interpolated(y, places, along, stretch, cubic, bool(exclude_outside))
         if is_crop:
             is_outside = ((places < 0) | (places > axis.length - 1)).reshape(-1, *others)
             y = elementwise.where(is_outside, extrapolation_value, y).astype(y.dtype)
@@ -140,19 +135,3 @@ def _sizes(
         return sizes, factors
     common = min(factors) if policy == "not_larger" else max(factors)
     return [int(common * length + 0.5) for length in lengths], [common] * len(lengths)
-
-
-def _taken(x: Tensor, positions: Array, axis: int) -> Tensor:
-    return take(x, positions.clip(0, x.shape[axis] - 1).astype(int64), axis=axis)
-
-
-def _filter(places: Array, stretch: float, cubic: float | None) -> tuple[Array, Array]:
-    """Return the positions around each place, and their weights by a tent or by Keys's cubic."""
-    reach = math.ceil((1 if cubic is None else 2) / stretch)
-    taps = np.floor(places)[:, None] + np.arange(1 - reach, reach + 1)
-    distance = abs(taps - places[:, None]) * stretch
-    if cubic is None:
-        return taps, np.maximum(1 - distance, 0)
-    near = np.polyval([cubic + 2, -cubic - 3, 0, 1], distance)
-    far = cubic * np.polyval([1, -5, 8, -4], distance)
-    return taps, np.select([distance <= 1, distance < 2], [near, far])

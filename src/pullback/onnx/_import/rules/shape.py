@@ -2,16 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from pullback._base.errors import ShapeError
 from pullback._graph.types import Array, Dtype, float32, float64, int64, is_float
-from pullback._tensor.arguments import as_axes, as_axis
+from pullback._importing.indexing import resized, sliced
+from pullback._importing.values import ChannelsLast, Value, image_of, tensor_of
+from pullback._tensor.arguments import as_axis
 from pullback._tensor.creation import arange, astype, eye
-from pullback._tensor.padding import pad
 from pullback._tensor.patterns import tile, tril, triu
 from pullback._tensor.shape import (
     broadcast_shapes,
@@ -23,7 +23,7 @@ from pullback._tensor.shape import (
     squeeze,
 )
 from pullback._tensor.tensor import Tensor
-from pullback.onnx._import.table import ChannelsLast, Ints, Value, image_of, imports, tensor_of
+from pullback.onnx._import.table import Ints, imports
 
 
 @imports("Constant")
@@ -138,11 +138,6 @@ def _slice(
     return sliced(x, axes, [slice(*each) for each in bounds])
 
 
-def sliced(x: Tensor, axes: Sequence[int], slices: Sequence[Any]) -> Tensor:
-    chosen = dict(zip(as_axes(axes, x.shape), slices, strict=True))
-    return x[tuple(chosen.get(axis, slice(None)) for axis in range(x.ndim))]
-
-
 @imports("Pad", since=2)
 def _pad(
     x: Tensor,
@@ -163,19 +158,6 @@ def _pad(
 def pairs(pads: Ints) -> list[tuple[int, int]]:
     """ONNX lists all the starts, and then all the ends."""
     return list(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True))
-
-
-def resized(
-    x: Tensor, widths: Sequence[tuple[int, int]], mode: str = "constant", fill: Any = 0
-) -> Tensor:
-    """Pad each axis before and after. A negative width crops."""
-    crops = [slice(max(-before, 0), min(after, 0) or None) for before, after in widths]
-    margins = [(max(before, 0), max(after, 0)) for before, after in widths]
-    if not any(map(any, margins)):
-        return x[tuple(crops)]
-    if mode == "constant":  # One side's crop may reach into the other side's margin.
-        return pad(x, margins, constant_values=fill)[tuple(crops)]
-    return pad(x[tuple(crops)], margins, mode)
 
 
 @imports("Trilu")
