@@ -2,7 +2,7 @@ PYTHON ?= python3
 KILLS ?= 1000
 BIN := .venv/bin
 
-.PHONY: demo fashion test test-peers soak lint docs lock bytecode bench bench-layers bench-capture bench-gpu bench-training bench-pretrained test-pretrained
+.PHONY: demo fashion test test-peers soak lint docs lock bytecode bench bench-layers bench-capture bench-transforms bench-gpu bench-training bench-pretrained test-pretrained
 
 demo: .venv/with-data
 	$(BIN)/python examples/digits.py
@@ -50,6 +50,9 @@ bench-capture: .venv/with-peers bytecode
 
 bench-pretrained: .venv/with-peers bytecode
 	$(BIN)/python -m benchmarks.pretrained
+
+bench-transforms: .venv/with-peers
+	$(BIN)/python -m benchmarks.transforms
 
 bench-gpu: .venv/with-peers .venv/with-cuda
 	$(BIN)/python -m benchmarks.devices --gpu

@@ -131,6 +131,7 @@ from pullback._tensor.ordering import argsort, isin, searchsorted, sort, top_k
 from pullback._tensor.padding import pad
 from pullback._tensor.patterns import diff, meshgrid, repeat, roll, tile, tril, triu
 from pullback._tensor.precision import precision
+from pullback._tensor.printing import print
 from pullback._tensor.reduction import (
     all,
     any,
@@ -173,9 +174,12 @@ from pullback._transforms.autodiff.derivatives import (
 from pullback._transforms.autodiff.moves import move
 from pullback._transforms.autodiff.nans import find_nans
 from pullback._transforms.autodiff.structs import differentiable, no_derivative
+from pullback._transforms.batching.vmap import vmap
 from pullback._transforms.compiled import compile
-from pullback._transforms.control.branches import checkpoint, cond
+from pullback._transforms.control.branches import checkpoint, cond, switch
 from pullback._transforms.control.loops import scan, while_loop
+from pullback._transforms.fixed_points import fixed_point
+from pullback._transforms.jacobians import hessian, jacobian, jvp
 
 newaxis = None
 
@@ -252,6 +256,7 @@ __all__ = [
     "eye",
     "find_nans",
     "finfo",
+    "fixed_point",
     "flip",
     "float16",
     "float32",
@@ -264,6 +269,7 @@ __all__ = [
     "gradient",
     "greater",
     "greater_equal",
+    "hessian",
     "hypot",
     "iinfo",
     "imag",
@@ -277,6 +283,8 @@ __all__ = [
     "isin",
     "isinf",
     "isnan",
+    "jacobian",
+    "jvp",
     "leaves",
     "less",
     "less_equal",
@@ -319,6 +327,7 @@ __all__ = [
     "positive",
     "pow",
     "precision",
+    "print",
     "prod",
     "profile",
     "random",
@@ -347,6 +356,7 @@ __all__ = [
     "std",
     "subtract",
     "sum",
+    "switch",
     "take",
     "take_along_axis",
     "tan",
@@ -372,6 +382,7 @@ __all__ = [
     "value_with_pullback",
     "var",
     "vecdot",
+    "vmap",
     "where",
     "while_loop",
     "without_derivative",

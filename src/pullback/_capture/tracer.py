@@ -106,8 +106,8 @@ class Tracer:
         else:
             raise TracingError(
                 f"{self.subject} {reason}, but it is traced once, without values.",
-                hint="Branch with pb.where or pb.cond, or return the tensor and read it outside. "
-                "Under pb.eager() it runs as plain Python.",
+                hint="Branch with pb.where or pb.cond, print with pb.print, or return the tensor "
+                "and read it outside. Under pb.eager() it runs as plain Python.",
             )
 
     def from_host(self, function: Callable[[], Tensor], reads_state: bool) -> Tensor:

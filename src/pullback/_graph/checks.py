@@ -22,6 +22,7 @@ from pullback._graph.types import int64
 
 # The noun of the check with which a `while_loop` counts up to its `max_steps`.
 STEP = "step"
+ITERATION = "iteration"  # Likewise for `fixed_point`.
 _ASSERTIONS = (ops.checked, ops.checked_finite)
 
 
@@ -120,6 +121,12 @@ def failure(check: Node, index: int) -> PullbackError:
         return StepLimitError(
             f"The condition of this while_loop still holds after max_steps={check['size']} steps.",
             source=check.source,
+        )
+    if check["noun"] == ITERATION:
+        return StepLimitError(
+            f"This fixed_point, or its gradient, has not converged in max_steps={check['size']}.",
+            source=check.source,
+            hint="The function must be a contraction. If it is, raise max_steps or tolerance.",
         )
     allowed = valid_range(check)
     return IndexRangeError(

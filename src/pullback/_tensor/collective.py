@@ -22,6 +22,10 @@ def reduced_in_turn(values: Sequence[Tensor], kind: str) -> list[Tensor]:
     return results
 
 
+def is_turn(tensor: Tensor) -> bool:
+    return tensor is _turn
+
+
 def catch_up() -> None:
     """Run the reductions that are pending. Another rank may have read them already."""
     if _turn._node.value is None:

@@ -18,8 +18,8 @@ class Generator(Struct):
 
     stream: Tensor | None = None  # With several processes, it sets each one's draws apart.
 
-    def __init__(self, key: int) -> None:
-        self.key = asarray(key % 2**64, dtype=uint64)
+    def __init__(self, key: int | Tensor) -> None:
+        self.key = key if isinstance(key, Tensor) else asarray(key % 2**64, dtype=uint64)
         self.draws = asarray(0, dtype=uint64)
 
     def restart(self, key: int) -> None:
@@ -32,6 +32,11 @@ class Generator(Struct):
         key = apply(ops.threefry, key, self.draws)
         self.draws += constant(1, uint64)
         return key
+
+    def of_member(self, number: Tensor) -> "Generator":
+        """Return the generator of one member of a batch. This one is left as it is."""
+        key = self.key if self.stream is None else self.key ^ self.stream
+        return Generator(apply(ops.threefry, apply(ops.threefry, key, self.draws), number))
 
 
 class _Current(ThreadState):
@@ -59,6 +64,6 @@ def _part_from_parent() -> None:
 os.register_at_fork(after_in_child=_part_from_parent)
 
 
-def keyed(key: int) -> contextlib.AbstractContextManager[None]:
+def keyed(key: int | Tensor) -> contextlib.AbstractContextManager[None]:
     """Inside this block, this thread draws from a generator of its own."""
     return current.changed(generator=Generator(key))

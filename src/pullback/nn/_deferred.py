@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from pullback import random
 from pullback._backends.lazy_buffer import LazyBuffer
@@ -16,6 +16,7 @@ from pullback._runtime import origins, pending
 from pullback._runtime.context import context
 from pullback._tensor import generator
 from pullback._tensor.applying import wrap
+from pullback._tensor.conversions import is_symbolic
 from pullback._tensor.creation import asarray
 from pullback._tensor.devices import moved
 from pullback._tensor.tensor import Tensor
@@ -56,7 +57,8 @@ class Deferred(trees.Unsized):
             raise ArgumentTypeError(
                 f"An initialiser is a function such as nn.he_normal, not {initialiser!r}."
             )
-        self.key = int(generator.current.generator.next_key())
+        key = generator.current.generator.next_key()
+        self.key = key if is_symbolic() else int(key)  # Under `vmap`, each member has its own.
         self.shape, self.initialiser, self.is_buffer = shape, initialiser, is_buffer
         self.frozen, self._device = False, scope.device
 
@@ -72,11 +74,14 @@ class Deferred(trees.Unsized):
     def initialised(self, draw: Callable[[], Tensor]) -> Tensor:
         """Return `draw()`, computed at once and outside of every trace and derivative."""
         # Its program is no sign of a line that keeps compiling.
-        with context.changed(trace=None, tapes=(), compilations={}), generator.keyed(self.key):
+        is_traced = isinstance(self.key, Tensor)
+        apart: Any = {} if is_traced else {"trace": None, "tapes": (), "compilations": {}}
+        with context.changed(**apart), generator.keyed(self.key):
             value, device = draw(), getattr(self, "_device", None)
             value = moved(value, device) if device else value
             tensor = Buffer(value) if self.is_buffer else Tensor(value)
-            pending.read(tensor)
+            if not is_traced:
+                pending.read(tensor)
         tensor._frozen = self.frozen
         if origins.call.start is not None:
             origins.call.parameters.add(tensor._node.serial)

@@ -3,6 +3,7 @@
 from pullback.optim._adam import Adam, Adamax, AdamW, RAdam
 from pullback.optim._adaptive import Adadelta, Adagrad, RMSprop
 from pullback.optim._clipping import clip_by_norm, clip_by_value
+from pullback.optim._minimize import minimize
 from pullback.optim._muon import Muon
 from pullback.optim._optimizer import Optimizer
 from pullback.optim._schedules import (
@@ -34,6 +35,7 @@ __all__ = [
     "cosine",
     "exponential",
     "linear",
+    "minimize",
     "one_cycle",
     "step_decay",
     "warm_up",

@@ -242,16 +242,41 @@ def test_faulty_rule_is_named_with_its_line(gradient, returned, message):
         gradient(lambda a, b: product(a, b).sum(), pb.ones(2), pb.ones(2))
 
 
-def test_captured_tensor_that_varies_is_an_error_and_not_a_silent_zero(gradient):
-    def function(weight, x):
-        scaled = pb.custom_derivative(lambda x: weight * x)
-        pb.derivative_of(scaled)(lambda x: (scaled(x), lambda seed: weight * seed))
-        return scaled(x)
+def capturing(weight, x):
+    """`weight**2 * sin(x)`, with a rule that doubles the slope in `x`."""
+    scaled = pb.custom_derivative(lambda x: weight * weight * pb.sin(x))
+    pb.derivative_of(scaled)(lambda x: (scaled(x), lambda seed: 2 * weight**2 * pb.cos(x) * seed))
+    return scaled(x)
 
-    two = pb.asarray(2.0)
-    assert float(gradient(lambda x: function(two, x), pb.ones(()))) == 2
-    with pytest.raises(ValueError, match="not among its arguments"):
-        gradient(lambda weight: function(weight, two), pb.ones(()))
+
+def in_a_loop(weight, x):
+    return pb.scan(lambda _, row: (None, capturing(weight, row)), None, x[None])[1][0]
+
+
+@pytest.mark.parametrize("function", [capturing, in_a_loop])
+def test_a_captured_tensor_is_differentiated_through_the_code(gradient, function):
+    weight, x = pb.asarray(3.0), pb.asarray(0.5)
+    for _ in range(3):
+        assert_close(gradient(function, weight, x), (6 * np.sin(0.5), 18 * np.cos(0.5)))
+    both = gradient(lambda x: function(x, x), x)
+    assert_close(both, np.sin(0.5) + 0.5 * np.cos(0.5))
+    of_weight = gradient(lambda w, x: pb.gradient(lambda w: function(w, x), w), weight, x)
+    assert_close(of_weight, (2 * np.sin(0.5), 6 * np.cos(0.5)))
+
+
+def test_a_function_that_captures_changes_state_once_and_may_read_values():
+    calls = nn.Buffer(pb.zeros(()))
+
+    def function(weight):
+        @pb.custom_derivative
+        def scaled(x):
+            calls[...] += 1
+            return weight * x if x > 0 else x
+
+        pb.derivative_of(scaled)(lambda x: (scaled(x), lambda seed: weight * seed))
+        return scaled(pb.asarray(2.0))
+
+    assert pb.gradient(function, 3.0) == 2 and calls == 1
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Calls of Python ops. What they return is checked, since native code goes on to read it."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from pullback._base.errors import DtypeError, PullbackError, ShapeError
 from pullback._graph.node import RuleTable
 from pullback._graph.ops import foreign as ops
-from pullback._graph.types import Array, TensorType, is_float, kind_of
+from pullback._graph.types import Array, TensorType, bfloat16, float32, is_float, kind_of
 
 rules = RuleTable({ops.named: lambda x, name: x})
 
@@ -39,6 +40,13 @@ def _python_gradient(
         np.zeros(*types[n]) if values[n] is None else _checked(subject, values[n], types[n])
         for n in wanted
     ]
+
+
+@rules.of(ops.print)
+def _print(turn: Array, *values: Array, texts: tuple[str, ...]) -> list[Array]:
+    shown = [str(x.astype(float32) if x.dtype == bfloat16 else x) for x in values]
+    print(*map(operator.add, texts, [*shown, ""]), sep="", end="", flush=True)
+    return [turn]
 
 
 def _copies(arrays: Sequence[Array]) -> list[Array]:

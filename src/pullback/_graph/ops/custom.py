@@ -15,9 +15,12 @@ def with_derivative(
     """The values of the function `name`, unchanged, with a rule for their derivative.
 
     The operands are those values, the function's inputs, and what else the rule reads. `graph`
-    selects the values. The one graph in `backward` takes the results, their seeds and what else the
-    rule reads, and gives a cotangent for each input. It is in a tuple since it does not run with
-    this op. There is none where rules that call each other were followed no further.
+    selects the values, or computes them again if the function captures floats, which are then the
+    last operands and are differentiated through it.
+
+    The one graph in `backward` takes the results, their seeds and the operands after the inputs,
+    and gives a cotangent for each input. It is in a tuple since it does not run with this op.
+    There is none where rules that call each other were followed no further.
     """
     values = applied(graph, operands)
     others = operands[len(values) :]

@@ -53,6 +53,16 @@ python_gradient = Op(
 )
 
 
+def _print(turn: TensorType, *values: TensorType, texts: tuple[str, ...]) -> tuple[TensorType, ...]:
+    if len(texts) != len(values) + 1:
+        raise ShapeError(f"print needs {len(values) + 1} texts around its values.")
+    return (turn,)
+
+
+# Writes the values between the texts. `turn` passes through unchanged, and orders the prints.
+print = Op("print", _print, on_host=True, has_several_results=True, takes_halves=True)
+
+
 @op_with(takes_halves=True)
 def named(x: TensorType, *, name: str) -> TensorType:
     """`x` itself, under a name at which a graph can be cut."""

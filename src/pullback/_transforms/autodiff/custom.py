@@ -4,33 +4,31 @@ A call computes its value from constant arguments, and then attaches the rule. O
 rule's own pullback. Where a graph is being traced it is an op that holds the pullback's graph.
 """
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 from pullback._base import trees
 from pullback._base.errors import ArgumentError, ArgumentTypeError, TracingError
 from pullback._base.source import here
 from pullback._base.thread_state import ThreadState
-from pullback._capture.tracer import capture
+from pullback._capture.tracer import Tracer, capture
 from pullback._graph import ops
-from pullback._graph.graph import Graph
+from pullback._graph.graph import Graph, outline, uncomputed
+from pullback._graph.node import Node, next_serial
 from pullback._graph.ops.custom import with_derivative
 from pullback._graph.types import is_float
 from pullback._runtime.context import context, node_of
-from pullback._tensor.applying import apply, apply_several
+from pullback._tensor.applying import apply, apply_several, wrap
 from pullback._tensor.conversions import free_reads
-from pullback._tensor.creation import asarray
+from pullback._tensor.creation import asarray, zeros_like
 from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.custom_rules import Derivative, Rule, Rules, known_value
 from pullback._transforms.autodiff.mirror import Mirror
-from pullback._transforms.autodiff.rules.custom import (
-    TRACED_ORDERS,
-    filled,
-    require_constant_values,
-)
+from pullback._transforms.autodiff.rules.custom import TRACED_ORDERS, filled
 from pullback._transforms.autodiff.structs import REAL, parameters_of
 from pullback._transforms.autodiff.tape import Tape
 
@@ -101,28 +99,34 @@ def _call(function: Callable[..., Any], rules: Rules, arguments: tuple[Any, ...]
         return known[0]
     is_followed = context.tapes or context.trace is not None
     derivative = Derivative(function, rules, arguments) if is_followed else None
-    value = _constant_value(function, arguments)
+    start = next_serial()
+    value, constants = _constant_value(function, arguments)
     if derivative is None or not derivative.inputs:
         return value
     values = [x for x in leaves(value).values() if is_float(x.dtype)]
     results = None
     if values and context.trace is not None:
         try:
-            results = _in_a_graph(derivative, value, values)
+            if not getattr(context.trace, "refusal", None):  # Or no graph is being kept.
+                results = _in_a_graph(derivative, value, values, _code_of(values, constants, start))
         except TracingError:
             context.trace.refuse(f"needs a tensor's value in the rule for {derivative.name}")
     return _replaced(value, values, results or _on_the_tapes(derivative, value, values))
 
 
-def _constant_value(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+def _constant_value(
+    function: Callable[..., Any], arguments: tuple[Any, ...]
+) -> tuple[Any, list[Node]]:
+    """Return the value, and the nodes that stood for the inputs."""
     mirror = Mirror(arguments, keep_numbers=True)
     private = dict.fromkeys(parameters_of(mirror.arguments).values())
     try:
         for tensor in private:
             tensor._node = apply(ops.without_derivative, tensor)._node
+        constants = [tensor._node for tensor in private]
         *positional, named = mirror.entered()
         value = function(*positional, **named)
-        return trees.transform(value, _own_tensor)
+        return trees.transform(value, _own_tensor), constants
     finally:
         mirror.write_back(but=private)  # No rule could account for a change in place.
 
@@ -136,25 +140,32 @@ def _replaced(value: Any, old: Sequence[Tensor], new: Sequence[Tensor]) -> Any:
 
 
 def _on_the_tapes(derivative: Derivative, value: Any, values: list[Tensor]) -> list[Tensor]:
-    inputs = [node_of(x) for x in (*values, *derivative.inputs)]
-    tapes = [x for x in context.tapes if isinstance(x, Tape) and not x.tracked.isdisjoint(inputs)]
+    every = [x for x in context.tapes if isinstance(x, Tape)]
+    captured, through_code = list[Node](), None
+    # The values were computed from constant arguments, so only a capture can make them vary.
+    if any(node_of(x) in tape.tracked for tape in every for x in values):
+        captured, through_code = derivative.of_captures(every, value, values)
+    inputs = [*map(node_of, derivative.inputs), *captured]
+    tapes = [x for x in every if not x.tracked.isdisjoint(inputs)]
     if not tapes or not values:
         return values
     with context.changed(tapes=()):
         results = [apply(ops.identity, x) for x in values]
     for recorder in context.tapes:
         if not isinstance(recorder, Tape):  # It learns what these depend on, but not how.
-            recorder.record(ops.opaque(*inputs), [x._node for x in results])
-    kept, count = [+x for x in results], len(values)
+            recorder.record(ops.opaque(*map(node_of, values), *inputs), [x._node for x in results])
+    kept, count = [+x for x in results], len(derivative.inputs)
 
     def backward(seeds: list[Tensor | None], wanted: list[int]) -> dict[int, Tensor]:
-        require_constant_values(derivative.name, wanted, count)
         found = pullback(filled(seeds, kept))
-        return {n: found[n - count] for n in wanted if n - count in found}
+        if through_code and wanted[-1] >= count:
+            by_node = through_code(filled(seeds, kept))
+            found |= {n: by_node[x] for n, x in enumerate(captured, count) if x in by_node}
+        return {n: found[n] for n in wanted if n in found}
 
     for tape in tapes:
         tape.record_rule(inputs, [x._node for x in results], backward)
-    varying = [n for n, x in enumerate(inputs[count:]) if any(x in tape.tracked for tape in tapes)]
+    varying = [n for n, x in enumerate(inputs[:count]) if any(x in tape.tracked for tape in tapes)]
     # Only an outer tape can differentiate the rule. This also ends rules that call each other.
     with context.changed(tapes=context.tapes[:-1]):
         pullback = derivative.pullback(_replaced(value, values, kept), kept, varying)
@@ -168,7 +179,40 @@ class _Tracing(ThreadState):
 _tracing = _Tracing()
 
 
-def _in_a_graph(derivative: Derivative, value: Any, values: list[Tensor]) -> list[Tensor]:
+class _Code(NamedTuple):
+    """What a function has just computed, as a graph of its inputs and of what it `captured`."""
+
+    graph: Graph
+    captured: list[Tensor]
+
+
+def _code_of(values: list[Tensor], constants: list[Node], start: int) -> _Code | None:
+    """Return None unless the function, which began at `start`, has captured a float tensor."""
+    assert isinstance(context.trace, Tracer)
+    outputs = list(map(node_of, values))
+    seen = {outer.placeholder: outer.tensor for outer in context.trace.outer.values()}
+    edge = _Edge({*constants, *seen}, start)
+    work = outline(uncomputed(outputs, edge), outputs, constants)
+    others = work.inputs[len(constants) :]
+    if not any(is_float(x.dtype) and (x in seen or x.serial < start) for x in others):
+        return None
+    return _Code(Graph(work), [seen[x] if x in seen else wrap(x) for x in others])
+
+
+@dataclasses.dataclass
+class _Edge:
+    """Some nodes, and all that were made before `start`."""
+
+    nodes: set[Node]
+    start: int
+
+    def __contains__(self, node: Any) -> bool:
+        return node in self.nodes or node.serial < self.start
+
+
+def _in_a_graph(
+    derivative: Derivative, value: Any, values: list[Tensor], code: _Code | None
+) -> list[Tensor]:
     inputs, count = derivative.inputs, len(values)
 
     def cotangents(*tensors: Tensor) -> dict[int, Tensor]:
@@ -177,17 +221,24 @@ def _in_a_graph(derivative: Derivative, value: Any, values: list[Tensor]) -> lis
         with free_reads():  # NumPy gives a rule arrays, here as on a tape.
             pullback = derivative.pullback(_replaced(value, values, results), results, everything)
             found = pullback(seeds)
+        if code:  # Its graph takes every input, so the rule must answer for each.
+            return {n: +found[n] if n in found else zeros_like(inputs[n]) for n in everything}
         return {n: +x for n, x in found.items()}
 
     backward: tuple[Graph, ...] = ()
-    operands = [*values, *inputs]
+    operands, captured = [*values, *inputs], code.captured if code else []
+    unread = [ops.parameter(type=x._node.type) for x in captured]
     if _tracing.order < TRACED_ORDERS:
         with _tracing.changed(order=_tracing.order + 1):
             body = capture(cotangents, values * 2, f"The rule for {derivative.name}")
-        graph = Graph.between(body.graph.parameters, body.graph.outputs[: len(body.result)])
-        backward, operands = (graph,), [*values, *(inputs[n] for n in body.result), *body.inputs]
+        rule = Graph.between(body.graph.parameters + unread, body.graph.outputs[: len(body.result)])
+        backward, operands = (rule,), [*values, *(inputs[n] for n in body.result), *body.inputs]
     parameters = [ops.parameter(type=x._node.type) for x in operands]
-    selection = Graph.between(parameters, parameters[:count])
+    outputs = parameters[:count]
+    if code:
+        parameters[count : count + len(inputs)] = code.graph.parameters[: len(inputs)]
+        parameters, outputs = parameters + code.graph.parameters[len(inputs) :], code.graph.outputs
+    graph = Graph.between(parameters, outputs)
     return apply_several(
-        with_derivative, *operands, graph=selection, backward=backward, name=derivative.name
+        with_derivative, *operands, *captured, graph=graph, backward=backward, name=derivative.name
     )

@@ -9,8 +9,12 @@ from pullback._base import trees
 from pullback._base.errors import ArgumentTypeError, PullbackError, ShapeError
 from pullback._base.source import Source, attributed_to
 from pullback._base.thread_state import ThreadState
+from pullback._graph import ops
+from pullback._graph.node import Node, next_serial
 from pullback._runtime.context import context, node_of
+from pullback._runtime.transaction import undo_since
 from pullback._tensor import generator
+from pullback._tensor.applying import apply
 from pullback._tensor.leaves import leaves, map_leaves
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.mirror import Mirror
@@ -20,6 +24,7 @@ from pullback._transforms.autodiff.tape import Tape
 
 # From a seed for each float tensor of the value, to cotangents by the number of their input.
 _Pullback = Callable[[Sequence[Tensor]], dict[int, Tensor]]
+_Backward = Callable[[Sequence[Tensor]], dict[Node, Tensor]]
 
 
 class Rule:
@@ -168,16 +173,48 @@ class Derivative:
             for path, tensor in copies.items():
                 if originals[path] not in watched:
                     tensor._node = watched[originals[path]] = tape.watch(tensor)
-        with tape.recording(), self._as_in_the_call(None):
-            outputs = leaves(self._function(*mirror.entered()[:-1], **arguments[-1]))
-        paths = {id(x): path for path, x in leaves(value).items()}
-        nodes = [node_of(outputs[k]) if (k := paths[id(y)]) in outputs else None for y in results]
+        backward = self._again(mirror, tape, value, results)
 
         def pullback(seeds: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
-            found = tape.backward([(y, x) for y, x in zip(nodes, seeds, strict=True) if y])
+            found = backward(seeds)
             return [(x, found[node]) for x, node in watched.items() if node in found]
 
         return pullback
+
+    def of_captures(
+        self, tapes: Sequence[Tape], value: Any, results: Sequence[Tensor]
+    ) -> tuple[list[Node], _Backward]:
+        """Return the nodes on `tapes` that the function captures, and the pullback of its code.
+
+        To those tapes the arguments vary too, which mixed second derivatives need.
+        """
+        mirror, tape = _private(self._given), Tape()
+        for tensor in parameters_of(mirror.arguments).values():
+            tensor._node = apply(ops.identity, tensor)._node
+        own = {x._node for x in parameters_of(mirror.arguments).values()}
+        outer = {node for each in tapes for node in each.tracked} - own
+        tape.tracked |= outer
+        backward = self._again(mirror, tape, value, results)
+        return tape.used(outer), backward
+
+    def _again(
+        self, mirror: Mirror, tape: Tape, value: Any, results: Sequence[Tensor]
+    ) -> _Backward:
+        """Run the function on a tape. What it changes has been changed by the call itself."""
+        start = next_serial()
+        with (
+            tape.recording(),
+            self._as_in_the_call(None),
+            context.changed(journal=[], in_step=True),
+        ):
+            try:
+                found = self._function(*mirror.entered()[:-1], **mirror.arguments[-1])
+                outputs = {path: node_of(+x) for path, x in leaves(found).items()}
+            finally:
+                undo_since(start)
+        paths = {id(x): path for path, x in leaves(value).items()}
+        nodes = [outputs.get(paths[id(y)]) for y in results]
+        return lambda seeds: tape.backward([(y, x) for y, x in zip(nodes, seeds, strict=True) if y])
 
     @contextlib.contextmanager
     def _as_in_the_call(self, known: _Known | None) -> Iterator[None]:

@@ -34,6 +34,14 @@ def value_with_pullback(
     The pullback takes a seed in the shape of the value, and returns the gradient: one for one
     argument, or a tuple for several. It may be called any number of times.
     """
+    value, pullback = linearised(function, arguments)
+    return value, lambda seed: pullback(seed) if len(arguments) > 1 else pullback(seed)[0]
+
+
+def linearised(
+    function: Callable[..., Any], arguments: tuple[Any, ...]
+) -> tuple[Any, Callable[..., Any]]:
+    """Return the value, and `Differentiation`'s pullback, which gives a tuple."""
     require_call(function, arguments)
     for argument in arguments:
         if _hides_parameters(argument):
@@ -52,7 +60,7 @@ def value_with_pullback(
         pullback = differentiation.pullback_of(kept)
     finally:
         mirror.write_back()
-    return value, pullback if len(arguments) > 1 else lambda seed: pullback(seed)[0]
+    return value, pullback
 
 
 @with_short_tracebacks

@@ -4,7 +4,7 @@ A differentiated function gets tensors of its own, so that the same tensor, wher
 captures it, is a constant. What the function does to its copies is then done to the originals.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,37 @@ from pullback._transforms.autodiff.closures import CALLABLES, redirected
 from pullback._transforms.autodiff.structs import REAL, field_readers, layout_of
 
 
-class Mirror(StandIns):
+class Copies(StandIns):
+    """Stand-ins in which the functions that a copied container holds use the copies too."""
+
+    def __init__(
+        self, flat: trees.Flat, new: Mapping[int, Tensor], only: Collection[int] | None = None
+    ) -> None:
+        super().__init__(flat, new, only)
+        self._flat = flat
+        functions = [n for n, x in enumerate(flat.values) if type(x) in CALLABLES]
+        self._redirect([flat.values[n] for n in functions if flat.owners[n] in self._copies])
+
+    def _redirect(self, held: list[Any]) -> None:
+        """Point functions, and fields that have no derivative, at the copies."""
+        for copy, children in self._contents:
+            if constants := layout_of(type(copy)).constants:
+                held += [children[name] for name in constants & children.keys()]
+        if not held:
+            return
+        flat = self._flat
+        copies = {
+            id(flat.values[n]): self._copies[n]
+            for n in flat.positions.values()
+            if n in self._copies and not (flat.owners[n] == 0 and n not in flat.contents)
+        }
+        if found := redirected(held, copies):
+            self._originals |= {id(found[id(x)]): x for x in held if id(x) in found}
+            self.tree = trees.replace_in(self.tree, found)
+            self._contents = [(copy, trees.children(copy)) for copy, _ in self._contents]
+
+
+class Mirror(Copies):
     """Floats and arrays become tensors, except in a module or with `keep_numbers`.
 
     There they are settings. Those in the fields of a differentiable struct never are. Buffers,
@@ -36,16 +66,17 @@ class Mirror(StandIns):
         self._keep_numbers, self._with_state = keep_numbers, with_state
         self.floats: dict[weak.WeakFloat, Dtype] = {}
         flat = trees.flatten(arguments, field_readers, whole=self._varies)
-        new, callables, repeats = dict[int, Any](), [], flat.repeats
+        new, repeats = dict[int, Any](), flat.repeats
         for n, value in enumerate(flat.values):
             if isinstance(value, Tensor):
                 if n not in repeats:
                     new[n] = self._private(value)
-            elif isinstance(value, REAL):
-                if self._varies(flat, n) and (is_array(value) or np.isscalar(value)):
-                    new[n] = self._float(value) if isinstance(value, float) else asarray(value)
-            elif type(value) in CALLABLES:
-                callables.append(value)
+            elif (
+                isinstance(value, REAL)
+                and self._varies(flat, n)
+                and (is_array(value) or np.isscalar(value))
+            ):
+                new[n] = self._float(value) if isinstance(value, float) else asarray(value)
         # A tensor that is an argument itself is an input of its own, whoever else holds it.
         inner: dict[int, Tensor] = {}
         for n, first in repeats.items():
@@ -54,8 +85,6 @@ class Mirror(StandIns):
             elif first in new and flat.owners[first] == 0:
                 new[n] = inner.setdefault(first, self._private(flat.values[n]))
         super().__init__(flat, new)
-        self._flat = flat
-        self._redirect(callables)
         self.arguments: tuple[Any, ...] = self.tree
 
     def as_passed(self) -> tuple[Any, ...]:
@@ -99,21 +128,3 @@ class Mirror(StandIns):
         exact, dtype = weak.split(value)
         self.floats[number := weak.WeakFloat(exact)] = dtype
         return number
-
-    def _redirect(self, held: list[Any]) -> None:
-        """Point functions, and fields that have no derivative, at the copies."""
-        for copy, children in self._contents:
-            if constants := layout_of(type(copy)).constants:
-                held += [children[name] for name in constants & children.keys()]
-        if not held:
-            return
-        flat = self._flat
-        copies = {
-            id(flat.values[n]): self._copies[n]
-            for n in flat.positions.values()
-            if n in self._copies and not (flat.owners[n] == 0 and n not in flat.contents)
-        }
-        if found := redirected(held, copies):
-            self._originals |= {id(found[id(x)]): x for x in held if id(x) in found}
-            self.tree = trees.replace_in(self.tree, found)
-            self._contents = [(copy, trees.children(copy)) for copy, _ in self._contents]

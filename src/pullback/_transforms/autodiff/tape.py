@@ -110,6 +110,10 @@ class Tape:
         cotangents = call(known.graph, [given[n] for n in known.operands]) if known.inputs else []
         return {nodes[n]: x for n, x in zip(known.inputs, cotangents, strict=True)}
 
+    def used(self, nodes: Collection[Node]) -> list[Node]:
+        """Return those of some tracked nodes that a recorded op reads, in the order of use."""
+        return list({x: None for entry in self._entries for x in entry.inputs if x in nodes})
+
     def is_regular(self) -> bool:
         """Whether the backward pass follows from the structure alone, and is worth keeping."""
         return self._has_only_graph_rules and len(self._entries) <= _LONGEST_TRACED

@@ -1,7 +1,7 @@
-"""`cond` and `checkpoint`."""
+"""`cond`, `switch` and `checkpoint`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any, ParamSpec, TypeVar
 
@@ -22,6 +22,8 @@ from pullback._graph import ops
 from pullback._graph.node import Node
 from pullback._graph.types import boolean
 from pullback._runtime.context import context
+from pullback._tensor import printing
+from pullback._tensor.applying import apply
 from pullback._tensor.creation import asarray, astype
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.control import flat
@@ -31,7 +33,7 @@ from pullback._transforms.control.state import State, can_hold, is_number
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
-_SUBJECT = "A branch of cond"
+_Functions = dict[str, Callable[..., Any]]
 
 
 @with_short_tracebacks
@@ -48,36 +50,65 @@ def cond(
     if context.eager or isinstance(predicate, bool):
         chosen: Result = State((if_true if predicate else if_false)(*operands)).holding()
         return chosen
+    chosen = _one_of("cond", predicate, {"if_true": if_true, "if_false": if_false}, operands)
+    return chosen
+
+
+@with_short_tracebacks
+def switch(index: Any, branches: Sequence[Callable[..., Result]], *operands: Any) -> Result:
+    """Return `branches[index](*operands)`, without reading the index.
+
+    All are traced, and only the chosen one runs. They must return the same shapes and dtypes. As
+    in a list, a negative index counts from the end, and one out of range is an `IndexError`.
+    """
+    if not isinstance(branches, Sequence) or not branches:
+        raise ArgumentTypeError(f"switch takes a list of functions, not {branches!r}.")
+    require_functions("switch", *branches)
+    tensor = asarray(index)
+    if tensor.size != 1:
+        raise ShapeError(
+            f"The index of switch must be one value, but has shape {tensor.shape}.",
+            hint="To choose for each element, put the switch under pb.vmap.",
+        )
+    position = apply(ops.checked_index, tensor.reshape(()), size=len(branches), noun="index")
+    if isinstance(index, int) and -len(branches) <= index < len(branches):
+        chosen: Result = State(branches[index](*operands)).holding()
+    elif context.eager:
+        chosen = State(branches[int(position)](*operands)).holding()
+    else:
+        functions = {f"branches.{n}": x for n, x in enumerate(branches)}
+        chosen = _one_of("switch", position, functions, operands)
+    return chosen
+
+
+def _one_of(name: str, selector: Tensor, functions: _Functions, operands: Any) -> Any:
     arrays = [(x, x.copy()) for x in arrays_in(operands)]
     try:
-        chosen = _traced_cond(predicate, if_true, if_false, operands)
+        return _traced(name, selector, functions, operands)
     except TracingError:
         for array, before in arrays:
             if array.flags.writeable:
                 array[...] = before
         if (stand_ins := for_arrays(operands)) is None:
             raise
-    else:
-        return chosen
     # A branch changes an array, which only a tensor in its place can do when that branch runs.
-    chosen = _traced_cond(predicate, if_true, if_false, stand_ins.tree)
+    chosen = _traced(name, selector, functions, stand_ins.tree)
     stand_ins.write_back()
     return chosen
 
 
-def _traced_cond(
-    predicate: Tensor, if_true: Callable[..., Any], if_false: Callable[..., Any], operands: Any
-) -> Any:
-    body = Body(_SUBJECT, if_true=if_true, if_false=if_false, operands=operands)
+def _traced(name: str, selector: Tensor, functions: _Functions, operands: Any) -> Any:
+    subject = f"A branch of {name}"
+    body = Body(subject, **functions, operands=operands)
 
-    def trace() -> tuple[Tracer, _Branch, _Branch]:
-        tracer = Tracer(_SUBJECT)
-        true, false = (_Branch(tracer, body, each, operands) for each in (if_true, if_false))
-        return tracer, true, false
+    def trace() -> tuple[Tracer, list[_Branch]]:
+        tracer = Tracer(subject)
+        return tracer, [_Branch(tracer, body, each, operands) for each in functions.values()]
 
-    tracer, true, false = settled(trace, _SUBJECT)
-    true.agree_with(false)
-    return true.result.holding(flat.cond(predicate, tracer, true.traced(true), false.traced(true)))
+    tracer, branches = settled(trace, subject)
+    first = branches[0]
+    first.agree_with(branches[1:], name)
+    return first.result.holding(flat.cond(selector, tracer, *(x.traced(first) for x in branches)))
 
 
 class _Branch:
@@ -99,28 +130,38 @@ class _Branch:
     def traced(self, order: "_Branch") -> flat.Traced:
         return flat.Traced([self._nodes[path] for path in order.result.tensors], self._changes)
 
-    def agree_with(self, other: "_Branch") -> None:
-        ours, theirs = self.result.leaves, other.result.leaves
-        if ours.keys() != theirs.keys():
-            raise ArgumentError(
-                f"The branches of cond disagree: one returns {self.result.parts} at "
-                f"{self._line()}, and the other {other.result.parts} at {other._line()}."
-            )
-        for path in ours:
-            self._take_dtype(path, other)
-            other._take_dtype(path, self)
-            first, second = (x._nodes.get(path) for x in (self, other))
-            values = [
-                leaves[path] if x is None else x.type
-                for leaves, x in ((ours, first), (theirs, second))
-            ]
-            if (first is None) != (second is None) or values[0] != values[1]:
-                only_dtype = first and second and first.shape == second.shape
-                raise (DtypeError if only_dtype else ShapeError)(
-                    f"The branches of cond disagree{f' in part {path!r}' if path else ''}: "
-                    f"one returns {values[0]} at {self._line(first)}, "
-                    f"and the other {values[1]} at {other._line(second)}."
+    def agree_with(self, others: Sequence["_Branch"], name: str) -> None:
+        for other in others:
+            if self.result.leaves.keys() != other.result.leaves.keys():
+                raise ArgumentError(
+                    f"The branches of {name} disagree: one returns {self.result.parts} at "
+                    f"{self._line()}, and the other {other.result.parts} at {other._line()}."
                 )
+        for path in self.result.leaves:
+            leader = max([self, *others], key=lambda branch: branch._rank(path))
+            for branch in (self, *others):
+                branch._take_dtype(path, leader)
+            for other in others:
+                self._require_same(path, other, name)
+
+    def _rank(self, path: str) -> tuple[bool, ...]:
+        """A tensor decides the dtype before a float does, and a float before an integer."""
+        leaf = self.result.leaves[path]
+        return not is_number(leaf), path in self.result.floats, not isinstance(leaf, bool)
+
+    def _require_same(self, path: str, other: "_Branch", name: str) -> None:
+        first, second = (x._nodes.get(path) for x in (self, other))
+        values = [
+            branch.result.leaves[path] if x is None else x.type
+            for branch, x in ((self, first), (other, second))
+        ]
+        if (first is None) != (second is None) or values[0] != values[1]:
+            only_dtype = first and second and first.shape == second.shape
+            raise (DtypeError if only_dtype else ShapeError)(
+                f"The branches of {name} disagree{f' in part {path!r}' if path else ''}: "
+                f"one returns {values[0]} at {self._line(first)}, "
+                f"and the other {values[1]} at {other._line(second)}."
+            )
 
     def _take_dtype(self, path: str, other: "_Branch") -> None:
         """A Python number goes with the other branch's dtype, if that can hold it."""
@@ -162,7 +203,9 @@ class _Checkpointed(Struct):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = functools.partial(self.function, *args, **kwargs)
-        return as_one_op(ops.checkpoint, call, "A function under checkpoint")
+        result = as_one_op(ops.checkpoint, call, "A function under checkpoint")
+        printing.flush()
+        return result
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)

@@ -9,9 +9,11 @@ from typing import NamedTuple
 from pullback._base.errors import ShapeError
 from pullback._capture.tracer import Tracer, symbol
 from pullback._graph import ops
+from pullback._graph.graph import Graph
 from pullback._graph.node import Node, Op
-from pullback._graph.types import TensorType
+from pullback._graph.types import TensorType, boolean, int64
 from pullback._runtime.context import node_of, rebind
+from pullback._tensor import printing
 from pullback._tensor.applying import apply_several
 from pullback._tensor.tensor import Tensor
 
@@ -35,17 +37,35 @@ def traced(tracer: Tracer, function: Callable[[], Tensors]) -> Traced:
     return found
 
 
-def cond(predicate: Tensor, tracer: Tracer, if_true: Traced, if_false: Traced) -> list[Tensor]:
-    changed = list(if_true.changes | if_false.changes)
+def cond(selector: Tensor, tracer: Tracer, *branches: Traced) -> list[Tensor]:
+    """Run one branch. A boolean chooses the first of two if it is true, and an index any."""
+    changed = list({x: None for branch in branches for x in branch.changes})
     outputs = [
         branch.outputs + [branch.changes.get(x) or tracer.see(x) for x in changed]
-        for branch in (if_true, if_false)
+        for branch in branches
     ]
     if not outputs[0]:
         return []
-    (true, false), operands = tracer.graphs([], *outputs)
-    results = apply_several(ops.cond, predicate, *operands, if_true=true, if_false=false)
-    return _written_back(changed, results, len(if_true.outputs))
+    graphs, operands = tracer.graphs([], *outputs)
+    if selector.dtype == boolean:
+        true, false = graphs
+        results = apply_several(ops.cond, selector, *operands, if_true=true, if_false=false)
+    else:
+        results = apply_several(ops.call, selector, *operands, graph=_bisection(graphs))
+    return _written_back(changed, results, len(branches[0].outputs))
+
+
+def _bisection(graphs: Sequence[Graph], first: int = 0) -> Graph:
+    """Return the graph of an index and the operands that runs `graphs[index - first]`."""
+    index = ops.parameter(type=TensorType((), int64))
+    parameters, half = [index, *graphs[0].parameters], len(graphs) // 2
+    if not half:
+        return Graph.between(parameters, graphs[0].outputs)
+    below, above = _bisection(graphs[:half], first), _bisection(graphs[half:], first + half)
+    is_below = ops.less(index, ops.filled(first + half, int64))
+    parameters = [ops.parameter(type=x.type) for x in parameters[1:]]
+    chosen = ops.cond(is_below, index, *parameters, if_true=below, if_false=above)
+    return Graph.between([index, *parameters], ops.results(chosen))
 
 
 class Loop:
@@ -91,4 +111,5 @@ def _written_back(changed: Tensors, results: list[Tensor], start: int) -> list[T
     """Give changed tensors their new values, which begin at `start`, and return the others."""
     for tensor, value in zip(changed, results[start:], strict=False):
         rebind(tensor, value._node)
+    printing.flush()
     return results[:start] + results[start + len(changed) :]

@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 
-from pullback._base.errors import ArgumentError, TracingError
+from pullback._base.errors import TracingError
 from pullback._graph.graph import Graph
 from pullback._graph.ops import custom
 from pullback._runtime.context import node_of
@@ -8,19 +8,10 @@ from pullback._tensor.applying import call
 from pullback._tensor.creation import zeros_like
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.table import joint_vjp_of
+from pullback._transforms.autodiff.tape import pulled_back
 
 # Rules that call each other could be traced without end. A graph holds this many orders of them.
 TRACED_ORDERS = 3
-
-
-def require_constant_values(name: str, wanted: Sequence[int], count: int) -> None:
-    """The values were computed from constant arguments, so only a capture can make them vary."""
-    if wanted[0] < count:
-        raise ArgumentError(
-            f"{name} has a custom derivative, but uses a tensor that is being differentiated and "
-            "is not among its arguments.",
-            hint="Pass that tensor as an argument.",
-        )
 
 
 def filled(seeds: Sequence[Tensor | None], results: Sequence[Tensor]) -> list[Tensor]:
@@ -38,12 +29,18 @@ def _with_derivative(
     backward: tuple[Graph, ...],
     name: str,
 ) -> dict[int, Tensor]:
-    require_constant_values(name, wanted, len(results))
     if not backward:
         raise TracingError(
             f"In a graph, the rule for {name} and those that call it reach order {TRACED_ORDERS}.",
             hint="For a higher derivative, run it uncompiled or under pb.eager().",
         )
     (rule,) = backward
-    operands = [*results, *filled(seeds, results), *inputs[len(results) + len(rule.outputs) :]]
-    return dict(enumerate(call(rule, list(map(node_of, operands))), len(results)))
+    own = range(len(results), len(results) + len(rule.outputs))
+    # The rule answers for the arguments, and the function's own code for what it captures.
+    read = {x for node in graph.nodes for x in node.inputs}.union(graph.outputs)
+    captured = [n for n in wanted if n not in own and graph.parameters[n] in read]
+    found = pulled_back(graph, inputs, seeds, captured) if captured else {}
+    if any(n in own for n in wanted):
+        operands = [*results, *filled(seeds, results), *inputs[own.stop :]]
+        found |= zip(own, call(rule, list(map(node_of, operands))), strict=True)
+    return found

@@ -6,7 +6,9 @@ from pullback._graph.ops import foreign as ops
 from pullback._tensor.applying import apply_several
 from pullback._tensor.creation import zeros_like
 from pullback._tensor.tensor import Tensor
-from pullback._transforms.autodiff.table import joint_vjp_of, vjp_of
+from pullback._transforms.autodiff.table import joint_vjp_of, vjp_of, without_slope
+
+without_slope(ops.print)
 
 
 @vjp_of(ops.named)

@@ -23,6 +23,7 @@ EXPANSIONS[ops.opaque] = lambda *operands: list(operands)
 # ONNX cannot assert.
 EXPANSIONS[ops.checked] = EXPANSIONS[ops.checked_finite] = lambda x, *holds, **attributes: x
 REFUSED[foreign.python] = REFUSED[foreign.python_gradient] = "it is a Python function"
+REFUSED[foreign.print] = "it prints"
 REFUSED[collective.all_reduce] = "it needs the other processes"
 
 

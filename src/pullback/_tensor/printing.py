@@ -1,0 +1,64 @@
+"""Printing as an op, which happens when the program runs."""
+
+from typing import Any
+
+import numpy as np
+
+from pullback._base import trees
+from pullback._graph.ops import foreign
+from pullback._runtime import pending
+from pullback._runtime.context import context, rebind
+from pullback._tensor.applying import apply_several, from_array
+from pullback._tensor.tensor import Tensor
+
+# Each print takes this tensor and gives it back. That keeps the prints in order, keeps them from
+# being merged or dropped, and makes every branch and loop around one carry it.
+turn = from_array(np.zeros((), np.int32))
+_MARK = "\0tensor\0"
+_DTYPES = {bool: np.bool_, int: np.int64, float: np.float64}
+
+
+class _Slot:
+    """Stands for a tensor in the text, and notes when its place comes."""
+
+    def __init__(self, tensor: Tensor, order: list[Tensor]) -> None:
+        self._tensor, self._order = tensor, order
+
+    def __repr__(self) -> str:
+        self._order.append(self._tensor)
+        return _MARK
+
+
+def print(*values: Any, sep: str = " ", end: str = "\n") -> None:
+    """Print when the program runs: at each turn of a loop, and only in a branch that is taken.
+
+    Tensors may be in lists, tuples, dicts and structs. The order among these prints is kept, and a
+    compiled function that has them is still one program.
+    """
+    flat, tensors = trees.flatten(tuple(map(_as_operand, values)), _readers), list[Tensor]()
+    slots = {n: _Slot(x, tensors) for n, x in enumerate(flat.values) if isinstance(x, Tensor)}
+    text = sep.join(map(str, flat.unflatten(slots))) + end
+    (following,) = apply_several(foreign.print, turn, *tensors, texts=tuple(text.split(_MARK)))
+    rebind(turn, following._node)
+    flush()
+
+
+def flush() -> None:
+    """Run the prints that are pending, unless a step or a graph is going to."""
+    if turn._node.value is None and not context.in_step and context.trace is None:
+        pending.evaluate([turn._node])
+
+
+def _as_operand(value: Any) -> Any:
+    """A number that changes, such as a step's, would be a new program each time as text."""
+    if type(value) in _DTYPES and not (type(value) is int and abs(value) >= 2**63):
+        return from_array(np.array(value, _DTYPES[type(value)]))
+    return value
+
+
+def _is_module(value: Any) -> bool:
+    """A module describes itself by the shapes of its tensors, so it keeps them."""
+    return isinstance(value, trees.Struct) and hasattr(value, "training")
+
+
+_readers = trees.stopping_at(_is_module)

@@ -1,0 +1,3 @@
+"""`vmap`, and the rules by which it rewrites a graph."""
+
+from pullback._transforms.batching import control, rules  # noqa: F401

@@ -1,0 +1,196 @@
+"""Forward mode, Jacobians and Hessians.
+
+A pullback is linear in its seed, so its own pullback is the function's derivative applied forwards.
+That needs no second table of rules, and so it holds for custom rules and loops alike.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pullback._base import trees
+from pullback._base.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    DtypeError,
+    PullbackError,
+    ShapeError,
+    TracingError,
+)
+from pullback._base.tracebacks import with_short_tracebacks
+from pullback._graph import ops
+from pullback._graph.types import is_float
+from pullback._tensor.applying import apply, wrap
+from pullback._tensor.creation import asarray, astype, constant, promote, zeros_like
+from pullback._tensor.leaves import counterparts, leaves, map_leaves
+from pullback._tensor.shape import moveaxis, stack
+from pullback._tensor.tensor import Tensor
+from pullback._transforms.autodiff.derivatives import linearised, require_call
+from pullback._transforms.autodiff.tangent import tangent_of
+from pullback._transforms.autodiff.tape import Tape
+from pullback._transforms.batching.vmap import over_rows
+
+_LinearMap = Callable[[Sequence[Tensor]], list[Tensor]]
+
+
+@with_short_tracebacks
+def jvp(
+    function: Callable[..., Any], arguments: Sequence[Any], tangents: Sequence[Any]
+) -> tuple[Any, Any]:
+    """Return `function(*arguments)`, and its slope when the arguments move along `tangents`.
+
+    Each tangent has the structure of its argument or of that argument's gradient, and None is zero.
+    The slope has the structure of a gradient of the value.
+    """
+    if not all(isinstance(each, tuple | list) for each in (arguments, tangents)):
+        raise ArgumentTypeError(
+            "jvp takes a tuple of arguments and a tuple of tangents.",
+            hint="For one argument, write pb.jvp(f, (x,), (dx,)).",
+        )
+    if len(arguments) != len(tangents):
+        raise ArgumentError(f"jvp got {len(arguments)} arguments, but {len(tangents)} tangents.")
+    derivative = _Derivative(function, tuple(arguments))
+    gradients, forward = derivative.transposed()
+    for number, (gradient, tangent) in enumerate(zip(gradients, tangents, strict=True)):
+        if gradient is None and tangent is not None:
+            raise DtypeError(
+                f"Argument {number} of jvp has a tangent, but no derivative.",
+                hint="Make it a float, or give None as its tangent.",
+            )
+    given = {}
+    for path, x, part in counterparts(gradients, tuple(tangents)):
+        given[x] = asarray(part, dtype=x.dtype)
+        if given[x].shape != x.shape:
+            raise ShapeError(
+                f"Argument {path} of jvp has shape {x.shape}, but its tangent {given[x].shape}."
+            )
+    slopes = forward([given.get(x, zeros_like(x)) for x in leaves(gradients).values()])
+    return derivative.value, _holding(derivative.seed, slopes)
+
+
+@with_short_tracebacks
+def jacobian(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Return the derivative of every element of `function(*arguments)`.
+
+    Each tensor of the value is replaced by its gradient, whose tensors have that tensor's axes
+    first. It takes one batched pass, backwards or forwards, whichever has fewer elements to seed.
+    """
+    derivative = _Derivative(function, arguments)
+    outputs = list(leaves(derivative.seed).values())
+    gradients = derivative.pullback(derivative.seed)
+    inputs = list(leaves(gradients).values())
+    blocks = None
+    if sum(x.size for x in inputs) < sum(y.size for y in outputs):
+        try:
+            blocks = _by_columns(derivative.transposed()[1], inputs, outputs)
+        except PullbackError:  # A Python op, or a rule in NumPy, has no derivative of its own.
+            blocks = None
+    if blocks is None:
+        blocks = _matrix(derivative.backward, outputs, inputs)
+    rows = [
+        _holding(gradients, [astype(x, promote(x, y)[0].dtype, copy=False) for x in row])
+        for row, y in zip(blocks, outputs, strict=True)
+    ]
+    return _holding(derivative.seed, [row if len(arguments) > 1 else row[0] for row in rows])
+
+
+@with_short_tracebacks
+def hessian(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Return the second derivatives of `function(*arguments)`: the `jacobian` of its `jacobian`."""
+    require_call(function, arguments)
+    return jacobian(functools.partial(jacobian, function), *arguments)
+
+
+class _Derivative:
+    """A function's `value`, and its derivative there. `seed` is a zero tangent of the value."""
+
+    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        self.value, pullback = linearised(lambda *xs: _with_tensors(function(*xs)), arguments)
+        self.pullback = functools.partial(pullback, may_be_zero=True)
+        floats = [y for y in leaves(self.value).values() if _has_slope(y)]
+        tangent = tangent_of(self.value, {id(y): zeros_like(y) for y in floats})
+        # A tensor that the value holds twice has a seed in each place.
+        flat = trees.flatten(tangent, ties_in=())
+        tensors = [n for n, x in enumerate(flat.values) if isinstance(x, Tensor)]
+        self.seed = flat.unflatten({n: zeros_like(flat.values[n]) for n in tensors})
+
+    def backward(self, seeds: Sequence[Tensor]) -> list[Tensor]:
+        return list(leaves(self.pullback(_holding(self.seed, seeds))).values())
+
+    def transposed(self) -> tuple[Any, _LinearMap]:
+        """Return a tangent of the arguments, and the map from the leaves of such to the value's."""
+        tape, zeros = Tape(), list(leaves(self.seed).values())
+        seeds = [tape.watch(x) for x in zeros]
+        with tape.recording():
+            gradients = self.pullback(_holding(self.seed, list(map(wrap, seeds))))
+        nodes = [x._node for x in leaves(gradients).values()]
+
+        def forward(tangents: Sequence[Tensor]) -> list[Tensor]:
+            found = tape.backward(list(zip(nodes, tangents, strict=True)))
+            return [+found.get(node, zero) for node, zero in zip(seeds, zeros, strict=True)]
+
+        return map_leaves(zeros_like, gradients), forward
+
+
+def _by_columns(
+    forward: _LinearMap, inputs: list[Tensor], outputs: list[Tensor]
+) -> list[list[Tensor]]:
+    columns = _matrix(forward, inputs, outputs)
+    return [
+        [
+            moveaxis(column[n], range(x.ndim), range(-x.ndim, 0))
+            for column, x in zip(columns, inputs, strict=True)
+        ]
+        for n in range(len(outputs))
+    ]
+
+
+def _matrix(
+    function: _LinearMap, sources: list[Tensor], targets: list[Tensor]
+) -> list[list[Tensor]]:
+    """Return for each source and target a block of a linear map, with the source's axes first."""
+    *starts, total = itertools.accumulate([0, *(x.size for x in sources)])
+    if not total or not targets:
+        return [[constant(0, y.dtype, x.shape + y.shape) for y in targets] for x in sources]
+    numbers = apply(ops.iota, shape=(total,))
+
+    def of_unit(number: Tensor) -> list[Tensor]:
+        units = [
+            astype(apply(ops.iota, shape=x.shape) == number - start, x.dtype)
+            for x, start in zip(sources, starts, strict=True)
+        ]
+        return [+y for y in function(units)]
+
+    try:
+        stacks = over_rows(of_unit, [numbers])[1] if total > 1 else None
+    except TracingError:  # A custom rule reads its seed, as one in NumPy does.
+        stacks = None
+    if stacks is None:
+        stacks = [stack(rows) for rows in zip(*map(of_unit, numbers), strict=True)]
+    return [
+        [y[start : start + x.size].reshape(x.shape + y.shape[1:]) for y in stacks]
+        for x, start in zip(sources, starts, strict=True)
+    ]
+
+
+def _has_slope(x: Tensor) -> bool:
+    return is_float(x.dtype)
+
+
+def _with_tensors(value: Any) -> Any:
+    """A function may give a plain float for a part that is constant."""
+    flat = trees.flatten(value, trees.shallow_readers)
+    floats = [
+        n for n, x in enumerate(flat.values) if isinstance(x, float | np.floating | np.ndarray)
+    ]
+    bare = [n for n in floats if all(isinstance(x, tuple | list | dict) for x, _ in flat.above(n))]
+    new = {n: asarray(flat.values[n]) for n in bare}
+    return flat.copies(new, flat.holders(new)).get(0, value)
+
+
+def _holding(tree: Any, parts: Sequence[Any]) -> Any:
+    """Return a copy of a tree with these in the places of its leaves."""
+    return trees.replaced(tree, dict(zip(map(id, leaves(tree).values()), parts, strict=True)))

@@ -1,0 +1,178 @@
+"""`minimize`: L-BFGS, on the parameters of a tree as one vector."""
+
+import copy
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from pullback._base.errors import ArgumentError, NotFiniteError
+from pullback._base.tracebacks import with_short_tracebacks
+from pullback._graph.types import float32, float64
+from pullback._tensor import dtypes, generator
+from pullback._tensor.arguments import as_integer
+from pullback._tensor.creation import asarray, astype, zeros, zeros_like
+from pullback._tensor.elementwise import where
+from pullback._tensor.inspection import finfo
+from pullback._tensor.leaves import leaves, map_leaves
+from pullback._tensor.shape import concat, stack
+from pullback._tensor.tensor import Tensor
+from pullback._transforms.autodiff.derivatives import require_call, value_with_gradient
+from pullback._transforms.autodiff.mirror import Mirror
+from pullback._transforms.autodiff.moves import by_path, from_paths, move
+from pullback._transforms.compiled import compile
+from pullback._transforms.control.loops import scan
+from pullback.optim._line_search import Point, search
+
+_PATIENCE = 5  # Steps in a row that lower neither the objective nor its gradient.
+
+
+@with_short_tracebacks
+def minimize(
+    function: Callable[[Any], Any],
+    tree: Any,
+    steps: int = 100,
+    *,
+    tolerance: float = 0.0,
+    history: int = 20,
+) -> Tensor:
+    """Move `tree` in place to a minimum of the scalar `function(tree)`, and return its value there.
+
+    This is L-BFGS with a strong Wolfe line search, which remembers the last `history` steps. It
+    stops after `steps`, or once no element of the gradient is above `tolerance`, or when rounding
+    allows no more progress. Every evaluation draws the same random numbers, and only the first
+    changes the tree's buffers.
+    """
+    require_call(function, (tree,))
+    steps, history = as_integer(steps, "steps", least=0), as_integer(history, "history", least=1)
+    if not isinstance(tolerance, int | float) or not tolerance >= 0:
+        raise ArgumentError(f"tolerance must be a number that is not negative, not {tolerance!r}.")
+    objective = _Objective(function, tree)
+    point = objective.at(objective.zero, 0.0)
+    if not math.isfinite(point.value + point.slope):
+        raise NotFiniteError("The objective or its gradient is NaN or infinite at the start.")
+    memory, lowest, idle = _Memory(objective.zero, history), (math.inf, math.inf), 0
+    for _ in range(steps):
+        direction, numbers = _downhill(memory.moves, memory.changes, memory.scale, point.gradient)
+        slope, steepest = numbers.tolist()
+        idle = 0 if point.value < lowest[0] or steepest < lowest[1] else idle + 1
+        lowest = min(lowest[0], point.value), min(lowest[1], steepest)
+        if steepest <= tolerance or idle >= _PATIENCE:
+            break
+        start = point._replace(distance=0.0, slope=slope)
+        probe, noise = (
+            functools.partial(objective.at, direction),
+            objective.rounding * abs(point.value),
+        )
+        if (found := search(probe, start, 1.0, noise) if slope < 0 else None) is not None:
+            objective.move(direction, found.distance)
+            memory.add(start, found, direction)
+            point = found
+        elif memory.is_empty:
+            break
+        else:  # What it remembers of the curvature misleads it.
+            memory = _Memory(objective.zero, history)
+    return asarray(point.value, dtype=objective.dtype)
+
+
+class _Objective:
+    """Evaluates a function on moved copies of a tree, which itself takes only accepted steps."""
+
+    def __init__(self, function: Callable[[Any], Any], tree: Any) -> None:
+        self._function, self._tree = function, tree
+        self._generator = map_leaves(copy.copy, generator.current.generator)
+        # A plain call sizes lazy layers, and a move by zero makes tensors of floats.
+        value, gradient = value_with_gradient(function, tree)
+        if not leaves(gradient):
+            raise ArgumentError("minimize needs a tree with a float parameter that is not frozen.")
+        move(tree, map_leaves(zeros_like, gradient))
+        parts = by_path(tree, gradient)
+        self._zeros = {path: zeros_like(x) for path, x in parts.items()}
+        widest = dtypes.common([float32, *(x.dtype for x in parts.values())], [])
+        self.zero = zeros(sum(x.size for x in parts.values()), dtype=widest)
+        self.dtype, self.rounding = value.dtype, float(finfo(value.dtype).eps)
+        self._evaluate, self._move = compile(_evaluated), compile(_moved)
+
+    def at(self, direction: Tensor, distance: float) -> Point:
+        length = asarray(distance, dtype=direction.dtype)
+        with generator.current.changed(generator=map_leaves(copy.copy, self._generator)):
+            value, slope, gradient = self._evaluate(
+                self._function, self._tree, self._zeros, direction, length
+            )
+        return Point(distance, value.item(), slope.item(), gradient)
+
+    def move(self, direction: Tensor, distance: float) -> None:
+        self._move(self._tree, self._zeros, direction, asarray(distance, dtype=direction.dtype))
+
+
+def _moved(tree: Any, like: dict[str, Tensor], direction: Tensor, distance: Tensor) -> None:
+    step, starts = direction * distance, itertools.accumulate([0, *(x.size for x in like.values())])
+    parts = {
+        path: astype(step[start : start + x.size].reshape(x.shape), x.dtype)
+        for (path, x), start in zip(like.items(), starts, strict=False)
+    }
+    move(tree, from_paths(tree, parts))
+
+
+def _evaluated(
+    function: Any, tree: Any, like: dict[str, Tensor], direction: Tensor, distance: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    (trial,) = Mirror((tree,), keep_numbers=True, with_state=True).arguments
+    _moved(trial, like, direction, distance)
+    value, gradient = value_with_gradient(function, trial)
+    parts = by_path(trial, gradient)
+    vector = concat([astype(parts[path], direction.dtype).reshape(-1) for path in like])
+    return value, (vector * direction).sum(), vector
+
+
+class _Memory:
+    """The last steps and the changes of the gradient over them, newest first. Unused rows are zero.
+
+    Each pair is divided by the root of its product, which then drops out of the recursion. `scale`
+    estimates the inverse curvature, and is zero before the first step.
+    """
+
+    def __init__(self, zero: Tensor, length: int) -> None:
+        self.moves, self.changes = (zeros((length, zero.size), dtype=zero.dtype) for _ in range(2))
+        self.scale, self.is_empty = zeros((), dtype=zero.dtype), True
+
+    def add(self, start: Point, end: Point, direction: Tensor) -> None:
+        if (product := end.distance * (end.slope - start.slope)) > 0:
+            factors = asarray([end.distance, 1], dtype=float64) / math.sqrt(product)
+            gradients = start.gradient, end.gradient
+            self.moves, self.changes, self.scale = _remembered(
+                self.moves, self.changes, astype(factors, direction.dtype), direction, *gradients
+            )
+            self.is_empty = False
+
+
+@compile
+def _remembered(
+    moves: Tensor, changes: Tensor, factors: Tensor, direction: Tensor, old: Tensor, new: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    step, change = factors[0] * direction, factors[1] * (new - old)
+    moves, changes = concat([step[None], moves[:-1]]), concat([change[None], changes[:-1]])
+    return moves, changes, 1 / (change * change).sum()
+
+
+@compile
+def _downhill(
+    moves: Tensor, changes: Tensor, scale: Tensor, gradient: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the direction by the two-loop recursion, with its slope and the steepest element."""
+
+    def remove(vector: Tensor, pair: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        share = (pair[0] * vector).sum()
+        return vector - share * pair[1], share
+
+    def restore(vector: Tensor, row: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, None]:
+        step, change, share = row
+        return vector + (share - (change * vector).sum()) * step, None
+
+    steepest = abs(gradient).max()
+    vector, shares = scan(remove, -gradient, (moves, changes))
+    # With nothing known of the curvature, the first trial moves the parameters by 1 in all.
+    vector = where(scale > 0, scale * vector, vector / abs(gradient).sum())
+    direction, _ = scan(restore, vector, (moves, changes, shares), reverse=True)
+    return direction, stack([(direction * gradient).sum(), steepest])
