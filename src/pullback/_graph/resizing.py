@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node, derived_from
@@ -27,13 +29,16 @@ class Resizing:
     def node(self, node: Node, inputs: list[Node]) -> Node:
         attributes, type = self(node.attributes), self(node.type)
         if node.op is ops.size:
-            with derived_from(node):
+            with derived_from(node), np.errstate(over="ignore"):
                 return ops.filled(dict(attributes)["value"], type.dtype, type.shape)
         return Node(node.op, tuple(inputs), attributes, type, node.source, node.device)
 
     def _changed(self, x: Any) -> Any:
         if isinstance(x, Span):
-            return counted(self(x.start), self(x.length), self(x.step))
+            length = self(x.length)
+            if not is_size(length) and length < 2:  # An empty one may start out of range.
+                return counted(self(x.start) * length, length)
+            return counted(self(x.start), length, self(x.step))
         if isinstance(x, Graph):
             parameters = [ops.parameter(type=self(each.type)) for each in x.parameters]
             return Graph.between(parameters, x.evaluate(parameters, self.node))

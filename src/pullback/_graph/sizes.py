@@ -242,6 +242,11 @@ def vary(*numbers: Any) -> bool:
     return any(map(is_size, numbers))
 
 
+def same(one: Any, other: Any) -> bool:
+    """Whether sizes, or tuples of them, are equal at every size. It sets no condition."""
+    return hash(one) == hash(other) and bool(one == other)
+
+
 def hint_of(x: Any) -> Any:
     return x.hint if is_size(x) else x
 

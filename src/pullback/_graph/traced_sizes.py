@@ -1,14 +1,20 @@
 """Sizes as a traced function sees them: they pass for integers, and every answer is a condition."""
 
+import math
 import operator
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from pullback._base.source import library_files
-from pullback._graph.sizes import Size, Sizes, call, decided, hint_of, is_size
+from pullback._graph.bounds import lower_bound
+from pullback._graph.sizes import Size, Sizes, call, decided, hint_of, is_size, larger, smaller
+
+_COMPARISONS = (operator.lt, operator.le, operator.gt, operator.ge, operator.eq)
+_BEYOND_ANY_SIZE = 2**62
 
 
 def _arithmetic(function: Callable[..., Any], exact: Any = None, is_reversed: bool = False) -> Any:
@@ -17,6 +23,8 @@ def _arithmetic(function: Callable[..., Any], exact: Any = None, is_reversed: bo
     def method(self: Size, other: Any) -> Any:
         if not is_size(other) and isinstance(other, np.integer):
             other = int(other)
+        if isinstance(other, np.ndarray | np.generic):
+            return function(other, decided(self)) if is_reversed else function(decided(self), other)
         if type(hint_of(other)) not in (int, bool, float):
             return NotImplemented
         if exact and float not in (type(self.hint), type(hint_of(other))):
@@ -27,14 +35,23 @@ def _arithmetic(function: Callable[..., Any], exact: Any = None, is_reversed: bo
 
 
 def _fixing(function: Callable[..., Any]) -> Any:
-    return lambda self, *others: function(decided(self), *others)
+    return lambda self, *others: function(decided(self), *map(decided, others))
+
+
+def _whole(function: Callable[[Any], int]) -> Any:
+    return lambda self: self if type(self.hint) is int else call(function, self)
+
+
+def _power(size: Size, exponent: Any) -> Any:
+    if type(exponent) is int and 0 <= exponent <= 4:
+        return math.prod([size] * exponent)
+    return call(operator.pow, size, exponent)
 
 
 class TracedSize(Size):
     """It may also be a float, such as `1 / size`. What needs its value fixes it at its hint."""
 
     __slots__ = ()
-    __array_ufunc__ = None
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -53,11 +70,16 @@ class TracedSize(Size):
     __rmod__ = _arithmetic(operator.mod, Size.__rmod__, True)
     __truediv__ = _arithmetic(operator.truediv)
     __rtruediv__ = _arithmetic(operator.truediv, None, True)
-    __pow__ = _arithmetic(operator.pow)
+    __pow__ = _arithmetic(operator.pow, _power)
     __rpow__ = _arithmetic(operator.pow, None, True)
 
     __index__, __int__, __float__ = _fixing(operator.index), _fixing(int), _fixing(float)
-    __round__, __format__ = _fixing(round), _fixing(format)
+    __floor__, __ceil__ = _whole(math.floor), _whole(math.ceil)
+    __round__, __trunc__ = _fixing(round), _fixing(math.trunc)
+    __and__ = __rand__ = _fixing(operator.and_)
+    __or__ = __ror__ = _fixing(operator.or_)
+    __lshift__, __rshift__ = _fixing(operator.lshift), _fixing(operator.rshift)
+    bit_length = _fixing(int.bit_length)
 
     def __neg__(self) -> Any:
         return self * -1
@@ -68,7 +90,8 @@ class TracedSize(Size):
     def __eq__(self, other: object) -> bool:
         if self is other:
             return True
-        if not isinstance(other, int | float | np.number):
+        other = other.item() if isinstance(other, np.number) else other
+        if not isinstance(other, int | float):
             return NotImplemented
         return bool(decided(call(operator.eq, self, other)))
 
@@ -82,14 +105,82 @@ class TracedSize(Size):
     def __repr__(self) -> str:
         return self.sizes.text(self) if _is_asked_by_us() else repr(decided(self))
 
+    def __format__(self, specification: str) -> str:
+        is_named = _is_asked_by_us() and not specification
+        return self.sizes.text(self) if is_named else format(decided(self), specification)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        return getattr(ufunc, method)(*map(decided, inputs), **options)
+
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return np.array(decided(self), dtype)
 
 
 def _is_asked_by_us() -> bool:
-    file = sys._getframe(2).f_code.co_filename
-    return library_files[file] or file == "<string>"  # Dataclasses have their methods there.
+    code = sys._getframe(2).f_code
+    if (file := code.co_filename) == "<string>":  # Dataclasses have their methods there.
+        return code.co_name in ("__hash__", "__repr__")
+    return library_files[file] or file == weakref.__file__
 
 
 class TracedSizes(Sizes):
+    """Its first conditions are that no variable is below 1. What follows from those needs none.
+
+    If it `specialises`, the trace makes the very choices that a plain call makes, each on a
+    condition, and so rounds alike. Otherwise it takes the path that is right for the most sizes.
+    """
+
     kind = TracedSize
+    specialises = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._simplified: dict[Size, Any] = {}
+
+    def variable(self, hint: int, name: str = "") -> Any:
+        variable = super().variable(hint, name)
+        self.conditions[super().call(operator.ge, (variable, 1))] = hint >= 1
+        return variable
+
+    def call(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        size = super().call(function, arguments)
+        if (found := self._simplified.get(size)) is None:
+            found = self._simplified[size] = _simplified(size, function, arguments)
+        return found
+
+
+def _simplified(size: Size, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    if function not in (*_COMPARISONS, min, max) or {x.__class__ for x in arguments} != {int}:
+        return size
+    one, other = arguments
+    low, high = lower_bound(one - other), -lower_bound(other - one)
+    if function not in _COMPARISONS:
+        ordered = (other, one) if low >= 0 else (one, other) if high <= 0 else None
+        return size if ordered is None else ordered[function is max]
+    if any(not is_size(x) and abs(x) >= _BEYOND_ANY_SIZE for x in arguments):
+        return size.hint
+    is_open = low <= 0 <= high and low != high if function is operator.eq else False
+    return size if is_open or function(low, 0) != function(high, 0) else function(low, 0)
+
+
+def shortcut(compare: Callable[[Any, Any], bool], one: int, other: int) -> bool:
+    """Whether to take a path for a special case, where the general one is right as well."""
+    answer = call(compare, one, other)
+    return bool(answer.sizes.specialises and decided(answer) if is_size(answer) else answer)
+
+
+def for_choice(size: Any) -> Any:
+    """Return what to compare to choose among paths that are right at every size."""
+    return size.hint if is_size(size) and not size.sizes.specialises else size
+
+
+def at_most(size: int, limit: int) -> int:
+    if shortcut(operator.le, size, limit):
+        return size
+    return limit if shortcut(operator.gt, size, limit) else smaller(size, limit)
+
+
+def at_least(size: int, limit: int) -> int:
+    if shortcut(operator.ge, size, limit):
+        return size
+    return limit if shortcut(operator.lt, size, limit) else larger(size, limit)

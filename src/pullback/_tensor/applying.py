@@ -14,6 +14,8 @@ from pullback._base.source import here, scope
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import NO_SINGLE_VALUE, Attributes, Node, Op
+from pullback._graph.sizes import hint_of
+from pullback._graph.traced_sizes import for_choice
 from pullback._graph.types import Array, Dtype, Shape, TensorType, float32, kind_of
 from pullback._runtime import pending
 from pullback._runtime.context import context, node_of, rebind
@@ -71,8 +73,9 @@ def apply(op: Op, *inputs: Tensor, **attributes: Any) -> Tensor:
         inputs = tuple(x.astype(narrow) if x.dtype == float32 else x for x in inputs)
         return apply(op, *inputs, **attributes).astype(float32)
     node = op(*map(node_of, inputs), **attributes)
-    _require_possible(node.type.shape)
-    if (size := node.type.nbytes) > machine.memory():
+    if not (size := hint_of(node.type.nbytes)) or len(node.type.shape) > MOST_AXES:
+        _require_possible(tuple(map(hint_of, node.type.shape)))
+    if size > machine.memory():
         machine.require_memory(size, f"A tensor of {node.type}")
     return _added(node, [node])[0]
 
@@ -81,7 +84,8 @@ def apply_several(op: Op, *inputs: Tensor, **attributes: Any) -> list[Tensor]:
     """Apply an op that has several results."""
     node = op(*map(node_of, inputs), **attributes)
     results = ops.results(node)
-    machine.require_memory(sum(each.type.nbytes for each in results), f"The result of {op.name}")
+    size = hint_of(sum(each.type.nbytes for each in results))
+    machine.require_memory(size, f"The result of {op.name}")
     return _added(node, results)
 
 
@@ -158,7 +162,7 @@ def _added(node: Node, results: list[Node]) -> list[Tensor]:
 def _adds_products(op: Op, right: Shape) -> bool:
     """An outer product, as of positions and frequencies, is no faster in half precision."""
     if op is ops.matmul:
-        return right[-2] > 1
+        return bool(for_choice(right[-2]) > 1)
     return op is not ops.convolution or math.prod(right[:-1]) > 1
 
 

@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from pullback._base.errors import ArgumentError, ArgumentTypeError, IndexRangeError, ShapeError
+from pullback._graph.traced_sizes import TracedSize
 from pullback._graph.types import Shape
 
 
 def as_integer(value: Any, name: str, least: int | None = None) -> int:
     try:
-        integer = operator.index(value)
+        is_kept = type(value) is TracedSize and isinstance(value, int)
+        integer: int = value if is_kept else operator.index(value)
     except TypeError:
         raise ArgumentTypeError(f"{name} must be an integer, not {value!r}.") from None
     if least is not None and integer < least:

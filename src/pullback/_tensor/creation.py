@@ -13,10 +13,13 @@ from pullback._base import machine
 from pullback._base.errors import ArgumentError, DtypeError, ShapeError
 from pullback._graph import ops
 from pullback._graph.ops.requirements import listed
+from pullback._graph.sizes import is_size, larger, same
+from pullback._graph.traced_sizes import TracedSize, at_least
 from pullback._graph.types import (
     HALVES,
     Array,
     Dtype,
+    extremes,
     float32,
     float64,
     int64,
@@ -113,8 +116,8 @@ def arange(
             f"arange cannot go from {start} to {stop} in steps of {step}."
         ) from None
     exact = float64 if not whole else uint64 if start >= 2**63 and dtype == uint64 else int64
-    values = astype(apply(ops.iota, shape=(max(0, count),)), exact)
-    if (start, step) != (0, 1):
+    values = astype(apply(ops.iota, shape=(at_least(count, 0),)), exact)
+    if not same((start, step), (0, 1)):
         values = start + values * step if step > 0 else start - values * -step
     return astype(values, (int64 if whole else float) if dtype is None else dtype, device=device)
 
@@ -131,7 +134,7 @@ def linspace(
 ) -> Tensor:
     """Return `num` evenly spaced numbers from `start` to `stop`."""
     num = as_integer(num, "num", least=0)
-    places, intervals = arange(num, dtype=float64), max(1, num - endpoint)
+    places, intervals = arange(num, dtype=float64), larger(1, num - endpoint)
     start, stop = (asarray(bound, dtype=float64) for bound in (start, stop))
     if start.shape or stop.shape:
         raise ShapeError(f"linspace takes two numbers, not shapes {start.shape} and {stop.shape}.")
@@ -156,6 +159,10 @@ def eye(
 
 def constant(value: float, dtype: Dtype, shape: tuple[int, ...] = ()) -> Tensor:
     """Return a number that is part of the program, where any other number is an input to it."""
+    if is_size(value):
+        lowest, highest = extremes(dtype)
+        if dtype.kind not in "iu" or lowest <= value <= highest:
+            return apply(ops.size, value=value, dtype=dtype, shape=shape)
     with np.errstate(over="ignore"):
         bits = np.asarray(value, dtype).tobytes()
     return apply(ops.constant, bits=bits, dtype=dtype, shape=shape)
@@ -207,6 +214,9 @@ def stored_as(value: Operand, dtype: Dtype) -> Tensor:
 
 
 def _new(obj: Any, dtype: Any) -> Tensor:
+    if type(obj) is TracedSize:
+        number: Any = obj
+        return constant(number, _new(number.hint, dtype).dtype)
     if _holds_tensors(obj):
         return asarray(_stacked(obj), dtype=dtype)
     try:
@@ -265,6 +275,8 @@ def _holds_tensors(obj: Any, depth: int = 0) -> bool:
     if not isinstance(obj, list | tuple) or depth > 64:
         return isinstance(obj, Tensor)
     kinds = set(map(type, obj))
+    if TracedSize in kinds and not depth and all(x.__class__ is int for x in obj):
+        return True
     return not kinds <= {int, float, bool} and any(_holds_tensors(x, depth + 1) for x in obj)
 
 
@@ -275,9 +287,14 @@ def _holds_arrays(obj: Any) -> bool:
     return not isinstance(obj, int | float | list | tuple) or isinstance(obj, np.generic)
 
 
+def require_one_shape(parts: list[Tensor]) -> None:
+    if any(part.shape != parts[0].shape for part in parts):
+        shapes = list(dict.fromkeys(part.shape for part in parts))
+        raise ShapeError(f"Cannot stack shapes {listed(shapes)}.")
+
+
 def _stacked(items: Any) -> Tensor:
     parts = promote(*items)
-    if len(shapes := list(dict.fromkeys(part.shape for part in parts))) > 1:
-        raise ShapeError(f"Cannot stack shapes {listed(shapes)}.")
+    require_one_shape(parts)
     parts = [apply(ops.reshape, x, shape=(1, *x.shape)) for x in parts]
     return apply(ops.concatenate, *parts, axis=0)

@@ -7,6 +7,8 @@ from pullback._base.errors import ShapeError
 from pullback._graph import ops
 from pullback._graph.node import Op
 from pullback._graph.ops import ordering
+from pullback._graph.sizes import span
+from pullback._graph.traced_sizes import at_least
 from pullback._graph.types import int64, kind_of, uint64
 from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_axes, as_axis
@@ -35,17 +37,19 @@ def prod(x: Operand, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool 
     axes = as_axes(axis, x.shape)
     x = moveaxis(x, axes, range(len(axes)))
     factors = reshape(x, (math.prod(x.shape[: len(axes)]), *x.shape[len(axes) :]))
-    product = cumulative_prod(factors, axis=0, dtype=dtype, include_initial=not len(factors))[-1]
+    product = cumulative_prod(factors, axis=0, dtype=dtype, include_initial=not factors.shape[0])[
+        -1
+    ]
     return expand_dims(product, axes) if keepdims else product
 
 
 def shifted(x: Tensor, places: int, axis: int, fill: float) -> Tensor:
     """Move the elements towards the end of an axis, or the start if `places` is negative."""
     size = x.shape[axis]
-    kept = max(size - abs(places), 0)
-    first, last = range(kept), range(size - kept, size)
+    kept = at_least(size - abs(places), 0)
+    first, last = span(kept), span(size - kept, size)
     old, new = (first, last) if places > 0 else (last, first)
-    whole = tuple(map(range, x.shape))
+    whole = tuple(map(span, x.shape))
     part = apply(ops.slice, x, ranges=_replaced(whole, axis, old))
     ranges = _replaced(whole, axis, new)
     return apply(ops.pad, part, constant(fill, x.dtype), ranges=ranges, shape=x.shape)

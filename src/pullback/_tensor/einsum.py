@@ -9,7 +9,9 @@ from typing import NamedTuple, TypeAlias
 
 from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError
 from pullback._graph import ops
-from pullback._graph.ops.requirements import listed
+from pullback._graph.ops.requirements import joint_size, listed
+from pullback._graph.sizes import counted, same, span
+from pullback._graph.traced_sizes import for_choice
 from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_axes, as_integer
 from pullback._tensor.creation import promote
@@ -125,9 +127,8 @@ def _contracted(factors: list[_Factor], output: Sequence[Label]) -> Tensor:
         left, right = (factors[place] for place in pair)
         labels = {*left.labels, *right.labels}
         size = math.prod(sizes[label] for label in labels & needed_without(pair))
-        return size - left.tensor.size - right.tensor.size, math.prod(
-            map(sizes.__getitem__, labels)
-        )
+        products = math.prod(map(sizes.__getitem__, labels))
+        return for_choice(size - left.tensor.size - right.tensor.size), for_choice(products)
 
     while len(factors) > 1:
         first, second = pair = min(itertools.combinations(range(len(factors)), 2), key=cost)
@@ -141,27 +142,31 @@ def _sizes(factors: Sequence[_Factor]) -> dict[Label, int]:
     for x, labels in factors:
         own = dict(zip(labels, x.shape, strict=True))
         for label, size in zip(labels, x.shape, strict=True):
-            known = sizes.get(label, 1)
-            if size != own[label] or (size != known and 1 not in (size, known)):
+            if size != own[label] or (joint := joint_size([sizes.get(label, 1), size])) is None:
                 raise ShapeError(
                     f"The einsum axis {label if isinstance(label, str) else '...'!r} has different "
                     f"sizes in {listed([factor.tensor.shape for factor in factors])}."
                 )
-            sizes[label] = size if known == 1 else known
+            sizes[label] = joint
     return sizes
 
 
 def _with_distinct_labels(factor: _Factor, sizes: dict[Label, int]) -> _Factor:
     """Drop the axes that broadcast, and take the diagonal of those that share a label."""
     x, labels = factor
-    dropped = [axis for axis, label in enumerate(labels) if x.shape[axis] != sizes[label]]
+    dropped = [
+        axis
+        for axis, (size, label) in enumerate(zip(x.shape, labels, strict=True))
+        if not same(size, sizes[label]) and (same(size, 1) or size != sizes[label])
+    ]
     x, labels = squeeze(x, dropped), [n for axis, n in enumerate(labels) if axis not in dropped]
     for label, count in Counter(labels).items():
         if count > 1:
             axes = [axis for axis, other in enumerate(labels) if other == label]
             x, size = moveaxis(x, axes, range(count)), sizes[label]
             step = sum(size**power for power in range(count))
-            x = reshape(x, (size**count, *x.shape[count:]))[::step]
+            x = reshape(x, (size**count, *x.shape[count:]))
+            x = apply(ops.slice, x, ranges=(counted(0, size, step), *map(span, x.shape[1:])))
             labels = [label, *(other for other in labels if other != label)]
     return _Factor(x, labels)
 

@@ -10,6 +10,7 @@ import numpy as np
 from pullback._base.errors import DtypeError
 from pullback._graph import ops
 from pullback._graph.node import Op
+from pullback._graph.sizes import decided
 from pullback._graph.types import boolean, extremes, float16, is_float, kind_of
 from pullback._tensor.applying import apply
 from pullback._tensor.creation import (
@@ -73,7 +74,7 @@ def _comparison(name: str, op: Op, description: str) -> Callable[[Operand, Opera
 
 def _comparable(number: Operand, other: Operand) -> Operand:
     """An integer that the other's dtype cannot hold compares as an infinity does."""
-    if type(number) is int and isinstance(other, Tensor) and other.dtype.kind in "iu":
+    if isinstance(number, int) and isinstance(other, Tensor) and other.dtype.kind in "iu":
         lowest, highest = extremes(other.dtype)
         return _BELOW_ALL if number < lowest else _ABOVE_ALL if number > highest else number
     return number
@@ -152,7 +153,7 @@ def divide(x1: Operand, x2: Operand, /) -> Tensor:
     if _exceeds_float16(x1, x2) or _exceeds_float16(x2, x1):
         return _in_float32(divide, x1, x2)
     # A number need not fit the dtype of the integers that it meets, as in `pixels / 256`.
-    operands = [float(x) if isinstance(x, int) else x for x in (x1, x2)]
+    operands = [x * 1.0 if isinstance(x, int) else x for x in (x1, x2)]
     return apply(ops.divide, *map(as_float, promote(*operands)))
 
 
@@ -161,7 +162,7 @@ def _exceeds_float16(number: Any, other: Operand) -> bool:
     if unrounded(number) is not None:  # Its value is not known yet.
         return isinstance(other, Tensor) and other.dtype == float16
     if isinstance(other, Tensor) and isinstance(number, _NUMBERS) and other.dtype == float16:
-        return bool(number) and not 2**-14 <= math.fabs(number) <= 65504
+        return bool(number) and not 2**-14 <= (number if number > 0 else -1.0 * number) <= 65504
     return False
 
 
@@ -182,6 +183,7 @@ def greater_equal(x1: Operand, x2: Operand, /) -> Tensor:
 @followed
 def pow(x1: Operand, x2: Operand, /) -> Tensor:
     """Return `x1 ** x2`, element by element."""
+    x2 = decided(x2) if x2.__class__ is int else x2
     if type(x2) is int and 2 <= x2 <= 4:
         return functools.reduce(multiply, [promote(x1, x2)[0]] * x2)
     base, exponent = promote(x1, x2)

@@ -9,6 +9,8 @@ from pullback._backends import devices
 from pullback._base.errors import ArgumentError, DtypeError, IndexRangeError, ShapeError
 from pullback._graph import ops
 from pullback._graph.ops.requirements import INTEGERS, broadcast_shapes, require_dtype
+from pullback._graph.sizes import Span, counted, length_of, same, span
+from pullback._graph.traced_sizes import TracedSize
 from pullback._graph.types import Shape, boolean, int64
 from pullback._runtime import pending
 from pullback._runtime.context import context
@@ -17,7 +19,7 @@ from pullback._tensor.arguments import as_axis, as_integer
 from pullback._tensor.creation import arange, as_tensor, asarray, astype, constant, stored_as
 from pullback._tensor.elementwise import where
 from pullback._tensor.following import followed
-from pullback._tensor.shape import broadcast_to, moveaxis, reshape
+from pullback._tensor.shape import broadcast_to, moveaxis, reshape, sliced
 from pullback._tensor.tensor import Operand, Tensor
 
 _LARGE = 2**16
@@ -53,7 +55,8 @@ _followed = followed(_selected)
 def store(x: Tensor, key: Any, value: Operand) -> None:
     """Do `x[key] = value`. A few rows of a large tensor cost only those rows."""
     items = key if type(key) is tuple else (key,)
-    if x._node.type.size >= _LARGE and _BASIC.issuperset(map(type, items)):
+    size = x._node.type.size
+    if type(size) is int and size >= _LARGE and _BASIC.issuperset(map(type, items)):
         if context.is_outermost and not devices.in_use and context.inspector is None:
             region = _Selection(x.shape, key).result_shape()
             value = stored_as(value, x.dtype)
@@ -70,9 +73,10 @@ def _with_index_as_input(items: tuple[Any, ...], shape: Shape) -> tuple[Any, ...
     chosen = [n for n, item in enumerate(items) if item != slice(None)]
     if len(chosen) != 1 or (item := _item(items[chosen[0]])) in (None, ...):
         return items
-    if (axis := chosen[0]) >= len(shape) or 4 * len(
-        rows := _positions(item, shape[axis], shape)
-    ) > shape[axis]:
+    if (axis := chosen[0]) >= len(shape):
+        return items
+    rows = _positions(item, shape[axis], shape)
+    if type(rows) is not range or 4 * len(rows) > shape[axis]:
         return items
     index = asarray(rows[0] if type(item) is int else np.array(rows, int64))
     return (*items[:axis], index, *items[axis + 1 :])
@@ -90,7 +94,7 @@ def replaced(x: Tensor, key: Any, value: Operand) -> Tensor:
         updates = moveaxis(region, selection.result_axes, range(len(selection.array_shape)))
         old = selection.as_rows(selection.region_of(x))
         region = selection.from_rows(apply(ops.scatter, old, selection.row_numbers(), updates))
-    region = reshape(region, tuple(map(len, selection.ranges)))
+    region = reshape(region, tuple(map(length_of, selection.ranges)))
     if selection.is_whole:
         return region
     place = {"ranges": selection.ranges, "shape": x.shape}
@@ -157,9 +161,9 @@ class _Selection:
                 self.arrays[len(self.region_shape)] = checked(item, size)
             ranges.append(_positions(item, size, shape))
             if not isinstance(item, int):
-                self.region_shape.append(len(ranges[-1]))
+                self.region_shape.append(length_of(ranges[-1]))
         self.ranges = tuple(ranges)
-        self.is_whole = self.ranges == tuple(map(range, shape))
+        self.is_whole = same(self.ranges, tuple(map(_whole, shape)))
         self.array_shape = _joint_shape([x.shape for x in self.arrays.values()])
         self.rest = [n for axis, n in enumerate(self.region_shape) if axis not in self.arrays]
         # The arrays' axes stand where the arrays did if those were together, and otherwise first.
@@ -174,7 +178,8 @@ class _Selection:
         if not self.is_whole:
             x = apply(ops.slice, x, ranges=self.ranges)
             # Left pending, `x[i : i + 32]` would make a new program of a step for each `i`.
-            pending.copy_if_ready(x._node)
+            if Span not in map(type, self.ranges):
+                pending.copy_if_ready(x._node)
         return reshape(x, self.region_shape)
 
     def as_rows(self, region: Tensor) -> Tensor:
@@ -255,7 +260,7 @@ def _item(item: Any) -> Any:
     if item is None or item is ... or isinstance(item, slice):
         return item
     if isinstance(item, int | np.integer) and not isinstance(item, bool):
-        return int(item)
+        return item if isinstance(item, TracedSize) else int(item)
     if isinstance(item, list | tuple | range) and not item:
         return asarray(item, dtype=int64)
     if isinstance(item, bool | list | tuple | range) or hasattr(item, "ndim"):
@@ -269,21 +274,25 @@ def _is_mask(item: Any) -> bool:
     return isinstance(item, Tensor) and item.dtype == boolean
 
 
+def _whole(size: int) -> range:
+    return range(size) if type(size) is int else span(size)
+
+
 def _positions(item: Any, size: int, shape: Shape) -> range:
     if isinstance(item, Tensor):
-        return range(size)
+        return _whole(size)
     if isinstance(item, int):
         if not -size <= item < size:
             raise IndexRangeError(
                 f"Index {item} is out of range for an axis of size {size} in shape {shape}."
             )
-        return range(item % size, item % size + 1)
+        return counted(item + size if item < 0 else item, 1)
     bounds = [item.start, item.stop, item.step]
     start, stop, step = (n if n is None else as_integer(n, "A slice's bound") for n in bounds)
     if step == 0:
         raise ArgumentError("A slice's step cannot be zero.")
-    positions = range(size)[start:stop:step]
-    if len(positions) > 1:
+    positions = sliced(size, slice(start, stop, step))
+    if type(positions) is not range or len(positions) > 1:
         return positions
     # The step no longer matters, and may be too large for a machine word.
     return range(positions[0], positions[0] + 1) if positions else range(0)

@@ -7,6 +7,7 @@ import numpy as np
 
 from pullback._base.errors import ArgumentError, ShapeError
 from pullback._graph import ops
+from pullback._graph.sizes import counted, larger, same
 from pullback._graph.types import int64
 from pullback._runtime.context import context
 from pullback._tensor.applying import apply
@@ -19,7 +20,7 @@ from pullback._tensor.tensor import Operand, Tensor
 
 
 def _mirrored(places: Tensor, period: int, far_end: int) -> Tensor:
-    places = places % constant(max(1, period), int64)
+    places = places % constant(larger(1, period), int64)
     return minimum(places, far_end - places)
 
 
@@ -49,26 +50,35 @@ def pad(
         raise ArgumentError(f"mode must be one of constant, {', '.join(_SOURCES)}, not {mode!r}.")
     for axis, (before, after) in enumerate(widths):
         size = x.shape[axis]
-        if before or after:
+        if not same((before, after), (0, 0)):
             if size == 0:
                 raise ShapeError(f"Axis {axis} of shape {x.shape} has no element to pad with.")
             start, end = (
-                _margin(x, axis, places, mode)
-                for places in (range(-before, 0), range(size, size + after))
+                _margin(x, axis, places, mode) for places in ((-before, 0), (size, size + after))
             )
             x = concat([start, x, end], axis=axis)
     return +x
 
 
 def _widths(pad_width: Any, x: Tensor) -> list[tuple[int, ...]]:
+    widths: list[Any] = []
+
+    def numbered(item: Any) -> Any:
+        """NumPy broadcasts the widths' numbers, since it would fix a size that varies."""
+        item = item.tolist() if hasattr(item, "tolist") else item
+        if isinstance(item, tuple | list | range):
+            return list(map(numbered, item))
+        widths.append(item)
+        return len(widths) - 1
+
     try:
-        pairs = np.broadcast_to(np.asarray(pad_width), (x.ndim, 2))
+        pairs = np.broadcast_to(np.asarray(numbered(pad_width)), (x.ndim, 2))
     except ValueError:
         raise ShapeError(
             f"Widths {pad_width} do not fit shape {x.shape}.",
             hint="Give one (before, after) pair for each axis, starting with the first.",
         ) from None
-    return [as_integers(pair, "A margin's width", least=0) for pair in pairs]
+    return [as_integers([widths[n] for n in pair], "A margin's width", least=0) for pair in pairs]
 
 
 def _filled(x: Tensor, widths: list[tuple[int, ...]], value: Operand) -> Tensor:
@@ -77,12 +87,12 @@ def _filled(x: Tensor, widths: list[tuple[int, ...]], value: Operand) -> Tensor:
     if fill.shape:
         raise ShapeError(f"constant_values must be one number, but has shape {fill.shape}.")
     sizes = list(zip(x.shape, widths, strict=True))
-    ranges = tuple(range(before, before + size) for size, (before, _) in sizes)
+    ranges = tuple(counted(before, size) for size, (before, _) in sizes)
     shape = tuple(before + size + after for size, (before, after) in sizes)
     return apply(ops.pad, x, fill, ranges=ranges, shape=shape)
 
 
-def _margin(x: Tensor, axis: int, places: range, mode: str) -> Tensor:
+def _margin(x: Tensor, axis: int, places: tuple[int, int], mode: str) -> Tensor:
     with context.changed(numbers_are_constants=True):
-        sources = _SOURCES[mode](arange(places.start, places.stop), x.shape[axis])
+        sources = _SOURCES[mode](arange(*places), x.shape[axis])
     return moveaxis(apply(ops.gather, moveaxis(x, axis, 0), sources), 0, axis)

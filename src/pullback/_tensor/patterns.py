@@ -8,6 +8,7 @@ import numpy as np
 from pullback._base import machine
 from pullback._base.errors import ArgumentError, DtypeError, ShapeError
 from pullback._graph import ops
+from pullback._graph.sizes import hint_of, is_size, larger, same
 from pullback._graph.types import boolean, int64
 from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_axis, as_integer, as_integers
@@ -41,7 +42,7 @@ def repeat(x: Operand, repeats: Operand, /, *, axis: int | None = None) -> Tenso
 
     `repeats` is one count, or one for each element. A tensor of counts is read.
     """
-    x, counts = as_tensor(x), np.asarray(repeats)
+    x, counts = as_tensor(x), np.asarray(hint_of(repeats))
     if axis is None:
         x, axis = reshape(x, x.size), 0
     axis = as_axis(axis, x.shape)
@@ -49,6 +50,8 @@ def repeat(x: Operand, repeats: Operand, /, *, axis: int | None = None) -> Tenso
         raise DtypeError(f"repeat takes integers as counts, but got {counts.dtype}.")
     if counts.shape not in [(), (1,), (x.shape[axis],)]:
         raise ShapeError(f"Counts of shape {counts.shape} do not fit axis {axis} of {x.shape}.")
+    if is_size(repeats):
+        return _repeated(x, axis, as_integer(repeats, "A count of repeats", least=0), axis + 1)
     as_integer(counts.astype(object).min(initial=0), "A count of repeats", least=0)
     if counts.size == 1:
         return _repeated(x, axis, counts.item(), new_axis=axis + 1)
@@ -72,7 +75,7 @@ def roll(x: Operand, /, shift: int | Sequence[int], *, axis: Axes = None) -> Ten
         raise ShapeError(f"roll needs one shift, or one for each of axes {axes}, not {shifts}.")
     for steps, each in zip(shifts, axes, strict=True):
         each = as_axis(each, x.shape)
-        if cut := -steps % max(1, x.shape[each]):
+        if not same(cut := -steps % larger(1, x.shape[each]), 0):
             x = concat([along(x, each, slice(cut, None)), along(x, each, slice(cut))], axis=each)
     return x
 
@@ -130,7 +133,7 @@ def diff(
 
 
 def _repeated(x: Tensor, axis: int, count: int, new_axis: int) -> Tensor:
-    if count == 1:
+    if same(count, 1):
         return +x
     copies = broadcast_to(
         expand_dims(x, new_axis), (*x.shape[:new_axis], count, *x.shape[new_axis:])
@@ -144,4 +147,4 @@ def _diagonals(name: str, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
         raise ShapeError(f"{name} takes matrices, but the shape is {x.shape}.")
     rows, columns = x.shape[-2:]
     diagonals = apply(ops.iota, shape=(columns,)) - apply(ops.iota, shape=(rows, 1))
-    return diagonals, constant(max(-rows, min(as_integer(k, "k"), columns)), int64)
+    return diagonals, constant(max(-(2**62), min(as_integer(k, "k"), 2**62)), int64)

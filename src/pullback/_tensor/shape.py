@@ -7,11 +7,13 @@ from typing import Any
 from pullback._base.errors import ArgumentTypeError, ShapeError
 from pullback._graph import ops
 from pullback._graph.ops.requirements import broadcast_shapes as joint_shape
-from pullback._graph.ops.requirements import listed, require_sizes
+from pullback._graph.ops.requirements import require_sizes
+from pullback._graph.sizes import ceiling, counted, is_size, same, span
+from pullback._graph.traced_sizes import TracedSize, at_least, at_most
 from pullback._graph.types import Shape
 from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_axes, as_axis, as_shape
-from pullback._tensor.creation import as_tensor, promote
+from pullback._tensor.creation import as_tensor, promote, require_one_shape
 from pullback._tensor.following import followed
 from pullback._tensor.tensor import Axes, Operand, Tensor
 
@@ -28,7 +30,7 @@ def reshape(x: Operand, /, shape: Any, *, copy: bool | None = None) -> Tensor:
         if shape.count(-1) > 1 or rest <= 0 or x.size % rest:
             raise ShapeError(f"Cannot reshape {x.shape}, which has {x.size} elements, to {shape}.")
         shape = tuple(x.size // rest if size == -1 else size for size in shape)
-    return +x if shape == x.shape else apply(ops.reshape, x, shape=shape)
+    return +x if same(shape, x.shape) else apply(ops.reshape, x, shape=shape)
 
 
 @followed
@@ -69,7 +71,7 @@ def matrix_transpose(x: Operand, /) -> Tensor:
 @followed
 def broadcast_to(x: Operand, /, shape: Any) -> Tensor:
     x, shape = as_tensor(x), as_shape(shape)
-    return +x if shape == x.shape else apply(ops.broadcast, x, shape=shape)
+    return +x if same(shape, x.shape) else apply(ops.broadcast, x, shape=shape)
 
 
 def broadcast_shapes(*shapes: Any) -> Shape:
@@ -99,15 +101,15 @@ def squeeze(x: Operand, /, axis: Axes = None) -> Tensor:
     axes = as_axes(axis, x.shape)
     if axis is not None and any(x.shape[each] != 1 for each in axes):
         raise ShapeError(f"Cannot squeeze axis {axis} of shape {x.shape}: its size is not 1.")
-    return reshape(x, [n for place, n in enumerate(x.shape) if n != 1 or place not in axes])
+    return reshape(x, [n for place, n in enumerate(x.shape) if place not in axes or n != 1])
 
 
 @followed
 def flip(x: Operand, /, *, axis: Axes = None) -> Tensor:
     x = as_tensor(x)
     axes = as_axes(axis, x.shape)
-    ranges = tuple(range(n)[:: -1 if place in axes else 1] for place, n in enumerate(x.shape))
-    return apply(ops.slice, x, ranges=ranges)
+    ranges = (counted(n - 1, n, -1) if at in axes else span(n) for at, n in enumerate(x.shape))
+    return apply(ops.slice, x, ranges=tuple(ranges))
 
 
 @followed
@@ -123,8 +125,7 @@ def concat(arrays: Sequence[Operand], /, *, axis: int | None = 0) -> Tensor:
 def stack(arrays: Sequence[Operand], /, *, axis: int = 0) -> Tensor:
     """Join tensors of one shape along a new axis."""
     parts = _parts(arrays)
-    if len(shapes := list(dict.fromkeys(part.shape for part in parts))) > 1:
-        raise ShapeError(f"Cannot stack shapes {listed(shapes)}.")
+    require_one_shape(parts)
     return concat([expand_dims(part, axis) for part in parts], axis=axis)
 
 
@@ -137,8 +138,29 @@ def unstack(x: Operand, /, *, axis: int = 0) -> tuple[Tensor, ...]:
 
 def along(x: Tensor, axis: int, part: slice) -> Tensor:
     """Slice one axis, which is counted from the start."""
-    ranges = tuple(range(n)[part] if place == axis else range(n) for place, n in enumerate(x.shape))
-    return apply(ops.slice, x, ranges=ranges)
+    ranges = (sliced(n, part) if place == axis else span(n) for place, n in enumerate(x.shape))
+    return apply(ops.slice, x, ranges=tuple(ranges))
+
+
+def sliced(size: int, part: slice) -> range:
+    """Return `range(size)[part]`, where any of the numbers may vary."""
+    start, stop, step = part.start, part.stop, part.step
+    if TracedSize not in (type(size), type(start), type(stop), type(step)):
+        return range(size)[part]
+    step = 1 if step is None else step
+    lowest, highest = (0, size) if step > 0 else (-1, size - 1)
+
+    def clamped(bound: int | None, default: int) -> int:
+        if bound is None:
+            return default
+        if is_size(bound):  # As in `table[:length]`, which is meant to be long enough.
+            return max(bound + size, lowest) if bound < 0 else min(bound, highest)
+        return at_least(bound + size, lowest) if bound < 0 else at_most(bound, highest)
+
+    first, last = (lowest, highest) if step > 0 else (highest, lowest)
+    start, stop = clamped(start, first), clamped(stop, last)
+    distance = at_least(stop - start if step > 0 else start - stop, 0)
+    return counted(start, ceiling(distance, abs(step)), step)
 
 
 def _parts(arrays: Sequence[Operand]) -> list[Tensor]:

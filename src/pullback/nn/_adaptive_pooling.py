@@ -1,14 +1,17 @@
 """Pooling to a given size, whatever the size of the input."""
 
+import functools
+import operator
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from pullback._base.errors import ShapeError
 from pullback._graph import ops
 from pullback._graph.ops import Window
-from pullback._graph.types import Array
+from pullback._graph.sizes import ceiling, larger
+from pullback._graph.traced_sizes import shortcut
 from pullback._tensor.applying import apply
 from pullback._tensor.creation import as_float, as_tensor, asarray, constant
 from pullback._tensor.elementwise import where
@@ -17,7 +20,7 @@ from pullback._tensor.indexing import take
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._arguments import require_axes, require_room
 from pullback.nn._module import Module
-from pullback.nn._windows import for_each_axis, require_rank
+from pullback.nn._windows import for_each_axis, places_along, require_rank
 
 
 class AdaptivePool(Module):
@@ -44,17 +47,20 @@ def _space(layer: Module, x: Tensor) -> range:
     return range(1, x.ndim - 1)
 
 
-def _in_bins(x: Tensor, axis: int, count: int) -> tuple[Tensor, Array]:
-    """Replace an axis by two: the bin, and the place in it. Also return each bin's width.
+def _in_bins(x: Tensor, axis: int, count: int) -> tuple[Tensor, Any]:
+    """Replace an axis by two: the bin, and the place in it. Also return the widths, if unequal.
 
     Bins overlap where `count` does not divide the length. A narrow one repeats its last element.
     """
-    length, bins = x.shape[axis], np.arange(count)
-    starts, stops = bins * length // count, -(-(bins + 1) * length // count)
-    if length % count == 0:
-        split = (*x.shape[:axis], count, length // count, *x.shape[axis + 1 :])
-        return x.reshape(split), stops - starts
-    places = np.minimum(starts[:, None] + np.arange((stops - starts).max()), stops[:, None] - 1)
+    length = x.shape[axis]
+    if shortcut(operator.eq, length % count, 0):
+        return x.reshape((*x.shape[:axis], count, length // count, *x.shape[axis + 1 :])), None
+    bins = places_along(count, length)
+    starts, stops = bins * length // count, ((bins + 1) * length + count - 1) // count
+    widest = functools.reduce(
+        larger, (ceiling(n * length % count + length, count) for n in range(count))
+    )
+    places = np.minimum(starts[:, None] + places_along(widest, length), stops[:, None] - 1)
     return take(x, places, axis=axis), stops - starts
 
 
@@ -75,11 +81,12 @@ class _AdaptiveAvgPool(AdaptivePool):
         x = as_float(x)
         for axis, count in enumerate(self._counts(x), 1):
             bins, widths = _in_bins(x, axis, count)
-            if widths.min() == widths.max():
+            if widths is None:
                 x = bins.mean(axis + 1)
                 continue
-            ones = [1] * (x.ndim - 1 - axis)
-            is_inside = (np.arange(widths.max()) < widths[:, None]).reshape(count, -1, *ones)
+            ones, widest = [1] * (x.ndim - 1 - axis), bins.shape[axis + 1]
+            is_inside = places_along(widest, x.shape[axis]) < widths[:, None]
+            is_inside = is_inside.reshape(count, widest, *ones)
             totals = where(is_inside, bins, constant(0, x.dtype)).sum(axis + 1)
             x = totals / asarray(widths.reshape(count, *ones), dtype=x.dtype)
         return x

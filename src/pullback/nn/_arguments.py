@@ -7,6 +7,7 @@ from typing import Any
 
 from pullback._base import machine
 from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError
+from pullback._graph.sizes import hint_of
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.tensor import Tensor
 
@@ -49,7 +50,7 @@ def fits(shape: Sequence[int], pattern: Sequence[object]) -> bool:
 
 def require_room(x: Tensor, space: Sequence[int]) -> None:
     """Refuse a result too large for memory, before tables as long as its axes are made."""
-    shape = (len(x), *space, x.shape[-1])
+    shape = tuple(map(hint_of, (x.shape[0], *space, x.shape[-1])))
     machine.require_memory(
         math.prod(filter(None, shape)) * x.dtype.itemsize, f"A tensor of {shape}"
     )

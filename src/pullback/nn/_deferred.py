@@ -11,6 +11,7 @@ from pullback._base import trees
 from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError
 from pullback._base.source import here, scope
 from pullback._base.thread_state import ThreadState
+from pullback._graph.sizes import decided
 from pullback._graph.types import Array, Dtype, Shape, TensorType
 from pullback._runtime import origins, pending
 from pullback._runtime.context import context
@@ -108,6 +109,7 @@ def sized(parameter: Tensor | Deferred, shape: Shape, fan_in: int = 0) -> Tensor
     """Return a parameter, first drawing it if it is deferred: by default, as PyTorch does."""
     if isinstance(parameter, Tensor):
         return parameter
+    shape = tuple(map(decided, shape))
     if (dtype := _blanks.dtype) is not None:
         return parameter.initialised(lambda: lazily_filled(shape, dtype, lambda x: x.fill(0)))
     bound = 1 / math.sqrt(fan_in) if fan_in else 0

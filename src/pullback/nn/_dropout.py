@@ -42,7 +42,7 @@ class _ChannelDropout(Dropout):
         require_rank(x, type(self).__name__, self._rank)
         if not self.training or self.p == 0:
             return x
-        return dropped(x, self.p, (len(x), *[1] * self._rank, x.shape[-1]))
+        return dropped(x, self.p, (x.shape[0], *[1] * self._rank, x.shape[-1]))
 
 
 class Dropout1d(_ChannelDropout):

@@ -160,6 +160,6 @@ def _heads(x: Tensor, count: int) -> Tensor:
 
 
 def _unambiguous(mask: Tensor, query: Tensor) -> Tensor:
-    if mask.ndim == query.ndim == 3 and len(mask) > 1:
+    if mask.ndim == query.ndim == 3 and mask.shape[0] > 1:
         raise either_batch_or_heads(mask)
     return mask

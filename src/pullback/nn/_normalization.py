@@ -188,7 +188,7 @@ class GroupNorm(_Norm):
     def __call__(self, x: Operand) -> Tensor:
         x = self._with_channels(x, least_axes=2)
         places, width = math.prod(x.shape[1:-1]), x.shape[-1] // self.num_groups
-        y, _, _ = self._normalized(x.reshape(len(x), places, self.num_groups, width), (1, 3))
+        y, _, _ = self._normalized(x.reshape(x.shape[0], places, self.num_groups, width), (1, 3))
         return self._scaled(y.reshape(x.shape), x)
 
     def _size(self, shape: Pattern) -> None:

@@ -1,19 +1,21 @@
 """Pooling by a sliding window, on `(batch, *space, channels)`."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from pullback._base.errors import ArgumentError
 from pullback._graph import ops
 from pullback._graph.ops import Window
+from pullback._graph.sizes import larger, same, smaller
+from pullback._graph.types import Shape
 from pullback._tensor.applying import apply
 from pullback._tensor.creation import as_float, as_tensor, asarray, constant
 from pullback._tensor.following import followed
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._module import Module
 from pullback.nn._padding import padded
-from pullback.nn._windows import Sizes, as_padding, for_each_axis, windows_over
+from pullback.nn._windows import Sizes, as_padding, for_each_axis, places_along, windows_over
 
 
 class Pool(Module):
@@ -50,8 +52,9 @@ class Pool(Module):
 def _rounded_up(window: Window, length: int) -> Window:
     """Make room for one more window, if some elements are left over and it starts among them."""
     short = (window.span - window.before - length - window.after) % window.stride
-    longer = window._replace(after=window.after + short)
-    return longer if (longer.count(length) - 1) * window.stride < window.before + length else window
+    start = (window.count(length + short) - 1) * window.stride
+    is_among = smaller(1, larger(0, window.before + length - start))
+    return window._replace(after=window.after + short * is_among)
 
 
 class _MaxPool(Pool):
@@ -75,23 +78,31 @@ class _AvgPool(Pool):
 
     @followed
     def __call__(self, x: Operand) -> Tensor:
-        x, counts = as_float(x), np.ones((), int)
+        x = as_float(x)
         plain, whole = self._windows(x)
-        for window, longer, length in zip(plain, whole, x.shape[1:-1], strict=True):
-            starts = np.arange(longer.count(length)) * window.stride - window.before
+        counts = self._counts(plain, whole, x.shape[1:-1])
+        x = padded(x, [(window.before, window.after) for window in whole])
+        for number, window in enumerate(whole):
+            x = apply(ops.windows, x, axis=1 + 2 * number, window=window.unpadded())
+        totals = x.sum(range(2, x.ndim - 1, 2))
+        if not isinstance(counts, Tensor) and counts.min() == counts.max():
+            return totals / constant(counts.max(), x.dtype)
+        return totals / asarray(counts[..., None], dtype=x.dtype)
+
+    def _counts(self, plain: tuple[Window, ...], whole: tuple[Window, ...], lengths: Shape) -> Any:
+        """Return how many elements each window averages."""
+        if same(whole, plain if self.count_include_pad else tuple(map(Window.unpadded, plain))):
+            return np.prod(self.kernel_size)
+        counts = np.ones((), int)
+        for window, longer, length in zip(plain, whole, lengths, strict=True):
+            starts = places_along(longer.count(length), length) * window.stride - window.before
             limits = (
                 (-window.before, length + window.after) if self.count_include_pad else (0, length)
             )
             counts = counts[..., None] * (
                 np.clip(starts + window.size, *limits) - np.clip(starts, *limits)
             )
-        x = padded(x, [(window.before, window.after) for window in whole])
-        for number, window in enumerate(whole):
-            x = apply(ops.windows, x, axis=1 + 2 * number, window=window.unpadded())
-        totals = x.sum(range(2, x.ndim - 1, 2))
-        if counts.min() == counts.max():
-            return totals / constant(counts.max(), x.dtype)
-        return totals / asarray(counts[..., None], dtype=x.dtype)
+        return counts
 
 
 class MaxPool1d(_MaxPool):

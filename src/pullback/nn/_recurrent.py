@@ -100,7 +100,9 @@ def _run(
             f"The cell {getattr(cell, '__name__', type(cell).__name__)} has no first state.",
             hint="Give it a method initial_state(batch_size), or pass the state.",
         )
-    return _along(cell, cell.initial_state(len(x)) if state is None else state, x, lengths, reverse)
+    return _along(
+        cell, cell.initial_state(x.shape[0]) if state is None else state, x, lengths, reverse
+    )
 
 
 @followed
@@ -142,7 +144,7 @@ def _along(
     prepare: Callable[[Tensor], Tensor] = lambda x: x,
 ) -> tuple[Tensor, Any]:
     x = moveaxis(x, 1, 0)
-    within = None if lengths is None else arange(len(x))[:, None] < lengths
+    within = None if lengths is None else arange(x.shape[0])[:, None] < lengths
 
     def step(state: Any, inputs: tuple[Tensor, Tensor | None]) -> tuple[Any, Tensor]:
         x, within = inputs
@@ -207,7 +209,7 @@ class _Stack(Recurrent):
         if state is None:
             return [None] * len(self.cells)
         first = self.cells[0]
-        parts = first._parts(state, (len(self.cells), len(x)), x)
+        parts = first._parts(state, (len(self.cells), x.shape[0]), x)
         return [first._packed([part[n] for part in parts]) for n in range(len(self.cells))]
 
     def _packed(self, states: list[Any]) -> Any:

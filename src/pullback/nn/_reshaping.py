@@ -50,7 +50,7 @@ class Reshape(Module):
                 f"Cannot reshape each sample of {x.shape} to {self.sizes}.",
                 hint="Reshape's sizes leave out the batch.",
             )
-        return x.reshape((len(x), *sizes))
+        return x.reshape((x.shape[0], *sizes))
 
     def _settings(self) -> str:
         return ", ".join(map(str, self.sizes))

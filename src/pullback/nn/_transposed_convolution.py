@@ -58,14 +58,14 @@ class TransposedConvolution(Kernel):
             (length - 1) * each.stride + each.span - each.before - each.after
             for length, each in zip(x.shape[1:-1], windows, strict=True)
         ]
-        if min(*sizes, *x.shape[1:-1]) < 1:
+        if any(size < 1 for size in (*sizes, *x.shape[1:-1])):
             raise ShapeError(f"{self!r} leaves nothing of an input of {x.shape}.")
         weight, bias = self._size(x.shape[-1])
         y = apply(
             ops.convolution_input_gradient,
             *promote(x, _reversed(weight, self.groups)),
             geometry=Geometry(windows, self.groups),
-            shape=(len(x), *sizes, self.out_channels),
+            shape=(x.shape[0], *sizes, self.out_channels),
         )
         y = padded(y, [(0, max(0, -each.after)) for each in cuts])
         return y if bias is None else y + bias

@@ -1,12 +1,16 @@
 """Resizing the space of `(batch, *space, channels)`, one axis after another."""
 
 import math
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from pullback._base.errors import ArgumentError, ShapeError
-from pullback._graph.types import Array
+from pullback._graph.sizes import larger, same, smaller, vary
+from pullback._graph.traced_sizes import shortcut
+from pullback._graph.types import float64
 from pullback._tensor.arguments import as_integer, as_integers
 from pullback._tensor.creation import as_float, as_tensor, asarray
 from pullback._tensor.following import followed
@@ -15,7 +19,7 @@ from pullback._tensor.shape import broadcast_to, expand_dims
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._arguments import as_choice, as_number, require_axes, require_room
 from pullback.nn._module import Module
-from pullback.nn._windows import Sizes
+from pullback.nn._windows import Sizes, places_along
 
 _MODES = ("nearest", "linear", "bilinear", "trilinear", "bicubic")
 SHARPNESS = -0.75  # Of Keys's cubic kernel. PyTorch and OpenCV take this value.
@@ -58,10 +62,10 @@ class Upsample(Module):
             )
         given = given * (len(lengths) // len(given))
         counts = [
-            math.floor(n if self.size else n * length)
+            int(n) if self.size else int(n) * length if n % 1 == 0 else math.floor(n * length)
             for n, length in zip(given, lengths, strict=True)
         ]
-        if min(*counts, *lengths) < 1:
+        if any(size < 1 for size in (*counts, *lengths)):
             raise ShapeError(f"{self!r} leaves nothing of an input of {x.shape}.")
         require_room(x, counts)
         for axis, (count, length) in enumerate(zip(counts, lengths, strict=True), 1):
@@ -71,17 +75,25 @@ class Upsample(Module):
 
     def _resized(self, x: Tensor, axis: int, count: int, step: float) -> Tensor:
         """`step` is the distance between two new elements, in old ones."""
-        length, places = x.shape[axis], np.arange(count)
-        if count == length:
+        length = x.shape[axis]
+        if shortcut(operator.eq, count, length):
             return x
+        places = places_along(count, length, float64)
+        if vary(count, length) and not self.size:  # At a length that stays, nothing moves.
+            changes = smaller(1, larger(count - length, length - count))
+            step = step if same(changes, 1) else step * changes + (1 - changes)
         if self.mode == "nearest":
-            if count % length == 0 and step == length / count:
-                return _repeated(x, axis, count // length)
+            times = count // length
+            if shortcut(operator.eq, count % length, 0) and (self.size or step == 1 / times):
+                return _repeated(x, axis, times)
             # In float32, because PyTorch's rounding decides which element is the nearest.
-            nearest = (places.astype(np.float32) * np.float32(step)).astype(np.int64)
+            nearest = (places.astype(np.float32) * step).astype(np.int64)
+            if self.size and vary(count, length):
+                copies = places.astype(np.int64) * length // count
+                nearest = np.where(asarray(count % length) == 0, copies, nearest)
             return take(x, np.minimum(nearest, length - 1), axis=axis)
         if self.align_corners:
-            centres = places * (length - 1) / max(1, count - 1)
+            centres = places * (length - 1) / larger(1, count - 1)
         else:
             centres = (places + 0.5) * step - 0.5
         reach, kernel = (2, _cubic) if self.mode == "bicubic" else (1, _linear)
@@ -97,11 +109,11 @@ def _repeated(x: Tensor, axis: int, times: int) -> Tensor:
     return copies.reshape((*before, length * times, *after))
 
 
-def _linear(distance: Array) -> Array:
-    return np.asarray(1 - distance)
+def _linear(distance: Any) -> Any:
+    return 1 - distance
 
 
-def _cubic(distance: Array) -> Array:
+def _cubic(distance: Any) -> Any:
     near = (distance - 1) * ((SHARPNESS + 2) * distance**2 - distance - 1)
     far = SHARPNESS * (distance - 1) * (distance - 2) ** 2
-    return np.asarray(np.where(distance <= 1, near, far))
+    return np.where(distance <= 1, near, far)

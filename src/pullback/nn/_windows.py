@@ -1,12 +1,16 @@
 """Reading the arguments that convolution and pooling layers share."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from pullback._base.errors import ArgumentError, ShapeError
 from pullback._graph.ops import Window
-from pullback._graph.types import Shape
+from pullback._graph.sizes import larger, vary
+from pullback._graph.types import Shape, int64
 from pullback._tensor.arguments import as_integer, as_integers
+from pullback._tensor.creation import arange
 from pullback._tensor.tensor import Tensor
 
 Sizes: TypeAlias = int | Sequence[int]
@@ -38,6 +42,14 @@ def require_rank(x: Tensor, layer: str, rank: int) -> None:
         )
 
 
+def places_along(count: int, length: int, dtype: Any = int64) -> Any:
+    """Return 0, 1, 2 and so on, to make a table about an axis with NumPy's functions.
+
+    Where a size varies it is a tensor, so that the program computes the table.
+    """
+    return arange(count, dtype=dtype) if vary(count, length) else np.arange(count, dtype=dtype)
+
+
 def windows_over(
     x: Tensor, layer: str, sizes: Shape, strides: Shape, dilations: Shape, padding: Shape | str
 ) -> tuple[Window, ...]:
@@ -51,7 +63,7 @@ def windows_over(
         length = x.shape[1 + axis]
         if isinstance(padding, str):
             reach = (length - 1) // window.stride * window.stride + window.span
-            total = max(0, reach - length) if padding == "same" else 0
+            total = larger(0, reach - length) if padding == "same" else 0
         else:
             total = 2 * padding[axis]
         windows.append(window._replace(before=total // 2, after=total - total // 2))

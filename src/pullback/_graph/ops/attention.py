@@ -18,6 +18,7 @@ from pullback._graph.node import Node, op, op_with_several_results
 from pullback._graph.ops import contraction, elementwise, reduction
 from pullback._graph.ops.requirements import FLOATS, require_dtype, require_shape
 from pullback._graph.ops.shape import filled, iota, transpose
+from pullback._graph.sizes import same
 from pullback._graph.types import Shape, TensorType, boolean, float32, int32, uint64
 
 _Operand = TypeVar("_Operand")
@@ -60,7 +61,8 @@ def attention_weights(
                 hint="For a mask of zeros and ones, pass mask != 0.",
             )
         if len(mask.shape) != len(shape) or any(
-            size not in (1, whole) for size, whole in zip(mask.shape, shape, strict=True)
+            not same(size, 1) and size not in (whole, 1)
+            for size, whole in zip(mask.shape, shape, strict=True)
         ):
             raise ShapeError(
                 f"A mask of shape {mask.shape} does not fit scores of shape {shape}, which is "

@@ -65,7 +65,7 @@ def scan(
     then constants. The body gives the next carries, then a row of each stacked result. With
     `reverse`, rows are both read and written from the last to the first.
     """
-    if min(carries, sliced, length - 1) < 0 or carries + sliced > len(operands):
+    if min(carries, sliced) < 0 or length < 1 or carries + sliced > len(operands):
         raise ShapeError(f"scan cannot run {length} times on {carries} and {sliced} operands.")
     whole = operands[carries : carries + sliced]
     if any(x.shape[:1] != (length,) for x in whole):

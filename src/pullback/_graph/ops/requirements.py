@@ -1,8 +1,10 @@
 """Checks that the schemas share."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from pullback._base.errors import DtypeError, ShapeError
+from pullback._graph.sizes import is_size, same
 from pullback._graph.types import Shape, TensorType, kind_of
 
 # Sets of the letters that `kind_of` gives.
@@ -41,6 +43,22 @@ def broadcast_shapes(name: str, *shapes: Shape) -> Shape:
     rank = max(map(len, shapes), default=0)
     aligned = [(1,) * (rank - len(shape)) + shape for shape in shapes]
     choices = [set(sizes) - {1} for sizes in zip(*aligned, strict=True)]
-    if any(len(sizes) > 1 for sizes in choices):
+    if all(len(sizes) < 2 for sizes in choices):
+        return tuple(max(sizes, default=1) for sizes in choices)
+    joint: Any = tuple(map(joint_size, zip(*aligned, strict=True)))
+    if None in joint:
         raise ShapeError(f"{name} cannot broadcast shapes {listed(shapes)} together.")
-    return tuple(max(sizes, default=1) for sizes in choices)
+    return tuple(joint)
+
+
+def joint_size(sizes: Sequence[int]) -> int | None:
+    """Return what some sizes broadcast to, if they do. Those that vary may on a condition."""
+    joint = 1
+    for size in sorted(sizes, key=is_size):
+        if same(size, 1):
+            continue
+        if same(joint, 1) or (size != joint and joint == 1):
+            joint = size
+        elif size not in (joint, 1):
+            return None
+    return joint

@@ -95,7 +95,8 @@ def concatenate(*parts: TensorType, axis: int) -> TensorType:
     require_dtype("concat", ANY, *parts)
     shapes = [part.shape for part in parts]
     require_axes("concat", parts[0], [axis])
-    if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
+    others = [(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes]
+    if others.count(others[0]) < len(others):
         raise ShapeError(f"Cannot join shapes {listed(shapes)} along axis {axis}.")
     length = sum(shape[axis] for shape in shapes)
     return TensorType((*shapes[0][:axis], length, *shapes[0][axis + 1 :]), parts[0].dtype)
@@ -108,7 +109,7 @@ def _require_within(ranges: tuple[range, ...], shape: Shape) -> None:
 
 
 def _is_within(positions: range, length: int) -> bool:
-    if not positions:
+    if type(positions) is range and not positions:
         return True
     low, high = (0, -1) if positions.step > 0 else (-1, 0)
-    return positions[low] >= 0 and positions[high] < length
+    return (positions[low] >= 0 and positions[high] < length) or not positions

@@ -14,7 +14,7 @@ from pullback._graph.ops.requirements import (
     require_shape,
 )
 from pullback._graph.ops.shape import filled, pad, reshape, slice
-from pullback._graph.sizes import counted
+from pullback._graph.sizes import counted, hint_of, same
 from pullback._graph.types import Shape, TensorType, extremes
 
 
@@ -112,7 +112,7 @@ def padding_of(shape: Shape, windows: tuple[Window, ...]) -> tuple[tuple[range, 
 
 def padded(x: Node, windows: tuple[Window, ...], fill: float = 0) -> Node:
     ranges, shape = padding_of(x.shape, windows)
-    return x if shape == x.shape else pad(x, filled(fill, x.dtype), ranges=ranges, shape=shape)
+    return x if same(shape, x.shape) else pad(x, filled(fill, x.dtype), ranges=ranges, shape=shape)
 
 
 def added_back(patches: Node, windows: tuple[Window, ...], shape: Shape) -> Node:
@@ -124,9 +124,9 @@ def added_back(patches: Node, windows: tuple[Window, ...], shape: Shape) -> Node
 
 
 def _require_possible(window: Window) -> None:
-    if min(window[:3]) < 1 or min(window[3:]) < 0:
+    if any(n < 1 for n in window[:3]) or any(n < 0 for n in window[3:]):
         raise ShapeError(f"{window} needs positive sizes and padding that is not negative.")
-    if max(window) >= 2**31:
+    if max(map(hint_of, window)) >= 2**31:
         raise ShapeError(f"{window} is too large: each number must be below 2**31.")
 
 

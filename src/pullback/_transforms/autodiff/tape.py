@@ -11,6 +11,7 @@ from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node, derived_from
 from pullback._graph.ops.collective import all_reduce
+from pullback._graph.sizes import same
 from pullback._graph.types import DTYPES, is_float
 from pullback._runtime.context import context, node_of
 from pullback._tensor.applying import apply, call, wrap
@@ -261,8 +262,12 @@ def _unlisted(node: Node) -> Tensor:
 
 def _summed_to(cotangent: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Undo broadcasting."""
-    if cotangent.shape == shape:
+    if same(cotangent.shape, shape):
         return cotangent
     aligned = (1,) * (cotangent.ndim - len(shape)) + shape
-    axes = [axis for axis, size in enumerate(aligned) if size != cotangent.shape[axis]]
+    axes = [
+        axis
+        for axis, (size, whole) in enumerate(zip(aligned, cotangent.shape, strict=True))
+        if not same(size, whole) and (same(size, 1) or size != whole)
+    ]
     return reshape(sum_of(cotangent, axis=axes) if axes else cotangent, shape)

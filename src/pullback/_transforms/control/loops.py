@@ -47,7 +47,7 @@ def scan(
     length = _length(sequences, length)
     if not isinstance(unroll, bool):
         unroll = as_integer(unroll, "unroll", least=1)
-    if length and (unroll is True or context.eager or 1 < length <= unroll):
+    if length and (unroll is True or context.eager or (unroll > 1 and 1 < length <= unroll)):
         turns = range(length)[:: -1 if reverse else 1]
         return _unrolled(step, first, sequences, turns)
     if 1 < unroll < length:
@@ -125,14 +125,15 @@ def _length(sequences: State, length: int | None) -> int:
             "scan takes the rows of its inputs, but one of them is a single number.",
             hint="Pass an array, or length= to say how often.",
         )
-    lengths = {shape[0] for shape in shapes}
+    lengths = [shape[0] for shape in shapes]
     if length is not None:
-        lengths.add(as_integer(length, "length", least=0))
+        lengths.append(as_integer(length, "length", least=0))
     if not lengths:
         raise ArgumentError("scan needs tensors as its inputs, or length= to say how often.")
-    if len(lengths) > 1:
-        raise ShapeError(f"The inputs of scan must have one length, but have {sorted(lengths)}.")
-    return lengths.pop()
+    if lengths.count(lengths[0]) < len(lengths):
+        found = sorted(set(lengths))
+        raise ShapeError(f"The inputs of scan must have one length, but have {found}.")
+    return lengths[0]
 
 
 @with_short_tracebacks

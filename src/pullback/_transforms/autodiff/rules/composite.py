@@ -2,6 +2,7 @@ import math
 from collections.abc import Sequence
 
 from pullback._graph.ops import composite
+from pullback._graph.sizes import larger
 from pullback._graph.types import Shape
 from pullback._tensor.applying import apply
 from pullback._tensor.creation import zeros_like
@@ -40,7 +41,7 @@ def _normalize(
 ) -> dict[int, Tensor]:
     """At most two sums, and then one pass that writes the cotangent."""
     (seed, mean_seed, variance_seed), (y, mean, variance), (x,) = seeds, results, inputs
-    share = 1 / max(1, math.prod(x.shape[axis] for axis in axes))
+    share = 1 / larger(1, math.prod(x.shape[axis] for axis in axes))
     cotangent = zeros_like(x)
     if seed is not None:
         along = y * (chain(seed, y).sum(axes, keepdims=True) * share)

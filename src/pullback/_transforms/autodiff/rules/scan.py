@@ -11,6 +11,7 @@ from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node
 from pullback._graph.passes import REARRANGING, inlining
+from pullback._graph.traced_sizes import for_choice
 from pullback._graph.types import is_float
 from pullback._runtime.context import node_of
 from pullback._tensor.applying import apply, apply_several
@@ -136,7 +137,7 @@ def _factors(cotangent: Node) -> tuple[Node, Node] | None:
     if cotangent.op is not ops.matmul or len(cotangent.shape) != 2:
         return None
     left, right = cotangent.inputs
-    if not 0 < left.type.size + right.type.size <= 2 * cotangent.type.size:
+    if not 0 < for_choice(left.type.size + right.type.size) <= for_choice(2 * cotangent.type.size):
         return None
     return left.inputs[0] if left.op is ops.transpose and left["axes"] == (1, 0) else ops.transpose(
         left, axes=(1, 0)

@@ -1,6 +1,7 @@
 from typing import Any
 
 from pullback._graph import ops
+from pullback._graph.sizes import counted
 from pullback._graph.types import Shape
 from pullback._tensor.applying import apply
 from pullback._tensor.creation import constant, zeros_like
@@ -45,4 +46,5 @@ def _fill(seed: Tensor, y: Tensor, x: Tensor, fill: Tensor, **place: Any) -> Ten
 @vjp_of(ops.concatenate, None)
 def _concatenate(seed: Tensor, y: Tensor, *parts: Tensor, axis: int, input: int) -> Tensor:
     start = sum(part.shape[axis] for part in parts[:input])
-    return seed[*[slice(None)] * axis, start : start + parts[input].shape[axis]]
+    ranges = [counted(start if at == axis else 0, n) for at, n in enumerate(parts[input].shape)]
+    return apply(ops.slice, seed, ranges=tuple(ranges))
