@@ -306,6 +306,7 @@ def noisy(folder):
     """Dropout, statistics, sums and a callback that all differ between the ranks."""
     callbacks = [accident := Accident(folder), train.Snapshots(train.At(steps=[1, 3, 5])), NO_PLOT]
     layers = nn.BatchNorm(8), nn.Dropout(0.3)
+    layers += nn.Linear(8, 1024).freeze(), nn.Linear(1024, 8).freeze()  # They get their own file.
     options = {"callbacks": callbacks, "run_dir": folder / "noisy", "progress": True}
     learner = learner_of(*layers, train_data=loader(8, shuffle=True, seed=1), **options)
     learner.fit(epochs=4)

@@ -16,28 +16,6 @@ def resumed_step(url):
     return fitted(classifier(url), epochs=0).step
 
 
-class PutOnly(MemoryFileSystem):
-    """A store with no append, no copy and no rename."""
-
-    def _open(self, path, mode="rb", **options):
-        assert mode in ("rb", "wb")
-        return super()._open(path, mode, **options)
-
-    mv = cp_file = None
-
-    @classmethod
-    def _strip_protocol(cls, path):
-        return super()._strip_protocol(path.removeprefix("putonly://"))
-
-
-@pytest.fixture
-def put_only_url():
-    fsspec.register_implementation("putonly", PutOnly, clobber=True)
-    yield "putonly://runs/a"
-    if PutOnly().exists("/runs"):
-        PutOnly().rm("/runs", recursive=True)
-
-
 @pytest.fixture
 def s3_url(monkeypatch):
     from moto.server import ThreadedMotoServer
@@ -129,22 +107,6 @@ def test_the_lease_of_a_crash_on_this_host_causes_no_wait(put_only_url, move_to_
     monkeypatch.setattr(lease.time, "sleep", None)
     with folder.locked():
         assert folder.names(hidden=True) == [".2.lock"]
-
-
-@pytest.fixture
-def outage(monkeypatch):
-    """While `is_on` is set, no snapshot gets through. `was_met` is set when one has tried."""
-    is_on, was_met, put = threading.Event(), threading.Event(), PutOnly.put_file
-
-    def put_file(*arguments, **options):
-        if is_on.is_set():
-            was_met.set()
-            raise ConnectionError("unreachable")
-        put(*arguments, **options)
-
-    monkeypatch.setattr(PutOnly, "put_file", put_file)
-    is_on.set()
-    return is_on, was_met
 
 
 @pytest.mark.filterwarnings("ignore:.*unreachable.*tried again")

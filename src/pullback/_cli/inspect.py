@@ -21,6 +21,7 @@ from pullback.nn._weight_files import WEIGHTS, WORKSPACE
 from pullback.train._reporters.history import COUNTERS, chosen_names
 from pullback.train._reporters.text import number, printable
 from pullback.train._resume import store
+from pullback.train._resume.frozen import FROZEN, is_frozen_file
 
 _MOST_ROWS = 20
 _PLAIN = Format("safetensors file", version=1, accepts_plain=True)
@@ -53,6 +54,8 @@ def inspect(
             _snapshot(*store.FORMAT.load(path), full)
         case "workspace":
             _tensor_file(WORKSPACE, path, full)
+        case FROZEN.kind:
+            _tensor_file(FROZEN, path, full)
         case WEIGHTS.kind:
             _tensor_file(WEIGHTS, path, full)
         case _:
@@ -61,6 +64,7 @@ def inspect(
 
 def _run_folder(folder: Folder, full: bool) -> None:
     log, snapshots = folder.read("log.jsonl"), folder.names(store.SUBFOLDER)
+    snapshots = [name for name in snapshots if not is_frozen_file(name)]
     if log is None and not snapshots:
         raise FormatError(
             f"{folder.url} is no run folder: it has no log.jsonl and no snapshots.",
@@ -106,6 +110,8 @@ def _progress(content: Mapping[str, Any]) -> dict[str, Any]:
 def _snapshot(content: Mapping[str, Any], arrays: Mapping[str, Any], full: bool) -> None:
     objects = ", ".join(content["state"]["objects"])
     print_fields({"kind": "snapshot", **_progress(content), "objects": objects})
+    if "frozen" in content:
+        print_fields({"frozen weights": content["frozen"]["file"]})
     _tensors(arrays, full)
 
 

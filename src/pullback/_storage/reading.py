@@ -45,6 +45,7 @@ class StoredFile:
                 raise ValueError("its header is too large.")
             index = dict(json.loads(self._bytes(8, length)))
             self._metadata = index.pop("__metadata__")
+            self.checksum: str = self._metadata["sha256"]
             self.entries = {
                 key: Entry(tuple(x["shape"]), DTYPES[x["dtype"]], 8 + length + x["data_offsets"][0])
                 for key, x in index.items()
@@ -80,7 +81,7 @@ class StoredFile:
             digest.update(json.dumps([name, entry.dtype.name, entry.shape]).encode())
             for done in range(0, entry.size, _CHUNK):
                 digest.update(self._bytes(entry.start + done, min(_CHUNK, entry.size - done)))
-        if digest.hexdigest() != self._metadata["sha256"]:
+        if digest.hexdigest() != self.checksum:
             raise ValueError("its checksum does not match.")
 
     def _bytes(self, start: int, size: int) -> bytes:

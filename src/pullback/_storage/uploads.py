@@ -50,8 +50,10 @@ class Uploads:
                     self._changed.notify_all()
             trouble, self.trouble = self.trouble, None
             if trouble and self._files and not isinstance(trouble, FolderInUseError):
-                name, path = list(self._files.items())[-1]
+                *earlier, (name, path) = self._files.items()
                 trouble.hint = f"It is kept at {path}. Copy that to {self._folder.url}/{name}."
+                for name, path in earlier:  # It may need one of these.
+                    trouble.hint += f" Also copy {path} to {self._folder.url}/{name}."
             if trouble and self._files:
                 raise trouble
 

@@ -18,11 +18,12 @@ Caches = Sequence[nn.KeyValueCache]
 
 
 class Decoder(Pretrained):
-    """A causal transformer without a head. A subclass has `blocks`, `table` and `run`."""
+    """A causal transformer without a head. A subclass has these attributes, and `run`."""
 
     blocks: Any
     table: Any
     most_tokens: int | None = None
+    key_shape: tuple[int, int]  # The heads of one token's keys, and their width.
 
     def __call__(
         self,
@@ -33,8 +34,8 @@ class Decoder(Pretrained):
         caches: Caches | None = None,
     ) -> Tensor:
         """With `caches`, one for each layer, `attention_mask` is `(batch, capacity)`."""
-        tokens, layers = as_tokens(input_ids, self.most_tokens), len(self.blocks)
-        batch, time = tokens.shape
+        tokens = as_tokens(input_ids, self.most_tokens if position_ids is None else None)
+        (batch, time), layers = tokens.shape, len(self.blocks)
         if caches is not None and len(caches) != layers:
             raise ArgumentError(f"The model has {layers} layers, but got {len(caches)} caches.")
         if position_ids is not None:
@@ -43,6 +44,14 @@ class Decoder(Pretrained):
             positions = (caches[0].positions(time) if caches else arange(time))[None]
         mask = visible_keys(attention_mask, (batch, caches[0].capacity if caches else time))
         return self.run(tokens, positions, mask, caches or [None] * layers)
+
+    def new_caches(self, batch: int, capacity: int) -> Caches:
+        """They have their sizes at once, so that even a first call with them is replayed."""
+        caches = [nn.KeyValueCache(capacity) for _ in self.blocks]
+        for cache in caches:
+            shape, dtype = (batch, *self.key_shape), self.table.weight.dtype
+            cache.keys, cache.values = cache._room(shape, dtype), cache._room(shape, dtype)
+        return caches
 
     def run(self, tokens: Tensor, positions: Tensor, mask: Tensor | None, caches: Any) -> Tensor:
         raise NotImplementedError
@@ -67,7 +76,11 @@ class LanguageModel(Pretrained):
         caches: Caches | None = None,
     ) -> Tensor:
         x = self.body(input_ids, attention_mask, position_ids=position_ids, caches=caches)
-        return self.body.table.attend(x) if self.lm_head is None else self.lm_head(x)
+        if self.lm_head is not None:
+            return self.lm_head(x)
+        if caches and x.shape[:2] == (1, 1):  # This reads the table as it lies, in half the time.
+            return (self.body.table.weight @ x[0].T).reshape(1, 1, -1)
+        return self.body.table.attend(x)
 
 
 class SequenceClassifier(Pretrained):

@@ -202,7 +202,7 @@ def _with_caches(
     tokens = np.zeros((len(prompts), read + 1), np.int64)
     for row, prompt in zip(tokens, prompts, strict=True):
         row[-len(prompt) :] = prompt
-    caches = [nn.KeyValueCache(capacity) for _ in model.body.blocks]
+    caches = model.body.new_caches(len(prompts), capacity)
     layout = asarray(np.arange(capacity) >= starts), asarray(starts), caches
     for start in range(0, read, _BLOCK):
         _read(model, asarray(tokens[:, start : start + _BLOCK]), *layout)

@@ -84,6 +84,7 @@ class GPT2Model(Decoder):
 
     def __init__(self, config: Config) -> None:
         self.most_tokens = config["n_positions"]
+        self.key_shape = config["n_head"], config.head_width("n_embd", "n_head")
         self.wte = nn.Embedding(config["vocab_size"], config["n_embd"])
         self.wpe = nn.Embedding(config["n_positions"], config["n_embd"])
         self.drop = nn.Dropout(config["embd_pdrop"])

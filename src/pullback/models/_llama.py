@@ -35,10 +35,8 @@ class Attention(nn.Module):
             config["hidden_size"],
             config["num_attention_heads"],
         )
-        self.head_width = config.get("head_dim") or config.head_width(
-            "hidden_size", "num_attention_heads"
-        )
-        shared = config.get("num_key_value_heads", count) * self.head_width
+        groups, self.head_width = _key_shape(config)
+        shared = groups * self.head_width
         output_bias = kind in ("llama", "qwen3") and config["attention_bias"]
         bias = output_bias or kind == "qwen2"
         self.q_proj = nn.Linear(width, count * self.head_width, bias)
@@ -58,6 +56,11 @@ class Attention(nn.Module):
         k = nn.rotary(k, positions[:, None], frequencies=self.frequencies)
         dropout = self.dropout if self.training else 0.0
         return self.o_proj(attended(q, k, v, mask, causal=True, dropout=dropout, cache=cache))
+
+
+def _key_shape(config: Config) -> tuple[int, int]:
+    width = config.get("head_dim") or config.head_width("hidden_size", "num_attention_heads")
+    return config.get("num_key_value_heads", config["num_attention_heads"]), width
 
 
 def _frequencies(config: Config, width: int) -> tuple[float, ...]:
@@ -126,7 +129,7 @@ class LlamaModel(Decoder):
         sizes = config["vocab_size"], config["hidden_size"]
         self.embed_tokens = nn.Embedding(*sizes, config.get("pad_token_id"))
         self.layers = [Block(config) for _ in range(config["num_hidden_layers"])]
-        self.norm = _norm(config)
+        self.norm, self.key_shape = _norm(config), _key_shape(config)
 
     def run(self, tokens: Tensor, positions: Tensor, mask: Tensor | None, caches: Any) -> Tensor:
         x = self.embed_tokens(tokens)

@@ -7,6 +7,7 @@ import numpy as np
 
 from pullback._base.errors import ShapeError
 from pullback._graph import ops
+from pullback._graph.types import Dtype, Shape
 from pullback._runtime.context import node_of, rebind
 from pullback._tensor.applying import apply, assign, beside, from_array
 from pullback._tensor.arguments import as_integer
@@ -36,6 +37,10 @@ class KeyValueCache(Module):
         """Return the positions that the next `count` places will have."""
         return self.length + arange(count)
 
+    def _room(self, shape: Shape, dtype: Dtype) -> Tensor:
+        """Return a store for places of `(batch, heads, width)`."""
+        return Buffer(from_array(np.zeros((self.capacity, *shape), dtype)))
+
     @contextlib.contextmanager
     def _appending(self, keys: Tensor, values: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Yield all `capacity` keys and values, and the length, with these added to them.
@@ -46,9 +51,7 @@ class KeyValueCache(Module):
             raise ShapeError(f"Values of shape {values.shape} do not fit keys of {keys.shape}.")
         rows = [moveaxis(x, -2, 0) for x in (keys, values)]
         if self.keys is None or self.values is None:
-            self.keys, self.values = (
-                Buffer(from_array(np.zeros((self.capacity, *x.shape[1:]), x.dtype))) for x in rows
-            )
+            self.keys, self.values = (self._room(x.shape[1:], x.dtype) for x in rows)
         stores = self.keys, self.values
         if [x.shape[1:] for x in stores] != [x.shape[1:] for x in rows]:
             raise ShapeError(

@@ -129,6 +129,7 @@ class Capture:
             self._noted({"tensor": str(value._node.type)}, path, watch)
             self._noted(value._frozen, f"{path}.frozen", watch)
             self.values[name := self._name(value, path)] = +value
+            self.values[name]._frozen = value._frozen and not isinstance(value, Buffer)
             return {"tensor": name, "buffer": isinstance(value, Buffer), "frozen": value._frozen}
         if isinstance(value, np.ndarray) and value.dtype in DTYPES:
             self.values[name := self._name(value, path)] = value.copy()

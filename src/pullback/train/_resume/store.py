@@ -5,7 +5,7 @@ import contextlib
 import re
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,18 +13,17 @@ from pullback._base.errors import DamagedFileError, StorageError, warn
 from pullback._base.redaction import redacted_urls
 from pullback._storage.container import Format, MissingFileError
 from pullback._storage.folder import Folder
-from pullback._storage.reading import StoredFile
 from pullback._storage.uploads import Uploads
 from pullback.nn._weights import BEST_FILE
 from pullback.train._resume import restarts
-from pullback.train._resume.values import MOST_HELD, as_arrays, size_of, values_of
+from pullback.train._resume.frozen import FROZEN, FrozenFiles, FrozenPart, SnapshotFile
+from pullback.train._resume.values import MOST_HELD, as_arrays, size_of
 
-FORMAT = Format("snapshot", version=2)
+FORMAT = Format("snapshot", version=3)
 SUBFOLDER = "snapshots"
 WHOLE = "run"  # How the names of whole snapshots start. The others are named after their objects.
 # It is there until a run's first snapshot, and tells its files from those of a run that lost them.
 _STARTED = ".no-snapshot-yet"
-_SMALL = 2**22  # Up to so many bytes, a snapshot is verified even if nothing reads its tensors.
 _RESULTS = ("log.jsonl", "curves.png", "statistics.png", BEST_FILE, "tensorboard")
 _RUN_FILES = (*_RESULTS, "resolved.toml", "resolved-earlier", SUBFOLDER)
 
@@ -48,8 +47,9 @@ class Store:
         self.job: list[str] = []  # What marks the start that `resume=False` made, if it made one.
         self.is_busy = False  # Whether `poll` may have something to say.
         self._known: str | None = None  # The whole snapshot that this process last wrote.
-        self._newest: tuple[str, StoredFile] | None = None
+        self._newest: tuple[str, SnapshotFile] | None = None
         self._is_marked = self._has_warned = False
+        self._frozen = FrozenFiles()
         self._writer = concurrent.futures.ThreadPoolExecutor(1, "pullback-snapshots")
         self._writing: concurrent.futures.Future[None] | None = None
         self._uploads = None if folder.local_path else Uploads(folder)
@@ -81,6 +81,7 @@ class Store:
             folder.write(_STARTED, " ".join(self.job).encode())
         elif mark is not None:
             folder.remove(_STARTED)
+        self._frozen.survey(folder.names(SUBFOLDER), lambda name: self._file(name, False))
 
     def names(self) -> list[str]:
         return self.folder.names(SUBFOLDER)
@@ -94,9 +95,7 @@ class Store:
         try:
             is_newest = self._newest and self._newest[0] == name
             file = self._newest[1] if self._newest and is_newest else self._file(name, False)
-            if sum(entry.size for entry in file.entries.values()) <= _SMALL:
-                file.verify()
-            return Snapshot(file.content, values_of(file, file.content.get("arrays", [])))
+            return Snapshot(file.content, file.values())
         except (MissingFileError, DamagedFileError):
             return None
 
@@ -106,27 +105,40 @@ class Store:
         One write runs at a time, and a large one is waited for until it has let go of its values.
         """
         arrays, held = as_arrays(values)
+        frozen = FrozenPart.taken_from(arrays, values)
         values.clear()
         self._finish_write()
         released, is_large = threading.Event(), size_of(arrays) > MOST_HELD
 
-        def fill(path: Path) -> None:
-            FORMAT.write(path, redacted_urls(content), arrays)
+        def fill(path: Path, file: str | None) -> None:
+            shared = {"frozen": {"file": file, "copies": frozen.copies}} if file else {}
+            FORMAT.write(path, redacted_urls(content) | shared, arrays)
             arrays.clear()
+            frozen.arrays.clear()
             held.clear()
             released.set()
+
+        def write() -> None:
+            """A snapshot never lacks its frozen weights: they come before it, and go after it."""
+            file = self._store_frozen(frozen, name) if frozen.arrays else None
+            self._put(name, lambda path: fill(path, file), lambda: removals + unneeded(file))
+            if name.startswith(f"{WHOLE}-"):
+                self._known = name
+
+        def unneeded(file: str | None) -> list[str]:
+            return [f"{SUBFOLDER}/{each}" for each in self._frozen.unneeded({name: file}, stale)]
 
         removals = [f"{SUBFOLDER}/{each}" for each in stale]
         if name.startswith(f"{WHOLE}-"):
             removals += [_STARTED] * self._is_marked
             self._newest, self._is_marked = None, False
-        self._writing, self.is_busy = self._writer.submit(self._write, name, fill, removals), True
+        self._writing, self.is_busy = self._writer.submit(write), True
         self._writing.add_done_callback(lambda _: released.set())
         if is_large:
             released.wait()
 
     def remove(self, names: list[str]) -> None:
-        for name in names:
+        for name in [*names, *self._frozen.unneeded({}, names)]:
             self.folder.remove(f"{SUBFOLDER}/{name}")
 
     def poll(self) -> None:
@@ -152,23 +164,28 @@ class Store:
             self._writing = None
             future.result()
 
-    def _write(self, name: str, fill: Any, removals: list[str]) -> None:
+    def _store_frozen(self, frozen: FrozenPart, snapshot: str) -> str:
+        self._frozen.expect(snapshot, name := frozen.file_name())
+        if name not in self._frozen.sound:
+            self._put(name, lambda path: FROZEN.write(path, None, frozen.arrays), list)
+            self._frozen.sound.add(name)
+        return name
+
+    def _put(self, name: str, fill: Any, removals: Callable[[], list[str]]) -> None:
         if self._uploads:
             try:
                 fill(path := Path(tempfile.mkdtemp(prefix="pullback-")) / name)
             except OSError as error:
                 message = f"Cannot write a snapshot to the temporary folder: {error}"
                 raise StorageError(message, hint="TMPDIR chooses another.") from error
-            self._uploads.add(f"{SUBFOLDER}/{name}", path, removals)
+            self._uploads.add(f"{SUBFOLDER}/{name}", path, removals())
         else:
             self.folder.write_with(f"{SUBFOLDER}/{name}", fill)
-            for each in removals:
+            for each in removals():
                 self.folder.remove(each)
-        if name.startswith(f"{WHOLE}-"):
-            self._known = name
 
-    def _file(self, name: str, verify: bool) -> StoredFile:
-        return StoredFile(self.folder, f"{SUBFOLDER}/{name}", FORMAT, verify)
+    def _file(self, name: str, verify: bool) -> SnapshotFile:
+        return SnapshotFile(self.folder, f"{SUBFOLDER}/{name}", FORMAT, verify)
 
     def _find_newest(self, verify: bool) -> Header | None:
         damage: list[DamagedFileError] = []
@@ -183,6 +200,7 @@ class Store:
                 continue
             if verify and not is_open:
                 self._newest = name, file
+                self._frozen.sound.update(filter(None, [file.frozen_name]))
                 for each in damage:
                     warn(f"{each.args[0]} Going back to {file.url}.")
             return Header(name, file.content)

@@ -31,13 +31,15 @@ def small_names(values: Mapping[str, Any]) -> list[str]:
     return [k for k, x in values.items() if not isinstance(x, Tensor) or "progress.random" in k]
 
 
+def lazy(file: StoredFile, name: str) -> LazyBuffer:
+    entry = file.entries[name]
+    return LazyBuffer(TensorType(entry.shape, entry.dtype), functools.partial(file.read_into, name))
+
+
 def values_of(file: StoredFile, names: list[str]) -> dict[str, Any]:
     """Those in `names` are read now."""
-    return {
-        name: LazyBuffer(TensorType(x.shape, x.dtype), functools.partial(file.read_into, name))
-        for name, x in file.entries.items()
-        if name not in names
-    } | {name: file.peek(name) for name in names}
+    later = {name: lazy(file, name) for name in file.entries if name not in names}
+    return later | {name: file.peek(name) for name in names}
 
 
 def withheld(values: Mapping[str, Any], error: Callable[[], Exception]) -> dict[str, Any]:
