@@ -52,7 +52,9 @@ def test_an_adapted_model_resumes_to_the_bit_and_its_adapters_bring_the_new_head
 def test_classes_replaces_or_removes_only_the_head(tmp_path):
     original = models.from_pretrained(checkpoint(tmp_path / "first", "bert"))
     assert not original.training and not original.bert.encoder.layer[0].output.dropout.training
-    models.save_pretrained(first := models.from_pretrained(tmp_path / "first", [3, 5]), "memory://two")
+    models.save_pretrained(
+        first := models.from_pretrained(tmp_path / "first", [3, 5]), "memory://two"
+    )
     again, anew = (models.from_pretrained("memory://two", classes) for classes in (None, 2))
     assert (again.classes, anew.classes) == (["3", "5"], ["LABEL_0", "LABEL_1"])
     assert values_of(again) == values_of(first)
@@ -83,7 +85,9 @@ def test_classes_replaces_or_removes_only_the_head(tmp_path):
         ("resnet", {"layer_type": "wide"}),
     ],
 )
-def test_what_would_change_the_result_is_refused_before_the_weights_are_read(kind, options, tmp_path):
+def test_what_would_change_the_result_is_refused_before_the_weights_are_read(
+    kind, options, tmp_path
+):
     (tmp_path / "config.json").write_text("{}")
     ending, sizes = CONFIGS[kind]
     usual = {"model_type": kind, "architectures": ["Bert" + ending] if kind == "bert" else None}
@@ -171,7 +175,9 @@ assert not {"torch", "transformers", "huggingface_hub"} & set(sys.modules)
 def test_loading_holds_no_second_copy_even_of_the_largest_tensor(tmp_path):
     path = checkpoint(tmp_path, "llama") / "model.safetensors"
     shapes = dict.fromkeys(["model.embed_tokens.weight", "lm_head.weight"], (2**20, 8))
-    arrays = safetensors.numpy.load_file(path) | {k: np.ones(x, np.float16) for k, x in shapes.items()}
+    arrays = safetensors.numpy.load_file(path) | {
+        k: np.ones(x, np.float16) for k, x in shapes.items()
+    }
     safetensors.numpy.save_file(arrays, path)
     edit_config(tmp_path, vocab_size=2**20)
     assert 1 <= float(subprocess.check_output([sys.executable, "-c", MEASURE, tmp_path])) < 1.2

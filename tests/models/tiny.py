@@ -11,7 +11,10 @@ SIZES = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "in
 CONFIGS = {
     "bert": ("ForMaskedLM", SIZES | {"vocab_size": 12, "max_position_embeddings": 20}),
     "roberta": ("Model", SIZES | {"vocab_size": 12, "max_position_embeddings": 20}),
-    "distilbert": ("Model", {"vocab_size": 12, "dim": 8, "n_layers": 1, "n_heads": 2, "hidden_dim": 8}),
+    "distilbert": (
+        "Model",
+        {"vocab_size": 12, "dim": 8, "n_layers": 1, "n_heads": 2, "hidden_dim": 8},
+    ),
     "gpt2": ("LMHeadModel", {"vocab_size": 12, "n_embd": 8, "n_layer": 1, "n_head": 2}),
     "llama": ("ForCausalLM", SIZES | {"vocab_size": 12, "num_key_value_heads": 1}),
     "vit": ("Model", SIZES | {"image_size": 8, "patch_size": 4}),

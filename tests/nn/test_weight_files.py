@@ -21,7 +21,9 @@ def network():
 def sharded(model, url, **changes):
     shards = {path: f"part-{path[0]}.safetensors" for path in pb.leaves(model)}
     for name in set(shards.values()):
-        arrays = {k: np.asarray(x).T.copy() for k, x in pb.leaves(model).items() if shards[k] == name}
+        arrays = {
+            k: np.asarray(x).T.copy() for k, x in pb.leaves(model).items() if shards[k] == name
+        }
         Folder(url).write(name, safetensors.numpy.save(arrays))
     Folder(url).write("index.json", json.dumps({"weight_map": shards | changes}).encode())
     return f"{url}/index.json"

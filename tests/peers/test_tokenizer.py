@@ -11,9 +11,13 @@ WORDS = ["?", "_", "[", "a", "b"]
 @pytest.fixture
 def folder(tmp_path):
     """Its tokenizer starts each text with "[", and asks for padding and cutting of its own."""
-    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({x: n for n, x in enumerate(WORDS)}, "?"))
+    inner = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({x: n for n, x in enumerate(WORDS)}, "?")
+    )
     inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    inner.post_processor = tokenizers.processors.TemplateProcessing("[ $A", special_tokens=[("[", 2)])
+    inner.post_processor = tokenizers.processors.TemplateProcessing(
+        "[ $A", special_tokens=[("[", 2)]
+    )
     inner.add_special_tokens(["["])
     inner.enable_padding(length=7)
     inner.enable_truncation(7)
@@ -37,8 +41,14 @@ def test_a_batch_has_one_of_a_few_lengths_up_to_the_models_limit(folder):
 def test_it_collates_in_workers_and_saves(folder):
     models.Tokenizer(folder).save(folder / "copy")
     collate = models.Tokenizer(folder / "copy").collate
-    ((tokens, mask, labels),) = data.Loader((np.array(["a", "b b"]), [5, 6]), 2, workers=1, collate=collate)
-    assert (tokens[:, 1].tolist(), mask.sum(1).tolist(), labels.tolist()) == ([3, 4], [2, 3], [5, 6])
+    ((tokens, mask, labels),) = data.Loader(
+        (np.array(["a", "b b"]), [5, 6]), 2, workers=1, collate=collate
+    )
+    assert (tokens[:, 1].tolist(), mask.sum(1).tolist(), labels.tolist()) == (
+        [3, 4],
+        [2, 3],
+        [5, 6],
+    )
     with pytest.raises(pb.PullbackError, match="takes text"):
         collate([(None, 1)])
     (folder / "tokenizer.json").write_text("{")

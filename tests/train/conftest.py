@@ -41,5 +41,3 @@ def outage(monkeypatch):
     monkeypatch.setattr(PutOnly, "put_file", put_file)
     is_on.set()
     return is_on, was_met
-
-

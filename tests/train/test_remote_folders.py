@@ -1,9 +1,7 @@
 import tempfile
-import threading
 
 import fsspec
 import pytest
-from fsspec.implementations.memory import MemoryFileSystem
 
 import pullback as pb
 from pullback import train
