@@ -216,6 +216,8 @@ def smoothed(amount):
         ({"lr": lambda n: 0.01}, {"lr": lambda n: 0.01 / (1 + n)}, "lr follows another schedule"),
         ({}, {"clip": 1.0}, "max_norm was 9.0 and is now 1.0"),
         ({}, {"more": [train.MixUp()]}, "MixUp was added"),
+        ({}, {"more": [train.KeepBest()]}, "KeepBest on valid/loss was added"),
+        ({}, {"more": [train.EarlyStopping()]}, "EarlyStopping on valid/loss was added"),
         ({"more": [train.MixUp()]}, {}, "MixUp was removed"),
         ({}, {"more": [penalty(0.1)]}, "callback was added"),
         ({"more": [penalty(0.1)]}, {}, "callback was removed"),
@@ -231,6 +233,15 @@ def test_a_finished_run_is_refused_after_an_edit(tmp_path, before, after, what):
     first = fitted(experiment(tmp_path, **before), epochs=1)
     refused(experiment(tmp_path, **after), what, epochs=1)
     assert outcome(fitted(experiment(tmp_path, **before), epochs=1)) == outcome(first)
+
+
+def test_a_finished_run_is_refused_a_new_metric_but_can_be_evaluated_with_it(tmp_path):
+    classifier(tmp_path).fit(epochs=1)
+    metrics = [train.accuracy, train.F1()]
+    refused(classifier(tmp_path, metrics=metrics), "the metric f1 was added", epochs=1)
+    expected = fitted(classifier(metrics=metrics), epochs=1).history[0]["valid/f1"]
+    assert fitted(classifier(tmp_path, metrics=metrics), epochs=0).evaluate()["f1"] == expected
+    assert "valid/f1" in fitted(classifier(tmp_path, metrics=metrics), epochs=2).history[1]
 
 
 @pytest.mark.filterwarnings("ignore:The script was edited")

@@ -14,6 +14,7 @@ SCORES = [
     (train.Precision, oracle.precision_score),
     (train.Recall, oracle.recall_score),
     (train.F1, oracle.f1_score),
+    (train.IoU, oracle.jaccard_score),
 ]
 
 
@@ -26,7 +27,8 @@ def measured(metric, outputs, targets, loss=lambda x, _: x.mean(), **options):
     """Evaluate in batches of unequal size."""
     loader = data.Loader((outputs, targets), batch_size=16)
     learner = train.Learner(Identity(), optim.SGD(), loss, loader, metrics=[metric], **options)
-    return learner.evaluate(loader)[getattr(metric, "name", None) or metric.__name__]
+    _, value = learner.evaluate(loader).values()
+    return value
 
 
 def classified(classes, shape=(53,)):
@@ -166,6 +168,69 @@ def test_each_head_has_the_padding_of_its_own_loss():
 
     expected = oracle.accuracy_score(labels[:, 1], logits[:, 1].argmax(-1))
     assert measured(second, logits, labels, loss) == pytest.approx(expected)
+
+
+def each(x, y):
+    return nn.cross_entropy(x, y, reduction="none")
+
+
+def picked(x, y):
+    return -pb.take_along_axis(nn.log_softmax(x), y[..., None], axis=-1)[..., 0]
+
+
+MASKS = {
+    "factor": lambda x, y: (each(x, y) * (y > 0)).sum() / (y > 0).sum(),
+    "where": lambda x, y: pb.where(y == 0, 0, each(x, y)).mean(),
+    "selected losses": lambda x, y: each(x, y)[y > 0].mean(),
+    "selected outputs": lambda x, y: nn.cross_entropy(x[y > 0], y[y > 0]),
+    "flat": lambda x, y: (each(x.reshape(-1, 5), y.flatten()) * (y.flatten() > 0)).mean(),
+    "time-major": lambda x, y: (each(x.swapaxes(0, 1), y.T) * (y.T > 0).astype(float)).sum(),
+    "by hand": lambda x, y: (picked(x, y) * (y > 0)).sum() + 0.1 * (x**2).mean(),
+    "from NumPy": lambda x, y: (each(x, y) * pb.asarray(np.array(y.tolist()) > 0)).mean(),
+}
+NO_MASKS = {
+    "hard samples": lambda x, y: (losses := each(x, y))[losses > 1].mean(),
+    "focal": lambda x, y: ((losses := each(x, y)) * (losses > 1)).mean(),
+    "one-hot": lambda x, y: -(nn.log_softmax(x) * (y[..., None] == pb.arange(5))).mean(),
+    "two parts": lambda x, y: (each(x, y) * (y > 0)).mean() + (each(x, y) * (y == 0)).mean(),
+}
+
+
+@pytest.mark.parametrize("name", [*MASKS, *NO_MASKS])
+def test_what_a_loss_masks_by_itself_is_padding_for_the_metrics(name):
+    logits, labels = classified(5, (48, 3))
+    which = labels > (0 if name in MASKS else -1)
+    metrics = [train.accuracy, train.F1("micro"), train.ConfusionMatrix(), oracle.accuracy_score]
+    learner = train.Learner(Identity(), optim.SGD(), (MASKS | NO_MASKS)[name], metrics=metrics)
+    with contextlib.nullcontext() if name in ("factor", "by hand") else pb.eager():
+        found = learner.evaluate(data.Loader((logits, labels), batch_size=12))
+    share = oracle.accuracy_score(labels[which], logits[which].argmax(-1))
+    assert [found[x] for x in ("accuracy", "micro_f1", "accuracy_score")] == pytest.approx(
+        [share] * 3
+    )
+    assert found["confusion_matrix"].sum() == which.sum()
+
+
+def test_a_mask_among_the_targets_holds_for_elements_too_in_training():
+    x, y = np.random.default_rng(0).normal(size=(2, 24, 3)).astype(np.float32)
+    mask = y > -0.5
+
+    def error(outputs, targets):
+        return train.mean_absolute_error(outputs, targets["y"])
+
+    def signs(outputs, targets):
+        return train.accuracy(outputs, targets["y"] > 0, multilabel=True)
+
+    def loss(outputs, targets):
+        return ((outputs - targets["y"]) ** 2 * targets["mask"]).mean()
+
+    loader = [(x[n::6], {"y": y[n::6], "mask": mask[n::6] * 1.0}) for n in range(6)]
+    model = nn.Linear(3, 3)
+    model.weight, model.bias = np.eye(3), np.zeros(3)
+    learner = train.Learner(model, optim.SGD(0), loss, loader, metrics=[error, signs])
+    learner.fit(epochs=1)
+    assert learner.history[0]["train/error"] == pytest.approx(abs(x - y)[mask].mean())
+    assert learner.history[0]["train/signs"] == pytest.approx((x * y > 0)[mask].mean())
 
 
 def test_targets_are_multi_hot_if_the_loss_takes_them_so():

@@ -62,7 +62,70 @@ def read_counts(o, t):
     return sum(summed(o[name], t[name]) / max(int(count(t[name])), 1) for name in "ab")
 
 
+def in_a_loop(o, t):
+    total = count_so_far = 0
+    for logits, labels in zip(o["a"], t["a"], strict=True):
+        total += summed(logits, labels)
+        count_so_far += count(labels)
+    return total / pb.maximum(count_so_far, 1)
+
+
+def by_samples(o, t):
+    return [nn.mse_loss(x, y) for x, y in zip(o["b"], t["y"], strict=True)]
+
+
+def over_a_local(o, t):
+    scale = 600
+    twice = 2 * scale
+    return squares(o, t).sum() / twice
+
+
+def over_a_local_size(o, t):
+    rows, length, _ = t["y"].shape
+    cells = rows * length
+    return squares(o, t).sum() / cells
+
+
+def over_a_cell(scale):
+    return lambda o, t: squares(o, t).sum() / (2 * scale)
+
+
+def scaled(total, by):
+    return total / by
+
+
 LOSSES = {
+    "loop": lambda o, t: sum(by_samples(o, t)),
+    "loop and a penalty": lambda o, t: sum(by_samples(o, t), (o["weight"] ** 2).sum()),
+    "loop over the length": lambda o, t: sum(by_samples(o, t)) / len(t["y"]),
+    "loop of shares": lambda o, t: sum([x / len(t["y"]) for x in by_samples(o, t)]),
+    "loop of functions": lambda o, t: sum(1 - pb.exp(-x) for x in by_samples(o, t)),
+    "loop of own lengths": lambda o, t: sum(x.sum() / len(x) for x in squares(o, t)),
+    "loop of counts": lambda o, t: sum(map(nn.cross_entropy, o["a"], t["a"])),
+    "loop of slices": lambda o, t: sum(squares(o, t)[n : n + 1].mean() for n in range(len(t["y"]))),
+    "loop, stacked": lambda o, t: pb.stack(by_samples(o, t)).sum(),
+    "loop, stacked for a mean": lambda o, t: pb.stack(by_samples(o, t)).mean(),
+    "loop with a count": in_a_loop,
+    "loop over time": lambda o, t: sum(x.mean() for x in squares(o, t).swapaxes(0, 1)),
+    "squared norm": lambda o, t: pb.linalg.vector_norm(o["b"] - t["y"]) ** 2,
+    "cubed norm": lambda o, t: pb.linalg.vector_norm(o["b"] - t["y"], ord=3) ** 3.0,
+    "squared norm over the length": lambda o, t: (
+        0.5 * pb.square(pb.linalg.matrix_norm(o["b"].reshape(-1, 4))) / len(t["y"])
+    ),
+    "time-major sum": lambda o, t: squares(o, t).sum(-1).T.mean(0).sum(),
+    "time-major mean": lambda o, t: squares(o, t).sum(-1).T.mean(1).sum(),
+    "time-major, stacked": lambda o, t: (
+        pb.stack([squares(o, t)[:, n].sum(-1) for n in range(3)]).mean(0).sum()
+    ),
+    "time-major, through a layer": lambda o, t: (
+        ((o["b"].swapaxes(0, 1) @ o["weight"].T) ** 2).mean((0, 2)).sum()
+    ),
+    "a local constant": over_a_local,
+    "a local size": over_a_local_size,
+    "a closure's constant": over_a_cell(600),
+    "a default": lambda o, t, scale=1200: squares(o, t).sum() / scale,
+    "a helper's constant": lambda o, t: scaled(squares(o, t).sum(), 1200),
+    "a helper's size": lambda o, t: scaled(squares(o, t).sum(), t["y"].size),
     "two heads": two_heads,
     "compiled": pb.compile(two_heads),
     "checkpointed": pb.checkpoint(two_heads),
@@ -155,6 +218,10 @@ def test_parts_give_the_loss_and_the_gradient_of_the_whole(name, sizes):
         "custom rule",
         "bits",
         "sum over a setting",
+        "loop",
+        "squared norm",
+        "time-major sum",
+        "a closure's constant",
     ],
 )
 def test_so_they_do_when_compiled(name, callbacks):

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import subprocess
+import sys
 
 import pytest
 
@@ -32,6 +34,30 @@ def test_the_lines_between_two_fits_do_what_they_did_in_the_unbroken_run(tmp_pat
     with pytest.raises(KeyError):
         distilling(tmp_path / "broken", raising(KeyError(), "after_step", lambda x: x.step == 25))
     assert distilling(tmp_path / "broken") == unbroken
+
+
+TWO_FITS = """
+import os, sys
+from pullback import train
+from tests.train.toy import scalar_learner
+
+learner = scalar_learner([1], callbacks=[train.Curves([])], run_dir=sys.argv[1])
+learner.fit(more_epochs=2)
+exec(sys.argv[2])
+learner.fit(more_epochs=2)
+print(learner.epoch, float(learner.model.w))
+"""
+
+
+def test_a_script_that_is_stopped_between_two_relative_goals_adds_each_once(tmp_path):
+    def last_line(between):
+        command = [sys.executable, "-c", TWO_FITS, tmp_path, between]
+        return subprocess.run(command, capture_output=True, text=True).stdout.splitlines()[-1:]
+
+    assert last_line("os.kill(os.getpid(), 9)") == []
+    assert "already finished (epoch 2" in last_line("1 / 0")[0]
+    assert last_line("") == ["4 -3.0"]
+    assert last_line("") == ["6 -5.0"]  # It has ended, so its last call asks for more.
 
 
 def many_fits(run_dir, reads, **options):

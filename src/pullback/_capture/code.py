@@ -20,7 +20,7 @@ _TRUSTED = tuple(
         *("_base/", "_graph/", "_backends/", "_runtime/", "_tensor/", "_capture/", "_transforms/"),
         *("random.py", "linalg/", "distributed/", "nn/", "optim/", "graph/", "onnx/"),
         *("_importing/", "_pytorch/"),
-        *("train/_step/", "train/_batches.py", "train/_direction.py", "train/_metrics.py"),
+        *("train/_step/", "train/_batches.py", "train/_direction.py", "train/_metrics/"),
     )
 )
 # These read a count, and attributes by computed names.

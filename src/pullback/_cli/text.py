@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from pullback.train._reporters.text import printable
+from pullback.train._reporters.text import aligned, printable
 
 _LABEL_WIDTH = 18
 
@@ -16,10 +16,8 @@ def print_fields(fields: Mapping[str, object]) -> None:
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     """Print aligned columns after an empty line, unless there are no rows."""
-    lines = [list(map(printable, row)) for row in [header, *rows]]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     if rows:
-        print("", *["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines], sep="\n")
+        print("", *aligned([header, *rows]), sep="\n")
 
 
 def size(count: float) -> str:

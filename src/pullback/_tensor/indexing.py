@@ -164,6 +164,9 @@ class _Selection:
                 self.region_shape.append(length_of(ranges[-1]))
         self.ranges = tuple(ranges)
         self.is_whole = same(self.ranges, tuple(map(_whole, shape)))
+        self.picks_the_only_row = same(shape[:1], (1,)) and (
+            type(items[0]) is int or (type(items[0]) is slice and items[0] == slice(0, 1))
+        )
         self.array_shape = _joint_shape([x.shape for x in self.arrays.values()])
         self.rest = [n for axis, n in enumerate(self.region_shape) if axis not in self.arrays]
         # The arrays' axes stand where the arrays did if those were together, and otherwise first.
@@ -175,6 +178,8 @@ class _Selection:
         return (*self.rest[:start], *self.array_shape, *self.rest[start:])
 
     def region_of(self, x: Tensor) -> Tensor:
+        if self.picks_the_only_row:  # By this op a learner knows a loop over a batch of one.
+            x = apply(ops.slice, x, ranges=tuple(map(_whole, x.shape)))
         if not self.is_whole:
             x = apply(ops.slice, x, ranges=self.ranges)
             # Left pending, `x[i : i + 32]` would make a new program of a step for each `i`.

@@ -3,7 +3,7 @@
 from pullback.train._callbacks.clipping import ClipGradients
 from pullback.train._callbacks.early_stopping import EarlyStopping
 from pullback.train._callbacks.keep_best import KeepBest
-from pullback.train._callbacks.mixup import MixUp
+from pullback.train._callbacks.mixup import CutMix, MixUp
 from pullback.train._callbacks.rate_search import find_learning_rate
 from pullback.train._callbacks.reduce_on_plateau import ReduceOnPlateau
 from pullback.train._callbacks.statistics import Statistics
@@ -19,15 +19,19 @@ from pullback.train._events import (
     Order,
 )
 from pullback.train._learner import Learner
-from pullback.train._metrics import (
+from pullback.train._metrics.confusion import ConfusionMatrix
+from pullback.train._metrics.ranking import AUROC, AveragePrecision
+from pullback.train._metrics.regression import R2, mean_absolute_error
+from pullback.train._metrics.scores import (
     F1,
+    IoU,
     Perplexity,
     Precision,
     Recall,
     accuracy,
-    mean_absolute_error,
     top_k_accuracy,
 )
+from pullback.train._metrics.whole_pass import WholePass
 from pullback.train._reporters.curves import Curves
 from pullback.train._reporters.table import PrintedTable
 from pullback.train._reporters.tensorboard import TensorBoard
@@ -38,8 +42,11 @@ from pullback.train._step.reports import report
 from pullback.train._triggers import At, Best, Every, Once, when
 
 __all__ = [
+    "AUROC",
     "F1",
+    "R2",
     "At",
+    "AveragePrecision",
     "Best",
     "Callback",
     "CancelBatch",
@@ -47,10 +54,13 @@ __all__ = [
     "CancelFit",
     "CancelStep",
     "ClipGradients",
+    "ConfusionMatrix",
     "Curves",
+    "CutMix",
     "EarlyStopping",
     "Event",
     "Every",
+    "IoU",
     "KeepBest",
     "Learner",
     "MixUp",
@@ -68,6 +78,7 @@ __all__ = [
     "TensorBoard",
     "Webhook",
     "WeightAverage",
+    "WholePass",
     "accuracy",
     "find_learning_rate",
     "mean_absolute_error",

@@ -104,7 +104,9 @@ def _reader_of(kind: type, code: bool, sinks: bool) -> trees.Reader | None:
     if is_plain(kind) or trees.readers[kind]:
         own = trees.readers[kind] or attributes
         return lambda value: {**(own(value) or {}), "__class__": kind}
-    if any(name in dir(kind) for name in ("__call__", "__getitem__", "sums", "batch_sampler")):
+    if any(
+        name in dir(kind) for name in ("__call__", "__getitem__", "sums", "keep", "batch_sampler")
+    ):
         return _of_a_library
     return _of_a_library if kind.__module__.startswith("torch.utils.data") else None
 

@@ -14,7 +14,7 @@ _DECISIVE = "loss|error|err"
 _REVERSING = "neg|negative|negated|minus|inverse|inv"
 _WORDS: list[tuple[Mode, str]] = [
     ("max", "accuracy|acc|precision|recall|f1|fbeta|auc|auroc|map|iou|miou|jaccard|dice|mcc|kappa"),
-    ("max", "specificity|sensitivity|r2|correlation|pearson|spearman|bleu|rouge|mrr|ndcg"),
+    ("max", "specificity|sensitivity|r2|correlation|corrcoef|pearson|spearman|bleu|rouge|mrr|ndcg"),
     ("max", "psnr|ssim|reward"),
     ("min", "cost|distance|divergence|entropy|perplexity|ppl|nll|kl|bpc|brier|ece|fid"),
     ("min", "mae|mape|mse|rms|rmse|rmsle|wer|cer"),

@@ -70,6 +70,10 @@ class Callback:
         super().__init_subclass__(**options)
         check_event_names(cls)
 
+    def _result(self) -> str | None:
+        """Name what it makes of the epochs, if a run that has finished without it cannot."""
+        return None
+
 
 def check_event_names(kind: type) -> None:
     """Refuse a public method that looks like an event's handler and is none."""

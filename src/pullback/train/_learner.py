@@ -20,6 +20,7 @@ from pullback.train import _batches, _modes
 from pullback.train._dispatch import Dispatcher
 from pullback.train._events import CancelBatch, CancelEpoch, CancelFit, CancelStep, Event
 from pullback.train._meter import Meter
+from pullback.train._metrics.whole_pass import as_metric
 from pullback.train._outputs import Outputs
 from pullback.train._position import Position, Request
 from pullback.train._reader import Reader
@@ -27,7 +28,9 @@ from pullback.train._run import Run
 from pullback.train._step.accumulation import Window
 from pullback.train._step.calls import accepts, call_model, owner_of, with_targets
 from pullback.train._step.measuring import checked_metrics, name_of
+from pullback.train._step.numbers import settings, settings_in
 from pullback.train._stepper import Stepper
+from pullback.train._top_losses import Search, TopLosses
 
 
 def _object(name: str) -> Any:
@@ -78,7 +81,7 @@ class Learner(Run):
         super().__init__(
             objects, run_dir, callbacks=callbacks, progress=progress, resume=resume, strict=strict
         )
-        self.loss_function, self.metrics = loss, checked_metrics(metrics)
+        self.loss_function, self.metrics = loss, metrics
         self.train = None if train is None else _batches.checked_source(train, "train")
         self.valid = None if valid is None else _batches.checked_source(valid, "valid")
         self.accumulate = as_integer(accumulate, "accumulate", least=1)
@@ -104,6 +107,16 @@ class Learner(Run):
     @grads.setter
     def grads(self, grads: Any) -> None:
         self._grads = grads
+
+    @property
+    def metrics(self) -> list[Any]:
+        metrics: list[Any] = self.__dict__["metrics"]
+        return metrics
+
+    @metrics.setter
+    def metrics(self, metrics: Sequence[Any]) -> None:
+        is_list = isinstance(metrics, list | tuple)
+        vars(self)["metrics"] = checked_metrics([*map(as_metric, metrics)] if is_list else metrics)
 
     @property
     def precision(self) -> str:
@@ -148,6 +161,25 @@ class Learner(Run):
         loader = in_source_order(matched(loader, self.train, self._targets_key))
         self._pass_apart(loader, outputs := Outputs())
         return outputs.joined(is_sharded=getattr(loader, "_is_sharded", False))
+
+    @with_short_tracebacks
+    def top_losses(self, loader: Iterable[Any] | None = None, k: int = 10) -> TopLosses:
+        """Return the `k` samples of a loader, by default `valid`, that have the highest losses.
+
+        Each has its `position` in the data, `loss`, `inputs`, `outputs` and `targets`. The list
+        prints as a table, and its `plot()` shows images.
+        """
+        search = Search(as_integer(k, "k", least=1))
+        loader = in_source_order(matched(self.valid if loader is None else loader, self.train))
+        self._pass_apart(loader, None, search)
+        return search.found(is_sharded=getattr(loader, "_is_sharded", False))
+
+    @contextlib.contextmanager
+    def _active(self) -> Iterator[None]:
+        self.metrics[:] = map(as_metric, self.metrics)  # Some may have been appended.
+        known = settings_in([self.loss_function or self.model, self.metrics])
+        with super()._active(), settings.changed(known=known):
+            yield
 
     def _narrow_dtype(self) -> Dtype | None:
         return narrowed_by(self.__dict__["precision"])
@@ -224,12 +256,16 @@ class Learner(Run):
         self._position.window = Window()
         super()._close_epoch()
 
-    def _pass_apart(self, loader: Any, outputs: Outputs | None) -> dict[str, Any]:
+    def _pass_apart(
+        self, loader: Any, outputs: Outputs | None, search: Search | None = None
+    ) -> dict[str, Any]:
         """Validate beside the run, which may be in the middle of anything, and leave it so."""
         source, attributes = _batches.checked_source(loader, "The loader"), vars(self).copy()
         self._resumer.before_evaluating()
         # A callback that evaluates does not hear of it, or it might evaluate again without end.
         self.callbacks = [x for x in self._own_callbacks() if x is not self._dispatcher.speaker]
+        if search:
+            self.callbacks, self.metrics = [*self.callbacks, search], []
         self._dispatcher, self._reader = Dispatcher(self.callbacks), Reader()
         self._position = Position(
             self.step, self.epoch, checked_step=self.step, input_count=self._position.input_count
@@ -240,7 +276,7 @@ class Learner(Run):
             with self._active(), contextlib.suppress(CancelEpoch, CancelFit):
                 for _ in self._pass(source, training=False):
                     pass
-            return self._meter.pooled().means(self.metrics)
+            return self._meter.means(self.metrics)
         finally:
             self._restore_modes()
             vars(self).update(attributes)

@@ -1,11 +1,8 @@
 """Keeping the runs of several processes in step. A single process calls none of this."""
 
 import contextlib
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
-
-import numpy as np
 
 from pullback import _cluster
 from pullback._base import trees
@@ -20,6 +17,7 @@ from pullback.distributed import _messages
 from pullback.nn import Module
 from pullback.nn._deferred import Deferred
 from pullback.train._events import Cancel, CancelBatch, CancelEpoch, CancelFit, CancelStep, Event
+from pullback.train._step import kept
 from pullback.train._step.reports import Sums
 
 _CANCELS = (CancelStep, CancelBatch, CancelEpoch, CancelFit)
@@ -93,21 +91,23 @@ def with_agreed_cancels(handler: Handler, purpose: str) -> Handler:
 
 def pooled(sums: Sums) -> Sums:
     """Return the sums of all ranks. Each may have reported other names."""
-    keys = {name: list(x) if isinstance(x, dict) else None for name, x in sums.tensors.items()}
-    groups = (x.values() if isinstance(x, dict) else [x] for x in sums.tensors.values())
-    arrays = {str(number): x for number, x in enumerate(itertools.chain(*groups))}
-    totals: dict[str, Any] = {}
-    numbers: dict[str, tuple[float, float]] = {}
-    for content, theirs in _messages.gather("the adding of metrics", [keys, sums.numbers], arrays):
-        values = iter(theirs.values())
-        for name, inner in content[0].items():
-            owner = totals if inner is None else totals.setdefault(name, {})
-            for key in [name] if inner is None else inner:
-                owner[key] = np.asarray(owner.get(key, 0) + next(values))
-        for name, (total, weight) in content[1].items():
-            so_far = numbers.get(name, (0.0, 0))
-            numbers[name] = so_far[0] + total, so_far[1] + weight
-    return Sums(trees.transform(totals, asarray), numbers)
+    arrays: dict[str, Any] = {}
+
+    def numbered(x: Any) -> Any:
+        if isinstance(x, dict):
+            return {key: numbered(each) for key, each in x.items()}
+        arrays[name := str(len(arrays))] = x
+        return name
+
+    def filled(x: Any, theirs: Mapping[str, Any]) -> Any:
+        return theirs[x] if isinstance(x, str) else {k: filled(y, theirs) for k, y in x.items()}
+
+    rows = {name: kept.joined(chunks) for name, chunks in sums.rows.items()}
+    sent, total = [numbered(dict(sums.tensors)), sums.numbers, numbered(rows)], Sums()
+    for (tensors, numbers, rows), theirs in _messages.gather("the adding of metrics", sent, arrays):
+        chunks = {name: (x,) for name, x in filled(rows, theirs).items()}
+        total = total.plus(Sums(filled(tensors, theirs), numbers, chunks))
+    return total._replace(tensors=trees.transform(total.tensors, asarray))
 
 
 def _in_modules(objects: Any) -> dict[str, Tensor]:

@@ -118,7 +118,7 @@ class _Handover:
         learner.loss_grads = made.loss_grads
         if made.sums and self._counts:
             meter, count = learner._meter, len(context.pending)
-            meter.sums = plus(meter.sums, meter.prefix, made.sums, self.so_far)
+            meter.sums = plus(meter.sums, meter.prefix, made.sums, self.so_far, position.batch)
             learner._stepper.adds_sums = len(context.pending) > count
         if (window := made.window) is not None:
             is_closed = not window.tallies

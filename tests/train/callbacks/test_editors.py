@@ -98,6 +98,36 @@ def test_mixup_trains_on_blended_inputs_and_labels():
     assert stats.kstest(shares, lambda share: 2 * stats.beta.cdf(share, 2, 2)).pvalue > 0.01
 
 
+def test_cutmix_pastes_one_box_and_weights_the_labels_by_its_area():
+    """Each image is filled with its own label, so its mean is the blended label."""
+    labels, seen = np.arange(4, dtype=np.float32), []
+
+    def watch(event, learner):
+        if event == train.Event.AFTER_BATCH:
+            seen.append((np.asarray(learner.inputs)[..., 0], float(learner.loss)))
+
+    def fit(targets, loss):
+        images = labels[:, None, None, None] * np.ones((6, 8, 1), np.float32)
+        model, callbacks = nn.Linear(1, 1), [train.CutMix(), watch]
+        parts = optim.SGD(0), loss, [(images, targets)]
+        train.Learner(model, *parts, callbacks=callbacks, progress=False).fit(epochs=20)
+
+    weights = np.array([1, 2, 4, 8], np.float32)
+    fit(labels, lambda outputs, y: (y * weights).sum() + 0 * outputs.sum())
+    for images, loss in seen:
+        assert loss == pytest.approx(images.mean((1, 2)) @ weights, rel=1e-5)
+        box = (images != labels[:, None, None]).any(0)
+        assert box.sum() == box.any(0).sum() * box.any(1).sum() <= 0.55 * box.size
+    assert len({images.tobytes() for images, _ in seen}) > 10
+
+    seen.clear()
+    masks = labels[:, None, None] * np.ones((6, 8), np.float32)
+    fit(masks, lambda outputs, y: (y[:, 2, 3] * weights).sum() + 0 * outputs.sum())
+    assert [loss for _, loss in seen] == [images[:, 2, 3] @ weights for images, _ in seen]
+    with pytest.raises(pb.PullbackError, match="CutMix needs images"):
+        learner_with(train.CutMix()).fit(epochs=1)
+
+
 def test_mixup_refuses_a_batch_without_floats():
     with pytest.raises(pb.PullbackError, match="this batch has none"):
         learner_with(train.MixUp(), inputs=X.astype(int)).fit(epochs=1)

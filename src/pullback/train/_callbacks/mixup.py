@@ -5,8 +5,9 @@ import numpy as np
 
 from pullback import random
 from pullback._base.errors import ArgumentError
-from pullback._graph.types import is_float
+from pullback._graph.types import Shape, is_float
 from pullback._tensor.creation import asarray, astype
+from pullback._tensor.elementwise import where
 from pullback._tensor.leaves import leaves, map_leaves
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.compiled import compile
@@ -32,7 +33,8 @@ class MixUp(Callback):
 
     def before_fit(self, run: Any) -> None:
         if part_of(run, "loss_function", self) is None:
-            raise ArgumentError("MixUp needs a loss function, but this learner has loss=None.")
+            name = type(self).__name__
+            raise ArgumentError(f"{name} needs a loss function, but this learner has loss=None.")
         if self.seed is None:  # Drawn here, so that a resume does not take it for an edit.
             self.seed = int(random.integers(2**62))
 
@@ -40,24 +42,72 @@ class MixUp(Callback):
         self._draw = None
         if not learner.training:
             return
-        floats = [x for x in leaves(learner.inputs).values() if _is_blended(x)]
-        if not floats:
-            raise ArgumentError("MixUp blends float inputs, but this batch has none.")
         # A function of the place in the run, so that there is no state to lose.
         source = np.random.default_rng([self.seed or 0, learner.epoch, learner.step, learner.batch])
         weight = source.beta(self.alpha, self.alpha)
         # A sample outweighs its partner, so that metrics against its own target mean something.
-        share = asarray(float(min(weight, 1 - weight)))
-        self._draw = asarray(source.permutation(len(floats[0]))), share
+        self._mix(learner, float(min(weight, 1 - weight)), source)
+
+    def _mix(self, learner: Any, share: float, source: np.random.Generator) -> None:
+        floats = [x for x in leaves(learner.inputs).values() if _is_blended(x)]
+        if not floats:
+            raise ArgumentError("MixUp blends float inputs, but this batch has none.")
+        self._draw = asarray(source.permutation(len(floats[0]))), asarray(share)
         learner.inputs = self._blend(learner.inputs, *self._draw)
+
+    def _partners_target(self, target: Tensor, partners: Tensor) -> Tensor:
+        return _shuffled(target, partners)
 
     def after_loss(self, learner: Any) -> None:
         if self._draw is not None:
             partners, share = self._draw
-            theirs = map_leaves(lambda target: _shuffled(target, partners), learner.targets)
+            theirs = map_leaves(lambda x: self._partners_target(x, partners), learner.targets)
             learner.loss = learner.loss + self._change_of_loss(
                 learner.loss_function, learner.outputs, learner.targets, theirs, share
             )
+
+
+class CutMix(MixUp):
+    """Paste a box from another image into each, and blend their losses by area (Yun et al., 2019).
+
+    Images are `(batch, height, width, channels)`. Each batch has one box, whose share of the area
+    comes from `Beta(alpha, alpha)`. Targets with the images' height and width are pasted too.
+    """
+
+    def __init__(self, alpha: float = 1.0) -> None:
+        super().__init__(alpha)
+        self._paste = compile(_paste)
+        self._frame: Shape = ()
+
+    def _mix(self, learner: Any, share: float, source: np.random.Generator) -> None:
+        images = [x for x in leaves(learner.inputs).values() if x.ndim == 4]
+        if not images:
+            raise ArgumentError(
+                "CutMix needs images of (batch, height, width, channels), but this batch has none."
+            )
+        self._frame = count, *size = images[0].shape[:3]
+        sides = np.round(np.sqrt(share) * np.array(size)).astype(np.int64)
+        corner = source.integers(size) - sides // 2
+        box = np.zeros(size, bool)
+        box[tuple(map(slice, np.maximum(corner, 0), corner + sides))] = True
+        partners = asarray(source.permutation(count))
+        learner.inputs, learner.targets = self._paste(
+            (learner.inputs, learner.targets), partners, asarray(box)
+        )
+        if any(x.shape[:3] != self._frame for x in leaves(learner.targets).values()):
+            self._draw = partners, asarray(float(box.mean()))
+
+    def _partners_target(self, target: Tensor, partners: Tensor) -> Tensor:
+        return target if target.shape[:3] == self._frame else _shuffled(target, partners)
+
+
+def _paste(batch: Any, partners: Tensor, box: Tensor) -> Any:
+    def pasted(x: Tensor) -> Tensor:
+        if x.shape[:3] != partners.shape + box.shape:
+            return x
+        return where(box.reshape(box.shape + (1,) * (x.ndim - 3)), x[partners], x)
+
+    return map_leaves(pasted, batch)
 
 
 def _is_blended(x: Tensor) -> bool:

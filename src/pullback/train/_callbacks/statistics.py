@@ -76,6 +76,9 @@ class Statistics(HistoryFile, When):
         When.after_epoch(self, learner)
         HistoryFile.after_epoch(self, learner)
 
+    def _result(self) -> str:
+        return "Statistics"
+
     def _sample(self, learner: Any) -> None:
         self.firings += 1
         if self.firings % self.stride:

@@ -30,6 +30,9 @@ class Watcher(Callback, Watching):
     def before_fit(self, run: Any) -> None:
         self._follow(run)
 
+    def _result(self) -> str:
+        return f"{type(self).__name__} on {self.name}"
+
     def _check(self, run: Any) -> bool:
         """Look at the newest row. Return whether it held the value."""
         self._follow(run)

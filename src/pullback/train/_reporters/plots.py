@@ -10,20 +10,20 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_MOST_COLUMNS = 3
 
-
-def panels(titles: list[str], x_label: str) -> "list[Axes]":
-    """Return titled panels of one new figure."""
+def panels(
+    titles: list[str], x_label: str, columns: int = 3, size: tuple[float, float] = (4.5, 3.4)
+) -> "list[Axes]":
+    """Return titled panels of one new figure, each of about `size` inches."""
     from matplotlib.figure import Figure
 
     class ShownFigure(Figure):
         def _repr_png_(self) -> bytes:  # A notebook shows it even if pyplot was never imported.
             return as_png(self)
 
-    columns = min(_MOST_COLUMNS, len(titles))
+    columns = min(columns, len(titles))
     rows = math.ceil(len(titles) / columns)
-    figure = ShownFigure(figsize=(0.5 + 4.5 * columns, 3.4 * rows), layout="constrained")
+    figure = ShownFigure(figsize=(0.5 + size[0] * columns, size[1] * rows), layout="constrained")
     made = [figure.add_subplot(rows, columns, place + 1) for place in range(len(titles))]
     for axes, title in zip(made, titles, strict=True):
         axes.set_title(printable(title), parse_math=False, usetex=False)

@@ -1,6 +1,6 @@
 """Numbers, durations and users' names as short text."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pullback._base.redaction import redacted
@@ -24,6 +24,13 @@ def duration(seconds: float) -> str:
 def printable(text: str) -> str:
     """Leave out secrets, and spell out control characters, which a terminal would obey."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in redacted(text))
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Return the lines of a table."""
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
 def named_numbers(values: Mapping[str, float]) -> list[str]:

@@ -36,6 +36,7 @@ from pullback.train._resume.settings import is_incidental
 from pullback.train._resume.state import State
 from pullback.train._resume.summaries import agree, summary
 from pullback.train._resume.traceless import without_a_trace
+from pullback.train._step.measuring import name_of
 from pullback.train._step.reports import listener
 
 Result = TypeVar("Result")
@@ -61,6 +62,7 @@ class Identity:
         self._batch = next(batches, None)
         self._outline: Any = None  # Of the batch that stands in, if the data gives none.
         self._schedules, self._editors = _schedules(run), editing_callbacks(run)
+        self._results = _results(run)
         self._seeds = {"pb.random's seed": generator.chosen_seed}
         if isinstance(loader := self.sources.get("train"), Loader):
             self._seeds["the training loader's seed"] = loader._chosen_seed
@@ -83,6 +85,7 @@ class Identity:
             "constants": self._constants(),
             "callbacks": _numbers_of_callbacks(self._run),
             "editors": self._editors,
+            "results": self._results,
             "schedules": self._schedules,
             "seeds": self._seeds,
         }
@@ -128,6 +131,11 @@ class Identity:
                 if (new := live.get(path, old)) != old
             ]
         )
+
+    def added_results(self, saved: Mapping[str, Any]) -> list[str]:
+        """Name what would have come of epochs that are past, had it been asked for then."""
+        theirs = saved.get("results", self._results)
+        return [f"{name} was added" for name in self._results if name not in theirs]
 
     def edited_constants(self, saved: Mapping[str, Any]) -> list[str]:
         """Name the plain values, outside of modules, that may be why the probe differs."""
@@ -219,6 +227,11 @@ class Identity:
 def _is_common(source: Any) -> bool:
     """Whether a source is the whole data, and not one rank's own."""
     return isinstance(source, Loader) and (source._is_sharded or _cluster.size == 1)
+
+
+def _results(run: TrainingLoop) -> list[str]:
+    own = [x._result() for x in run.callbacks if isinstance(x, Callback)]
+    return [f"the metric {name_of(x)}" for x in run.metrics] + [x for x in own if x]
 
 
 def _numbers_of_callbacks(run: TrainingLoop) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from pullback._storage.folder import Folder
 from pullback.train._loop import TrainingLoop
 from pullback.train._position import Goal, Request
 from pullback.train._reporters.table import print_once
-from pullback.train._resume import values
+from pullback.train._resume import endings, values
 from pullback.train._resume.changes import Changes
 from pullback.train._resume.containers import Originals
 from pullback.train._resume.identity import Identity
@@ -216,7 +216,10 @@ class FolderResumer(Resumer):
             fit.saved_at = run._position.key
         if has_work or header:
             store.remove(self._retention.leftovers(names))
+        if header and header.was_stopped and not has_work and run._strategy.is_writer:
+            endings.mark(store.folder, header.name)
         if has_work:
+            endings.note_training(store.folder)
             live.values.clear()  # Held, they would keep the first step from writing in place.
             values.read_all()
         return has_work
@@ -270,6 +273,9 @@ class FolderResumer(Resumer):
         now = State(run, changes=fit.changes)
         fit.saved, fit.saved_at = End(name, run.epoch, run.step), run._position.key
         content |= self._stages.describe(now.settings, fit.saved, values.size_of(now.values))
+        is_relative = self._stages.calls[-1].request.more_epochs
+        if content["finished"] and is_relative and run._strategy.is_writer:
+            endings.mark(self._store.folder, name)
         stale = retention.add(name, keeps, self._stages.kept())
         content |= {
             "state": now.description,

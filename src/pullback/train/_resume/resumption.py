@@ -33,7 +33,8 @@ class Resumption:
         asked, planned = content["calls"][number]
         is_same, is_last = Request(*asked) == request, number == len(content["calls"]) - 1
         self._is_continued = is_same and is_last and not content["finished"]
-        self.goal = Goal(*planned) if self._is_continued else request.goal(content["epoch"])
+        is_repeated = self._is_continued or (is_same and is_last and header.was_stopped)
+        self.goal = Goal(*planned) if is_repeated else request.goal(content["epoch"])
         self._only_loads = 0 in request  # A goal of zero asks for whatever is newest.
         standing = zip(self.goal, (content["epoch"], content["step"]), strict=True)
         is_overshot = any(end and now > end for end, now in standing)
@@ -142,6 +143,7 @@ class Resumption:
         run, saved, is_finished = self._run, content["identity"], self._header.content["finished"]
         edited = [text for each in edits for text in each.decisive(changes.callbacks)]
         edited += identity.edited_schedules(saved) + identity.edited_callbacks(saved)
+        edited += identity.added_results(saved)
         # Later calls are not compared: a callback of a fit that is passed over may have seeded.
         seeds = [] if self._number else identity.edited_seeds(saved)
         if seeds and not is_finished:  # A script may seed from the clock, and must still resume.

@@ -36,7 +36,7 @@ class SharedStore(Store):
     def newest(self, verify: bool = True) -> Header | None:
         found = None if _cluster.rank else super().newest(verify)
         sent = _messages.broadcast("the search for a snapshot", found).content
-        return sent and Header(sent[0], _own(sent[1]))
+        return sent and Header(sent[0], _own(sent[1]), sent[2])
 
     def open(self, name: str) -> Snapshot | None:
         """Send the values now, since a later read may be one rank's alone."""
@@ -68,7 +68,7 @@ class SharedStore(Store):
 
     def _joined(self, content: Any, values: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         meter, purpose = self._run._meter, "a snapshot"
-        own_sums, meter.sums = meter.sums, meter.pooled()
+        own_sums, meter.sums = meter.sums, meter.pooled(with_rows=True)
         try:
             whole = state.State(self._run, ["progress"])
         finally:

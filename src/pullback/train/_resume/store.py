@@ -15,7 +15,7 @@ from pullback._storage.container import Format, MissingFileError
 from pullback._storage.folder import Folder
 from pullback._storage.uploads import Uploads
 from pullback.nn._weights import BEST_FILE
-from pullback.train._resume import restarts
+from pullback.train._resume import endings, restarts
 from pullback.train._resume.frozen import FROZEN, FrozenFiles, FrozenPart, SnapshotFile
 from pullback.train._resume.values import MOST_HELD, as_arrays, size_of
 
@@ -24,13 +24,15 @@ SUBFOLDER = "snapshots"
 WHOLE = "run"  # How the names of whole snapshots start. The others are named after their objects.
 # It is there until a run's first snapshot, and tells its files from those of a run that lost them.
 _STARTED = ".no-snapshot-yet"
-_RESULTS = ("log.jsonl", "curves.png", "statistics.png", BEST_FILE, "tensorboard")
-_RUN_FILES = (*_RESULTS, "resolved.toml", "resolved-earlier", SUBFOLDER)
+_PLOTS = ("curves.png", "statistics.png", "confusion_matrix.png")
+_RESULTS = ("log.jsonl", "steps.jsonl", *_PLOTS, BEST_FILE, "tensorboard", "trackers")
+_RUN_FILES = (*_RESULTS, "resolved.toml", "resolved-earlier", endings.MARK, SUBFOLDER)
 
 
 class Header(NamedTuple):
     name: str
     content: Any
+    was_stopped: bool = False  # Whether its script was stopped after `fit(more_epochs=)`.
 
 
 class Snapshot(NamedTuple):
@@ -203,7 +205,7 @@ class Store:
                 self._frozen.sound.update(filter(None, [file.frozen_name]))
                 for each in damage:
                     warn(f"{each.args[0]} Going back to {file.url}.")
-            return Header(name, file.content)
+            return Header(name, file.content, endings.was_stopped(self.folder, name))
         if damage and verify:
             raise DamagedFileError(
                 f"No snapshot can be read. {damage[0].args[0]}",

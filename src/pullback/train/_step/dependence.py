@@ -1,7 +1,6 @@
 """How each value of a step depends on its batch."""
 
 import contextlib
-import enum
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,9 +16,8 @@ from pullback._tensor.applying import apply_several, call, wrap
 from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
 from pullback.train._batches import samples_in
+from pullback.train._step.kinds import CALLS, FIXED, POOLED, Kind, Spread, spread_of, spreads_in
 
-_CALLS = ops.call, ops.checkpoint
-_REDUCTIONS = ops.sum, ops.max, ops.min
 _DEEPEST_ORIGIN = 10
 
 
@@ -31,16 +29,6 @@ _recording = _Recording()
 guard(_recording, "is_on")  # A metric reads its targets otherwise within a step.
 
 
-class Kind(enum.IntEnum):
-    """An op's result has the highest kind of its inputs, unless `_kind_of` knows better."""
-
-    FIXED = 0  # It does not depend on the batch.
-    POOLED = 1  # It combines the samples, as their sum does.
-    PER_SAMPLE = 2
-    SELECTED = 3  # It has values for some samples, as `losses[mask]` does.
-    NORMALISED = 4  # It has values for each sample, which depend on a pooled number.
-
-
 class Value(NamedTuple):
     """A node of the step itself, or of a graph that it calls."""
 
@@ -49,7 +37,11 @@ class Value(NamedTuple):
 
     @property
     def kind(self) -> Kind:
-        return self.scope.kinds.get(self.node, Kind.FIXED)
+        return self.spread.kind
+
+    @property
+    def spread(self) -> Spread:
+        return self.scope.spreads.get(self.node, FIXED)
 
     @property
     def inputs(self) -> list["Value"]:
@@ -66,7 +58,7 @@ class Value(NamedTuple):
                 return Value(node, scope)
             if node in scope.arguments:
                 node, scope = scope.arguments[node]
-            elif node.op is ops.result and (made := scope.inputs_of(node)) and made[0].op in _CALLS:
+            elif node.op is ops.result and (made := scope.inputs_of(node)) and made[0].op in CALLS:
                 scope = scope.entered(made[0])
                 node = made[0]["graph"].outputs[node["index"]]
             else:
@@ -100,7 +92,8 @@ class Value(NamedTuple):
             return inputs[0].origin(sources, depth)
         if not (depth and inputs):
             return self
-        if node.op is ops.slice and any(starts := tuple(x.start for x in node["ranges"])):
+        is_part = node.op is ops.slice and self.kind is not Kind.ONE_SAMPLE
+        if is_part and any(starts := tuple(x.start for x in node["ranges"])):
             sources.add(starts)
         return node.op, node.attributes, *[x.origin(sources, depth - 1) for x in inputs]
 
@@ -109,14 +102,16 @@ class _Scope:
     """The nodes of one call of a graph."""
 
     outermost: "Dependence"
-    kinds: dict[Node, Kind]
+    spreads: dict[Node, Spread]
     arguments: dict[Node, Value]
+    meaning: str | None = None  # What a loss has labelled this call with.
 
     def __init__(self, node: Node, caller: "_Scope") -> None:
         operands = Value(node, caller).inputs
         self._op, self._graph = node.op, node["graph"]
         self.outermost = caller.outermost
-        self.kinds = _kinds_in(self._graph, tuple([x.kind for x in operands]))
+        self.meaning = (dict(node.attributes).get("label") or [None])[0]
+        self.spreads = spreads_in(self._graph, tuple([x.spread for x in operands]))
         self.arguments = dict(zip(self._graph.parameters, operands, strict=True))
         self._entered: dict[Node, _Scope] = {}
 
@@ -163,10 +158,14 @@ class Dependence(_Scope):
 
     def __init__(self, samples: int) -> None:
         self.samples, self.start, self.outermost = samples, next_serial(), self
-        self.kinds, self.arguments, self._entered = {}, {}, {}
+        self.spreads, self.arguments, self._entered = {}, {}, {}
         self.target_rows: int | None = None  # A batch of graphs has fewer than it has inputs.
         self.paths: dict[Node, str] = {}  # The batch's own tensors.
         self.aliases: dict[Node, Value] = {}  # Those in another order of samples.
+        self.outputs: Sequence[Node] = ()
+        self.outputs_made_at = self.start
+        self.loss: Node | None = None
+        self.uses: Any = None  # How the loss uses the outputs, once a metric has asked.
         self._loss_ends_at: int | None = None  # Later nodes are those of the metrics.
         self._inputs: dict[Node, Sequence[Node]] = {}
         # Each op or note, with its inputs and results. A replay never needs it analysed.
@@ -192,73 +191,91 @@ class Dependence(_Scope):
                 )
 
     def add_outputs(self, outputs: Any) -> None:
-        nodes = [tensor._node for tensor in leaves(outputs).values()]
+        nodes = list(map(node_of, leaves(outputs).values()))
+        self.outputs, self.outputs_made_at = nodes, next_serial()
         self.log.append((_Note(Dependence._of_outputs), nodes, ()))
 
     def add_shuffled(self, shuffled: Tensor, original: Tensor) -> None:
         self.log.append((_Note(Dependence._of_shuffle), (node_of(shuffled), node_of(original)), ()))
 
-    def end_loss(self) -> None:
-        self._loss_ends_at = next_serial()
+    def end_loss(self, loss: Tensor) -> None:
+        self.loss, self._loss_ends_at = node_of(loss), next_serial()
 
     def value_of(self, tensor: Tensor) -> Value:
         node = node_of(tensor)
         self._catch_up()
         return Value(node, self)
 
+    def read(self) -> list[Value]:
+        """Return the values from the batch that have been computed, and so Python may have read."""
+        self._catch_up()
+        return [Value(node, self) for node in self.spreads if node.value is not None]
+
     def unused(self) -> list[Value]:
         """Return the pooled numbers that only Python has read, as it does in `int(mask.sum())`."""
-        self._catch_up()
+        numbers = [x for x in self.read() if x.kind is Kind.POOLED and not x.node.shape]
         used = {operand for inputs in self._inputs.values() for operand in inputs}
-        return [
-            Value(node, self)
-            for node, kind in self.kinds.items()
-            if kind is Kind.POOLED
-            and node.value is not None
-            and not node.shape
-            and node not in used
-        ]
+        return [x for x in numbers if x.node not in used]
 
     def labelled_calls(self, name: str) -> list[tuple[Any, Value]]:
         """Return the label and first operand of each such call that the model or the loss made."""
         self._catch_up()
         end = self._loss_ends_at or next_serial()
-        calls = [x for x in self._inputs if x.op in _CALLS and x.serial < end]
+        calls = [x for x in self._inputs if x.op in CALLS and x.serial < end]
         return [(label, x) for label, x in _labelled(self, calls) if label[0] == name]
 
     def record(self, node: Node, results: Sequence[Node]) -> None:
         self.log.append((node, node.inputs, results))
 
     def _catch_up(self) -> None:
-        known, start, self._analysed = self.kinds, self._analysed, len(self.log)
+        known, start, self._analysed = self.spreads, self._analysed, len(self.log)
         for node, inputs, results in self.log[start:]:
             if isinstance(node, _Note):
                 node.apply(self, inputs, node.path)
                 continue
             self._inputs[node] = inputs
-            if node.op in _CALLS:
+            if node.op in CALLS:
                 self._inputs.update(dict.fromkeys(results, (node,)))
             if not known.keys().isdisjoint(inputs):
-                kinds = tuple([known.get(x, Kind.FIXED) for x in inputs])
+                given = tuple([known.get(x, FIXED) for x in inputs])
                 for index, result in enumerate(results):
-                    if kind := _kind_of(node, inputs, kinds, index, result):
-                        known[result] = kind
+                    if (spread := spread_of(node, inputs, given, index, result)).kind:
+                        known[result] = spread
+                        if spread.kind is Kind.ONE_SAMPLE and self._starts_a_total(result):
+                            known[result] = POOLED
+
+    def _starts_a_total(self, node: Node) -> bool:
+        """Whether this adds a loop's first sample to a penalty, or its only one to zero."""
+        made = Value(node, self).opened()
+        if made.node.op is not ops.add or node.shape or made.spread.sample:
+            return False
+        is_alone = made.spread.rows == 1
+        starts = [x.number() for x in made.inputs[: 1 + is_alone] if not x.kind]
+        return starts == [None] or (is_alone and starts == [0])
 
     def _of_batch(self, nodes: Sequence[Node], path: str) -> None:
-        if (node := nodes[0]) not in self.kinds:  # Unless made from the batch.
-            self.kinds[node] = Kind.PER_SAMPLE if node.shape else Kind.POOLED
+        if (node := nodes[0]) not in self.spreads:  # Unless made from the batch.
+            self.spreads[node] = self._by_samples(node) if node.shape else POOLED
             self.paths[node] = path
             self._inputs.pop(node, None)
 
     def _of_outputs(self, nodes: Sequence[Node], path: str) -> None:
         """However a model scales its outputs, they are those of its samples."""
         for node in nodes:
-            if self.kinds.get(node) is Kind.NORMALISED:
-                self.kinds[node] = Kind.PER_SAMPLE
+            old = self.spreads.get(node, FIXED)
+            if old.kind in (Kind.PER_SAMPLE, Kind.NORMALISED):
+                found = self._by_samples(node) if old.axis is None else old
+                self.spreads[node] = found._replace(kind=Kind.PER_SAMPLE)
+
+    def _by_samples(self, node: Node) -> Spread:
+        """A first axis of another length, as a graph's edges have, is not that of the samples."""
+        if node.shape[:1] in ((self.samples,), (self.target_rows,)):
+            return Spread(Kind.PER_SAMPLE, 0, node.shape[0])
+        return Spread(Kind.PER_SAMPLE)
 
     def _of_shuffle(self, nodes: Sequence[Node], path: str) -> None:
         self.aliases[nodes[0]] = value = Value(nodes[1], self)
-        self.kinds[nodes[0]] = value.kind
+        self.spreads[nodes[0]] = value.spread
 
     def adopt(self, node: Node) -> None:
         pass
@@ -277,44 +294,6 @@ def current() -> Dependence | None:
     return found
 
 
-def is_over_samples(reduction: Node) -> bool:
-    return not reduction.shape or 0 in reduction["axes"]
-
-
-def _kind_of(
-    node: Node, inputs: Sequence[Node], kinds: tuple[Kind, ...], index: int, result: Node
-) -> Kind:
-    op, kind = node.op, max(kinds, default=Kind.FIXED)
-    if op in _CALLS:
-        return _kinds_in(graph := node["graph"], kinds)[graph.outputs[index]]
-    if kind <= Kind.POOLED:
-        return kind
-    if op in _REDUCTIONS:
-        return Kind.POOLED if is_over_samples(node) else kind
-    if op.has_several_results:
-        return kind if result.shape else Kind.POOLED
-    if op is ops.matmul and min(kinds) > Kind.POOLED and len(result.shape) == 2:
-        return Kind.POOLED  # It sums over the samples, or pairs them.
-    if op is ops.gather and not kinds[1] and inputs[1].shape:
-        return max(kind, Kind.SELECTED)
-    if Kind.POOLED in kinds and inputs[kinds.index(Kind.POOLED)].type.size == 1:
-        return Kind.NORMALISED
-    return kind
-
-
-def _kinds_in(graph: Graph, given: tuple[Kind, ...]) -> dict[Node, Kind]:
-    if (found := graph.derived.get(key := ("kinds", given))) is None:
-        found = graph.derived[key] = dict(zip(graph.parameters, given, strict=True))
-        for node in graph.nodes:
-            if node.op.has_several_results:
-                continue
-            is_result = node.op is ops.result
-            maker, index = (node.inputs[0], node["index"]) if is_result else (node, 0)
-            kinds = tuple([found[x] for x in maker.inputs])
-            found[node] = _kind_of(maker, maker.inputs, kinds, index, node)
-    return found
-
-
 def _labelled(scope: _Scope, calls: list[Node]) -> Iterator[tuple[Any, Value]]:
     for node in calls:
         if (label := dict(node.attributes).get("label")) and (inputs := Value(node, scope).inputs):
@@ -325,5 +304,5 @@ def _labelled(scope: _Scope, calls: list[Node]) -> Iterator[tuple[Any, Value]]:
 
 def _calls_in(graph: Graph) -> list[Node]:
     if (found := graph.derived.get("calls")) is None:
-        found = graph.derived["calls"] = [x for x in graph.nodes if x.op in _CALLS]
+        found = graph.derived["calls"] = [x for x in graph.nodes if x.op in CALLS]
     return found

@@ -10,24 +10,27 @@ from typing import Any
 import numpy as np
 
 from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError
+from pullback._graph import ops
 from pullback._graph.types import is_float
-from pullback._tensor.applying import from_array
+from pullback._tensor.applying import apply, from_array
 from pullback._tensor.creation import as_float, as_tensor, astype
 from pullback._tensor.tensor import Tensor
-from pullback.train._step.dependence import Dependence, Kind
-from pullback.train._step.reports import Sums, zeros_as_data
+from pullback.train._step.dependence import Dependence
+from pullback.train._step.kinds import Kind
+from pullback.train._step.reports import Sums, has_result, zeros_as_data
 from pullback.train._step.splitting import split
 from pullback.train._step.targets import counted_labels
 from pullback.train._step.terms import SAMPLES, Term, main_name, sums_of, upgraded
 
 Running = dict[str, tuple[Tensor, Tensor]]
 _NOTHING = np.zeros(6)
+_KEPT = "<kept>"
 
 
 def running(sums: Sums, prefix: str, metrics: Sequence[Any]) -> Running:
     """Return the sums to hand to a step."""
     found = {}
-    for name in ("loss", *[name_of(each) for each in metrics if not hasattr(each, "sums")]):
+    for name in ("loss", *[name_of(each) for each in metrics if not has_result(each)]):
         mean, other = _running(column := sums.tensors.get(prefix + name, {}))
         found[name] = (
             column[mean] if mean else from_array(_NOTHING),
@@ -45,7 +48,6 @@ def measure(
     so_far: Running,
 ) -> dict[str, dict[str, Tensor]]:
     """Return each column's sums for one batch. Those that have a running sum include it."""
-    dependence.end_loss()
     with dependence.recording():
         found = {name_of(each): _parts(each, outputs, targets, dependence) for each in metrics}
     dependence.close()
@@ -61,10 +63,15 @@ def measure(
     return sums
 
 
-def plus(sums: Sums, prefix: str, found: Mapping[str, dict[str, Tensor]], so_far: Running) -> Sums:
+def plus(
+    sums: Sums, prefix: str, found: Mapping[str, dict[str, Any]], so_far: Running, batch: int
+) -> Sums:
     """Return the sums of a pass, after a step that was handed `so_far` has found these."""
     columns = {}
     for name, new in found.items():
+        if _KEPT in new:
+            sums = sums.keeping(prefix + name, new[_KEPT], batch)
+            continue
         old = sums.tensors.get(prefix + name, {})
         if _were_all_handed(old, new, so_far.get(name)):
             columns[prefix + name] = new
@@ -96,7 +103,7 @@ def checked_metrics(metrics: Any) -> list[Any]:
         raise ArgumentTypeError(f"metrics must be a list, not {metrics!r}.")
     names = ["loss"]
     for metric in metrics:
-        if isinstance(metric, type) or not (callable(metric) or hasattr(metric, "sums")):
+        if isinstance(metric, type) or not (callable(metric) or has_result(metric)):
             raise ArgumentTypeError(
                 f"A metric is a function of (outputs, targets) or an instance, not {metric!r}."
             )
@@ -109,7 +116,10 @@ def checked_metrics(metrics: Any) -> list[Any]:
 
 
 def _parts(metric: Any, outputs: Any, targets: Any, dependence: Dependence) -> Mapping[str, Any]:
-    """Return a metric's terms, or the sums that it gives itself."""
+    """Return a metric's terms, or the sums or the rows that it gives itself."""
+    if hasattr(metric, "keep"):
+        rows = metric.keep(outputs, targets).items()
+        return {_KEPT: {key: apply(ops.without_derivative, as_tensor(x)) for key, x in rows}}
     if hasattr(metric, "sums"):
         return {key: _widened(x) for key, x in metric.sums(outputs, targets).items()}
     value = as_float(metric(outputs, targets))

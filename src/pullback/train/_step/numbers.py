@@ -7,43 +7,114 @@ import dis
 import enum
 import functools
 import itertools
-from types import CodeType
+from types import CodeType, FunctionType
+from typing import Any
+
+from pullback._base.thread_state import ThreadState
+from pullback.train import _dependencies
+
+_UNPACKING = ("UNPACK_SEQUENCE", "UNPACK_EX", "FOR_ITER", "COPY")
 
 
-class Written(enum.Enum):
+class Written(enum.IntEnum):
+    """An expression is the highest of its parts."""
+
     LITERAL = enum.auto()  # 1000
     SETTING = enum.auto()  # SCALE, self.scale, len(dataset), x.shape[1]
+    UNKNOWN = enum.auto()  # The argument of a function, or a variable that a loop counts up.
     SIZE = enum.auto()  # len(x), x.shape[0], x.size
-    UNKNOWN = enum.auto()  # A local variable, or the argument of a function.
+
+
+class _Settings(ThreadState):
+    """What the loss and the metrics can reach before any batch, which so is no count of one."""
+
+    known: frozenset[Any] = frozenset()
+
+
+settings = _Settings()
+
+
+def settings_in(functions: Any) -> frozenset[Any]:
+    """Return the numbers that some functions hold, and as `(code, name)` their own variables."""
+    flat, found = _dependencies.flatten(functions, _dependencies.DEPENDENCIES), set[Any]()
+    for value, owner, key in zip(flat.values, flat.owners, flat.keys, strict=True):
+        if type(value) is FunctionType and _dependencies.is_users(value.__module__):
+            codes = _dependencies.nested_code(value.__code__)
+            found.update(x for code in codes for x in code.co_consts if type(x) in (int, float))
+        elif type(value) in (int, float):
+            found.add(value)
+            if type(function := flat.values[owner]) is FunctionType:
+                found.add((function.__code__, key))
+    return frozenset(found)
+
+
+def how_written(code: CodeType, offset: int, position: int, number: float) -> Written:
+    """Look at the left (0) or right (1) operand of the operator at an offset."""
+    written, outer = _operand(code, offset, position)
+    if written > Written.SETTING or not outer:
+        return written
+    # Arguments and the variables of a closure are settings only if they were there before.
+    known = settings.known
+    if all((code, name) in known for name in outer) or (number in known and number > 2):
+        return Written.SETTING
+    return Written.UNKNOWN
+
+
+_Reading = tuple[Written, frozenset[str]]  # With the variables that come from outside the code.
+_UNKNOWN: _Reading = Written.UNKNOWN, frozenset()
 
 
 @functools.lru_cache(maxsize=1024)
-def how_written(code: CodeType, offset: int, position: int) -> Written:
-    """Look at the left (0) or right (1) operand of the operator at an offset."""
-    steps = [
-        x for step in dis.get_instructions(code) if step.offset <= offset for x in _unfused(step)
-    ]
+def _operand(code: CodeType, offset: int, position: int) -> _Reading:
+    whole = [x for step in dis.get_instructions(code) for x in _unfused(step)]
+    steps = [step for step in whole if step.offset <= offset]
     if (operator := steps.pop()).opname != "BINARY_OP" or operator.is_jump_target:
-        return Written.UNKNOWN
+        return _UNKNOWN
     for _ in range(2 - position):
         if not (operand := _pop_expression(steps)):
-            return Written.UNKNOWN
-    if not any(step.opcode in dis.hasname or _is_variable(step) for step in operand):
-        return Written.LITERAL
-    has_variable = any(_is_variable(step) and step.argval != "self" for step in operand)
-    pairs = list(itertools.pairwise([*operand, operator]))
+            return _UNKNOWN
+    return _expression(operand, whole, frozenset())
+
+
+def _expression(
+    steps: list[dis.Instruction], whole: list[dis.Instruction], seen: frozenset[str]
+) -> _Reading:
+    if not steps:
+        return _UNKNOWN
+    has_variable = any(_is_variable(step) and step.argval != "self" for step in steps)
+    pairs = list(itertools.pairwise([*steps, whole[-1]]))
     if has_variable and any(itertools.starmap(_reads_a_size, pairs)):
-        return Written.SIZE
-    is_bare = any(_is_variable(step) and after.opname != "LOAD_ATTR" for step, after in pairs)
-    return Written.UNKNOWN if is_bare else Written.SETTING
+        return Written.SIZE, frozenset()
+    bare = {x.argval for x, after in pairs if _is_variable(x) and after.opname != "LOAD_ATTR"}
+    has_name = any(step.opcode in dis.hasname for step in steps)
+    parts = [_variable(name, whole, seen) for name in bare]
+    written = max([Written.SETTING if has_name else Written.LITERAL, *(x for x, _ in parts)])
+    return written, frozenset().union(*(outer for _, outer in parts))
+
+
+def _variable(name: str, whole: list[dis.Instruction], seen: frozenset[str]) -> _Reading:
+    """A variable is what is assigned to it, if that happens in one place."""
+    stores = [n for n, x in enumerate(whole) if _is_store(x) and x.argval == name]
+    if not stores:
+        return Written.SETTING, frozenset({name})
+    if len(stores) > 1 or name in seen or whole[stores[0]].is_jump_target:
+        return _UNKNOWN
+    return _expression(_pop_expression(whole[: stores[0]]), whole, seen | {name})
+
+
+def _is_store(step: dis.Instruction) -> bool:
+    return _is_variable(step) and step.opname.startswith("STORE_")
 
 
 def _unfused(step: dis.Instruction) -> list[dis.Instruction]:
     """From Python 3.13 on, one instruction may name two variables."""
     if not (_is_variable(step) and isinstance(step.argval, tuple)):
         return [step]
-    load = step._replace(opname="LOAD_FAST", opcode=dis.opmap["LOAD_FAST"])
-    return [load._replace(argval=name) for name in step.argval]
+    verbs = [word for word in step.opname.split("_") if word in ("LOAD", "STORE")]
+    return [
+        step._replace(opname=f"{verb}_FAST", opcode=dis.opmap[f"{verb}_FAST"], argval=name)
+        for verb, name in zip(verbs, step.argval, strict=True)
+    ]
 
 
 def _pop_expression(steps: list[dis.Instruction]) -> list[dis.Instruction]:
@@ -53,7 +124,8 @@ def _pop_expression(steps: list[dis.Instruction]) -> list[dis.Instruction]:
         taken.insert(0, step := steps.pop())
         values += dis.stack_effect(step.opcode, step.arg)
     has_branch = any(step.opcode in dis.hasjrel or step.is_jump_target for step in taken[1:])
-    return [] if has_branch or values != 1 else taken
+    is_a_part = any(step.opname in _UNPACKING or _is_store(step) for step in taken)
+    return [] if has_branch or is_a_part or values != 1 else taken
 
 
 def _reads_a_size(step: dis.Instruction, after: dis.Instruction) -> bool:

@@ -18,6 +18,7 @@ from pullback._tensor.creation import asarray, astype, ones_like
 from pullback._tensor.shape import stack
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.compiled import Compiled
+from pullback.train._step import kept
 from pullback.train._step.terms import SAMPLES, joined
 
 
@@ -75,9 +76,36 @@ class Sums(NamedTuple):
     tensors: Mapping[str, Any] = {}
     # Python numbers are added up on the host, so that reporting one changes no program.
     numbers: Mapping[str, tuple[float, float]] = {}
+    rows: Mapping[str, kept.Chunks] = {}  # What the metrics of a whole pass have kept.
 
     def replacing(self, tensors: Mapping[str, Any]) -> "Sums":
-        return Sums({**self.tensors, **tensors}, self.numbers)
+        return Sums({**self.tensors, **tensors}, self.numbers, self.rows)
+
+    def keeping(self, name: str, new: Mapping[str, Tensor], batch: int) -> "Sums":
+        chunks = kept.plus(self.rows.get(name, ()), new, batch)
+        return Sums(self.tensors, self.numbers, {**self.rows, name: chunks})
+
+    def plus(self, other: "Sums") -> "Sums":
+        """Add up on the host. The result holds NumPy arrays, and is not for a step to add to."""
+        tensors, numbers, rows = dict(self.tensors), dict(self.numbers), dict(self.rows)
+        for name, x in other.tensors.items():
+            if isinstance(x, dict):
+                old = tensors[name] if isinstance(tensors.get(name), dict) else {}
+                tensors[name] = old | {key: _added(old.get(key), y) for key, y in x.items()}
+            else:
+                tensors[name] = _added(tensors.get(name), x)
+        for name, (total, weight) in other.numbers.items():
+            so_far = numbers.get(name, (0.0, 0))
+            numbers[name] = so_far[0] + total, so_far[1] + weight
+        rows |= {name: (*rows.get(name, ()), *chunks) for name, chunks in other.rows.items()}
+        return Sums(tensors, numbers, rows)
+
+    def renamed(self, rename: Callable[[str], str | None]) -> "Sums":
+        """Leave out the columns whose new name is None, and the kept rows."""
+        return Sums(
+            {new: x for name, x in self.tensors.items() if (new := rename(name))},
+            {new: x for name, x in self.numbers.items() if (new := rename(name))},
+        )
 
     def plus_reports(self, reports: Sequence[tuple[str, Tensor | float]], weight: int) -> "Sums":
         numbers, names, tensors = dict(self.numbers), [], []
@@ -88,7 +116,7 @@ class Sums(NamedTuple):
             else:
                 total, count = numbers.get(name, (0.0, 0))
                 numbers[name] = total + (value * weight if weight else 0.0), count + weight
-        sums = Sums(self.tensors, numbers)
+        sums = Sums(self.tensors, numbers, self.rows)
         for name, pair in zip(names, _all_weighted(tensors, weight) if names else (), strict=True):
             old = sums.tensors[name] if name in sums.tensors else zeros_as_data(pair)
             sums = sums.replacing({name: old + pair})
@@ -96,7 +124,7 @@ class Sums(NamedTuple):
 
     def means(self, metrics: Sequence[Any] = ()) -> dict[str, Any]:
         """Read the sums. `metrics` are those that may turn their own sums into a result."""
-        results = {metric.name: metric.result for metric in metrics if hasattr(metric, "sums")}
+        results = {metric.name: metric.result for metric in metrics if has_result(metric)}
         means: dict[str, Any] = {}
         for name in {**self.tensors, **self.numbers}:
             sums = self.tensors.get(name, (0.0, 0.0))
@@ -108,7 +136,22 @@ class Sums(NamedTuple):
             elif SAMPLES in sums:
                 terms = (joined(np.asarray(sums[key])) for key in sorted(sums))
                 means[name] = _as_result(name, sum(terms))
+        for name, chunks in self.rows.items():
+            if result := results.get(name.partition("/")[2]):
+                means[name] = _as_result(name, result(kept.in_order(chunks)))
+        if self.rows:  # Each pass's columns stay together.
+            passes = list(dict.fromkeys(name.partition("/")[0] for name in means))
+            return dict(sorted(means.items(), key=lambda x: passes.index(x[0].partition("/")[0])))
         return means
+
+
+def has_result(metric: Any) -> bool:
+    """Whether a metric is an object that makes its own result, from sums or from kept rows."""
+    return hasattr(metric, "sums") or hasattr(metric, "keep")
+
+
+def _added(old: Any, new: Any) -> Array:
+    return np.array(new) if old is None else np.asarray(np.asarray(old) + np.asarray(new))
 
 
 def _as_result(name: str, value: Any) -> float | Array:

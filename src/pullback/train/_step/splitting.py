@@ -14,15 +14,15 @@ from typing import Any
 import numpy as np
 
 from pullback._graph import ops
-from pullback._graph.node import Node
 from pullback._tensor.applying import apply, from_array
 from pullback._tensor.creation import constant
 from pullback._tensor.tensor import Tensor
-from pullback.train._step.dependence import Dependence, Kind, Value, is_over_samples
+from pullback.train._step.dependence import Dependence, Value
+from pullback.train._step.kinds import Kind
 from pullback.train._step.numbers import Written, how_written
 from pullback.train._step.terms import SAMPLES, TOTAL, Term
 
-_DEEPEST = 100
+_DEEPEST, _DEEPEST_NORM = 100, 16
 _REARRANGING = ops.reshape, ops.slice, ops.transpose
 _LINEAR = ops.identity, ops.convert, ops.without_derivative, ops.negative, ops.sum, *_REARRANGING
 _GUARDS = ops.add, ops.maximum, ops.multiply, ops.divide, ops.where
@@ -96,12 +96,21 @@ class _Splitter:
 
     def _parts(self, x: Value, made: Value, depth: int) -> _Parts:
         op, inputs = made.node.op, made.inputs
+        is_of_one = bool(inputs) and inputs[0].kind is Kind.ONE_SAMPLE
         if op in (ops.multiply, ops.divide) and inputs:
             if parts := self._scaled(made, inputs, depth):
                 return parts
-        elif op in _LINEAR and inputs and (x.kind is Kind.POOLED or op not in _REARRANGING):
-            parts = _through(made, 0, self.parts(inputs[0], depth))
-            return _regrouped(parts, functools.partial(_summed, made.node))
+        elif op in _LINEAR and inputs:
+            if x.kind is Kind.POOLED or is_of_one or op not in _REARRANGING:
+                parts = _through(made, 0, self.parts(inputs[0], depth))
+                return _regrouped(parts, functools.partial(_summed, made))
+        elif op is ops.concatenate and inputs and (x.kind is Kind.POOLED or is_of_one):
+            parts = _merged([_placed(made, n, self.parts(y, depth)) for n, y in enumerate(inputs)])
+            return _regrouped(parts, functools.partial(_summed, made))
+        if x.kind is Kind.ONE_SAMPLE:
+            if op is ops.add and inputs and inputs[0].number() == 0:
+                return self.parts(inputs[1], depth)
+            return {_TOTAL: []}  # Whatever it is, it is one addend of a total.
         if op is ops.multiply and (divisor := self._normaliser(inputs, depth)):
             return {divisor: []}
         if op is ops.matmul and made.node.type.size == 1 and _are_per_sample(inputs):
@@ -110,9 +119,8 @@ class _Splitter:
             return {_SAMPLES if x.kind is Kind.NORMALISED else _PER_SAMPLE: []}
         if op in (ops.add, ops.subtract) and _is_unbroadcast(made):
             return self._added(made, depth)
-        if op is ops.concatenate and inputs:
-            parts = _merged([_placed(made, n, self.parts(y, depth)) for n, y in enumerate(inputs)])
-            return _regrouped(parts, functools.partial(_summed, made.node))
+        if op in (ops.multiply, ops.power) and _is_power_of_a_norm(made):
+            return {_TOTAL: []}
         # Any other function of one mean is weighted as that is. A `where` also keeps a sum.
         varying = [each for each in inputs[op is ops.where :] if each.kind]
         if len(varying) == 1 and varying[0].kind is Kind.POOLED and not varying[0].node.shape:
@@ -128,7 +136,7 @@ class _Splitter:
             first, second = total.inputs
             rest.append((second, total.node.op is ops.subtract))
             total = first.opened() if first.kind is Kind.POOLED else first
-            if not total.kind:
+            if total.kind is not Kind.POOLED:
                 break
         each = [(self.parts(x, depth), sign) for x, sign in [(first, False), *reversed(rest)]]
         parts = _merged([_negated(parts) if is_negated else parts for parts, is_negated in each])
@@ -160,7 +168,12 @@ class _Splitter:
         if number is None or not 0 < number < math.inf:
             return parts
         by = self._divided if divides else self._multiplied
-        written = how_written(*made.node.source[:2], 1 - position)
+        written = how_written(*made.node.source[:2], 1 - position, number)
+        if divides and x.kind is Kind.ONE_SAMPLE and number != 1:
+            if number % self._samples:
+                return parts
+            if number in _own_sizes(x):  # It may be the sample's length, and not the batch's.
+                written = Written.LITERAL
         return _regrouped(parts, functools.partial(by, number, written))
 
     def _normaliser(self, factors: list[Value], depth: int) -> _Divisor | None:
@@ -173,13 +186,11 @@ class _Splitter:
 
     def _mean_of(self, total: Value, size: Value) -> _Divisor | None:
         """Recognise `mean`, which divides a sum over the samples by a constant."""
-        if total.node.op is not ops.sum or not total.inputs or not is_over_samples(total.node):
+        if total.node.op is not ops.sum or not _pools(total):
             return None
-        if (kind := total.inputs[0].kind) is Kind.SELECTED:
+        if (summed := total.inputs[0]).kind is Kind.SELECTED:
             return _Divisor(_Form.COUNT, total, "selected", size.number())
-        if kind <= Kind.POOLED:
-            return None
-        self.rows_of_means.update(total.inputs[0].node.shape[:1])
+        self.rows_of_means.update(summed.node.shape[summed.spread.axis or 0 :][:1])
         return _SAMPLES
 
     def _divided(self, number: float, written: Written, old: _Divisor) -> _Divisor:
@@ -229,11 +240,13 @@ def _count_in(x: Value, depth: int = _DEEPEST) -> Value | None:
     if not inputs or not depth:
         return x if x.kind is Kind.POOLED and made.node in x.scope.outermost.paths else None
     if op is ops.sum:
-        is_count = inputs[0].kind in (Kind.PER_SAMPLE, Kind.SELECTED) and is_over_samples(made.node)
+        is_count = _pools(made) and inputs[0].kind is not Kind.NORMALISED
         # A mask that NumPy has made is not known to come from the batch.
         is_unknown = not x.kind and not x.node.shape
         if is_count or is_unknown:
             return x
+    elif op is ops.add and x.kind is Kind.POOLED and inputs[1].kind is Kind.ONE_SAMPLE:
+        return x  # A loop over the samples has added it up.
     elif op is ops.add and all(each.kind for each in inputs):
         return x if all(_count_in(each, depth // 2) for each in inputs) else None
     elif op is ops.subtract and not inputs[0].kind:  # All but the padding.
@@ -262,11 +275,50 @@ def _counted(count: Value) -> _Divisor:
     return _Divisor(_Form.COUNT, key, str(sorted(map(str, sources))), count)
 
 
-def _summed(node: Node, divisor: _Divisor) -> _Divisor:
+def _summed(made: Value, divisor: _Divisor) -> _Divisor:
+    op = made.node.op
     if isinstance(divisor.weight, Value) and divisor.weight.node.shape:
-        return divisor if node.op not in (ops.sum, ops.concatenate, *_REARRANGING) else _SAMPLES
-    is_pooled = node.op is ops.sum and is_over_samples(node)
-    return _TOTAL if is_pooled and divisor is _PER_SAMPLE else divisor
+        return divisor if op not in (ops.sum, ops.concatenate, *_REARRANGING) else _SAMPLES
+    if divisor is _TOTAL and made.kind >= Kind.PER_SAMPLE:
+        return _PER_SAMPLE  # A stack of single samples.
+    return _TOTAL if divisor is _PER_SAMPLE and op is ops.sum and _pools(made) else divisor
+
+
+def _pools(reduction: Value) -> bool:
+    """Whether it goes over the samples."""
+    return reduction.kind is Kind.POOLED and any(x.kind > Kind.POOLED for x in reduction.inputs)
+
+
+def _is_power_of_a_norm(x: Value) -> bool:
+    """Whether this undoes the root of a sum over the samples, as `norm(x) ** 2` does."""
+    return math.isclose(_degree(x, False, _DEEPEST_NORM), 1, rel_tol=_ROUNDING)
+
+
+def _degree(x: Value, is_under_a_root: bool, depth: int) -> float:
+    """Return which power of such a sum this is, or NaN."""
+    made = x.opened()
+    op, inputs = made.node.op, made.inputs
+    if not x.kind:
+        return 0
+    if not (inputs and depth):
+        return math.nan
+    if _pools(made):  # Against overflow, a norm divides by the greatest element, and multiplies.
+        return 0 if op is ops.max else 1 if op is ops.sum and is_under_a_root else math.nan
+    if op in (ops.sqrt, ops.power):
+        exponent = 0.5 if op is ops.sqrt else inputs[1].number() or math.nan
+        return exponent * _degree(inputs[0], is_under_a_root or exponent < 1, depth - 1)
+    if op in (ops.multiply, ops.where, *_LINEAR):
+        return sum(_degree(y, is_under_a_root, depth - 1) for y in inputs[op is ops.where :])
+    return math.nan
+
+
+def _own_sizes(x: Value) -> tuple[int, ...]:
+    """Return the sizes of the array that one sample's number is a sum of."""
+    while not (x := x.opened()).node.shape and (varying := [y for y in x.inputs if y.kind]):
+        if x.node.op is ops.divide:
+            return ()
+        x = varying[0]
+    return *x.node.shape, x.node.type.size
 
 
 def _are_per_sample(values: list[Value]) -> bool:

@@ -197,6 +197,7 @@ def gradient(
         terms = split(loss, dependence)
         values: list[Any] = [+loss, {name: +term.value for name, term in terms.items()}]
     varying = [name for name, x in values[1].items() if x._node in tape.tracked]
+    dependence.end_loss(loss)
     sums = measure(terms, metrics, outputs, targets, dependence, so_far)
     backward = Backward(tree, differentiation.pullback_of(values), terms, varying, samples)
     loss, grads = backward.by_terms(loss) if by_terms else backward.whole(loss)
@@ -215,7 +216,8 @@ def validation_step(
     step = Step(model, loss_function, None, metrics, batch.inputs, batch.targets)
     dependence = Dependence(batch.samples)
     with own_samples(batch.samples), dependence.recording():
-        terms = split(_forward(step, batch.key, dependence, hook, call), dependence)
+        terms = split(loss := _forward(step, batch.key, dependence, hook, call), dependence)
+    dependence.end_loss(loss)
     found = measure(terms, step.metrics, step.outputs, step.targets, dependence, sums)
     return Made(step.outputs, step.loss, None, None, found, None, False)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from pullback._graph import ops
 from pullback._graph.ops import composite
+from pullback._tensor.creation import as_tensor
 from pullback._tensor.elementwise import equal, not_equal
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._targets import CLASS_NUMBERS, MULTI_HOT
@@ -31,10 +32,17 @@ def ignored_by_loss(labels: Tensor) -> Tensor | None:
 
 def as_logits(outputs: Operand) -> Operand:
     """Shift what a sigmoid has made, so that it is positive where its logits were."""
-    if not isinstance(outputs, Tensor) or (dependence := current()) is None:
-        return outputs
-    made = _before_recasting(dependence.value_of(outputs))
-    return outputs - 0.5 if made.node.op is composite.sigmoid else outputs
+    is_shifted = isinstance(outputs, Tensor) and _maker_of(outputs) is composite.sigmoid
+    return as_tensor(outputs) - 0.5 if is_shifted else outputs
+
+
+def are_probabilities(outputs: Operand) -> bool:
+    return isinstance(outputs, Tensor) and _maker_of(outputs) in (composite.sigmoid, ops.softmax)
+
+
+def _maker_of(outputs: Tensor) -> Any:
+    dependence = current()
+    return dependence and _before_recasting(dependence.value_of(outputs)).node.op
 
 
 def _before_recasting(x: Value, origin: Any = None) -> Value:

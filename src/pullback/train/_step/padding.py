@@ -1,0 +1,168 @@
+"""Which outputs a loss has removed with a mask of its own, so that metrics leave them out too.
+
+A walk back from the loss gives each element of each value the highest use that any path makes of
+it. A mask is a factor, a condition or a selection that does not depend on the outputs.
+"""
+
+import functools
+from typing import TypeAlias
+
+import numpy as np
+
+from pullback._graph import ops
+from pullback._graph.types import Shape, boolean, int32, is_float
+from pullback._tensor.applying import apply
+from pullback._tensor.creation import astype, constant
+from pullback._tensor.elementwise import maximum, minimum, where
+from pullback._tensor.shape import broadcast_to, expand_dims, permute_dims
+from pullback._tensor.tensor import Operand, Tensor
+from pullback.nn._targets import CLASS_NUMBERS
+from pullback.train._step.dependence import Dependence, Value, current
+from pullback.train._step.kinds import REDUCTIONS, Kind
+
+_UNUSED, _MASKED, _USED = range(3)
+# What a value depends on. `cross_entropy` has its own ways to mask what comes from its labels.
+_OUTPUTS, _TARGETS, _LABELS = 1, 2, 4
+_REARRANGING = ops.reshape, ops.transpose, ops.slice
+
+Use: TypeAlias = Tensor | None  # None if every element is used.
+
+
+def masked_by_loss(outputs: Operand, by_rows: bool = False) -> Tensor | None:
+    """Return which of these outputs are padding, or which rows of their last axis are."""
+    if not isinstance(outputs, Tensor) or (dependence := current()) is None:
+        return None
+    if dependence.uses is None:
+        dependence.uses = _Walk(dependence).uses()
+    if not dependence.uses or (use := _use_of(dependence.value_of(outputs).opened())) is None:
+        return None
+    return (use.max(-1) if by_rows else use) == constant(_MASKED, int32)
+
+
+def _use_of(x: Value) -> Use:
+    """Follow what a metric has done to the outputs, such as a slice or a softmax."""
+    step = x.scope.outermost
+    if x in step.uses:
+        found: Tensor = step.uses[x]
+        return found
+    if x.node.op in _REARRANGING and x.inputs:
+        use = _use_of(x.inputs[0].opened())
+        return use if use is None else apply(x.node.op, use, **dict(x.node.attributes))
+    alike = [each for each in x.inputs if each.kind and each.node.shape == x.node.shape]
+    is_new = x.scope is not step or x.node.serial > step.outputs_made_at
+    return _use_of(alike[0].opened()) if alike and is_new else None
+
+
+class _Walk:
+    def __init__(self, step: Dependence) -> None:
+        self._step = step
+        outputs = [Value(x, step) for x in step.outputs if is_float(x.dtype)]
+        self._outputs = {x.opened() for x in outputs}
+        self._depends = dict.fromkeys(self._outputs, _OUTPUTS)
+        self._inputs: dict[Value, list[Value]] = {}  # Each value comes after its inputs.
+
+    def uses(self) -> dict[Value, Tensor]:
+        """Return the use of each of the outputs that a mask reaches."""
+        if self._step.loss is None:
+            return {}
+        self._visit(loss := Value(self._step.loss, self._step).opened())
+        masks = {x: self._mask_of(x) for x in self._inputs if self._depends[x] & _OUTPUTS}
+        if not any(masks.values()):
+            return {}
+        uses: dict[Value, Use] = {loss: None}
+        for x, inputs in reversed(self._inputs.items()):
+            # A term without targets, such as a penalty on the outputs, says nothing of padding.
+            if x not in uses or (x.kind is Kind.POOLED and not self._depends[x] & _TARGETS):
+                continue
+            for position, each in enumerate(inputs):
+                if self._depends[each] & _OUTPUTS:
+                    use = _passed(x, uses[x], position, masks[x])
+                    old = uses.setdefault(each, use)
+                    if old is not use:
+                        uses[each] = None if old is None or use is None else maximum(old, use)
+        return {x: use for x in self._outputs if (use := uses.get(x)) is not None}
+
+    def _visit(self, root: Value) -> None:
+        waiting, step = [root], self._step
+        while waiting:
+            if (x := waiting[-1]) in self._depends:
+                waiting.pop()
+            elif x.scope is step and (x.node.serial < step.outputs_made_at or not x.inputs):
+                sources: set[object] = set()
+                x.origin(sources, depth=4)
+                self._depends[x] = _TARGETS * any(str(y).startswith("targets") for y in sources)
+            else:
+                inputs = [each.opened() for each in x.inputs]
+                if new := [each for each in inputs if each not in self._depends]:
+                    waiting += new
+                    continue
+                own = _LABELS * (x.scope.meaning == CLASS_NUMBERS)
+                self._depends[x] = functools.reduce(
+                    int.__or__, map(self._depends.__getitem__, inputs), own
+                )
+                self._inputs[x] = inputs
+
+    def _mask_of(self, x: Value) -> Value | None:
+        op, inputs = x.node.op, self._inputs[x]
+        if op is ops.gather:
+            return inputs[1] if not inputs[1].kind and self._is_selection(inputs[1]) else None
+        factors = inputs if op in (ops.multiply, ops.chain) else inputs[: op is ops.where]
+        if op is ops.where and all(self._depends[each] & _OUTPUTS for each in inputs[1:]):
+            return None
+        return next(filter(self._is_mask, factors), None)
+
+    def _is_mask(self, x: Value) -> bool:
+        if not x.node.shape or self._depends[x] & (_OUTPUTS | _LABELS):
+            return False
+        while not x.kind and x.inputs and (x.node.op.moves or x.node.op is ops.convert):
+            x = x.inputs[0].opened()
+        # One that NumPy has made in this step is not known to come from the batch.
+        is_new = x.node.op is ops.parameter and x.node.serial > self._step.outputs_made_at
+        return x.kind > Kind.POOLED or is_new
+
+    def _is_selection(self, indices: Value) -> bool:
+        """Whether these are the positions in a mask that Python has read, as in `x[mask]`."""
+        read = [
+            x.opened()
+            for x in self._step.read()
+            if x.node.dtype == boolean
+            and indices.node.shape == (int(np.count_nonzero(x.node.value.view())),)
+        ]
+        walk = _Walk(self._step)
+        for x in read:
+            walk._visit(x)
+        return bool(read) and not any(walk._depends[x] & _OUTPUTS for x in read)
+
+
+def _passed(x: Value, use: Use, position: int, mask: Value | None) -> Use:
+    """Return the use that an op makes of one input, given the use of its result."""
+    node, op, shape = x.node, x.node.op, x.inputs[position].node.shape
+    is_partial = op is ops.slice  # What it leaves out must not count as used.
+    if use is None and mask is None and not is_partial:
+        return None
+    use = constant(_USED, int32, node.shape) if use is None else use
+    if op is ops.gather:
+        rest = constant(_MASKED if mask else _UNUSED, int32, shape)
+        return None if position else apply(ops.scatter, rest, x.inputs[1].tensor(), use)
+    if mask is not None:
+        is_kept = astype(mask.tensor(), boolean)
+        is_kept = ~is_kept if op is ops.where and position == 2 else is_kept
+        use = where(is_kept, use, minimum(use, constant(_MASKED, int32)))
+    if op is ops.slice:
+        return apply(ops.pad, use, constant(_UNUSED, int32), ranges=node["ranges"], shape=shape)
+    if op is ops.reshape:
+        return use.reshape(shape)
+    if op is ops.transpose:
+        return permute_dims(use, sorted(range(len(shape)), key=node["axes"].__getitem__))
+    if op in REDUCTIONS:
+        return broadcast_to(expand_dims(use, node["axes"]), shape)
+    return _fitted(use, shape)
+
+
+def _fitted(use: Tensor, shape: Shape) -> Use:
+    """An element counts as used by all that lie along the axes where the shapes differ."""
+    if use.ndim < len(shape) or not use.size:
+        return None
+    use = use.max(tuple(range(use.ndim - len(shape))))
+    differing = tuple(n for n, size in enumerate(shape) if use.shape[n] != size)
+    return broadcast_to(use.max(differing, keepdims=True), shape)
