@@ -161,6 +161,7 @@ from pullback._tensor.shape import (
     stack,
     unstack,
 )
+from pullback._tensor.sparse import SparseGradient
 from pullback._tensor.tensor import Tensor
 from pullback._tensor.unique import unique_all, unique_counts, unique_inverse, unique_values
 from pullback._transforms.autodiff.checking import check_gradient
@@ -188,6 +189,7 @@ __all__ = [
     "PullbackError",
     "PullbackWarning",
     "ShapeError",
+    "SparseGradient",
     "Tensor",
     "__array_api_version__",
     "__array_namespace_info__",

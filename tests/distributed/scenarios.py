@@ -302,6 +302,28 @@ class Accident(train.Callback):
                 os.kill(os.getpid(), getattr(signal, how))
 
 
+def sparse_tables(folder):
+    """Uneven parts, rows that several ranks use, a table that none does, and accumulation."""
+    results = {}
+    for accumulate in (1, 2):
+        pb.random.seed(0)
+        model = nn.Sequential(nn.Embedding(50, 2, sparse=True), nn.Flatten(), nn.Linear(4, 3))
+        model.unused = nn.Embedding(50, 2, sparse=True)
+        tokens = np.arange(18).reshape(9, 2) ** 2 % 11
+        learner = train.Learner(
+            model,
+            optim.SGD(0.1, momentum=0.9, weight_decay=0.1),
+            nn.cross_entropy,
+            data.Loader((tokens, LABELS[:9]), 4, shuffle=True, weights=np.arange(9)),
+            callbacks=[train.ClipGradients(0.5)],
+            accumulate=accumulate,
+            progress=False,
+        )
+        learner.fit(epochs=2)
+        results[accumulate] = outcome(learner)
+    return results
+
+
 def noisy(folder):
     """Dropout, statistics, sums and a callback that all differ between the ranks."""
     callbacks = [accident := Accident(folder), train.Snapshots(train.At(steps=[1, 3, 5])), NO_PLOT]

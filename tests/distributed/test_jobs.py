@@ -24,6 +24,7 @@ LIKE_ONE = [
     "unreached_parameters",
     "shared_statistics",
     "one_rank_decides",
+    "sparse_tables",
     "hand_written",
     "differentiated_mean",
 ]
@@ -69,6 +70,10 @@ def test_jobs_of_two_and_three_ranks(jobs, tmp_path, subtests):
             with subtests.test(name):
                 (folder := tmp_path / name).mkdir()
                 check(jobs, folder)
+
+
+def check_that_sparse_tables_train_as_in_one_process(jobs, folder):
+    check_like_one_process(jobs, "sparse_tables", folder)
 
 
 def check_that_an_empty_rank_and_uneven_parts_change_nothing(jobs, folder):

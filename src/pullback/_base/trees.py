@@ -47,6 +47,10 @@ class Struct:
     _computed: tuple[str, ...] = ()
     _created: tuple[str, ...] = ()
 
+    def _sparse_tables(self) -> tuple[str, ...]:
+        """The names of the tables whose gradients are to be sparse."""
+        return ()
+
     def _shallow_copy(self) -> Self:
         """Several times faster than `copy.copy`."""
         duplicate = object.__new__(type(self))

@@ -7,8 +7,11 @@ from typing import Any
 from pullback._base import trees
 from pullback._base.errors import ArgumentError
 from pullback._base.trees import Flat, Tree
+from pullback._tensor.sparse import SparseGradient, combined, dense, whole_in
 from pullback._tensor.tensor import Tensor
 from pullback._tensor.weak import WeakFloat
+
+_mapped_readers = whole_in(trees.own_readers)
 
 
 def leaves(tree: Any) -> dict[str, Tensor]:
@@ -78,7 +81,7 @@ def map_leaves(function: Callable[..., Any], tree: Tree, *others: Any) -> Tree:
     Ties are kept. Where another tree holds None, as a gradient does for a buffer, the tensor is
     copied unchanged.
     """
-    flat = trees.flatten(tree, trees.own_readers)
+    flat = trees.flatten(tree, _mapped_readers)
     matches = [aligned(flat, other) for other in others]
     new = {n: trees.shallow_copy(flat.values[n]) for n in flat.skipped}
     for n in tensors_in(flat):
@@ -86,7 +89,15 @@ def map_leaves(function: Callable[..., Any], tree: Tree, *others: Any) -> Tree:
         if any(part is None for part in parts):
             new[n] = copy.copy(tensor)
         else:
-            new[n] = in_role_of(tensor, function(tensor, *parts))
+            new[n] = in_role_of(tensor, function(tensor, *map(dense, parts)))
+    tied: dict[int, Any] = {}
+    for n, x in enumerate(flat.values):
+        if type(x) is SparseGradient:
+            if id(x) not in tied:
+                parts = [each[n] for each in matches]
+                is_kept = any(part is None for part in parts)
+                tied[id(x)] = +x if is_kept else combined(function, x, *parts)
+            new[n] = tied[id(x)]
     mapped: Tree = flat.unflatten(new)
     return mapped
 

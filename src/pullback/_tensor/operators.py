@@ -22,6 +22,7 @@ from pullback._tensor import (
 from pullback._tensor.applying import assign, wrap
 from pullback._tensor.following import followed
 from pullback._tensor.lost_writes import require_reader
+from pullback._tensor.sparse import dense
 from pullback._tensor.tensor import Operand, Tensor, functions
 
 _Function = Callable[[Operand, Operand], Tensor]
@@ -70,7 +71,7 @@ def _reflected(function: _Function) -> _Method:
 
 def _in_place(function: _Function) -> _Method:
     def method(x: Tensor, y: Any) -> Any:
-        if not isinstance(y, _OPERAND_TYPES):
+        if not isinstance(y := dense(y), _OPERAND_TYPES):
             return NotImplemented
         references = sys.getrefcount(x)
         result = function(x, y)

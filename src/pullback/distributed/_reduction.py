@@ -11,13 +11,19 @@ from pullback._base import trees
 from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError
 from pullback._graph import ops
 from pullback._graph.types import HALVES, boolean, float32, float64, int64, is_float, uint8
+from pullback._runtime.context import context
 from pullback._tensor.applying import apply
 from pullback._tensor.collective import reduced_in_turn
 from pullback._tensor.creation import as_tensor, asarray, astype, constant
 from pullback._tensor.elementwise import where
 from pullback._tensor.leaves import leaves
+from pullback._tensor.shape import concat
+from pullback._tensor.sparse import SparseGradient, distinct, placed, whole_in
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.unreached import Unreached
+from pullback.distributed import _messages
+
+_readers = whole_in(trees.readers)
 
 
 def rank() -> int:
@@ -41,7 +47,8 @@ def all_reduce(tree: Any, op: str = "sum", *, weight: Any = None) -> Any:
         raise ArgumentError(f'op must be "sum", "mean", "min" or "max", not {op!r}.')
     if weight is not None and op != "mean":
         raise ArgumentError(f'Only op="mean" takes a weight, and this is {op!r}.')
-    tree = trees.transform(tree, _as_leaf)
+    flat = trees.flatten(tree, _readers, whole=True)
+    tree = flat.unflatten({n: _as_leaf(flat.values[n]) for n in flat.leaves()})
     if not leaves(tree):
         raise ArgumentTypeError(f"There are no tensors or numbers in this {type(tree).__name__}.")
 
@@ -55,6 +62,10 @@ def all_reduce(tree: Any, op: str = "sum", *, weight: Any = None) -> Any:
 
 def combined_tree(tree: Any, combine: Callable[[list[Tensor]], list[Tensor]]) -> Any:
     """Combine a tree's tensors over the ranks. A gradient stays `Unreached` if it is so on all."""
+    if _cluster.size > 1 and (tables := list(trees.walk(tree, SparseGradient).values())):
+        tree = trees.replaced(
+            tree, dict(zip(map(id, tables), _on_common_rows(tables), strict=True))
+        )
     values = list(leaves(tree).values())
     marks = [isinstance(x, Unreached) for x in values]
     if _cluster.size > 1:
@@ -67,6 +78,24 @@ def combined_tree(tree: Any, combine: Callable[[list[Tensor]], list[Tensor]]) ->
         for x, y, mark in zip(values, results, marks, strict=True)
     }
     return trees.replaced(tree, found)
+
+
+def _on_common_rows(gradients: list[SparseGradient]) -> list[SparseGradient]:
+    """Give each gradient the rows of all ranks, so that its values combine like any tensor."""
+    if context.trace is not None:
+        context.trace.refuse("asks the other ranks for the sizes of their sparse gradients")
+    messages = _messages.gather("sparse gradients", [len(x.rows) for x in gradients])
+    sizes = list(zip(*(message.content for message in messages), strict=True))
+    own = []
+    for x, each in zip(gradients, sizes, strict=True):
+        before, after = sum(each[: _cluster.rank]), sum(each[_cluster.rank + 1 :])
+        own.append(concat([constant(0, int64, (before,)), x.rows, constant(0, int64, (after,))]))
+    found = []
+    for x, each, every in zip(gradients, sizes, reduced(own), strict=True):
+        (rows, slots), start = distinct(every, x.count), sum(each[: _cluster.rank])
+        values = placed(x.values, slots[start : start + len(x.rows)], len(rows))
+        found.append(SparseGradient(rows, values, x.count))
+    return found
 
 
 def _like(old: Tensor, new: Tensor) -> Tensor:

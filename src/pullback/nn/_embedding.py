@@ -18,17 +18,27 @@ from pullback.nn._module import Module
 class Embedding(Module):
     """`weight[tokens]`, where `weight` is `(num_embeddings, embedding_dim)`.
 
-    The row `padding_idx` starts as zeros, and looking it up gives it no gradient.
+    The row `padding_idx` starts as zeros, and looking it up gives it no gradient. If the table
+    is `sparse`, its gradient is a `pb.SparseGradient`, and optimizers touch only the rows used.
     """
 
+    sparse = False
+
     def __init__(
-        self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        sparse: bool = False,
     ) -> None:
         rows = as_integer(num_embeddings, "num_embeddings", least=1)
         width = as_integer(embedding_dim, "embedding_dim", least=0)
         if padding_idx is not None and not -rows <= as_integer(padding_idx, "padding_idx") < rows:
             raise ArgumentError(f"padding_idx {padding_idx} is not one of the {rows} rows.")
         self.padding_idx = None if padding_idx is None else int(padding_idx) % rows
+        if sparse:  # A dense layer keeps the attributes that stored snapshots have.
+            self.sparse = True
 
         def draw(shape: Shape) -> Tensor:
             weight = random.normal(shape)
@@ -45,6 +55,9 @@ class Embedding(Module):
     @property
     def embedding_dim(self) -> int:
         return self.weight.shape[1]
+
+    def _sparse_tables(self) -> tuple[str, ...]:
+        return ("weight",) if self.sparse else ()
 
     @followed
     def __call__(self, tokens: Operand) -> Tensor:

@@ -67,6 +67,9 @@ class Muon(AdamW):
         is_matrix = _is_matrix(settings, shape)
         return {"velocity": shape} if is_matrix else super()._state_shapes(settings, shape)
 
+    def _mixes_rows(self, settings: Any) -> str | None:
+        return "orthogonalize" if settings.orthogonalize else None
+
     def _advance(self, settings: Any, state: Any, parameter: Tensor, grad: Tensor) -> Any:
         if not _is_matrix(settings, parameter.shape):
             return super()._advance(settings, state, parameter, grad)

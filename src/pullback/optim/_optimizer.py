@@ -9,16 +9,17 @@ import numpy as np
 
 from pullback._backends.buffer import Buffer
 from pullback._base import trees
-from pullback._base.errors import ArgumentTypeError, ShapeError, warn
+from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError, warn
 from pullback._capture.tracer import from_host
 from pullback._graph import ops
-from pullback._graph.types import HALVES, Dtype, Shape, float32, is_float
+from pullback._graph.types import HALVES, Dtype, Shape, float32, int64, is_float
 from pullback._runtime import pending
 from pullback._runtime.context import context, node_of, rebind
 from pullback._tensor.applying import apply, beside, from_array, wrap
 from pullback._tensor.creation import astype, constant
 from pullback._tensor.elementwise import where
 from pullback._tensor.leaves import leaves
+from pullback._tensor.sparse import SPARE, SparseGradient, along_rows, from_dense, sparse_tables
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.moves import moving
 from pullback._transforms.autodiff.structs import Differentiable
@@ -114,11 +115,20 @@ class Optimizer:
                 )
             if self.groups:
                 _settings.require_matches(self.groups, model, leaves(model) | work)
-            forms = self._sheet().forms
-            for path, (parameter, _) in work.items():
-                self._prepare(path, parameter, self._chosen(path, forms))
+            forms, tables = self._sheet().forms, sparse_tables(trees.flatten(model))
+            pairs: dict[str, tuple[Tensor, Any]] = dict(work)
+            for path, (parameter, grad) in pairs.items():
+                self._prepare(path, parameter, settings := self._chosen(path, forms))
+                if parameter in tables and isinstance(grad, Tensor):
+                    pairs[path] = parameter, (grad := from_dense(grad))
+                if isinstance(grad, SparseGradient) and (switch := self._mixes_rows(settings)):
+                    raise ArgumentError(
+                        f"{type(self).__name__} steps by a whole matrix, so it cannot update only "
+                        f"the used rows of the sparse table {path!r}.",
+                        hint=f"Pass groups={{{path!r}: {{{switch!r}: False}}}}, or make it dense.",
+                    )
             reads_state = bool(self.groups) or self._is_scheduled()
-            self._arithmetic(self, work, from_host(self._count_update, reads_state))
+            self._arithmetic(self, pairs, from_host(self._count_update, reads_state))
 
     def _anticipate(self, model: Any) -> None:
         """Make a model's state now, so that its first step is the same program as the rest."""
@@ -140,6 +150,10 @@ class Optimizer:
     def _advance(self, settings: Any, state: Any, parameter: Tensor, grad: Tensor) -> Any:
         """Return the change of one parameter, and assign the new values of its `state`."""
         raise NotImplementedError
+
+    def _mixes_rows(self, settings: Any) -> str | None:
+        """Name the switch, if one is on, by which a row's step depends on the other rows."""
+        return None
 
     def _decay(self, settings: Any, parameter: Tensor) -> Tensor:
         """Return `weight_decay * parameter`. With no decay, an infinity does no harm."""
@@ -205,7 +219,7 @@ class Optimizer:
         rebind(self._updates, pending.data(count, node.source, node.device))
         return values
 
-    def _update(self, work: dict[str, tuple[Tensor, Tensor]], values: Tensor) -> None:
+    def _update(self, work: dict[str, tuple[Tensor, Any]], values: Tensor) -> None:
         def in_dtype(name: str, form: Any, dtype: Dtype) -> Any:
             if name in self._switches or form is None:
                 return form
@@ -221,11 +235,37 @@ class Optimizer:
         for path, (parameter, grad) in work.items():
             settings = self._chosen(path, given[_working_dtype(parameter)])
             with context.changed(numbers_are_constants=True):
-                self._update_one(settings, self.state[path], parameter, grad)
+                advanced = self._by_rows if isinstance(grad, SparseGradient) else self._advanced
+                for tensor, new in advanced(settings, self.state[path], parameter, grad):
+                    rebind(tensor, node_of(beside(new, parameter)))
 
-    def _update_one(
-        self, settings: Any, kept: dict[str, Tensor], parameter: Tensor, grad: Tensor
-    ) -> None:
+    def _by_rows(
+        self, settings: Any, kept: dict[str, Tensor], table: Tensor, grad: SparseGradient
+    ) -> list[tuple[Tensor, Tensor]]:
+        """Advance the rows whose gradient is not all zeros. A count of steps is the table's."""
+        rows, is_whole = grad.rows, len(grad.rows) == len(table)
+        if not len(rows):
+            return []
+        parts = {
+            x: x if is_whole or not x.shape else apply(ops.gather, x, rows)
+            for x in (*kept.values(), table)
+        }
+        state = {field: parts[x] for field, x in kept.items()}
+        has_value = (grad.values != 0).any(tuple(range(1, table.ndim)))
+        is_used = along_rows(has_value & (rows != constant(SPARE, int64)), table)
+        changes, found = [], self._advanced(settings, state, parts[table], grad.values)
+        for tensor, (old, new) in zip(parts, found, strict=True):
+            new = where(is_used, new, old) if tensor.shape else new
+            # A spare place writes row 0 back as it was, before any place that really is row 0.
+            changes.append(
+                (tensor, new if old is tensor else apply(ops.scatter, tensor, rows, new))
+            )
+        return changes
+
+    def _advanced(
+        self, settings: Any, kept: dict[str, Tensor], parameter: Tensor, grad: Any
+    ) -> list[tuple[Tensor, Tensor]]:
+        """Pair each tensor of the state, and then the parameter, with its next value."""
         state, dtype, value = SimpleNamespace(**kept), _working_dtype(parameter), parameter
         if is_half := parameter.dtype in HALVES:
             # The float32 copy holds while it rounds to the weight. Otherwise someone has set that.
@@ -241,8 +281,7 @@ class Optimizer:
         if isinstance(grad, Unreached):
             has_value = (grad != 0).any()
             changes = [(old, where(has_value, new, old)) for old, new in changes]
-        for tensor, new in changes:
-            rebind(tensor, node_of(beside(new, parameter)))
+        return changes
 
 
 def _is_unused(state: dict[str, Tensor]) -> bool:

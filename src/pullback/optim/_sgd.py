@@ -74,6 +74,9 @@ class LARS(Optimizer):
     def _state_shapes(self, settings: Any, shape: Shape) -> dict[str, Shape]:
         return {"velocity": shape}
 
+    def _mixes_rows(self, settings: Any) -> str | None:
+        return "adapt" if settings.adapt else None
+
     def _advance(self, settings: Any, state: Any, parameter: Tensor, grad: Tensor) -> Any:
         rate = settings.lr
         if settings.adapt:

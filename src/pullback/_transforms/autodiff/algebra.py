@@ -10,32 +10,43 @@ from pullback._base import trees
 from pullback._base.errors import ArgumentError, ShapeError
 from pullback._tensor.creation import as_float
 from pullback._tensor.leaves import aligned
+from pullback._tensor.sparse import SparseGradient, whole_in
 from pullback._tensor.tensor import Tensor
 
 _NUMERIC = (Tensor, int, float, np.ndarray, np.number)
+_PARTS = (*_NUMERIC, SparseGradient)
+_readers = whole_in(trees.readers)
 
 _Function = Callable[[Any, Any], Any]
 
 
 def mapped(function: Callable[[Tensor], Any], tangent: Any) -> Any:
     """Apply a function to each part of a tangent. One made by hand may hold numbers and arrays."""
-    return trees.transform(
-        tangent, lambda x: function(as_float(x)) if isinstance(x, _NUMERIC) else x
+    flat = trees.flatten(tangent, _readers, whole=True)
+    parts = {n: x for n in flat.leaves() if isinstance(x := flat.values[n], _PARTS)}
+    distinct = {id(x): x for x in parts.values() if isinstance(x, SparseGradient)}
+    tied = {key: function(x) for key, x in distinct.items()}  # type: ignore[arg-type]
+    return flat.unflatten(
+        {n: tied[id(x)] if id(x) in tied else function(_as_part(x)) for n, x in parts.items()}
     )
+
+
+def _as_part(value: Any) -> Any:
+    return value if isinstance(value, SparseGradient) else as_float(value)
 
 
 def _zipped(function: _Function, left: Any, right: Any) -> Any:
     """Combine two tangents part by part. None is zero."""
-    flat, new, done = trees.flatten(left, whole=True, ties_in=()), {}, dict[Any, Tensor]()
+    flat, new, done = trees.flatten(left, _readers, whole=True, ties_in=()), {}, dict[Any, Tensor]()
     for n, (ours, theirs) in enumerate(zip(flat.values, aligned(flat, right), strict=True)):
         if ours is None:
             if theirs is not None and id(theirs) not in done:
                 done[id(theirs)] = mapped(lambda x: function(0, x), theirs)
             new[n] = done.get(id(theirs))
-        elif theirs is not None and isinstance(ours, _NUMERIC) != isinstance(theirs, _NUMERIC):
+        elif theirs is not None and isinstance(ours, _PARTS) != isinstance(theirs, _PARTS):
             raise ArgumentError(f"The tangents differ: only one has a tensor at {flat.path(n)!r}.")
-        elif isinstance(ours, _NUMERIC):
-            x, y = as_float(ours), None if theirs is None else as_float(theirs)
+        elif isinstance(ours, _PARTS):
+            x, y = _as_part(ours), None if theirs is None else _as_part(theirs)
             if y is not None and x.shape != y.shape:
                 raise ShapeError(
                     f"The tangents differ: {flat.path(n)!r} has shapes {x.shape} and {y.shape}."

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, Self
 
+from pullback._base import trees
 from pullback._base.errors import warn
 from pullback._base.tracebacks import with_short_tracebacks
 from pullback._graph.node import Node
@@ -11,8 +12,10 @@ from pullback._runtime.context import context
 from pullback._tensor.applying import beside
 from pullback._tensor.creation import zeros
 from pullback._tensor.leaves import map_leaves
+from pullback._tensor.sparse import sparse_tables
 from pullback._tensor.tensor import Tensor
-from pullback._transforms.autodiff.structs import parameters_of
+from pullback._transforms.autodiff.lookups import as_sparse
+from pullback._transforms.autodiff.structs import parameters_in, parameters_of, varying_readers
 from pullback._transforms.autodiff.tangent import cotangents_in, tangent_of
 from pullback._transforms.autodiff.tape import Tape
 from pullback._transforms.autodiff.unreached import Unreached
@@ -44,7 +47,8 @@ class Differentiation:
         inputs = {tensor: node for tensor, _, node in self._watched}
         # A tensor that has taken a parameter's place gets its gradient, if the value depends on it.
         successors: dict[Tensor, Node] = {}
-        for path, x in parameters_of(tree).items():
+        tables = sparse_tables(flat := trees.flatten(tree, varying_readers))
+        for path, x in parameters_in(flat).items():
             if x not in inputs:
                 if x._node in tape.adopted:
                     inputs[x] = x._node
@@ -56,12 +60,16 @@ class Differentiation:
             found = tape.backward([(x._node, dx) for x, dx in cotangents_in(value, seed)])
             if inputs and not may_be_zero and not any(node in found for node in inputs.values()):
                 warn("This value does not depend on the arguments, so its gradient is zero.")
-            gradients = {
+            gradients: dict[int, Any] = {
                 id(x): beside(found[node], x)
                 if node in found
                 else Unreached(beside(zeros(node.shape, dtype=node.dtype), x))
                 for x, node in inputs.items()
             }
+            # Another transform expects a tensor in each place.
+            if tables and not context.tapes and not (context.trace and context.trace.subject):
+                for x in filter(tables.__contains__, inputs):
+                    gradients[id(x)] = as_sparse(found.get(inputs[x]), inputs[x])
             for x, node in successors.items():
                 if node in found:
                     gradients[id(x)] = beside(+found[node], x)

@@ -11,6 +11,7 @@ from pullback._base.errors import ArgumentTypeError, ShapeError
 from pullback._tensor.applying import assign
 from pullback._tensor.creation import as_tensor, asarray, zeros_like
 from pullback._tensor.leaves import aligned, counterparts, leaves, matching_children
+from pullback._tensor.sparse import SparseGradient
 from pullback._tensor.tensor import Tensor
 from pullback._tensor.weak import WeakFloat
 from pullback._transforms.autodiff.algebra import mapped
@@ -162,10 +163,11 @@ def _fitting_struct(path: str, struct: Any, part: Any) -> Any:
     return part
 
 
-def _fitting(path: str, parameter: Tensor, part: Any) -> Tensor:
+def _fitting(path: str, parameter: Tensor, part: Any) -> Any:
     if type(part) is Tensor and part._node.type is parameter._node.type:
         return part
-    step = asarray(part, dtype=parameter.dtype) if isinstance(part, float) else as_tensor(part)
+    step = asarray(part, dtype=parameter.dtype) if isinstance(part, float) else part
+    step = step if isinstance(step, SparseGradient) else as_tensor(step)
     if step.shape != parameter.shape:
         raise ShapeError(
             f"{_name(path)} has shape {parameter.shape}, but its gradient {step.shape}."

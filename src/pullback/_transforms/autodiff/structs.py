@@ -131,7 +131,10 @@ field_readers, varying_readers = _readers_with(_fields), _readers_with(_varying_
 
 def parameters_of(tree: Any) -> dict[str, Tensor]:
     """Return the tensors that have gradients. A struct's float fields become such, in place."""
-    flat = trees.flatten(tree, varying_readers)
+    return parameters_in(trees.flatten(tree, varying_readers))
+
+
+def parameters_in(flat: trees.Flat) -> dict[str, Tensor]:
     return flat.by_path([n for n in tensors_in(flat) if flat.values[n]._is_parameter])
 
 

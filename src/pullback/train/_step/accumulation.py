@@ -4,8 +4,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from pullback._graph import ops
+from pullback._graph.types import Dtype
 from pullback._tensor.applying import apply
 from pullback._tensor.creation import astype, widened
+from pullback._tensor.sparse import SparseGradient, combined, from_dense, resized
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.moves import from_paths
 from pullback._transforms.autodiff.structs import parameters_of
@@ -26,9 +28,12 @@ class Share(NamedTuple):
 
 
 class Window(NamedTuple):
-    """Weighted sums of gradients, by term and path. Adding gives a new window, as for `Sums`."""
+    """Weighted sums of gradients, by term and path. Adding gives a new window, as for `Sums`.
 
-    totals: Mapping[str, Mapping[str, Tensor]] = {}
+    A sparse total is `(rows, values, count, a bound on the rows used)`, which a snapshot can hold.
+    """
+
+    totals: Mapping[str, Mapping[str, Any]] = {}
     tallies: Mapping[str, Tensor] = {}
     batches: int = 0
     reached: tuple[str, ...] = ()  # The paths that some batch's loss has depended on.
@@ -50,9 +55,17 @@ class Window(NamedTuple):
             totals[name], tallies[name] = totals.pop(_UNNAMED), tallies.pop(_UNNAMED)
         for name, (grads, tally) in shares.items():
             reached |= {path for path, x in grads.items() if not isinstance(x, Unreached)}
-            old, new = totals.get(name, {}), {path: widened(x) for path, x in grads.items()}
+            old, new = (
+                totals.get(name, {}),
+                {path: combined(widened, x) for path, x in grads.items()},
+            )
+            tables = {
+                path: _plus_rows(old.get(path), new.pop(path), tally)
+                for path in list(new)
+                if isinstance(new[path], SparseGradient) or isinstance(old.get(path), tuple)
+            }
             so_far = {path: old[path] if path in old else zeros_as_data(new[path]) for path in new}
-            totals[name] = {**old, **_plus(so_far, new, tally)}
+            totals[name] = {**old, **_plus(so_far, new, tally), **tables}
             tallies[name] = (tallies[name] if name in tallies else zeros_as_data(tally)) + tally
         return Window(totals, tallies, self.batches, tuple(sorted(reached)))
 
@@ -61,7 +74,7 @@ class Window(NamedTuple):
         grads, parameters = _joined(self.totals, self.tallies), parameters_of(model)
         reached = set(self.reached)
         for path, x in grads.items():
-            x = astype(x, parameters.get(path, x).dtype, copy=False)
+            x = _in_dtype(x, parameters.get(path, x).dtype)
             grads[path] = x if path in reached else Unreached(x)
         return from_paths(model, grads)
 
@@ -83,14 +96,41 @@ def _plus(totals: dict[str, Tensor], grads: dict[str, Tensor], tally: Tensor) ->
     }
 
 
+def _plus_rows(total: Any, grad: Any, tally: Tensor) -> tuple[Tensor, Tensor, int, int]:
+    """Sizes are powers of two, so that a long window or ragged batches need few programs."""
+    grad, weight = _as_sparse(grad), astype(divisor_of(tally) * (tally[0] != 0), grad.dtype)
+    used, grad = _power_of_two(len(grad.rows)), grad._with(apply(ops.chain, weight, grad.values))
+    if total is not None:
+        used += total[3] if isinstance(total, tuple) else grad.count
+        grad = _as_sparse(total) + grad
+    grad = resized(grad, _power_of_two(used))
+    return grad.rows, grad.values, grad.count, used
+
+
+def _as_sparse(x: Any) -> Any:
+    """A callback may have made a table's gradient dense."""
+    if isinstance(x, tuple):
+        return SparseGradient(*x[:3])
+    return from_dense(x) if isinstance(x, Tensor) else x
+
+
+def _in_dtype(gradient: Any, dtype: Dtype) -> Any:
+    return combined(lambda x: astype(x, dtype, copy=False), gradient)
+
+
+def _power_of_two(count: int) -> int:
+    return count and 1 << (count - 1).bit_length()
+
+
 @Compiled
 def _joined(
-    totals: Mapping[str, Mapping[str, Tensor]], tallies: Mapping[str, Tensor]
+    totals: Mapping[str, Mapping[str, Any]], tallies: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
     grads: dict[str, Tensor] = {}
     for name, each in totals.items():
         divisor = divisor_of(tallies[name])
         for path, total in each.items():
+            total = _as_sparse(total) if isinstance(total, tuple) else total
             x = total / astype(divisor, total.dtype)
             grads[path] = grads[path] + x if path in grads else x
     return grads
