@@ -13,7 +13,7 @@ import numpy as np
 import pooch
 import pytest
 
-from examples import characters, digits, fashion_mnist, spring, table
+from examples import characters, digits, fashion_mnist, hamiltonian, heat, spring, table
 from pullback import data
 from tests.helpers import counting
 
@@ -41,6 +41,20 @@ def test_the_spring_that_was_observed_is_found_by_compiled_steps(capsys):
     found = printed(r"Stiffness (\S+) .* damping (\S+)", capsys)
     assert found == pytest.approx([12, 0.8], abs=0.05)
     assert (counts.compiled_runs, counts.compilations <= 2) == (201, True)
+
+
+def test_l_bfgs_takes_the_physics_informed_network_close_to_the_exact_solution(capsys):
+    heat.main()
+    adam, finished = printed(r"(?s)Adam.*?error (\S+).*L-BFGS.*error (\S+)", capsys)
+    assert finished < min(0.01, adam / 4)
+
+
+def test_the_chains_draw_from_the_exact_posterior(capsys):
+    hamiltonian.main()
+    rows = re.findall(r"(\S+) \+- (\S+) \(exactly (\S+) \+- (\S+)\)", capsys.readouterr().out)
+    mean, spread, exact_mean, exact_spread = np.array(rows, float).T
+    assert len(rows) == 3 and (abs(mean - exact_mean) < 0.05 * exact_spread).all()
+    np.testing.assert_allclose(spread, exact_spread, rtol=0.03)
 
 
 ERRORS = r"RMS error of \w+: (\S+) \(always guessing the mean: (\S+)\)"

@@ -39,6 +39,12 @@ MODELS = {
     "while": lambda: Using(
         lambda f, x: pb.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, f(s[1])), (0, x))[1]
     ),
+    "switch": lambda: Using(lambda f, x: pb.switch(pb.argmax(x[0, :3, 0]), [f, pb.sin, f], x)),
+    "vmap": lambda: Using(lambda f, x: pb.vmap(lambda row: f(row) * pb.random.normal())(x)),
+    "jvp": lambda: Using(lambda f, x: pb.jvp(lambda x: pb.tanh(f(x)), (x,), (x,))[1]),
+    "hessian": lambda: Using(lambda f, x: pb.hessian(lambda x: pb.tanh(f(x)), x[0, 0])),
+    "fixed point": lambda: Using(lambda f, x: pb.fixed_point(lambda z: pb.tanh(f(z) / 4 + x), x)),
+    "print": lambda: Using(lambda f, x: pb.print("mean", x.mean(), 1) or f(x)),
     "checkpoint": lambda: Using(lambda f, x: pb.checkpoint(f)(x)),
     "custom rule": lambda: Using(lambda f, x: doubled(f(x))),
     "inner gradient": lambda: Using(lambda f, x: pb.gradient(lambda x: (f(x) ** 2).sum(), x)),

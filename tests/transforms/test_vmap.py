@@ -283,6 +283,7 @@ def test_a_mapped_function_is_saved_and_loaded(tmp_path):
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
+        (lambda: pb.vmap(lambda _: nn.Linear(None, 2))(pb.ones(2)), "result weight, which has no"),
         (lambda: pb.vmap(3), "takes a function"),
         (lambda: pb.vmap(pb.add)(pb.ones(2), pb.ones(3)), "2 in argument 0 and 3 in argument 1"),
         (lambda: pb.vmap(pb.add)(pb.ones(2), pb.ones(())), "axis 0 of argument 1, which has 0"),

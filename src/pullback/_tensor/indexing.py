@@ -16,6 +16,7 @@ from pullback._runtime import pending
 from pullback._runtime.context import context
 from pullback._tensor.applying import apply, assign
 from pullback._tensor.arguments import as_axis, as_integer
+from pullback._tensor.conversions import is_symbolic
 from pullback._tensor.creation import arange, as_tensor, asarray, astype, constant, stored_as
 from pullback._tensor.elementwise import where
 from pullback._tensor.following import followed
@@ -147,6 +148,9 @@ class _Selection:
         self.region_shape: list[int] = []
         ranges: list[range] = []
         items, adjacent = _expanded(key, shape)
+        # In a loop, `x[i, 0]` must reach one element, and not pass over a whole column.
+        indices = [x.ndim for x in items if isinstance(x, Tensor)]
+        is_element = bool(indices) and not any(indices) and is_symbolic()
         first_array = None
         for item in items:
             if first_array is None and not isinstance(item, slice | None):
@@ -157,6 +161,8 @@ class _Selection:
                 self.region_shape.append(1)
                 continue
             size = shape[len(ranges)]
+            if is_element and isinstance(item, int):
+                item = constant(_positions(item, size, shape)[0], int64)
             if isinstance(item, Tensor):
                 self.arrays[len(self.region_shape)] = checked(item, size)
             ranges.append(_positions(item, size, shape))

@@ -12,6 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import pullback as pb
 from pullback import nn, optim
 from pullback._backends import programs
+from pullback._backends.cpu.nests import Loop
+from pullback._backends.cpu.regions import Jump
 from pullback._base.errors import TracingError
 
 
@@ -196,6 +198,49 @@ def test_a_loop_writes_into_a_buffer_in_place_and_leaves_the_original(mode):
         assert last_program().arena_bytes < filled.nbytes
     assert_array_equal(filled[:, 0], np.arange(50).cumsum())
     assert not np.asarray(empty).any()
+
+
+def _write(buffer, i, y):
+    buffer[i] = y
+
+
+def _recur(buffer, i, y):
+    buffer[i] += y + 0.5 * buffer[i - 1]
+
+
+def _write_elements(buffer, i, y):
+    buffer[i, 1] = y[0] * buffer[i - 1, 1] + y[1]
+
+
+@pytest.mark.parametrize("loop", ["scan", "while_loop", "vmap"])
+@pytest.mark.parametrize("update", [_write, _recur, _write_elements])
+def test_a_turn_of_the_gradient_of_a_buffer_costs_only_its_rows(update, loop):
+    def loss(weight, xs):
+        def step(state):
+            i, y, buffer = state
+            update(buffer, i, y := pb.tanh(y * weight + xs[i]))
+            return i + 1, y, buffer
+
+        state = 0, pb.ones_like(weight), pb.zeros_like(xs)
+        if loop == "while_loop":
+            state = pb.while_loop(lambda state: state[0] < 6, step, state)
+        else:
+            state = pb.scan(lambda state, _: (step(state), None), state, length=6)[0]
+        return pb.sin(state[2]).sum()
+
+    def gradient(weight, xs):
+        return pb.gradient(loss, weight, xs)
+
+    arguments = normal(4), normal(300, 4)
+    if loop == "vmap":
+        gradient, arguments = pb.vmap(gradient, (0, None)), (normal(2, 4), arguments[1])
+    with pb.eager():
+        expected = gradient(*arguments)
+    assert_trees_close(pb.compile(gradient)(*arguments), expected)
+    phases = last_program().table.phases
+    back = [(n, x.distance) for n, x in enumerate(phases) if isinstance(x, Jump) and x.distance < 0]
+    repeated = [x for n, distance in back for x in phases[n + distance : n] if isinstance(x, Loop)]
+    assert max(x.size for x in repeated) < 300
 
 
 def test_a_loop_carries_randomness_statistics_and_lazy_layers():

@@ -1,10 +1,11 @@
 """The passes that turn a lowered graph's steps into the ones that run."""
 
+import itertools
 from collections.abc import Mapping
 
 from pullback._backends.cpu import threads
 from pullback._backends.cpu.chunking import in_chunks
-from pullback._backends.cpu.copies import without_copies
+from pullback._backends.cpu.copies import copied, without_copies
 from pullback._backends.cpu.lowering import Lowering
 from pullback._backends.cpu.merging import merge_loops
 from pullback._backends.cpu.overwriting import Overwrites
@@ -12,11 +13,26 @@ from pullback._backends.cpu.regions import CommitPoint, Phase, Step, flattened
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage, storages
 
+_BUFFER = 1024  # Copying fewer elements at each turn costs less than the fusion that a cut loses.
+
 
 def arranged(lowering: Lowering, carried: Mapping[Storage, Storage] | None = None) -> list[Phase]:
     """`carried` maps the inputs that may be overwritten to the outputs that they may become."""
-    steps = _fused(lowering.steps, lowering.outputs, lowering.target, repeats=carried is not None)
+    if carried is None:
+        steps = _fused(lowering.steps, lowering.outputs, lowering.target)
+    else:
+        steps = _fused_between_copies(lowering.steps, lowering.outputs, lowering.target)
     return flattened(without_copies(steps, lowering.outputs, carried or {}))
+
+
+def _fused_between_copies(steps: list[Step], outputs: list[Storage], target: Target) -> list[Step]:
+    """A buffer's copy is dropped only if no read of the original has been moved past it."""
+    cuts = [n for n, x in enumerate(steps) if (pair := copied(x)) and pair[0].size >= _BUFFER]
+    fused: list[Step] = []
+    for start, stop in itertools.pairwise([0, *(n + k for n in cuts for k in (0, 1)), len(steps)]):
+        others = storages(term for step in (*steps[:start], *steps[stop:]) for term in step.terms)
+        fused += _fused(steps[start:stop], outputs + others, target, repeats=True)
+    return fused
 
 
 def around_commit_point(lowering: Lowering, overwrites: Overwrites) -> list[Phase]:

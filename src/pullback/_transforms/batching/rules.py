@@ -133,8 +133,10 @@ def _on_all_columns(function: Callable[[Node], Node], x: Node) -> Node:
 
 @RULES.of(ops.matmul)
 def _matmul(size: int, x: Value, y: Value) -> Node:
-    if x.is_batched and y.is_batched:
-        return ops.matmul(x.node, y.node)
+    # A wide result stays in row-major order, and is not much smaller than the repeats of `x`.
+    is_wide = y.shape[-1] >= max(16, y.shape[-2] / 8)
+    if y.is_batched and (x.is_batched or is_wide):
+        return ops.matmul(x.whole(size), y.node)
     if y.is_batched:  # As `(y.T @ x.T).T`, which leaves each member's result in one piece.
         return _flipped(
             _matmul(size, Value(_flipped(y.node), True), Value(_flipped(x.node), False))

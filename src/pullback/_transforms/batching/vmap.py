@@ -118,6 +118,7 @@ class _Batch:
     def __init__(self, arguments: tuple[Any, ...], in_axes: Any) -> None:
         self.flat = flat = _flattened(arguments)
         parts = _axes_of(flat, in_axes, "in_axes")
+        _require_sized(flat, [n for n, part in enumerate(parts) if part is not None], "argument")
         self.shared = [x for x, part in zip(flat.values, parts, strict=True) if part is None]
         self.containers = [n for n in flat.contents if parts[n] is not None]
         self.axes = {
@@ -171,6 +172,7 @@ class _Member:
         self.has_drawn = draws.draws._node is not unused
         self.changed = {n for n, x in own.items() if x._node is not self._before[n]}
         self._result = found = _flattened(result, trees.readers)
+        _require_sized(found, found.leaves(), "result")
         self._returned = [n for n in found.leaves() if _is_data(found, n, with_numbers=True)]
         self._stored = [
             x
@@ -260,6 +262,16 @@ def _is_data(flat: trees.Flat, position: int, with_numbers: bool = False) -> boo
     if with_numbers and isinstance(value, bool | int | float | complex | np.number | np.bool_):
         return all(isinstance(owner, tuple | list | dict) for owner, _ in flat.above(position))
     return is_array(value) and not flat.is_in_struct(position)
+
+
+def _require_sized(flat: trees.Flat, positions: Sequence[int], noun: str) -> None:
+    """One lazy layer would give every member the same weights."""
+    for n in positions:
+        if isinstance(flat.values[n], trees.Unsized):
+            raise ArgumentError(
+                f"vmap cannot map {_name(flat, n, noun)}, which has no size yet.",
+                hint="Give the layer its input size, or call each model once before stacking.",
+            )
 
 
 def _axes_of(flat: trees.Flat, axes: Any, subject: str) -> list[Any]:

@@ -13,6 +13,7 @@ from pullback._backends.cpu.layout import Digit, Layout
 from pullback._backends.cpu.lowering import Lowering
 from pullback._backends.cpu.nests import Loop
 from pullback._backends.cpu.regions import Jump, Phase, Region, Step
+from pullback._backends.cpu.row_updates import with_rows_in_place
 from pullback._backends.cpu.terms import Cursor, Storage, Term, storages
 from pullback._backends.cpu.tiles import Contraction
 from pullback._graph import ops
@@ -153,7 +154,7 @@ class _Loop:
         outer = self._lowering
         fixed = [_operand(outer, x) for x in constants]
         inputs = [x.whole() for x in self.carries] + rows + fixed
-        inner = Lowering(body, inputs, outer.target, outer.rules, storages(fixed))
+        inner = Lowering(with_rows_in_place(body), inputs, outer.target, outer.rules, storages(fixed))
         invariant, inner.steps = _hoisted(
             inner.steps, {*(walk.cursor for walk in self.walks), *inner.outputs}
         )
