@@ -122,6 +122,21 @@ def test_a_struct_with_its_own_tangent_has_slopes_in_that():
     assert_close(pb.jacobian(lambda s: s.value * pb.arange(3.0), scale), [0, 3, 6])
 
 
+def test_close_eigenvalues_give_no_plausible_wrong_slope():
+    def slope(function, a):
+        return pb.jvp(lambda a: function(*pb.linalg.eigh(a)), (a,), (np.ones_like(a),))[1]
+
+    root = slope(lambda values, vectors: vectors * pb.sqrt(values) @ vectors.T, np.eye(2))
+    assert pb.isnan(root[0, 1])
+    first = slope(lambda _, vectors: vectors[:, 0], np.diag(np.float32([1e-7, 3e-7, 1])))
+    assert_close(abs(first[1]), 1 / 2e-7, 1e-3)
+    basis = np.linalg.qr(normal(3, 3))[0]
+    plane, axis = basis[:, :2] @ basis[:, :2].T, np.outer(basis[:, 2], basis[:, 2])
+    projector = slope(lambda _, vectors: vectors[:, :2] @ vectors[:, :2].T, plane + 3 * axis)
+    coupling = plane @ np.ones((3, 3)) @ axis / (1 - 3)
+    assert_close(projector, coupling + coupling.T)
+
+
 def test_hessians(mode):
     def rosenbrock(x):
         return 100 * (x[1] - x[0] ** 2) ** 2 + (1 - x[0]) ** 2

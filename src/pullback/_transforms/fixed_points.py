@@ -75,7 +75,7 @@ def fixed_point(
         raise DtypeError(f"fixed_point needs a state of floats, but has {first.parts}.")
     graph = Graph.between(body.graph.parameters, body.graph.outputs[:count])
     problem = _Problem(graph, float(tolerance), 1.0, max_steps)
-    solution = _solution([+x for x in body.inputs], without_derivative(state), problem)
+    solution = _fixed_point([+x for x in body.inputs], without_derivative(state), problem)
     if body.writes:
         values = _applied(body.graph, [*solution, *body.inputs])
         for tensor, value in zip(body.writes, values[count:], strict=True):
@@ -86,7 +86,7 @@ def fixed_point(
 
 
 @custom_derivative
-def _solution(parameters: list[Tensor], start: list[Tensor], problem: _Problem) -> list[Tensor]:
+def _fixed_point(parameters: list[Tensor], start: list[Tensor], problem: _Problem) -> list[Tensor]:
     def turn(carries: list[Tensor], _: Any) -> list[Tensor]:
         steps = apply(ops.checked_index, carries[1], size=problem.max_steps, noun=checks.ITERATION)
         following = _applied(problem.graph, [*carries[2:], *parameters])
@@ -97,9 +97,9 @@ def _solution(parameters: list[Tensor], start: list[Tensor], problem: _Problem) 
     return flat.Loop(turn, [*counters, *start]).while_true()[2:]
 
 
-@derivative_of(_solution)
+@derivative_of(_fixed_point)
 def _(parameters: list[Tensor], start: list[Tensor], problem: _Problem) -> tuple[Any, Any]:
-    solution, count = _solution(parameters, start, problem), len(start)
+    solution, count = _fixed_point(parameters, start, problem), len(start)
     inputs = [*solution, *parameters]
 
     def pullback(seeds: list[Tensor]) -> tuple[list[Tensor | None], None]:
@@ -112,7 +112,7 @@ def _(parameters: list[Tensor], start: list[Tensor], problem: _Problem) -> tuple
         body = capture(step, seeds, "A derivative rule")
         # A seed has no natural size, so this tolerance is always relative.
         linear = problem._replace(graph=body.graph, floor=0.0)
-        adjoint = _solution([+x for x in body.inputs], without_derivative(seeds), linear)
+        adjoint = _fixed_point([+x for x in body.inputs], without_derivative(seeds), linear)
         wanted = [n for n, x in enumerate(inputs) if n >= count and is_float(x.dtype)]
         found = pulled_back(problem.graph, inputs, adjoint, wanted)
         return [found.get(n) for n in range(count, len(inputs))], None

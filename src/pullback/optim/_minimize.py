@@ -10,6 +10,7 @@ from typing import Any
 from pullback._base.errors import ArgumentError, NotFiniteError
 from pullback._base.tracebacks import with_short_tracebacks
 from pullback._graph.types import float32, float64
+from pullback._runtime.context import context
 from pullback._tensor import dtypes, generator
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.creation import asarray, astype, zeros, zeros_like
@@ -25,6 +26,7 @@ from pullback._transforms.compiled import compile
 from pullback._transforms.control.loops import scan
 from pullback.optim._line_search import Point, search
 
+_PROGRAMS = 12
 _PATIENCE = 5  # Steps in a row that lower neither the objective nor its gradient.
 
 
@@ -48,7 +50,12 @@ def minimize(
     steps, history = as_integer(steps, "steps", least=0), as_integer(history, "history", least=1)
     if not isinstance(tolerance, int | float) or not tolerance >= 0:
         raise ArgumentError(f"tolerance must be a number that is not negative, not {tolerance!r}.")
-    objective = _Objective(function, tree)
+    # The programs of the method itself are no sign of a line that keeps compiling.
+    with context.changed(compilations={}, too_many_programs=context.too_many_programs + _PROGRAMS):
+        return _descend(_Objective(function, tree), steps, tolerance, history)
+
+
+def _descend(objective: "_Objective", steps: int, tolerance: float, history: int) -> Tensor:
     point = objective.at(objective.zero, 0.0)
     if not math.isfinite(point.value + point.slope):
         raise NotFiniteError("The objective or its gradient is NaN or infinite at the start.")

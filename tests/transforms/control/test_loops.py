@@ -209,7 +209,7 @@ def _recur(buffer, i, y):
 
 
 def _write_elements(buffer, i, y):
-    buffer[i, 1] = y[0] * buffer[i - 1, 1] + y[1]
+    buffer[i, 1] = y[0] + 0.5 * buffer[i - 1, 1]
 
 
 @pytest.mark.parametrize("loop", ["scan", "while_loop", "vmap"])

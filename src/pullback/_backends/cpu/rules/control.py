@@ -154,7 +154,9 @@ class _Loop:
         outer = self._lowering
         fixed = [_operand(outer, x) for x in constants]
         inputs = [x.whole() for x in self.carries] + rows + fixed
-        inner = Lowering(with_rows_in_place(body), inputs, outer.target, outer.rules, storages(fixed))
+        inner = Lowering(
+            with_rows_in_place(body), inputs, outer.target, outer.rules, storages(fixed)
+        )
         invariant, inner.steps = _hoisted(
             inner.steps, {*(walk.cursor for walk in self.walks), *inner.outputs}
         )

@@ -7,7 +7,7 @@ import numpy as np
 from pullback._graph.ops import linalg
 from pullback._graph.types import boolean, float32, float64
 from pullback._tensor.applying import apply
-from pullback._tensor.creation import eye, zeros_like
+from pullback._tensor.creation import constant, eye, zeros_like
 from pullback._tensor.elementwise import abs, maximum, where
 from pullback._tensor.patterns import tril, triu
 from pullback._tensor.reduction import max, sum
@@ -165,7 +165,8 @@ def _turn(pulls: Tensor, values: Tensor, is_weighted: bool) -> Tensor:
     if not is_weighted:
         return turn
     is_pair = ties & ~eye(values.shape[-1], dtype=boolean) & ~_is_lost(row, values)
-    return where(is_pair & (abs(_symmetric(pulls)) > noise), math.nan, turn)
+    unknown = chain(pulls, constant(math.nan, pulls.dtype))  # So its derivative is NaN too.
+    return where(is_pair & (abs(_symmetric(pulls)) > noise), unknown + unknown.mT, turn)
 
 
 def _divided(x: Tensor, gaps: Tensor, values: Tensor) -> Tensor:
