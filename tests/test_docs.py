@@ -60,6 +60,7 @@ GIVEN = {
     "resume.md": stages,
 }
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if code_of(page)]
+PAGES.remove(ROOT / "docs/pretrained.md")  # It downloads models: see tests/peers/real_models.py.
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

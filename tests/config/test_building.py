@@ -150,3 +150,13 @@ def test_a_missing_extra_names_its_install_command(written, monkeypatch):
     monkeypatch.setitem(sys.modules, "sklearn", None)
     with pytest.raises(ImportError, match=r'pip install "pullback\[data\]"'):
         loaded["digits"]
+
+
+def test_models_is_ours_unless_the_project_has_such_a_module(written, monkeypatch):
+    text = 'it = { import = "models.generate" }'
+    Path("models").mkdir()  # Such as one of saved weights.
+    assert written(text)["it"] is pb.models.generate
+    Path("models.py").write_text("generate = 7")
+    monkeypatch.setitem(sys.modules, "models", None)  # So that the import is undone.
+    del sys.modules["models"]
+    assert written(text)["it"] == 7

@@ -327,6 +327,7 @@ def sparse_tables(folder):
 def noisy(folder):
     """Dropout, statistics, sums and a callback that all differ between the ranks."""
     callbacks = [accident := Accident(folder), train.Snapshots(train.At(steps=[1, 3, 5])), NO_PLOT]
+    pb.random.seed(1)
     layers = nn.BatchNorm(8), nn.Dropout(0.3)
     layers += nn.Linear(8, 1024).freeze(), nn.Linear(1024, 8).freeze()  # They get their own file.
     options = {"callbacks": callbacks, "run_dir": folder / "noisy", "progress": True}

@@ -170,7 +170,8 @@ def check_that_one_rank_prints_and_writes(jobs, folder):
     log = (jobs[2].folder / "noisy/log.jsonl").read_text().splitlines()
     assert list(map(json.loads, log)) == first["history"] == second["history"]
     assert_alike(first["weights"], second["weights"], 0)  # Running statistics too.
-    numbers = [path.name[:10] for path in sorted((jobs[2].folder / "noisy/snapshots").iterdir())]
+    frozen, *numbers = sorted(x.name[:10] for x in (jobs[2].folder / "noisy/snapshots").iterdir())
+    assert frozen.startswith("frozen-")
     assert numbers == [f"run-00000{n}" for n in (1, 2, 3, 4)]  # The three asked for, and the end.
 
 

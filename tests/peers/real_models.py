@@ -13,6 +13,7 @@ import transformers
 from sklearn.datasets import load_sample_image
 
 from pullback import models
+from tests.test_docs import code_of
 
 ROOT = Path(__file__).parents[2]
 TEXTS = ["The two sisters walked down to the harbour, and it was a lovely day.", "Not for me."]
@@ -81,3 +82,8 @@ def test_the_shipped_config_learns(tmp_path):
     subprocess.run(command, cwd=tmp_path, check=True)
     rows = (tmp_path / "runs/texts/log.jsonl").read_text().splitlines()
     assert json.loads(rows[-1])["valid/accuracy"] > 0.9
+
+
+def test_the_code_on_the_page_runs_and_its_claims_hold(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(compile(code_of(ROOT / "docs/pretrained.md"), "pretrained.md", "exec"), {"__name__": "page"})

@@ -12,9 +12,7 @@ from pullback._base.errors import MissingExtraError
 from pullback.config._errors import ConfigError, nearest
 
 # Names start as they do in a script that has the usual imports.
-_OURS = {"pb": "pullback"} | {
-    name: f"pullback.{name}" for name in ("nn", "optim", "data", "train", "models")
-}
+_OURS = {"pb": "pullback"} | {name: f"pullback.{name}" for name in ("nn", "optim", "data", "train")}
 _EXTRAS = {"sklearn": "data", "PIL": "data", "duckdb": "data", "pooch": "data"}
 
 
@@ -30,6 +28,8 @@ def find(name: str, folders: Sequence[str]) -> Any:
     else:
         sys.path += [folder for folder in folders if folder not in sys.path]
         importlib.invalidate_caches()
+        if first == "models" and _is_our_model(rest):
+            return find(f"pb.{name}", folders)
         if not sys.modules.get(first) and not importlib.util.find_spec(first):
             if first in _EXTRAS:
                 hint = f'Run: pip install "pullback[{_EXTRAS[first]}]"'
@@ -47,6 +47,14 @@ def find(name: str, folders: Sequence[str]) -> Any:
             hint = _suggestion(f"{owner}.{part}", [f"{owner}.{x}" for x in public_names(value)])
             raise ConfigError(f"{owner} has no {part!r}.", hint=hint)
     return value
+
+
+def _is_our_model(rest: list[str]) -> bool:
+    """Many a project has a `models.py`, which comes first. A folder of saved models does not."""
+    spec = importlib.util.find_spec("models")
+    if spec is None or spec.has_location:
+        return spec is None
+    return bool(rest) and rest[0] in importlib.import_module("pullback.models").__all__
 
 
 def public_names(value: Any) -> list[str]:
