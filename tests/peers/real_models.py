@@ -86,4 +86,6 @@ def test_the_shipped_config_learns(tmp_path):
 
 def test_the_code_on_the_page_runs_and_its_claims_hold(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(compile(code_of(ROOT / "docs/pretrained.md"), "pretrained.md", "exec"), {"__name__": "page"})
+    exec(
+        compile(code_of(ROOT / "docs/pretrained.md"), "pretrained.md", "exec"), {"__name__": "page"}
+    )
