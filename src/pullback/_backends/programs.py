@@ -1,5 +1,6 @@
 """Programs: graphs made ready on a back end, and cached by structure."""
 
+import copy
 import sys
 import weakref
 from collections import OrderedDict
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from pullback._backends import reference
 from pullback._backends.buffer import Buffer, Value
 from pullback._backends.staged import Placement, Staged
+from pullback._backends.templates import Family, Usage
 from pullback._base import timeline
 from pullback._base.collector import without_collections
 from pullback._base.counters import totals
@@ -18,6 +20,10 @@ from pullback._graph.canonical import canonical
 from pullback._graph.graph import Graph
 from pullback._graph.passes import simplify
 from pullback._graph.places import places_of_outputs, with_scopes
+from pullback._graph.resizing import Resizing
+from pullback._graph.sizes import Values, hint_of
+from pullback._graph.skeletons import skeleton_of
+from pullback._graph.types import TensorType
 
 # Ends a run, and overwrites inputs. It takes other memory for the outputs that must not. If a
 # signal's handler raises when all is written, it returns that exception.
@@ -25,7 +31,7 @@ Commit: TypeAlias = Callable[[Mapping[int, Buffer]], BaseException | None]
 # For some outputs, by position, the input whose memory it may take.
 Pairs: TypeAlias = Mapping[int, int]
 
-_MOST_PROGRAMS, _MOST_TABLES, _LARGEST_SPARE = 512, 16, 2**12
+_MOST_PROGRAMS, _MOST_FAMILIES, _MOST_TABLES, _LARGEST_SPARE = 512, 64, 16, 2**12
 
 
 class FailedChecks(Exception):
@@ -41,12 +47,17 @@ class Program:
     Each output in `overwrites` takes the memory of an input. The others are `fresh`.
     """
 
+    usage: Usage | None = None  # If its code serves other sizes too.
+
     def __init__(self, graph: Graph, placement: Placement | None) -> None:
         self.places = places_of_outputs(graph, placement.given) if placement else []
         self.overwrites: dict[int, int] = {}
         self.overwritten = picker(())  # From the inputs to those that it takes.
         self.fresh: Sequence[int] = range(len(graph.outputs))
         self.order: Sequence[int] = ()  # For its caller, to find the nodes of a failed check.
+        self.take_checks(graph)
+
+    def take_checks(self, graph: Graph) -> None:
         found = list(checks.checks_in(graph.nodes))
         # Those that hold a check. They speak of the lines that first made this graph.
         self.nodes = list(dict.fromkeys(holder for _, holder in found))
@@ -103,14 +114,24 @@ class _Native(Program):
         made = [n for n in range(len(slots)) if n not in self.overwrites]
         self.fresh = [n for n in made if n < len(graph.outputs)]
         self._bounds = picker(len(self.fresh) + n for n in checked)
-        self._types = [(inlined.outputs[n].type, inlined.outputs[n].type.nbytes) for n in made]
         # The executable's arguments, as positions among the inputs and then the buffers made.
         homes = self.overwrites | {n: k for k, n in enumerate(made, len(graph.parameters))}
         self._arguments = picker(reads + [homes[n] for n in sorted(homes, key=slots.__getitem__)])
+        self._bases = [1 + len(reads) + slot for slot in slots]
+        self._take([inlined.outputs[n].type for n in made])
+
+    def resized(self, values: Values, usage: Usage) -> "_Native":
+        twin, resized = copy.copy(self), Resizing(values)
+        twin.executable, twin.usage = self.executable.resized(values), usage
+        twin._valid = list(map(resized, self._valid))
+        twin._take([resized(type) for type, _ in self._types])
+        return twin
+
+    def _take(self, types: list[TensorType]) -> None:
+        self._types = [(type, hint_of(type.nbytes)) for type in types]
         self._large = [n for n, (_, size) in enumerate(self._types) if size > _LARGEST_SPARE]
         self._spares: list[list[Any]] = []  # The last run's small outputs. A thread takes the list.
         self._tables: dict[tuple[int, ...], Any] = {}  # A steady loop takes turns among a few.
-        self._bases = [1 + len(reads) + slot for slot in slots]
 
     def start(self, inputs: list[Any]) -> tuple[Sequence[Value], Commit | None]:
         totals.compiled_runs += 1
@@ -190,23 +211,60 @@ class ProgramCache:
         self._programs: OrderedDict[Hashable, Program] = OrderedDict()
         self._shared = weakref.WeakValueDictionary[Hashable, _Shared]()
         self._latest: Program | None = None
+        self._families: OrderedDict[Hashable, Family] = OrderedDict()
 
     def find(self, key: Hashable) -> Program | None:
         program = self._programs.get(key)
         if program is not None and program is not self._latest:  # A long key is slow to hash.
             self._programs[key] = self._latest = self._programs.pop(key, program)
+        if program is not None and program.usage and program.usage.is_steady():
+            return None  # Its caller adds it again.
         return program
 
     def add(
-        self, key: Hashable, graph: Graph, pairs: Pairs, placement: Placement | None
+        self,
+        key: Hashable,
+        graph: Graph,
+        pairs: Pairs,
+        placement: Placement | None,
+        values: Values | None = None,
     ) -> Program:
+        """If the graph's sizes vary, the program is for their `values`."""
         # Compiling makes many objects and few cycles. Looking for those would add an eighth to it.
         with timeline.noting("(compiling)"), without_collections():
-            program = self._new(graph, pairs, placement)
+            if self._native and not placement and key not in self._programs:
+                program = self._for_any_size(graph, pairs, values)
+            else:
+                program = self._new(Resizing(values)(graph) if values else graph, pairs, placement)
         self._programs[key] = self._latest = program
         if len(self._programs) > _MOST_PROGRAMS:
             self._programs.popitem(last=False)
         return program
+
+    def _for_any_size(self, graph: Graph, pairs: Pairs, values: Values | None) -> Program:
+        def compile(graph: Graph) -> Program:
+            return self._new(graph, pairs, None)
+
+        program: Program | None
+        if values:
+            if program := self._family(graph, pairs).for_values(graph, values, compile):
+                return program
+            graph = Resizing(values)(graph)
+        structure, numbers = skeleton_of(graph)
+        family, before = self._family(structure, pairs), totals.compilations
+        if program := family.for_numbers(graph, numbers, compile):
+            program.take_checks(graph)
+            return program
+        program = compile(graph)
+        family.compilations += totals.compilations > before
+        return program
+
+    def _family(self, structure: Hashable, pairs: Pairs) -> Family:
+        key = structure, *pairs.items()
+        self._families[key] = family = self._families.pop(key, None) or Family()
+        if len(self._families) > _MOST_FAMILIES:
+            self._families.popitem(last=False)
+        return family
 
     def _new(self, graph: Graph, pairs: Pairs, placement: Placement | None) -> Program:
         if not self._native:

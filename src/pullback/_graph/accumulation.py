@@ -2,6 +2,7 @@
 
 from pullback._graph import ops
 from pullback._graph.node import Node
+from pullback._graph.sizes import typical
 from pullback._graph.types import Dtype, float32, float64, int64
 
 _MOST_IN_FLOAT32 = 1024
@@ -13,10 +14,12 @@ def needs_float64(dtype: Dtype, updates: int) -> bool:
 
 def scatter_add_in_float64(x: Node, indices: Node, updates: Node) -> Node | None:
     """The expansion of `scatter_add` for a back end that adds in the dtype that it is given."""
-    if not needs_float64(x.dtype, count := indices.type.size):
-        return None
-    updates = ops.convert(updates, dtype=float64)
-    if x.shape[0] <= count:
+    return in_float64(x, indices, updates) if needs_float64(x.dtype, indices.type.size) else None
+
+
+def in_float64(x: Node, indices: Node, updates: Node) -> Node:
+    count, updates = indices.type.size, ops.convert(updates, dtype=float64)
+    if typical(x.shape[0]) <= typical(count):
         totals = ops.scatter_add(ops.convert(x, dtype=float64), indices, updates)
         return ops.convert(totals, dtype=float32)
     # A large table is not widened. Each row's total is kept in the place of its last update.

@@ -18,6 +18,7 @@ from pullback._graph.graph import Graph
 from pullback._graph.loops import CONTROL
 from pullback._graph.node import Node, derived_from
 from pullback._graph.passes import inlining
+from pullback._graph.sizes import span
 from pullback._graph.types import int64
 
 # The noun of the check with which a `while_loop` counts up to its `max_steps`.
@@ -109,7 +110,7 @@ _THREADING = {ops.cond: _through_cond, ops.scan: _through_loop, ops.while_loop: 
 def valid_range(check: Node) -> range:
     if check.op in _ASSERTIONS:
         return range(1)
-    return range(-check["size"] if check["noun"] == "index" else 0, check["size"])
+    return span(-check["size"] if check["noun"] == "index" else 0, check["size"])
 
 
 def failure(check: Node, index: int) -> PullbackError:

@@ -1,5 +1,6 @@
 """A graph whose sizes vary, at some values of them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,19 +8,19 @@ import numpy as np
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node, derived_from
-from pullback._graph.sizes import Span, Values, counted, is_size
+from pullback._graph.sizes import Span, counted, is_size
 
 
 class Resizing:
     """Gives graphs, nodes and attributes the `values` of their sizes. Shared parts stay shared."""
 
-    def __init__(self, values: Values) -> None:
-        self._values = values
+    def __init__(self, values: Callable[[Any], Any]) -> None:
+        self.values = values
         self._known: dict[int, tuple[Any, Any]] = {}
 
     def __call__(self, x: Any) -> Any:
         if is_size(x):
-            return self._values(x)
+            return self.values(x)
         if not isinstance(x, tuple | Span | Graph):
             return x
         if (known := self._known.get(id(x))) is None:

@@ -10,8 +10,10 @@ from __future__ import annotations
 import dataclasses
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
+
+from pullback._base.settings import logger
 
 # The numbers of some atoms, in order, stand for their product.
 _Monomial: TypeAlias = tuple[int, ...]
@@ -283,6 +285,11 @@ def ceiling(dividend: int, divisor: int) -> int:
     return (dividend + (divisor - 1)) // divisor
 
 
+def common_factor(x: Any) -> int:
+    """Return the greatest number that always divides a size."""
+    return math.gcd(*x.terms.values()) if is_size(x) else int(x)
+
+
 def by_divisibility(x: Any) -> tuple[int, int]:
     """A key that sorts each size after those that always divide it."""
     return (len(first := _leading(x.terms)), abs(x.terms[first])) if is_size(x) else (0, x)
@@ -334,7 +341,7 @@ def length_of(positions: range | Span) -> int:
 class Values:
     """What expressions come to at some values of their variables, which may be other sizes."""
 
-    def __init__(self, sizes: Sizes, variables: Sequence[Any]) -> None:
+    def __init__(self, sizes: Sizes, variables: list[Any]) -> None:
         self.sizes, self.variables = sizes, variables
         self._known: dict[int, Any] = {}  # By the ids of sizes, which `sizes` keeps alive.
         self._atoms: dict[int, Any] = {}
@@ -351,7 +358,12 @@ class Values:
 
     def meet_the_conditions(self) -> bool:
         """A condition is looked at only if those before it hold, as the code that set it was."""
-        return all(self(x) == answer for x, answer in self.sizes.conditions.items())
+        for expression, answer in self.sizes.conditions.items():
+            if self(expression) != answer:
+                text = self.sizes.text(expression)
+                logger.debug("At sizes %s, %s is not %s", self.variables, text, answer)
+                return False
+        return True
 
     def _atom(self, number: int) -> Any:
         if (value := self._atoms.get(number)) is None:

@@ -12,7 +12,7 @@ from llvmlite import binding
 
 import pullback as pb
 from pullback._backends import cpu
-from pullback._backends.cpu import arranging, object_files, table
+from pullback._backends.cpu import arranging, object_files
 from pullback._backends.cpu.code import ENTRY_POINT
 from pullback._backends.cpu.machine_code import Function
 from pullback._backends.cpu.target import Target
@@ -38,10 +38,12 @@ int main(void) {{
 
 
 def emulated(executable, left, right, output_bytes, folder):
-    kernels, calls = executable.table.kernels, []
+    entries, calls = executable.emitted.schedule.entries, []
+    kernels = [executable.emitted.kernels[entry.kernel] for entry in entries]
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    for n, (kernel, places) in enumerate(zip(kernels, executable.table.places, strict=True)):
+    for n, kernel in enumerate(kernels):
+        places = np.array(executable.table.places(n, len(kernel.arguments)))
         text = kernel.text.replace(ENTRY_POINT, f"kernel{n}")
         (folder / f"{n}.o").write_bytes(object_files.object_code(text, GRAVITON_3.machine))
         numbers = ", ".join(map(str, places.ravel()))
@@ -68,9 +70,12 @@ def test_pairs_of_whole_numbers_are_summed_exactly(rows, length, columns, tmp_pa
     left, right = (random.integers(-9, 10, x) for x in [(rows, length), (length, columns)])
     expected, left, right = (x.astype(pb.bfloat16) for x in (left @ right, left, right))
     graph = graph_of_product(rows, length, columns, pb.bfloat16)
-    monkeypatch.setattr(table, "load", lambda texts, *_: dict.fromkeys(texts, Function(1, None)))
+    monkeypatch.setattr(
+        "pullback._backends.cpu.executable.load",
+        lambda texts, *_: dict.fromkeys(texts, Function(1, None)),
+    )
     monkeypatch.setattr(arranging, "in_chunks", lambda steps, *_: steps)
     executable = cpu.Executable(graph, GRAVITON_3)
-    assert any("bfdot" in kernel.text for kernel in executable.kernels)
+    assert any("bfdot" in kernel.text for kernel in executable.emitted.kernels.values())
     found = np.frombuffer(emulated(executable, left, right, expected.nbytes, tmp_path), pb.bfloat16)
     np.testing.assert_array_equal(found.reshape(rows, columns), expected)

@@ -9,7 +9,6 @@ import pullback as pb
 from pullback import nn
 from pullback._backends import cpu, programs
 from pullback._backends.cpu import elementwise, executable, memory, threads
-from pullback._backends.cpu.terms import Storage
 from pullback._runtime.context import context
 from tests.samples import COMPUTING
 
@@ -67,12 +66,12 @@ def test_ops_and_views_before_a_reduction_are_one_kernel(executables):
     result = pb.compile(lambda x, y: (pb.exp(x.mT) * y[::2] + y[1::2]).sum(0))(x, y)
     x, y = np.asarray(x), np.asarray(y)
     np.testing.assert_allclose(result, (np.exp(x.T) * y[::2] + y[1::2]).sum(0), atol=1e-4)
-    assert (len(executables[0].kernels), executables[0].arena_bytes) == (1, 0)
+    assert (len(executables[0].emitted.schedule.entries), executables[0].arena_bytes) == (1, 0)
 
 
 def test_results_that_feed_each_other_are_stored_in_one_pass(executables):
     pb.compile(lambda x: [a := pb.exp(x), b := a * x, a + b])(normal(1000))
-    assert len(executables[0].kernels) == 1
+    assert len(executables[0].emitted.schedule.entries) == 1
 
 
 def test_the_gradient_of_a_large_table_is_its_only_copy(executables):
@@ -107,12 +106,12 @@ def test_a_deep_chain_needs_no_more_memory_than_a_short_one(executables, monkeyp
 
 def test_values_that_are_alive_together_never_share_memory():
     random = np.random.default_rng(0)
-    storages = [Storage(int(size), pb.float32) for size in random.integers(1, 500, 80)]
-    uses = [[storages[n] for n in np.clip(random.integers(-9, 9, 3) + i, 0, 79)] for i in range(80)]
-    offsets, total = memory.plan(uses, outside=())
-    lives = {x: [i for i, used in enumerate(uses) if x in used] for x in offsets}
-    for a, b in itertools.permutations(offsets, 2):
+    sizes = (4 * random.integers(1, 500, 80)).tolist()
+    uses = [np.clip(random.integers(-9, 9, 3) + i, 0, 79).tolist() for i in range(80)]
+    offsets, total = memory.plan(uses, sizes)
+    lives = {x: [i for i, used in enumerate(uses) if x in used] for used in uses for x in used}
+    for a, b in itertools.permutations(lives, 2):
         if lives[a][0] <= lives[b][0] <= lives[a][-1]:
-            assert offsets[a] + 4 * a.size <= offsets[b] or offsets[b] + 4 * b.size <= offsets[a]
-    assert all(start % 64 == 0 and start + 4 * x.size <= total for x, start in offsets.items())
-    assert total < sum(4 * x.size for x in offsets) / 2
+            assert offsets[a] + sizes[a] <= offsets[b] or offsets[b] + sizes[b] <= offsets[a]
+    assert all(offsets[x] % 64 == 0 and offsets[x] + sizes[x] <= total for x in lives)
+    assert total < sum(sizes[x] for x in lives) / 2

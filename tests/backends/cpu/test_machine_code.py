@@ -68,7 +68,7 @@ def test_threads_load_and_free_at_once():
 def test_the_disk_keeps_the_kernels_that_were_used_last(kernels, monkeypatch):
     def used(*numbers):
         load(map(returning, numbers), host())
-        return {kernels / machine_code._name(returning(n), host()) for n in numbers}
+        return {kernels / machine_code.name_of(returning(n), host()) for n in numbers}
 
     monkeypatch.setattr(machine_code, "_MOST_CACHED_BYTES", 4 * 4096)
     used(1, 2, 3, 4)

@@ -10,7 +10,7 @@ from llvmlite import binding
 import pullback as pb
 from pullback import nn
 from pullback._backends import cpu, programs
-from pullback._backends.cpu import amx, matrix_products, matrix_unit, object_files, table, threads
+from pullback._backends.cpu import amx, matrix_products, matrix_unit, object_files, threads
 from pullback._backends.cpu.machine_code import Function
 from pullback._backends.cpu.target import Target, host
 from pullback._backends.cpu.tiles import Method
@@ -199,8 +199,15 @@ def test_vectors_are_used_if_the_unit_gets_a_known_product_wrong(fault, monkeypa
 def test_the_real_instructions_compile_for_sapphire_rapids(dtype, products, monkeypatch):
     graph = graph_of_product(600, 600, 600, dtype)
     monkeypatch.setattr(matrix_unit, "is_usable", lambda _: True)
-    monkeypatch.setattr(table, "load", lambda texts, *_: dict.fromkeys(texts, Function(1, None)))
-    (text,) = [x.text for x in cpu.Executable(graph, SAPPHIRE_RAPIDS).kernels if "tdp" in x.text]
+    monkeypatch.setattr(
+        "pullback._backends.cpu.executable.load",
+        lambda texts, *_: dict.fromkeys(texts, Function(1, None)),
+    )
+    (text,) = [
+        x.text
+        for x in cpu.Executable(graph, SAPPHIRE_RAPIDS).emitted.kernels.values()
+        if "tdp" in x.text
+    ]
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     emitter = object_files.new_emitter(SAPPHIRE_RAPIDS.machine)

@@ -65,7 +65,7 @@ def normal(*shape):
 
 
 def after_commit_point(executable):
-    phases = executable.table.phases
+    phases = executable.emitted.phases
     return phases[[type(phase) for phase in phases].index(CommitPoint) + 1 :]
 
 

@@ -59,7 +59,7 @@ def wait_for_it(path, text, machine):
     deadline = time.monotonic() + 60
     while not path.exists() and time.monotonic() < deadline:
         time.sleep(0.01)
-    return object_files._read(path)
+    return object_files.read(path)
 
 threads._scheduler()
 object_files.cached = wait_for_it

@@ -10,6 +10,7 @@ from pullback._backends.cpu import matrix_unit, operands
 from pullback._backends.cpu.blocking import BlockedContraction
 from pullback._backends.cpu.rules import contraction
 from pullback._backends.cpu.target import Target, host
+from pullback._backends.cpu.terms import storages
 from tests.backends.cpu.test_targets import graph_of_product
 
 random = np.random.default_rng(0)
@@ -97,7 +98,7 @@ def run_blocked(is_blocked, function, *arguments):
         patch.setattr(contraction, "_cycles", lambda *_: 0)  # No product is transposed.
         patch.setattr(programs, "compiled", programs.ProgramCache(native=True))
         results = list(map(np.asarray, pb.leaves(pb.compile(function)(*arguments)).values()))
-        phases = [*programs.compiled._programs.values()][-1].executable.table.phases
+        phases = [*programs.compiled._programs.values()][-1].executable.emitted.phases
     steps = [step for phase in phases for step in getattr(phase, "steps", [phase])]
     return results, sum(isinstance(step, BlockedContraction) for step in steps)
 
@@ -136,7 +137,7 @@ def test_a_product_has_the_same_bits_in_blocks(target):
     ]
     flips = [case[-1] for case in cases]
     (blocked, count), (plain, none) = (in_blocks(pairs, flips, x) for x in (True, False))
-    assert (count, none) == (len(cases), 0)
+    assert (count, none) == (len(cases) + 1, 0)  # The last part of the long sum is apart.
     for (x, y), found, other in zip(pairs, blocked, plain, strict=True):
         np.testing.assert_allclose(found, x.astype("f8") @ y, atol=2e-3)
         np.testing.assert_array_equal(found, other, strict=True)
@@ -184,6 +185,6 @@ def test_packing_widens_and_rounds_its_operands(half, target):
 
 def test_a_weight_of_halves_is_not_widened_in_memory(monkeypatch):
     monkeypatch.setattr(Target, "multiplies_pairs", False)
-    table = cpu.prepare(graph_of_product(1, 1000, 1000, pb.bfloat16)).table
-    used = {storage for kernel in table.kernels for storage, _ in kernel.arguments}
+    phases = cpu.prepare(graph_of_product(1, 1000, 1000, pb.bfloat16)).emitted.phases
+    used = storages(term for phase in phases for term in phase.terms)
     assert [storage.dtype for storage in used if storage.size >= 10**6] == [pb.bfloat16]

@@ -5,7 +5,7 @@ from llvmlite import binding
 import pullback as pb
 from pullback import linalg, nn
 from pullback._backends import cpu, programs
-from pullback._backends.cpu import executable, object_files, table, threads
+from pullback._backends.cpu import executable, object_files, threads
 from pullback._backends.cpu.machine_code import Function
 from pullback._backends.cpu.target import Target
 from pullback._graph import ops
@@ -47,8 +47,13 @@ def test_a_gradient_compiles_for_other_processors(name, monkeypatch):
         return nn.cross_entropy(x @ pb.ones((63, 64)) @ pb.ones((5000, 64)).mT, np.arange(5))
 
     pb.compile(pb.gradient)(loss, model)
-    monkeypatch.setattr(table, "load", lambda texts, *_: dict.fromkeys(texts, Function(1, None)))
-    texts = [kernel.text for kernel in executable.Executable(graphs[0], target).kernels]
+    monkeypatch.setattr(
+        "pullback._backends.cpu.executable.load",
+        lambda texts, *_: dict.fromkeys(texts, Function(1, None)),
+    )
+    texts = [
+        kernel.text for kernel in executable.Executable(graphs[0], target).emitted.kernels.values()
+    ]
     assert len(texts) > 10
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()

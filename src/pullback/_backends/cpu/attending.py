@@ -19,7 +19,8 @@ from pullback._backends.cpu.small_products import Matrix, between, fill, in_piec
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Term, members
 from pullback._graph import ops
-from pullback._graph.types import Dtype, Shape, boolean, float32, int64, uint64
+from pullback._graph.sizes import common_factor, typical
+from pullback._graph.types import Shape, boolean, float32, int64, uint64
 
 _KEYS = 72
 _ROWS_AHEAD = 12
@@ -56,7 +57,7 @@ class Attention(NamedTuple):
     @property
     def pairs(self) -> int:
         """How many scores there are, without those that `causal` hides."""
-        (heads, _, keys, _), queries = self.k.whole.shape, self.queries
+        heads, _, keys, _, queries = map(typical, (*self.k.whole.shape, self.queries))
         corner = (
             min(queries, keys) * (2 * queries - min(queries, keys) - 1) // 2 if self.causal else 0
         )
@@ -188,8 +189,8 @@ class _Emitter:
     def finished(self, units: int, products: int) -> Kernel:
         """Each score takes part in so many `products`."""
         code, arguments = self.code, [(x.place[0], x.place[1].offset) for x in self._loads]
-        cycles = self._given.pairs * (products + 32) / min(self._size * 4, 16)
-        return Kernel(code.text(), arguments, units, cycles, code.scratch_bytes)
+        cycles = self._given.pairs * (products + 32) / min(typical(self._size) * 4, 16)
+        return Kernel.of(code, arguments, units, cycles)
 
     def block(self, rows: int, columns: int) -> Matrix:
         dtype = self._given.q.term.dtype
@@ -210,7 +211,7 @@ class _Emitter:
     @contextlib.contextmanager
     def over_queries(self) -> Iterator[tuple[Index, int]]:
         """Several vectors at once hide the latency of a running total."""
-        lanes = math.gcd(self._size, self.code.target.vector_bytes)
+        lanes = math.gcd(common_factor(self._size), self.code.target.vector_bytes)
         with self.code.loop(0, self._size // lanes) as turn:
             yield turn * lanes, lanes
 
@@ -241,7 +242,7 @@ class _Emitter:
             score = code.select(found, score, -math.inf) if mask.dtype == boolean else score + found
         if given.causal:
             hidden = keys.first + row - keys.first_query - column - (self._keys - given.queries)
-            is_seen = self._lanes(score.lanes, 1, float32) >= code.convert(hidden, float32)
+            is_seen = code.steps(score.lanes, 1, float32) >= code.convert(hidden, float32)
             score = code.select(is_seen, score, -math.inf)
         return score
 
@@ -254,18 +255,13 @@ class _Emitter:
         code, (key, threshold) = self.code, self._draw
         query = keys.head * self._given.queries + keys.first_query + column
         counter = code.convert(keys.first + row + query * self._keys, uint64)
-        counters = counter + self._lanes(lanes, self._keys, uint64)
+        counters = counter + code.steps(lanes, self._keys, uint64)
         is_kept = elementwise.rules[ops.threefry](code, key, counters) < threshold
         return lambda x: code.select(is_kept, x, 0)
 
     def finite(self, peak: Value) -> Value:
         """A query that sees no key has weights of zero, and not NaN."""
         return self.code.select(peak.equals(-math.inf), 0, peak)
-
-    def _lanes(self, lanes: int, step: int, dtype: Dtype) -> Value:
-        if lanes == 1:
-            return self.code.constant(0, dtype)
-        return self.code.sequence(range(0, lanes * step, step), dtype)
 
     def _rows(self, rows: Rows, head: Index, first: Value, count: Index) -> Matrix:
         """Return some keys or values where they are, or else gathered into scratch memory."""

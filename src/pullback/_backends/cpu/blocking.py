@@ -22,13 +22,17 @@ from pullback._backends.cpu.kernel import (
     Kernel,
     advance,
     digits_of,
+    in_vectors,
+    lanes_for,
     least,
     quotient,
+    up_to,
     with_edge,
 )
 from pullback._backends.cpu.small_products import Matrix
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.tiles import TURNS_AHEAD, Axis, Contraction, best_tile, moved, turns
+from pullback._graph.sizes import ceiling, is_size, typical
 
 # A block of `right` is at most so deep, and so large, which fills part of a second-level cache.
 _DEPTH, _BLOCK_BYTES = 384, 384 * 1024
@@ -46,7 +50,7 @@ class BlockedContraction(Contraction):
     has_panels = False
 
     def slowdown_with(self, rows: tuple[Axis, ...], target: Target) -> float:
-        packing = (1 + _FETCH / turns(rows)) / (1 + _FETCH / turns(self.rows))
+        packing = (1 + _FETCH / typical(turns(rows))) / (1 + _FETCH / typical(turns(self.rows)))
         return packing * super().slowdown_with(rows, target)
 
     def _kernel(self, target: Target) -> Kernel:
@@ -55,7 +59,7 @@ class BlockedContraction(Contraction):
         if self.threads > 1 and (vectors := self.tile.vectors - 1):
             tile = best_tile(tuple(self.rows), self.columns, self.out.dtype, target, vectors)
             emitters.append(_Emitter(dataclasses.replace(self, tile=tile), target))
-        return min(emitters, key=lambda x: x.cost(x.unit) * x.tile.cycles).kernel()
+        return min(emitters, key=lambda x: x.cost(*map(typical, x.unit)) * x.tile.cycles).kernel()
 
 
 class _Block(NamedTuple):
@@ -72,52 +76,61 @@ class _Emitter:
         self.product, self.code, self.dtype = product, Code(target), product.out.dtype
         self.tile, self.summed, self.along = product.tile, product.summed, product.along
         is_plain = product.panel_stride == 1 and not any(product.conversions)
-        self.packs_right = turns(product.rows) > _FEW_ROWS or not is_plain
+        self.packs_right = is_size(rows := turns(product.rows)) or rows > _FEW_ROWS or not is_plain
         self.packs_left = self.packs_right and self.summed[-1].left != 1 == self.along.left
         assert self.packs_left or not product.conversions[0]
         sizes = [axis.size for axis in self.summed]
         # `left` is packed again for each block of columns, so those are then shallow and wide.
-        is_wide = product.columns * _DEPTH * self.dtype.itemsize > _BLOCK_BYTES
+        is_wide = typical(product.columns) * _DEPTH * self.dtype.itemsize > _BLOCK_BYTES
         depth = _DEPTH // 2 if self.packs_left and is_wide else _DEPTH
         self.blocks = Blocks.of(sizes, depth if self.packs_right else TURNS_AHEAD)
         # The turns that one turn of each summed axis stands for.
         self.spans = [math.prod(sizes[n + 1 :]) for n in range(len(sizes))]
         self.depth = self.blocks.step * self.spans[self.blocks.depth]
         # A group of tiles has so many rows, and a unit takes it whole.
-        count = math.ceil(self.along.size / _GROUP_ROWS)
-        if count > product.threads and turns([*product.batch, *product.rows]) == self.along.size:
-            count += -count % product.threads  # Nothing else evens out the threads' shares.
-        self.group = self.tile.rows * math.ceil(self.along.size / count / self.tile.rows)
+        self.group = self.tile.rows * math.ceil(self._rows_a_group() / self.tile.rows)
         self.groups = product.rows_in_steps(self.group)
-        self.panels = math.ceil(product.columns / self.tile.width)
+        self.panels = ceiling(product.columns, self.tile.width)
         self.unit = self._unit()
         # Few rows are updated so often that threads would fight over the cache lines between them.
         self.sums_apart = not self.packs_right and product.threads > 1 and len(product.rows) == 1
         if self.sums_apart:
             self.along = self.along._replace(out=self.unit[1] * self.tile.width)
 
-    def cost(self, unit: tuple[int, int]) -> float:
-        product, total, (groups, panels) = self.product, turns(self.groups), unit
-        count = math.ceil(total / groups) * math.ceil(self.panels / panels)
-        rows = turns(product.rows) * groups / total
-        columns = min(panels * self.tile.width, product.columns)
+    def _rows_a_group(self) -> float:
+        product, size = self.product, self.along.size
+        if is_size(size):
+            return _GROUP_ROWS
+        count = math.ceil(size / _GROUP_ROWS)
+        if count > product.threads and turns([*product.batch, *product.rows]) == size:
+            count += -count % product.threads  # Nothing else evens out the threads' shares.
+        return size / count
+
+    def cost(self, groups: int, panels: int) -> float:
+        product, total = self.product, typical(turns(self.groups))
+        count = math.ceil(total / groups) * math.ceil(typical(self.panels) / panels)
+        rows = typical(turns(product.rows)) * groups / total
+        columns = min(panels * self.tile.width, typical(product.columns))
         # A short run of a row costs a wait for memory, as if it were longer.
         return product.rounds(count) * (rows * columns + _FETCH * (rows + columns + 64))
 
     def _unit(self) -> tuple[int, int]:
         """Return the groups and the panels of a unit. Larger ones fetch less, but share worse."""
         product, width, total = self.product, self.tile.width, turns(self.groups)
-        row_bytes = _FEW_ROWS_BYTES / turns(product.rows)
+        row_bytes = _FEW_ROWS_BYTES / typical(turns(product.rows))
         if self.packs_right:
-            row_bytes = _BLOCK_BYTES / self.depth
+            row_bytes = _BLOCK_BYTES / typical(self.depth)
         widest = max(1, int(row_bytes / (width * self.dtype.itemsize)))
-        heights = {math.ceil(total / count) for count in range(1, 4 * product.threads + 1)}
-        widths = range(1, min(widest, self.panels) + 1)
-        return min(itertools.product(sorted(heights), widths), key=self.cost)
+        heights = {
+            ceiling(typical(total), count): count for count in range(4 * product.threads, 0, -1)
+        }
+        widths = range(1, min(widest, typical(self.panels)) + 1)
+        height, panels = min(itertools.product(heights, widths), key=lambda x: self.cost(*x))
+        return ceiling(total, heights[height]), panels
 
     def kernel(self) -> Kernel:
         code, product, (groups, panels) = self.code, self.product, self.unit
-        counts = math.ceil(turns(self.groups) / groups), math.ceil(self.panels / panels)
+        counts = ceiling(turns(self.groups), groups), ceiling(self.panels, panels)
         units = [*product.batch, *map(Axis, counts)]
         starts = [code.argument(number) for number in range(3)]
         with code.loop(code.begin, code.end) as unit:
@@ -139,7 +152,7 @@ class _Emitter:
                     self._group(pointers, indices[-1], span, block)
             if self.sums_apart:
                 self._copy_panels(results, sums, span)
-        return Kernel(code.text(), [], turns(units), product.cycles, code.scratch_bytes)
+        return Kernel.of(code, [], turns(units), product.cycles)
 
     def _block(self, number: Index) -> _Block:
         ranges = self.blocks.ranges(self.code, number)
@@ -189,7 +202,7 @@ class _Emitter:
         inner = dataclasses.replace(
             self.product, rows=[along], summed=summed, tile=tile._replace(axis=0)
         )
-        first, tiles = group * (self.group // tile.rows), math.ceil(along.size / tile.rows)
+        first, tiles = group * (self.group // tile.rows), ceiling(along.size, tile.rows)
         steps = [
             Axis(0, left=between_tiles, out=tile.rows * along.out),
             Axis(0, right=between_panels, out=tile.width),
@@ -209,11 +222,10 @@ class _Emitter:
 
         def copy(rows: int) -> None:
             with self._turns(block, left, 1) as (turn, line):
-                self._prefetch(line.moved(TURNS_AHEAD), rows)
+                self._prefetch(line.moved(TURNS_AHEAD), len(up_to(rows, self.group)))
                 place = packed.moved(turn)
-                for number, start in enumerate(range(0, rows, height)):
-                    size = min(height, rows - start)
-                    self._copy(place.moved(number * self.depth), line.moved(0, start), size)
+                for n, (start, size) in enumerate(in_vectors(rows, self.group, height).items()):
+                    self._copy(place.moved(n * self.depth), line.moved(0, start), height, size)
 
         with_edge(self.code, group, self.along.size, self.group, copy)
         return packed.pointer
@@ -232,7 +244,9 @@ class _Emitter:
                     line.moved(0, panel * width),
                 )
                 self._prefetch(source.moved(TURNS_AHEAD), width)
-                with_edge(code, panel, columns, width, functools.partial(self._copy, place, source))
+                with_edge(
+                    code, panel, columns, width, functools.partial(self._copy, place, source, width)
+                )
             return packed.pointer
         whole = self._operand(2, right, stride).moved(0, block.first)
         with code.loop(*span) as panel, code.loop(0, self.tile.vectors) as vector:
@@ -253,17 +267,16 @@ class _Emitter:
         code, width = self.code, self.tile.width
         with code.loop(0, self.along.size) as row, code.loop(*span) as panel:
             to, start = (x.moved(row, panel * width) for x in (place, source))
-            copy = functools.partial(self._copy, to, start)
+            copy = functools.partial(self._copy, to, start, width)
             with_edge(code, panel, self.product.columns, width, copy)
 
     def _scratch(self, rows: int, columns: int) -> Matrix:
         return Matrix(self.code.scratch(rows * columns * self.dtype.itemsize), self.dtype, columns)
 
-    def _copy(self, place: Matrix, source: Matrix, size: int) -> None:
-        most = self.code.target.vector_bytes // self.dtype.itemsize
-        for start in range(0, size, most):
-            count = min(most, size - start)
-            lanes = 1 << (count - 1).bit_length()
+    def _copy(self, place: Matrix, source: Matrix, most: int, size: int) -> None:
+        widest = self.code.target.vector_bytes // self.dtype.itemsize
+        for start, count in in_vectors(size, most, widest).items():
+            lanes = lanes_for(count, widest)
             place.moved(0, start).store(source.moved(0, start).load(lanes, count), count)
 
     def _prefetch(self, row: Matrix, size: int) -> None:

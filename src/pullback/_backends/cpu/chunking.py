@@ -48,7 +48,9 @@ def _grow(
     overtaken, waiting, missed = list[Step](), list[Step](), list[tuple[Step, list[Step]]]()
     touched, awaited, delayed = set(used[id(group.steps[0])]), set[Storage](), set[Storage]()
     while queue and group.plans and len(missed) < _MOST_MISSES:
-        if sum(x.nbytes for x in delayed) > _MOST_DELAYED * max(x.nbytes for x in touched):
+        if sum(x.typical_bytes for x in delayed) > _MOST_DELAYED * max(
+            x.typical_bytes for x in touched
+        ):
             break
         step = queue.popleft()
         is_free, needs = awaited.isdisjoint(step.written), used[id(step)]

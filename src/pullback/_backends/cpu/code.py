@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from pullback._backends.cpu.target import Target
+from pullback._graph.sizes import is_size
 from pullback._graph.types import HALVES, Dtype, boolean, int32, int64, uint8
 
 Number: TypeAlias = "Value | float"
@@ -121,6 +122,7 @@ class Code:
         self.target = target
         self.variables: list[Value] = []  # What each `Variable` holds at this point.
         self.scratch_bytes = 0
+        self.sizes: dict[int, Value] = {}  # Those that vary, which it reads when it runs.
         self._block = "entry"
         self._slots: list[str] = []
         self._lines: list[str] = []
@@ -139,7 +141,7 @@ class Code:
         start, self.scratch_bytes = self.scratch_bytes, self.scratch_bytes + size + -size % 64
         return self.at(Value(self, "%scratch", _POINTER, 1), start, uint8)
 
-    def text(self, result: Value | None = None) -> str:
+    def function(self, result: Value | None = None) -> str:
         width = 8 * self.target.vector_bytes
         return "\n".join([
             *self._declarations,
@@ -167,6 +169,8 @@ class Code:
     # Arithmetic
 
     def constant(self, number: Any, dtype: Dtype, lanes: int = 1) -> Value:
+        if is_size(number):
+            return self.splat(self.convert(self._size(number), dtype), lanes)
         if dtype in HALVES:
             text = str(np.asarray(number, dtype).view(np.int16))
         elif dtype.kind == "f":
@@ -174,6 +178,22 @@ class Code:
         else:
             text = ("true" if number else "false") if dtype == boolean else str(int(number))
         return Value(self, text if lanes == 1 else f"splat ({_type(dtype)} {text})", dtype, lanes)
+
+    def _size(self, size: int) -> Value:
+        """Sizes lie before the places, from the last to the first."""
+        if size not in self.sizes:
+            name, position = f"%n{len(self.sizes)}", ~len(self.sizes)
+            self._slots.append(f"{name}.at = getelementptr i64, ptr %places, i64 {position}")
+            self._slots.append(f"{name} = load i64, ptr {name}.at")
+            self.sizes[size] = Value(self, name, int64, 1)
+        return self.sizes[size]
+
+    def steps(self, lanes: int, step: int, dtype: Dtype = int64) -> Value:
+        """Return 0, `step`, twice that and so on."""
+        if is_size(step):
+            return self.steps(lanes, 1, dtype) * step
+        numbers = [lane * step for lane in range(lanes)]
+        return self.sequence(numbers, dtype) if lanes > 1 else self.constant(0, dtype)
 
     def sequence(self, numbers: Sequence[int], dtype: Dtype) -> Value:
         if dtype.kind == "i":  # Shuffles have thousands of these.
@@ -354,7 +374,7 @@ class Code:
     def load(self, pointer: Value, dtype: Dtype, lanes: int = 1, count: int = 1) -> Value:
         if dtype == boolean:
             return self.load(pointer, uint8, lanes, count).differs(0)
-        if pointer.lanes > 1 or (count < lanes and self.target.has_masks):
+        if self._needs_mask(pointer, lanes, count):
             return self.load_where(pointer, dtype, self.mask(lanes, count))
         text = f"load {_type(dtype, count)}, {pointer}, align {dtype.itemsize}"
         value = self.instruction(text, dtype, count)
@@ -375,7 +395,7 @@ class Code:
 
     def store(self, value: Value, pointer: Value, count: int = 1) -> None:
         value = self.convert(value, uint8) if value.dtype == boolean else value
-        if pointer.lanes > 1 or (count < value.lanes and self.target.has_masks):
+        if self._needs_mask(pointer, value.lanes, count):
             self.store_where(value, pointer, self.mask(value.lanes, count))
         else:
             value = value if count == value.lanes else self.shuffle(value, range(count))
@@ -385,7 +405,12 @@ class Code:
         arguments = [value, pointer, self.constant(value.dtype.itemsize, int32), mask]
         self.effect(self._masked("scatter", "store", value, pointer), arguments)
 
+    def _needs_mask(self, pointer: Value, lanes: int, count: int) -> bool:
+        return pointer.lanes > 1 or is_size(count) or (count < lanes and self.target.has_masks)
+
     def mask(self, lanes: int, count: int) -> Value:
+        if is_size(count):
+            return self.steps(lanes, 1, int32) < count
         return self.sequence([lane < count for lane in range(lanes)], boolean)
 
     @staticmethod

@@ -11,6 +11,7 @@ from pullback._backends.cpu.code import Code, Value, Variable
 from pullback._backends.cpu.terms import Term
 from pullback._graph import ops
 from pullback._graph.node import RuleTable
+from pullback._graph.sizes import is_size
 from pullback._graph.types import HALVES, uint32, uint64
 
 _Rule = Callable[..., Value]
@@ -94,6 +95,9 @@ def cost(term: Term) -> int:
 
 
 def compute(code: Code, term: Term, inputs: list[Value]) -> Value:
+    if term.op is ops.constant and is_size(term.detail):
+        bits = code.constant(term.detail, np.dtype(f"i{term.dtype.itemsize}"))
+        return bits.differs(0) if term.dtype.kind == "b" else code.reinterpret(bits, term.dtype)
     if term.op is ops.constant:
         return code.constant(np.frombuffer(term.detail, term.dtype)[0], term.dtype)
     dtype = [term.dtype] if term.op in (ops.convert, ops.bitcast) else []

@@ -1,24 +1,25 @@
 """A graph as native code: lowering it, and running it."""
 
 import array
+import copy
 import ctypes
 import functools
 import threading
 import time
-from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from pullback._backends import reference
 from pullback._backends.buffer import Block, Buffer
-from pullback._backends.cpu import threads
+from pullback._backends.cpu import stored, threads
 from pullback._backends.cpu.arranging import around_commit_point, arranged
-from pullback._backends.cpu.kernel import Kernel
 from pullback._backends.cpu.lowering import Lowering
+from pullback._backends.cpu.machine_code import load, load_cached
 from pullback._backends.cpu.overwriting import Overwrites
 from pullback._backends.cpu.pieces import with_pieces_joined
-from pullback._backends.cpu.regions import CommitPoint, HostCall, Phase, described
+from pullback._backends.cpu.regions import Phase, described
 from pullback._backends.cpu.rules import (
     attention,
     contraction,
@@ -34,6 +35,7 @@ from pullback._backends.cpu.rules import (
     winograd,
 )
 from pullback._backends.cpu.rules.bfloat16 import with_products_of_bfloat16
+from pullback._backends.cpu.schedule import Emitted
 from pullback._backends.cpu.table import CLOCK, NANOSECONDS, NOT_TIMED, TASKS, Table
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage
@@ -42,8 +44,10 @@ from pullback._base.source import Source
 from pullback._graph.graph import Graph
 from pullback._graph.halves import widened
 from pullback._graph.loops import CONTROL
-from pullback._graph.node import derived_from
+from pullback._graph.node import Node, derived_from
 from pullback._graph.passes import decompose, simplify, with_bodies
+from pullback._graph.resizing import Resizing
+from pullback._graph.sizes import NotFixedError, Values, hint_of, vary
 
 EXPANSIONS = {
     op: rule
@@ -68,6 +72,29 @@ RULES = {
     )
     for op, rule in family.rules.items()
 }
+
+
+def _for_fixed_sizes(rule: Callable[..., Any]) -> Callable[..., Any]:
+    def checked(*arguments: Any, **attributes: Any) -> Any:
+        nodes = [x for node in arguments if isinstance(node, Node) for x in (node, *node.inputs)]
+        if vary(*attributes.values(), *(size for node in nodes for size in node.shape)):
+            raise NotFixedError(f"The rule {rule.__name__} takes only fixed sizes.")
+        return rule(*arguments, **attributes)
+
+    return checked
+
+
+# A rule may meet sizes that vary only if its family is written for them. See `Size`.
+_FOR_ANY_SIZE = {
+    op
+    for family in (
+        *(attention, contraction, control, convolution, indexing, ordering),
+        *(reduction, segments, shape, window, winograd),
+    )
+    for op in (*getattr(family, "expansions", ()), *getattr(family, "rules", ()))
+}
+for _table in (EXPANSIONS, RULES):
+    _table |= {op: _for_fixed_sizes(_table[op]) for op in _table.keys() - _FOR_ANY_SIZE}
 
 # Native code returns to Python after about so many cycles, which lets Ctrl-C in.
 _PATIENCE, _TO_THE_END = 2**28, 2**62
@@ -128,27 +155,50 @@ class Executable:
 
     def __init__(self, graph: Graph, target: Target, overwrites: Mapping[int, int] = {}) -> None:
         self.overwrites = _possible(graph, overwrites)
-        self.table = table = Table(*lower(graph, target, self.overwrites), target)
-        self.arena_bytes = table.arena_bytes
-        self._outputs = [(node.type, node.type.nbytes) for node in graph.outputs]
-        self._own_bases = [0] * (table.cursor_count + 1)
-        self._end = len(table.phases)
-        self._commit_point = next(
-            (n for n, phase in enumerate(table.phases) if isinstance(phase, CommitPoint)), self._end
-        )
-        # A side with nothing to share leaves the workers asleep.
-        self._threads_before, self._threads_after = (
-            table.threads if (rows[:, TASKS] > 0).any() else 0
-            for rows in np.split(table.rows, [self._commit_point])
-        )
+        self._graph, self._target = graph, target
+        path = stored.path_for(graph, target, self.overwrites)
+        schedule = path and stored.read(path)
+        functions = schedule and load_cached(schedule.kernel_names())
+        if not (schedule and functions):
+            schedule, kernels = self.emitted.schedule, self.emitted.kernels
+            by_text = load([x.text for x in kernels.values()], target, threads.team().size)
+            functions = {name: by_text[kernel.text] for name, kernel in kernels.items()}
+            if path:
+                stored.write(path, schedule)
+        self._schedule, self._functions = schedule, functions
+        self._own_bases = [0] * (schedule.cursors + 1)
+        self._commit_point, self._end = schedule.commit_point, len(schedule.entries)
+        self._take(Resizing(hint_of))
 
-    @property
-    def kernels(self) -> list[Kernel]:
-        return self.table.with_code
+    def resized(self, values: Values) -> "Executable":
+        """Return the same code for other sizes, which must meet their conditions."""
+        twin = copy.copy(self)
+        twin._take(Resizing(values))
+        return twin
+
+    def _take(self, resized: Resizing) -> None:
+        self._resized = resized
+        self.table = table = Table(self._schedule, self._functions, resized.values)
+        self.arena_bytes = table.arena_bytes
+        self._host_calls = {
+            number: resized.node(node, [resized.node(x, []) for x in node.inputs])
+            for number, entry in enumerate(self._schedule.entries)
+            if (node := entry.host_call)
+        }
+        # A side with nothing to share leaves the workers asleep.
+        shared = table.rows[:, TASKS] > 0
+        self._threads_before = table.threads * bool(shared[: self._commit_point].any())
+        self._threads_after = table.threads * bool(shared[self._commit_point :].any())
+        self._descriptions: list[list[tuple[str, Source | None, int]]] = []
+
+    @functools.cached_property
+    def emitted(self) -> Emitted:
+        """With a schedule from the disk, only a profile needs this."""
+        return Emitted(*lower(self._graph, self._target, self.overwrites), self._target)
 
     def __call__(self, inputs: Sequence[Buffer]) -> list[Buffer]:
         """Run with fresh memory for every output."""
-        outputs = [Buffer(type, size) for type, size in self._outputs]
+        outputs = [Buffer(self._resized(node.type)) for node in self._graph.outputs]
         bases = self.bases([buffer.block.address for buffer in (*inputs, *outputs)])
         self.commit(bases, self.compute(bases))
         return outputs
@@ -200,14 +250,15 @@ class Executable:
 
     def _run(self, bases: Bases, thread_count: int, cycles: int = _PATIENCE) -> None:
         """Run phases for about so many cycles."""
-        if not isinstance(call := self.table.phases[number := bases[-1]], HostCall):
+        if (node := self._host_calls.get(number := bases[-1])) is None:
             threads.team().run(bases, self.table.address, cycles, thread_count)
             return
-        node = call.node
         types = [*(x.type for x in node.inputs), *node.result_types]
         views = [
             np.ndarray(*type, _memory_at(bases[base] + offset, type.nbytes))
-            for type, (base, offset) in zip(types, self.table.places[number].tolist(), strict=True)
+            for type, (base, offset) in zip(
+                types, self.table.places(number, len(types)), strict=True
+            )
         ]
         with derived_from(node):  # A rule may keep its inputs, so it gets copies.
             values = reference.compute(node, [view.copy() for view in views[: len(node.inputs)]])
@@ -218,6 +269,8 @@ class Executable:
 
     def _run_timed(self, bases: Bases, thread_count: int) -> None:
         """Run one phase. The steps of a chunk share its time as the threads' clocks say."""
+        if not self._descriptions:
+            self._descriptions = [described(x, self._resized.values) for x in self.emitted.phases]
         inner = self.table.inner.get(number := bases[-1])
         if inner:
             inner.rows[:, CLOCK], inner.rows[:, NANOSECONDS] = time.CLOCK_MONOTONIC, 1
@@ -232,7 +285,3 @@ class Executable:
         ):
             timeline.note(timeline.Span(name, source, start, seconds * share, operations))
             start += seconds * share
-
-    @functools.cached_property
-    def _descriptions(self) -> list[list[tuple[str, Source | None, int]]]:
-        return [described(phase) for phase in self.table.phases]

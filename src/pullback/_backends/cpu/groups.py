@@ -11,6 +11,7 @@ from pullback._backends.cpu.splitting import Split, first_chunk, one_chunk_of, s
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage, storages
 from pullback._backends.cpu.tiles import Contraction
+from pullback._graph.sizes import common_factor
 
 # A rough model of a core, in cycles and bytes. It affects speed alone.
 _CACHE, _CYCLES_A_FAR_BYTE = 512 * 1024, 1 / 12
@@ -39,6 +40,7 @@ class Group:
         self._target, self._threads = target, threads
         if _can_split(last) and (cycles := self._alone(last)) > _LEAST_WORK:
             size = last.size if isinstance(last, Loop) else math.prod(last.sizes[:2])
+            size = common_factor(size)
             counts = [count for count in range(2, _MOST_CHUNKS + 1) if size % count == 0]
             empty = [_Plan(count, _WAIT * threads, (), {}, frozenset()) for count in counts]
             self.plans, self._cycles = self._extended(empty, last), cycles
@@ -86,7 +88,7 @@ class Group:
         return extended
 
     def _alone(self, step: Loop | Contraction) -> float:
-        traffic = sum(x.nbytes for x in storages(step.terms)) * _CYCLES_A_FAR_BYTE
+        traffic = sum(x.typical_bytes for x in storages(step.terms)) * _CYCLES_A_FAR_BYTE
         return _work(step) + traffic + _WAIT * self._threads
 
     def _edges(self, step: Loop | Contraction, count: int, split: Split) -> float:
@@ -97,15 +99,15 @@ class Group:
         return step.slowdown_with(rows, self._target)
 
     def _traffic(self, plan: _Plan, strides: dict[Storage, int]) -> float:
-        footprint = sum(x.nbytes for x, stride in strides.items() if stride) / plan.chunks
+        footprint = sum(x.typical_bytes for x, stride in strides.items() if stride) / plan.chunks
         spilt, total = min(0.5, max(0.0, footprint / _CACHE - 0.5) / 2), 0.0
         spilt += min(0.5, footprint / _SHARED_CACHE)
         for storage, stride in strides.items():
             if stride:
                 times = spilt if storage in plan.strides else 1
             else:  # A weight is read again for each chunk, from afar unless it is small.
-                times = max(self._threads, plan.chunks * min(0.5, storage.nbytes / _CACHE))
-            total += times * storage.nbytes
+                times = max(self._threads, plan.chunks * min(0.5, storage.typical_bytes / _CACHE))
+            total += times * storage.typical_bytes
         return total * _CYCLES_A_FAR_BYTE
 
     def _unevenness(self, plan: _Plan) -> float:

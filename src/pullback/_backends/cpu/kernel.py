@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from pullback._backends.cpu.code import Code, Index, Value
 from pullback._backends.cpu.terms import Storage
+from pullback._graph.sizes import ceiling, is_size, smaller, typical
 
 
 class Kernel(NamedTuple):
@@ -18,6 +19,18 @@ class Kernel(NamedTuple):
     units: int
     cycles: float  # A rough guess, to decide whether to share the work.
     scratch_bytes: int = 0  # For each thread.
+    sizes: tuple[int, ...] = ()  # Those that vary, in the order in which the text reads them.
+
+    @staticmethod
+    def of(
+        code: Code,
+        arguments: list[tuple[Storage, int]],
+        units: int,
+        cycles: float,
+        result: Value | None = None,
+    ) -> Kernel:
+        text = code.function(result)
+        return Kernel(text, arguments, units, cycles, code.scratch_bytes, tuple(code.sizes))
 
 
 class Blocks(NamedTuple):
@@ -34,15 +47,17 @@ class Blocks(NamedTuple):
     def of(sizes: Sequence[int], turns: float) -> Blocks:
         """Cut into even blocks of at most about `turns` of the innermost loop."""
         depth = len(sizes) - 1
-        while depth > 0 and sizes[depth] <= turns:
-            turns /= sizes[depth]
+        while depth > 0 and typical(sizes[depth]) <= turns:
+            turns /= typical(sizes[depth])
             depth -= 1
+        if is_size(sizes[depth]):
+            return Blocks(sizes, depth, max(1, int(turns)))
         pieces = math.ceil(sizes[depth] / max(1, int(turns)))
         return Blocks(sizes, depth, math.ceil(sizes[depth] / pieces))
 
     @property
     def pieces(self) -> int:
-        return math.ceil(self.sizes[self.depth] / self.step)
+        return ceiling(self.sizes[self.depth], self.step)
 
     @property
     def total(self) -> int:
@@ -84,7 +99,7 @@ def advance(position: Index, index: Index, stride: int) -> Index:
 def least(a: Index, b: Index) -> Index:
     if isinstance(a, Value):
         return a.code.select(a < b, a, b)
-    return least(b, a) if isinstance(b, Value) else min(a, b)
+    return least(b, a) if isinstance(b, Value) else smaller(a, b)
 
 
 def quotient(number: Index, divisor: int) -> Index:
@@ -92,8 +107,30 @@ def quotient(number: Index, divisor: int) -> Index:
     return number / divisor if isinstance(number, Value) else number // divisor
 
 
+def lanes_for(size: int, most: int) -> int:
+    """Return the narrowest vector that holds so many elements, if it is not wider than `most`."""
+    return most if is_size(size) else min(most, 1 << (size - 1).bit_length())
+
+
+def up_to(size: int, most: int) -> list[int]:
+    """Count to `size`. If that varies, give `most` numbers, of which the last may repeat."""
+    return [smaller(n, size - 1) for n in range(most)] if is_size(size) else list(range(size))
+
+
+def in_vectors(size: int, most: int, lanes: int) -> dict[int, int]:
+    """Return where each vector of `size` elements starts, and how many of its lanes are in use.
+
+    A size that varies is at most `most`, and may leave some vectors with none.
+    """
+    starts = range(0, most if is_size(size) else size, lanes)
+    return {start: smaller(lanes, size - start) for start in starts}
+
+
 def with_edge(code: Code, index: Index, size: int, step: int, body: Callable[[int], None]) -> None:
-    """Emit `body(step)`, or `body` of what is left over when `index` is the last, short piece."""
+    """Emit `body(step)`, or `body` of what is left over when `index` is the last, short piece.
+
+    If `size` varies, so does what is left over.
+    """
     whole, rest = divmod(size, step)
     code.either(
         index < whole if whole and rest else bool(whole), lambda: body(step), lambda: body(rest)

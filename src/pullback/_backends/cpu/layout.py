@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from pullback._graph.sizes import by_divisibility, is_size, typical
 from pullback._graph.types import Shape
 
 
@@ -32,7 +33,7 @@ class Layout(NamedTuple):
         for size, stride in digits:
             if merged and merged[-1].stride == size * stride:
                 merged[-1] = Digit(merged[-1].size * size, stride)
-            elif size > 1:
+            elif is_size(size) or size > 1:
                 merged.append(Digit(size, stride))
         return Layout(offset, tuple(merged))
 
@@ -50,15 +51,20 @@ class Layout(NamedTuple):
 
     @property
     def distinct(self) -> int:
-        """How many elements are read, if those that broadcasting repeats count once."""
-        return math.prod(size for size, stride in self.digits if stride)
+        """About how many elements are read, if those that broadcasting repeats count once."""
+        return typical(math.prod(size for size, stride in self.digits if stride))
+
+    @property
+    def is_across(self) -> bool:
+        """Whether it steps over elements of memory to get from one of its own to the next."""
+        return bool(self.digits) and self.digits[-1].stride not in (-1, 0, 1)
 
     def by_axis(self, shape: Shape) -> list[list[Digit]] | None:
         """Share the digits out among axes, or return None if an axis would end within a digit."""
         left, axes = list(reversed(self.digits)), []
         for wanted in shape:
             axes.append(digits := list[Digit]())
-            while wanted > 1:
+            while is_size(wanted) or wanted > 1:
                 size, stride = left.pop()
                 if wanted % size:
                     if size % wanted:
@@ -79,5 +85,5 @@ def common_sizes(layouts: Iterable[Layout]) -> Shape | None:
     edges = {1}
     for layout in layouts:
         edges.update(itertools.accumulate((size for size, _ in layout.digits), operator.mul))
-    pairs = list(itertools.pairwise(sorted(edges)))
+    pairs = list(itertools.pairwise(sorted(edges, key=by_divisibility)))
     return None if any(b % a for a, b in pairs) else tuple(b // a for a, b in pairs)

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 from pullback._backends.buffer import ALIGNMENT
 from pullback._backends.cpu import elementwise
 from pullback._backends.cpu.code import Code, Index, Value, Variable
-from pullback._backends.cpu.kernel import Blocks, Kernel, advance, with_edge
+from pullback._backends.cpu.kernel import Blocks, Kernel, advance, in_vectors, up_to, with_edge
 from pullback._backends.cpu.layout import Layout
 from pullback._backends.cpu.nests import Level, Loop, nest, transposed
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage, Term, members
 from pullback._graph import ops
+from pullback._graph.sizes import smaller, typical
 from pullback._graph.types import extremes, int64
 
 _UNIT_ELEMENTS, _BEYOND_THE_CACHE = 2048, 2**18
@@ -55,7 +56,7 @@ def _arguments(loop: Loop) -> list[tuple[Storage, int]]:
 
 def cycles(loop: Loop, lanes: int = 16) -> float:
     work = sum(elementwise.cost(term) + 4 * bool(term.storage) for term in members(loop.terms))
-    return loop.size * work / min(lanes, 16)
+    return typical(loop.size) * work / min(lanes, 16)
 
 
 class _Place(NamedTuple):
@@ -80,9 +81,9 @@ class _Emitter:
         # Totals of columns cross memory in long strides, which hardware does not follow.
         self.looks_ahead = (
             bool(loop.totals)
-            and loop.size >= _BEYOND_THE_CACHE
+            and typical(loop.size) >= _BEYOND_THE_CACHE
             and 0 < self.levels.index(self.vector) < self.parallel
-            and self.vector.turns > 1
+            and self.vector.turns != 1
             and not self.levels[-1].is_unrolled
         )
         self.ranges: list[tuple[Index, Index | None]] = []
@@ -103,16 +104,15 @@ class _Emitter:
 
     def kernel(self) -> Kernel:
         code, parallel = self.code, self.levels[: self.parallel]
-        elements_a_turn = self.loop.size / math.prod(level.turns for level in parallel)
+        elements_a_turn = typical(self.loop.size) / typical(math.prod(x.turns for x in parallel))
         blocks = Blocks.of([level.turns for level in parallel], _UNIT_ELEMENTS / elements_a_turn)
         start = self._arrive(0, _Place(dict.fromkeys(self.vector.strides, 0), {}, 1, {}))
         with code.loop(code.begin, code.end) as unit:
             self.ranges = blocks.ranges(code, unit)
             self.ranges += [(0, level.turns) for level in self.levels[self.parallel :]]
             self._descend(0, [start])
-        return Kernel(
-            code.text(), self.arguments, blocks.total, cycles(self.loop, self.vector.lanes)
-        )
+        units = blocks.total * smaller(self.loop.size, 1)  # One whose size varies may be empty.
+        return Kernel.of(code, self.arguments, units, cycles(self.loop, self.vector.lanes))
 
     def _descend(self, depth: int, places: list[_Place]) -> None:
         """Emit the loops from `depth` inwards, for places that advance together."""
@@ -166,12 +166,12 @@ class _Emitter:
             corner = code.at(self.pointers[storage, layout.offset], place.positions[layout], dtype)
             rows = [
                 code.load(code.at(corner, lane * self._stride(layout), dtype), dtype, lanes, count)
-                for lane in range(place.lanes_in_use)
+                for lane in up_to(place.lanes_in_use, lanes)
             ]
             squares[term] = square = code.reserve(
                 f"[{lanes * lanes * dtype.itemsize} x i8], align 64"
             )
-            for number, column in enumerate(code.transposed(rows)[:count]):
+            for number, column in enumerate(code.transposed(rows)[: len(up_to(count, lanes))]):
                 code.store(column, code.at(square, number * lanes, dtype), lanes)
         with code.loop(0, count) as turn:
             values = place.values | {
@@ -206,8 +206,8 @@ class _Emitter:
         code, outer = self.code, self.levels[self.levels.index(self.vector) - 1]
         for term in [x for x in self.depths if x.is_load and self._stride(x.place[1]) == 1]:
             if (ahead := outer.strides[term.place[1]]) and self.levels[-1].strides[term.place[1]]:
-                pointer = self._address(term, place)[0]
-                for lane in range(0, place.lanes_in_use, ALIGNMENT // term.dtype.itemsize):
+                pointer, line = self._address(term, place)[0], ALIGNMENT // term.dtype.itemsize
+                for lane in in_vectors(place.lanes_in_use, self.vector.lanes, line):
                     code.prefetch(code.at(pointer, ahead + lane, term.dtype))
 
     def _innermost(self, place: _Place) -> None:
@@ -218,7 +218,7 @@ class _Emitter:
                     value = self._combine(self._compute(destination, place), value)
                 self._store(destination, value, place)
                 continue
-            if self.vector.is_serial and place.lanes_in_use < self.vector.lanes:
+            if self.vector.is_serial and place.lanes_in_use != self.vector.lanes:
                 in_use = self.code.mask(self.vector.lanes, place.lanes_in_use)
                 value = self.code.select(in_use, value, self._neutral(destination))
             total = place.totals[destination]
@@ -247,9 +247,7 @@ class _Emitter:
         return self.vector.strides[layout] if self.vector.lanes > 1 else 0
 
     def _lane_steps(self, layout: Layout) -> Value:
-        return self.code.sequence(
-            [lane * self._stride(layout) for lane in range(self.vector.lanes)], int64
-        )
+        return self.code.steps(self.vector.lanes, self._stride(layout))
 
     def _combine(self, old: Value, new: Value) -> Value:
         assert self.loop.combine
@@ -258,7 +256,8 @@ class _Emitter:
 
     def _neutral(self, like: Term) -> Value:
         lowest, highest = extremes(like.dtype)
-        number = {ops.maximum: lowest, ops.minimum: highest}.get(self.loop.combine or ops.add, 0)
+        # Only a negative zero leaves every float as it is.
+        number = {ops.maximum: lowest, ops.minimum: highest}.get(self.loop.combine or ops.add, -0.0)
         return self.code.constant(number, like.dtype, self.vector.lanes)
 
     def _across_lanes(self, total: Value) -> Value:

@@ -18,6 +18,7 @@ from pullback._backends.cpu.terms import Storage, Term, layouts, members, storag
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node, Op
+from pullback._graph.sizes import is_size, length_of, span, typical
 from pullback._graph.types import Shape
 
 MOST_FUSED = 96
@@ -100,7 +101,7 @@ class Lowering:
             whole = Storage(pad.type.size, pad.dtype).whole()
             for source, region in [*((fill, each) for each in _around(ranges, shape)), (x, ranges)]:
                 if all(region):
-                    sizes = tuple(map(len, region))
+                    sizes = tuple(map(length_of, region))
                     values = self.spread(self.term(source), source.shape, sizes)
                     self.write(self.part(whole, shape, region), values, sizes)
             self._terms[pad] = whole
@@ -142,8 +143,9 @@ class Lowering:
             return term
         shape = (1,) * (len(wider) - len(shape)) + shape
         filled = (*shape[:-1], wider[-1])
-        is_small = math.prod(filled) * _SHORT <= math.prod(wider)
-        if is_small and shape[-1] < wider[-1] < _SHORT and math.prod(shape[-2:]) > 1:
+        is_small = typical(math.prod(filled)) * _SHORT <= typical(math.prod(wider))
+        is_short = not is_size(wider[-1]) and shape[-1] < wider[-1] < _SHORT
+        if is_small and is_short and typical(math.prod(shape[-2:])) > 1:
             # Repeated along a short last axis in memory, it lets vectors span the axis before.
             term, shape = self.store(self.spread(term, shape, filled), filled), filled
         term = term if _is_cheap(term, shape) else self.store(term, shape)
@@ -163,7 +165,8 @@ class Lowering:
     def _is_worth_storing(self, node: Node) -> bool:
         term, readers = self.term(node), self._readers[node]
         is_broadcast = any(
-            x.op in elementwise.rules and x.type.size > node.type.size for x in readers
+            x.op in elementwise.rules and typical(x.type.size) > typical(node.type.size)
+            for x in readers
         )
         is_repeated = len(readers) > 1 or is_broadcast
         return len(term.below) > MOST_FUSED or (is_repeated and not _is_cheap(term, node.shape))
@@ -199,20 +202,20 @@ class Lowering:
 
 def _around(ranges: tuple[range, ...], shape: Shape) -> list[tuple[range, ...]]:
     """Return regions that cover all of `shape` outside of `ranges`."""
-    everything = tuple(map(range, shape))
+    everything = tuple(map(span, shape))
     if not all(positions and positions.step == 1 for positions in ranges):
-        return [everything] * (tuple(map(len, ranges)) != shape)
+        return [everything] * (tuple(map(length_of, ranges)) != shape)
     return [
         (*ranges[:axis], border, *everything[axis + 1 :])
         for axis, inside in enumerate(ranges)
-        for border in (range(inside.start), range(inside.stop, shape[axis]))
+        for border in (span(inside.start), span(inside.stop, shape[axis]))
     ]
 
 
 def _is_cheap(term: Term, shape: Shape) -> bool:
     """Whether computing a term again costs about as little as loading it in order would."""
-    parts, size = members([term]), math.prod(shape)
+    parts, size = members([term]), typical(math.prod(shape))
     loads = [each.place[1] for each in parts if each.storage]
     large = [layout for layout in loads if 1 < layout.distinct >= size / 2]
-    is_transposed = any(abs(layout.digits[-1].stride) > 1 for layout in large)
+    is_transposed = any(layout.is_across for layout in large)
     return len(large) <= 1 and not is_transposed and sum(map(elementwise.cost, parts)) <= _CHEAP

@@ -9,7 +9,8 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import llvmlite
@@ -63,24 +64,46 @@ os.register_at_fork(
 
 def load(texts: Iterable[str], target: Target, cores: int = 1) -> dict[str, Function]:
     """Return the function of each text. Equal texts share their code while it is in use."""
-    names = {_name(text, target): text for text in dict.fromkeys(texts)}
+    named = {name_of(text, target): text for text in dict.fromkeys(texts)}
+    found = _loaded(named, lambda names: _object_code({x: named[x] for x in names}, target, cores))
+    return {named[name]: function for name, function in found.items()}
+
+
+def load_cached(names: Iterable[str]) -> dict[str, Function] | None:
+    """Return the function of each name, or None if one is no longer on disk."""
+
+    def from_disk(names: list[str]) -> dict[str, bytes]:
+        return {name: found for name in names if (found := object_files.read(_folder() / name))}
+
+    found = _loaded(wanted := dict.fromkeys(names), from_disk)
+    return found if len(found) == len(wanted) else None
+
+
+def _loaded(
+    names: Collection[str], object_code: Callable[[list[str]], Mapping[str, bytes]]
+) -> dict[str, Function]:
     with _lock:
         while _unused_engines:
             _unused_engines.pop().close()
         found = {name: library for name in names if (library := _libraries.get(name))}
-    if missing := {name: text for name, text in names.items() if name not in found}:
-        objects = _object_code(missing, target, cores)
+    if (missing := [name for name in names if name not in found]) and (
+        objects := object_code(missing)
+    ):
         with _lock:
             found |= dict.fromkeys(objects, _Library(objects))
             _libraries.update(found)
-    return {names[name]: Function(each.addresses[name], each) for name, each in found.items()}
+    return {name: Function(each.addresses[name], each) for name, each in found.items()}
+
+
+def _folder() -> Path:
+    return settings.cache_folder() / "kernels"
 
 
 def _object_code(texts: Mapping[str, str], target: Target, cores: int) -> dict[str, bytes]:
     """llvmlite lets one thread at a time into LLVM, so the helpers are processes. They fill the
     disk cache from the end of the list, while this one goes through all of it from the start.
     """
-    folder, objects = settings.cache_folder() / "kernels", {}
+    folder, objects = _folder(), {}
     jobs = [
         (folder / name, text.replace(ENTRY_POINT, name), target.machine)
         for name, text in sorted(texts.items(), key=lambda item: len(item[1]))
@@ -102,7 +125,7 @@ def _object_code(texts: Mapping[str, str], target: Target, cores: int) -> dict[s
     return objects
 
 
-def _name(text: str, target: Target) -> str:
+def name_of(text: str, target: Target) -> str:
     key = f"{llvmlite.__version__} {binding.llvm_version_info} {target}\n{text}"
     return "kernel_" + hashlib.sha256(key.encode()).hexdigest()[:40]
 

@@ -20,6 +20,7 @@ from pullback._backends.cpu.layout import Digit, Layout
 from pullback._backends.cpu.small_products import Matrix
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.tiles import Axis, Contraction, Method, moved, turns
+from pullback._graph.sizes import ceiling, typical
 from pullback._graph.types import float32, int64, uint32
 
 # Two tiles of each operand make four of sums. One step of the summed axis is as long.
@@ -59,7 +60,7 @@ def _pieces(method: Method) -> int:
 
 
 def _strips(size: int) -> int:
-    return math.ceil(size / _STRIP)
+    return ceiling(size, _STRIP)
 
 
 def _fetched(place: Matrix, mask: Value) -> Value:
@@ -76,12 +77,12 @@ class MatrixContraction(Contraction):
 
     @property
     def cycles(self) -> float:
-        return 2 * turns(self.batch) * _cycles(self.method, *self.sizes[1:])
+        return 2 * typical(turns(self.batch)) * _cycles(self.method, *map(typical, self.sizes[1:]))
 
     def slowdown_with(self, rows: tuple[Axis, ...], target: Target) -> float:
-        height, length, columns = self.sizes[1:]
-        whole, part = (_cycles(self.method, x, length, columns) for x in (height, turns(rows)))
-        return part * height / turns(rows) / whole
+        few, height, length, columns = map(typical, (turns(rows), *self.sizes[1:]))
+        whole, part = (_cycles(self.method, x, length, columns) for x in (height, few))
+        return part * height / few / whole
 
     def _kernel(self, target: Target) -> Kernel:
         return _Emitter(self, target).kernel()
@@ -131,8 +132,8 @@ class _Emitter:
         self.pieces = _pieces(product.method)
         _, self.rows, self.length, self.columns = product.sizes
         self.tiles = (ModelledTiles if target.models_matrix_unit else Tiles)(self.code)
-        self.blocks = math.ceil(_strips(self.length) / _MOST_STEPS[self.pieces])
-        self.steps = math.ceil(_strips(self.length) / self.blocks)
+        self.blocks = ceiling(_strips(self.length), _MOST_STEPS[self.pieces])
+        self.steps = ceiling(_strips(self.length), self.blocks)
         self.height, self.width = self._unit()
         rows, summed = product.rows, product.summed
         self.left = self._operand(
@@ -143,19 +144,19 @@ class _Emitter:
         )
         self.out_rows = self._direction([(x.size, x.out) for x in rows], 0)
         # Sums wait here from block to block. With one block, a strip's are soon done with.
-        kept, apart = self.height if self.blocks > 1 else 1, self.width * _STRIP + SIDE
+        kept, apart = self.height if self.blocks != 1 else 1, self.width * _STRIP + SIDE
         self.sums = Matrix(self.code.scratch(4 * kept * _STRIP * apart), float32, apart)
 
     def _unit(self) -> tuple[int, int]:
         """Return the strips of a unit, down and across. Larger ones pack less, but share worse."""
-        totals = _strips(self.rows), _strips(self.columns)
+        totals = _strips(typical(self.rows)), _strips(typical(self.columns))
 
         def cost(unit: tuple[int, int]) -> float:
             count = math.prod(math.ceil(x / y) for x, y in zip(totals, unit, strict=True))
             rounds = self.product.rounds(count)
             height, width = unit
             return rounds * _cycles(
-                self.product.method, height * _STRIP, self.length, width * _STRIP
+                self.product.method, height * _STRIP, typical(self.length), width * _STRIP
             )
 
         heights, widths = (range(1, min(x, _MOST_STRIPS) + 1) for x in totals)
@@ -186,7 +187,7 @@ class _Emitter:
     def kernel(self) -> Kernel:
         code, product = self.code, self.product
         totals = _strips(self.rows), _strips(self.columns)
-        counts = math.ceil(totals[0] / self.height), math.ceil(totals[1] / self.width)
+        counts = ceiling(totals[0], self.height), ceiling(totals[1], self.width)
         units = [*product.batch, *map(Axis, counts)]
         starts = [code.argument(number) for number in range(3)]
         with code.loop(code.begin, code.end) as unit:
@@ -208,13 +209,13 @@ class _Emitter:
                     self._pack(self.right, arrays[1], start + strip, strip, first, steps)
                 with code.loop(0, height) as strip:
                     self._pack(self.left, arrays[0], top + strip, 0, first, steps)
-                    sums = self.sums.moved(strip * _STRIP if self.blocks > 1 else 0)
+                    sums = self.sums.moved(strip * _STRIP if self.blocks != 1 else 0)
                     with code.loop(0, width) as other:
                         self._multiply(sums.moved(0, other * _STRIP), other, steps, block > 0)
                     with code.when(block >= self.blocks - 1):
                         self._finish(sums, arrays, (top + strip) * _STRIP, start * _STRIP, width)
         self.tiles.release()
-        return Kernel(code.text(), [], turns(units), product.cycles, code.scratch_bytes)
+        return Kernel.of(code, [], turns(units), product.cycles)
 
     def _pack(
         self, operand: _Operand, start: Matrix, strip: Index, to: Index, first: Index, steps: Index
@@ -303,7 +304,7 @@ class _Emitter:
     ) -> None:
         """Copy a strip's sums to `out`."""
         code = self.code
-        vectors = least(math.ceil(self.columns / SIDE) - quotient(start, SIDE), width * 2)
+        vectors = least(ceiling(self.columns, SIDE) - quotient(start, SIDE), width * 2)
         with code.loop(0, least(self.rows - top, _STRIP)) as row, code.loop(0, vectors) as vector:
             column = start + vector * SIDE
             within = self._before(column, self.columns)
@@ -328,7 +329,7 @@ class _Emitter:
             arrays[1].moved(0, column * stride),
         )
         if stride != 1:
-            right = right.moved(0, code.sequence([n * stride for n in range(SIDE)], int64))
+            right = right.moved(0, code.steps(SIDE, stride))
         total = Variable(code.constant(0, float32, SIDE))
         with code.loop(0, self.length) as turn:
             number = left.moved(0, self.left.summed.offset(turn)).load()

@@ -12,6 +12,7 @@ from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage
 from pullback._backends.cpu.tiles import Axis, Method, best_tile
 from pullback._base import machine, settings
+from pullback._graph.sizes import call, decided
 from pullback._graph.types import Shape, bfloat16, float32
 
 _Kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 2, ctypes.c_void_p)
@@ -22,7 +23,7 @@ _ROWS, _LENGTH, _COLUMNS = 37, 530, 41
 def suits(method: Method, left: Shape, right: Shape, target: Target) -> bool:
     """Whether the matrix unit is to multiply operands of these shapes."""
     sizes = left[-2], left[-1], right[-1]
-    return target.has_matrix_unit and gains(method, *sizes) and is_usable(target)
+    return target.has_matrix_unit and decided(call(gains, method, *sizes)) and is_usable(target)
 
 
 @functools.cache

@@ -2,39 +2,28 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 
 from pullback._backends.buffer import ALIGNMENT
-from pullback._backends.cpu.terms import Storage
 
 
-def plan(
-    uses: Sequence[Sequence[Storage]], outside: Container[Storage]
-) -> tuple[dict[Storage, int], int]:
-    """Return the offset of each storage that the phases use, and the arena's size in bytes."""
+def plan(uses: Sequence[Sequence[int]], sizes: Sequence[int]) -> tuple[list[int], int]:
+    """Given the storages that each phase uses, return their offsets and the arena's size."""
     last_use = {storage: phase for phase, used in enumerate(uses) for storage in used}
-    offsets: dict[Storage, int] = {}
-    alive: list[tuple[int, int]] = []
-    ending: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
-    total = 0
+    offsets, total = [0] * len(sizes), 0
+    starts, ends = list[int](), [0]  # Of those alive, in order. A gap is from an end to a start.
+    ending: defaultdict[int, list[int]] = defaultdict(list)
     for phase, used in enumerate(uses):
         for storage in used:
-            if storage not in offsets and storage not in outside:
-                size = -(-storage.nbytes // ALIGNMENT) * ALIGNMENT
-                offsets[storage] = start = _tightest_gap(alive, size)
-                bisect.insort(alive, (start, start + size))
-                ending[last_use[storage]].append((start, start + size))
-                total = max(total, start + size)
-        for extent in ending.pop(phase, ()):
-            del alive[bisect.bisect_left(alive, extent)]
+            if (last := last_use.pop(storage, None)) is None or not sizes[storage]:
+                continue
+            size = sizes[storage] + -sizes[storage] % ALIGNMENT
+            gaps = [(b - a, a) for a, b in zip(ends, starts, strict=False) if b - a >= size]
+            offsets[storage] = start = min(gaps)[1] if gaps else ends[-1]
+            starts.insert(position := bisect.bisect(starts, start), start)
+            ends.insert(position + 1, start + size)
+            ending[last].append(start)
+            total = max(total, ends[-1])
+        for start in ending.pop(phase, ()):
+            del ends[(position := bisect.bisect_left(starts, start)) + 1], starts[position]
     return offsets, total
-
-
-def _tightest_gap(alive: list[tuple[int, int]], size: int) -> int:
-    ends = [0, *(end for _, end in alive)]
-    gaps = [
-        (start - end, end)
-        for (start, _), end in zip(alive, ends, strict=False)
-        if start - end >= size
-    ]
-    return min(gaps)[1] if gaps else ends[-1]

@@ -7,6 +7,7 @@ from pullback._backends.cpu.lowering import MOST_FUSED
 from pullback._backends.cpu.nests import Loop
 from pullback._backends.cpu.regions import Step
 from pullback._backends.cpu.terms import Storage, layouts, members, storages
+from pullback._graph.sizes import typical
 
 # A loop that only reads the same data is worth joining if it is among the last few steps.
 _NEAR, _MOST_STREAMS, _TINY = 12, 8, 64
@@ -44,11 +45,11 @@ class _Order:
         """Take out an earlier loop that can join this one. Return the two as one, and its place."""
         used = storages(loop.terms)
         makers = {n for storage in used for n in self._writers[storage] if n < position}
-        large = [storage for storage in used if 1 < storage.size >= loop.size]
+        large = [storage for storage in used if 1 < typical(storage.size) >= typical(loop.size)]
         siblings = {
             n for x in large for n in range(position - _NEAR, position) if n in self._users[x]
         }
-        if repeats and loop.size <= _TINY:
+        if repeats and typical(loop.size) <= _TINY:
             siblings = self.steps.keys() & range(position - _NEAR, position)
         for earlier in sorted(makers | siblings, reverse=True)[:_NEAR]:
             other = self.steps[earlier]
@@ -102,7 +103,7 @@ def _joined(first: Loop, second: Loop) -> Loop | None:
 def _transposes(*loops: Loop) -> bool:
     """Whether a plain loop reads across memory. Beside a reduction it could not turn squares."""
     plain, summed = (layouts(x.terms) for x in sorted(loops, key=lambda x: bool(x.serial)))
-    return any(x.digits and abs(x.digits[-1].stride) > 1 and x not in summed for x in plain)
+    return any(x.is_across and x not in summed for x in plain)
 
 
 def _without_unread_stores(steps: list[Step], outputs: list[Storage]) -> list[Step]:

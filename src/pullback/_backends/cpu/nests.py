@@ -5,10 +5,12 @@ import math
 from typing import NamedTuple
 
 from pullback._backends.cpu import elementwise
+from pullback._backends.cpu.kernel import lanes_for
 from pullback._backends.cpu.layout import Layout, common_sizes
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage, Term, layouts, members
 from pullback._graph.node import Node, Op
+from pullback._graph.sizes import ceiling, common_factor, is_size, typical
 
 # How much is unrolled at most, and the side of a tile of a transpose.
 _MOST_TURNS, _MOST_TERMS, _TILE = 16, 160, 128
@@ -45,10 +47,12 @@ class Loop:
         """How many interleaved totals a reduction keeps along its last axis.
 
         The order of a sum decides its bits, so this follows from shapes alone, never from what
-        happens to be fused or from the processor.
+        happens to be fused or from the processor. Up to 16 elements, 16 and 32 give the same.
         """
         size, stride = self.serial.digits[-1] if self.serial and self.serial.digits else (1, 0)
-        return 1 if not (self.totals and stride and size >= 8) else 16 if size < 64 else 32
+        if not (self.totals and stride and size >= 8):
+            return 1
+        return 16 if _is_at_most(size, 16) else 32
 
     def sizes(self) -> tuple[int, ...] | None:
         """Return the sizes of its nest, or None if its terms cannot share one."""
@@ -75,7 +79,7 @@ class Level(NamedTuple):
 
     @property
     def turns(self) -> int:
-        return 1 if self.is_unrolled else math.ceil(self.size / (self.lanes * self.block))
+        return 1 if self.is_unrolled else ceiling(self.size, self.lanes * self.block)
 
     def cut(self, size: int) -> list["Level"]:
         """Return an outer loop, and an inner one of `size`."""
@@ -110,8 +114,8 @@ def _unrolled(
     """Write out the loops over a window's taps, whose few turns would cost more than their work."""
     terms = members(loop.terms)
     room = min(_MOST_TURNS, _MOST_TERMS // len(terms))
-    if serial[-1].size <= room:
-        count = max(n for n in range(len(serial) + 1) if _size(serial[len(serial) - n :]) <= room)
+    if _is_at_most(serial[-1].size, room):
+        count = max(n + 1 for n in range(len(serial)) if _is_at_most(_size(serial[~n:]), room))
         return parallel, [
             *serial[:-count],
             *(x._replace(is_unrolled=True) for x in serial[-count:]),
@@ -120,13 +124,17 @@ def _unrolled(
     walked = [x.place[1] for x in terms if x.storage and serial[-1].strides[x.place[1]]]
     *others, vector = parallel
     room, together = min(room, (target.registers - 4) // len(loop.totals)), list[Level]()
-    while others and _size([others[-1], *together]) <= room:
+    while others and _is_at_most(_size([others[-1], *together]), room):
         if all(others[-1].strides[layout] for layout in walked):
             break
         together.insert(0, others.pop()._replace(is_unrolled=True))
     if together:
         vector = vector._replace(lanes=min(vector.lanes, target.vector_bytes // 4))
     return [*others, vector, *together], serial
+
+
+def _is_at_most(size: int, most: int) -> bool:
+    return not is_size(size) and size <= most
 
 
 def _size(levels: list[Level]) -> int:
@@ -142,32 +150,33 @@ def _vectorised(levels: list[Level], loop: Loop, lanes: int) -> list[Level]:
         scattered = sum(
             weight for layout, weight in accesses if level.strides[layout] not in (0, 1)
         )
-        a_turn = scattered * min(lanes, level.size) + len(terms) / 2
-        return a_turn * math.ceil(level.size / lanes) / level.size
+        size = typical(level.size)
+        a_turn = scattered * min(lanes, size) + len(terms) / 2
+        return a_turn * math.ceil(size / lanes) / size
 
     chosen = min(reversed(levels), key=cost)
     others = [level for level in levels if level is not chosen]
     is_long = sum(map(elementwise.cost, terms)) >= _LONG
     if loop.serial and len(terms) < 16:  # More totals at once hide the latency of each.
-        lanes = max(lanes, math.gcd(4 * lanes, chosen.size))
+        lanes = max(lanes, math.gcd(4 * lanes, common_factor(chosen.size)))
     elif lanes < _WIDEST and is_long and all(chosen.strides[x] in (0, 1) for x, _ in accesses):
         lanes *= 2  # The processor cannot look past so long a chain to the next turn's.
-    vector = chosen._replace(lanes=min(lanes, 1 << (chosen.size - 1).bit_length()))
+    vector = chosen._replace(lanes=lanes_for(chosen.size, lanes))
     # In a transpose, finish the cache lines that a vector has touched before going on.
-    across = [layout for layout, stride in chosen.strides.items() if abs(stride) >= 16]
+    across = [layout for layout, stride in chosen.strides.items() if abs(typical(stride)) >= 16]
     inner = [level for level in others if any(level.strides[x] == 1 for x in across)][-1:]
     others = [level for level in others if not inner or level is not inner[0]]
     if (
         inner
         and not loop.serial
-        and min(vector.lanes, inner[0].size) >= 4
+        and min(vector.lanes, typical(inner[0].size)) >= 4
         and transposed(loop, vector, inner[0])
     ):
         inner = [inner[0]._replace(block=vector.lanes)]
         # Each row of a large matrix is on a page of its own, so a tile has few rows either way.
         if chosen.size % _TILE == inner[0].size % _TILE == 0:
             (rows, vector), (columns, *inner) = vector.cut(_TILE), inner[0].cut(_TILE)
-            others += [level for level in (rows, columns) if level.size > 1]
+            others += [level for level in (rows, columns) if level.size != 1]
     return [*others, vector, *inner]
 
 

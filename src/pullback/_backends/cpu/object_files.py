@@ -24,8 +24,8 @@ _CHECKSUM_BYTES = 32
 
 def cached(path: Path, text: str, machine: Machine) -> bytes:
     """Return the object code of a text, which is kept at `path`."""
-    if (compiled := _read(path)) is None:
-        _write(path, compiled := object_code(text, machine))
+    if (compiled := read(path)) is None:
+        write(path, compiled := object_code(text, machine))
     return compiled
 
 
@@ -50,7 +50,7 @@ def new_emitter(machine: Machine) -> Any:
 _emitter = functools.cache(new_emitter)
 
 
-def _read(path: Path) -> bytes | None:
+def read(path: Path) -> bytes | None:
     try:
         stored = path.read_bytes()
     except OSError:
@@ -61,7 +61,7 @@ def _read(path: Path) -> bytes | None:
     return compiled if checksum == _checksum(path, compiled) else None
 
 
-def _write(path: Path, compiled: bytes) -> None:
+def write(path: Path, compiled: bytes) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         partial = path.with_suffix(f".{uuid.uuid4().hex}")

@@ -8,6 +8,7 @@ from pullback._backends.cpu.lowering import Lowering
 from pullback._backends.cpu.terms import Term, members
 from pullback._graph import ops
 from pullback._graph.node import Node
+from pullback._graph.sizes import typical
 from pullback._graph.types import HALVES, Dtype, Shape, float32
 
 CACHE_BYTES = 2**20
@@ -30,7 +31,7 @@ def operand(lowering: Lowering, x: Node, shape: Shape) -> Matrices:
         return Matrices(lowering, load, shape, tuple(each.dtype for each in rest))
     loads = [each.place[1] for each in parts if each.is_load]
     turned = views.viewed(Layout.contiguous(x.type.size), flipped, SWAP)
-    if not term.is_load and x.type.nbytes > CACHE_BYTES and loads == [turned]:
+    if not term.is_load and typical(x.type.nbytes) > CACHE_BYTES and loads == [turned]:
         stored = lowering.store(lowering.view(term, shape, SWAP), flipped)
         return Matrices(lowering, stored, flipped).transposed()
     return Matrices(lowering, lowering.load(x), shape)
@@ -56,6 +57,10 @@ class Matrices:
         return Matrices(self.lowering, load, (batch, columns, rows), self.conversions)
 
     @property
+    def typical_shape(self) -> Shape:
+        return tuple(map(typical, self.shape))
+
+    @property
     def term(self) -> Term:
         term = self.load
         for dtype in self.conversions:
@@ -79,13 +84,13 @@ class Matrices:
     @property
     def is_transposed(self) -> bool:
         down, across = (x.digits[-1].stride if x.digits else 0 for x in (self.rows, self.columns))
-        return down == 1 < abs(across)
+        return down == 1 and across not in (-1, 0, 1)
 
     @property
     def is_strided(self) -> bool:
         """Whether it is a transpose whose columns lie far apart."""
         least = _LONG_STRIDE // self.dtype.itemsize
-        return self.is_transposed and abs(self.columns.digits[-1].stride) >= least
+        return self.is_transposed and abs(typical(self.columns.digits[-1].stride)) >= least
 
     @property
     def has_contiguous_rows(self) -> bool:

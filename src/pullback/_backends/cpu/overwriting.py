@@ -15,6 +15,7 @@ from pullback._backends.cpu.nests import Loop
 from pullback._backends.cpu.regions import Chunks, Jump, Region, Step
 from pullback._backends.cpu.terms import Storage, Term, members, storages
 from pullback._backends.cpu.tiles import Contraction
+from pullback._graph.sizes import typical
 
 # Storages of so few elements, such as settings, count for nothing.
 _SMALL = 16
@@ -168,8 +169,10 @@ class Overwrites:
     def _frees(self, step: Step, kept: Collection[Storage]) -> bool:
         """Whether a step's operands in the arena, beyond `kept`, are no larger than its result."""
         operands = [x for x in storages(step.terms) if x not in step.written and x not in kept]
-        size = sum(x.nbytes for x in operands if x not in self._outside and x.size > _SMALL)
-        return size <= sum(x.nbytes for x in step.written)
+        size = sum(
+            x.typical_bytes for x in operands if x not in self._outside and typical(x.size) > _SMALL
+        )
+        return size <= sum(x.typical_bytes for x in step.written)
 
 
 def _copy(copy: Storage, original: Storage) -> Loop:

@@ -4,6 +4,7 @@ from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node, derived_from
 from pullback._graph.passes import with_bodies
+from pullback._graph.sizes import span
 
 
 def with_pieces_joined(graph: Graph) -> Graph:
@@ -19,7 +20,7 @@ def with_pieces_joined(graph: Graph) -> Graph:
             return with_bodies(node, inputs, with_pieces_joined)
         low, high = sorted(inputs, key=lambda pad: pad["ranges"][axis].start)
         ranges = list(low["ranges"])
-        ranges[axis] = range(ranges[axis].start, high["ranges"][axis].stop)
+        ranges[axis] = span(ranges[axis].start, high["ranges"][axis].stop)
         with derived_from(node):
             both = ops.concatenate(
                 *pieces(low.inputs[0], axis), *pieces(high.inputs[0], axis), axis=axis

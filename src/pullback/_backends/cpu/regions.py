@@ -35,8 +35,8 @@ class Jump:
 
     def emit(self, target: Target) -> Kernel:
         code = Code(target)
-        text = code.text(code.convert(self.test(code), int64))
-        return Kernel(text, [(storage, 0) for storage in self.held], 1, 0)
+        answer = code.convert(self.test(code), int64)
+        return Kernel.of(code, [(storage, 0) for storage in self.held], 1, 0, answer)
 
 
 @dataclasses.dataclass
@@ -120,10 +120,12 @@ def flattened(steps: Iterable[Step]) -> list[Phase]:
     ]
 
 
-def described(phase: Phase, count: int = 1) -> list[tuple[str, Source | None, int]]:
+def described(
+    phase: Phase, value: Callable[[int], int], count: int = 1
+) -> list[tuple[str, Source | None, int]]:
     """Return what a profile says of each kernel: a name, a line, and its products' operations."""
     if isinstance(phase, Chunks):
-        return [each for step in phase.steps for each in described(step, phase.count)]
+        return [each for step in phase.steps for each in described(step, value, phase.count)]
     if isinstance(phase, Jump | CommitPoint):
         return [("(branches and loops)", None, 0)]
     if isinstance(phase, HostCall):
@@ -132,9 +134,10 @@ def described(phase: Phase, count: int = 1) -> list[tuple[str, Source | None, in
     if isinstance(phase, Routine):
         return [(phase.name, source, phase.operations)]
     if isinstance(phase, Contraction):
-        name = f"{phase.method.value} ({times}{'x'.join(map(str, phase.sizes))})"
+        sizes = list(map(value, phase.sizes))
+        name = f"{phase.method.value} ({times}{'x'.join(map(str, sizes))})"
         operations = 4 if phase.method is Method.PAIRS else 2
-        return [(name, source, operations * count * math.prod(phase.sizes))]
+        return [(name, source, operations * count * math.prod(sizes))]
     names = dict.fromkeys(x.op.name for x in members(phase.stores.values()) if x.inputs)
     names = {f"{phase.combine.name} over": None} | names if phase.combine else names
-    return [(f"{' '.join(list(names)[:5]) or 'copy'} ({times}{phase.size})", source, 0)]
+    return [(f"{' '.join(list(names)[:5]) or 'copy'} ({times}{value(phase.size)})", source, 0)]

@@ -9,6 +9,7 @@ from pullback._backends.cpu.regions import Routine
 from pullback._backends.cpu.small_products import Matrix
 from pullback._backends.cpu.terms import Storage, Term
 from pullback._graph.node import Node
+from pullback._graph.sizes import typical
 
 
 def contiguous(lowering: Lowering, x: Node) -> Term:
@@ -37,6 +38,6 @@ def for_each_row(
     with code.loop(code.begin, code.end) as row:
         write(code, row, *starts)
     arguments = [(load.place[0], load.place[1].offset) for load in loads]
-    kernel = Kernel(code.text(), arguments, rows, rows * cycles_a_row, code.scratch_bytes)
+    kernel = Kernel.of(code, arguments, rows, typical(rows) * cycles_a_row)
     name = f"{origin.op} ({'x'.join(map(str, origin.inputs[0].shape))})"
     lowering.steps.append(Routine(name, kernel, [load.place[0] for load in outputs], origin))

@@ -218,12 +218,7 @@ define private void @perform(ptr %phase, ptr %bases, i64 %number, i64 %tasks, i6
   %after = add i64 %before, %units
   %begin = udiv i64 %before, %tasks
   %end = udiv i64 %after, %tasks
-  %any = icmp ult i64 %begin, %end
-  br i1 %any, label %work, label %finished
-work:
   call void @work(ptr %phase, ptr %bases, i64 %begin, i64 %end, i64 %thread)
-  br label %finished
-finished:
   ret void
 }
 
@@ -234,6 +229,9 @@ entry:
   %kernel = load ptr, ptr %phase
   %places = load ptr, ptr %places.at
   %count = load i64, ptr %count.at
+  %any = icmp ult i64 %begin, %end
+  br i1 %any, label %choose, label %finished
+choose:
   %is_plain = icmp eq i64 %count, 0
   br i1 %is_plain, label %plain, label %chunks
 plain:
@@ -279,7 +277,7 @@ define private void @run_chunk(ptr %phases, ptr %bases) nounwind {
 entry:
   br label %next
 next:
-  %phase = phi ptr [%phases, %entry], [%following, %plain], [%following, %timed]
+  %phase = phi ptr [%phases, %entry], [%following, %choose], [%following, %plain], [%following, %timed]
   %following = getelementptr %Phase, ptr %phase, i64 1
   %kernel = load ptr, ptr %phase
   %more = icmp ne ptr %kernel, null
@@ -292,6 +290,9 @@ choose:
   %units = load i64, ptr %units.at
   %clock = load i64, ptr %clock.at
   %scratch = call ptr @scratch(ptr %phase, ptr %bases, i64 0)
+  %any = icmp ne i64 %units, 0
+  br i1 %any, label %work, label %next
+work:
   %is_plain = icmp slt i64 %clock, 0
   br i1 %is_plain, label %plain, label %timed
 plain:

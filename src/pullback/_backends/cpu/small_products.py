@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from pullback._backends.cpu.code import Code, Index, Value, Variable
 from pullback._backends.cpu.halves import converted
-from pullback._backends.cpu.kernel import advance, with_edge
+from pullback._backends.cpu.kernel import advance, in_vectors, with_edge
 from pullback._backends.cpu.tiles import Axis, best_tile
-from pullback._graph.types import Dtype
+from pullback._graph.sizes import ceiling, common_factor, is_size
+from pullback._graph.types import Dtype, int64
 
 # A dot product keeps so many interleaved totals, on every processor.
 _TOTALS = 16
@@ -57,7 +58,7 @@ def between(code: Code, start: Index, stop: Index) -> Iterator[Index]:
 
 def in_pieces(code: Code, size: int, step: int, body: Callable[[Index, int], None]) -> None:
     """Emit `body(start, count)` for each `step` of `size` elements, and for those left over."""
-    with code.loop(0, -(-size // step)) as piece:
+    with code.loop(0, ceiling(size, step)) as piece:
         with_edge(code, piece, size, step, lambda count: body(piece * step, count))
 
 
@@ -80,6 +81,7 @@ def multiply(
     The product is added to what `out` holds if that is `kept`, or to that times a row of factors.
     """
     rows, length, columns = sizes
+    rows = code.constant(rows, int64) if is_size(rows) else rows
     if columns == 1 and left.down == 1 and isinstance(rows, int):
         kept = kept._replace(across=0) if isinstance(kept, Matrix) else kept
         left, right, out, rows, columns = right.transposed, left.transposed, out.transposed, 1, rows
@@ -96,12 +98,12 @@ def multiply(
         with code.loop(0, rows) as row:
             finish(out.moved(row), 0, _dot(code, left.moved(row), right.transposed, length), 1)
         return
-    tile = best_tile(
-        (Axis(rows if isinstance(rows, int) else 840),), columns, out.dtype, code.target
-    )
+    known = common_factor(columns)  # A tile no wider leaves no edge.
+    known = known if known >= _TOTALS else columns
+    tile = best_tile((Axis(rows if isinstance(rows, int) else 840),), known, out.dtype, code.target)
 
     def one_tile(row: Index, height: int, column: Index, width: int) -> None:
-        counts = {x: min(tile.lanes, width - x) for x in range(0, width, tile.lanes)}
+        counts = in_vectors(width, tile.width, tile.lanes)
         zero = code.constant(0, out.dtype, tile.lanes)
         totals = {(y, x): Variable(zero) for y in range(height) for x in counts}
         first_left, first_right = left.moved(row), right.moved(0, column)

@@ -10,6 +10,7 @@ from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage, Term, members
 from pullback._backends.cpu.tiles import Axis, Contraction, best_tile
 from pullback._graph import ops
+from pullback._graph.sizes import common_factor
 
 
 class Access(NamedTuple):
@@ -33,7 +34,7 @@ def splits(step: Loop | Contraction, count: int) -> Iterator[Split]:
         return
     axes = [*step.batch, *step.rows, *step.summed]
     for number, axis in enumerate(axes[: len(step.batch) + 1]):
-        if axis.size % count == 0:
+        if common_factor(axis.size) % count == 0:
             within = [*axes[:number], axis._replace(size=axis.size // count), *axes[number + 1 :]]
             accesses = []
             for operand, term in enumerate(step.terms, 1):
@@ -44,7 +45,9 @@ def splits(step: Loop | Contraction, count: int) -> Iterator[Split]:
 
 
 def _loop_splits(loop: Loop, count: int) -> Iterator[Split]:
-    if loop.size % count or (loop.serial and (_cut(loop.serial, loop.size, count) or (1,))[0]):
+    if common_factor(loop.size) % count or (
+        loop.serial and (_cut(loop.serial, loop.size, count) or (1,))[0]
+    ):
         return
     accesses = []
     for term in members(loop.terms):
@@ -61,7 +64,7 @@ def _loop_splits(loop: Loop, count: int) -> Iterator[Split]:
 
 def _cut(layout: Layout, size: int, count: int) -> tuple[int, list[Digit]] | None:
     """Return the stride from chunk to chunk, and the digits within one."""
-    if not layout.digits or layout.digits[0].size % count:
+    if not layout.digits or common_factor(layout.digits[0].size) % count:
         return None
     (first, stride), *rest = layout.digits
     return first // count * stride, [Digit(first // count, stride), *rest]
@@ -72,9 +75,10 @@ def _access(term: Term, stride: int, digits: Sequence[Digit], count: int) -> Acc
     (storage, layout), period = term.place, stride * count
     if stride <= 0 or storage.size % period:
         return Access(storage, stride, False)
-    reaches = [(size - 1) * step for size, step in digits if step % period]
-    lowest = layout.offset % period + sum(reach for reach in reaches if reach < 0)
-    return Access(storage, stride, 0 <= lowest < stride - sum(map(abs, reaches)))
+    within = [(size - 1, step) for size, step in digits if step % period]
+    lowest = layout.offset % period + sum(last * step for last, step in within if step < 0)
+    reach = sum(last * abs(step) for last, step in within)
+    return Access(storage, stride, 0 <= lowest < stride - reach)
 
 
 def one_chunk_of(storage: Storage, stride: int, count: int) -> Storage:

@@ -1,19 +1,13 @@
 """The tables that the scheduler runs, and the memory plan that they hold. See scheduler.ll."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from pullback._backends.buffer import ALIGNMENT
-from pullback._backends.cpu import loops, memory, threads
-from pullback._backends.cpu.kernel import Kernel
-from pullback._backends.cpu.machine_code import Function, load
-from pullback._backends.cpu.nests import Loop
-from pullback._backends.cpu.regions import Chunks, Jump, Phase
-from pullback._backends.cpu.target import Target
-from pullback._backends.cpu.terms import Cursor, Storage
-from pullback._backends.cpu.tiles import Contraction
-from pullback._graph.types import Array, uint8
+from pullback._backends.cpu import memory, threads
+from pullback._backends.cpu.machine_code import Function
+from pullback._backends.cpu.schedule import Schedule
 
 # The fields of a `%Phase`, and what two of them mean in the table of a chunk.
 CODE, PLACES, UNITS, TASKS, DISTANCE, CYCLES, SCRATCH, SCRATCH_APART = range(8)
@@ -23,101 +17,68 @@ _CYCLES_A_PHASE = 32
 
 
 class Table:
-    """Kernels with the places of their arguments.
+    """A schedule at the sizes that `value` gives, with the places of its kernels' arguments.
 
-    A place is an offset from one of a list of bases: the arena's address, then those of `outside`,
-    then the cursors'. The table of a chunk has a thread's own memory as its arena.
+    A place is an offset from one of a list of bases: the arena's address, then those of the
+    schedule. The table of a chunk has a thread's own memory as its arena.
     """
 
     def __init__(
         self,
-        phases: Sequence[Phase],
-        outside: Sequence[Storage],
-        target: Target,
-        outer: "Table | None" = None,
+        schedule: Schedule,
+        functions: Mapping[str, Function],
+        value: Callable[[int], int],
+        is_chunk: bool = False,
     ) -> None:
-        self.phases, self._team = phases, threads.team()
-        self._known: dict[Hashable, Kernel] = outer._known if outer else {}
+        team, entries, bases = threads.team(), schedule.entries, schedule.bases
+        self.threads, self.cycles, self.arena_bytes = team.size, 0.0, 0
         self.inner = {
-            number: Table(phase.steps, list(phase.strides), target, outer=self)
-            for number, phase in enumerate(phases)
-            if isinstance(phase, Chunks)
+            n: Table(x.chunk, functions, value, True) for n, x in enumerate(entries) if x.chunk
         }
-        self.kernels = [self._kernel(number, target) for number in range(len(phases))]
-        # A chunk knows its storages by the names that they had before any shared another's memory.
-        homes = {x: x if outer else x.home for kernel in self.kernels for x, _ in kernel.arguments}
-        uses = [[homes[storage] for storage, _ in kernel.arguments] for kernel in self.kernels]
-        copies = 1 if outer else self._team.size
-        scratches = [Storage(copies * _apart(x.scratch_bytes), uint8) for x in self.kernels]
-        for used, scratch in zip(uses, scratches, strict=True):
-            used += [scratch] * (scratch.size > 0)
-        cursors = dict.fromkeys(
-            x for x in homes.values() if isinstance(x, Cursor) and x not in outside
-        )
-        bases = {storage: n for n, storage in enumerate([*outside, *cursors], 1)}
-        offsets, self.arena_bytes = memory.plan(uses, bases)
-        self.cursor_count, self.threads = len(cursors), self._team.size
-        places = {x: (bases.get(home, 0), offsets.get(home, 0)) for x, home in homes.items()}
-        self.places = [self._places(number, places) for number in range(len(phases))]
-        self._scratch_offsets = [offsets.get(scratch, 0) for scratch in scratches]
-        if outer is None:
-            self._functions = load((x.text for x in self.with_code), target, self.threads)
-            for table in [*self.inner.values(), self]:
-                table._link(self._functions, is_inner=table is not self)
+        # Each thread's own memory for a phase: a kernel's scratch, or the arena of a chunk.
+        own = [
+            _apart(self.inner[n].arena_bytes if x.chunk else value(x.scratch_bytes))
+            for n, x in enumerate(entries)
+        ]
+        sizes = [0] * bases + [value(size) for size in schedule.storage_bytes[bases:]]
+        uses = [[number for number, _ in x.arguments if number >= bases] for x in entries]
+        for used, size in zip(uses, own, strict=True):
+            if size:
+                used.append(len(sizes))
+                sizes.append(size * (1 if is_chunk else team.size))
+        offsets, self.arena_bytes = memory.plan(uses, sizes)
 
-    @property
-    def with_code(self) -> list[Kernel]:
-        """The kernels that have a text, those of chunks included."""
-        tables = [self, *self.inner.values()]
-        return [kernel for table in tables for kernel in table.kernels if kernel.text]
-
-    def _link(self, functions: Mapping[str, Function], is_inner: bool) -> None:
+        rows, numbers = [], list[int]()
+        for n, entry in enumerate(entries):
+            numbers += map(value, reversed(entry.sizes))
+            first, units, start = len(numbers), value(entry.units), own[n] and offsets[uses[n][-1]]
+            code, distance = functions[entry.kernel].address if entry.kernel else 0, 0
+            cycles = units * entry.cycles_a_unit
+            if entry.chunk:
+                inner = self.inner[n]
+                code, distance, cycles = inner.address, 1 + len(entry.strides), units * inner.cycles
+                numbers += 0, start, 0, own[n]
+            for k, (number, offset) in enumerate(entry.arguments):
+                numbers += 1 + number if number < bases else 0, offsets[number] + value(offset)
+                if entry.chunk:
+                    numbers += value(entry.strides[k]), 0
+            tasks = NOT_TIMED if is_chunk else team.tasks_for_each_thread(units, cycles)
+            if entry.jump is not None:
+                tasks, distance = -1, entry.jump
+            self.cycles += cycles
+            cost = int(cycles) + _CYCLES_A_PHASE
+            rows.append((code, 8 * first, units, tasks, distance, cost, start, own[n]))
+        self._numbers = np.array(numbers, np.int64)
         # The scheduler returns at a row with no code, as it does after the last.
-        rows = [self._row(number, functions, is_inner) for number in range(len(self.phases))]
         self.rows = np.array([*rows, [0] * 8], np.int64)
+        self.rows[:, PLACES] += self._numbers.ctypes.data
         self.address: int = self.rows.ctypes.data
 
-    def _row(self, number: int, functions: Mapping[str, Function], is_inner: bool) -> list[int]:
-        phase, kernel = self.phases[number], self.kernels[number]
-        code, distance = functions[kernel.text].address if kernel.text else 0, 0
-        tasks = NOT_TIMED if is_inner else self._team.tasks_for_each_thread(kernel)
-        if isinstance(phase, Jump):
-            tasks, distance = -1, phase.distance
-        elif isinstance(phase, Chunks):
-            code, distance = self.inner[number].address, len(kernel.arguments)
-        cycles = int(kernel.cycles) + _CYCLES_A_PHASE
-        scratch = self._scratch_offsets[number], _apart(kernel.scratch_bytes)
-        return [
-            code,
-            self.places[number].ctypes.data,
-            kernel.units,
-            tasks,
-            distance,
-            cycles,
-            *scratch,
-        ]
-
-    def _kernel(self, number: int, target: Target) -> Kernel:
-        phase = self.phases[number]
-        if isinstance(phase, Loop):
-            return loops.emit(phase, target, self._known)
-        if isinstance(phase, Contraction):
-            return phase.emit(target, self._known)
-        if not isinstance(phase, Chunks):
-            return phase.emit(target)
-        inner = self.inner[number]
-        own = Storage(self._team.size * _apart(inner.arena_bytes), uint8)
-        cycles = phase.count * sum(kernel.cycles for kernel in inner.kernels)
-        return Kernel("", [(storage, 0) for storage in (own, *phase.strides)], phase.count, cycles)
-
-    def _places(self, number: int, places: Mapping[Storage, tuple[int, int]]) -> Array:
-        phase, arguments = self.phases[number], self.kernels[number].arguments
-        found = [[places[x][0], places[x][1] + start * x.dtype.itemsize] for x, start in arguments]
-        if isinstance(phase, Chunks):
-            found[0] += 0, _apart(self.inner[number].arena_bytes)
-            for place, (storage, stride) in zip(found[1:], phase.strides.items(), strict=True):
-                place += stride * storage.dtype.itemsize, 0
-        return np.array(found, np.int64)
+    def places(self, phase: int, count: int) -> list[list[int]]:
+        """Return the base and the offset of a kernel's first arguments."""
+        first = (int(self.rows[phase, PLACES]) - self._numbers.ctypes.data) // 8
+        places: list[list[int]] = self._numbers[first : first + 2 * count].reshape(-1, 2).tolist()
+        return places
 
 
 def _apart(size: int) -> int:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from pullback._backends.cpu.layout import Layout
 from pullback._graph import ops
 from pullback._graph.node import Op
+from pullback._graph.sizes import typical
 from pullback._graph.types import Dtype
 
 
@@ -22,6 +23,10 @@ class Storage:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    @property
+    def typical_bytes(self) -> int:
+        return typical(self.size) * self.dtype.itemsize
 
     @property
     def home(self) -> Storage:
@@ -48,7 +53,7 @@ class Term:
     - `parameter` loads from `storage` through `layout`, and a `detail` sets it apart from its like;
     - `gather` does so too, from the row that its input names, where `detail` is the rows' digit;
     - `iota` is the position that `layout` gives;
-    - `constant` is the number whose bits are `detail`.
+    - `constant` is the number whose bits are `detail`: bytes, or an integer that varies.
 
     Equal terms are one object.
     """

@@ -11,7 +11,6 @@ from importlib import resources
 
 from pullback import _cluster
 from pullback._backends.buffer import Block
-from pullback._backends.cpu.kernel import Kernel
 from pullback._backends.cpu.machine_code import Function, load
 from pullback._backends.cpu.target import Target, host
 from pullback._base import settings
@@ -57,9 +56,9 @@ class Team:
         for each in enumerate(self._alarms, 1):
             threading.Thread(target=self._serve, args=each, name="pullback", daemon=True).start()
 
-    def tasks_for_each_thread(self, kernel: Kernel) -> int:
+    def tasks_for_each_thread(self, units: int, cycles: float) -> int:
         """Return 0 for a kernel that is not worth sharing."""
-        tasks = min(kernel.units, int(kernel.cycles // _CYCLES_A_TASK))
+        tasks = min(units, int(cycles // _CYCLES_A_TASK))
         if min(tasks, self.size) < 2:
             return 0
         return min(math.ceil(tasks / self.size), _MOST_TASKS_A_THREAD)

@@ -16,16 +16,28 @@ from typing import ClassVar, NamedTuple
 
 from pullback._backends.buffer import ALIGNMENT
 from pullback._backends.cpu.code import Code, Index, Value, Variable
-from pullback._backends.cpu.kernel import Blocks, Kernel, advance, digits_of, with_edge
+from pullback._backends.cpu.kernel import (
+    Blocks,
+    Kernel,
+    advance,
+    digits_of,
+    in_vectors,
+    lanes_for,
+    up_to,
+    with_edge,
+)
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage, Term
 from pullback._graph.node import Node
+from pullback._graph.sizes import ceiling, common_factor, is_size, typical, vary
 from pullback._graph.types import Dtype
 
 # A unit of work is up to this many rows by one panel of columns. It takes the summed axes in
 # blocks, so that its part of `right` stays in the second-level cache.
 _MOST_ROWS, _LEAST_ROWS, _PANEL_BYTES = 96, 24, 128 * 1024
 _ENOUGH_UNITS = 32
+# Every tile's sides divide this.
+_EVEN = 20_160
 TURNS_AHEAD = 8
 
 
@@ -59,15 +71,27 @@ class Tile(NamedTuple):
         return self.vectors * self.lanes
 
 
-@functools.lru_cache(maxsize=4096)
 def best_tile(
     rows: tuple[Axis, ...], columns: int, dtype: Dtype, target: Target, wide: int = 0
 ) -> Tile:
     """Return the tile that covers the output in the fewest cycles, edges included.
 
-    `wide` fixes its count of vectors.
+    `wide` fixes its count of vectors. A size that varies counts as one that leaves no edge.
     """
-    lanes = min(target.vector_bytes // max(4, dtype.itemsize), 1 << (columns - 1).bit_length())
+    if not vary(columns, *(x for axis in rows for x in axis)):
+        return _best_tile(rows, columns, dtype, target, wide)
+    fixed = tuple(Axis(_EVEN if is_size(x.size) else x.size, common_factor(x.left)) for x in rows)
+    width = _EVEN if is_size(columns) else columns
+    tile = _best_tile(fixed, width, dtype, target, wide)
+    share = typical(turns(rows)) * typical(columns) / (turns(fixed) * width)
+    return tile._replace(cycles=tile.cycles * share)
+
+
+@functools.lru_cache(maxsize=4096)
+def _best_tile(
+    rows: tuple[Axis, ...], columns: int, dtype: Dtype, target: Target, wide: int
+) -> Tile:
+    lanes = lanes_for(columns, target.vector_bytes // max(4, dtype.itemsize))
     row_count, vector_count = math.prod(axis.size for axis in rows), math.ceil(columns / lanes)
 
     def cycles(height: int, vectors: int) -> float:
@@ -145,12 +169,12 @@ class Contraction:
             return [Axis(self.columns, 0, self.panel_stride, 1)]
         if self.panel_stride == width:
             return [Axis(self.columns, 0, 1, 1)]
-        panels = Axis(math.ceil(self.columns / width), right=self.panel_stride)
+        panels = Axis(ceiling(self.columns, width), right=self.panel_stride)
         return [panels, Axis(width, right=1), Axis(self.columns, out=1)]
 
     @property
     def cycles(self) -> float:
-        return self.tile.cycles * turns([*self.batch, *self.summed])
+        return self.tile.cycles * typical(turns([*self.batch, *self.summed]))
 
     @property
     def along(self) -> Axis:
@@ -160,17 +184,18 @@ class Contraction:
     def rows_in_steps(self, step: int) -> list[Axis]:
         """Return the axes of rows. The tile's comes last, and takes so many rows in a turn."""
         (size, left, _, out), axis = self.along, self.tile.axis
-        steps = Axis(math.ceil(size / step), left * step, 0, out * step)
+        steps = Axis(ceiling(size, step), left * step, 0, out * step)
         return [*self.rows[:axis], *self.rows[axis + 1 :], steps]
 
     def rounds(self, units: int) -> float:
         """Return how many units' time it takes, with so many for each of the batch."""
-        return math.ceil(units * turns(self.batch) / self.threads) + 0.25 * (self.threads > 1)
+        units *= typical(turns(self.batch))
+        return math.ceil(units / self.threads) + 0.25 * (self.threads > 1)
 
     def slowdown_with(self, rows: tuple[Axis, ...], target: Target) -> float:
         """Return how many times as long each row takes, if it has only these at a time."""
         tile = best_tile(rows, self.columns, self.out.dtype, target, self.tile.vectors)
-        return tile.cycles * turns(self.rows) / turns(rows) / self.tile.cycles
+        return tile.cycles * typical(turns(self.rows)) / typical(turns(rows)) / self.tile.cycles
 
     def emit(self, target: Target, known: dict[Hashable, Kernel]) -> Kernel:
         """Products of the same strides have one text, which is kept in `known`."""
@@ -184,10 +209,10 @@ class Contraction:
     def _kernel(self, target: Target) -> Kernel:
         code, tile, dtype = Code(target), self.tile, self.out.dtype
         along, tiles = self.along, self.rows_in_steps(tile.rows)
-        panels = Axis(math.ceil(self.columns / tile.width), 0, self.panel_stride, tile.width)
-        others = turns([*self.batch, panels])
-        height = turns(self.rows) * others / _ENOUGH_UNITS
-        height = min(_MOST_ROWS, max(height, _LEAST_ROWS if others * turns(self.rows) > 96 else 1))
+        panels = Axis(ceiling(self.columns, tile.width), 0, self.panel_stride, tile.width)
+        lines = typical(turns([*self.batch, *self.rows, panels]))
+        height = min(_MOST_ROWS, max(lines / _ENOUGH_UNITS, _LEAST_ROWS if lines > 96 else 1))
+        height = _LEAST_ROWS * 2 if is_size(turns(tiles)) else height
         row_blocks = Blocks.of([turns(tiles)], height / tile.rows)
         depth = _PANEL_BYTES / (tile.width * dtype.itemsize)
         summed_blocks = Blocks.of([axis.size for axis in self.summed], depth)
@@ -207,7 +232,7 @@ class Contraction:
                 with_edge(code, indices[-1], along.size, tile.rows, lambda rows: with_edge(
                     code, panel, self.columns, tile.width, lambda columns: emit(rows, columns)
                 ))  # fmt: skip
-        return Kernel(code.text(), [], turns(units), self.cycles)
+        return Kernel.of(code, [], turns(units), self.cycles)
 
     def one_tile(
         self,
@@ -220,8 +245,8 @@ class Contraction:
     ) -> None:
         """Sum over `ranges` of the summed axes, starting from what `out` holds if it `resumes`."""
         dtype, lanes, along = self.out.dtype, self.tile.lanes, self.along
-        counts = {start: min(lanes, columns - start) for start in range(0, columns, lanes)}
-        cells = [(row, start) for row in range(rows) for start in counts]
+        counts, lines = in_vectors(columns, self.tile.width, lanes), up_to(rows, self.tile.rows)
+        cells = [(row, start) for row in lines for start in counts]
         sums = {cell: Variable(code.constant(0, dtype, lanes)) for cell in cells}
 
         def output(row: int, start: int) -> Value:
@@ -239,12 +264,12 @@ class Contraction:
             for axis, (first, stop) in zip(self.summed, ranges, strict=True):
                 index = first if stop is None else nest.enter_context(code.loop(first, stop))
                 left, right = moved(code, [left, right], [axis], [index], [dtype] * 2)
-            self._prefetch(code, left, right, rows, columns)
+            self._prefetch(code, left, right, len(lines), lanes * len(counts))
             vectors = {
                 start: code.load(code.at(right, start, dtype), dtype, lanes, count)
                 for start, count in counts.items()
             }
-            for row in range(rows):
+            for row in lines:
                 number = code.splat(code.load(code.at(left, row * along.left, dtype), dtype), lanes)
                 for start, vector in vectors.items():
                     total = sums[row, start]
@@ -255,10 +280,10 @@ class Contraction:
     def _prefetch(self, code: Code, left: Value, right: Value, rows: int, columns: int) -> None:
         """Ask for a later turn's operands, since hardware does not follow strides across pages."""
         inner, dtype = self.summed[-1], self.out.dtype
-        if inner.size <= 2 * TURNS_AHEAD:
+        if typical(inner.size) <= 2 * TURNS_AHEAD:
             return
         line = ALIGNMENT // dtype.itemsize
-        if abs(inner.left) >= 4 * line:
+        if abs(typical(inner.left)) >= 4 * line:
             last_row = (rows - 1) * self.along.left
             code.prefetch(code.at(left, TURNS_AHEAD * inner.left + last_row, dtype))
         for start in range(0, columns, line):

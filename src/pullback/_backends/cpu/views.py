@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 from pullback._backends.cpu.layout import Digit, Layout
 from pullback._graph.ops import Window
+from pullback._graph.sizes import length_of, span
 from pullback._graph.types import Shape
 
 # From the digits of each axis to a layout, or to None if the result would not be one. That never
@@ -34,11 +35,11 @@ def sliced(ranges: tuple[range, ...], shape: Shape) -> View:
     def view(axes: list[list[Digit]]) -> Layout | None:
         offset, kept = 0, list[Digit]()
         for digits, positions, length in zip(axes, ranges, shape, strict=True):
-            if positions == range(length):
+            if positions == span(length):
                 kept += digits
             elif len(digits) == 1:
                 offset += positions.start * digits[0].stride
-                kept.append(Digit(len(positions), positions.step * digits[0].stride))
+                kept.append(Digit(length_of(positions), positions.step * digits[0].stride))
             else:
                 return None
         return Layout.of(kept, offset)

@@ -1,6 +1,7 @@
 """Attention in blocks: arranging its operands for `attending`. The scores are never stored."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,12 +18,13 @@ from pullback._graph.graph import Graph
 from pullback._graph.node import OPS, Node, Op, RuleTable, derived_from
 from pullback._graph.ops.attention import attention, attention_gradients, masks_and_draw
 from pullback._graph.ops.reduction import keeping_axes
+from pullback._graph.sizes import call, ceiling, decided, span, typical
 from pullback._graph.types import Shape, TensorType, boolean, int32
 
 rules, expansions = RuleTable(), RuleTable()
 
 # So few queries go one at a time. Otherwise a block's overhead is that of so many more queries.
-_FEW_QUERIES, _OVERHEAD = 3, 12
+_FEW_QUERIES, _OVERHEAD, _LANES = 3, 12, 16
 # The backward pass is cut until there are so many units of work, each of at least so many blocks.
 _ENOUGH_UNITS, _LEAST_BLOCKS = 16, 8
 # Keys and values that more blocks read are worth storing side by side.
@@ -33,9 +35,13 @@ def _forward_schema(q: TensorType, k: TensorType, v: TensorType, *_: TensorType,
     return [TensorType((*q.shape[:-2], rows, q.shape[-1]), q.dtype) for rows in (v.shape[-1], 2)]
 
 
+def _parts(heads: int, blocks: int) -> int:
+    return max(1, min(math.ceil(_ENOUGH_UNITS / heads), blocks // _LEAST_BLOCKS))
+
+
 def _backward_schema(q: TensorType, k: TensorType, v: TensorType, *_: TensorType, **__: Any) -> Any:
     *batch, blocks, _width, _size = q.shape
-    parts = max(1, min(math.ceil(_ENOUGH_UNITS / math.prod(batch)), blocks // _LEAST_BLOCKS))
+    parts = decided(call(_parts, math.prod(batch), blocks))
     return q, *(TensorType((*batch, parts, *x.shape[-2:]), q.dtype) for x in (k, v))
 
 
@@ -47,20 +53,28 @@ del OPS[_forward.name], OPS[_backward.name]
 
 
 def _block_size(queries: int, keys: int, causal: bool) -> int:
-    def cost(size: int) -> int:
+    if queries <= _FEW_QUERIES:
+        return 1
+    vectors: int = call(_vectors, queries, keys if causal else 1, causal)
+    return _LANES * vectors
+
+
+def _vectors(queries: int, keys: int, causal: bool) -> int:
+    def cost(vectors: int) -> int:
+        size = _LANES * vectors
         ends = range(size, queries + size, size)
         seen = (min(keys, max(0, end + keys - queries)) if causal else keys for end in ends)
         return sum(seen) * (size + _OVERHEAD)
 
-    return 1 if queries <= _FEW_QUERIES else min((64, 48, 32, 16), key=cost)
+    return min((4, 3, 2, 1), key=cost)
 
 
 def _by_query(x: Node, size: int) -> Node:
     """From `(..., queries, width)` to `(..., blocks, size, width)`, padded with zeros."""
     *batch, queries, width = x.shape
     if queries % size:
-        shape = *batch, queries + -queries % size, width
-        x = ops.pad(x, ops.filled(0, x.dtype), ranges=tuple(map(range, x.shape)), shape=shape)
+        shape = *batch, ceiling(queries, size) * size, width
+        x = ops.pad(x, ops.filled(0, x.dtype), ranges=tuple(map(span, x.shape)), shape=shape)
     return ops.reshape(x, shape=(*batch, x.shape[-2] // size, size, width))
 
 
@@ -71,7 +85,7 @@ def _in_blocks(x: Node, size: int) -> Node:
 def _out_of_blocks(x: Node, queries: int) -> Node:
     *batch, blocks, width, size = x.shape
     joined = ops.reshape(flipped(x), shape=(*batch, blocks * size, width))
-    return along(joined, len(batch), range(queries))
+    return along(joined, len(batch), span(queries))
 
 
 def _seen(masks: Sequence[Node], keys: int) -> list[Node]:
@@ -90,6 +104,9 @@ def _operands(
     q: Node, k: Node, v: Node, *others: Node, causal: bool, scale: float, dropout: bool = False
 ) -> tuple[list[Node], dict[str, Any]]:
     queries, keys = q.shape[-2], k.shape[-2]
+    # A product with one column sums in an order of its own, and needs its length.
+    if 1 in map(operator.index, (q.shape[-1], v.shape[-1])):
+        queries, keys = map(operator.index, (queries, keys))
     size, (masks, draw) = _block_size(queries, keys, causal), masks_and_draw(others, dropout)
     masks = [_in_blocks(x, size if x.shape[-2] > 1 else 1) for x in masks]
     seen = _seen(masks, keys) if masks else []
@@ -130,7 +147,7 @@ def with_patches_read_apart(graph: Graph) -> Graph:
     """
 
     def rule(node: Node, inputs: list[Node]) -> Node:
-        if node.op is not _forward or node.inputs[0].shape[-3] > _MANY_BLOCKS:
+        if node.op is not _forward or typical(node.inputs[0].shape[-3]) > _MANY_BLOCKS:
             return node.with_inputs(tuple(inputs))
         with derived_from(node):
             k, v = (_patched(x, -2) for x in inputs[1:3])
@@ -204,7 +221,7 @@ def _given(
     for count, shape in zip(counts, shapes, strict=True):
         found.append([_stored(lowering, rest.pop(0), shape) for _ in range(count)])
     masks, seen, draw = found
-    is_reused = outer[-1] > _MANY_BLOCKS
+    is_reused = typical(outer[-1]) > _MANY_BLOCKS
     keys, values = (Rows(_rows(lowering, x, is_reused)) for x in (k, v))
     return Attention(_stored(lowering, q), keys, values, masks, seen, draw, **attributes), rest
 

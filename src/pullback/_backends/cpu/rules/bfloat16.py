@@ -17,6 +17,7 @@ from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node, Op, derived_from
 from pullback._graph.passes import decompose, with_bodies
+from pullback._graph.sizes import ceiling, span
 from pullback._graph.types import bfloat16, float32, uint16, uint32
 
 # The axis of each operand that the op sums over.
@@ -97,13 +98,13 @@ def _evaluated(graph: Graph, operands: list[Node], other_ops: Mapping[Node, Op])
 def _folded(x: Node, axis: int) -> Node:
     if x.op is ops.transpose:  # Folding in the order of memory keeps the loads whole vectors.
         return ops.transpose(_folded(x.inputs[0], x["axes"][axis]), axes=x["axes"])
-    half = math.ceil(x.shape[axis] / 2)
+    half = ceiling(x.shape[axis], 2)
     if x.shape[axis] % 2:
         shape = (*x.shape[:axis], 2 * half, *x.shape[axis + 1 :])
-        x = ops.pad(x, ops.filled(0, x.dtype), ranges=tuple(map(range, x.shape)), shape=shape)
+        x = ops.pad(x, ops.filled(0, x.dtype), ranges=tuple(map(span, x.shape)), shape=shape)
     low, high = (
         ops.convert(ops.bitcast(along(x, axis, part), dtype=uint16), dtype=uint32)
-        for part in (range(half), range(half, 2 * half))
+        for part in (span(half), span(half, 2 * half))
     )
     both = ops.bitwise_or(low, ops.left_shift(high, ops.filled(16, uint32)))
     return ops.bitcast(both, dtype=float32)

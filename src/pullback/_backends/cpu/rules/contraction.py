@@ -1,6 +1,7 @@
 """Products of matrices whose axes may each span several loops."""
 
 import copy
+import functools
 import math
 from typing import NamedTuple
 
@@ -10,12 +11,18 @@ from pullback._backends.cpu.layout import Digit, Layout, common_sizes
 from pullback._backends.cpu.lowering import Lowering
 from pullback._backends.cpu.matrix_products import MatrixContraction
 from pullback._backends.cpu.operands import CACHE_BYTES, SWAP, Matrices, operand
-from pullback._backends.cpu.rules.reduction import along, largest_divisor
+from pullback._backends.cpu.rules.reduction import (
+    largest_divisor,
+    piece_length,
+    pieces_of,
+    piecewise,
+)
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage, Term
 from pullback._backends.cpu.tiles import Axis, Contraction, Method, Tile, best_tile
 from pullback._graph import ops
 from pullback._graph.node import Node, RuleTable
+from pullback._graph.sizes import ceiling, counted, smaller, span, typical
 from pullback._graph.types import Dtype, float32
 
 rules, expansions = RuleTable(), RuleTable()
@@ -28,26 +35,38 @@ product_of_bfloat16.name = "product_of_bfloat16"
 _SHORTEST_SUM, _MOST_PARTIAL_ELEMENTS = 512, 2**19
 _TRANSPOSE_CYCLES = 1.0
 _LEAST_BLOCKED = 64
+# A transpose is packed in whole vectors, which have up to so many lanes.
+_WIDEST = 16
 # How many times as long a tile takes over a strided `left`, and a transpose that exceeds the cache.
 _STRIDED, _FROM_MEMORY = 1.3, 3
 
 
 def most_parts(length: int, outputs: int) -> int:
     """Into how many sums a long one with few outputs is cut, for threads and for accuracy."""
-    parts = min(length // _SHORTEST_SUM, _MOST_PARTIAL_ELEMENTS // outputs)
+    parts = smaller(length // _SHORTEST_SUM, _MOST_PARTIAL_ELEMENTS // outputs)
     return parts if parts >= 4 else 1
 
 
-def product_in_parts(left: Node, right: Node, parts: int) -> Node:
-    """Return `left @ right`, as the sum of the products of equal parts of the summed axis."""
-    if parts == 1:
-        return product(left, right)
-    *batch, rows, length = left.shape
-    rank = len(batch)
-    left = ops.reshape(left, shape=(*batch, rows, parts, length // parts))
+def even_part(length: int, most: int) -> int:
+    """Return the length of each of up to `most` parts, which come out even if they well can."""
+    parts = largest_divisor(length, most)
+    return ceiling(length, parts if parts > most // 4 else most)
+
+
+def products_of_parts(left: Node, right: Node, start: int, count: int, length: int) -> Node:
+    """Multiply some parts of the summed axis, which become the last axis of the batch."""
+    rank = len(left.shape) - 2
+    left = pieces_of(left, rank + 1, start, count, length)
     left = ops.transpose(left, axes=(*range(rank), rank + 1, rank, rank + 2))
-    right = ops.reshape(right, shape=(*batch, parts, length // parts, right.shape[-1]))
-    return ops.sum(product(left, right), axes=(rank,))
+    return product(left, pieces_of(right, rank, start, count, length))
+
+
+def product_in_parts(left: Node, right: Node, length: int) -> Node:
+    """Return `left @ right`, as the sum of the products of parts of that length."""
+    if length == left.shape[-1]:
+        return product(left, right)
+    parts, rank = functools.partial(products_of_parts, left, right), len(left.shape) - 2
+    return ops.sum(piecewise(left.shape[-1], length, parts, rank), axes=(rank,))
 
 
 @expansions.of(ops.matmul)
@@ -58,13 +77,9 @@ def _matmul(left: Node, right: Node) -> Node:
     if result.shape[-1] == 1:  # A tile would have one lane.
         products = ops.multiply(left, ops.reshape(right, shape=(*batch, 1, length)))
         return ops.reshape(ops.sum(products, axes=(len(batch) + 1,)), shape=result.shape)
-    most = most_parts(length, result.type.size)
-    parts = largest_divisor(length, most)
-    if parts > most // 4:
-        return product_in_parts(left, right, parts)
-    pieces = range(length - length % most), range(length - length % most, length)
-    body, rest = ((along(left, len(batch) + 1, x), along(right, len(batch), x)) for x in pieces)
-    return ops.add(product_in_parts(*body, most), product(*rest))
+    if (most := most_parts(length, result.type.size)) == 1:
+        return result
+    return product_in_parts(left, right, piece_length(even_part, length, most))
 
 
 @rules.of(product)
@@ -80,12 +95,12 @@ def _product(lowering: Lowering, node: Node) -> Term:
         return _on_matrix_unit(lowering, left, right, method)
     # The transposed product has the same bits, and may need less to be rearranged.
     is_wanted = _is_read_transposed(lowering, node)
-    turning = _TRANSPOSE_CYCLES * rows * columns * (-1 if is_wanted else 1)
+    turning = _TRANSPOSE_CYCLES * typical(rows * columns) * (-1 if is_wanted else 1)
     if _cycles(right.transposed(), left.transposed()) + turning < _cycles(left, right):
         out = _multiply(lowering, right.transposed(), left.transposed(), method)
         out = lowering.view(out, (batch, columns, rows), SWAP)
         # A reduction along the rows of a large transpose would miss the cache at every element.
-        is_far = not is_wanted and rows * columns * node.dtype.itemsize > CACHE_BYTES
+        is_far = not is_wanted and typical(rows * columns) * node.dtype.itemsize > CACHE_BYTES
         return lowering.store(out, node.shape) if is_far else out
     return _multiply(lowering, left, right, method)
 
@@ -126,12 +141,14 @@ def _tile(left: Matrices, columns: int) -> Tile:
 
 def _suits_blocks(left: Matrices, right: Matrices) -> bool:
     """Whether `right` exceeds the cache, or `left` crosses memory in long strides."""
-    (_, rows, length), columns = left.shape, right.shape[2]
-    is_transposed = right.rows == Layout.contiguous(length) and len(right.columns.digits) == 1
+    (_, rows, length), columns = left.typical_shape, right.typical_shape[2]
+    is_transposed = (
+        right.rows == Layout.contiguous(left.shape[2]) and len(right.columns.digits) == 1
+    )
     if (
         min(length, columns) < _LEAST_BLOCKED
         or right.is_free_to_pack
-        or not (right.has_contiguous_rows or is_transposed)
+        or not (right.has_contiguous_rows or (is_transposed and left.shape[2] >= _WIDEST))
         or not _share_loops(left, right)
     ):
         return False
@@ -140,10 +157,10 @@ def _suits_blocks(left: Matrices, right: Matrices) -> bool:
 
 
 def _cycles(left: Matrices, right: Matrices) -> float:
-    _, length, columns = right.shape
-    multiplying = _tile(left, columns).cycles
+    _, length, columns = right.typical_shape
+    multiplying = _tile(left, right.shape[2]).cycles
     if _suits_blocks(left, right):  # It packs as it goes, within the cache.
-        turned = columns * (not right.has_contiguous_rows) + left.shape[1] * (
+        turned = columns * (not right.has_contiguous_rows) + left.typical_shape[1] * (
             not left.has_contiguous_rows
         )
         return length * (multiplying + _TRANSPOSE_CYCLES / 2 * turned)
@@ -177,8 +194,8 @@ def _multiply(lowering: Lowering, left: Matrices, right: Matrices, method: Metho
         placed = _Placed(right.load, right.batch, right.rows, stride, right.conversions)
         return _contract(BlockedContraction, left, placed, columns, method)
     # Rows that lie far apart crowd into few sets of the cache, which matters if they are reused.
-    far_apart = (rows >= 64 or right.is_free_to_pack) and any(
-        abs(x.stride) * left.dtype.itemsize >= 2048 for x in right.rows.digits[-1:]
+    far_apart = (typical(rows) >= 64 or right.is_free_to_pack) and any(
+        abs(typical(x.stride)) * left.dtype.itemsize >= 2048 for x in right.rows.digits[-1:]
     )
     width = _tile(left, columns).width
     if far_apart or not _share_loops(left, right) or not right.has_contiguous_rows:
@@ -230,12 +247,13 @@ def _axes(**layouts: Layout) -> list[Axis]:
 def _packed(lowering: Lowering, right: Matrices, width: int) -> Term:
     """Copy to `(batch, panel, row, column within the panel)`."""
     batch, length, columns = right.shape
-    storage = Storage(batch * math.ceil(columns / width) * length * width, right.dtype)
-    edge = columns - columns % width
-    for part in filter(None, [range(edge), range(edge, columns)]):
-        across = min(width, len(part))
-        shape = batch, length, len(part) // across, across
-        source = lowering.part(right.term, right.shape, (range(batch), range(length), part))
+    storage = Storage(batch * ceiling(columns, width) * length * width, right.dtype)
+    whole, rest = divmod(columns, width)
+    for start, panels, across in [(0, whole, width), (whole * width, 1, rest)]:
+        if not (part := counted(start, panels * across)):
+            continue
+        shape = batch, length, panels, across
+        source = lowering.part(right.term, right.shape, (span(batch), span(length), part))
         source = lowering.view(source, shape, views.transposed((0, 2, 1, 3)))
         shape = batch, shape[2], length, across
         strides = storage.size // batch, length * width, width, 1

@@ -19,6 +19,7 @@ from pullback._backends.cpu.tiles import Contraction
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node, RuleTable
+from pullback._graph.sizes import is_size
 from pullback._graph.types import boolean, int64
 
 rules = RuleTable()
@@ -117,21 +118,18 @@ def _scan(
         output.shares = cursor = Cursor(output.size, output.dtype)
         stacked.append(Storage(length * output.size, output.dtype))
         loop.walks.append(_rows(cursor, stacked[-1], 0, Digit(length, output.size), reverse))
-    results = [pair[length % 2] for pair in loop.buffers] + stacked
-    loop.finish(length, [], results)
-    return [result.whole() for result in results]
+    last, copies = (
+        loop.last_carries() if is_size(length) else ([x[length % 2] for x in loop.buffers], [])
+    )
+    loop.finish(length, copies, last + stacked)
+    return [result.whole() for result in last + stacked]
 
 
 @rules.of(ops.while_loop)
 def _while_loop(lowering: Lowering, node: Node, *, body: Graph) -> list[Term]:
     loop = _Loop(lowering, node.inputs[: len(body.outputs)])
     loop.lower(body, [], node.inputs[len(body.outputs) :])
-    results, copies = [], []
-    for cursor, (first, second) in zip(loop.carries, loop.buffers, strict=True):
-        # Which of two buffers holds the last value is not known until the loop ends.
-        results.append(first if first is second else Storage(first.size, first.dtype))
-        if first is not second and first.size:
-            copies.append(Loop(first.size, {results[-1].whole(): cursor.whole()}))
+    results, copies = loop.last_carries()
     loop.finish(None, copies, results)
     return [result.whole() for result in results]
 
@@ -176,6 +174,15 @@ class _Loop:
                 self._swapped.append((cursor, following))
             self.buffers.append((first, second))
         return inner.outputs[len(carried) :]
+
+    def last_carries(self) -> tuple[list[Storage], list[Loop]]:
+        """Return where they go, and the copies: which buffer holds one depends on the turns."""
+        results, copies = [], []
+        for cursor, (first, second) in zip(self.carries, self.buffers, strict=True):
+            results.append(first if first is second else Storage(first.size, first.dtype))
+            if first is not second and first.size:
+                copies.append(Loop(first.size, {results[-1].whole(): cursor.whole()}))
+        return results, copies
 
     def finish(self, length: int | None, after: Sequence[Phase], results: list[Storage]) -> None:
         """Add the region. Without a `length` it turns while the first carry is true."""

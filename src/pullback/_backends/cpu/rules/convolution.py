@@ -2,19 +2,26 @@
 
 import math
 
-from pullback._backends.cpu.rules.contraction import most_parts, product, product_in_parts
+from pullback._backends.cpu.rules.contraction import (
+    even_part,
+    most_parts,
+    product,
+    product_in_parts,
+    products_of_parts,
+)
 from pullback._backends.cpu.rules.phases import by_phases
-from pullback._backends.cpu.rules.reduction import largest_divisor
+from pullback._backends.cpu.rules.reduction import along, largest_divisor, piece_length, piecewise
 from pullback._backends.cpu.rules.shape import strided
 from pullback._graph import ops
 from pullback._graph.node import Node, RuleTable
 from pullback._graph.ops import Geometry, Window
 from pullback._graph.ops.window import added_back, padded
+from pullback._graph.sizes import call, counted, smaller, span
 from pullback._graph.types import Shape
 
 expansions = RuleTable()
 
-_FEW_OUTPUTS = 8
+_FEW_OUTPUTS, _ENOUGH_PARTS = 8, 16
 
 
 def _windows(x: Node, geometry: Geometry) -> Node:
@@ -101,14 +108,33 @@ def _weight_gradient(x: Node, seed: Node, *, geometry: Geometry, shape: Shape) -
         rank = len(geometry.windows)
         seed = ops.reshape(seed, shape=(*seed.shape[:-1], *[1] * rank, shape[-1]))
         return ops.reshape(_depthwise(x, seed, geometry, range(rank + 1)), shape=shape)
-    patches = ops.transpose(_patches(x, geometry), axes=(0, 2, 1))
+
+    def operands(images: range) -> tuple[Node, Node]:
+        patches = ops.transpose(_patches(along(x, 0, images), geometry), axes=(0, 2, 1))
+        return patches, _by_group(along(seed, 0, images), geometry.groups)
+
+    def of_images(start: int, count: int, images: int) -> Node:
+        left, right = operands(counted(start, count * images))
+        return products_of_parts(left, right, 0, count, images * math.prod(places))
+
     # Parts end between images, or between rows of one, so that the patches stay a view.
-    most, parts = most_parts(patches.shape[-1], math.prod(shape)), 1
-    for size in seed.shape[:-1]:
+    batch, *places, _ = seed.shape
+    if (most := most_parts(batch * math.prod(places), math.prod(shape))) == 1:
+        return _ungrouped(product(*operands(span(batch))), shape)
+    if batch >= _ENOUGH_PARTS or most <= batch:
+        images = piece_length(even_part, batch, smaller(most, batch))
+        return _ungrouped(ops.sum(piecewise(batch, images, of_images, 1), axes=(1,)), shape)
+    length = call(_part_of_an_image, most, batch, *places)
+    return _ungrouped(product_in_parts(*operands(span(batch)), length), shape)
+
+
+def _part_of_an_image(most: int, *sizes: int) -> int:
+    parts = 1
+    for size in sizes:
         parts *= (divisor := largest_divisor(size, most // parts))
         if divisor < size:
             break
-    return _ungrouped(product_in_parts(patches, _by_group(seed, geometry.groups), parts), shape)
+    return math.prod(sizes) // parts
 
 
 @expansions.of(ops.convolution_input_gradient)
@@ -125,7 +151,7 @@ def _input_gradient(seed: Node, weight: Node, *, geometry: Geometry, shape: Shap
     weight = ops.reshape(weight, shape=(*kernel, outputs // groups, shape[-1]))
 
     def phase(taps: tuple[range, ...], dilations: Shape, seed: Node) -> Node:
-        part = ops.slice(weight, ranges=(*taps, *map(range, weight.shape[-2:])))
+        part = ops.slice(weight, ranges=(*taps, *map(span, weight.shape[-2:])))
         its = tuple(Window(len(x), 1, step) for x, step in zip(taps, dilations, strict=True))
         return ops.convolution(seed, part, geometry=Geometry(its, groups))
 

@@ -1,5 +1,6 @@
 """A gather is a load from a computed row, and a scatter is a store to one."""
 
+import copy
 import math
 
 from pullback._backends.cpu import views
@@ -8,9 +9,13 @@ from pullback._backends.cpu.lowering import Lowering
 from pullback._backends.cpu.terms import Storage, Term, layouts, storages
 from pullback._graph import ops
 from pullback._graph.node import Node, RuleTable
+from pullback._graph.sizes import typical
 from pullback._graph.types import Shape
 
 rules = RuleTable()
+
+# It adds in the dtype that it is given, however many updates there are.
+scatter_add_as_it_is = copy.copy(ops.scatter_add)
 
 _SWAP = views.transposed((1, 0, 2))
 
@@ -47,10 +52,12 @@ def _in_its_own_order(lowering: Lowering, x: Node) -> Term:
 
 def _is_transposed_whole(term: Term, shape: Shape) -> bool:
     """Whether a term loads each element of a storage once, with evenly spaced rows."""
-    if not term.is_load or term.detail or not 0 < math.prod(shape) == term.place[0].size:
+    if not term.is_load or term.detail or not 0 != math.prod(shape) == term.place[0].size:
         return False
     storage, layout = term.place
-    in_order = Layout.of(sorted(layout.digits, key=lambda digit: -digit.stride), layout.offset)
+    in_order = Layout.of(
+        sorted(layout.digits, key=lambda digit: -typical(digit.stride)), layout.offset
+    )
     axes = layout.by_axis((shape[0], math.prod(shape[1:])))
     return in_order == Layout.contiguous(storage.size) and axes is not None and len(axes[0]) <= 1
 
@@ -61,21 +68,24 @@ def _batch(values: Term, updates: Node, indices: Node) -> int:
         return 1
     shape = indices.type.size, updates.type.size // indices.type.size
     rows, within = max(read, key=lambda layout: layout.distinct).by_axis(shape) or ([], [])
-    is_outside = rows and within and all(abs(x.stride) < within[0].stride for x in rows)
+    is_outside = (
+        rows and within and all(abs(typical(x.stride)) < typical(within[0].stride) for x in rows)
+    )
     return within[0].size if is_outside else 1
 
 
 @rules.of(ops.scatter)
 @rules.of(ops.scatter_add)
+@rules.of(scatter_add_as_it_is)
 def _scatter(lowering: Lowering, node: Node) -> Term:
-    (x, indices, updates), combine = node.inputs, ops.add if node.op is ops.scatter_add else None
+    (x, indices, updates), combine = node.inputs, None if node.op is ops.scatter else ops.add
     result = Storage(node.type.size, node.dtype).whole()
     numbers, values = lowering.store(lowering.term(indices), indices.shape), lowering.term(updates)
     # If the copy is the last to read `x`, it may be dropped.
     if lowering.term(x).storage in storages([values]):
         values = lowering.store(values, updates.shape)
     old, count, batch = lowering.term(x), indices.type.size, _batch(values, updates, indices)
-    if old.op is ops.constant and batch > 1:
+    if old.op is ops.constant and batch != 1:
         # The gradient of `x[:, i]` keeps its batch outermost too.
         rest = math.prod(x.shape[1:]) // batch
         lowering.write(result, old, x.shape)

@@ -4,7 +4,7 @@ import math
 
 from pullback._backends.cpu import sorting, views
 from pullback._backends.cpu.code import Code, Index, Variable
-from pullback._backends.cpu.kernel import digits_of, with_edge
+from pullback._backends.cpu.kernel import digits_of, lanes_for, with_edge
 from pullback._backends.cpu.layout import Digit, Layout
 from pullback._backends.cpu.lowering import Lowering
 from pullback._backends.cpu.routines import contiguous, for_each_row, results_of
@@ -12,6 +12,7 @@ from pullback._backends.cpu.small_products import Matrix
 from pullback._backends.cpu.terms import Storage, Term
 from pullback._graph.node import Node, RuleTable
 from pullback._graph.ops import ordering
+from pullback._graph.sizes import ceiling, is_size, typical, vary
 from pullback._graph.types import Shape, float64
 
 rules, expansions = RuleTable(), RuleTable()
@@ -26,13 +27,21 @@ def _around(shape: Shape, axis: int) -> tuple[int, int, int]:
 
 
 @expansions.of(ordering.argsort)
-def _argsort(x: Node, *, axis: int) -> Node:
+def _argsort(x: Node, *, axis: int) -> Node | None:
+    if is_size(x.shape[axis]):  # The routine is written for one length, so NumPy sorts.
+        return None
     return ordering.top_positions(x, axis=axis, count=x.shape[axis], largest=False)
 
 
 @expansions.of(ordering.top_positions)
-def _kept_whole(x: Node, **attributes: int) -> None:
-    return None
+def _kept_whole(x: Node, *, axis: int, count: int, largest: bool) -> Node | None:
+    if not vary(x.shape[axis], count):
+        return None
+    assert ordering.top_positions.decomposition
+    by_sorting: Node = ordering.top_positions.decomposition(
+        x, axis=axis, count=count, largest=largest
+    )
+    return by_sorting
 
 
 @rules.of(ordering.top_positions)
@@ -64,8 +73,11 @@ def _running(lowering: Lowering, node: Node, *, axis: int) -> Term:
     load = load if is_flipped else contiguous(lowering, x)
     out = Storage(x.type.size, x.dtype).seen_through(backward if is_flipped else forward)
     wide, step = float64 if x.dtype.kind == "f" else x.dtype, -inner if is_flipped else inner
-    lanes, height = min(_COLUMNS, 1 << (inner - 1).bit_length()), _ROWS if inner <= 8 else 1
-    units = -(-outer // height), -(-inner // lanes)
+    lanes, height = (
+        lanes_for(inner, _COLUMNS),
+        _ROWS if not vary(outer, inner) and inner <= 8 else 1,
+    )
+    units = ceiling(outer, height), ceiling(inner, lanes)
 
     def write(code: Code, unit: Index, *starts: Matrix) -> None:
         block, strip = digits_of(unit, units)
@@ -90,6 +102,11 @@ def _running(lowering: Lowering, node: Node, *, axis: int) -> Term:
         ))  # fmt: skip
 
     for_each_row(
-        lowering, write, math.prod(units), length * max(2 * height, lanes / 2), [load], [out]
+        lowering,
+        write,
+        math.prod(units),
+        typical(length) * max(2 * height, lanes / 2),
+        [load],
+        [out],
     )
     return out

@@ -10,13 +10,16 @@ from pullback._backends.cpu.code import Code, Index, Variable
 from pullback._backends.cpu.kernel import least
 from pullback._backends.cpu.lowering import Lowering
 from pullback._backends.cpu.routines import contiguous, for_each_row, results_of
+from pullback._backends.cpu.rules.indexing import scatter_add_as_it_is
 from pullback._backends.cpu.small_products import Matrix, in_pieces
 from pullback._backends.cpu.terms import Term
 from pullback._graph import ops
-from pullback._graph.accumulation import needs_float64, scatter_add_in_float64
+from pullback._graph.accumulation import in_float64, needs_float64, scatter_add_in_float64
+from pullback._graph.graph import Graph
 from pullback._graph.node import OPS, Node, RuleTable, op
 from pullback._graph.ops import ordering
-from pullback._graph.types import TensorType, float64, int64
+from pullback._graph.sizes import call, is_size, vary
+from pullback._graph.types import TensorType, boolean, float32, float64, int64
 
 rules, expansions = RuleTable(), RuleTable()
 
@@ -39,7 +42,11 @@ del OPS[segment_sums.name]
 def _scatter_add(x: Node, indices: Node, updates: Node) -> Node | None:
     count, rows, width = indices.type.size, x.shape[0], math.prod(x.shape[1:])
     is_filled = x.op is ops.constant
-    if not (is_filled and needs_float64(x.dtype, count) and rows > count and width >= _LANES):
+    if is_filled and is_size(count) and x.dtype == float32:
+        return _in_either_dtype(x, indices, updates)
+    if vary(count, rows, width) or not (
+        is_filled and needs_float64(x.dtype, count) and rows > count and width >= _LANES
+    ):
         return scatter_add_in_float64(x, indices, updates)
     indices = ops.convert(ops.reshape(indices, shape=(count,)), dtype=int64)
     sizes = ops.scatter_add(ops.filled(0, int64, (rows,)), indices, ops.filled(1, int64, (count,)))
@@ -49,6 +56,16 @@ def _scatter_add(x: Node, indices: Node, updates: Node) -> Node | None:
     updates, order = ops.reshape(updates, shape=(count, width)), ordering.argsort(indices, axis=0)
     start = ops.constant(bits=x["bits"], dtype=x.dtype, shape=())
     return ops.reshape(segment_sums(updates, start, order, bounds), shape=x.shape)
+
+
+def _in_either_dtype(*inputs: Node) -> Node:
+    """Choose as the program runs, so that one serves for few updates and for many."""
+    parameters = [ops.parameter(type=x.type) for x in inputs]
+    wide, narrow = (
+        Graph.between(parameters, [add(*parameters)]) for add in (in_float64, scatter_add_as_it_is)
+    )
+    is_wide = ops.filled(call(needs_float64, float32, inputs[1].type.size), boolean)
+    return ops.results(ops.cond(is_wide, *inputs, if_true=wide, if_false=narrow))[0]
 
 
 @rules.of(segment_sums)

@@ -1,11 +1,14 @@
 """Views change a term's layouts. Only pads and joins move elements."""
 
+import numpy as np
+
 from pullback._backends.cpu import views
 from pullback._backends.cpu.layout import Digit, Layout
 from pullback._backends.cpu.lowering import Lowering
 from pullback._backends.cpu.terms import Storage, Term
 from pullback._graph import ops
 from pullback._graph.node import OPS, Node, RuleTable, op
+from pullback._graph.sizes import call, span
 from pullback._graph.types import Dtype, Shape, TensorType
 
 rules = RuleTable()
@@ -21,7 +24,7 @@ def strided(x: TensorType, *, shape: Shape, strides: Shape) -> TensorType:
 def assembled(
     *parts: TensorType, regions: tuple[tuple[range, ...], ...], shape: Shape
 ) -> TensorType:
-    """Each part in its region. The regions cover `shape`, and do not overlap."""
+    """Each part in its region. The regions cover `shape`. Where two overlap, they agree."""
     return TensorType(shape, parts[0].dtype)
 
 
@@ -49,6 +52,15 @@ def _assembled(
 @rules.of(ops.constant)
 def _constant(lowering: Lowering, node: Node, *, bits: bytes, dtype: Dtype, shape: Shape) -> Term:
     return Term.of(ops.constant, dtype, detail=bits)
+
+
+@rules.of(ops.size)
+def _size(lowering: Lowering, node: Node, *, value: int, dtype: Dtype, shape: Shape) -> Term:
+    return Term.of(ops.constant, dtype, detail=call(_bits_of, value, dtype))
+
+
+def _bits_of(value: float, dtype: Dtype) -> int:
+    return int(np.asarray(value, dtype).view(f"i{dtype.itemsize}"))
 
 
 @rules.of(ops.iota)
@@ -88,8 +100,8 @@ def _pad(lowering: Lowering, node: Node, *, ranges: tuple[range, ...], shape: Sh
 def _concatenate(lowering: Lowering, node: Node, *, axis: int) -> Term:
     regions, start = [], 0
     for part in node.inputs:
-        region = list(map(range, part.shape))
-        region[axis] = range(start, start := start + part.shape[axis])
+        region = list(map(span, part.shape))
+        region[axis] = span(start, start := start + part.shape[axis])
         regions.append(tuple(region))
     return _assembled(lowering, node, regions=tuple(regions), shape=node.shape)
 

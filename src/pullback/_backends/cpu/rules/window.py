@@ -12,6 +12,7 @@ from pullback._graph.node import Node, RuleTable
 from pullback._graph.ops import Window
 from pullback._graph.ops.reduction import first_peak
 from pullback._graph.ops.window import patches_of, spread_over_patches
+from pullback._graph.sizes import span, typical
 from pullback._graph.types import Shape, extremes
 
 rules, expansions = RuleTable(), RuleTable()
@@ -20,7 +21,7 @@ rules, expansions = RuleTable(), RuleTable()
 @rules.of(ops.windows)
 def _windows(lowering: Lowering, node: Node, *, axis: int, window: Window) -> Term:
     (x,) = node.inputs
-    term = lowering.load(x) if node.type.size > x.type.size else lowering.term(x)
+    term = lowering.load(x) if typical(node.type.size) > typical(x.type.size) else lowering.term(x)
     return lowering.view(term, x.shape, views.windowed(axis, window, node.shape[axis]))
 
 
@@ -32,7 +33,7 @@ def _side_by_side(x: Node, *, axis: int, window: Window, length: int) -> Node | 
     joined = ops.reshape(x, shape=(*before, x.shape[axis] * window.size, *after))
     if joined.shape[axis] == length:
         return joined
-    ranges = tuple(map(range, joined.shape))
+    ranges = tuple(map(span, joined.shape))
     return ops.pad(joined, ops.filled(0, x.dtype), ranges=ranges, shape=(*before, length, *after))
 
 
@@ -47,7 +48,7 @@ def _overlap_add(lowering: Lowering, node: Node, *, axis: int, window: Window, l
         else 1
         for n, size in enumerate(x.shape)
     )
-    term = lowering.part(term, x.shape, tuple(map(range, shape)))
+    term = lowering.part(term, x.shape, tuple(map(span, shape)))
     result = *shape[:axis], length, *shape[axis + 2 :]
     total = Storage(math.prod(result), node.dtype).whole()
     zero = Term.of(ops.constant, node.dtype, detail=bytes(node.dtype.itemsize))

@@ -14,12 +14,18 @@ from pullback._backends.cpu.lowering import Lowering
 from pullback._backends.cpu.nests import Loop
 from pullback._backends.cpu.rules import convolution
 from pullback._backends.cpu.rules.contraction import product
-from pullback._backends.cpu.rules.reduction import largest_divisor
+from pullback._backends.cpu.rules.reduction import (
+    largest_divisor,
+    piece_length,
+    pieces_of,
+    piecewise,
+)
 from pullback._backends.cpu.terms import Storage, Term
 from pullback._graph import ops
 from pullback._graph.node import OPS, Node, Op, RuleTable
 from pullback._graph.ops import Geometry, Window
 from pullback._graph.ops.window import padded
+from pullback._graph.sizes import ceiling, span
 from pullback._graph.types import Shape, TensorType, float32
 
 Matrix: TypeAlias = tuple[tuple[float, ...], ...]
@@ -30,7 +36,7 @@ _OF_PATCH: Matrix = ((1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1))
 _OF_KERNEL: Matrix = ((1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1))
 _TO_OUTPUT: Matrix = ((1, 1, 1, 0), (0, 1, -1, -1))
 # Below these, the transforms cost what the products save.
-_LEAST_CHANNELS, _LEAST_TILES, _MOST_WASTE = 24, 64, 1.4
+_LEAST_CHANNELS, _LEAST_TILES, _MOST_WORK_IN_PERCENT = 24, 64, 140
 _OUTSIDE, _WOVEN = (0, 1), (2, 4)
 
 
@@ -54,7 +60,7 @@ def _suits(weight: Shape, output: Node, geometry: Geometry) -> bool:
     ):
         return False
     tiles = math.prod(_tiles(output.shape))
-    is_even_enough = 4 * tiles <= _MOST_WASTE * math.prod(output.shape[:-1])
+    is_even_enough = 400 * tiles <= _MOST_WORK_IN_PERCENT * math.prod(output.shape[:-1])
     return min(weight[-2:]) >= _LEAST_CHANNELS and tiles >= _LEAST_TILES and is_even_enough
 
 
@@ -69,7 +75,7 @@ def _convolution(x: Node, weight: Node, *, geometry: Geometry) -> Any:
     sums = ops.reshape(sums, shape=(4, 4, batch, down, across, shape[-1]))
     y = transform(sums, matrix=_TO_OUTPUT, axes=_OUTSIDE, to=_WOVEN)
     y = ops.reshape(y, shape=(batch, 2 * down, 2 * across, shape[-1]))
-    return ops.slice(y, ranges=tuple(map(range, shape)))
+    return ops.slice(y, ranges=tuple(map(span, shape)))
 
 
 @expansions.of(ops.convolution_weight_gradient)
@@ -79,24 +85,38 @@ def _weight_gradient(x: Node, seed: Node, *, geometry: Geometry, shape: Shape) -
         plain = convolution.expansions[ops.convolution_weight_gradient]
         return plain(x, seed, geometry=geometry, shape=shape)
     (batch, down, across), shape = _tiles(seed.shape), seed.shape
-    seed = padded(seed, tuple(Window(1, after=size % 2) for size in shape[1:3]))
+    seed = padded(seed, tuple(Window(1, after=_to_even(size)) for size in shape[1:3]))
     seed = ops.reshape(seed, shape=(batch, down, 2, across, 2, shape[-1]))
     seed = transform(seed, matrix=_transposed(_TO_OUTPUT), axes=_WOVEN, to=_OUTSIDE)
-    # A part is a few images, whose patches stay in the cache, but more than its result.
-    parts = largest_divisor(batch, batch * down * across // (x.shape[-1] + shape[-1]))
-    patches, seed = (
-        ops.reshape(each, shape=(4, 4, parts, batch // parts * down * across, each.shape[-1]))
-        for each in (_patches(x, geometry, shape, "weight"), seed)
+    tiles = down * across
+    both = (
+        _patches(x, geometry, shape, "weight"),
+        ops.reshape(seed, shape=(4, 4, batch * tiles, shape[-1])),
     )
-    sums = product(
-        ops.transpose(patches, axes=(2, 0, 1, 4, 3)), ops.transpose(seed, axes=(2, 0, 1, 3, 4))
-    )
+
+    def products(start: int, count: int, images: int) -> Node:
+        left, right = (pieces_of(each, 2, start * tiles, count, images * tiles) for each in both)
+        return product(
+            ops.transpose(left, axes=(2, 0, 1, 4, 3)), ops.transpose(right, axes=(2, 0, 1, 3, 4))
+        )
+
+    images = piece_length(_images_a_part, batch, tiles, x.shape[-1] + shape[-1])
+    sums = piecewise(batch, images, products, 0)
     kernels = ops.sum(sums, axes=(0,))
     return transform(kernels, matrix=_transposed(_OF_KERNEL), axes=_OUTSIDE, to=_OUTSIDE)
 
 
+def _images_a_part(batch: int, tiles: int, channels: int) -> int:
+    """A part is a few images, whose patches stay in the cache, but more than its result."""
+    return batch // largest_divisor(batch, batch * tiles // channels)
+
+
+def _to_even(size: int) -> int:
+    return 2 * ceiling(size, 2) - size
+
+
 def _tiles(output: Shape) -> Shape:
-    return output[0], *(math.ceil(size / 2) for size in output[1:3])
+    return output[0], *(ceiling(size, 2) for size in output[1:3])
 
 
 def _transposed(matrix: Matrix) -> Matrix:
@@ -106,7 +126,9 @@ def _transposed(matrix: Matrix) -> Matrix:
 def _patches(x: Node, geometry: Geometry, output: Shape, use: str) -> Node:
     """Return `(4, 4, tiles, channels)`."""
     sides = zip(geometry.windows, output[1:3], strict=True)
-    x = padded(x, tuple(window._replace(after=window.after + size % 2) for window, size in sides))
+    x = padded(
+        x, tuple(window._replace(after=window.after + _to_even(size)) for window, size in sides)
+    )
     for axis in (1, 3):
         x = ops.windows(x, axis=axis, window=Window(4, 2))
     x = transform(x, matrix=_OF_PATCH, axes=_WOVEN, to=_OUTSIDE, use=use)
@@ -123,7 +145,7 @@ def _transform(
         def at(*place: int) -> Term:
             chosen = {axis: range(n, n + 1) for axis, n in zip(axes, place, strict=True)}
             return lowering.part(
-                whole, shape, tuple(chosen.get(n, range(size)) for n, size in enumerate(shape))
+                whole, shape, tuple(chosen.get(n, span(size)) for n, size in enumerate(shape))
             )
 
         return [
