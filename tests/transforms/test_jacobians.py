@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import pullback as pb
-from pullback import nn
+from pullback import nn, optim
 from pullback._transforms import jacobians
 from tests.helpers import assert_close
 from tests.samples import COMPUTING, SAMPLES
@@ -135,6 +135,14 @@ def test_close_eigenvalues_give_no_plausible_wrong_slope():
     projector = slope(lambda _, vectors: vectors[:, :2] @ vectors[:, :2].T, plane + 3 * axis)
     coupling = plane @ np.ones((3, 3)) @ axis / (1 - 3)
     assert_close(projector, coupling + coupling.T)
+
+
+def test_a_sparse_table_has_dense_derivatives():
+    table, tokens = nn.Embedding(9, 1, sparse=True), pb.asarray([4, 4, 7])
+    total = lambda table: table(tokens).sum()  # noqa: E731
+    assert pb.jacobian(total, table).weight[:, 0].tolist() == np.bincount(tokens, None, 9).tolist()
+    assert pb.jvp(total, (table,), (pb.gradient(total, table),))[1] == 5
+    assert optim.minimize(lambda table: (total(table) - 3) ** 2, table) < 1e-10
 
 
 def test_hessians(mode):

@@ -258,6 +258,10 @@ def test_changing_shared_state_is_an_error_with_its_line(mode):
     for function, line in ((in_place, place(-5)), (by_assignment, place(-2))):
         with pytest.raises(RuntimeError, match=rf"(?s)that all the members share.*{line}"):
             pb.vmap(function)(pb.ones(3))
+    if mode != "eager":  # A loop may keep what it likes, as the body of a scan may there.
+        stores = pb.vmap(lambda x: holder.update(new=x + 1))
+        with pytest.raises(RuntimeError, match=rf"(?s)in holder.new.*{place(-1)}"):
+            stores(pb.ones(3))
     assert total == 0 and holder["total"] == 0
     layer = nn.BatchNorm(2)
     before = copy.deepcopy(layer)

@@ -28,6 +28,7 @@ from pullback._tensor.creation import asarray, astype, constant, promote, zeros_
 from pullback._tensor.elementwise import sin
 from pullback._tensor.leaves import counterparts, leaves, map_leaves
 from pullback._tensor.shape import moveaxis, stack
+from pullback._tensor.sparse import dense
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.derivatives import linearised, require_call
 from pullback._transforms.autodiff.tangent import tangent_of
@@ -63,7 +64,7 @@ def jvp(
             )
     given = {}
     for path, x, part in counterparts(gradients, tuple(tangents)):
-        given[x] = asarray(part, dtype=x.dtype)
+        given[x] = asarray(dense(part), dtype=x.dtype)
         if given[x].shape != x.shape:
             raise ShapeError(
                 f"Argument {path} of jvp has shape {x.shape}, but its tangent {given[x].shape}."
@@ -110,7 +111,7 @@ class _Derivative:
 
     def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
         self.value, pullback = linearised(lambda *xs: _with_tensors(function(*xs)), arguments)
-        self.pullback = functools.partial(pullback, may_be_zero=True)
+        self.pullback = functools.partial(pullback, may_be_zero=True, is_dense=True)
         floats = [y for y in leaves(self.value).values() if _has_slope(y)]
         tangent = tangent_of(self.value, {id(y): zeros_like(y) for y in floats})
         # A tensor that the value holds twice has a seed in each place.

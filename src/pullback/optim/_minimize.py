@@ -18,6 +18,7 @@ from pullback._tensor.elementwise import where
 from pullback._tensor.inspection import finfo
 from pullback._tensor.leaves import leaves, map_leaves
 from pullback._tensor.shape import concat, stack
+from pullback._tensor.sparse import dense
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.derivatives import require_call, value_with_gradient
 from pullback._transforms.autodiff.mirror import Mirror
@@ -94,7 +95,7 @@ class _Objective:
         if not leaves(gradient):
             raise ArgumentError("minimize needs a tree with a float parameter that is not frozen.")
         move(tree, map_leaves(zeros_like, gradient))
-        parts = by_path(tree, gradient)
+        parts = _parts(tree, gradient)
         self._zeros = {path: zeros_like(x) for path, x in parts.items()}
         widest = dtypes.common([float32, *(x.dtype for x in parts.values())], [])
         self.zero = zeros(sum(x.size for x in parts.values()), dtype=widest)
@@ -113,6 +114,10 @@ class _Objective:
         self._move(self._tree, self._zeros, direction, asarray(distance, dtype=direction.dtype))
 
 
+def _parts(tree: Any, gradient: Any) -> dict[str, Tensor]:
+    return {path: dense(x) for path, x in by_path(tree, gradient).items()}
+
+
 def _moved(tree: Any, like: dict[str, Tensor], direction: Tensor, distance: Tensor) -> None:
     step, starts = direction * distance, itertools.accumulate([0, *(x.size for x in like.values())])
     parts = {
@@ -128,7 +133,7 @@ def _evaluated(
     (trial,) = Mirror((tree,), keep_numbers=True, with_state=True).arguments
     _moved(trial, like, direction, distance)
     value, gradient = value_with_gradient(function, trial)
-    parts = by_path(trial, gradient)
+    parts = _parts(trial, gradient)
     vector = concat([astype(parts[path], direction.dtype).reshape(-1) for path in like])
     return value, (vector * direction).sum(), vector
 

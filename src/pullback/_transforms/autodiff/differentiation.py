@@ -56,7 +56,7 @@ class Differentiation:
                     successors[x] = inputs[parameters[path]]
 
         @with_short_tracebacks
-        def pullback(seed: Any, may_be_zero: bool = False) -> Any:
+        def pullback(seed: Any, may_be_zero: bool = False, is_dense: bool = False) -> Any:
             found = tape.backward([(x._node, dx) for x, dx in cotangents_in(value, seed)])
             if inputs and not may_be_zero and not any(node in found for node in inputs.values()):
                 warn("This value does not depend on the arguments, so its gradient is zero.")
@@ -67,7 +67,8 @@ class Differentiation:
                 for x, node in inputs.items()
             }
             # Another transform expects a tensor in each place.
-            if tables and not context.tapes and not (context.trace and context.trace.subject):
+            is_dense = is_dense or bool(context.tapes or (context.trace and context.trace.subject))
+            if tables and not is_dense:
                 for x in filter(tables.__contains__, inputs):
                     gradients[id(x)] = as_sparse(found.get(inputs[x]), inputs[x])
             for x, node in successors.items():

@@ -11,6 +11,8 @@ from pullback._graph import ops
 from pullback._graph.node import Node, Op
 from pullback._graph.ops import Geometry, attention, collective, composite, linalg, ordering
 from pullback._graph.ops.window import patches_of
+from pullback._graph.sizes import span
+from pullback._graph.traced_sizes import for_choice
 from pullback._graph.types import Shape, boolean, int64, uint64
 from pullback._transforms.batching.graphs import RULES, Value, merged, moved, split
 
@@ -81,12 +83,12 @@ def _broadcast(size: int, x: Value, *, shape: Shape) -> Node:
 
 @RULES.of(ops.slice)
 def _slice(size: int, x: Value, *, ranges: tuple[range, ...]) -> Node:
-    return ops.slice(x.node, ranges=(range(size), *ranges))
+    return ops.slice(x.node, ranges=(span(size), *ranges))
 
 
 @RULES.of(ops.pad)
 def _pad(size: int, x: Value, fill: Value, *, ranges: tuple[range, ...], shape: Shape) -> Node:
-    padded = functools.partial(ops.pad, ranges=(range(size), *ranges), shape=(size, *shape))
+    padded = functools.partial(ops.pad, ranges=(span(size), *ranges), shape=(size, *shape))
     if not fill.is_batched:
         return padded(x.node, fill.node)
     everywhere, nowhere = ops.filled(True, boolean, x.shape), ops.filled(False, boolean)
@@ -134,7 +136,7 @@ def _on_all_columns(function: Callable[[Node], Node], x: Node) -> Node:
 @RULES.of(ops.matmul)
 def _matmul(size: int, x: Value, y: Value) -> Node:
     # A wide result stays in row-major order, and is not much smaller than the repeats of `x`.
-    is_wide = y.shape[-1] >= max(16, y.shape[-2] / 8)
+    is_wide = for_choice(y.shape[-1]) >= 16 and for_choice(8 * y.shape[-1] - y.shape[-2]) >= 0
     if y.is_batched and (x.is_batched or is_wide):
         return ops.matmul(x.whole(size), y.node)
     if y.is_batched:  # As `(y.T @ x.T).T`, which leaves each member's result in one piece.

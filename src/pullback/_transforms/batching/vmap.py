@@ -78,7 +78,7 @@ class Output(NamedTuple):
 def over_rows(function: Callable[..., Any], stacks: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
     """Map a function that changes nothing. Return one member's result, and its stacked leaves."""
     body = capture(function, list(map(_row_of, stacks)), _SUBJECT)
-    outputs, size = _applied(body, stacks), len(stacks[0])
+    outputs, size = _applied(body, stacks), stacks[0].shape[0]
     return body.result, [x.whole(size) for x in outputs]
 
 
@@ -88,7 +88,7 @@ def _row_of(x: Tensor) -> Tensor:
 
 def _applied(body: Capture, stacks: Sequence[Tensor]) -> list[Output]:
     """Apply the trace of one member to all. Return the leaves of its result."""
-    size, count = len(stacks[0]), len(body.graph.outputs) - len(body.writes)
+    size, count = stacks[0].shape[0], len(body.graph.outputs) - len(body.writes)
     for tensor, node in zip(body.writes, body.graph.outputs[count:], strict=True):
         _require_allowed(tensor, None if node.op is ops.parameter else node.source)
     # Each member takes its own turn to print, even what all of them share.
@@ -131,14 +131,14 @@ class _Batch:
                 "vmap needs a tensor or an array to map over, among the positional arguments.",
                 hint="Stack a list with pb.stack. For so many runs, map over pb.arange(count).",
             )
-        sizes = {flat.values[n].shape[axis]: n for n, axis in self.axes.items()}
-        if len(sizes) > 1:
-            found = [f"{size} in {_name(flat, n, 'argument')}" for size, n in sizes.items()]
+        sizes = {n: flat.values[n].shape[axis] for n, axis in self.axes.items()}
+        leader, self.size = next(iter(sizes.items()))
+        if others := [n for n, size in sizes.items() if size != self.size]:
+            found = [f"{sizes[n]} in {_name(flat, n, 'argument')}" for n in (leader, others[0])]
             raise ShapeError(
                 f"vmap needs one number of members, but there are {' and '.join(found)}.",
                 hint="For an argument that the members share, put None in in_axes.",
             )
-        (self.size,) = sizes
         first: dict[tuple[int, int], int] = {}
         # What is tied, and mapped along one axis, is tied for each member too.
         self.firsts = {

@@ -11,6 +11,7 @@ from typing import Any, NoReturn, TypeVar
 
 from pullback._base.errors import TracingError
 from pullback._base.shared_generators import States
+from pullback._base.source import Source
 from pullback._capture.reach import Reach, Replacement
 from pullback._graph import ops
 from pullback._graph.graph import uncomputed
@@ -66,6 +67,7 @@ class Body:
                         f"stores one of its tensors in {reach.name(change.owner, change.key)}, "
                         "where there was none.",
                         "Return it instead, or put a tensor of its shape there beforehand.",
+                        None if nodes[-1].op is ops.parameter else nodes[-1].source,
                     )
             raise Retrace
         if others:
@@ -101,9 +103,11 @@ class Body:
         if shared:
             raise Retrace(repair)
 
-    def _refuse(self, reach: Reach, problem: str, hint: str) -> NoReturn:
+    def _refuse(
+        self, reach: Reach, problem: str, hint: str, source: Source | None = None
+    ) -> NoReturn:
         reach.undo()
-        raise TracingError(f"{self._subject} {problem}", hint=hint)
+        raise TracingError(f"{self._subject} {problem}", hint=hint, source=source)
 
 
 def _unwatched(function: Callable[[], Result]) -> Result:

@@ -1,4 +1,6 @@
 from pullback._graph import ops
+from pullback._graph.sizes import same
+from pullback._graph.traced_sizes import for_choice
 from pullback._graph.types import int64
 from pullback._tensor.applying import apply
 from pullback._tensor.creation import zeros, zeros_like
@@ -33,8 +35,8 @@ def _scatter(
     (seed,), (x, indices, updates), found = seeds, inputs, {}
     if 2 in wanted:
         found[2] = apply(ops.gather, seed, indices)
-        if indices.size > 1:
-            wins = reshape(_is_last(indices, len(x)), indices.shape + (1,) * (x.ndim - 1))
+        if not same(indices.size, 1):
+            wins = reshape(_is_last(indices, x.shape[0]), indices.shape + (1,) * (x.ndim - 1))
             found[2] = where(wins, found[2], 0)
     if 0 in wanted:
         found[0] = apply(ops.scatter, seed, indices, zeros_like(updates))
@@ -45,7 +47,7 @@ def _is_last(indices: Tensor, rows: int) -> Tensor:
     """Of the updates to one row, only the last has any effect."""
     indices = reshape(indices, -1)
     order = apply(ops.iota, shape=indices.shape)
-    if indices.size**2 <= rows:  # Comparing a few with each other needs no table of all the rows.
+    if for_choice(indices.size**2 - rows) <= 0:  # A few need no table of all the rows.
         indices = clip(indices, 0, rows - 1)
         return ~((indices[:, None] == indices) & (order[:, None] < order)).any(axis=1)
     last = apply(ops.scatter, zeros(rows, dtype=int64), indices, order)
