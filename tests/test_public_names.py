@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import pullback as pb
+from pullback._base.habits import Absent
 
 LIST = Path(__file__).with_name("public_names.txt")
 MODULES = "nn optim data train random linalg graph plan onnx models config distributed".split()  # noqa: SIM905
@@ -43,7 +44,7 @@ def members(kind):
         if base is not kind and (not is_ours(base) or base in public().values()):
             return
         for name, value in vars(base).items():
-            if not name.startswith("_") or name == "__call__":
+            if (not name.startswith("_") or name == "__call__") and type(value) is not Absent:
                 yield name, value
 
 

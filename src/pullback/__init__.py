@@ -5,7 +5,7 @@ from math import e, inf, nan, pi
 from typing import TYPE_CHECKING
 
 from pullback import data, nn, optim, random, train
-from pullback._base import settings
+from pullback._base import habits, settings
 from pullback._base.counters import counters
 from pullback._base.errors import DtypeError, PullbackError, PullbackWarning, ShapeError
 from pullback._graph.types import (
@@ -408,7 +408,7 @@ else:  # A type checker would take any misspelt name as defined.
         """Import the less used modules when they are first named."""
         if name in _LAZY:
             return importlib.import_module(f"{__name__}.{name}")
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return habits.module_getattr(__name__, __all__)(name)
 
 
 def __dir__() -> list[str]:

@@ -5,8 +5,10 @@ random code compiles and replays like any other, and gives the same integers on 
 """
 
 import math
+import typing as _typing
 from typing import Any
 
+from pullback._base import habits as _habits
 from pullback._base.errors import ArgumentError, DtypeError
 from pullback._graph import ops
 from pullback._graph.ops.requirements import broadcast_shapes
@@ -135,3 +137,7 @@ def _float_dtype(dtype: Any) -> Dtype:
     if not is_float(chosen):
         raise DtypeError(f"This distribution makes floats, not {chosen}.")
     return chosen
+
+
+if not _typing.TYPE_CHECKING:  # A type checker would take any misspelt name as defined.
+    __getattr__ = _habits.module_getattr(__name__, __all__)

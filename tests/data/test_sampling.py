@@ -168,3 +168,25 @@ def test_graphs_are_joined_with_their_edges_renumbered():
 def test_a_bad_graph_is_named(graph, message):
     with pytest.raises(pb.PullbackError, match=message):
         data.join_graphs()([graph])
+
+
+def test_a_generator_that_the_run_spawns_from_resumes(tmp_path):
+    def run(folder, stop=None):
+        class Spawner(train.Callback):
+            def __init__(self):
+                self.parent, self.draws = np.random.default_rng(0), []
+
+            def before_batch(self, learner):
+                if learner.step == stop:
+                    raise Stop
+                self.draws.append(self.parent.spawn(1)[0].random())
+
+        loader, callbacks = data.Loader((np.ones((4, 1)),) * 2, 1), [Spawner()]
+        options = {"callbacks": callbacks, "run_dir": tmp_path / folder}
+        pb.random.seed(0)
+        train.Learner(nn.Linear(1, 1), optim.SGD(), nn.mse_loss, loader, **options).fit(epochs=2)
+        return callbacks[0].draws
+
+    with pytest.raises(Stop):
+        run("broken", 5)
+    assert run("broken") == [x.random() for x in np.random.default_rng(0).spawn(8)]

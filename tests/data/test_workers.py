@@ -134,3 +134,28 @@ print(int(next(batches)[0]), flush=True)
     # The output ends only when every process that inherited it has gone.
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120)
     assert (result.stdout, result.stderr) == (b"7\n", b"")
+
+
+class Spawning:
+    def __init__(self, parent):
+        self.parent = parent
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return np.array([np.random.default_rng(x).integers(2**62) for x in self.parent.spawn(2)])
+
+
+@pytest.mark.parametrize("kind", [np.random.default_rng, np.random.Philox, np.random.SeedSequence])
+def test_the_children_of_a_held_generator_follow_from_the_sample(kind):
+    def epochs(**options):
+        loader = data.Loader(source, 2, seed=1, **options)
+        return [[batch.tolist() for batch in loader] for _ in range(2)]
+
+    source = Spawning(kind(5))
+    alone = epochs()
+    assert len(np.unique(alone)) == 32 and epochs(workers=2) == alone
+    with pytest.warns(pb.PullbackWarning, match="without its threads"):
+        assert epochs(workers=2, threads=True) == alone
+    assert source[0].tolist() == Spawning(kind(5))[0].tolist()

@@ -83,8 +83,9 @@ def test_attention_names_what_does_not_fit(changes, error, message):
         nn.attention(**{name: pb.zeros(x) if name != "mask" else x for name, x in given.items()})
 
 
-def test_a_mask_that_could_be_for_the_batch_or_the_heads_is_refused():
-    q, mask = pb.ones((2, 2, 3, 4)), pb.ones((2, 3, 3), dtype=pb.bool)
+@pytest.mark.parametrize("dtype", [pb.bool, pb.float32])
+def test_a_mask_that_could_be_for_the_batch_or_the_heads_is_refused(dtype):
+    q, mask = pb.ones((2, 2, 3, 4)), pb.ones((2, 3, 3), dtype=dtype)
     with pytest.raises(pb.ShapeError, match=r"mask\[:, None\]"):
         nn.attention(q, q, q, mask)
     for x, allowed in [(q, mask[:, None]), (q, mask[:1]), (q[:1], mask), (q[0], mask)]:

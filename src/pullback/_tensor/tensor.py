@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 
+from pullback._base import habits
 from pullback._base.errors import ArgumentError, ArgumentTypeError, DtypeError, ShapeError
+from pullback._base.source import library_files
 from pullback._graph.types import Array, Dtype, Shape, bfloat16, float32, is_float
 from pullback._runtime import pending
 from pullback._runtime.context import Handle, context, node_of
@@ -73,6 +75,8 @@ class Tensor(Handle):
 
     @property
     def size(self) -> int:
+        if not library_files[(caller := sys._getframe(1)).f_code.co_filename]:
+            habits.refuse_call_of_size(caller)
         return self._node.type.size
 
     @property
@@ -280,6 +284,9 @@ class Tensor(Handle):
         hides_shape = "..." in elements or (not self.size and self.ndim > 1)
         return f"{prefix}{elements}{f', shape={self.shape}' * hides_shape}, dtype={self.dtype})"
 
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if hasattr(type(self), name)]
+
     def __copy__(self) -> Self:
         duplicate = type(self)(self)
         duplicate._frozen = self._frozen
@@ -290,6 +297,10 @@ class Tensor(Handle):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._array(),), (None, {"_frozen": self._frozen})
+
+
+for _name in habits.advice_for("Tensor").keys() - vars(Tensor).keys():
+    setattr(Tensor, _name, habits.Absent("Tensor", _name))
 
 
 def _view(tensor: Tensor) -> Tensor:

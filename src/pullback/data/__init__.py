@@ -1,5 +1,9 @@
 """Loading data in batches: from arrays, data sets, streams, image folders and tables."""
 
+import typing as _typing
+
+from pullback._base import habits as _habits
+from pullback.data._augmentation import ColorJitter, RandomErasing, RandomRotation
 from pullback.data._collate import pad
 from pullback.data._concat import concat
 from pullback.data._errors import DataError
@@ -20,13 +24,16 @@ from pullback.data._table import Table
 
 __all__ = [
     "CenterCrop",
+    "ColorJitter",
     "DataError",
     "ImageFolder",
     "Loader",
     "Normalize",
     "RandomCrop",
+    "RandomErasing",
     "RandomHorizontalFlip",
     "RandomResizedCrop",
+    "RandomRotation",
     "RandomVerticalFlip",
     "Resize",
     "Table",
@@ -37,3 +44,6 @@ __all__ = [
     "split",
     "subset",
 ]
+
+if not _typing.TYPE_CHECKING:  # A type checker would take any misspelt name as defined.
+    __getattr__ = _habits.module_getattr(__name__, __all__)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import itertools
 import random
@@ -21,6 +22,7 @@ _MOST_OBJECTS = 20_000
 # The code of these keeps no generator but the global ones. Their objects may hold any.
 _KNOWN = {"pullback", "numpy", "torch", "scipy", "pandas", "PIL", "jax", "sklearn"}
 _KNOWN |= sys.stdlib_module_names
+_CHILDREN, _MOST_CHILDREN = "n_children_spawned", 2**32 - 2**24  # The count has 32 bits.
 _ATOMS = (str, bytes, int, float, type(None), np.ndarray, np.generic, Leaf, ModuleType)
 
 
@@ -39,7 +41,7 @@ def held_generators(roots: dict[str, Any]) -> dict[str, SharedGenerator]:
         if id(value) in seen:
             continue
         seen[id(value)] = value
-        if (generator := as_generator(value)) is not None:
+        if (generator := as_generator(value) or _as_spawner(value)) is not None:
             found[path] = generator
         else:
             parts = ((key, x) for key, x in _parts(value) if not issubclass(type(x), _ATOMS))
@@ -65,11 +67,48 @@ def as_generator(value: Any) -> SharedGenerator | None:
         return SharedGenerator(seed, functools.partial(value.get_state, False), value.set_state)
     if issubclass(kind, np.random.Generator | np.random.BitGenerator):
         own = getattr(value, "bit_generator", value)
-        set_state = functools.partial(setattr, own, "state")
         return SharedGenerator(
-            lambda key: set_state(type(own)(key).state), lambda: own.state, set_state
+            lambda key: _set_state(own, _state_of(type(own)(key))),
+            functools.partial(_state_of, own),
+            functools.partial(_set_state, own),
         )
     return None
+
+
+@dataclasses.dataclass
+class _Spawner:
+    """`spawn` draws no bits. It counts the children of a seed sequence, which is state too."""
+
+    sequence: Any = dataclasses.field(compare=False)
+    entropy: str
+    children: int
+
+
+def _state_of(bits: Any) -> dict[str, Any]:
+    sequence = bits.seed_seq
+    entropy, children = getattr(sequence, "entropy", None), getattr(sequence, _CHILDREN, 0)
+    return {"bits": bits.state, "spawner": _Spawner(sequence, str(entropy), children)}
+
+
+def _set_state(bits: Any, state: dict[str, Any]) -> None:
+    spawner = state["spawner"]
+    _set_children(spawner.sequence, spawner.children)
+    bits.__setstate__((state["bits"], spawner.sequence))
+
+
+def _set_children(sequence: Any, count: int) -> None:
+    if getattr(sequence, _CHILDREN, count) != count:  # Only its constructor can set that.
+        sequence.__init__(**sequence.state | {_CHILDREN: count})
+
+
+def _as_spawner(value: Any) -> SharedGenerator | None:
+    """A seed sequence keeps its entropy, from which a data set may want the same numbers."""
+    if type(value) is not np.random.SeedSequence:
+        return None
+    set_state = functools.partial(_set_children, value)
+    return SharedGenerator(
+        lambda key: set_state(key % _MOST_CHILDREN), lambda: value.n_children_spawned, set_state
+    )
 
 
 def _parts(value: Any) -> Iterator[tuple[Any, Any]]:

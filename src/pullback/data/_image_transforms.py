@@ -1,5 +1,6 @@
 """Transforms of one image of shape (height, width, channels) or (height, width), for `map`."""
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,14 +12,32 @@ from pullback._graph.types import Array
 from pullback._tensor.arguments import as_integer, as_integers
 from pullback.data._errors import import_extra
 from pullback.data._fields import has_fields, holds_numbers
-from pullback.data._randomness import transform_generator
+from pullback.data._randomness import transform_generator, transforms_keyed
 
 Size = int | tuple[int, int]
 
 _FEWEST_EDGES = 4
 
 
-class Resize:
+class Geometric:
+    """A transform that moves pixels, and so a mask's too."""
+
+    nearest: bool | None = None
+
+    def __call__(self, image: Any) -> Array:
+        raise NotImplementedError
+
+    def _for_masks(self) -> "Geometric":
+        twin = copy.copy(self)
+        twin.nearest = True
+        return twin
+
+
+class Photometric:
+    """A transform that leaves each pixel where it is, and so leaves a mask alone."""
+
+
+class Resize(Geometric):
     """Scale the shorter side to `size`, or both sides to `(height, width)`.
 
     A picture is interpolated bilinearly. A mask of classes takes the `nearest` pixel. By default
@@ -32,8 +51,8 @@ class Resize:
 
     def __call__(self, image: Any) -> Array:
         pixels, nearest = (
-            _as_image(image),
-            _is_mask(image) if self.nearest is None else self.nearest,
+            as_image(image),
+            is_mask(image) if self.nearest is None else self.nearest,
         )
         height, width = pixels.shape[:2]
         if not self.keeps_ratio:
@@ -42,32 +61,32 @@ class Resize:
         return _resized(pixels, height * side // shorter, width * side // shorter, nearest)
 
 
-class CenterCrop:
+class CenterCrop(Geometric):
     """Cut out the middle."""
 
     def __init__(self, size: Size) -> None:
         self.size = _as_size(size)
 
     def __call__(self, image: Any) -> Array:
-        pixels = _as_image(image)
+        pixels = as_image(image)
         spare_rows, spare_columns = _spare(pixels, self.size)
         return _cut(pixels, spare_rows // 2, spare_columns // 2, self.size)
 
 
-class RandomCrop:
+class RandomCrop(Geometric):
     """Cut out a random part, after adding `padding` zeros on each side."""
 
     def __init__(self, size: Size, padding: int = 0) -> None:
         self.size, self.padding = _as_size(size), as_integer(padding, "padding", least=0)
 
     def __call__(self, image: Any) -> Array:
-        pixels = _as_image(image)
+        pixels = as_image(image)
         if self.padding:
             pixels = np.pad(pixels, [(self.padding,) * 2] * 2 + [(0, 0)] * (pixels.ndim - 2))
         return _cut_at_random(pixels, self.size)
 
 
-class RandomResizedCrop:
+class RandomResizedCrop(Geometric):
     """Cut out a random part and resize it to `size`.
 
     The part's share of the area lies within `scale`, and its width over its height within `ratio`,
@@ -82,32 +101,27 @@ class RandomResizedCrop:
         *,
         nearest: bool | None = None,
     ) -> None:
-        self.size, self.scale, self.ratio, self.nearest = _as_size(size), scale, ratio, nearest
-        if np.shape(scale) != (2,) or not 0 < scale[0] <= scale[1] <= 1:
-            raise ArgumentError(f"scale must be (low, high), above 0 and up to 1, not {scale}.")
-        if np.shape(ratio) != (2,) or not 0 < ratio[0] <= ratio[1] < math.inf:
-            raise ArgumentError(f"ratio must be (low, high), above 0, not {ratio}.")
+        self.size, self.nearest = _as_size(size), nearest
+        self.scale, self.ratio = as_proportions(scale, ratio)
 
     def __call__(self, image: Any) -> Array:
-        pixels, generator = _as_image(image), transform_generator()
+        pixels, generator = as_image(image), transform_generator()
         area = pixels.shape[0] * pixels.shape[1] * generator.uniform(*self.scale)
         ratio = math.exp(generator.uniform(math.log(self.ratio[0]), math.log(self.ratio[1])))
         height = min(math.sqrt(area / ratio), pixels.shape[0], pixels.shape[1] / ratio)
         part = max(1, round(height)), max(1, round(height * ratio))
-        nearest = _is_mask(image) if self.nearest is None else self.nearest
+        nearest = is_mask(image) if self.nearest is None else self.nearest
         return _resized(_cut_at_random(pixels, part), *self.size, nearest)
 
 
-class _RandomFlip:
+class _RandomFlip(Geometric):
     _axis: int
 
     def __init__(self, p: float = 0.5) -> None:
-        if not 0 <= p <= 1:
-            raise ArgumentError(f"p must be from 0 to 1, not {p}.")
-        self.p = p
+        self.p = as_chance(p)
 
     def __call__(self, image: Any) -> Array:
-        pixels = _as_image(image)
+        pixels = as_image(image)
         return np.flip(pixels, self._axis) if transform_generator().random() < self.p else pixels
 
 
@@ -123,7 +137,7 @@ class RandomVerticalFlip(_RandomFlip):
     _axis = 0
 
 
-class Normalize:
+class Normalize(Photometric):
     """Return `(image - mean) / std`. Each is one number, or one for each channel."""
 
     def __init__(self, mean: float | Sequence[float], std: float | Sequence[float]) -> None:
@@ -132,7 +146,7 @@ class Normalize:
             raise ArgumentError(f"mean must be finite and std above 0, not {mean} and {std}.")
 
     def __call__(self, image: Any) -> Array:
-        pixels = _as_image(image)
+        pixels = as_image(image)
         channels = np.atleast_3d(pixels).shape[2]
         if not {self.mean.size, self.std.size} <= {1, channels}:
             raise ShapeError(
@@ -144,6 +158,33 @@ class Normalize:
         return normal
 
 
+def with_masks(transform: Geometric, image: Any, masks: list[Any]) -> list[Array]:
+    """Return the image and then its masks, all moved by the same draws."""
+    size, key = as_image(image).shape[:2], transform_generator().getrandbits(64)
+    for mask in masks:
+        if (shape := as_image(mask).shape)[:2] != size:
+            raise ShapeError(f"A mask of shape {shape} does not fit an image of {size} pixels.")
+    moved, for_masks = [], transform._for_masks()
+    for function, pixels in [(transform, image), *((for_masks, mask) for mask in masks)]:
+        with transforms_keyed(key):
+            moved.append(function(pixels))
+    return moved
+
+
+def as_chance(p: float) -> float:
+    if not 0 <= p <= 1:
+        raise ArgumentError(f"p must be from 0 to 1, not {p}.")
+    return p
+
+
+def as_proportions(scale: Any, ratio: Any) -> tuple[tuple[float, float], tuple[float, float]]:
+    if np.shape(scale) != (2,) or not 0 < scale[0] <= scale[1] <= 1:
+        raise ArgumentError(f"scale must be (low, high), above 0 and up to 1, not {scale}.")
+    if np.shape(ratio) != (2,) or not 0 < ratio[0] <= ratio[1] < math.inf:
+        raise ArgumentError(f"ratio must be (low, high), above 0, not {ratio}.")
+    return scale, ratio
+
+
 def _as_size(size: Size) -> tuple[int, int]:
     sides = as_integers(size, "size")
     if len(sides) not in (1, 2) or min(sides) < 1:
@@ -151,11 +192,12 @@ def _as_size(size: Size) -> tuple[int, int]:
     return sides[0], sides[-1]
 
 
-def _as_image(image: Any) -> Array:
+def as_image(image: Any) -> Array:
     if has_fields(image):
         raise ArgumentTypeError(
             "An image transform takes an image, but was given a sample with several fields.",
-            hint="Say which one is the image: data.map(source, transform, field=0).",
+            hint="Say which one is the image: data.map(source, transform, field=0). For a mask "
+            "that must move with it, add mask=1.",
         )
     pixels = np.asarray(image)
     if pixels.ndim not in (2, 3) or not pixels.size or not holds_numbers(pixels):
@@ -185,7 +227,7 @@ def _cut_at_random(pixels: Array, size: tuple[int, int]) -> Array:
     return _cut(pixels, generator.randint(0, rows), generator.randint(0, columns), size)
 
 
-def _is_mask(image: Any) -> bool:
+def is_mask(image: Any) -> bool:
     pixels = np.asarray(image)
     if getattr(image, "mode", None) == "P":
         return True

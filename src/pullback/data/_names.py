@@ -22,7 +22,11 @@ class Names(NamedTuple):
     """The columns of a matrix or the one of a vector, each with its categories if it is encoded."""
 
     columns: Mapping[str, Categories | None]
-    checksum: int
+    checksum: int | None  # None if the array was computed from such columns, or may have been.
+
+    @staticmethod
+    def of(array: Array, columns: Mapping[str, Categories | None]) -> "Names":
+        return Names(columns, _checksum(array))
 
     def still_fit(self, array: Array) -> bool:
         """Say whether the array seems to be as it was when it got these names."""
@@ -33,9 +37,13 @@ _known: dict[int, Names] = {}
 
 
 def named(array: Array, columns: Mapping[str, Categories | None]) -> Array:
-    _known[id(array)] = Names(columns, _checksum(array))
-    weakref.finalize(array, _known.pop, id(array), None).atexit = False
+    name(array, Names.of(array, columns))
     return array
+
+
+def name(array: Array, names: Names) -> None:
+    _known[id(array)] = names
+    weakref.finalize(array, _known.pop, id(array), None).atexit = False
 
 
 def names_of(array: Any) -> Names | None:

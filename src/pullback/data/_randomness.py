@@ -54,6 +54,10 @@ def keyed(key: int, generators: Generators) -> Iterator[None]:
         yield
 
 
+def transforms_keyed(key: int) -> contextlib.AbstractContextManager[None]:
+    return _sample.changed(key=key)
+
+
 def transform_generator() -> random.Random:
     """Return a generator for one transform: from the sample's key, or else from `pb.random`."""
     if _sample.key is None:

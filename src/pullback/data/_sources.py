@@ -14,7 +14,9 @@ from pullback._graph.types import Array
 from pullback._tensor.arguments import as_integer
 from pullback.data._errors import DataError
 from pullback.data._fields import fields_of, holds_numbers, with_fields
+from pullback.data._image_transforms import Geometric, Photometric, with_masks
 from pullback.data._names import rows_with_names
+from pullback.data._provenance import note_source
 from pullback.data._randomness import key_of
 from pullback.data._rows import as_rows
 from pullback.data._table import Table
@@ -29,6 +31,7 @@ class Arrays:
         fields = fields_of(source)
         self._structure = with_fields(source, [None] * len(fields))
         self._fields = [_as_field(field) for field in fields.values()]
+        note_source(self, self._fields)
         self.are_numbers = all(holds_numbers(field) for field in self._fields)
         if not self._fields:
             raise ArgumentError("The source is empty: it needs arrays with a sample in each row.")
@@ -202,17 +205,32 @@ def as_source(source: Any) -> Any:
     )
 
 
-def map(source: Any, *transforms: Transform, field: int | str | None = None) -> Any:
+def map(
+    source: Any,
+    *transforms: Transform,
+    field: int | str | None = None,
+    mask: int | str | Sequence[int | str] = (),
+) -> Any:
     """Return a source whose samples go through each of `transforms` as they are loaded.
 
     A transform takes a sample and returns one; the items of a tuple or dict are its fields. With
-    `field`, a position or a key, it takes and returns only that field.
+    `field`, a position or a key, it takes and returns only that field. `mask` names one or more
+    other fields that the image transforms move together with it.
     """
-    source = as_source(source)
+    source, masks = as_source(source), (mask,) if isinstance(mask, int | str) else tuple(mask)
+    if masks and (field is None or len({field, *masks}) <= len(masks)):
+        raise ArgumentError("With mask=, name the image as another field, as in field=0, mask=1.")
     for transform in transforms:
         if not callable(transform):
             raise ArgumentTypeError(f"A transform must be a function, not {transform!r}.")
-        whole = transform if field is None else OnField(transform, field)
+        if masks and not isinstance(transform, Geometric | Photometric):
+            raise ArgumentTypeError(
+                f"With mask=, it is not known what {transform!r} should do to the mask.",
+                hint="Give it a data.map of its own: with field= if it moves no pixel, and else "
+                "as a function of the whole sample.",
+            )
+        moved = masks if isinstance(transform, Geometric) else ()
+        whole = transform if field is None else OnField(transform, field, moved)
         if isinstance(source, Stream):
             source = Stream(source.items, [*source.transforms, whole])
         else:
@@ -222,14 +240,18 @@ def map(source: Any, *transforms: Transform, field: int | str | None = None) -> 
 
 @dataclasses.dataclass(eq=False)
 class OnField:
-    transform: Transform
+    transform: Any
     field: int | str
+    masks: tuple[int | str, ...] = ()
 
     def __call__(self, sample: Any) -> Any:
         fields = fields_of(sample)
-        if self.field not in fields:
-            raise ArgumentError(f"The sample has no field {self.field!r}, only {list(fields)}.")
-        fields[self.field] = self.transform(fields[self.field])
+        for key in (keys := (self.field, *self.masks)):
+            if key not in fields:
+                raise ArgumentError(f"The sample has no field {key!r}, only {list(fields)}.")
+        value, *masks = (fields[key] for key in keys)
+        new = with_masks(self.transform, value, masks) if masks else [self.transform(value)]
+        fields.update(zip(keys, new, strict=True))
         return with_fields(sample, list(fields.values()))
 
 

@@ -22,7 +22,8 @@ from pullback.data._column import Column, Origin
 from pullback.data._csv import read_csv
 from pullback.data._database import read_frame, read_parquet
 from pullback.data._errors import ColumnError, DataError, MissingFileError
-from pullback.data._names import named, names_of
+from pullback.data._names import names_of
+from pullback.data._provenance import handed_out
 from pullback.data._rows import as_rows
 
 
@@ -105,7 +106,7 @@ class Table:
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str):
             numbers, categories = self._column(key).as_numbers(key), self._columns[key].categories
-            return numbers if categories is None else named(numbers, {key: categories})
+            return numbers if categories is None else handed_out(numbers, {key: categories})
         if isinstance(key, int | np.integer):
             row = int(as_rows([key], len(self))[0]) % len(self)
             one = slice(row, row + 1)
@@ -118,7 +119,7 @@ class Table:
         columns = [each.as_numbers(name) for name, each in self._columns.items()]
         floats = dtypes.default_float() if dtype is None else dtype
         matrix = np.stack(columns, axis=1, dtype=floats, casting="unsafe")
-        return named(matrix, {name: each.categories for name, each in self._columns.items()})
+        return handed_out(matrix, {name: each.categories for name, each in self._columns.items()})
 
     def text(self, name: str) -> Array:
         """Return a column as an array of strings, each as it was written."""

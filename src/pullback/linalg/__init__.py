@@ -1,5 +1,8 @@
 """The Array API's linear algebra. Matrices lie in the last two axes, and the others are a batch."""
 
+import typing as _typing
+
+from pullback._base import habits as _habits
 from pullback._tensor.contraction import matmul, vecdot
 from pullback._tensor.einsum import tensordot
 from pullback._tensor.shape import matrix_transpose
@@ -44,3 +47,6 @@ __all__ = [
     "vecdot",
     "vector_norm",
 ]
+
+if not _typing.TYPE_CHECKING:  # A type checker would take any misspelt name as defined.
+    __getattr__ = _habits.module_getattr(__name__, __all__)

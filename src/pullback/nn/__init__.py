@@ -2,8 +2,8 @@
 
 import typing as _typing
 
+from pullback._base import habits as _habits
 from pullback._tensor.elementwise import tanh
-from pullback.nn import _torch_names
 from pullback.nn._activations import (
     elu,
     gelu,
@@ -217,6 +217,4 @@ __all__ = [
 ]
 
 if not _typing.TYPE_CHECKING:  # A type checker would take any misspelt name as defined.
-
-    def __getattr__(name):
-        raise _torch_names.no_such_name(name, __all__)
+    __getattr__ = _habits.module_getattr(__name__, __all__)

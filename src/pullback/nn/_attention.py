@@ -79,7 +79,7 @@ def _attended(
 
 
 def _unambiguous(mask: Tensor, q: Tensor) -> Tensor:
-    if mask.ndim == 3 < q.ndim and not is_float(mask.dtype) and mask.shape[0] == q.shape[0] > 1:
+    if mask.ndim == 3 < q.ndim and mask.shape[0] == q.shape[0] > 1:
         raise either_batch_or_heads(mask)
     return mask
 

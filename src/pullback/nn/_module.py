@@ -10,6 +10,7 @@ import numpy as np
 
 from pullback._base import trees
 from pullback._base.errors import ArgumentTypeError
+from pullback._base.habits import refuse_habit
 from pullback._graph.types import Array
 from pullback._runtime.context import context, node_of, rebind
 from pullback._runtime.transaction import on_failure
@@ -25,7 +26,6 @@ from pullback.nn._descriptions import settings_of
 from pullback.nn._layouts import Stored
 from pullback.nn._recipes import recording
 from pullback.nn._running import running, with_path
-from pullback.nn._torch_names import METHODS
 
 
 class Module(trees.Struct):
@@ -84,8 +84,8 @@ class Module(trees.Struct):
     if not TYPE_CHECKING:  # A type checker would take any misspelt name as defined.
 
         def __getattr__(self, name):
-            if name in METHODS and not hasattr(type(self), name):
-                raise AttributeError(f"A module has no {name!r}. Use {METHODS[name]}.")
+            if not hasattr(type(self), name):
+                refuse_habit("Module", name)
             return object.__getattribute__(self, name)  # Python's own error, or a property's.
 
     def modules(self) -> dict[str, "Module"]:

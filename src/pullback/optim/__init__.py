@@ -1,5 +1,8 @@
 """Optimizers, schedules for their settings, and clipping."""
 
+import typing as _typing
+
+from pullback._base import habits as _habits
 from pullback.optim._adam import Adam, Adamax, AdamW, RAdam
 from pullback.optim._adaptive import Adadelta, Adagrad, RMSprop
 from pullback.optim._clipping import clip_by_norm, clip_by_value
@@ -40,3 +43,6 @@ __all__ = [
     "step_decay",
     "warm_up",
 ]
+
+if not _typing.TYPE_CHECKING:  # A type checker would take any misspelt name as defined.
+    __getattr__ = _habits.module_getattr(__name__, __all__)

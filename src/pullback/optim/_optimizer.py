@@ -1,6 +1,7 @@
 """What all optimizers share: settings, state for each parameter, and one compiled update."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -10,6 +11,7 @@ import numpy as np
 from pullback._backends.buffer import Buffer
 from pullback._base import trees
 from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError, warn
+from pullback._base.habits import refuse_habit, refuse_parameters
 from pullback._capture.tracer import from_host
 from pullback._graph import ops
 from pullback._graph.types import HALVES, Dtype, Shape, float32, int64, is_float
@@ -29,13 +31,6 @@ from pullback.optim import _settings
 from pullback.optim._settings import Groups, Setting
 from pullback.optim._sheet import Place, Sheet, Sheets
 
-_TORCH_NAMES = {
-    "step": "optimizer.update(model, grads)",
-    "zero_grad": "pb.gradient(f, model), which returns new gradients at each call",
-    "param_groups": "its attributes, such as optimizer.lr, and optimizer.groups",
-    "state_dict": "run_dir= of train.Learner or train.Run, whose snapshots hold the optimizer",
-}
-
 
 class Optimizer:
     """The base of optimizers. It binds to no model in advance, and keeps its state by path.
@@ -51,6 +46,11 @@ class Optimizer:
     _switches: ClassVar[tuple[str, ...]] = ()
     # Settings that need no state while they are zero. `_advance` then gets None.
     _optional: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "__init__" in vars(cls) and cls.__module__.startswith(f"{__package__}."):
+            cls.__init__ = _without_parameters(vars(cls)["__init__"])  # type: ignore[method-assign]
 
     def __init__(self, groups: Groups | None = None, **settings: Any) -> None:
         if context.trace is not None:
@@ -78,8 +78,8 @@ class Optimizer:
     if not TYPE_CHECKING:  # A type checker would take any misspelt name as defined.
 
         def __getattr__(self, name):
-            if name in _TORCH_NAMES and not hasattr(type(self), name):
-                raise AttributeError(f"An optimizer has no {name!r}. Use {_TORCH_NAMES[name]}.")
+            if not hasattr(type(self), name):
+                refuse_habit("Optimizer", name)
             return object.__getattribute__(self, name)  # Python's own error, or a property's.
 
     def __repr__(self) -> str:
@@ -282,6 +282,17 @@ class Optimizer:
             has_value = (grad != 0).any()
             changes = [(old, where(has_value, new, old)) for old, new in changes]
         return changes
+
+
+def _without_parameters(constructor: Callable[..., None]) -> Callable[..., None]:
+    """For `AdamW(parameters, lr=1e-3)`, Python itself would only say that `lr` is given twice."""
+
+    @functools.wraps(constructor)
+    def __init__(self: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+        refuse_parameters(type(self).__name__, args[0] if args else kwargs.get("params"))
+        constructor(self, *args, **kwargs)
+
+    return __init__
 
 
 def _is_unused(state: dict[str, Tensor]) -> bool:

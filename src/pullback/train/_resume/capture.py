@@ -195,7 +195,9 @@ class Capture:
         if isinstance(value, bytes):
             return {"bytes": value.hex()}
         if isinstance(value, np.random.Generator):
-            return {"numpy generator": self.describe(value.bit_generator.state, path, False)}
+            sequence = getattr(value.bit_generator.seed_seq, "state", None)  # `spawn` uses it.
+            state = {**value.bit_generator.state, "seed sequence": sequence}
+            return {"numpy generator": self.describe(state, path, False)}
         if isinstance(value, np.random.RandomState):
             return {"numpy random state": self.describe(value.get_state(legacy=False), path, False)}
         if type(value) is random.Random:

@@ -254,7 +254,7 @@ class Restoration:
             bits = self._class(f"numpy.random:{name}", path, (np.random.BitGenerator,))
             fits = isinstance(getattr(live, "bit_generator", None), bits)
             source = live if fits else np.random.Generator(bits())
-            self._changes.append(lambda: setattr(source.bit_generator, "state", state))
+            self._changes.append(lambda: _set_state(source.bit_generator, state))
         elif tag == "numpy random state":
             source = live if isinstance(live, np.random.RandomState) else np.random.RandomState()
             self._changes.append(lambda: source.set_state(state))
@@ -304,3 +304,8 @@ def _with_plain_value(saved: Any, plain: Any, live: Any) -> Any:
         )
     tags = [tag for tag in ("number", "member", "path") if isinstance(saved, dict) and tag in saved]
     return {**saved, tags[0]: plain} if tags and plain is not None else plain
+
+
+def _set_state(bits: Any, state: dict[str, Any]) -> None:
+    seeds = state.get("seed sequence")
+    bits.__setstate__((state, np.random.SeedSequence(**seeds) if seeds else bits.seed_seq))
