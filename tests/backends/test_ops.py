@@ -21,6 +21,7 @@ SUMMING = {
 ROUNDING = {ops.logaddexp, ops.softmax, ops.log_softmax, ops.max_pool_spread}
 ELIMINATING = {ops.linalg.solve, ops.linalg.det, ops.linalg.slogdet, ops.linalg.cholesky}
 ELIMINATING.add(ops.linalg.solve_triangular)
+ELIMINATING |= {ops.linalg.cofactors}
 COMPOSITE = {ops.attention.__name__, ops.composite.__name__}
 
 

@@ -92,6 +92,18 @@ def test_a_determinant_does_not_overflow_on_its_way():
     np.testing.assert_allclose(pb.compile(linalg.det)(a), -1, rtol=1e-12)
 
 
+def test_the_gradient_of_a_determinant_needs_lapack_only_where_that_is_lost():
+    nearly = np.arange(9.0).reshape(3, 3) + np.diag([0, 0, 1e-13])
+    lost = [np.diag([2.0, 3, 0]), 1e-120 * matrices(3)[1], 1e120 * matrices(3)[1]]
+    gradient = pb.compile(lambda a: pb.gradient(lambda a: linalg.det(a).sum(), a))
+    for batch, is_native in (([*matrices(3)[:3], nearly], True), ([nearly, *lost], False)):
+        with pb.profile() as profile:
+            found = np.asarray(gradient(a := np.stack(batch)))
+        expected = np.cross(np.roll(a, -1, axis=1), np.roll(a, -2, axis=1))
+        assert (abs(found - expected).max((1, 2)) < 1e-13 * abs(expected).max((1, 2))).all()
+        assert ("on NumPy" not in profile.table("kernel")) == is_native
+
+
 def test_a_loop_that_solves_and_sorts_never_returns_to_numpy():
     a, b, _ = problem(6, 1)
 

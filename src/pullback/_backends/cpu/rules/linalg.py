@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 
 from pullback._backends.cpu import elimination, threads
 from pullback._backends.cpu.code import Code, Index
@@ -12,8 +13,10 @@ from pullback._backends.cpu.rules.shape import flipped
 from pullback._backends.cpu.small_products import Matrix
 from pullback._backends.cpu.terms import Term
 from pullback._graph import ops
+from pullback._graph.graph import Graph
 from pullback._graph.node import OPS, Node, RuleTable, op, op_with_several_results
 from pullback._graph.ops import linalg
+from pullback._graph.ops.reduction import keeping_axes
 from pullback._graph.types import TensorType, boolean, float64, int64
 
 rules, expansions = RuleTable(), RuleTable()
@@ -105,6 +108,48 @@ def _det(a: Node) -> Node:
     """A product of the pivots might overflow on its way to an answer that does not."""
     sign, logarithm = _determinant(a)
     return ops.convert(ops.multiply(sign, ops.exp(logarithm)), dtype=a.dtype)
+
+
+@expansions.of(linalg.cofactors)
+def _cofactors(a: Node) -> Node:
+    """`det(a) * inv(a).mT` is accurate however nearly singular `a` is, until a factor is lost.
+
+    Only then does LAPACK run, so the gradient of a determinant keeps a loop native.
+    """
+    if a.type.size == 0:
+        return a
+    *batch, size, _ = a.shape
+    wide, is_diagonal = ops.convert(a, dtype=float64), _is_diagonal(size)
+    identity = ops.broadcast(ops.convert(is_diagonal, dtype=float64), shape=a.shape)
+    determinant = ops.reshape(linalg.det(wide), shape=(*batch, 1, 1))
+    found = ops.multiply(determinant, linalg.solve(wide, identity, transposed=True))
+    is_finite = ops.less(ops.absolute(found), ops.filled(math.inf, float64))
+    is_normal = ops.less_equal(ops.filled(sys.float_info.min, float64), ops.absolute(determinant))
+    axes = len(batch), len(batch) + 1
+    is_good = keeping_axes(ops.min, ops.bitwise_and(is_finite, is_normal), axes)
+    matrix, quick, flags = inputs = [ops.parameter(type=x.type) for x in (wide, found, is_good)]
+    chosen = ops.cond(
+        ops.min(is_good, axes=tuple(range(len(a.shape)))),
+        *(wide, found, is_good),
+        if_true=Graph.between(inputs, [quick]),
+        if_false=Graph.between(inputs, [ops.where(flags, quick, _cofactors_by_svd(matrix))]),
+    )
+    return ops.convert(ops.results(chosen)[0], dtype=a.dtype)
+
+
+def _cofactors_by_svd(a: Node) -> Node:
+    """Each singular value gives way to the product of the others."""
+    (*batch, size, _), (u, values, vh) = a.shape, ops.results(linalg.svd(a, complete=False))
+    column = ops.reshape(values, shape=(*batch, size, 1))
+    others = ops.where(_is_diagonal(size), ops.filled(1, a.dtype), column)
+    others = ops.ordering.cumulative_prod(others, axis=len(batch))
+    others = ops.slice(others, ranges=(*map(range, batch), range(size - 1, size), range(size)))
+    sign = ops.reshape(ops.multiply(_determinant(u)[0], _determinant(vh)[0]), shape=(*batch, 1, 1))
+    return ops.matmul(ops.multiply(u, ops.multiply(sign, others)), vh)
+
+
+def _is_diagonal(size: int) -> Node:
+    return ops.equal(ops.iota(shape=(size, 1)), ops.iota(shape=(size,)))
 
 
 @expansions.of(linalg.cholesky)
