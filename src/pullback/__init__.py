@@ -23,6 +23,7 @@ from pullback._graph.types import (
     uint64,
 )
 from pullback._graph.types import boolean as bool
+from pullback._pytorch.entry import from_torch
 from pullback._runtime.context import eager
 from pullback._runtime.pending import barrier
 from pullback._runtime.profile import profile
@@ -266,6 +267,7 @@ __all__ = [
     "floor",
     "floor_divide",
     "from_dlpack",
+    "from_torch",
     "full",
     "full_like",
     "gradient",

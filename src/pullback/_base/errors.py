@@ -79,6 +79,10 @@ class DamagedFileError(FormatError):
     """A file that is cut short or does not match its checksum."""
 
 
+class UnsupportedError(FormatError, NotImplementedError):
+    """A valid model that cannot cross between Pullback and ONNX or PyTorch."""
+
+
 class ResumeError(PullbackError, ValueError):
     """A snapshot that does not fit the run that would resume from it."""
 

@@ -68,6 +68,10 @@ class Linear(Module):
             x = dropped(x, self.lora_dropout, x.shape)
         return (x @ self.lora_A * self.lora_scale) @ self.lora_B
 
+    def _as_stored(self, matrix: Tensor) -> Tensor:
+        """Turn `(in_features, out_features)` into the layout of `weight`, or back."""
+        return matrix
+
     def _size(self, features: int) -> tuple[Tensor, Tensor | None]:
         if isinstance(self.weight, Deferred):
             self.weight = sized(self.weight, (features, self.out_features), features)

@@ -62,7 +62,7 @@ def add_lora(
             raise ArgumentError(
                 f"{path or 'The layer'} has no size yet.", hint="Call the model once first."
             )
-    new = [_adapter(layer.weight, rank, scale) for layer in chosen.values()]
+    new = [_adapter(layer, rank, scale) for layer in chosen.values()]
 
     set_frozen(model, True)
     for layer, tensors in zip(chosen.values(), new, strict=True):
@@ -121,12 +121,14 @@ def adapted_layers(model: Any) -> dict[str, Linear]:
 def merged_weight(layer: Linear) -> Tensor:
     weight: Any = layer.weight
     with precision("float32"):
-        return astype(weight + layer.lora_A * layer.lora_scale @ layer.lora_B, weight.dtype)
+        change = layer.lora_A * layer.lora_scale @ layer.lora_B
+        return astype(weight + layer._as_stored(change), weight.dtype)
 
 
-def _adapter(weight: Any, rank: int, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+def _adapter(layer: Any, rank: int, scale: float) -> tuple[Tensor, Tensor, Tensor]:
     """Small updates are lost in 16 bits, so an adapter has at least 32."""
-    (inputs, outputs), dtype = weight.shape, float32 if weight.dtype in HALVES else weight.dtype
+    inputs, outputs, weight = layer.in_features, layer.out_features, layer.weight
+    dtype = float32 if weight.dtype in HALVES else weight.dtype
     bound = 1 / math.sqrt(max(inputs, 1))
     a = random.uniform((inputs, rank), -bound, bound, dtype=dtype)
     tensors = a, zeros((rank, outputs), dtype=dtype), asarray(scale, dtype=dtype)

@@ -32,6 +32,8 @@ from pullback.train._step.numbers import settings, settings_in
 from pullback.train._stepper import Stepper
 from pullback.train._top_losses import Search, TopLosses
 
+_TORCH_MODULE = "torch.nn.modules.module.Module"
+
 
 def _object(name: str) -> Any:
     return property(
@@ -73,6 +75,12 @@ class Learner(Run):
     ) -> None:
         if not callable(model) or isinstance(model, type):
             raise ArgumentTypeError(f"The model must be an instance to call, not {model!r}.")
+        if any(f"{x.__module__}.{x.__name__}" == _TORCH_MODULE for x in type(model).__mro__):
+            raise ArgumentTypeError(
+                f"The model is a PyTorch module, a {type(model).__name__}.",
+                hint="Convert it first: model = pb.from_torch(module, example), where example is "
+                "a tuple or a dict of one batch's inputs.",
+            )
         if not hasattr(optimizer, "update") or isinstance(optimizer, type):
             raise ArgumentTypeError(f"Expected an optimizer like optim.Adam(), not {optimizer!r}.")
         if loss is not None and not callable(loss):

@@ -9,12 +9,12 @@ import numpy as np
 from pullback import random
 from pullback._graph import ops
 from pullback._graph.types import Dtype, boolean, float64, is_float
+from pullback._importing.arithmetic import truncated_quotient, truncated_remainder
 from pullback._importing.values import Value, tensor_of
 from pullback._tensor import elementwise
 from pullback._tensor.applying import apply
 from pullback._tensor.creation import astype, ones
 from pullback._tensor.elementwise import clip, where
-from pullback._tensor.float_bits import copysign
 from pullback._tensor.tensor import Tensor
 from pullback.nn import _activations as activations
 from pullback.onnx._import.table import imports
@@ -66,19 +66,12 @@ def _identity(x: Value) -> Value:
 
 @imports("Div", elementwise=True)
 def _divide(x: Tensor, y: Tensor) -> Tensor:
-    return x / y if is_float(x.dtype) else (x - _truncated_remainder(x, y)) // y
+    return x / y if is_float(x.dtype) else truncated_quotient(x, y)
 
 
 @imports("Mod", elementwise=True)
 def _modulo(x: Tensor, y: Tensor, *, fmod: int = 0) -> Tensor:
-    return _truncated_remainder(x, y) if fmod else x % y
-
-
-def _truncated_remainder(x: Tensor, y: Tensor) -> Tensor:
-    if is_float(x.dtype):
-        return copysign(abs(x) % abs(y), x)
-    rest = x % y
-    return where((rest != 0) & ((x < 0) != (y < 0)), rest - y, rest)
+    return truncated_remainder(x, y) if fmod else x % y
 
 
 @imports("Pow", elementwise=True)

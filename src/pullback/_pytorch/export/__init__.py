@@ -1,0 +1,1 @@
+"""From a module to our programs, by way of `torch.export`."""

@@ -1,0 +1,223 @@
+"""Running `torch.export` on a module, for one form of call and one mode."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import io
+import logging
+import os
+import pickle
+import random
+import threading
+import traceback
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch._decomp import decomposition_table
+from torch.export import Dim, ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from pullback._base.errors import PullbackError, ShapeError, TracingError, UnsupportedError
+from pullback._base.settings import logger
+from pullback._base.source import PACKAGE
+from pullback._capture.proof import is_immutable
+from pullback._graph.sizes import hint_of
+from pullback._graph.types import is_float
+from pullback._pytorch.arguments import Call
+from pullback._pytorch.export.conditions import Conditions
+from pullback._pytorch.export.gradients import keeping_gradients
+from pullback._pytorch.export.skeleton import Skeleton
+from pullback._pytorch.export.state import Assignments, with_state
+from pullback._pytorch.export.translating import Translation, module_of, name_of, unsupported_in
+from pullback._pytorch.outputs import Outputs
+from pullback._pytorch.program import Exported, Name, Weight
+from pullback._pytorch.table import RULES
+from pullback._pytorch.tensors import TORCH_DTYPES, array_of
+from pullback._tensor.tensor import Tensor
+
+_lock = threading.RLock()  # An export changes PyTorch's global state.
+_MOST_MODULES = 3
+
+
+def exported(skeleton: Skeleton, call: Call, modes: tuple[bool, ...], has_run: bool) -> Exported:
+    """If this form of call `has_run` with other shapes, a failure is the fault of these."""
+    logger.info("Exporting a PyTorch module for %s", str(call))
+    with _lock, _quietly(), torch.inference_mode(False), torch.enable_grad():
+        try:
+            try:
+                program, seen = _exported(skeleton, call, modes, is_free=True)
+            except (PullbackError, GuardOnDataDependentSymNode):
+                raise
+            except Exception:  # Some code needs its sizes to be Python's own integers.
+                program, seen = _exported(skeleton, call, modes, is_free=False)
+        except PullbackError:
+            raise
+        except Exception as error:
+            raise _explained(error, call, has_run) from error
+        translation = Translation(program, skeleton)
+        accepts = Conditions(translation.inputs, list(map(_shape, call.tensors)))
+        changed = [*translation.changed, *map(Weight, seen.buffers)]
+        return Exported(translation.program, changed, seen.result, accepts)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """PyTorch warns of its own internals, and prints whole graphs before it raises."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)
+
+
+@dataclasses.dataclass
+class _Seen:
+    """What a trace learns besides its graph. See `Exported` and `Assignments`."""
+
+    result: Any = None
+    buffers: list[str] = dataclasses.field(default_factory=list)
+    state: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+class _Flat(torch.nn.Module):
+    """Takes and returns lists of tensors, so that PyTorch need not know the classes around them."""
+
+    def __init__(self, module: torch.nn.Module, call: Call, seen: _Seen) -> None:
+        super().__init__()
+        self.module, self._call, self._seen = module, call, seen
+
+    def forward(self, tensors: list[torch.Tensor]) -> list[Any]:
+        bound, outputs, seen = self._call.with_tensors(tensors), list[Any](), self._seen
+        with Assignments(self.module, tensors) as assignments, keeping_gradients():
+            result = self.module(*bound.args, **bound.kwargs)
+        buffers, seen.state = assignments.undone()
+        seen.result, seen.buffers = _form_of(result, outputs), list(buffers)
+        return [*buffers.values(), *outputs]
+
+
+def _form_of(value: Any, outputs: list[Any]) -> Any:
+    """Return a result with a number in the place of each tensor, and add those to `outputs`."""
+    if isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool):
+        outputs.append(value)
+        return Name(len(outputs) - 1)
+    if dataclasses.is_dataclass(value):
+        fields = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+        value = fields | (dict(value) if isinstance(value, Mapping) else {})
+    if isinstance(value, Mapping):
+        return Outputs({key: _form_of(each, outputs) for key, each in value.items()})
+    if isinstance(value, tuple | list):
+        items = [_form_of(each, outputs) for each in value]
+        if hasattr(value, "n_fields"):  # What `torch.max` and the like return.
+            return _named_tuple(type(value))._make(items)
+        return getattr(value, "_make", list if isinstance(value, list) else tuple)(items)
+    return value if is_immutable(value) else f"<a {type(value).__name__}, which is left out>"
+
+
+@functools.cache
+def _named_tuple(kind: Any) -> Any:
+    return collections.namedtuple(kind.__name__, kind.__match_args__)
+
+
+def _shape(x: Tensor) -> list[int]:
+    return list(map(hint_of, x.shape))
+
+
+def _free_axes(x: Tensor) -> range:
+    """An image keeps its height and width: with those free, some exports take many minutes."""
+    return range(1 if x.ndim > 3 and is_float(x.dtype) else x.ndim)
+
+
+def _exported(
+    skeleton: Skeleton, call: Call, modes: tuple[bool, ...], is_free: bool
+) -> tuple[ExportedProgram, _Seen]:
+    free = [dict.fromkeys(_free_axes(x) if is_free else (), Dim.AUTO) for x in call.tensors]
+
+    def export(state: dict[str, Any]) -> tuple[ExportedProgram, _Seen]:
+        blanks = [torch.empty(_shape(x), dtype=TORCH_DTYPES[x.dtype]) for x in call.tensors]
+        flat = _Flat(with_state(skeleton.instance(modes), state), call, seen := _Seen())
+        shapes = (free,) if any(free) else None
+        return torch.export.export(flat, (blanks,), dynamic_shapes=shapes, strict=False), seen
+
+    before = random.getstate(), np.random.get_state()
+    try:
+        program, seen = export({})
+        has_drawn = pickle.dumps(before) != pickle.dumps((random.getstate(), np.random.get_state()))
+        # Either may be harmless. It is, if the next call would do just the same.
+        if has_drawn and _fingerprint(program) != _fingerprint(export({})[0]):
+            raise TracingError(
+                "The module draws random numbers with Python or NumPy, and an export would repeat "
+                "one draw for ever.",
+                hint="Draw with torch. In transformers, set apply_spec_augment=False.",
+            )
+        if seen.state and _fingerprint(program) != _fingerprint(export(seen.state)[0]):
+            raise TracingError(
+                f"The module keeps state between calls in {', '.join(seen.state):.200}, and an "
+                "export would repeat its first call for ever.",
+                hint="Keep it in a buffer of a fixed shape, or pass it in and out.",
+            )
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])
+    return _supported(program), seen
+
+
+def _fingerprint(program: ExportedProgram) -> Any:
+    constants = [array_of(x).tobytes() for x in program.constants.values()]
+    return program.graph_module.code, constants
+
+
+def _supported(program: ExportedProgram) -> ExportedProgram:
+    """Decompose what has no rule, and rewrite changes in place. That is another trace."""
+    if missing := unsupported_in(program.graph_module):
+        table, refused = torch.export.default_decompositions(), {x.target for x in missing}
+        kept = {
+            op: table.pop(op) for op in list(table) if name_of(op) in RULES and op not in refused
+        }
+        program = program.run_decompositions(table)
+        if others := {x.target for x in unsupported_in(program.graph_module)}:
+            # PyTorch can decompose more than Core ATen asks for.
+            known = {**decomposition_table, **kept}
+            if more := {op: known[op] for op in others if op in known}:
+                table.update(more)
+                with contextlib.suppress(Exception):  # Then the ops are reported as they are.
+                    program = program.run_decompositions(table)
+    if missing := unsupported_in(program.graph_module):
+        raise _unsupported(missing)
+    return program
+
+
+def _unsupported(nodes: list[torch.fx.Node]) -> UnsupportedError:
+    users: dict[str, dict[str, None]] = {}
+    for node in nodes:
+        op = node.meta.get("original_aten") if "prims" in str(node.target) else None
+        name = str(op or node.target).removesuffix(".default")
+        path, kind = module_of(node)
+        users.setdefault(name, {})[f"{path} ({kind})" if path else kind] = None
+    lines = ["This PyTorch module needs operators that Pullback does not support:"]
+    for name, modules in sorted(users.items()):
+        others = f", and {len(modules) - _MOST_MODULES} more" * (len(modules) > _MOST_MODULES)
+        lines.append(f"{name}, in {', '.join(list(modules)[:_MOST_MODULES])}{others}")
+    return UnsupportedError("\n  ".join(lines))
+
+
+def _explained(error: Exception, call: Call, has_run: bool) -> PullbackError:
+    libraries = (os.path.dirname(torch.__file__) + os.sep, PACKAGE + os.sep, "<")
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [x for x in frames if not x.filename.startswith((*libraries, contextlib.__file__))]
+    place = "".join(f"\n  in {x.filename}:{x.lineno}: {x.line}" for x in theirs[-1:])
+    if isinstance(error, GuardOnDataDependentSymNode):
+        return TracingError(
+            f"The module's Python depends on a tensor's value, which an export cannot hold.{place}",
+            hint="Branch with torch.where or torch.cond. In transformers, set layerdrop to 0 and "
+            "apply_spec_augment=False.",
+        )
+    cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    return (ShapeError if has_run else TracingError)(
+        f"The PyTorch module cannot be exported for {call}.\n  {cause}{place}"
+    )

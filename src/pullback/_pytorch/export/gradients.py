@@ -1,0 +1,175 @@
+"""What `torch.export` forgets about gradients, written into the graph as operators.
+
+It keeps `detach`, but loses `no_grad`, `.data` and the `backward` of an `autograd.Function`.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.autograd.function import _is_setup_context_defined, _SingleLevelFunction
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree
+from torch.utils.checkpoint import CheckpointFunction
+
+_IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"}
+_NOT_VALUES = {"requires_grad_", "detach_", "share_memory_", "squeeze_", "unsqueeze_", "t_"}
+_NOT_VALUES |= {"transpose_", "resize_", "resize_as_"}
+# A draw of `torch.rand` compared with zero or less, as LayerDrop does when it is off.
+_DRAW_AGAINST_ZERO = {"lt": False, "__lt__": False, "ge": True, "__ge__": True}
+
+
+@torch.library.custom_op("pullback::seed", mutates_args=())
+def _seed(like: torch.Tensor) -> torch.Tensor:
+    """Stands for the gradient of a result, in a backward pass."""
+    return torch.empty_like(like)
+
+
+@torch.library.custom_op("pullback::with_backward", mutates_args=())
+def _with_backward(
+    results: list[torch.Tensor],
+    inputs: list[torch.Tensor],
+    seeds: list[torch.Tensor],
+    gradients: list[torch.Tensor],
+) -> list[torch.Tensor]:
+    """Return `results`. The inputs' `gradients` follow from their `seeds`."""
+    return [x.clone() for x in results]
+
+
+_seed.register_fake(torch.empty_like)
+_with_backward.register_fake(lambda results, *_: list(map(torch.empty_like, results)))
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+class _Detaching(TorchFunctionMode):
+    """Detaches what is computed without gradients."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # By id, with the tensor itself, which keeps the id its own.
+        self._origins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._draws: dict[int, torch.Tensor] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if func is torch._C._set_grad_enabled:
+            with torch._C.DisableTorchFunction():
+                return func(*args, **kwargs)
+        is_data = getattr(func, "__self__", None) is torch._C.TensorBase.data
+        if name == "detach" or (is_data and name == "__get__"):
+            return self._detached(args[0])
+        if is_data:
+            return self._overwrite(args[0], torch.Tensor.copy_, args[1:], {})
+        is_chance = name in _DRAW_AGAINST_ZERO and id(args[0]) in self._draws
+        if is_chance and isinstance(args[1], int | float) and args[1] <= 0:
+            return _DRAW_AGAINST_ZERO[name]
+        is_in_place = name in _IN_PLACE or (name[-1:] == "_" != name[-2:-1])
+        changes = is_in_place and name not in _NOT_VALUES and args and _is_float(args[0])
+        if changes and (id(args[0]) in self._origins or not torch.is_grad_enabled()):
+            return self._overwrite(args[0], func, args[1:], kwargs)
+        result = func(*args, **kwargs)
+        if func is torch.rand and not result.ndim:
+            self._draws[id(result)] = result
+        if torch.is_grad_enabled() or id(result) in self._draws:
+            return result
+        given = set(map(id, args))
+        return (
+            _pytree.tree_map_only(
+                lambda x: _is_float(x) and id(x) not in given, self._detached, result
+            )
+            if any(map(_is_float, _pytree.tree_leaves(result)))
+            else result
+        )
+
+    def _detached(self, tensor: torch.Tensor) -> torch.Tensor:
+        view = tensor.detach()
+        self._origins[id(view)] = view, self._origin(tensor)
+        return view
+
+    def _origin(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._origins.get(id(tensor), (tensor, tensor))[1]
+
+    def _overwrite(self, tensor: torch.Tensor, func: Any, args: Any, kwargs: Any) -> Any:
+        """A change that autograd does not see: the gradient passes as if there were none."""
+        target = self._origin(tensor)
+        new = target.detach().clone()
+        func(new, *args, **kwargs)
+        target.copy_(new.detach() + (target - target.detach()).nan_to_num())
+        return tensor
+
+
+class _Context:
+    """What an `autograd.Function` may ask of its `ctx`."""
+
+    def __init__(self, arguments: tuple[Any, ...]) -> None:
+        self.needs_input_grad = tuple(map(_is_float, arguments))
+        self.saved_tensors: tuple[Any, ...] = ()
+        self._constants: tuple[torch.Tensor, ...] = ()
+
+    def save_for_backward(self, *tensors: Any) -> None:
+        self.saved_tensors = tensors
+
+    def mark_non_differentiable(self, *tensors: torch.Tensor) -> None:
+        self._constants = tensors
+
+    def _ignore(self, *_: Any) -> None:
+        pass
+
+    mark_dirty = save_for_forward = set_materialize_grads = _ignore
+
+
+def _applied(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Trace the forward pass, and at once the backward pass too."""
+    if function is CheckpointFunction:
+        return args[0](*args[2:])
+    ctx, is_differentiated = _Context(args), torch.is_grad_enabled()
+    with torch.no_grad():
+        if _is_setup_context_defined(function.setup_context):
+            function.setup_context(ctx, args, result := function.forward(*args, **kwargs))
+        else:
+            result = function.forward(ctx, *args, **kwargs)
+    results = list(result) if isinstance(result, tuple) else [result]
+    constants = set(map(id, ctx._constants))
+    varying = [n for n, x in enumerate(results) if _is_float(x) and id(x) not in constants]
+    if not (is_differentiated and varying and any(ctx.needs_input_grad)):
+        return result
+    seeds = {n: _seed(results[n]) for n in varying}
+    gradients = function.backward(ctx, *map(seeds.get, range(len(results))))
+    gradients = gradients if isinstance(gradients, tuple) else (gradients,)
+    pairs = [
+        (x, y) for x, y in zip(args, gradients, strict=False) if _is_float(x) and y is not None
+    ]
+    attached = _with_backward(
+        [results[n] for n in varying],
+        [x for x, _ in pairs],
+        list(seeds.values()),
+        [y.sum_to_size(x.shape).to(x.dtype) for x, y in pairs],
+    )
+    for n, value in zip(varying, attached, strict=True):
+        results[n] = value
+    return tuple(results) if isinstance(result, tuple) else results[0]
+
+
+@contextlib.contextmanager
+def keeping_gradients() -> Iterator[None]:
+    """Trace a module inside this. Only one thread at a time may."""
+    thread, base = threading.get_ident(), _SingleLevelFunction
+
+    def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+        plain: Callable[..., Any] = super(base, function).apply
+        if threading.get_ident() != thread:
+            return plain(*args, **kwargs)
+        return _applied(function, *args, **kwargs)
+
+    # `Function.apply` calls this, also where a module has kept it as `reverse = Reverse.apply`.
+    base.apply = classmethod(apply)
+    try:
+        with _Detaching():
+            yield
+    finally:
+        del base.apply

@@ -1,0 +1,77 @@
+"""The modules within a converted model. They hold the tensors, under PyTorch's names."""
+
+from typing import Any
+
+from pullback._base.errors import ArgumentTypeError, IndexRangeError
+from pullback._tensor.tensor import Tensor
+from pullback.nn._layouts import Stored
+from pullback.nn._linear import Linear
+from pullback.nn._module import Module
+
+
+class Part(Module):
+    """One of a PyTorch model's modules. Its own `training` flag sets its mode."""
+
+    _kind: str  # The name of its class in PyTorch.
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise ArgumentTypeError(
+            f"This {self._kind} is a part of a converted model, which runs only as a whole.",
+            hint="Pass that part of the PyTorch module to pb.from_torch.",
+        )
+
+    def __getitem__(self, key: int | str) -> Any:
+        """Return an item of what was a `Sequential`, a `ModuleList` or a `ModuleDict`."""
+        if isinstance(key, str):
+            return vars(self)[key]
+        items = self._items()
+        if isinstance(key, int) and not -len(items) <= key < len(items):
+            raise IndexRangeError(f"Index {key} is out of range for {len(items)} items.")
+        return items[key]
+
+    def _items(self) -> list[Any]:
+        return [x for x in vars(self).values() if isinstance(x, Module | Tensor)]
+
+    def _settings(self) -> str:
+        shapes = [f"{name}={x.shape}" for name, x in vars(self).items() if isinstance(x, Tensor)]
+        return ", ".join([self._kind, *shapes])
+
+
+class Parts(Part):
+    """What was a list or a dict of modules."""
+
+    def __len__(self) -> int:
+        return len(self._items())
+
+
+class TorchLinear(Linear):
+    """A `Linear` whose weight is `(out_features, in_features)`, so that ties to it hold."""
+
+    weight: Tensor
+
+    @property
+    def in_features(self) -> int:
+        return self.weight.shape[1]
+
+    def _as_stored(self, matrix: Tensor) -> Tensor:
+        return matrix.T
+
+    def _size(self, features: int) -> tuple[Tensor, Tensor | None]:
+        weight, bias = super()._size(features)
+        return weight.T, bias
+
+    def _torch_layout(self) -> list[Stored]:
+        return []
+
+    def _settings(self) -> str:
+        return f"{self.in_features}, {self.out_features}" + ", bias=False" * (self.bias is None)
+
+
+class Conv1D(Linear):
+    """The `Linear` of GPT-2 in transformers, whose weight lies as ours does."""
+
+    def _torch_layout(self) -> list[Stored]:
+        return []
+
+    def _settings(self) -> str:
+        return f"{self.in_features}, {self.out_features}"
