@@ -61,6 +61,7 @@ GIVEN = {
 }
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if code_of(page)]
 PAGES.remove(ROOT / "docs/pretrained.md")  # It downloads models: see tests/peers/real_models.py.
+PAGES.remove(ROOT / "docs/pytorch.md")  # It needs PyTorch: see tests/peers/from_torch.
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -19,6 +19,7 @@ from pullback import data, nn, optim, train
 from tests.helpers import counting, values_of
 from tests.peers.from_torch.comparing import Applying, assert_alike, assert_near, floats, tokens
 from tests.peers.from_torch.test_architectures import small, text
+from tests.test_docs import ROOT, code_of
 
 
 class Tagger(torch.nn.Module):
@@ -122,7 +123,7 @@ def test_arguments_go_by_position_or_name_and_follow_the_example(exports):
         model(ids, mask=ids)
     with pytest.raises(TypeError, match="scale is a object"):
         model(ids, object())
-    with pytest.raises(IndexError, match="(?s)Token 40.*in model.table"):
+    with pytest.raises(IndexError, match=r"(?s)Token 40.*in model.table"):
         model([[1, 2, 40], [1, 2, 3]])
 
 
@@ -327,6 +328,12 @@ def test_layerdrop_that_is_off_does_not_stop_training():
     module = small("OPTModel").train()
     with pb.eager():
         assert_alike(module, text())
+
+
+@pytest.mark.usefixtures("eagerly")
+def test_the_code_of_the_manual_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(compile(code_of(ROOT / "docs/pytorch.md"), "pytorch.md", "exec"), {"__name__": "page"})
 
 
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "openai/whisper-tiny"])
