@@ -47,6 +47,12 @@ def test_a_graph_and_a_plan(inspect):
     assert {"kind plan", "reads x", " ], repeat=5),"} < {*inspect("plan")}
 
 
+def test_free_axes_and_their_conditions(inspect):
+    pb.graph.trace(nn.Conv1d(1, 2, 3), pb.graph.free(pb.ones((1, 5, 1)), time=1)).save("graph")
+    printed = str(inspect("graph"))
+    assert "float32 (1, time - 2, 2)" in printed and "time >= 3" in printed
+
+
 def test_python_ops_are_loaded_only_with_permission(command, inspect):
     pb.graph.trace(python_ops.scaled_sine(2), 0.0).save("graph")
     code, printed = command("inspect", "graph")

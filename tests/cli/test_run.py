@@ -29,6 +29,11 @@ def test_a_workspace_of_which_nothing_is_read_gets_a_warning(command):
     assert code == 0 and "reads nothing from other, which has names like 'factor'" in printed
 
 
+def test_a_free_axis_takes_a_value_of_any_size(command):
+    Plan(pb.graph.trace(lambda x: {"y": x.mean()}, pb.graph.free(pb.ones(2), n=0))).save("job.plan")
+    assert command("run", "job.plan", "x=[1,2,6]") == (0, "y=3.0\n")
+
+
 def test_python_ops_need_permission(command):
     Plan(pb.graph.trace(lambda: {"y": python_ops.scaled_sine(2)(0.0)})).save("job.plan")
     assert command("run", "job.plan")[0] == 1

@@ -8,9 +8,9 @@ from pullback._storage.container import Format
 
 @contextlib.contextmanager
 def edit(path, kind="graph"):
-    content, arrays = Format(kind, 1).load(path)
+    content, arrays = Format(kind, 2).load(path)
     yield content, arrays
-    Format(kind, 1).write(path, content, arrays)
+    Format(kind, 2).write(path, content, arrays)
 
 
 _ODD = [0, 1, -1, 2, 3, 7, 2**31, 2**62, 10**30, True, None, 1.5, "", "x", [], [0], {}]

@@ -113,8 +113,8 @@ def test_a_cut_or_flipped_file_is_refused(path):
 def test_a_file_of_another_kind_or_a_later_version_is_refused(path):
     with pytest.raises(FormatError, match="holds a graph, not a plan"):
         pb.plan.load(path)
-    Format("graph", 2).write(path, None, {})
-    with pytest.raises(FormatError, match=r"version 2(.|\n)*Upgrade"):
+    Format("graph", 3).write(path, None, {})
+    with pytest.raises(FormatError, match=r"version 3(.|\n)*Upgrade"):
         load(path)
 
 

@@ -1,4 +1,5 @@
 import dataclasses
+import math
 
 import numpy as np
 import onnx
@@ -106,6 +107,7 @@ FOLLOWING_THE_BATCH = {
     "positions": lambda x: x[pb.arange(len(x)), x.argmax(1)] + pb.ones(len(x)),
     "written": lambda x: pb.pad(x, 1) * pb.eye(len(x) + 2, 5),
     "sorted": lambda x: pb.cumulative_sum(pb.sort(x, axis=0), axis=0),
+    "sliced": lambda x: pb.concat([x[:3], x[:500], x[::2]]) * len(x) ** 0.5,
     "gradient": lambda x: pb.gradient(lambda x: (pb.tanh(x[:, ::2]) ** 2).mean(), x),
 }
 
@@ -118,14 +120,12 @@ def test_sizes_and_numbers_follow_the_batch(name, path):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: x[:8],
-        lambda x: x[:500],
-        lambda x: x[::2],
-        lambda x: x * len(x) ** 0.5,
+        lambda x: x * math.sqrt(len(x)),
         lambda x: x + np.ones(x.shape, np.float32),
         lambda x: x.reshape(12),
         lambda x: pb.stack([row.sum() for row in x]),
         lambda x: x if len(x) > 3 else -x,
+        lambda x: x if len(x) < 10**6 else -x,
     ],
 )
 def test_what_does_not_follow_the_batch_is_refused_unless_that_is_fixed(function, path):
@@ -157,7 +157,7 @@ def test_an_example_keeps_its_classes_and_a_module_in_it_is_evaluated(path):
 
 def test_a_refusal_names_a_real_line(path):
     def unrolled(x):
-        return pb.scan(lambda total, row: (total / 2 + row, None), x[0], x, unroll=2)[0]
+        return pb.scan(lambda total, row: (total / 2 + row, None), x[0], x, unroll=True)[0]
 
     for function in (pb.linalg.inv, unrolled):
         with pytest.raises(NotImplementedError, match=r"at \S*test_export.py:[1-9]"):

@@ -8,23 +8,36 @@ from typing import Any
 from pullback._graph.sizes import Atom, is_size, quotient
 
 _Terms = dict[tuple[int, ...], Any]
+# Past these it gives up: the `min`s and `max`es that are tried both ways, and the terms at a time.
+_MOST_CASES, _MOST_TERMS = 6, 1024
 
 
 def lower_bound(size: Any) -> float:
-    """Return a number that a size is never below, which may be minus infinity.
-
-    The atoms are replaced from the last to the first, since one is made of those before it.
-    """
+    """Return a number that a traced size is never below, which may be minus infinity."""
     if not is_size(size):
         return size  # type: ignore[no-any-return]
-    terms, done = dict(size.terms), set[int]()
+    known: dict[int, float] = size.sizes.lower_bounds
+    if id(size) not in known:
+        known[id(size)] = _least(size.terms, size.sizes.atoms, frozenset(), _MOST_CASES)
+    return known[id(size)]
+
+
+def _least(terms: _Terms, atoms: list[Atom], done: frozenset[int], cases: int) -> float:
+    """Replace the atoms from the last to the first, since one is made of those before it."""
     while left := {number for monomial in terms for number in monomial} - done:
-        done.add(number := max(left))
-        atom = size.sizes.atoms[number]
+        done |= {number := max(left)}
+        atom = atoms[number]
         is_alone = all(monomial == (number,) for monomial in terms if number in monomial)
-        if is_alone and _has_fixed_divisor(atom):
-            terms = _without_rounding(terms, number, *atom.arguments)
-        elif (lowest := _of_atom(atom)) > -math.inf:
+        if is_alone and cases and atom.function in (min, max):
+            each = [_replaced(terms, number, argument) for argument in atom.arguments]
+            pick = min if (atom.function is min) == (terms[number,] > 0) else max
+            return pick(_least(case, atoms, done, cases - 1) for case in each)
+        if is_alone and has_fixed_divisor(atom):
+            # `a // b` lies between `(a - b + 1) / b` and `a / b`. Take whichever gives less.
+            dividend, divisor = atom.arguments
+            lost = divisor - 1 if terms[number,] > 0 else 0
+            terms = _replaced(terms, number, dividend - lost, Fraction(1, divisor))
+        elif (lowest := _of_atom(atom)) > -math.inf and len(terms) <= _MOST_TERMS:
             terms = _shifted(terms, number, lowest)
         else:
             return -math.inf
@@ -33,7 +46,7 @@ def lower_bound(size: Any) -> float:
     return math.ceil(terms.get((), 0))  # type: ignore[no-any-return]
 
 
-def _has_fixed_divisor(atom: Atom) -> bool:
+def has_fixed_divisor(atom: Atom) -> bool:
     return atom.function is quotient and type(atom.arguments[1]) is int and atom.arguments[1] > 0
 
 
@@ -45,17 +58,17 @@ def _of_atom(atom: Atom) -> float:
     one, other = map(lower_bound, atom.arguments)
     if atom.function is not quotient:
         return atom.function(one, other)  # type: ignore[no-any-return]
-    if _has_fixed_divisor(atom) and one > -math.inf:
+    if has_fixed_divisor(atom) and one > -math.inf:
         return one // other
     return 0 if min(one, other) >= 0 else -math.inf
 
 
-def _without_rounding(terms: _Terms, number: int, dividend: Any, divisor: int) -> _Terms:
-    """`a // b` lies between `(a - b + 1) / b` and `a / b`. Take whichever gives less."""
+def _replaced(terms: _Terms, number: int, size: Any, scale: Any = 1) -> _Terms:
+    """Put `size * scale` for an atom that has a term to itself."""
     total = collections.Counter[tuple[int, ...]](terms)
-    share: Any = Fraction(total.pop((number,)), divisor)
-    total.update({monomial: factor * share for monomial, factor in dividend.terms.items()})
-    total[()] -= max(share, 0) * (divisor - 1)
+    scale *= total.pop((number,))
+    for monomial, factor in size.terms.items() if is_size(size) else [((), size)]:
+        total[monomial] += factor * scale
     return {monomial: factor for monomial, factor in total.items() if factor}
 
 

@@ -13,7 +13,7 @@ from pullback._base.source import library_files
 from pullback._graph.bounds import lower_bound
 from pullback._graph.sizes import Size, Sizes, call, decided, hint_of, is_size, larger, smaller
 
-_COMPARISONS = (operator.lt, operator.le, operator.gt, operator.ge, operator.eq)
+COMPARISONS = (operator.lt, operator.le, operator.gt, operator.ge, operator.eq)
 _BEYOND_ANY_SIZE = 2**62
 
 
@@ -45,7 +45,13 @@ def _whole(function: Callable[[Any], int]) -> Any:
 def _power(size: Size, exponent: Any) -> Any:
     if type(exponent) is int and 0 <= exponent <= 4:
         return math.prod([size] * exponent)
-    return call(operator.pow, size, exponent)
+    return call(power, size, exponent)
+
+
+def power(base: Any, exponent: Any) -> Any:
+    if type(base) is type(exponent) is int and (abs(base) - 1).bit_length() * exponent > 2**20:
+        raise OverflowError("a power of sizes is too large")
+    return base**exponent
 
 
 class TracedSize(Size):
@@ -70,8 +76,8 @@ class TracedSize(Size):
     __rmod__ = _arithmetic(operator.mod, Size.__rmod__, True)
     __truediv__ = _arithmetic(operator.truediv)
     __rtruediv__ = _arithmetic(operator.truediv, None, True)
-    __pow__ = _arithmetic(operator.pow, _power)
-    __rpow__ = _arithmetic(operator.pow, None, True)
+    __pow__ = _arithmetic(power, _power)
+    __rpow__ = _arithmetic(power, None, True)
 
     __index__, __int__, __float__ = _fixing(operator.index), _fixing(int), _fixing(float)
     __floor__, __ceil__ = _whole(math.floor), _whole(math.ceil)
@@ -103,10 +109,11 @@ class TracedSize(Size):
         return id(self) if _is_asked_by_us() else hash(decided(self))
 
     def __repr__(self) -> str:
-        return self.sizes.text(self) if _is_asked_by_us() else repr(decided(self))
+        is_named = _is_asked_by_us() or is_free(self)
+        return self.sizes.text(self) if is_named else repr(decided(self))
 
     def __format__(self, specification: str) -> str:
-        is_named = _is_asked_by_us() and not specification
+        is_named = (_is_asked_by_us() or is_free(self)) and not specification
         return self.sizes.text(self) if is_named else format(decided(self), specification)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
@@ -136,25 +143,29 @@ class TracedSizes(Sizes):
     def __init__(self) -> None:
         super().__init__()
         self._simplified: dict[Size, Any] = {}
+        self.lower_bounds: dict[int, float] = {}  # By the ids of sizes.
 
     def variable(self, hint: int, name: str = "") -> Any:
         variable = super().variable(hint, name)
-        self.conditions[super().call(operator.ge, (variable, 1))] = hint >= 1
+        self.conditions[self.unsimplified(operator.ge, (variable, 1))] = hint >= 1
         return variable
 
+    def unsimplified(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Size:
+        return super().call(function, arguments)
+
     def call(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        size = super().call(function, arguments)
+        size = self.unsimplified(function, arguments)
         if (found := self._simplified.get(size)) is None:
             found = self._simplified[size] = _simplified(size, function, arguments)
         return found
 
 
 def _simplified(size: Size, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    if function not in (*_COMPARISONS, min, max) or {x.__class__ for x in arguments} != {int}:
+    if function not in (*COMPARISONS, min, max) or {x.__class__ for x in arguments} != {int}:
         return size
     one, other = arguments
     low, high = lower_bound(one - other), -lower_bound(other - one)
-    if function not in _COMPARISONS:
+    if function not in COMPARISONS:
         ordered = (other, one) if low >= 0 else (one, other) if high <= 0 else None
         return size if ordered is None else ordered[function is max]
     if any(not is_size(x) and abs(x) >= _BEYOND_ANY_SIZE for x in arguments):
@@ -169,9 +180,14 @@ def shortcut(compare: Callable[[Any, Any], bool], one: int, other: int) -> bool:
     return bool(answer.sizes.specialises and decided(answer) if is_size(answer) else answer)
 
 
+def is_free(size: Any) -> bool:
+    """Whether a size varies in a trace that is to be right for as many sizes as it can."""
+    return is_size(size) and not size.sizes.specialises
+
+
 def for_choice(size: Any) -> Any:
     """Return what to compare to choose among paths that are right at every size."""
-    return size.hint if is_size(size) and not size.sizes.specialises else size
+    return size.hint if is_free(size) else size
 
 
 def at_most(size: int, limit: int) -> int:

@@ -14,6 +14,7 @@ from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Op
 from pullback._graph.ops.foreign import Foreign
+from pullback._graph.sizes import Span, is_size, vary
 from pullback._graph.types import DTYPES, TensorType
 
 _DTYPES = {dtype.name: dtype for dtype in DTYPES}
@@ -28,11 +29,13 @@ def require(condition: object, complaint: str) -> None:
         raise Invalid(complaint)
 
 
-def encode(value: Any, number: Callable[[Graph | Foreign], int]) -> Any:
+def encode(value: Any, number: Callable[[Any], Any]) -> Any:
     """A tuple is a list, and any other value that JSON lacks is an object with one key, its kind.
 
-    Graphs and Python ops are kept in tables, and `number` gives one's place there.
+    Graphs, Python ops and free sizes refer to tables, and `number` gives such a reference.
     """
+    if is_size(value):
+        return {"size": number(value)}
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or type(value) in (bool, int, str):
@@ -50,6 +53,8 @@ def encode(value: Any, number: Callable[[Graph | Foreign], int]) -> Any:
         case range():
             plain = _plain(value)
             return {"range": [plain.start, plain.stop, plain.step]}
+        case Span():
+            return {"span": encode((value.start, value.length, value.step), number)}
         case np.dtype():
             return {"dtype": value.name}
         case Graph():
@@ -59,9 +64,11 @@ def encode(value: Any, number: Callable[[Graph | Foreign], int]) -> Any:
     raise Invalid(f"it holds {value!r}, which is not plain data")
 
 
-def decode(data: Any, graphs: Sequence[Graph], foreigns: Sequence[Foreign]) -> Any:
+def decode(
+    data: Any, graphs: Sequence[Graph], foreigns: Sequence[Foreign], size: Callable[[Any], Any]
+) -> Any:
     if isinstance(data, list):
-        return tuple(decode(each, graphs, foreigns) for each in data)
+        return tuple(decode(each, graphs, foreigns, size) for each in data)
     if not isinstance(data, dict):
         require(not isinstance(data, float), f"{data} is not an integer")
         require(not isinstance(data, int) or abs(data) < 2**63, "an integer has over 63 bits")
@@ -72,7 +79,14 @@ def decode(data: Any, graphs: Sequence[Graph], foreigns: Sequence[Foreign]) -> A
         case [("bytes", str(text))]:
             return bytes.fromhex(text)
         case [("range", [int(), int(), int()] as bounds)]:
-            return _plain(range(*decode(bounds, graphs, foreigns)))
+            return _plain(range(*decode(bounds, graphs, foreigns, size)))
+        case [("size", reference)]:
+            return size(reference)
+        case [("span", [_, _, _] as parts)]:
+            start, length, step = numbers = decode(parts, graphs, foreigns, size)
+            is_span = vary(*numbers) and all(conforms(x, int) for x in numbers)
+            require(is_span and length >= 0 and step != 0, "a span is malformed")
+            return Span(start, length, step)
         case [("dtype", str(name))] if name in _DTYPES:
             return _DTYPES[name]
         case [("graph", position)]:
@@ -81,7 +95,9 @@ def decode(data: Any, graphs: Sequence[Graph], foreigns: Sequence[Foreign]) -> A
             return item(foreigns, position, "Python op")
         case [(name, dict(fields))] if name in _named_tuples():
             kind = _named_tuples()[name]
-            return kind(**{key: decode(each, graphs, foreigns) for key, each in fields.items()})
+            return kind(
+                **{key: decode(each, graphs, foreigns, size) for key, each in fields.items()}
+            )
     raise Invalid(f"an attribute of the kind {list(data)} is malformed or unknown")
 
 
@@ -110,7 +126,9 @@ def conforms(value: Any, hint: Any) -> bool:
         hints = arguments[:1] * len(value) if arguments[-1] is ... else arguments
         return len(hints) == len(value) and all(map(conforms, value, hints))
     if hint in (int, float):
-        return type(value) in (int, hint)
+        return value.__class__ in (int, hint)
+    if hint is range:
+        return type(value) in (range, Span)
     if hint in _named_tuples().values():
         return type(value) is hint and all(map(conforms, value, _fields(hint.__name__)))
     return hint is Any or isinstance(value, origin or hint)

@@ -8,6 +8,7 @@ import numpy as np
 
 from pullback._base.errors import ArgumentError, ArgumentTypeError
 from pullback._graph.ops import foreign
+from pullback._graph.sizes import is_size
 from pullback._graph.types import TensorType
 from pullback._storage.container import Format, Location
 from pullback._tensor.applying import apply, assign
@@ -22,7 +23,7 @@ from pullback.graph._tracing import record
 from pullback.graph._writer import Writer
 from pullback.nn._module import Module
 
-FORMAT = Format("graph", version=1)
+FORMAT = Format("graph", version=2)
 
 Names = str | Sequence[str]
 
@@ -39,13 +40,18 @@ class Graph(Module):
 
     @property
     def inputs(self) -> dict[str, TensorType]:
-        """The shape and dtype of each input, by name."""
-        return {name: self._program.types[name] for name in self._program.inputs}
+        """The shape and dtype of each input, by name. A free axis has its name for a size."""
+        return {name: _written(self._program.types[name]) for name in self._program.inputs}
 
     @property
     def outputs(self) -> dict[str, TensorType]:
-        """The shape and dtype of each output, by name."""
-        return self._program.named([node.type for node in self._program.body.outputs])[0]
+        """The shape and dtype of each output, by name. A size that varies is given as text."""
+        return self._program.named([_written(node.type) for node in self._program.body.outputs])[0]
+
+    @property
+    def conditions(self) -> list[str]:
+        """What the sizes of the free axes must meet at each call, such as "time <= 512"."""
+        return [str(condition) for condition in self._program.conditions]
 
     @property
     def names(self) -> list[str]:
@@ -67,7 +73,7 @@ class Graph(Module):
         """Write one file, to a path or an fsspec URL. The same program gives the same bytes."""
         writer = Writer()
         writer.add(self._program, self.weights)
-        FORMAT.save(path, *writer.finished())
+        writer.save(FORMAT, path)
 
     def cut(self, inputs: Names = (), outputs: Names | None = None) -> "Graph":
         """Return the part that computes `outputs`, with the values `inputs` as its first arguments.
@@ -147,7 +153,8 @@ def trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
     """Return a function or a model as a graph, for arguments like these examples.
 
     The tensors that it captures are copied into the graph's weights, and what it does to them is
-    done to those at each call. Tracing itself changes no tensor.
+    done to those at each call. Tracing itself changes no tensor. The graph takes the examples'
+    shapes, except on axes that are marked with `free`.
     """
     return Graph(*record(function, args, kwargs))
 
@@ -179,6 +186,15 @@ def merged(groups: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
                     hint='Give one a prefix, with graph.rename(lambda name: f"second.{name}").',
                 )
     return weights
+
+
+class _Formula(str):
+    __repr__ = str.__str__
+
+
+def _written(type: TensorType) -> TensorType:
+    shape: list[Any] = [_Formula(size) if is_size(size) else size for size in type.shape]
+    return TensorType(tuple(shape), type.dtype)
 
 
 def _are_equal(x: Tensor, y: Tensor) -> bool:

@@ -12,6 +12,7 @@ from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node, next_serial
 from pullback._graph.passes import with_bodies
+from pullback._graph.sizes import hint_of
 from pullback._graph.types import TensorType, is_float
 from pullback._runtime.context import context, node_of
 from pullback._tensor import generator
@@ -19,15 +20,19 @@ from pullback._tensor.applying import call
 from pullback._tensor.creation import asarray
 from pullback._tensor.tensor import Tensor
 from pullback.graph._forms import Form
+from pullback.graph._resizing import bound, resized
+from pullback.graph._sizes import CheckedValues, Condition, FreeSizes
 
 # A graph draws from the generator of whoever runs it, as the traced function did.
 RANDOM = ("pb.random.key", "pb.random.draws")
+_MOST_SIZES = 256  # For which a program keeps a body.
 
 
 class Program:
     """`reads` names the body's parameters: inputs, weights and the generator.
 
     The body's outputs are the `outputs`, and then the new values of those reads that it `changes`.
+    If it has free `sizes`, each free axis of an input is one of their variables.
     """
 
     def __init__(
@@ -37,14 +42,18 @@ class Program:
         changes: Iterable[str],
         arguments: Form,
         result: Form,
+        sizes: FreeSizes | None = None,
     ) -> None:
         self.body, self.reads, self.changes = body, tuple(reads), tuple(changes)
-        self.arguments, self.result = arguments, result
+        self.arguments, self.result, self.sizes = arguments, result, sizes
         self.inputs, self.outputs = tuple(arguments.names()), tuple(result.names())
         others = {*self.inputs, *RANDOM}
         self.weights = tuple(name for name in self.reads if name not in others)
         self.types = dict(zip(self.reads, (node.type for node in body.parameters), strict=True))
-        self._largest_value = max((node.type.nbytes for node in every_node(body)), default=0)
+
+    @property
+    def conditions(self) -> list[Condition]:
+        return [] if self.sizes is None else list(self.sizes.kept.values())
 
     @staticmethod
     def between(
@@ -53,6 +62,7 @@ class Program:
         changes: Mapping[str, Node],
         arguments: Form,
         result: Form,
+        sizes: FreeSizes | None = None,
     ) -> "Program":
         """Return the program of these nodes, without the weights that it has no use for."""
         roots = [outputs[name] for name in result.names()] + list(changes.values())
@@ -66,7 +76,7 @@ class Program:
             if node in used or name in wanted
         }
         body = Graph.between(list(kept.values()), body.outputs)
-        return Program(body, kept, changes, arguments, result)
+        return Program(body, kept, changes, arguments, result, sizes)
 
     def named(self, values: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """Sort what stands for the body's outputs into the outputs and the changes."""
@@ -78,11 +88,37 @@ class Program:
 
     def apply(self, values: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Add one call to the pending work. Return its outputs, and the changes to be made."""
-        machine.require_memory(self._largest_value, "A value of this graph")
-        operands = [node_of(_fitted(name, values[name], type)) for name, type in self.types.items()]
-        results = call(self.body, operands)
+        given = {name: _converted(name, values[name], type) for name, type in self.types.items()}
+        body = self.body if self.sizes is None else self._body_for(given, self.sizes)
+        for (name, x), parameter in zip(given.items(), body.parameters, strict=True):
+            if x.shape != parameter.shape:
+                raise ShapeError(
+                    f"This graph needs {name!r} of shape {parameter.shape}, but got {x.shape}.",
+                    hint="To let an axis of an input have any size, mark it in the example with "
+                    "pb.graph.free.",
+                )
+        if "largest" not in body.derived:
+            sizes = (hint_of(node.type.nbytes) for node in every_node(body))
+            body.derived["largest"] = max(sizes, default=0)
+        machine.require_memory(body.derived["largest"], "A value of this graph")
+        results = call(body, list(map(node_of, given.values())))
         context.compiled_until = next_serial()
         return self.named(results)
+
+    def _body_for(self, given: Mapping[str, Tensor], sizes: FreeSizes) -> Graph:
+        expected = {name: self.types[name].shape for name in self.inputs}
+        numbers = tuple(bound(sizes, expected, {name: given[name].shape for name in expected}))
+        bodies: dict[Any, Graph] = self.body.derived.setdefault("resized", {})
+        if (body := bodies.get(numbers)) is None:
+            sizes.require_met(values := CheckedValues(sizes, list(numbers)))
+            if len(bodies) >= _MOST_SIZES:
+                bodies.clear()
+            body = bodies[numbers] = resized(self.body, values)
+        return body
+
+    def _guarded(self) -> dict[str, Any]:
+        """A program never changes, and no other has its body."""
+        return {"body": self.body}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -93,8 +129,8 @@ def random_state() -> dict[str, Tensor]:
     return dict(zip(RANDOM, (current.key, current.draws), strict=True))
 
 
-def _fitted(name: str, value: Any, type: TensorType) -> Tensor:
-    if isinstance(value, Tensor) and value._node.type == type:
+def _converted(name: str, value: Any, type: TensorType) -> Tensor:
+    if isinstance(value, Tensor) and value.dtype == type.dtype:
         return value
     try:
         tensor = asarray(value)
@@ -102,15 +138,9 @@ def _fitted(name: str, value: Any, type: TensorType) -> Tensor:
         fits = is_float(type.dtype) or np.can_cast(tensor.dtype, type.dtype)
         if not (fits or (is_python and tensor.dtype.kind == "i" and type.dtype.kind in "iu")):
             raise DtypeError(f"{tensor.dtype} does not fit {type.dtype}.")
-        tensor = asarray(value, dtype=type.dtype)
+        return asarray(value, dtype=type.dtype)
     except DtypeError as error:
         raise DtypeError(f"This graph needs {name!r} as {type}. {error.args[0]}") from None
-    if tensor.shape != type.shape:
-        raise ShapeError(
-            f"This graph needs {name!r} of shape {type.shape}, but got {tensor.shape}.",
-            hint="A graph keeps the shapes of the example that it was traced on.",
-        )
-    return tensor
 
 
 def source_at(file: str, line: int, module_path: str) -> Source:

@@ -19,6 +19,7 @@ from pullback._graph.graph import Graph
 from pullback._graph.node import OPS, Node
 from pullback._graph.ops import placement
 from pullback._graph.ops.foreign import Foreign, Recipe
+from pullback._graph.sizes import hint_of, is_size, vary
 from pullback._graph.types import Shape, TensorType, boolean, uint64
 from pullback._storage.container import Arrays, Format, Location
 from pullback._tensor.applying import MOST_AXES, from_array
@@ -28,6 +29,8 @@ from pullback.graph._attributes import Invalid, item, require
 from pullback.graph._forms import CONTAINERS, Form
 from pullback.graph._program import RANDOM, Program, source_at
 from pullback.graph._python import MissingBuilderError, following
+from pullback.graph._size_tables import TableReader
+from pullback.graph._sizes import FreeSizes
 from pullback.nn._buffer import Buffer
 
 MOST_NESTED, MOST_OPS, MOST_BYTES, MOST_JSON_LEVELS = 32, 10**6, 2**40, 128
@@ -41,6 +44,9 @@ class Reader:
         self._bodies: list[Graph] = []
         self._extents: dict[int, tuple[int, int]] = {}  # A body's depth, and its ops when inlined.
         self.places = [_place(*place) for place in content["places"]]
+        self._tables = [TableReader(table, self.places) for table in content.get("sizes", ())]
+        self._sizes_in: dict[int, set[FreeSizes]] = {}  # For each body, at any depth.
+        self._met: set[FreeSizes] = set()
         for body, lines in zip(content["bodies"], content["lines"], strict=True):
             self._bodies.append(self._body(body, lines))
         self.programs = [self._program(**entry) for entry in content["programs"]]
@@ -83,12 +89,21 @@ class Reader:
         return weights
 
     def _program(
-        self, body: Any, reads: Any, changes: Any, arguments: Any, result: Any, weights: Any
+        self,
+        body: Any,
+        reads: Any,
+        changes: Any,
+        arguments: Any,
+        result: Any,
+        weights: Any,
+        sizes: Any = None,
     ) -> tuple[Program, dict[str, Any]]:
         require(_are_names(reads) and _are_names(changes), "names must be distinct strings")
         graph = item(self._bodies, body, "graph")
         require(len(reads) == len(graph.parameters), "each parameter needs one name")
-        program = Program(graph, reads, changes, _form(*arguments), _form(*result))
+        free = None if sizes is None else item(self._tables, sizes, "table of sizes").sizes
+        require(self._sizes_in[id(graph)] <= {free}, "a graph has another's sizes")
+        program = Program(graph, reads, changes, _form(*arguments), _form(*result), free)
         require(program.arguments.kind == "dict", "the arguments must have names")
         require(len(program.outputs) + len(changes) == len(graph.outputs), "an output is unnamed")
         require({*program.inputs, *changes} <= set(reads), "a name stands for no parameter")
@@ -101,10 +116,15 @@ class Reader:
             found.append((name, TensorType(self._arrays[array].shape, self._arrays[array].dtype)))
         for name, type in found:
             require(type == program.types[name], f"{name} is {type}, not {program.types[name]}")
+        if free is not None:
+            axes = [x for name in program.inputs for x in program.types[name].shape if is_size(x)]
+            require(set(axes) == set(free.variables), "its free axes are not those of its inputs")
+            others = [program.types[name] for name in reads if name not in program.inputs]
+            require(not any(vary(*x.shape) for x in others), "a weight has a free axis")
         return program, weights
 
     def _body(self, data: Any, lines: Any) -> Graph:
-        parameters = []
+        parameters, self._met = [], set()
         for dtype, shape in data["parameters"]:
             type = TensorType(*self._decoded([shape, {"dtype": dtype}]))
             _require_possible(type)
@@ -121,17 +141,19 @@ class Reader:
             except (Invalid, PullbackError) as error:
                 raise Invalid(f"v{len(values)} = {name!s:.40}: {error.args[0]}") from None
             values += results
-            extents = [self._extents[id(body)] for body in _graphs_in(node.attributes)]
+            bodies = list(map(id, _graphs_in(node.attributes)))
+            extents = [self._extents[body] for body in bodies]
+            self._met.update(*[self._sizes_in[body] for body in bodies])
             depth = max([depth, *(inner + 1 for inner, _ in extents)])
             size += len(results) + sum(count for _, count in extents)
             require(depth <= MOST_NESTED, f"graphs may nest {MOST_NESTED} deep")
             require(size <= MOST_OPS, f"a graph may have {MOST_OPS:,} ops with its calls inlined")
         graph = Graph.between(parameters, [item(values, n, "value") for n in data["outputs"]])
-        self._extents[id(graph)] = depth, size
+        self._extents[id(graph)], self._sizes_in[id(graph)] = (depth, size), self._met
         return graph
 
     def _node(self, name: Any, inputs: list[Node], data: Any) -> Node:
-        op = OPS.get(name)
+        op = ops.size if name == ops.size.name else OPS.get(name)
         if not op or op.is_private:
             raise Invalid("this release has no such op")
         attributes = {key: self._decoded(value) for key, value in data.items()}
@@ -140,18 +162,28 @@ class Reader:
             bits, dtype = attributes["bits"], attributes["dtype"]
             is_number = len(bits) == dtype.itemsize and (dtype != boolean or bits <= b"\x01")
             require(is_number, f"its bits are not one {dtype}")
+        if op is ops.size:
+            require(is_size(attributes["value"]), "its value is no free size")
         if op is placement.to_device:
             attributes["device"] = devices.checked(attributes["device"])
         return op(*inputs, **attributes)
 
     def _decoded(self, data: Any) -> Any:
-        return _attributes.decode(data, self._bodies, self._foreigns)
+        return _attributes.decode(data, self._bodies, self._foreigns, self._size)
+
+    def _size(self, reference: Any) -> Any:
+        number, terms = reference
+        table = item(self._tables, number, "table of sizes")
+        self._met.add(table.sizes)
+        return table.size(terms)
 
 
-def unpickled(content: Any, *names_and_forms: Any) -> Program:
+def unpickled(content: Any, reads: Any, changes: Any, arguments: Form, result: Form) -> Program:
     """Return the program whose body is the content's last. A pickle may import what it likes."""
     foreigns = [following(Recipe(*entry)) for entry in content["python"]]
-    return Program(Reader(content, {}, foreigns)._bodies[-1], *names_and_forms)
+    reader = Reader(content, {}, foreigns)
+    sizes = next((table.sizes for table in reader._tables), None)
+    return Program(reader._bodies[-1], reads, changes, arguments, result, sizes)
 
 
 def _python_ops(content: Any, allow: Collection[str], url: Location) -> list[Foreign]:
@@ -177,6 +209,7 @@ def _graphs_in(value: Any) -> Iterator[Graph]:
 def _require_possible(type: TensorType) -> None:
     shape = type.shape
     require(_attributes.conforms(shape, Shape), f"{shape!r:.100} is not a shape")
+    shape = tuple(map(hint_of, shape))
     require(len(shape) <= MOST_AXES, f"a tensor may have {MOST_AXES} axes")
     require(min(shape, default=0) >= 0, f"{shape} has a negative size")
     # An empty tensor still has strides, which its other sizes could overflow.

@@ -9,8 +9,11 @@ from pullback._graph import loops, ops, passes
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node
 from pullback._graph.ops import foreign
+from pullback._graph.sizes import is_size, same
+from pullback._graph.types import TensorType
 from pullback.graph._forms import Form, by_name
 from pullback.graph._program import RANDOM, Program, edited, every_node, numbered
+from pullback.graph._resizing import Renaming, UnknownSizeError
 
 Nodes = dict[str, Node]
 _CALLS = (ops.call, ops.checkpoint)
@@ -22,6 +25,30 @@ def value_names(program: Program) -> list[str]:
 
 
 def cut(program: Program, inputs: Sequence[str], outputs: Sequence[str] | None) -> Program:
+    """An input also stays if the part needs only the size of one of its free axes."""
+    measured: set[str] = set()
+    while True:
+        try:
+            return on_new_sizes(_part(program, inputs, outputs, measured))
+        except UnknownSizeError as unknown:
+            shapes = {name: program.types[name].shape for name in program.inputs}
+            measured.add(next(x for x in shapes if id(unknown.variable) in map(id, shapes[x])))
+
+
+def on_new_sizes(program: Program) -> Program:
+    """Return a program with sizes of its own: a variable for each free axis of its inputs."""
+    if program.sizes is None:
+        return program
+    renaming = Renaming()
+    reads = _parameters(program, renaming)
+    values = renaming.applied(program.body, program.sizes, list(reads.values()))
+    forms = program.arguments, program.result
+    return Program.between(reads, *program.named(values), *forms, renaming.finished())
+
+
+def _part(
+    program: Program, inputs: Sequence[str], outputs: Sequence[str] | None, measured: set[str]
+) -> Program:
     chosen = {*inputs, *(outputs or ())}
     reads = _parameters(program)
     marks: Nodes = {}
@@ -73,13 +100,16 @@ def cut(program: Program, inputs: Sequence[str], outputs: Sequence[str] | None) 
         kept = more
 
     def if_needed(name: str) -> Form:
-        return Form("tensor", name) if name in needed and name not in inputs else Form("unused")
+        is_kept = name in needed | measured and name not in inputs
+        return Form("tensor", name) if is_kept else Form("unused")
 
     remaining = program.arguments.mapped(if_needed).content
     arguments = by_name(inputs).content + tuple(pair for pair in remaining if pair[1].names())
     results = dict(zip(results, body.outputs, strict=False))
     kept = dict(zip(kept, body.outputs[len(results) :], strict=True))
-    return Program.between(parameters, results, kept, Form("dict", arguments), result)
+    return Program.between(
+        parameters, results, kept, Form("dict", arguments), result, program.sizes
+    )
 
 
 def renamed(program: Program, new_name: Callable[[str], str]) -> Program:
@@ -107,6 +137,7 @@ def renamed(program: Program, new_name: Callable[[str], str]) -> Program:
         tuple(map(safe, program.changes)),
         reformed(program.arguments, True),
         reformed(program.result, program.result.kind == "dict"),
+        program.sizes,
     )
 
 
@@ -119,18 +150,24 @@ def links_between(first: Program, second: Program) -> dict[str, str]:
 
 
 def appended(first: Program, second: Program) -> Program:
-    reads, links = _parameters(first), links_between(first, second)
-    outputs, changes = first.named(first.body.evaluate(list(reads.values()), _copy))
+    renaming, links = Renaming(), links_between(first, second)
+    reads = _parameters(first, renaming)
+    outputs, changes = first.named(renaming.applied(first.body, first.sizes, list(reads.values())))
+    renaming.follow([(second.types[name], outputs[links[name]].type) for name in links])
     operands = []
     for name, type in second.types.items():
         if name in links:
             node = foreign.named(outputs[links[name]], name=links[name])
         else:
-            node = changes.get(name) or reads.setdefault(name, ops.parameter(type=type))
-        if node.type != type:
+            if name not in reads:
+                reads[name] = ops.parameter(type=renaming.input_type(name, type))
+            node = changes.get(name) or reads[name]
+        if not _fits(node.type, type):
             raise ShapeError(f"The second graph needs {name} as {type}, but gets {node.type}.")
         operands.append(node)
-    later_outputs, later_changes = second.named(second.body.evaluate(operands, _copy))
+    later_outputs, later_changes = second.named(
+        renaming.applied(second.body, second.sizes, operands)
+    )
     changes |= {name: node for name, node in later_changes.items() if name not in links}
     unused = {name: node for name, node in outputs.items() if name not in links.values()}
     _require_distinct([*unused, *later_outputs])
@@ -142,7 +179,15 @@ def appended(first: Program, second: Program) -> Program:
     more = [pair for pair in second.arguments.mapped(if_open).content if pair[1].names()]
     arguments = Form("dict", (*first.arguments.content, *more))
     _require_distinct([key for key, _ in arguments.content])
-    return Program.between(reads, unused | later_outputs, changes, arguments, result)
+    outputs = unused | later_outputs
+    return Program.between(reads, outputs, changes, arguments, result, renaming.finished())
+
+
+def _fits(given: TensorType, needed: TensorType) -> bool:
+    return (given.dtype, len(given.shape)) == (needed.dtype, len(needed.shape)) and all(
+        is_size(size) or same(other, size)
+        for other, size in zip(given.shape, needed.shape, strict=True)
+    )
 
 
 def _pruned(graph: Graph) -> Graph:
@@ -169,8 +214,11 @@ def _opened(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
-def _parameters(program: Program) -> Nodes:
-    return {name: ops.parameter(type=type) for name, type in program.types.items()}
+def _parameters(program: Program, renaming: Renaming | None = None) -> Nodes:
+    return {
+        name: ops.parameter(type=renaming.input_type(name, type) if renaming else type)
+        for name, type in program.types.items()
+    }
 
 
 def _copy(node: Node, operands: list[Node]) -> Node:

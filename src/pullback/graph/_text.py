@@ -9,6 +9,7 @@ import numpy as np
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node
+from pullback._graph.sizes import Span, same
 from pullback._graph.types import TensorType
 from pullback.graph._program import RANDOM, Program, numbered, operations
 
@@ -20,6 +21,7 @@ def text_of(program: Program) -> str:
         for name, node in zip(program.reads, program.body.parameters, strict=True)
     }
     lines = [f"graph({', '.join(declared[name] for name in program.inputs)}):"]
+    lines += [f"  needs {condition}" for condition in program.conditions]
     lines += [f"  weight {declared[name]}" for name in program.weights]
     lines += _statements(program.body, names, 1)
     outputs, changes = program.named([names[node] for node in program.body.outputs])
@@ -49,11 +51,11 @@ def settings_of(node: Node) -> list[str]:
     """Describe the attributes that neither the node's type nor a body shows."""
     if node.op is ops.constant:
         return [str(np.frombuffer(node["bits"], node.dtype)[0])]
+    implied = ("shape", node.shape), ("types", node.result_types)
     return [
         f"{name}={_brief(value)}"
         for name, value in node.attributes
-        if not isinstance(value, Graph)
-        and (name, value) not in (("shape", node.shape), ("types", node.result_types))
+        if not isinstance(value, Graph) and not any(same((name, value), x) for x in implied)
     ]
 
 
@@ -88,8 +90,8 @@ def _letter(depth: int) -> str:
 
 
 def _brief(value: Any) -> str:
-    if isinstance(value, range):
-        return f"{value.start}:{value.stop}" + (f":{value.step}" if value.step != 1 else "")
+    if isinstance(value, range | Span):
+        return f"{value.start}:{value.stop}" + ("" if same(value.step, 1) else f":{value.step}")
     if type(value) is tuple:
         return f"({', '.join(map(_brief, value))}{',' * (len(value) == 1)})"
     return str(value) if isinstance(value, np.dtype | TensorType) else repr(value)

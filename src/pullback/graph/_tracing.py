@@ -18,6 +18,7 @@ from pullback._graph import ops
 from pullback._graph.graph import Graph, outline, uncomputed
 from pullback._graph.node import Node
 from pullback._graph.ops import foreign
+from pullback._graph.sizes import vary
 from pullback._graph.types import Dtype, float64
 from pullback._runtime import pending
 from pullback._runtime.context import context, node_of, rebind
@@ -28,7 +29,9 @@ from pullback._tensor.creation import asarray
 from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
 from pullback.graph._forms import NUMERIC, Form, form_of
+from pullback.graph._free import Axes, axes_of, keeping_lengths_free, varying
 from pullback.graph._program import RANDOM, Program, edited, every_node, random_state, source_at
+from pullback.graph._sizes import FreeSizes
 from pullback.nn._buffer import Buffer
 from pullback.nn._module import Module
 from pullback.nn._running import observed_by
@@ -37,8 +40,12 @@ Weights = dict[str, Tensor]
 
 
 def record(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    choose_axes: Callable[[Program, Axes], Axes] = lambda program, marked: marked,
 ) -> tuple[Program, Weights]:
+    """Trace on the example as it is, and then again if any axes are free."""
     if not callable(function):
         raise ArgumentTypeError(f"trace takes a function or a model, not {function!r}.")
     if context.trace is not None:
@@ -48,8 +55,11 @@ def record(
         if call.changed is not None:  # A lazy layer or an optimizer made its state.
             call = _Call(function, args, kwargs, is_wide=False)
         program, weights = call.finished()
-        if call.floats and _has_float64(program):
-            program, weights = _Call(function, args, kwargs, is_wide=True).finished()
+        is_wide = bool(call.floats) and _has_float64(program)
+        if axes := choose_axes(program, call.marked):
+            program, weights = _Call(function, args, kwargs, is_wide, axes).finished()
+        elif is_wide:
+            program, weights = _Call(function, args, kwargs, is_wide).finished()
         if call.changed is not None:
             warn(
                 f"The traced function changes `{call.changed or 'itself'}`, which is Python state. "
@@ -62,7 +72,12 @@ class _Call:
     """One traced call on the example's real values. It leaves every tensor as it was."""
 
     def __init__(
-        self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], is_wide: bool
+        self,
+        function: Callable[..., Any],
+        args: Any,
+        kwargs: dict[str, Any],
+        is_wide: bool,
+        axes: Axes | None = None,
     ) -> None:
         self._is_wide, self.floats = is_wide, list[tuple[Tensor, Dtype]]()
         names = _positional_names(function, len(args))
@@ -72,6 +87,20 @@ class _Call:
         self._arguments = form_of(arguments, "", self._inputs)
         self._origin, self._marks = here(), set[str]()
         self._outputs: dict[str, Node] = {}
+        self.marked, self._sizes = axes_of(self._inputs), FreeSizes() if axes else None
+        if axes and self._sizes:
+            with varying(self._inputs, axes, self._sizes):
+                try:
+                    with keeping_lengths_free():
+                        self._run(function, names, arguments)
+                finally:
+                    self._reach.undo()  # What it has stored has no value, nor even a shape.
+        else:
+            self._run(function, names, arguments)
+
+    def _run(
+        self, function: Callable[..., Any], names: list[str], arguments: dict[str, Any]
+    ) -> None:
         self._tracer = tracer = Tracer("The traced function", is_concrete=True)
         with context.changed(eager=False, in_step=True, pending=[], journal=[], trace=tracer):
             for tensor in self._inputs.values():
@@ -81,7 +110,8 @@ class _Call:
             try:
                 with observed_by(self._mark):
                     given = [arguments[name] for name in names]
-                    self._result = self._read(function(*given, **{x: arguments[x] for x in kwargs}))
+                    by_name = {key: x for key, x in arguments.items() if key not in names}
+                    self._result = self._read(function(*given, **by_name))
             finally:
                 replaced, created, others = reach.effects()
                 pairs = [(x, y) for each in replaced for x, y in each.pairs if x is not y]
@@ -110,7 +140,7 @@ class _Call:
         changes: dict[str, Node] = {}
         taken = {*RANDOM, *self._inputs}
         outer, positions = self._tracer.outer.values(), self._reach.flat.positions
-        pending.evaluate([each.before for each in outer])
+        pending.evaluate([each.before for each in outer if not vary(*each.before.shape)])
         for tensor, _, placeholder in sorted(
             outer, key=lambda x: positions.get(id(x.tensor), math.inf)
         ):
@@ -142,7 +172,11 @@ class _Call:
         found = body.evaluate(operands, lambda node, inputs: node.with_inputs(tuple(inputs)))
         outputs = dict(zip(self._outputs, found, strict=False))
         changes = dict(zip(changes, found[len(outputs) :], strict=True))
-        program = Program.between(reads, outputs, changes, self._arguments, self._result)
+        program = Program.between(
+            reads, outputs, changes, self._arguments, self._result, self._sizes
+        )
+        if self._sizes:
+            self._sizes.require_free()
         return program, {name: weights[name] for name in program.weights}
 
     def _read(self, result: Any) -> Form:

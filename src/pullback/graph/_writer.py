@@ -9,15 +9,18 @@ from typing import Any
 import numpy as np
 
 from pullback._base.errors import FormatError
-from pullback._graph.graph import Graph
 from pullback._graph.node import Node
 from pullback._graph.ops.foreign import Foreign
+from pullback._graph.sizes import is_size
 from pullback._graph.types import Array
+from pullback._storage.container import Format, Location
 from pullback._tensor.tensor import Tensor
 from pullback.graph import _attributes
 from pullback.graph._program import Program, numbered, operations
 from pullback.graph._python import recipe_of
 from pullback.graph._reader import Reader, unpickled
+from pullback.graph._size_tables import TableWriter
+from pullback.graph._sizes import FreeSizes
 from pullback.nn._buffer import Buffer
 
 
@@ -41,6 +44,7 @@ class Writer:
         self._places, self._arrays = _Table(), _Table()
         self._written: dict[int, int] = {}
         self._foreigns: dict[int, Foreign] = {}
+        self._tables: dict[FreeSizes, TableWriter] = {}
 
     def add(self, program: Program, weights: Mapping[str, Tensor]) -> int:
         """Return the program's number in the file."""
@@ -52,7 +56,14 @@ class Writer:
             "result": program.result,
             "weights": {name: self._weight(weights[name]) for name in program.weights},
         }
+        if program.sizes is not None:
+            entry["sizes"] = self._table(program.sizes)
         return self._programs.add(entry)
+
+    def save(self, format: Format, path: Location, **more: Any) -> None:
+        """Version 2 added free axes. A file without any keeps version 1, which more can read."""
+        format = format if self._tables else format._replace(version=1)
+        format.save(path, *self.finished(**more))
 
     def place(self, source: Any) -> int:
         """A file is named without its folder, which would tie the bytes to one machine."""
@@ -60,10 +71,12 @@ class Writer:
         return self._places.add([file, source.line, source.module_path])
 
     def finished(self, **more: Any) -> tuple[dict[str, Any], dict[str, Array]]:
+        tables = [table.table(self.place) for table in self._tables.values()]
         content = {
             "programs": self._programs.entries,
             "bodies": [body for body, _ in self._bodies.entries],
             "python": self._python.entries,
+            **({"sizes": tables} if tables else {}),
             **more,
             "places": self._places.entries,
             "lines": [lines for _, lines in self._bodies.entries],
@@ -74,14 +87,24 @@ class Writer:
             Reader(json.loads(json.dumps(content)), arrays, list(self._foreigns.values()))
         return content, arrays
 
-    def _number(self, value: Graph | Foreign) -> int:
+    def _table(self, sizes: FreeSizes) -> int:
+        if sizes not in self._tables:
+            self._tables[sizes] = TableWriter(sizes)
+        return list(self._tables).index(sizes)
+
+    def _number(self, value: Any) -> Any:
+        if is_size(value):
+            return [self._table(value.sizes), self._tables[value.sizes].terms(value)]
         if isinstance(value, Foreign):
             self._foreigns.setdefault(number := self._python.add(recipe_of(value)), value)
             return number
         if id(value) not in self._written:
             numbers, nodes = numbered(value), operations(value)
             body = {
-                "parameters": [[node.dtype.name, node.shape] for node in value.parameters],
+                "parameters": [
+                    [node.dtype.name, _attributes.encode(node.shape, self._number)]
+                    for node in value.parameters
+                ],
                 "nodes": [self._node(node, numbers) for node in nodes],
                 "outputs": [numbers[node] for node in value.outputs],
             }

@@ -5,8 +5,6 @@ import operator
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-import numpy as np
-
 from pullback._base.errors import ShapeError
 from pullback._graph import ops
 from pullback._graph.ops import Window
@@ -20,7 +18,7 @@ from pullback._tensor.indexing import take
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._arguments import require_axes, require_room
 from pullback.nn._module import Module
-from pullback.nn._windows import for_each_axis, places_along, require_rank
+from pullback.nn._windows import for_each_axis, require_rank, table_functions
 
 
 class AdaptivePool(Module):
@@ -55,12 +53,13 @@ def _in_bins(x: Tensor, axis: int, count: int) -> tuple[Tensor, Any]:
     length = x.shape[axis]
     if shortcut(operator.eq, length % count, 0):
         return x.reshape((*x.shape[:axis], count, length // count, *x.shape[axis + 1 :])), None
-    bins = places_along(count, length)
+    xp = table_functions(count, length)
+    bins = xp.arange(count)
     starts, stops = bins * length // count, ((bins + 1) * length + count - 1) // count
     widest = functools.reduce(
         larger, (ceiling(n * length % count + length, count) for n in range(count))
     )
-    places = np.minimum(starts[:, None] + places_along(widest, length), stops[:, None] - 1)
+    places = xp.minimum(starts[:, None] + xp.arange(widest), stops[:, None] - 1)
     return take(x, places, axis=axis), stops - starts
 
 
@@ -85,7 +84,7 @@ class _AdaptiveAvgPool(AdaptivePool):
                 x = bins.mean(axis + 1)
                 continue
             ones, widest = [1] * (x.ndim - 1 - axis), bins.shape[axis + 1]
-            is_inside = places_along(widest, x.shape[axis]) < widths[:, None]
+            is_inside = table_functions(widest).arange(widest) < widths[:, None]
             is_inside = is_inside.reshape(count, widest, *ones)
             totals = where(is_inside, bins, constant(0, x.dtype)).sum(axis + 1)
             x = totals / asarray(widths.reshape(count, *ones), dtype=x.dtype)

@@ -15,7 +15,7 @@ from pullback._tensor.following import followed
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._module import Module
 from pullback.nn._padding import padded
-from pullback.nn._windows import Sizes, as_padding, for_each_axis, places_along, windows_over
+from pullback.nn._windows import Sizes, as_padding, for_each_axis, table_functions, windows_over
 
 
 class Pool(Module):
@@ -93,14 +93,14 @@ class _AvgPool(Pool):
         """Return how many elements each window averages."""
         if same(whole, plain if self.count_include_pad else tuple(map(Window.unpadded, plain))):
             return np.prod(self.kernel_size)
-        counts = np.ones((), int)
+        xp, counts = table_functions(*lengths), np.ones((), int)
         for window, longer, length in zip(plain, whole, lengths, strict=True):
-            starts = places_along(longer.count(length), length) * window.stride - window.before
+            starts = xp.arange(longer.count(length)) * window.stride - window.before
             limits = (
                 (-window.before, length + window.after) if self.count_include_pad else (0, length)
             )
             counts = counts[..., None] * (
-                np.clip(starts + window.size, *limits) - np.clip(starts, *limits)
+                xp.clip(starts + window.size, *limits) - xp.clip(starts, *limits)
             )
         return counts
 

@@ -13,13 +13,14 @@ from pullback._graph.traced_sizes import shortcut
 from pullback._graph.types import float64
 from pullback._tensor.arguments import as_integer, as_integers
 from pullback._tensor.creation import as_float, as_tensor, asarray
+from pullback._tensor.elementwise import where
 from pullback._tensor.following import followed
 from pullback._tensor.indexing import take
 from pullback._tensor.shape import broadcast_to, expand_dims
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._arguments import as_choice, as_number, require_axes, require_room
 from pullback.nn._module import Module
-from pullback.nn._windows import Sizes, places_along
+from pullback.nn._windows import Sizes, table_functions
 
 _MODES = ("nearest", "linear", "bilinear", "trilinear", "bicubic")
 SHARPNESS = -0.75  # Of Keys's cubic kernel. PyTorch and OpenCV take this value.
@@ -78,7 +79,8 @@ class Upsample(Module):
         length = x.shape[axis]
         if shortcut(operator.eq, count, length):
             return x
-        places = places_along(count, length, float64)
+        xp = table_functions(count, length)
+        places = xp.arange(count, dtype=float64)
         if vary(count, length) and not self.size:  # At a length that stays, nothing moves.
             changes = smaller(1, larger(count - length, length - count))
             step = step if same(changes, 1) else step * changes + (1 - changes)
@@ -90,16 +92,16 @@ class Upsample(Module):
             nearest = (places.astype(np.float32) * step).astype(np.int64)
             if self.size and vary(count, length):
                 copies = places.astype(np.int64) * length // count
-                nearest = np.where(asarray(count % length) == 0, copies, nearest)
-            return take(x, np.minimum(nearest, length - 1), axis=axis)
+                nearest = xp.where(asarray(count % length) == 0, copies, nearest)
+            return take(x, xp.minimum(nearest, length - 1), axis=axis)
         if self.align_corners:
             centres = places * (length - 1) / larger(1, count - 1)
         else:
             centres = (places + 0.5) * step - 0.5
         reach, kernel = (2, _cubic) if self.mode == "bicubic" else (1, _linear)
-        taps = np.floor(centres).astype(np.int64) + np.arange(1 - reach, 1 + reach)[:, None]
+        taps = xp.floor(centres).astype(np.int64) + np.arange(1 - reach, 1 + reach)[:, None]
         weights = kernel(abs(taps - centres)).reshape(*taps.shape, *[1] * (x.ndim - 1 - axis))
-        neighbours = take(x, np.clip(taps, 0, length - 1), axis=axis)
+        neighbours = take(x, xp.clip(taps, 0, length - 1), axis=axis)
         return (neighbours * asarray(weights, dtype=x.dtype)).sum(axis)
 
 
@@ -116,4 +118,4 @@ def _linear(distance: Any) -> Any:
 def _cubic(distance: Any) -> Any:
     near = (distance - 1) * ((SHARPNESS + 2) * distance**2 - distance - 1)
     far = SHARPNESS * (distance - 1) * (distance - 2) ** 2
-    return np.where(distance <= 1, near, far)
+    return (where if isinstance(distance, Tensor) else np.where)(distance <= 1, near, far)

@@ -1,6 +1,7 @@
 """Reading the arguments that convolution and pooling layers share."""
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -8,14 +9,16 @@ import numpy as np
 from pullback._base.errors import ArgumentError, ShapeError
 from pullback._graph.ops import Window
 from pullback._graph.sizes import larger, vary
-from pullback._graph.types import Shape, int64
+from pullback._graph.types import Shape
 from pullback._tensor.arguments import as_integer, as_integers
 from pullback._tensor.creation import arange
+from pullback._tensor.elementwise import clip, floor, minimum, where
 from pullback._tensor.tensor import Tensor
 
 Sizes: TypeAlias = int | Sequence[int]
 
 _SPACE = {1: "length", 2: "height, width", 3: "depth, height, width"}
+_ON_TENSORS = SimpleNamespace(arange=arange, clip=clip, floor=floor, minimum=minimum, where=where)
 
 
 def for_each_axis(sizes: Sizes, rank: int, name: str, least: int = 1) -> Shape:
@@ -42,12 +45,9 @@ def require_rank(x: Tensor, layer: str, rank: int) -> None:
         )
 
 
-def places_along(count: int, length: int, dtype: Any = int64) -> Any:
-    """Return 0, 1, 2 and so on, to make a table about an axis with NumPy's functions.
-
-    Where a size varies it is a tensor, so that the program computes the table.
-    """
-    return arange(count, dtype=dtype) if vary(count, length) else np.arange(count, dtype=dtype)
+def table_functions(*sizes: int) -> Any:
+    """Return NumPy, to make a table about some axes. If a size varies, the program must make it."""
+    return _ON_TENSORS if vary(*sizes) else np
 
 
 def windows_over(

@@ -19,7 +19,7 @@ from pullback.plan import _running
 from pullback.plan._steps import Action, Part, Queue, Step, show
 from pullback.plan._workspace import MissingNameError, Workspace
 
-FORMAT = Format("plan", version=1)
+FORMAT = Format("plan", version=2)
 
 
 class Plan:
@@ -104,7 +104,7 @@ class Plan:
             }
 
         step = encoded(self._root)
-        FORMAT.save(path, *writer.finished(step=step, queues=[x.capacity for x in queues]))
+        writer.save(FORMAT, path, step=step, queues=[x.capacity for x in queues])
 
     def __repr__(self) -> str:
         return f"Plan{repr(self._root).removeprefix('Step')}"

@@ -28,7 +28,7 @@ def constant(*, bits: bytes, dtype: Dtype, shape: Shape) -> TensorType:
 
 
 @op_with(moves=True)
-def size(*, value: int, dtype: Dtype, shape: Shape) -> TensorType:
+def size(*, value: float, dtype: Dtype, shape: Shape) -> TensorType:
     """A `constant` whose value is a size that varies. It becomes one when that is known."""
     require_sizes(shape)
     return TensorType(shape, dtype)

@@ -9,6 +9,7 @@ from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError
 from pullback._base.tracebacks import with_short_tracebacks
 from pullback._base.trees import Tree
 from pullback._graph import checks, ops
+from pullback._graph.traced_sizes import is_free
 from pullback._graph.types import int64
 from pullback._runtime import pending
 from pullback._runtime.context import context
@@ -47,6 +48,7 @@ def scan(
     length = _length(sequences, length)
     if not isinstance(unroll, bool):
         unroll = as_integer(unroll, "unroll", least=1)
+        unroll = 1 if is_free(length) else unroll  # It is only a matter of speed.
     if length and (unroll is True or context.eager or (unroll > 1 and 1 < length <= unroll)):
         turns = range(length)[:: -1 if reverse else 1]
         return _unrolled(step, first, sequences, turns)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import itertools
 import math
 import os
 from collections.abc import Hashable, Iterator, Sequence
@@ -13,9 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pullback._base.source import here
+from pullback._graph.bounds import lower_bound
 from pullback._graph.node import Op
+from pullback._graph.sizes import decided, hint_of, is_size, same, vary
 from pullback._graph.types import Array, Dtype, Shape, int64
-from pullback.onnx._export.sizes import Length, Lengths, Size, typical
+from pullback.onnx._export.sizes import computed
 from pullback.onnx._types import CODES
 
 
@@ -28,7 +31,7 @@ class Value:
     """
 
     name: str
-    shape: Lengths
+    shape: Shape
     dtype: Dtype
     layout: Shape
     op: Op | None = None
@@ -46,14 +49,14 @@ class Value:
     @property
     def weight(self) -> int:
         """About how many elements it has."""
-        return math.prod(map(typical, self.shape))
+        return math.prod(map(hint_of, self.shape))
 
     def held(self, items: Sequence[Any]) -> list[Any]:
         """Put one item for each axis in the order of the ONNX tensor's axes."""
         return [items[axis] for axis in self.layout]
 
 
-def value_of(name: str, shape: Sequence[Length], dtype: Dtype) -> Value:
+def value_of(name: str, shape: Sequence[int], dtype: Dtype) -> Value:
     return Value(name, tuple(shape), dtype, tuple(range(len(shape))))
 
 
@@ -85,7 +88,7 @@ class Builder:
         self.steps: list[Step] = []
         self.arrays: dict[str, Array] = {}
         self.trained: dict[str, bool] = {}  # For each weight, whether it is a parameter.
-        self.batched: Value | None = None  # An input whose first axis is the batch.
+        self.axes: dict[Any, tuple[str, int]] = {}  # An input and an axis for each free size.
         self._counts = collections.Counter[str]()
         self._written = collections.ChainMap[Hashable, list[str]]()
         self._constants: dict[Hashable, str] = {}
@@ -104,6 +107,11 @@ class Builder:
 
     def several(self, op: str, count: int, *inputs: str | Value, **attributes: Any) -> list[str]:
         names = [x if isinstance(x, str) else self.laid(x, range(x.rank)) for x in inputs]
+        # An attribute is a plain number, so a free size cannot stay free there.
+        attributes = {
+            key: list(map(decided, x)) if isinstance(x, list) else decided(x)
+            for key, x in attributes.items()
+        }
         settings = [id(x) if isinstance(x, Body) else repr(x) for x in attributes.values()]
         key = op, count, *names, *attributes, *settings
         if key not in self._written:
@@ -119,8 +127,10 @@ class Builder:
 
     def copied(self, x: Value) -> str:
         """Return a new tensor for a value, even if an equal one has been written."""
-        held, name = self.laid(x, range(x.rank)), self.unique("result")
-        self.steps.append(Step("Identity", [held], [name], {}, {}))
+        return self.named("result", "Identity", self.laid(x, range(x.rank)))
+
+    def named(self, name: str, op: str, *inputs: str) -> str:
+        self.steps.append(Step(op, list(inputs), [name := self.unique(name)], {}, {}))
         return name
 
     @contextlib.contextmanager
@@ -153,35 +163,39 @@ class Builder:
     def cast(self, x: str, dtype: Dtype) -> str:
         return self("Cast", x, to=CODES[dtype])
 
-    def integers(self, lengths: Sequence[Length]) -> str:
+    def size(self, size: Any) -> str:
+        """Return a vector of one size."""
+        if (key := ("size", id(size) if is_size(size) else repr(size))) not in self._written:
+            self._written[key] = [computed(self, size)]
+        return self._written[key][0]
+
+    def integers(self, lengths: Sequence[int]) -> str:
         """Return a vector of sizes."""
-        if not any(isinstance(each, Size) for each in lengths):
+        if not vary(*lengths):
             return self.constant(list(lengths), int64)
-        assert self.batched is not None
-        batch = self("Shape", self.batched.name, end=1)
-        rows = [
-            x.coefficients(self.batched.shape[0]) if isinstance(x, Size) else [0, 0, x]
-            for x in lengths
-        ]
-        squares, slopes, offsets = zip(*rows, strict=True)
-        total = self.integers(slopes)
-        if any(squares):
-            total = self("Add", self("Mul", self.integers(squares), batch), total)
-        total = batch if rows == [[0, 1, 0]] else self("Mul", total, batch)
-        return self("Add", total, self.integers(offsets)) if any(offsets) else total
+        parts: list[str] = []
+        for is_free, group in itertools.groupby(lengths, is_size):
+            sizes = list(group)
+            parts += map(self.size, sizes) if is_free else [self.constant(sizes, int64)]
+        return self("Concat", *parts, axis=0) if len(parts) > 1 else parts[0]
 
-    def integer(self, length: Length) -> str:
-        if isinstance(length, int):
-            return self.constant(length, int64)
-        return self("Squeeze", self.integers([length]))
+    def integer(self, length: int) -> str:
+        return (
+            self("Squeeze", self.size(length)) if is_size(length) else self.constant(length, int64)
+        )
 
-    def count(self, length: Length) -> str:
+    def count(self, length: int) -> str:
         """Return 0, 1, 2 and so on."""
         return self("Range", self.integer(0), self.integer(length), self.integer(1))
 
-    def reshaped(self, x: str | Value, shape: Sequence[Length]) -> str:
-        if 0 in shape:
+    def reshaped(self, x: str | Value, shape: Sequence[int]) -> str:
+        if sum(map(is_size, shape)) == 1 and not is_empty(shape):
+            shape = [-1 if is_size(each) else each for each in shape]
+        elif any(lower_bound(each) < 1 for each in shape):
             return self("Reshape", x, self.integers(shape), allowzero=1)
-        if sum(isinstance(each, Size) for each in shape) == 1:
-            shape = [-1 if isinstance(each, Size) else each for each in shape]
         return self("Reshape", x, self.integers(shape))
+
+
+def is_empty(shape: Sequence[int]) -> bool:
+    """Whether it is at every size."""
+    return any(same(size, 0) for size in shape)

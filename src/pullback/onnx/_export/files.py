@@ -9,10 +9,10 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from pullback._graph.sizes import is_size
 from pullback._graph.types import Array, is_float
 from pullback._storage.folder import Folder
 from pullback.onnx._export.builder import Body, Builder, Step, Value
-from pullback.onnx._export.sizes import Length, Size
 from pullback.onnx._types import CODES, TRAINED, UnsupportedError
 
 OPSET, IR_VERSION = 21, 10
@@ -147,15 +147,8 @@ class Assembly:
         return node
 
     def _declared(self, x: Value) -> onnx.ValueInfoProto:
-        shape = list(map(self._dimension, x.shape))
+        shape = [str(size) if is_size(size) else size for size in x.shape]
         return helper.make_tensor_value_info(self._name(x.name), CODES[x.dtype], shape)
-
-    def _dimension(self, length: Length) -> int | str | None:
-        if not isinstance(length, Size):
-            return length
-        return (
-            "batch" if self._builder.batched and length == self._builder.batched.shape[0] else None
-        )
 
 
 def write_test_data(folder: Folder, kind: str, names: Sequence[str], values: Sequence[Any]) -> None:

@@ -6,9 +6,11 @@ from typing import Any
 from pullback._graph import ops
 from pullback._graph.node import Op
 from pullback._graph.ops import Window, composite
+from pullback._graph.sizes import same
 from pullback._graph.types import Shape, float16, float32
 from pullback.onnx._export.builder import Builder, Laid, Value
 from pullback.onnx._export.layers import (
+    are_fixed,
     channels_first,
     convolution,
     layer_norm,
@@ -59,7 +61,7 @@ def _is(x: Value, number: Any) -> bool:
 
 
 def _with_bias(builder: Builder, y: Value, bias: Value) -> str | Laid | None:
-    if y.is_shared or not bias.shape or y.shape[-bias.rank :] != bias.shape:
+    if y.is_shared or not bias.shape or not same(y.shape[-bias.rank :], bias.shape):
         return None
     match y, bias.rank:
         case Value(ops.convolution, [x, weight]), 1:
@@ -68,7 +70,7 @@ def _with_bias(builder: Builder, y: Value, bias: Value) -> str | Laid | None:
             return transposed_convolution(builder, x, weight, bias, **y.attributes)
         case Value(ops.matmul, [x, weight]), 1 if y.rank == 2:
             return builder("Gemm", x, weight.name, bias, transB=weight.layout[0])
-        case Value(ops.multiply, [z, scale]), _ if scale.shape == bias.shape:
+        case Value(ops.multiply, [z, scale]), _ if same(scale.shape, bias.shape):
             return _with_scale(builder, z, scale, bias) or _batch_norm(builder, z, scale, bias)
     return None
 
@@ -76,7 +78,7 @@ def _with_bias(builder: Builder, y: Value, bias: Value) -> str | Laid | None:
 def _with_scale(builder: Builder, y: Value, scale: Value, *bias: Value) -> str | None:
     match y:
         case Value(composite.normalize, [x], attributes={"axes": axes}, is_shared=False):
-            if scale.shape == x.shape[axes[0] :]:
+            if same(scale.shape, x.shape[axes[0] :]):
                 return layer_norm(builder, x, scale, *bias, axes=axes, eps=y.attributes["eps"])
     return None
 
@@ -87,7 +89,7 @@ def _batch_norm(builder: Builder, centred: Value, factor: Value, bias: Value) ->
             Value(ops.subtract, [x, mean]),
             Value(ops.divide, [scale, Value(ops.sqrt, [Value(ops.add, [variance, eps])])]),
         ) if x.rank > 1 and not eps.shape and eps.number is not None:
-            if mean.shape == variance.shape == scale.shape == x.shape[-1:]:
+            if all(same(each.shape, x.shape[-1:]) for each in (mean, variance, scale)):
                 inputs = builder.laid(x, layout := channels_first(x)), scale, bias, mean, variance
                 return Laid(builder("BatchNormalization", *inputs, epsilon=eps.number), layout)
     return None
@@ -97,7 +99,8 @@ def _mean(builder: Builder, total: Value, count: Value) -> Laid | None:
     if total.op is not ops.sum:
         return None
     [x], axes = total.inputs, total.attributes["axes"]
-    if not count.number or not _is(count, math.prod(x.shape[axis] for axis in axes)):
+    number = count.attributes["value"] if count.op is ops.size else count.number
+    if count.shape or same(number, 0) or not same(number, math.prod(x.shape[n] for n in axes)):
         return None
     return _average_pool(builder, x, axes) or reduced(builder, "ReduceMean", x, axes)
 
@@ -117,6 +120,7 @@ def _average_pool(builder: Builder, patches: Value, axes: Shape) -> Laid | None:
     if (
         axes != tuple(range(2, patches.rank - 1, 2))
         or not 0 < len(axes) == len(windows) == x.rank - 2 <= 3
+        or not are_fixed(windows)
     ):
         return None
     image = builder.laid(x, layout := channels_first(x))
@@ -129,8 +133,8 @@ def _product_of_rows(builder: Builder, y: Value, *, shape: Any) -> str | None:
         case Value(ops.matmul, [Value(ops.reshape, [x]) as rows, weight], is_shared=False):
             if (
                 y.rank == 2
-                and (*shape[:-1], rows.shape[1]) == x.shape
-                and shape[-1:] == y.shape[1:]
+                and same((*shape[:-1], rows.shape[1]), x.shape)
+                and same(shape[-1:], y.shape[1:])
             ):
                 return builder("MatMul", x, weight)
     return None

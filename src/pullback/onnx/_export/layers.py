@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from pullback._graph.ops import Geometry, Window
+from pullback._graph.sizes import vary
 from pullback._graph.types import Shape
 from pullback.onnx._export.builder import Builder, Laid, Value
-from pullback.onnx._export.sizes import Lengths, NotFollowingError, Size
 
 
 def channels_first(x: Value) -> Shape:
@@ -14,19 +14,13 @@ def channels_first(x: Value) -> Shape:
 
 
 def window_attributes(windows: Sequence[Window]) -> dict[str, Any]:
-    sizes, strides, dilations, before, after = map(_fixed, zip(*windows, strict=True))
+    sizes, strides, dilations, before, after = map(list, zip(*windows, strict=True))
     return {
         "kernel_shape": sizes,
         "strides": strides,
         "dilations": dilations,
         "pads": before + after,
     }
-
-
-def _fixed(lengths: Sequence[Any]) -> list[int]:
-    if any(isinstance(each, Size) for each in lengths):
-        raise NotFollowingError("a window changes with it")
-    return list(lengths)
 
 
 def _operands(builder: Builder, x: Value, weight: Value) -> tuple[str, str]:
@@ -42,14 +36,24 @@ def convolution(
     return Laid(y, channels_first(x))
 
 
-def transposed_convolution(
-    builder: Builder, x: Value, weight: Value, *bias: Value, geometry: Geometry, shape: Lengths
-) -> Laid:
-    unreached = [
+def unreached(windows: Sequence[Window], counts: Shape, shape: Shape) -> list[int]:
+    """Return how much of each padded axis of `shape` lies beyond its last window."""
+    return [
         window.before + length + window.after - (count - 1) * window.stride - window.span
-        for window, count, length in zip(geometry.windows, x.shape[1:], shape[1:], strict=False)
+        for window, count, length in zip(windows, counts[1:], shape[1:], strict=False)
     ]
-    settings = window_attributes(geometry.windows) | {"output_padding": _fixed(unreached)}
+
+
+def are_fixed(windows: Sequence[Window]) -> bool:
+    """ONNX's layers take their windows as attributes, which cannot follow a free size."""
+    return not any(vary(*window) for window in windows)
+
+
+def transposed_convolution(
+    builder: Builder, x: Value, weight: Value, *bias: Value, geometry: Geometry, shape: Shape
+) -> Laid:
+    extra = unreached(geometry.windows, x.shape, shape)
+    settings = window_attributes(geometry.windows) | {"output_padding": extra}
     inputs: list[str | Value] = [*_operands(builder, x, weight), *bias]
     return Laid(
         builder("ConvTranspose", *inputs, group=geometry.groups, **settings), channels_first(x)

@@ -1,100 +1,107 @@
-"""Sizes that follow the batch.
+"""Free sizes as ONNX tensors, computed from the shapes of the inputs. Each has one element."""
 
-A model is traced at several batch sizes. A number that differs between the traces is kept as its
-value in each, and is written as the polynomial of the batch size that goes through them all.
-"""
-
-from __future__ import annotations
-
-import dataclasses
+import functools
+import math
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import numpy as np
 
-from pullback.onnx._types import UnsupportedError
+from pullback._graph.bounds import lower_bound
+from pullback._graph.sizes import decided, hint_of, is_size, quotient
+from pullback._graph.traced_sizes import power
+from pullback._graph.types import Dtype, float64, int64
+from pullback.graph._sizes import Condition, atom_of
 
 
-class NotFollowingError(UnsupportedError):
-    """Traces at different batch sizes that no one ONNX graph describes."""
+class Builder(Protocol):
+    """What these functions need of the builder, which calls them."""
 
-    def __init__(self, difference: str, **where: Any) -> None:
-        super().__init__(
-            f"The batch axis cannot stay free: {difference}.",
-            hint="Pass free_batch=False to fix it, or list the inputs that have a batch axis.",
-            **where,
-        )
+    axes: dict[Any, tuple[str, int]]
 
+    def __call__(self, op: str, *inputs: str, **attributes: Any) -> str: ...
 
-def _lifted(function: Callable[[int, int], int]) -> Callable[[Size, Length], Length]:
-    def method(self: Size, other: Length) -> Length:
-        theirs = other.values if isinstance(other, Size) else [other] * len(self.values)
-        return length_of(list(map(function, self.values, theirs)))
+    def named(self, name: str, op: str, *inputs: str) -> str: ...
 
-    return method
+    def constant(self, value: Any, dtype: Dtype) -> str: ...
+
+    def cast(self, x: str, dtype: Dtype) -> str: ...
+
+    def size(self, size: Any) -> str: ...
 
 
-@dataclasses.dataclass(frozen=True)
-class Size:
-    """An integer's value in each trace."""
-
-    values: tuple[int, ...]
-
-    __add__ = __radd__ = _lifted(operator.add)
-    __mul__ = __rmul__ = _lifted(operator.mul)
-    __sub__ = _lifted(operator.sub)
-    __rsub__ = _lifted(lambda ours, theirs: theirs - ours)
-
-    def coefficients(self, batch: Length) -> list[int]:
-        """Return those of `batch ** 2`, `batch` and 1. Three traces set them, and one checks."""
-        assert isinstance(batch, Size)
-        found = [round(each) for each in np.polyfit(batch.values[:3], self.values[:3], 2)]
-        if (found[0] * batch + found[1]) * batch + found[2] != self:
-            pairs = dict(sorted(zip(batch.values, self.values, strict=True)))
-            raise NotFollowingError(
-                f"by batch size, a number here is {pairs}, which is no polynomial"
-            )
-        return found
+_NAMES: dict[Any, str] = {
+    operator.add: "Add",
+    operator.sub: "Sub",
+    operator.mul: "Mul",
+    operator.truediv: "Div",
+    min: "Min",
+    max: "Max",
+    power: "Pow",
+    math.floor: "Floor",
+    math.ceil: "Ceil",
+}
+_RELATIONS = {">=": "GreaterOrEqual", ">": "Greater", "==": "Equal", "!=": "Equal"}
 
 
-Length: TypeAlias = int | Size
-Lengths: TypeAlias = tuple[Length, ...]
+def computed(builder: Builder, size: Any) -> str:
+    """Return a vector of int64, or of float64 for a number such as `1 / size`."""
+    if not is_size(size):
+        return builder.constant([size], _dtype_of(size))
+    if atom := atom_of(size):
+        return _of_atom(builder, size, atom.function, atom.arguments)
+    terms = []
+    for monomial, factor in reversed(size.terms.items()):
+        factors = [size.sizes.of({(number,): 1}) for number in monomial]
+        factors += [factor] * (factor != 1 or not monomial)
+        terms.append(_joined(builder, "Mul", list(map(builder.size, factors))))
+    return _joined(builder, "Add", terms)
 
 
-def length_of(values: Sequence[int]) -> Length:
-    return values[0] if len(set(values)) == 1 else Size(tuple(values))
+def guard(builder: Builder, condition: Condition) -> str:
+    """Return an empty shape. ONNX cannot assert, so a broken condition indexes out of range."""
+    zero = builder.constant([0], _dtype_of(condition.size))
+    answer = builder(_RELATIONS[condition.relation], builder.size(condition.size), zero)
+    is_broken = answer if condition.relation == "!=" else builder("Not", answer)
+    row = builder("Squeeze", builder.cast(is_broken, int64))
+    table = builder.constant(np.zeros((1, 0)), int64)
+    return builder.named(f"This model needs {condition}", "Gather", table, row)
 
 
-def typical(length: Length) -> int:
-    return length.values[0] if isinstance(length, Size) else length
+def _of_atom(
+    builder: Builder, size: Any, function: Callable[..., Any] | None, arguments: tuple[Any, ...]
+) -> str:
+    if function is None:
+        input, axis = builder.axes[size]
+        return builder("Shape", input, start=axis, end=axis + 1)
+    if function is quotient:
+        return _quotient(builder, *arguments)
+    if function not in _NAMES:
+        return builder.size(decided(size))
+    dtype = float64 if float64 in map(_dtype_of, (size, *arguments)) else int64
+    operands = [_as(builder, builder.size(x), _dtype_of(x), dtype) for x in arguments]
+    return _as(builder, builder(_NAMES[function], *operands), dtype, _dtype_of(size))
 
 
-class Span(NamedTuple):
-    """A range of positions."""
-
-    start: Length
-    length: Length
-    step: Length
-
-    @property
-    def last(self) -> Length:
-        return self.start + (self.length - 1) * self.step
-
-
-class Differing(NamedTuple):
-    """An attribute that is no integer, as it is in each trace."""
-
-    values: Sequence[Any]
+def _quotient(builder: Builder, dividend: Any, divisor: Any) -> str:
+    """`Div` rounds towards zero, and may crash at a divisor of zero."""
+    top, bottom = builder.size(dividend), builder.size(divisor)
+    if lower_bound(divisor) < 1 and lower_bound(-divisor) < 1:
+        is_zero = builder("Equal", bottom, builder.size(0))
+        bottom = builder("Add", bottom, builder.cast(is_zero, int64))
+    if lower_bound(dividend) < 0 or lower_bound(divisor) < 0:
+        top = builder("Sub", top, builder("Mod", top, bottom))
+    return builder("Div", top, bottom)
 
 
-def merged(values: Sequence[Any]) -> Any:
-    """Return one attribute that stands for its value in each trace."""
-    first = values[0]
-    if isinstance(first, range):
-        return Span(*merged([(each.start, len(each), each.step) for each in values]))
-    if isinstance(first, tuple) and all(len(each) == len(first) for each in values):
-        return getattr(first, "_make", tuple)(map(merged, zip(*values, strict=True)))
-    if all(type(each) is int for each in values):
-        return length_of(values)
-    return first if all(each == first for each in values) else Differing(values)
+def _joined(builder: Builder, op: str, names: list[str]) -> str:
+    return functools.reduce(functools.partial(builder, op), names)
+
+
+def _as(builder: Builder, name: str, dtype: Dtype, wanted: Dtype) -> str:
+    return name if dtype == wanted else builder.cast(name, wanted)
+
+
+def _dtype_of(size: Any) -> Dtype:
+    return float64 if type(hint_of(size)) is float else int64

@@ -1,9 +1,9 @@
-"""Walking the traces of one function side by side, and applying the rule of each op."""
+"""Walking a graph, and applying the rule of each op."""
 
 import collections
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from pullback._base.source import Source
 from pullback._graph import ops, passes
@@ -11,7 +11,6 @@ from pullback._graph.graph import Graph
 from pullback._graph.node import Node, Op, derived_from
 from pullback._graph.types import (
     Dtype,
-    TensorType,
     bfloat16,
     boolean,
     float32,
@@ -23,9 +22,8 @@ from pullback._graph.types import (
     uint16,
     uint32,
 )
-from pullback.onnx._export.builder import Builder, Laid, Value, value_of
+from pullback.onnx._export.builder import Builder, Laid, Value, is_empty, value_of
 from pullback.onnx._export.fusions import fused
-from pullback.onnx._export.sizes import Differing, NotFollowingError, merged
 from pullback.onnx._export.table import EXPANSIONS, REFUSED, RULES, WIDENED
 from pullback.onnx._types import UnsupportedError
 
@@ -34,12 +32,6 @@ _WIDER = {
     uint32: int64,
     bfloat16: float32,
 }
-
-
-class Traces(NamedTuple):
-    """One graph for each batch size."""
-
-    graphs: Sequence[Graph]
 
 
 def prepared(graph: Graph) -> Graph:
@@ -63,33 +55,29 @@ def _refused(graph: Graph) -> dict[Op, Node]:
     return found
 
 
-def write(builder: Builder, traces: Traces, arguments: Sequence[Value]) -> list[Value]:
+def write(builder: Builder, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
     """Add the nodes of a prepared graph, and return its outputs."""
-    _require_one_structure(traces.graphs)
-    graph = traces.graphs[0]
     readers = collections.Counter(x for node in graph.nodes for x in set(node.inputs))
     readers.update(graph.outputs)
     values: dict[Node, Any] = dict(zip(graph.parameters, arguments, strict=True))
-    for nodes in zip(*[each.nodes for each in traces.graphs], strict=True):
-        node = nodes[0]
+    for node in graph.nodes:
         inputs = [values[operand] for operand in node.inputs]
         if node.op is ops.result:
             result = inputs[0][node["index"]]
             values[node] = dataclasses.replace(result, is_shared=readers[node] > 1)
             continue
         with derived_from(node):
-            results = _apply(builder, nodes, inputs, readers[node] > 1)
+            results = _apply(builder, node, inputs, readers[node] > 1)
         values[node] = results if node.op.has_several_results else results[0]
     return [values[node] for node in graph.outputs]
 
 
-def _apply(
-    builder: Builder, nodes: Sequence[Node], inputs: list[Value], is_shared: bool
-) -> list[Value]:
-    op, attributes = nodes[0].op, _attributes(nodes)
-    types: list[TensorType] = list(merged([node.result_types for node in nodes]))
+def _apply(builder: Builder, node: Node, inputs: list[Value], is_shared: bool) -> list[Value]:
+    op, attributes, types = node.op, dict(node.attributes), node.result_types
     made = {"op": op, "inputs": inputs, "attributes": attributes, "is_shared": is_shared}
-    if not op.has_several_results and 0 in types[0].shape:  # Runtimes are at their weakest here.
+    if not op.has_several_results and is_empty(
+        types[0].shape
+    ):  # Runtimes are at their weakest here.
         return [
             value_of(
                 builder(
@@ -125,34 +113,6 @@ def _apply(
 
 def _as(builder: Builder, x: Value, dtype: Dtype) -> Value:
     return Value(builder.cast(x.name, dtype), x.shape, dtype, x.layout)
-
-
-def _attributes(nodes: Sequence[Node]) -> dict[str, Any]:
-    attributes = {}
-    for name, first in nodes[0].attributes:
-        each = [node[name] for node in nodes]
-        attributes[name] = value = Traces(each) if isinstance(first, Graph) else merged(each)
-        if isinstance(value, Differing) and nodes[0].op is not ops.constant:
-            raise NotFollowingError(f"the {name} of {nodes[0].op.name} changes with it")
-    return attributes
-
-
-def _require_one_structure(graphs: Sequence[Graph]) -> None:
-    def structure(graph: Graph) -> list[Any]:
-        numbers = {node: n for n, node in enumerate(graph.parameters + graph.nodes)}
-        return [
-            *[(x.op, len(x.shape), x.dtype, [numbers[y] for y in x.inputs]) for x in graph.nodes],
-            [numbers[node] for node in graph.outputs],
-        ]
-
-    first, *others = map(structure, graphs)
-    for graph, other in zip(graphs[1:], others, strict=True):
-        if other != first:
-            place = next(n for n, (x, y) in enumerate(zip(first, other, strict=False)) if x != y)
-            raise NotFollowingError(
-                "the model runs other ops at other batch sizes",
-                source=_first_line([*graphs[0].nodes[place:], *graph.nodes[place:]]),
-            )
 
 
 def _first_line(nodes: Iterable[Node]) -> Source | None:

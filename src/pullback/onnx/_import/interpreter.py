@@ -11,6 +11,7 @@ import onnx
 from pullback._base.errors import FormatError, PullbackError
 from pullback._base.source import scope
 from pullback._graph.types import Array
+from pullback._importing.sizes import sizes_in
 from pullback._importing.values import (
     ChannelsLast,
     Value,
@@ -19,6 +20,8 @@ from pullback._importing.values import (
     tensor_of,
     with_channels_last,
 )
+from pullback._runtime.context import context
+from pullback._tensor.tensor import Tensor
 from pullback.onnx._import.program import Definition, Program, Step
 from pullback.onnx._import.table import Rule
 from pullback.onnx._types import CODES
@@ -58,6 +61,8 @@ class Frame:
         return [self.values[name] for name in program.outputs]
 
     def read(self, value: Value) -> Array:
+        if isinstance(value, Tensor) and context.trace and (sizes := sizes_in(value)) is not None:
+            return sizes
         if self.symbolic and not isinstance(value, np.ndarray):
             raise NotKnownError
         return value if isinstance(value, np.ndarray) else np.asarray(tensor_of(value))

@@ -71,7 +71,7 @@ class Rule:
             return image_of(value) if form == Image else tensor_of(value)
         array = read(value)
         if form == Ints:
-            return array.astype(np.int64).ravel().tolist()
+            return (array if array.dtype == object else array.astype(np.int64)).ravel().tolist()
         return array if form == Array else form(array.item())
 
 

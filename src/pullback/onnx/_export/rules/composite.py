@@ -2,10 +2,12 @@
 
 import functools
 import math
+import operator
 
 from pullback._graph import ops
 from pullback._graph.node import Node
 from pullback._graph.ops import attention, composite
+from pullback._graph.traced_sizes import shortcut
 from pullback._graph.types import HALVES, Shape, boolean, float32
 from pullback._tensor.applying import apply
 from pullback._tensor.creation import arange
@@ -55,6 +57,6 @@ def _attention_weights(q: Tensor, k: Tensor, *masks: Tensor, causal: bool, scale
     for mask in (*masks, *order):
         scores = where(mask, scores, -math.inf) if mask.dtype == boolean else scores + mask
     weights = apply(ops.softmax, scores, axis=scores.ndim - 1)
-    if masks or (causal and queries > keys):  # A query may see no key.
+    if masks or (causal and not shortcut(operator.le, queries, keys)):  # A query may see no key.
         weights = where(scores.max(-1, keepdims=True) == -math.inf, 0, weights)
     return weights.astype(q.dtype)

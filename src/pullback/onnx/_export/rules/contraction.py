@@ -1,16 +1,19 @@
 """Products, convolutions and linear algebra."""
 
 import math
+import operator
 
 from pullback._graph import ops
+from pullback._graph.node import Node
 from pullback._graph.ops import Geometry, linalg
+from pullback._graph.sizes import same, span, vary
 from pullback._graph.types import Shape
 from pullback._tensor.applying import apply
 from pullback._tensor.padding import pad
 from pullback._tensor.shape import moveaxis, permute_dims
 from pullback._tensor.tensor import Tensor
-from pullback.onnx._export.layers import convolution, transposed_convolution
-from pullback.onnx._export.table import REFUSED, RULES, WIDENED, expands
+from pullback.onnx._export.layers import are_fixed, convolution, transposed_convolution, unreached
+from pullback.onnx._export.table import EXPANSIONS, REFUSED, RULES, WIDENED, expands
 
 RULES[ops.matmul] = lambda builder, x, y: builder("MatMul", x, y)
 RULES[ops.convolution] = convolution
@@ -20,6 +23,31 @@ WIDENED.update([ops.matmul, ops.convolution, ops.convolution_input_gradient, lin
 for _op in "cholesky cofactors eigh pinv qr slogdet solve svd".split():  # noqa: SIM905
     REFUSED[getattr(linalg, _op)] = "ONNX has no factorisations"
 REFUSED[linalg.solve_triangular] = "ONNX has no solvers"
+
+
+@EXPANSIONS.of(ops.convolution)
+def _unless_its_padding_varies(x: Node, weight: Node, *, geometry: Geometry) -> Node | None:
+    if same(geometry, unpadded := _unpadded(geometry)) or are_fixed(geometry.windows):
+        return None
+    return ops.convolution(ops.window.padded(x, geometry.windows), weight, geometry=unpadded)
+
+
+@EXPANSIONS.of(ops.convolution_input_gradient)
+def _unless_its_margins_vary(
+    seed: Node, weight: Node, *, geometry: Geometry, shape: Shape
+) -> Node | None:
+    extra = unreached(geometry.windows, seed.shape, shape)
+    if not vary(*extra, *[size for window in geometry.windows for size in window[3:]]):
+        return None
+    inside, whole = ops.window.padding_of(shape, geometry.windows)
+    reached = tuple(map(operator.sub, whole, (0, *extra, 0)))
+    y = ops.convolution_input_gradient(seed, weight, geometry=_unpadded(geometry), shape=reached)
+    y = ops.pad(y, ops.filled(0, y.dtype), ranges=tuple(map(span, reached)), shape=whole)
+    return ops.slice(y, ranges=inside)
+
+
+def _unpadded(geometry: Geometry) -> Geometry:
+    return geometry._replace(windows=tuple(window.unpadded() for window in geometry.windows))
 
 
 @expands(ops.convolution_weight_gradient)

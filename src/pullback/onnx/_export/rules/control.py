@@ -9,9 +9,8 @@ from pullback._graph.node import Node
 from pullback._graph.ops import collective, foreign
 from pullback._graph.types import boolean, int64
 from pullback.onnx._export.builder import Body, Builder, Value, value_of
-from pullback.onnx._export.sizes import Length
 from pullback.onnx._export.table import EXPANSIONS, REFUSED, RULES
-from pullback.onnx._export.walk import Traces, write
+from pullback.onnx._export.walk import write
 
 
 def inlined(*inputs: Node, graph: Graph, **attributes: Any) -> list[Node]:
@@ -39,7 +38,7 @@ def _body(
 
 @RULES.of(ops.cond)
 def _cond(
-    builder: Builder, predicate: Value, *operands: Value, if_true: Traces, if_false: Traces
+    builder: Builder, predicate: Value, *operands: Value, if_true: Graph, if_false: Graph
 ) -> list[str]:
     yes = _body(builder, [], lambda _: write(builder, if_true, operands))
     no = _body(builder, [], lambda _: write(builder, if_false, operands))
@@ -50,10 +49,10 @@ def _cond(
 def _scan(
     builder: Builder,
     *operands: Value,
-    body: Traces,
+    body: Graph,
     carries: int,
     sliced: int,
-    length: Length,
+    length: int,
     reverse: bool,
 ) -> list[str]:
     first, constants = operands[:carries], operands[carries + sliced :]
@@ -82,8 +81,8 @@ def _scan(
 
 
 @RULES.of(ops.while_loop)
-def _while_loop(builder: Builder, *operands: Value, body: Traces) -> list[str]:
-    count = len(body.graphs[0].outputs)
+def _while_loop(builder: Builder, *operands: Value, body: Graph) -> list[str]:
+    count = len(body.outputs)
     first, constants = operands[:count], operands[count:]
 
     def run(inputs: list[Value]) -> list[Value]:

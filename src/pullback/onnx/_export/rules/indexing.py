@@ -5,15 +5,14 @@ import functools
 from pullback._graph import ops
 from pullback._graph.checks import STEP
 from pullback._graph.types import int64
-from pullback.onnx._export.builder import Builder, Laid, Value
-from pullback.onnx._export.sizes import Length
+from pullback.onnx._export.builder import Builder, Laid, Value, is_empty
 from pullback.onnx._export.table import RULES, WIDENED
 
 WIDENED.add(ops.scatter_add)
 
 
 @RULES.of(ops.checked_index)
-def _checked_index(builder: Builder, x: Value, *, size: Length, noun: str) -> Laid:
+def _checked_index(builder: Builder, x: Value, *, size: int, noun: str) -> Laid:
     """A runtime checks an index where it uses it."""
     indices, zero = x.name if x.dtype == int64 else builder.cast(x.name, int64), builder.integer(0)
     if noun == STEP:  # Nothing else would stop a loop at its limit, so index out of range there.
@@ -25,7 +24,7 @@ def _checked_index(builder: Builder, x: Value, *, size: Length, noun: str) -> La
     return Laid(indices, x.layout)
 
 
-def _clamped(builder: Builder, indices: Value, rows: Length) -> str:
+def _clamped(builder: Builder, indices: Value, rows: int) -> str:
     if indices.op is ops.checked_index:
         return builder.laid(indices, range(indices.rank))
     return builder("Clip", indices, builder.integer(0), builder.integer(rows - 1))
@@ -40,7 +39,7 @@ def _gather(builder: Builder, x: Value, indices: Value) -> Laid:
 
 
 def _scatter(how: str, builder: Builder, x: Value, indices: Value, updates: Value) -> str | Laid:
-    if 0 in indices.shape:
+    if is_empty(indices.shape):
         return Laid(x.name, x.layout)
     points = builder("Unsqueeze", _clamped(builder, indices, x.shape[0]), builder.integers([-1]))
     return builder("ScatterND", x, points, updates, reduction=how)

@@ -1,8 +1,12 @@
 """Sorts and running totals."""
 
 from pullback._graph.ops import ordering
+from pullback._graph.sizes import is_size
+from pullback._tensor.creation import constant
 from pullback._tensor.cumulative import shifted
+from pullback._tensor.shape import moveaxis
 from pullback._tensor.tensor import Tensor
+from pullback._transforms.control.loops import scan
 from pullback.onnx._export.builder import Builder, Laid, Value
 from pullback.onnx._export.table import RULES, WIDENED, expands
 
@@ -23,6 +27,12 @@ def _cumulative_sum(builder: Builder, x: Value, *, axis: int) -> Laid:
 @expands(ordering.cumulative_prod)
 def _cumulative_prod(x: Tensor, *, axis: int) -> Tensor:
     """Each round doubles the number of factors that an element holds."""
+    if is_size(x.shape[axis]):
+        rows = moveaxis(x, axis, 0)
+        _, totals = scan(
+            lambda total, row: (total * row,) * 2, constant(1, x.dtype, rows.shape[1:]), rows
+        )
+        return moveaxis(totals, 0, axis)
     for power in range(max(x.shape[axis] - 1, 0).bit_length()):
         x = x * shifted(x, 2**power, axis, 1)
     return x

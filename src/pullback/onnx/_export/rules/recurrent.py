@@ -9,11 +9,9 @@ from pullback._graph.graph import Graph
 from pullback._graph.node import Node
 from pullback._graph.ops.control import Label
 from pullback._graph.types import float16, float32, int32, int64
-from pullback.onnx._export.builder import Builder, Laid, Value
+from pullback.onnx._export.builder import Builder, Laid, Value, is_empty
 from pullback.onnx._export.rules.control import inlined
-from pullback.onnx._export.sizes import typical
 from pullback.onnx._export.table import EXPANSIONS, RULES
-from pullback.onnx._export.walk import Traces
 
 # Which of our gates each of ONNX's is.
 _GATES = {"rnn": [0], "gru": [1, 0, 2], "lstm": [0, 3, 1, 2]}
@@ -21,7 +19,7 @@ _GATES = {"rnn": [0], "gru": [1, 0, 2], "lstm": [0, 3, 1, 2]}
 
 @EXPANSIONS.of(ops.call)
 def _unless_a_layer(*inputs: Node, graph: Graph, label: Label | None = None) -> list[Node] | None:
-    if label and label[0] in _GATES and graph.outputs[0].type.size:
+    if label and label[0] in _GATES and not is_empty(graph.outputs[0].shape):
         dtypes = {x.dtype for x in (*inputs, *graph.outputs)} - {int64}
         if dtypes in ({float16}, {float32}):
             return None
@@ -30,12 +28,12 @@ def _unless_a_layer(*inputs: Node, graph: Graph, label: Label | None = None) -> 
 
 @RULES.of(ops.call)
 def _layer(
-    builder: Builder, x: Value, *operands: Value, graph: Traces, label: Label
+    builder: Builder, x: Value, *operands: Value, graph: Graph, label: Label
 ) -> list[str | Laid]:
     kind, details = label[0], dict(label[1])
     count, parts = 4 if details["bias"] else 2, 2 if kind == "lstm" else 1
     weights, starts = operands[:count], operands[count : count + parts]
-    width, front = typical(starts[0].shape[-1]), builder.integers([0])
+    width, front = int(starts[0].shape[-1]), builder.integers([0])
     order = builder.constant(
         np.add.outer(width * np.array(_GATES[kind]), range(width)).ravel(), int64
     )
@@ -59,8 +57,8 @@ def _layer(
     )
     states = [builder("Squeeze", state, front) for state in states]
     if lengths:  # An empty sequence keeps its first state, where a runtime may give zeros.
-        is_empty = builder(
+        has_none = builder(
             "Equal", builder("Unsqueeze", lengths, builder.integers([1])), builder.integer(0)
         )
-        states = [builder("Where", is_empty, *pair) for pair in zip(starts, states, strict=True)]
+        states = [builder("Where", has_none, *pair) for pair in zip(starts, states, strict=True)]
     return [Laid(builder("Squeeze", outputs, builder.integers([1])), (1, 0, 2)), *states]

@@ -2,16 +2,17 @@
 
 import itertools
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from pullback._base.errors import ShapeError
+from pullback._graph.sizes import vary
 from pullback._graph.types import Array, Dtype, float32, float64, int64, is_float
 from pullback._importing.indexing import resized, sliced
 from pullback._importing.values import ChannelsLast, Value, image_of, tensor_of
 from pullback._tensor.arguments import as_axis
-from pullback._tensor.creation import arange, astype, eye
+from pullback._tensor.creation import arange, asarray, astype, eye
 from pullback._tensor.patterns import tile, tril, triu
 from pullback._tensor.shape import (
     broadcast_shapes,
@@ -53,19 +54,26 @@ def _constant_of_shape(shape: Ints, *, value: Array | None = None) -> Tensor:
 
 
 @imports("Shape")
-def _shape(x: Value, *, start: int = 0, end: int | None = None) -> Array:
-    return np.array(x.shape[start:end], int64)
+def _shape(x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    return _measured(x.shape[start:end])
 
 
 @imports("Size")
-def _size(x: Value) -> Array:
-    return np.array(math.prod(x.shape), int64)
+def _size(x: Value) -> Value:
+    return _measured(math.prod(x.shape))
+
+
+def _measured(sizes: Any) -> Value:
+    """NumPy would fix a size that varies."""
+    is_free = vary(*sizes) if isinstance(sizes, tuple) else vary(sizes)
+    return asarray(sizes) if is_free else np.array(sizes, int64)
 
 
 @imports("Range")
 def _range(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Tensor:
     wide = float64 if is_float(start.dtype) else int64
-    return astype(arange(start.item(), limit.item(), delta.item(), dtype=wide), start.dtype)
+    numbers = arange(start.item(), limit.item(), delta.item(), dtype=wide)
+    return astype(numbers, wide if start.dtype == object else start.dtype)
 
 
 @imports("EyeLike")
