@@ -30,6 +30,15 @@ def test_a_model_is_replayed_and_gives_what_it_does_eagerly(kind, tmp_path, foll
     assert followed_calls == [] and expected.shape == (8, 3)
 
 
+def test_a_classifier_gives_every_tokens_state_to_a_record(tmp_path):
+    model = models.from_pretrained(checkpoint(tmp_path, "bert"), classes=2)
+    with pb.eager():
+        with nn.record(model, "bert") as outputs:
+            logits = model(TOKENS, MASK)
+        assert_close(outputs["bert"], model.bert(TOKENS, MASK))
+        assert_close(logits, model(TOKENS, MASK), 1e-4)
+
+
 def test_an_adapted_model_resumes_to_the_bit_and_its_adapters_bring_the_new_head(tmp_path):
     checkpoint(tmp_path, "distilbert")
 

@@ -6,7 +6,16 @@ from pullback import nn
 from pullback._tensor.creation import arange, zeros_like
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.models._config import Config
-from pullback.models._parts import Group, SelfAttention, Stack, as_tokens, parameter, visible_keys
+from pullback.models._parts import (
+    EncoderLayer,
+    Group,
+    SelfAttention,
+    Stack,
+    as_tokens,
+    first,
+    parameter,
+    visible_keys,
+)
 from pullback.models._pretrained import Family, Pretrained
 
 DEFAULTS = {
@@ -70,19 +79,19 @@ class Attention(nn.Module):
         head_width = config.head_width("hidden_size", "num_attention_heads")
         self.self, self.output = SelfAttention(width, head_width, dropout), Output(config, width)
 
-    def __call__(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        return self.output(self.self(x, mask), x)
+    def __call__(self, x: Tensor, mask: Tensor | None, count: int | None) -> Tensor:
+        return self.output(self.self(x, mask, count), first(x, count))
 
 
-class Layer(nn.Module):
+class Layer(EncoderLayer):
     def __init__(self, config: Config) -> None:
         self.attention, self.activation = Attention(config), config.activation("hidden_act")
         inner = config["intermediate_size"]
         self.intermediate: Any = Group(dense=nn.Linear(config["hidden_size"], inner))
         self.output = Output(config, inner)
 
-    def __call__(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        x = self.attention(x, mask)
+    def __call__(self, x: Tensor, mask: Tensor | None, count: int | None = None) -> Tensor:
+        x = self.attention(x, mask, count)
         return self.output(self.activation(self.intermediate.dense(x)), x)
 
 
@@ -103,16 +112,19 @@ class BertModel(Pretrained):
         input_ids: Operand,
         attention_mask: "Operand | None" = None,
         token_type_ids: "Operand | None" = None,
+        *,
+        first_only: bool = False,
     ) -> Tensor:
         tokens = as_tokens(input_ids, self.embeddings.most_tokens)
         mask = visible_keys(attention_mask, tokens.shape)
-        return self.encoder(self.embeddings(tokens, token_type_ids), mask)
+        return self.encoder(self.embeddings(tokens, token_type_ids), mask, first_only)
 
 
 class WithHead(Pretrained):
     """An encoder, which is the attribute `body`, and a `head` on its hidden states."""
 
     body: Any
+    first_only = False  # Whether the head reads only the first token's state.
 
     def __call__(
         self,
@@ -120,7 +132,9 @@ class WithHead(Pretrained):
         attention_mask: "Operand | None" = None,
         token_type_ids: "Operand | None" = None,
     ) -> Tensor:
-        return self.head(self.body(input_ids, attention_mask, token_type_ids))
+        return self.head(
+            self.body(input_ids, attention_mask, token_type_ids, first_only=self.first_only)
+        )
 
     def head(self, x: Tensor) -> Tensor:
         raise NotImplementedError
@@ -152,6 +166,8 @@ class _Bert(WithHead):
 
 
 class BertForSequenceClassification(_Bert):
+    first_only = True
+
     def __init__(self, config: Config) -> None:
         self.bert, self.dropout = BertModel(config, has_pooler=True), head_dropout(config)
         self.classifier = nn.Linear(config["hidden_size"], config.classes)

@@ -7,7 +7,17 @@ from pullback._tensor.creation import arange
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.models import _bert
 from pullback.models._config import Config
-from pullback.models._parts import Group, Stack, as_tokens, attended, heads, parameter, visible_keys
+from pullback.models._parts import (
+    EncoderLayer,
+    Group,
+    Stack,
+    as_tokens,
+    attended,
+    first,
+    heads,
+    parameter,
+    visible_keys,
+)
 from pullback.models._pretrained import Family, Pretrained
 
 DEFAULTS = {
@@ -47,8 +57,9 @@ class Attention(nn.Module):
         self.head_width = config.head_width("dim", "n_heads")
         self.dropout = config["attention_dropout"]
 
-    def __call__(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        q, k, v = [heads(f(x), self.head_width) for f in (self.q_lin, self.k_lin, self.v_lin)]
+    def __call__(self, x: Tensor, mask: Tensor | None, count: int | None) -> Tensor:
+        q = heads(self.q_lin(first(x, count)), self.head_width)
+        k, v = heads(self.k_lin(x), self.head_width), heads(self.v_lin(x), self.head_width)
         return self.out_lin(attended(q, k, v, mask, dropout=self.dropout if self.training else 0.0))
 
 
@@ -65,13 +76,13 @@ class FeedForward(nn.Module):
         return self.dropout(self.lin2(self.activation(self.lin1(x))))
 
 
-class Layer(nn.Module):
+class Layer(EncoderLayer):
     def __init__(self, config: Config) -> None:
         self.attention, self.sa_layer_norm = Attention(config), nn.LayerNorm(config["dim"], _EPS)
         self.ffn, self.output_layer_norm = FeedForward(config), nn.LayerNorm(config["dim"], _EPS)
 
-    def __call__(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        x = self.sa_layer_norm(x + self.attention(x, mask))
+    def __call__(self, x: Tensor, mask: Tensor | None, count: int | None = None) -> Tensor:
+        x = self.sa_layer_norm(first(x, count) + self.attention(x, mask, count))
         return self.output_layer_norm(x + self.ffn(x))
 
 
@@ -85,10 +96,13 @@ class DistilBertModel(Pretrained):
         input_ids: Operand,
         attention_mask: "Operand | None" = None,
         token_type_ids: "Operand | None" = None,
+        *,
+        first_only: bool = False,
     ) -> Tensor:
         """It has no token types, but BERT's tokenizer, which it shares, gives them."""
         tokens = as_tokens(input_ids, self.embeddings.position_embeddings.num_embeddings)
-        return self.transformer(self.embeddings(tokens), visible_keys(attention_mask, tokens.shape))
+        mask = visible_keys(attention_mask, tokens.shape)
+        return self.transformer(self.embeddings(tokens), mask, first_only)
 
 
 class _DistilBert(_bert.WithHead):
@@ -97,6 +111,8 @@ class _DistilBert(_bert.WithHead):
 
 
 class DistilBertForSequenceClassification(_DistilBert):
+    first_only = True
+
     def __init__(self, config: Config) -> None:
         self.distilbert, width = DistilBertModel(config), config["dim"]
         self.pre_classifier = nn.Linear(width, width)

@@ -10,6 +10,7 @@ from pullback._tensor.creation import as_tensor, astype, zeros
 from pullback._tensor.shape import moveaxis
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._deferred import Deferred, sized
+from pullback.nn._running import is_observed
 
 
 class Group(nn.Module):
@@ -20,16 +21,29 @@ class Group(nn.Module):
             setattr(self, name, part)
 
 
+class EncoderLayer(nn.Module):
+    """`layer(x, mask, count)` returns the new states of the first `count` tokens, or of all."""
+
+
 class Stack(nn.Module):
-    """Layers that each take the result of the one before, and the same other arguments."""
+    """An encoder's layers.
 
-    def __init__(self, layers: Iterable[nn.Module]) -> None:
-        self.layer = list(layers)
+    A classifier reads only the first token's state, so with `first_only` the last layer makes no
+    other, unless `nn.record` is watching. That saves a seventh of the work of six layers.
+    """
 
-    def __call__(self, x: Tensor, *others: Any) -> Tensor:
-        for layer in self.layer:
-            x = layer(x, *others)
+    def __init__(self, layers: Iterable[EncoderLayer]) -> None:
+        self.layer: list[Any] = list(layers)
+
+    def __call__(self, x: Tensor, mask: Tensor | None, first_only: bool = False) -> Tensor:
+        for number, layer in enumerate(self.layer, 1):
+            is_cut = first_only and number == len(self.layer) and isinstance(layer, EncoderLayer)
+            x = layer(x, mask, 1) if is_cut and not is_observed() else layer(x, mask)
         return x
+
+
+def first(x: Tensor, count: int | None) -> Tensor:
+    return x if count is None else x[:, :count]
 
 
 def parameter(*shape: int) -> Tensor:
@@ -54,8 +68,9 @@ class SelfAttention(nn.Module):
         self.query, self.key, self.value = (nn.Linear(width, width, bias) for _ in range(3))
         self.head_width, self.dropout = head_width, dropout
 
-    def __call__(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        q, k, v = [heads(layer(x), self.head_width) for layer in (self.query, self.key, self.value)]
+    def __call__(self, x: Tensor, mask: Tensor | None, count: int | None) -> Tensor:
+        q = heads(self.query(first(x, count)), self.head_width)
+        k, v = heads(self.key(x), self.head_width), heads(self.value(x), self.head_width)
         return attended(q, k, v, mask, dropout=self.dropout if self.training else 0.0)
 
 

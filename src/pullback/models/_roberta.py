@@ -32,6 +32,8 @@ class _Roberta(_bert.WithHead):
 
 
 class RobertaForSequenceClassification(_Roberta):
+    first_only = True
+
     def __init__(self, config: Config) -> None:
         self.roberta, width = RobertaModel(config, has_pooler=False), config["hidden_size"]
         dense, out_proj = nn.Linear(width, width), nn.Linear(width, config.classes)

@@ -7,7 +7,15 @@ from pullback._base.errors import ShapeError
 from pullback._tensor.shape import broadcast_to, concat
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.models._config import Config
-from pullback.models._parts import Group, SelfAttention, Stack, as_images, parameter
+from pullback.models._parts import (
+    EncoderLayer,
+    Group,
+    SelfAttention,
+    Stack,
+    as_images,
+    first,
+    parameter,
+)
 from pullback.models._pretrained import Family, Pretrained
 
 DEFAULTS = {
@@ -57,11 +65,11 @@ class Attention(nn.Module):
         self.attention = SelfAttention(width, head_width, dropout, config["qkv_bias"])
         self.output: Any = Group(dense=nn.Linear(width, width))
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.output.dense(self.attention(x))
+    def __call__(self, x: Tensor, mask: Tensor | None, count: int | None) -> Tensor:
+        return self.output.dense(self.attention(x, mask, count))
 
 
-class Layer(nn.Module):
+class Layer(EncoderLayer):
     def __init__(self, config: Config) -> None:
         width, inner = config["hidden_size"], config["intermediate_size"]
         self.layernorm_before, self.attention = _norm(config), Attention(config)
@@ -70,8 +78,8 @@ class Layer(nn.Module):
         self.output: Any = Group(dense=nn.Linear(inner, width))
         self.dropout = nn.Dropout(config["hidden_dropout_prob"])
 
-    def __call__(self, x: Tensor) -> Tensor:
-        x = x + self.dropout(self.attention(self.layernorm_before(x)))
+    def __call__(self, x: Tensor, mask: Tensor | None, count: int | None = None) -> Tensor:
+        x = first(x, count) + self.dropout(self.attention(self.layernorm_before(x), mask, count))
         hidden = self.activation(self.intermediate.dense(self.layernorm_after(x)))
         return x + self.dropout(self.output.dense(hidden))
 
@@ -88,9 +96,9 @@ class ViTModel(Pretrained):
         if keeps_pooler and "pooler.dense.weight" in config.tensors:  # Only to be saved again.
             self.pooler = Group(dense=nn.Linear(width, config.get("pooler_output_size", width)))
 
-    def __call__(self, pixel_values: Operand) -> Tensor:
+    def __call__(self, pixel_values: Operand, *, first_only: bool = False) -> Tensor:
         images = as_images(pixel_values, self.embeddings.cls_token.dtype)
-        return self.layernorm(self.encoder(self.embeddings(images)))
+        return self.layernorm(self.encoder(self.embeddings(images), None, first_only))
 
 
 class ViTForImageClassification(Pretrained):
@@ -101,7 +109,7 @@ class ViTForImageClassification(Pretrained):
         self.classifier = nn.Linear(config["hidden_size"], config.classes)
 
     def __call__(self, pixel_values: Operand) -> Tensor:
-        return self.classifier(self.vit(pixel_values)[:, 0])
+        return self.classifier(self.vit(pixel_values, first_only=True)[:, 0])
 
 
 VIT = Family(

@@ -35,6 +35,10 @@ def observed_by(observer: Callable[[Any, Any], None]) -> contextlib.AbstractCont
     return running.changed(observer=observer)
 
 
+def is_observed() -> bool:
+    return running.observer is not None
+
+
 def with_path(call: Callable[..., Any]) -> Callable[..., Any]:
     """Let the ops that a module makes know its path, for errors and profiles."""
 
