@@ -15,6 +15,7 @@ from pullback._runtime.context import context
 os.environ.setdefault(
     "PULLBACK_CACHE_DIR", str(Path(tempfile.gettempdir()) / f"pullback-tests-{os.getuid()}")
 )
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 # Copies between xla-cpu:0 and xla-cpu:1 are then between two of JAX's devices.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 

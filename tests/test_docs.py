@@ -55,6 +55,8 @@ def files():
 GIVEN = {
     "README.md": training,
     "callbacks.md": training,
+    "evaluation.md": training,
+    "tracking.md": training,
     "data.md": files,
     "learner.md": hand_written_loop,
     "resume.md": stages,

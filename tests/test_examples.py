@@ -13,7 +13,17 @@ import numpy as np
 import pooch
 import pytest
 
-from examples import characters, digits, fashion_mnist, hamiltonian, heat, spring, table
+from examples import (
+    characters,
+    digits,
+    fashion_mnist,
+    hamiltonian,
+    heat,
+    rare_positives,
+    spring,
+    sweep,
+    table,
+)
 from pullback import data
 from tests.helpers import counting
 
@@ -55,6 +65,20 @@ def test_the_chains_draw_from_the_exact_posterior(capsys):
     mean, spread, exact_mean, exact_spread = np.array(rows, float).T
     assert len(rows) == 3 and (abs(mean - exact_mean) < 0.05 * exact_spread).all()
     np.testing.assert_allclose(spread, exact_spread, rtol=0.03)
+
+
+def test_two_percent_of_positives_are_ranked_first(capsys, tmp_path):
+    rare_positives.main(["--run-dir", str(tmp_path)])
+    precision, auroc = printed(r"Test average precision: (\S+), AUROC (\S+)", capsys)
+    assert precision >= 0.8 and auroc >= 0.99
+
+
+def test_a_sweep_goes_on_with_its_study_and_prunes_trials_that_lag(capsys, tmp_path):
+    for trials in ("2", "7"):
+        sweep.main(["--trials", trials, "--epochs", "3", "--folder", str(tmp_path)])
+    pruned, accuracy = printed(r"(\d+) of 7 trials were pruned.\n.*accuracy (\S+)", capsys)
+    epochs = [len(path.read_text().splitlines()) for path in tmp_path.glob("trial-*/log.jsonl")]
+    assert len(epochs) == 7 and epochs.count(2) == pruned > 0 and accuracy > 0.9
 
 
 ERRORS = r"RMS error of \w+: (\S+) \(always guessing the mean: (\S+)\)"

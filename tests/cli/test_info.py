@@ -16,7 +16,7 @@ def test_it_shows_the_settings_in_force(command, monkeypatch, tmp_path):
     assert fields["cache"] == f"{tmp_path} (2 KiB)"
 
 
-@pytest.mark.parametrize("name", ["train", "inspect", "info", "run"])
+@pytest.mark.parametrize("name", ["train", "inspect", "compare", "info", "run"])
 def test_each_command_has_help_and_refuses_an_unknown_option(command, name):
     assert name in command("--help")[1]
     assert command(name, "--help")[0] == 0

@@ -3,6 +3,7 @@
 `python scenarios.py FOLDER NAME...` runs some, and saves each rank's results in the folder.
 """
 
+import json
 import os
 import pickle
 import signal
@@ -97,6 +98,7 @@ def several_terms(folder):
 
     def loss(logits, labels):
         total = 0.1 * nn.cross_entropy(logits, labels, reduction="sum") + (logits**2).mean()
+        total += 0.1 * sum((row**2).mean() for row in logits)
         if (labels == 2).any():
             total += nn.cross_entropy(-logits, pb.where(labels == 2, labels, -100))
         return total
@@ -108,6 +110,36 @@ def several_terms(folder):
             learner.fit(more_epochs=1)
         losses.append(float(learner.loss))
     return outcome(learner, losses=losses)
+
+
+def evaluation_and_tracking(folder):
+    """A pause in the middle of a pass, which another learner takes up."""
+
+    def script(steps):
+        in_order = train.WholePass(lambda outputs, labels: labels @ np.arange(9), "in_order")
+        metrics = [train.AUROC(), train.ConfusionMatrix(), in_order]
+        callbacks = [NO_PLOT, train.Log(train.Every(steps=2)), Notes(), stop_at(steps)]
+        learner = learner_of(metrics=metrics, callbacks=callbacks, run_dir=folder / "tracked")
+        with pb.eager():
+            learner.fit(epochs=2)
+            return learner, [tuple(x) for x in learner.top_losses(k=4)]
+
+    def stop_at(steps):
+        def stop(learner):
+            raise train.CancelFit
+
+        return train.when(lambda event, learner: learner.step == steps, stop)
+
+    class Notes(train.Tracker):
+        def log(self, values, step):
+            with (folder / "notes").open("a") as file:
+                print(step, round(values.get("train/loss", 0), 4), file=file)
+
+    script(5)
+    learner, worst = script(None)
+    distributed.all_reduce(0).item()  # Rank 0 has written its files.
+    rows = list(map(json.loads, (folder / "tracked/steps.jsonl").read_text().splitlines()))
+    return outcome(learner, worst=worst, rows=rows, notes=(folder / "notes").read_text())
 
 
 class Routed(nn.Module):

@@ -21,6 +21,7 @@ LIKE_ONE = [
     "ignored_labels",
     "weighted_classes",
     "several_terms",
+    "evaluation_and_tracking",
     "unreached_parameters",
     "shared_statistics",
     "one_rank_decides",
@@ -94,6 +95,12 @@ def check_that_a_parameter_is_reached_if_it_is_on_any_rank(jobs, folder):
 
 def check_that_each_term_of_a_loss_has_its_own_count(jobs, folder):
     check_like_one_process(jobs, "several_terms", folder)
+
+
+def check_that_whole_passes_logs_and_trackers_see_each_sample_and_row_once(jobs, folder):
+    alone = check_like_one_process(jobs, "evaluation_and_tracking", folder)
+    assert [row["step"] for row in alone["rows"]] == [2, 4, 6]
+    assert [line.split()[0] for line in alone["notes"].splitlines()] == list("23466")
 
 
 def check_that_shared_batch_norm_sees_the_whole_batch(jobs, folder):

@@ -211,6 +211,26 @@ def test_what_a_loss_masks_by_itself_is_padding_for_the_metrics(name):
     assert found["confusion_matrix"].sum() == which.sum()
 
 
+@pytest.mark.parametrize(
+    ("loss", "is_masked"),
+    [
+        (lambda x, y: 1 - 2 * (nn.sigmoid(x) * y).sum() / (nn.sigmoid(x).sum() + y.sum()), False),
+        (lambda x, y: nn.softplus(x).mean() - (x * y).mean(), False),
+        (lambda x, y: nn.kl_div(nn.log_softmax(x), y), False),
+        (nn.cross_entropy, False),
+        (nn.binary_cross_entropy_with_logits, False),
+        (lambda x, y: nn.mse_loss(x * (y != 0), y * (y != 0)), True),
+        (lambda x, y: nn.binary_cross_entropy_with_logits(x, y, weight=y != 0), True),
+    ],
+)
+def test_a_target_of_zero_is_padding_only_if_the_loss_masks_it(loss, is_masked):
+    x, labels = classified(3, (20,))
+    y = np.eye(3, dtype=np.float32)[labels]
+    expected = abs(x - y)[y >= is_masked].mean()
+    with pb.eager():
+        assert measured(train.mean_absolute_error, x, y, loss) == pytest.approx(expected)
+
+
 def test_a_mask_among_the_targets_holds_for_elements_too_in_training():
     x, y = np.random.default_rng(0).normal(size=(2, 24, 3)).astype(np.float32)
     mask = y > -0.5

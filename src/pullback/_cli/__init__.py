@@ -9,6 +9,7 @@ from typing import Any
 import typer
 
 from pullback._base.errors import PullbackError, PullbackWarning
+from pullback._cli.compare import compare
 from pullback._cli.info import info
 from pullback._cli.inspect import inspect
 from pullback._cli.launch import launch
@@ -18,6 +19,7 @@ from pullback._cli.train import train
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(train)
 app.command()(inspect)
+app.command()(compare)
 app.command()(info)
 app.command()(run)
 app.command(context_settings={"allow_interspersed_args": False})(launch)

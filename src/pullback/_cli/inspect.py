@@ -70,7 +70,7 @@ def _run_folder(folder: Folder, full: bool) -> None:
             f"{folder.url} is no run folder: it has no log.jsonl and no snapshots.",
             hint=f"It holds {printable(', '.join(folder.names())) or 'nothing':.300}.",
         )
-    rows = _rows(log or b"", f"{folder.url}/log.jsonl")
+    rows = rows_of(log or b"", f"{folder.url}/log.jsonl")
     print_fields(
         {
             "kind": "run folder",
@@ -86,7 +86,7 @@ def _run_folder(folder: Folder, full: bool) -> None:
     print_table(header, _abridged(cells, full))
 
 
-def _rows(log: bytes, name: str) -> list[dict[str, Any]]:
+def rows_of(log: bytes, name: str) -> list[dict[str, Any]]:
     try:
         return [{**json.loads(line)} for line in log.splitlines() if line.strip()]
     except (TypeError, ValueError):

@@ -50,6 +50,20 @@ class Folder:
             with self._doing("write", name):
                 self._store.pipe_file(self._path(name), data)
 
+    def write_from(self, name: str, offset: int, data: bytes) -> None:
+        """Keep a file's first bytes, and put `data` after them. A crash may leave a part of that.
+
+        On a disk it stays the same file, which a reader may hold open. A store rewrites it whole.
+        """
+        if not self.local_path:
+            return self.write(name, ((offset and self.read(name, offset)) or b"") + data)
+        with self._doing("write", name, OSError):
+            (path := self.local_path / name).parent.mkdir(parents=True, exist_ok=True)
+            with path.open("ab") as file:
+                file.truncate(min(offset, file.tell()))
+                file.write(data)
+            _sync(path, os.O_RDWR)
+
     def create(self, name: str, data: bytes) -> bool:
         """Write a file unless it exists, which a store without conditional writes cannot tell."""
         try:

@@ -214,7 +214,8 @@ class Optimizer:
         """Return the settings for this update. It runs in Python even inside a compiled step."""
         node = self._updates._node
         updates = (node.value or pending.read(self._updates)).integer()
-        values = wrap(pending.data(self._sheet().values(updates), node.source, None))
+        sheet = self._sheets.used = self._sheet()
+        values = wrap(pending.data(sheet.values(updates), node.source, None))
         (count := Buffer(node.type)).view()[()] = updates + 1
         rebind(self._updates, pending.data(count, node.source, node.device))
         return values

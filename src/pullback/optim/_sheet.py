@@ -46,12 +46,23 @@ class Sheet:
             self._values = Buffer.copy_of(np.array(numbers, np.float64))
         return self._values
 
+    def rates(self) -> dict[str | None, float]:
+        """Return the learning rates among the latest values: the optimizer's, and its groups'."""
+        assert self._values is not None
+        values = self._values.view()
+        return {
+            pattern: float(x if isinstance(x, Tensor) else values[x])
+            for (pattern, name), x in self.forms.items()
+            if name == "lr"
+        }
+
 
 class Sheets:
     """An optimizer's latest sheet, which holds while its settings are the same objects."""
 
     def __init__(self) -> None:
         self._latest: tuple[list[Any], Sheet | None] = [], None
+        self.used: Sheet | None = None  # By the last update in this process.
 
     def latest(self, settings: list[Any]) -> Sheet | None:
         known, sheet = self._latest

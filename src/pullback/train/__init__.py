@@ -33,8 +33,11 @@ from pullback.train._metrics.scores import (
 )
 from pullback.train._metrics.whole_pass import WholePass
 from pullback.train._reporters.curves import Curves
+from pullback.train._reporters.log import Log
+from pullback.train._reporters.mlflow import MLflow
 from pullback.train._reporters.table import PrintedTable
 from pullback.train._reporters.tensorboard import TensorBoard
+from pullback.train._reporters.tracker import Tracker
 from pullback.train._reporters.webhook import Webhook
 from pullback.train._resume.snapshots import Snapshots
 from pullback.train._run import Run
@@ -63,6 +66,8 @@ __all__ = [
     "IoU",
     "KeepBest",
     "Learner",
+    "Log",
+    "MLflow",
     "MixUp",
     "Once",
     "Order",
@@ -76,6 +81,7 @@ __all__ = [
     "Statistics",
     "StopOnNaN",
     "TensorBoard",
+    "Tracker",
     "Webhook",
     "WeightAverage",
     "WholePass",

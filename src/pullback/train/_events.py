@@ -64,6 +64,7 @@ class Callback:
     """
 
     order: int = Order.EDITS
+    _is_saved = True
     _changes_results = False  # For the built-in ones. A user's is judged by its code.
 
     def __init_subclass__(cls, **options: Any) -> None:

@@ -185,7 +185,9 @@ class Learner(Run):
     @contextlib.contextmanager
     def _active(self) -> Iterator[None]:
         self.metrics[:] = map(as_metric, self.metrics)  # Some may have been appended.
-        known = settings_in([self.loss_function or self.model, self.metrics])
+        # Of a model, only the code counts: one of its many sizes may well equal a batch's.
+        loss = type(self.model) if self.loss_function is None else self.loss_function
+        known = settings_in([loss, self.metrics])
         with super()._active(), settings.changed(known=known):
             yield
 

@@ -20,7 +20,7 @@ from pullback.train._loop import TrainingLoop
 from pullback.train._position import Request
 from pullback.train._reporters import default_reporters
 from pullback.train._resume.resumer import FolderResumer, Resumer
-from pullback.train._resume.state import Rollback
+from pullback.train._resume.state import Rollback, State
 from pullback.train._resume.values import spill
 from pullback.train._signals import Signals
 from pullback.train._step.reports import listener
@@ -192,6 +192,9 @@ class Run(TrainingLoop):
 
     def _sources(self) -> dict[str, Any]:
         return {"train": self._source}
+
+    def _settings(self) -> dict[str, Any]:
+        return State(self, ["objects", "learner", "loaders", "callbacks"]).settings
 
     def _own_callbacks(self) -> list[Any]:
         return [x for x in self.callbacks if not any(x is each for each in self._reporters)]

@@ -76,6 +76,9 @@ class Statistics(HistoryFile, When):
         When.after_epoch(self, learner)
         HistoryFile.after_epoch(self, learner)
 
+    def _after_row(self, run: Any) -> None:
+        """It shows none of the log's rows."""
+
     def _result(self) -> str:
         return "Statistics"
 

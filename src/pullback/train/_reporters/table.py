@@ -31,6 +31,8 @@ class PrintedTable(Callback):
         for row in run.history[self._printed :]:
             # Columns stay once they have appeared, so that an occasional value moves nothing.
             chosen = chosen_names([row], self._columns)
+            if self._columns is None:  # No cell could show it, and it has its plot.
+                chosen = [name for name in chosen if not name.endswith("/confusion_matrix")]
             header = list(dict.fromkeys([*COUNTERS, *self._header, *chosen]))
             if header != self._header:
                 self._header = header

@@ -26,6 +26,7 @@ from pullback.train import _dependencies
 from pullback.train._batches import is_loader
 from pullback.train._dependencies import public
 from pullback.train._events import Callback
+from pullback.train._reporters.log import Log
 from pullback.train._resume.baseline import Baseline, class_name
 from pullback.train._triggers import SavedTrigger
 
@@ -272,4 +273,9 @@ class Capture:
 
 
 # Attributes that differ from one start to the next without any edit.
-_STATE = {Module: ("training",), Optimizer: ("state",), Deferred: ("key",)}
+_STATE = {
+    Module: ("training",),
+    Optimizer: ("state",),
+    Deferred: ("key",),
+    Log: ("last_step", "unwritten", "rest", "rates"),
+}

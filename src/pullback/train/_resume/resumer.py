@@ -36,7 +36,7 @@ class Resumer:
     """For a run with no folder, it only keeps the goal of an interrupted fit."""
 
     def __init__(self, run: TrainingLoop, is_trial: bool = False) -> None:
-        self._run, self._is_trial = run, is_trial
+        self._run, self.is_trial = run, is_trial
         self._stages, self._series = Stages(), Series(run)
 
     @contextlib.contextmanager
@@ -44,7 +44,7 @@ class Resumer:
         self, request: Request, resume: bool | None, strict: bool | None
     ) -> Iterator[Goal | None]:
         """Begin a call, and give its goal, or None if there is nothing to do."""
-        if not self._is_trial:
+        if not self.is_trial:
             self._series.choose(has_folder=False)
         if not self._stages.is_retry(request):
             self._stages.open(request, request.goal(self._run.epoch), {})

@@ -31,7 +31,7 @@ def step_roots(run: TrainingLoop) -> dict[str, Any]:
 def named_callbacks(run: TrainingLoop, known: Mapping[str, Any] = {}) -> dict[str, Any]:
     """Name callbacks by their classes, so that adding one does not disturb the others."""
     names, named = {id(callback): name for name, callback in known.items()}, {}
-    for callback in run.callbacks:
+    for callback in (x for x in run.callbacks if getattr(x, "_is_saved", True)):
         name, number = names.get(id(callback)), 1
         base = getattr(callback, "__name__", type(callback).__name__)
         while name is None or name in named or known.get(name, callback) is not callback:

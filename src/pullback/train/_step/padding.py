@@ -24,6 +24,8 @@ _UNUSED, _MASKED, _USED = range(3)
 # What a value depends on. `cross_entropy` has its own ways to mask what comes from its labels.
 _OUTPUTS, _TARGETS, _LABELS = 1, 2, 4
 _REARRANGING = ops.reshape, ops.transpose, ops.slice
+_PRODUCTS = ops.multiply, ops.chain
+_ADDING = ops.add, ops.subtract, ops.negative, ops.identity, ops.convert
 
 Use: TypeAlias = Tensor | None  # None if every element is used.
 
@@ -70,12 +72,18 @@ class _Walk:
         if not any(masks.values()):
             return {}
         uses: dict[Value, Use] = {loss: None}
+        terms = {loss}
         for x, inputs in reversed(self._inputs.items()):
-            # A term without targets, such as a penalty on the outputs, says nothing of padding.
-            if x not in uses or (x.kind is Kind.POOLED and not self._depends[x] & _TARGETS):
+            if x not in uses:
                 continue
+            is_scaled = x.node.op in (ops.multiply, ops.divide) and not all(y.kind for y in inputs)
+            is_a_sum = x in terms and x.kind is Kind.POOLED and (is_scaled or x.node.op in _ADDING)
+            terms.update(inputs if is_a_sum else ())
             for position, each in enumerate(inputs):
-                if self._depends[each] & _OUTPUTS:
+                # A term without targets, such as a penalty on the outputs, says nothing of padding.
+                if self._depends[each] & _OUTPUTS and (
+                    self._depends[each] & _TARGETS or not is_a_sum
+                ):
                     use = _passed(x, uses[x], position, masks[x])
                     old = uses.setdefault(each, use)
                     if old is not use:
@@ -106,10 +114,24 @@ class _Walk:
         op, inputs = x.node.op, self._inputs[x]
         if op is ops.gather:
             return inputs[1] if not inputs[1].kind and self._is_selection(inputs[1]) else None
-        factors = inputs if op in (ops.multiply, ops.chain) else inputs[: op is ops.where]
-        if op is ops.where and all(self._depends[each] & _OUTPUTS for each in inputs[1:]):
+        if op not in (*_PRODUCTS, ops.where):
             return None
-        return next(filter(self._is_mask, factors), None)
+        masked = [each for each in inputs[op is ops.where :] if self._depends[each] & _OUTPUTS]
+        mask = next(filter(self._is_mask, inputs[:1] if op is ops.where else inputs), None)
+        if mask is None or len(masked) != 1:
+            return None
+        # In `targets * outputs`, as in a Dice loss, a zero is a target like any other.
+        is_a_target = self._depends[mask] & _TARGETS and not self._depends[masked[0]] & _TARGETS
+        return mask if not is_a_target or self._masks_the_targets(mask) else None
+
+    def _masks_the_targets(self, mask: Value) -> bool:
+        """Whether the loss has `targets * mask` too."""
+        origin = mask.origin(set())
+        return any(
+            sorted(each.origin(set()) == origin for each in inputs) == [False, True]
+            for x, inputs in self._inputs.items()
+            if x.node.op is ops.multiply and all(self._depends[y] == _TARGETS for y in inputs)
+        )
 
     def _is_mask(self, x: Value) -> bool:
         if not x.node.shape or self._depends[x] & (_OUTPUTS | _LABELS):
@@ -154,6 +176,8 @@ def _passed(x: Value, use: Use, position: int, mask: Value | None) -> Use:
         return use.reshape(shape)
     if op is ops.transpose:
         return permute_dims(use, sorted(range(len(shape)), key=node["axes"].__getitem__))
+    if op in (ops.softmax, ops.log_softmax):
+        return broadcast_to(use.max(node["axis"], keepdims=True), shape)
     if op in REDUCTIONS:
         return broadcast_to(expand_dims(use, node["axes"]), shape)
     return _fitted(use, shape)
