@@ -14,6 +14,7 @@ from pullback import nn, optim
 from pullback._backends import programs
 from pullback._backends.cpu.nests import Loop
 from pullback._backends.cpu.regions import Jump
+from pullback._backends.cpu.rules import control
 from pullback._base.errors import TracingError
 
 
@@ -90,7 +91,7 @@ def test_a_gradient_runs_the_forward_scan_once_whatever_its_length():
     def jumps_back(length):
         arguments = [normal(*shape) for shape in [*ARGUMENTS[:-1], (length, 2, 6)]]
         pb.compile(lambda *x: pb.value_with_gradient(recurrence(False, False), *x))(*arguments)
-        return int((last_program().table.rows[:, 4] < 0).sum()), len(last_program().kernels)
+        return int((last_program().table.rows[:, 4] < 0).sum()), len(last_program().emitted.kernels)
 
     assert jumps_back(20) == jumps_back(30)
     assert jumps_back(20)[0] == 2
@@ -214,7 +215,9 @@ def _write_elements(buffer, i, y):
 
 @pytest.mark.parametrize("loop", ["scan", "while_loop", "vmap"])
 @pytest.mark.parametrize("update", [_write, _recur, _write_elements])
-def test_a_turn_of_the_gradient_of_a_buffer_costs_only_its_rows(update, loop):
+def test_a_turn_of_the_gradient_of_a_buffer_costs_only_its_rows(update, loop, monkeypatch):
+    monkeypatch.setattr(control, "_MOST_STEPS", 0)  # So that each step is seen by itself.
+
     def loss(weight, xs):
         def step(state):
             i, y, buffer = state
@@ -237,7 +240,7 @@ def test_a_turn_of_the_gradient_of_a_buffer_costs_only_its_rows(update, loop):
     with pb.eager():
         expected = gradient(*arguments)
     assert_trees_close(pb.compile(gradient)(*arguments), expected)
-    phases = last_program().table.phases
+    phases = last_program().emitted.phases
     back = [(n, x.distance) for n, x in enumerate(phases) if isinstance(x, Jump) and x.distance < 0]
     repeated = [x for n, distance in back for x in phases[n + distance : n] if isinstance(x, Loop)]
     assert max(x.size for x in repeated) < 300

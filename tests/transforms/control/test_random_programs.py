@@ -251,6 +251,25 @@ def test_a_random_program_does_what_python_does(mode, seed):
     with pb.eager():
         expected, tolerance = outcome(seed, Python)
     found, _ = outcome(seed, pb, *[pb.compile] * (seed % 2))
+    assert_agree(found, expected, tolerance)
+
+
+@pytest.mark.parametrize("seed", range(PROGRAMS // 3))
+def test_a_random_program_under_vmap_does_what_a_loop_does(seed):
+    def mapped(function):
+        def call(bias, weight, scale, table):
+            bias, scale = (pb.stack([x, -0.7 * x, x + 1]) for x in (bias, scale))
+            return pb.vmap(function, (0, None, 0, None))(bias, weight, scale, table)
+
+        return call
+
+    pb.set_default_float(pb.float64)
+    with pb.eager():
+        expected, tolerance = outcome(seed, Python, mapped)
+    assert_agree(outcome(seed, pb, mapped)[0], expected, tolerance)
+
+
+def assert_agree(found, expected, tolerance):
     assert found.keys() == expected.keys()
     for path, array in expected.items():
         scale = max(1, np.abs(array).max(initial=0))

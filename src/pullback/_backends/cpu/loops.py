@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from pullback._backends.buffer import ALIGNMENT
@@ -45,8 +45,18 @@ def emit(loop: Loop, target: Target, known: dict[Hashable, Kernel]) -> Kernel:
     stores = [(numbers[x], numbers[term], x in loop.totals) for x, term in loop.stores.items()]
     key = loop.size, loop.serial, loop.combine, bool(loop.totals), *stores, *map(described, terms)
     if key not in known:
-        known[key] = _Emitter(loop, target).kernel()
+        code = Code(target)
+        emitter = _Emitter(loop, code, {each: code.argument(n) for n, each in enumerate(arguments)})
+        # One whose size varies may be empty.
+        units = emitter.write(code.begin, code.end) * smaller(loop.size, 1)
+        known[key] = Kernel.of(code, arguments, units, cycles(loop, emitter.vector.lanes))
     return known[key]._replace(arguments=arguments)
+
+
+def write(loop: Loop, code: Code, start_of: Callable[[Storage], Value]) -> None:
+    """Write all of a loop into a larger kernel."""
+    pointers = {(x, n): code.at(start_of(x), n, x.dtype) for x, n in _arguments(loop)}
+    _Emitter(loop, code, pointers).write(0, None)
 
 
 def _arguments(loop: Loop) -> list[tuple[Storage, int]]:
@@ -74,8 +84,9 @@ class _Place(NamedTuple):
 
 
 class _Emitter:
-    def __init__(self, loop: Loop, target: Target) -> None:
-        self.loop, self.code, self.levels = loop, Code(target), nest(loop, target)
+    def __init__(self, loop: Loop, code: Code, pointers: dict[tuple[Storage, int], Value]) -> None:
+        self.loop, self.code, self.levels = loop, code, nest(loop, code.target)
+        self.pointers = pointers
         self.parallel = sum(not level.is_serial for level in self.levels)
         self.vector = max(self.levels, key=lambda level: level.lanes)
         # Totals of columns cross memory in long strides, which hardware does not follow.
@@ -99,20 +110,18 @@ class _Emitter:
                 if term.layout and level.strides[term.layout]
             ]
             self.depths[term] = max([0, *moves, *(self.depths[each] for each in term.inputs)])
-        self.arguments = _arguments(loop)
-        self.pointers = {each: self.code.argument(n) for n, each in enumerate(self.arguments)}
 
-    def kernel(self) -> Kernel:
+    def write(self, begin: Index, end: Index | None) -> int:
+        """Write the units from `begin` up to `end`, or to the last. Return how many there are."""
         code, parallel = self.code, self.levels[: self.parallel]
         elements_a_turn = typical(self.loop.size) / typical(math.prod(x.turns for x in parallel))
         blocks = Blocks.of([level.turns for level in parallel], _UNIT_ELEMENTS / elements_a_turn)
         start = self._arrive(0, _Place(dict.fromkeys(self.vector.strides, 0), {}, 1, {}))
-        with code.loop(code.begin, code.end) as unit:
+        with code.loop(begin, blocks.total if end is None else end) as unit:
             self.ranges = blocks.ranges(code, unit)
             self.ranges += [(0, level.turns) for level in self.levels[self.parallel :]]
             self._descend(0, [start])
-        units = blocks.total * smaller(self.loop.size, 1)  # One whose size varies may be empty.
-        return Kernel.of(code, self.arguments, units, cycles(self.loop, self.vector.lanes))
+        return blocks.total
 
     def _descend(self, depth: int, places: list[_Place]) -> None:
         """Emit the loops from `depth` inwards, for places that advance together."""

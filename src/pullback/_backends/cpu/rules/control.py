@@ -4,25 +4,30 @@ A loop's body sees its carries and rows through cursors. Between turns the two b
 change places and the other cursors move on, so nothing is copied.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, cast
 
+from pullback._backends.cpu import loops
 from pullback._backends.cpu.arranging import arranged
-from pullback._backends.cpu.code import Code, Value
+from pullback._backends.cpu.code import Code, Value, Variable
+from pullback._backends.cpu.kernel import Kernel
 from pullback._backends.cpu.layout import Digit, Layout
 from pullback._backends.cpu.lowering import Lowering
 from pullback._backends.cpu.nests import Loop
-from pullback._backends.cpu.regions import Jump, Phase, Region, Step
+from pullback._backends.cpu.regions import Jump, Phase, Region, Routine, Step
 from pullback._backends.cpu.row_updates import with_rows_in_place
 from pullback._backends.cpu.terms import Cursor, Storage, Term, storages
 from pullback._backends.cpu.tiles import Contraction
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node, RuleTable
-from pullback._graph.sizes import is_size
+from pullback._graph.sizes import is_size, vary
 from pullback._graph.types import boolean, int64
 
 rules = RuleTable()
+
+# The bounds on a scan that is one kernel. Ctrl-C waits for its end.
+_MOST_STEPS, _CYCLES_A_STEP, _MOST_CYCLES = 48, 64, 2**24
 
 
 def _operand(lowering: Lowering, x: Node) -> Term:
@@ -186,9 +191,48 @@ class _Loop:
 
     def finish(self, length: int | None, after: Sequence[Phase], results: list[Storage]) -> None:
         """Add the region. Without a `length` it turns while the first carry is true."""
+        held = [*(walk.storage for walk in self.walks), *self._held, *results]
+        if length is not None and _is_small(self._body, length):
+            phases: list[Phase] = [self._as_one_kernel(length, held, results)]
+        else:
+            phases = [*self._with_jumps(length), *after, Jump(held, 1, _always(False))]
+        written = [*(storage for pair in self.buffers for storage in pair), *results]
+        self._lowering.steps.append(Region(phases, held, written))
+
+    def _as_one_kernel(self, length: int, held: list[Storage], results: list[Storage]) -> Routine:
+        """The cursors are then registers, and a turn calls nothing."""
+        code, steps = Code(self._lowering.target), cast(list[Loop], self._body)
+        walks = {walk.cursor: walk for walk in self.walks}
+        used = storages(term for step in steps for term in step.terms)
+        arguments = list(dict.fromkeys([*held, *(x for x in used if x.home not in walks)]))
+        starts = {storage: code.argument(n) for n, storage in enumerate(arguments)}
+        cursors: dict[Storage, Variable] = {
+            x: Variable(code.at(starts[storage], start, x.dtype))
+            for x, storage, start, _ in self.walks
+        }
+        with code.loop(0, length):
+            now = {cursor: variable.get() for cursor, variable in cursors.items()}
+            for step in steps:
+                loops.write(step, code, lambda x: now[x.home] if x.home in now else starts[x])
+            for cursor, pointer in self._following(code, now).items():
+                cursors[cursor].set(pointer)
+        cycles = length * sum(map(loops.cycles, steps))
+        kernel = Kernel.of(code, [(storage, 0) for storage in arguments], 1, cycles)
+        return Routine(f"scan ({length} turns)", kernel, results, self._lowering.origin)
+
+    def _following(self, code: Code, now: Mapping[Storage, Value]) -> dict[Storage, Value]:
+        """Return where the cursors that move are in the next turn."""
+        following: dict[Storage, Value] = {
+            x: code.at(now[x], stride, x.dtype) for x, _, _, stride in self.walks if stride
+        }
+        for one, other in self._swapped:
+            following[one], following[other] = now[other], now[one]
+        return following
+
+    def _with_jumps(self, length: int | None) -> list[Phase]:
         turns, walks = Storage(1, int64), self.walks
         arguments = [turns, *(x for walk in walks for x in (walk.cursor, walk.storage))]
-        number = {walk.cursor: 1 + 2 * n for n, walk in enumerate(walks)}
+        number: dict[Storage, int] = {walk.cursor: 1 + 2 * n for n, walk in enumerate(walks)}
 
         def enter(code: Code) -> Value:
             for cursor, storage, start, _ in walks:
@@ -199,9 +243,7 @@ class _Loop:
 
         def turn(code: Code) -> Value:
             now = {cursor: code.argument(n) for cursor, n in number.items()}
-            following = {x: code.at(now[x], stride, x.dtype) for x, _, _, stride in walks if stride}
-            for one, other in self._swapped:
-                following[one], following[other] = now[other], now[one]
+            following = self._following(code, now)
             for cursor, pointer in following.items():
                 code.move_base(number[cursor], pointer)
             if length is None:
@@ -210,16 +252,16 @@ class _Loop:
             return done < length
 
         body = self._body
-        held = [*(walk.storage for walk in walks), *self._held, *results]
-        phases = [
-            Jump(arguments, len(body) + 2, enter),
-            *body,
-            Jump(arguments, -len(body), turn),
-            *after,
-            Jump(held, 1, _always(False)),
-        ]
-        written = [*(storage for pair in self.buffers for storage in pair), *results]
-        self._lowering.steps.append(Region(phases, held, written))
+        return [Jump(arguments, len(body) + 2, enter), *body, Jump(arguments, -len(body), turn)]
+
+
+def _is_small(body: Sequence[Phase], length: int) -> bool:
+    """Whether calling a body's kernels would cost as much as their work, and all soon ends."""
+    steps = [step for step in body if isinstance(step, Loop)]
+    if len(steps) < len(body) or len(steps) > _MOST_STEPS or vary(length, *(x.size for x in steps)):
+        return False
+    cycles = sum(map(loops.cycles, steps))
+    return cycles <= _CYCLES_A_STEP * len(steps) and length * (cycles + 1) <= _MOST_CYCLES
 
 
 def _hoisted(steps: list[Step], varying: set[Storage]) -> tuple[list[Step], list[Step]]:
