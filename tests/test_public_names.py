@@ -14,7 +14,7 @@ import pullback as pb
 from pullback._base.habits import Absent
 
 LIST = Path(__file__).with_name("public_names.txt")
-MODULES = "nn optim data train random linalg graph plan onnx models config distributed".split()  # noqa: SIM905
+MODULES = "nn optim data train random linalg fft graph plan onnx models config distributed".split()  # noqa: SIM905
 
 
 def is_ours(value):

@@ -10,6 +10,8 @@ from pullback._base.counters import counters
 from pullback._base.errors import DtypeError, PullbackError, PullbackWarning, ShapeError
 from pullback._graph.types import (
     bfloat16,
+    complex64,
+    complex128,
     float16,
     float32,
     float64,
@@ -53,6 +55,7 @@ from pullback._tensor.elementwise import (
     acos,
     acosh,
     add,
+    angle,
     asin,
     asinh,
     atan,
@@ -66,12 +69,16 @@ from pullback._tensor.elementwise import (
     bitwise_xor,
     ceil,
     clip,
+    complex,
     conj,
     cos,
     cosh,
+    digamma,
     divide,
     equal,
     erf,
+    erfc,
+    erfinv,
     exp,
     expm1,
     floor,
@@ -85,6 +92,7 @@ from pullback._tensor.elementwise import (
     isnan,
     less,
     less_equal,
+    lgamma,
     log,
     log1p,
     log2,
@@ -99,6 +107,7 @@ from pullback._tensor.elementwise import (
     multiply,
     negative,
     not_equal,
+    polygamma,
     positive,
     pow,
     real,
@@ -128,9 +137,10 @@ from pullback._tensor.inspection import (
     result_type,
 )
 from pullback._tensor.leaves import leaves, map_leaves
+from pullback._tensor.numerics import allclose, interp, isclose, nan_to_num, quantile
 from pullback._tensor.ordering import argsort, isin, searchsorted, sort, top_k
 from pullback._tensor.padding import pad
-from pullback._tensor.patterns import diff, meshgrid, repeat, roll, tile, tril, triu
+from pullback._tensor.patterns import diag, diff, meshgrid, one_hot, repeat, roll, tile, tril, triu
 from pullback._tensor.precision import precision
 from pullback._tensor.printing import print
 from pullback._tensor.reduction import (
@@ -158,6 +168,7 @@ from pullback._tensor.shape import (
     moveaxis,
     permute_dims,
     reshape,
+    split,
     squeeze,
     stack,
     unstack,
@@ -199,6 +210,8 @@ __all__ = [
     "acosh",
     "add",
     "all",
+    "allclose",
+    "angle",
     "any",
     "arange",
     "argmax",
@@ -229,6 +242,9 @@ __all__ = [
     "checkpoint",
     "clip",
     "compile",
+    "complex",
+    "complex64",
+    "complex128",
     "concat",
     "cond",
     "conj",
@@ -243,8 +259,10 @@ __all__ = [
     "data",
     "derivative_of",
     "device",
+    "diag",
     "diff",
     "differentiable",
+    "digamma",
     "divide",
     "e",
     "eager",
@@ -253,6 +271,8 @@ __all__ = [
     "empty_like",
     "equal",
     "erf",
+    "erfc",
+    "erfinv",
     "exp",
     "expand_dims",
     "expm1",
@@ -282,6 +302,8 @@ __all__ = [
     "int16",
     "int32",
     "int64",
+    "interp",
+    "isclose",
     "isdtype",
     "isfinite",
     "isin",
@@ -292,6 +314,7 @@ __all__ = [
     "leaves",
     "less",
     "less_equal",
+    "lgamma",
     "linspace",
     "log",
     "log1p",
@@ -315,6 +338,7 @@ __all__ = [
     "moveaxis",
     "multiply",
     "nan",
+    "nan_to_num",
     "negative",
     "newaxis",
     "nextafter",
@@ -322,18 +346,21 @@ __all__ = [
     "no_derivative",
     "nonzero",
     "not_equal",
+    "one_hot",
     "ones",
     "ones_like",
     "optim",
     "pad",
     "permute_dims",
     "pi",
+    "polygamma",
     "positive",
     "pow",
     "precision",
     "print",
     "prod",
     "profile",
+    "quantile",
     "random",
     "real",
     "reciprocal",
@@ -353,6 +380,7 @@ __all__ = [
     "sin",
     "sinh",
     "sort",
+    "split",
     "sqrt",
     "square",
     "squeeze",
@@ -394,11 +422,12 @@ __all__ = [
     "zeros_like",
 ]
 
-_LAZY = ("config", "distributed", "graph", "linalg", "models", "onnx", "plan")
+_LAZY = ("config", "distributed", "fft", "graph", "linalg", "models", "onnx", "plan")
 
 if TYPE_CHECKING:
     from pullback import config as config
     from pullback import distributed as distributed
+    from pullback import fft as fft
     from pullback import graph as graph
     from pullback import linalg as linalg
     from pullback import models as models

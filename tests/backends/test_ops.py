@@ -44,6 +44,10 @@ def allowance(sample, expected):
     if sample.op in ELIMINATING and expected.dtype == np.float64:  # LAPACK has another order.
         condition = np.minimum(np.linalg.cond(sample.inputs[0]), 1000).max()
         return 4 * epsilon * condition * np.maximum(abs(expected), 1)
+    if sample.op.schema.__module__ == ops.fourier.__name__:
+        return 4 * epsilon * np.linalg.norm(expected)
+    if sample.op in ops.special.FUNCTIONS:  # tests/tensor/test_special.py holds them to less.
+        return 16 * epsilon * np.maximum(abs(expected), 1)
     if sample.op in ROUNDING or sample.op.schema.__module__ in COMPOSITE:
         return 8 * epsilon * np.maximum(abs(expected), 1)
     if sample.op.schema.__module__ == ops.elementwise.__name__ and not sample.op.exact:

@@ -53,9 +53,9 @@ def test_names_and_arguments_are_the_standards():
             (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
         ]
 
-    assert linalg.__all__ == strict.linalg.__all__
-    for name in linalg.__all__:
-        assert arguments(getattr(linalg, name)) == arguments(getattr(strict.linalg, name))
+    for name in strict.linalg.__all__:
+        ours = [each for each in arguments(getattr(linalg, name)) if each[0] != "check"]
+        assert ours == arguments(getattr(strict.linalg, name))
 
 
 @quick

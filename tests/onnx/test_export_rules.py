@@ -24,6 +24,7 @@ OVERFLOWING = {ops.power, ops.sum}
 
 def test_every_op_has_an_entry():
     entries = {*RULES, *EXPANSIONS, *REFUSED, ops.parameter, ops.result}
+    entries |= {ops.complex, ops.real, ops.imag}  # They go when complex values become pairs.
     assert [op for op in OPS.values() if op not in entries and not op.decomposition] == []
 
 

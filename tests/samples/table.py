@@ -19,7 +19,7 @@ STRUCTURAL = {"graph", "control", "custom", "foreign", "placement", "collective"
 COMPUTING = [op for op in OPS.values() if op.schema.__module__.rpartition(".")[2] not in STRUCTURAL]
 
 # tests/backends/test_halves.py runs the float32 samples in half precision.
-DTYPES = tuple(dtype for dtype in types.DTYPES if dtype not in HALVES)
+DTYPES = tuple(dtype for dtype in types.DTYPES if dtype not in HALVES and dtype.kind != "c")
 FLOATS = (float32, float64)
 INTEGERS = tuple(dtype for dtype in DTYPES if dtype.kind in "iu")
 NUMBERS = INTEGERS + FLOATS
@@ -39,18 +39,26 @@ class Sample:
     smooth: bool
 
     def __call__(self, *tensors):
-        """Return the op's result. Several are flattened and joined, in their common dtype."""
+        """Return the op's result. Several are flattened and joined, in their common dtype.
+
+        Complex values come and go as their parts. tests/tensor/test_complex.py has the rest.
+        """
         inputs = tensors or map(pb.asarray, self.inputs)
+        if self.op in (ops.real, ops.imag):
+            inputs = [pb.complex(*inputs)]
         if not self.op.has_several_results:
-            return apply(self.op, *inputs, **self.attributes)
-        return pb.concat(
-            [y.reshape(-1) for y in apply_several(self.op, *inputs, **self.attributes)]
-        )
+            return _in_parts(apply(self.op, *inputs, **self.attributes))
+        results = apply_several(self.op, *inputs, **self.attributes)
+        return pb.concat([_in_parts(y).reshape(-1) for y in results])
 
     def __str__(self):
         parts = [f"{x.dtype} {x.shape}" for x in self.inputs]
         parts += [f"{name}={value!r}" for name, value in self.attributes.items()]
         return f"{self.op.name}({', '.join(parts)})"
+
+
+def _in_parts(y):
+    return pb.stack([y.real, y.imag]) if y.dtype.kind == "c" else y
 
 
 SAMPLES: dict[Op, list[Sample]] = {}

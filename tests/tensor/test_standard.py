@@ -19,11 +19,10 @@ from tests.samples.table import DTYPES, edges
 
 quick = settings(max_examples=25, derandomize=True, deadline=None, database=None)
 
-LEFT_OUT = {"complex64", "complex128", "fft"}
 NAMES = [
     name
     for name in strict.__all__
-    if name not in {*LEFT_OUT, "Device", "__version__"} and "flags" not in name.lower()
+    if name not in {"Device", "__version__"} and "flags" not in name.lower()
 ]
 FUNCTIONS = [name for name in NAMES if inspect.isfunction(getattr(strict, name))]
 ELEMENTWISE = {
@@ -56,9 +55,10 @@ def test_inspection_api_describes_the_namespace():
     assert ours.capabilities() == {**theirs.capabilities(), "max dimensions": 32}
     assert ours.default_device() == pb.ones(1).device in ours.devices()
     for kind in (None, "numeric", ("bool", "signed integer"), "complex floating"):
-        assert set(ours.dtypes(kind=kind)) == set(theirs.dtypes(kind=kind)) - LEFT_OUT
+        assert set(ours.dtypes(kind=kind)) == set(theirs.dtypes(kind=kind))
     pb.set_default_float(pb.float64)
     made = {"real floating": pb.ones(1), "integral": pb.asarray(1), "indexing": pb.argmax([1])}
+    made["complex floating"] = pb.asarray(1j)
     assert ours.default_dtypes() == {kind: x.dtype for kind, x in made.items()}
 
 

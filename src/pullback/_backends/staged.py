@@ -10,7 +10,7 @@ from pullback._graph import stages
 from pullback._graph.graph import Graph, outline, uncomputed
 from pullback._graph.node import Node
 from pullback._graph.places import HOST, Place
-from pullback._graph.types import is_float
+from pullback._graph.types import is_inexact
 
 if TYPE_CHECKING:
     from pullback._backends.xla.executable import Launch
@@ -118,7 +118,7 @@ def _never(node: Node) -> bool:
 
 def _is_light(bound: Node) -> bool:
     return all(
-        not is_float(node.dtype)
+        not is_inexact(node.dtype)
         and node.type.size <= _MOST_FOR_THE_HOST
         and not node.op.has_several_results
         for node in uncomputed([bound])

@@ -3,13 +3,13 @@
 from pullback._graph import ops
 from pullback._graph.node import Node
 from pullback._graph.sizes import typical
-from pullback._graph.types import Dtype, float32, float64, int64
+from pullback._graph.types import Dtype, complex64, double_dtype, float32, int64
 
 _MOST_IN_FLOAT32 = 1024
 
 
 def needs_float64(dtype: Dtype, updates: int) -> bool:
-    return dtype == float32 and updates > _MOST_IN_FLOAT32
+    return dtype in (float32, complex64) and updates > _MOST_IN_FLOAT32
 
 
 def scatter_add_in_float64(x: Node, indices: Node, updates: Node) -> Node | None:
@@ -18,14 +18,15 @@ def scatter_add_in_float64(x: Node, indices: Node, updates: Node) -> Node | None
 
 
 def in_float64(x: Node, indices: Node, updates: Node) -> Node:
-    count, updates = indices.type.size, ops.convert(updates, dtype=float64)
+    wide = double_dtype(x.dtype)
+    count, updates = indices.type.size, ops.convert(updates, dtype=wide)
     if typical(x.shape[0]) <= typical(count):
-        totals = ops.scatter_add(ops.convert(x, dtype=float64), indices, updates)
-        return ops.convert(totals, dtype=float32)
+        totals = ops.scatter_add(ops.convert(x, dtype=wide), indices, updates)
+        return ops.convert(totals, dtype=x.dtype)
     # A large table is not widened. Each row's total is kept in the place of its last update.
     indices = ops.reshape(indices, shape=(count,))
     updates = ops.reshape(updates, shape=(count, *x.shape[1:]))
     none = ops.broadcast(ops.filled(0, int64), shape=x.shape[:1])
     last = ops.gather(ops.scatter(none, indices, ops.iota(shape=(count,))), indices)
-    totals = ops.scatter_add(ops.convert(ops.gather(x, indices), dtype=float64), last, updates)
-    return ops.scatter(x, indices, ops.convert(ops.gather(totals, last), dtype=float32))
+    totals = ops.scatter_add(ops.convert(ops.gather(x, indices), dtype=wide), last, updates)
+    return ops.scatter(x, indices, ops.convert(ops.gather(totals, last), dtype=x.dtype))

@@ -9,7 +9,7 @@ from pullback._graph import loops, ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node, Op, derived_from
 from pullback._graph.sizes import span
-from pullback._graph.types import Array
+from pullback._graph.types import Array, is_complex
 
 # These only stand for their `graph`, so no back end meets them.
 INLINED = {ops.call, ops.checkpoint, ops.custom.with_derivative}
@@ -114,5 +114,7 @@ def _fold(
     values = [np.frombuffer(operand["bits"], operand.dtype).reshape(()) for operand in inputs]
     if node.op in REARRANGING:
         return ops.filled(values[0], node.dtype, node.shape)
+    if any(is_complex(x.dtype) for x in inputs):  # NumPy's products round in their own way.
+        return None
     # Folding `exp` here would round it differently from a step that is cut before it.
     return ops.filled(compute(node, values), node.dtype, node.shape) if node.op.exact else None

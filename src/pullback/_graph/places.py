@@ -13,7 +13,7 @@ from pullback._graph.loops import CONTROL
 from pullback._graph.node import Node
 from pullback._graph.ops import placement
 from pullback._graph.passes import INLINED, with_bodies
-from pullback._graph.types import is_float
+from pullback._graph.types import is_inexact
 
 Place: TypeAlias = str | None
 
@@ -75,5 +75,5 @@ def among(inputs: Sequence[Node], places: Sequence[Place]) -> Place:
     takes the activations to the layer.
     """
     placed = [(node, place) for node, place in zip(inputs, places, strict=True) if place]
-    placed.sort(key=lambda pair: (bool(pair[0].shape), is_float(pair[0].dtype)))
+    placed.sort(key=lambda pair: (bool(pair[0].shape), is_inexact(pair[0].dtype)))
     return placed[-1][1] if placed else None

@@ -37,6 +37,17 @@ DTYPES = {
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
+# safetensors lacks this dtype. Under this key are the names of arrays that are pairs of float64.
+_COMPLEX128 = "complex128"
+
+
+def complex128_names(metadata: Mapping[str, str]) -> list[str]:
+    return list(json.loads(metadata.get(_COMPLEX128, "[]")))
+
+
+def _with_complex128(arrays: Arrays, metadata: Mapping[str, str]) -> Arrays:
+    wide = {key: arrays[key].view(np.complex128).squeeze(-1) for key in complex128_names(metadata)}
+    return {**arrays, **wide}
 
 
 class Format(NamedTuple):
@@ -74,7 +85,9 @@ class Format(NamedTuple):
             }
             # The library reads metadata only from a path, and this may come from a remote store.
             index = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-            return self._verified(index.get("__metadata__") or {}, arrays, name), arrays
+            metadata = index.get("__metadata__") or {}
+            whole = _with_complex128(arrays, metadata)
+            return self._verified(metadata, whole, name), whole
 
     def _verified(self, metadata: Mapping[str, str], arrays: Arrays, name: str) -> Any:
         """Return the content, if the checksum holds."""
@@ -148,6 +161,9 @@ def write_safetensors(path: Path, arrays: Arrays, metadata: dict[str, str]) -> N
     import safetensors.numpy
 
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    if wide := sorted(name for name, x in arrays.items() if x.dtype == np.complex128):
+        metadata = {**metadata, _COMPLEX128: json.dumps(wide)}
+        arrays = {**arrays, **{name: arrays[name][..., None].view(np.float64) for name in wide}}
     path.touch()
     mode = path.stat().st_mode  # safetensors would leave a file that only its owner can read.
     try:
@@ -207,7 +223,7 @@ def _views(file: mmap.mmap, name: str) -> tuple[dict[str, str], Arrays]:
         arrays[key] = np.ndarray(shape, dtype, file, begin)
     if end != len(file):
         raise ValueError("its length does not fit its header.")
-    return metadata, arrays
+    return metadata, _with_complex128(arrays, metadata)
 
 
 def _array(entry: dict[str, Any], what: str) -> NDArray[Any]:

@@ -10,7 +10,13 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pullback._storage.container import DTYPES, LARGEST_HEADER, Format, MissingFileError
+from pullback._storage.container import (
+    DTYPES,
+    LARGEST_HEADER,
+    Format,
+    MissingFileError,
+    complex128_names,
+)
 from pullback._storage.folder import Folder
 
 _CHUNK = 2**22
@@ -50,6 +56,9 @@ class StoredFile:
                 key: Entry(tuple(x["shape"]), DTYPES[x["dtype"]], 8 + length + x["data_offsets"][0])
                 for key, x in index.items()
             }
+            for key in complex128_names(self._metadata):
+                shape, _, start = self.entries[key]
+                self.entries[key] = Entry(shape[:-1], np.dtype(np.complex128), start)
             if verify:
                 self.verify()
             self.content = format.content_of(self._metadata["pullback"], self.url)

@@ -22,6 +22,7 @@ from pullback._runtime.context import context, node_of, rebind
 from pullback._tensor.tensor import Tensor
 
 MOST_AXES = 32
+_RANKS = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 # Mixed precision narrows these. A transposed convolution is the gradient of an input.
 _PRODUCTS = {ops.matmul, ops.convolution, ops.convolution_input_gradient, ops.attention.attention}
 
@@ -124,7 +125,7 @@ def storable(value: Tensor, dtype: Dtype) -> Tensor:
     """Convert a tensor that is about to be stored in another, unless that would change its kind."""
     if value.dtype == dtype:
         return value
-    if kind_of(value.dtype) == "f" != kind_of(dtype) or dtype.kind == "b" != value.dtype.kind:
+    if _RANKS[kind_of(value.dtype)] > _RANKS[kind_of(dtype)]:
         raise DtypeError(
             f"Cannot store {value._node.type} in a tensor of {dtype}.",
             hint="Convert one of them with astype.",

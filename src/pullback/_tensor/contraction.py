@@ -7,6 +7,7 @@ from pullback._graph import ops
 from pullback._graph.ops.requirements import broadcast_shapes
 from pullback._tensor.applying import apply
 from pullback._tensor.creation import promote
+from pullback._tensor.elementwise import conj
 from pullback._tensor.following import followed
 from pullback._tensor.reduction import sum
 from pullback._tensor.shape import broadcast_to, moveaxis, reshape
@@ -39,9 +40,12 @@ def matmul(x1: Operand, x2: Operand, /) -> Tensor:
 
 @followed
 def vecdot(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Tensor:
-    """Return the dot products of the vectors along `axis`. The other axes broadcast."""
+    """Return the dot products of the vectors along `axis`. The other axes broadcast.
+
+    A complex `x1` is conjugated.
+    """
     left, right = promote(x1, x2)
     first, second = moveaxis(left, axis, -1), moveaxis(right, axis, -1)
     if first.shape[-1] != second.shape[-1]:
         raise ShapeError(f"Shapes {left.shape} and {right.shape} differ on axis {axis}.")
-    return sum(first * second, axis=-1, dtype=left.dtype)
+    return sum(conj(first) * second, axis=-1, dtype=left.dtype)

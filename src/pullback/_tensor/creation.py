@@ -5,7 +5,7 @@ import math
 import reprlib
 from collections.abc import Callable
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -19,11 +19,14 @@ from pullback._graph.types import (
     HALVES,
     Array,
     Dtype,
+    complex128,
+    double_dtype,
     extremes,
     float32,
     float64,
     int64,
-    is_float,
+    is_complex,
+    is_inexact,
     kind_of,
     uint64,
 )
@@ -135,7 +138,9 @@ def linspace(
     """Return `num` evenly spaced numbers from `start` to `stop`."""
     num = as_integer(num, "num", least=0)
     places, intervals = arange(num, dtype=float64), larger(1, num - endpoint)
-    start, stop = (asarray(bound, dtype=float64) for bound in (start, stop))
+    is_real = not any(map(np.iscomplexobj, (start, stop)))
+    start, stop = (asarray(x, dtype=float64 if is_real else complex128) for x in (start, stop))
+    dtype = dtype if is_real or dtype is not None else complex
     if start.shape or stop.shape:
         raise ShapeError(f"linspace takes two numbers, not shapes {start.shape} and {stop.shape}.")
     values = start + places * ((stop - start) / intervals)
@@ -157,11 +162,11 @@ def eye(
     return astype(columns - rows == as_integer(k, "k"), _or_float(dtype), device=device)
 
 
-def constant(value: float, dtype: Dtype, shape: tuple[int, ...] = ()) -> Tensor:
+def constant(value: complex, dtype: Dtype, shape: tuple[int, ...] = ()) -> Tensor:
     """Return a number that is part of the program, where any other number is an input to it."""
     if is_size(value):
         lowest, highest = extremes(dtype)
-        if dtype.kind not in "iu" or lowest <= value <= highest:
+        if dtype.kind not in "iu" or lowest <= cast(int, value) <= highest:
             return apply(ops.size, value=value, dtype=dtype, shape=shape)
     with np.errstate(over="ignore"):
         bits = np.asarray(value, dtype).tobytes()
@@ -173,8 +178,9 @@ def as_tensor(value: Operand) -> Tensor:
 
 
 def as_float(value: Operand) -> Tensor:
+    """Return integers and booleans as the default float. Complex numbers stay as they are."""
     x = as_tensor(value)
-    return x if is_float(x.dtype) else astype(x, float)
+    return x if is_inexact(x.dtype) else astype(x, float)
 
 
 def widened(x: Tensor) -> Tensor:
@@ -210,7 +216,7 @@ def stored_as(value: Operand, dtype: Dtype) -> Tensor:
         return storable(value if exact is None else +exact, dtype)
     if isinstance(value, int | float) and dtypes.with_number(dtype, value) == dtype:
         return _in_dtype(value, dtype)
-    return storable(asarray(value, dtype=dtype if is_float(dtype) else None), dtype)
+    return storable(asarray(value, dtype=dtype if is_inexact(dtype) else None), dtype)
 
 
 def _new(obj: Any, dtype: Any) -> Tensor:
@@ -227,7 +233,12 @@ def _new(obj: Any, dtype: Any) -> Tensor:
         dtype = _implied_dtype(obj, array)
     dtype = dtypes.as_dtype(dtype)
     kind = kind_of(array.dtype)
-    if kind in "cmMSUV" or (kind == "O" and not all(isinstance(x, Real) for x in array.flat)):
+    is_lossy = kind == "c" and dtype.kind not in "bc"
+    if (
+        is_lossy
+        or kind in "mMSUV"
+        or (kind == "O" and not all(isinstance(x, Real) for x in array.flat))
+    ):
         raise DtypeError(f"Cannot make a tensor of {dtype} from {reprlib.repr(obj)}.")
     machine.require_memory(array.size * dtype.itemsize, f"A tensor of {dtype} {array.shape}")
     if array.dtype == dtype:
@@ -264,8 +275,10 @@ def _in_dtype(value: Any, dtype: Dtype) -> Tensor:
 
 
 def _implied_dtype(obj: Any, array: Array) -> Any:
-    if array.dtype != float64 or _holds_arrays(obj):
+    if array.dtype != double_dtype(array.dtype) or _holds_arrays(obj):
         return array.dtype
+    if is_complex(array.dtype):
+        return complex
     # NumPy turns integers into floats if one is too large for int64, and another is not.
     is_large = array.size > 1 and (array >= 2**63).any()
     return int64 if is_large and all(type(x) is int for x in np.array(obj, object).flat) else float
@@ -277,14 +290,16 @@ def _holds_tensors(obj: Any, depth: int = 0) -> bool:
     kinds = set(map(type, obj))
     if TracedSize in kinds and not depth and all(x.__class__ is int for x in obj):
         return True
-    return not kinds <= {int, float, bool} and any(_holds_tensors(x, depth + 1) for x in obj)
+    return not kinds <= {int, float, bool, complex} and any(
+        _holds_tensors(x, depth + 1) for x in obj
+    )
 
 
 def _holds_arrays(obj: Any) -> bool:
     """Whether the elements have a dtype of their own, going by the first."""
     while isinstance(obj, list | tuple) and obj:
         obj = obj[0]
-    return not isinstance(obj, int | float | list | tuple) or isinstance(obj, np.generic)
+    return not isinstance(obj, int | float | complex | list | tuple) or isinstance(obj, np.generic)
 
 
 def require_one_shape(parts: list[Tensor]) -> None:

@@ -69,7 +69,7 @@ def _running(op: Op, x: Tensor, axis: int | None, initial: int, include_initial:
 def _for_totals(x: Operand, dtype: Any) -> Tensor:
     x = as_tensor(x)
     if dtype is None:
-        dtype = {"f": x.dtype, "u": uint64}.get(kind_of(x.dtype), int64)
+        dtype = {"f": x.dtype, "c": x.dtype, "u": uint64}.get(kind_of(x.dtype), int64)
     return astype(x, dtype, copy=False)
 
 

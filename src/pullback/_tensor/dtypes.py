@@ -16,10 +16,14 @@ from pullback._graph.types import (
     Dtype,
     TensorType,
     boolean,
+    complex_dtype,
     float32,
     float64,
     int64,
+    is_complex,
     is_float,
+    is_inexact,
+    real_dtype,
 )
 
 _BY_IDENTITY = {id(dtype): dtype for dtype in DTYPES}
@@ -43,6 +47,8 @@ def set_default_float(dtype: Any) -> None:
 def as_dtype(dtype: Any) -> Dtype:
     if dtype is float:
         return default
+    if dtype is complex:
+        return complex_dtype(default)
     if id(dtype) in _BY_IDENTITY:
         return _BY_IDENTITY[id(dtype)]
     if dtype is None:  # NumPy would take it for float64.
@@ -68,6 +74,8 @@ def dtype_of_number(number: complex) -> Dtype:
 @functools.cache
 def promoted(first: Dtype, second: Dtype) -> Dtype | None:
     """The Array API's promotion. Across kinds, as in PyTorch, a float keeps its own width."""
+    if is_complex(first) or is_complex(second):
+        return complex_dtype(float64 if float64 in map(real_dtype, (first, second)) else float32)
     if is_float(first) != is_float(second):
         return as_dtype(first if is_float(first) else second)
     if first != second and (first in HALVES or second in HALVES):
@@ -80,7 +88,9 @@ def with_number(dtype: Dtype, number: complex) -> Dtype:
     """A Python number takes the dtype of the tensor that it meets, unless its kind is higher."""
     if isinstance(number, bool) or (isinstance(number, int) and dtype.kind != "b"):
         return dtype
-    return dtype if is_float(dtype) and isinstance(number, float) else dtype_of_number(number)
+    if not is_inexact(dtype):
+        return dtype_of_number(number)
+    return dtype if isinstance(number, float) else complex_dtype(dtype)
 
 
 def common(types: Sequence[TensorType | Dtype], numbers: Sequence[complex]) -> Dtype:

@@ -11,8 +11,9 @@ from pullback._base.errors import DtypeError
 from pullback._graph import ops
 from pullback._graph.node import Op
 from pullback._graph.sizes import decided
-from pullback._graph.types import boolean, extremes, float16, is_float, kind_of
+from pullback._graph.types import boolean, extremes, float16, is_complex, is_inexact, kind_of
 from pullback._tensor.applying import apply
+from pullback._tensor.arguments import as_integer
 from pullback._tensor.creation import (
     as_float,
     as_tensor,
@@ -42,7 +43,8 @@ def _unary(
     name: str, op: Op, description: str, prepare: Callable[[Operand], Tensor] = as_float
 ) -> Callable[[Operand], Tensor]:
     def function(x: Operand, /) -> Tensor:
-        return apply(op, prepare(x))
+        x = prepare(x)
+        return _OF_COMPLEX[op](x) if is_complex(x.dtype) and op in _OF_COMPLEX else apply(op, x)
 
     return _named(function, name, description)
 
@@ -50,7 +52,9 @@ def _unary(
 def _rounding(op: Op, description: str) -> Callable[[Operand], Tensor]:
     def function(x: Operand, /) -> Tensor:
         x = as_tensor(x)
-        return apply(op, x) if is_float(x.dtype) else +x
+        if is_complex(x.dtype) and op is ops.round:
+            return apply(ops.complex, apply(op, real(x)), apply(op, imag(x)))
+        return apply(op, x) if is_inexact(x.dtype) else +x
 
     return _named(function, op.name, description)
 
@@ -86,7 +90,7 @@ def _as_boolean(x: Operand) -> Tensor:
 
 negative = _unary("negative", ops.negative, "`-x`", as_tensor)
 abs = _unary("abs", ops.absolute, "the absolute value", as_tensor)
-sign = _unary("sign", ops.sign, "-1, 0 or 1", as_tensor)
+sign = _unary("sign", ops.sign, "-1, 0 or 1, or `x / abs(x)` for a complex number", as_tensor)
 sqrt = _unary("sqrt", ops.sqrt, "the square root")
 exp = _unary("exp", ops.exp, "`e ** x`")
 expm1 = _unary("expm1", ops.expm1, "`exp(x) - 1`, accurate near zero")
@@ -107,6 +111,9 @@ cosh = _unary("cosh", ops.cosh, "the hyperbolic cosine")
 asinh = _unary("asinh", ops.asinh, "the inverse hyperbolic sine")
 acosh = _unary("acosh", ops.acosh, "the inverse hyperbolic cosine")
 atanh = _unary("atanh", ops.atanh, "the inverse hyperbolic tangent")
+erfc = _unary("erfc", ops.special.erfc, "`1 - erf(x)`, accurate for large `x`")
+erfinv = _unary("erfinv", ops.special.erfinv, "the inverse of `erf`")
+lgamma = _unary("lgamma", ops.special.lgamma, "the logarithm of the gamma function's size")
 bitwise_invert = _unary("bitwise_invert", ops.bitwise_invert, "`~x`", as_tensor)
 logical_not = _unary("logical_not", ops.bitwise_invert, "`not x`", _as_boolean)
 
@@ -187,7 +194,7 @@ def pow(x1: Operand, x2: Operand, /) -> Tensor:
     if type(x2) is int and 2 <= x2 <= 4:
         return functools.reduce(multiply, [promote(x1, x2)[0]] * x2)
     base, exponent = promote(x1, x2)
-    if type(x2) is int and x2 < 0 and not is_float(base.dtype):
+    if type(x2) is int and x2 < 0 and not is_inexact(base.dtype):
         raise DtypeError(
             f"Integers to the power {x2} would be truncated.", hint=f"Use the exponent {x2}.0."
         )
@@ -209,19 +216,52 @@ def positive(x: Operand, /) -> Tensor:
     return +as_tensor(x)
 
 
+@followed
 def real(x: Operand, /) -> Tensor:
-    """Return `x`, since there are no complex dtypes."""
-    return positive(x)
+    """Return the real part, which is all of a real number."""
+    x = as_tensor(x)
+    return apply(ops.real, x) if is_complex(x.dtype) else +x
 
 
-def conj(x: Operand, /) -> Tensor:
-    """Return `x`, since there are no complex dtypes."""
-    return positive(x)
-
-
+@followed
 def imag(x: Operand, /) -> Tensor:
-    """Return zeros, since there are no complex dtypes."""
-    return zeros_like(x)
+    """Return the imaginary part, which is zero for a real number."""
+    x = as_tensor(x)
+    return apply(ops.imag, x) if is_complex(x.dtype) else zeros_like(x)
+
+
+@followed
+def conj(x: Operand, /) -> Tensor:
+    """Return the complex conjugate."""
+    x = as_tensor(x)
+    return apply(ops.complex, real(x), -imag(x)) if is_complex(x.dtype) else +x
+
+
+@followed
+def complex(real: Operand, imag: Operand, /) -> Tensor:
+    """Return the complex numbers that have these parts."""
+    return apply(ops.complex, *(widened(as_float(x)) for x in promote(real, imag)))
+
+
+@followed
+def angle(x: Operand, /) -> Tensor:
+    """Return the angle from the positive real axis, between `-pi` and `pi`."""
+    return atan2(imag(x), real(x))
+
+
+def squared_size(x: Tensor) -> Tensor:
+    return square(real(x)) + square(imag(x)) if is_complex(x.dtype) else square(x)
+
+
+@followed
+def polygamma(n: int, x: Operand, /) -> Tensor:
+    """Return the `n`-th derivative of `digamma`, element by element."""
+    return apply(ops.special.polygamma, as_float(x), order=as_integer(n, "n", least=0))
+
+
+def digamma(x: Operand, /) -> Tensor:
+    """Return the derivative of `lgamma`, element by element."""
+    return polygamma(0, x)
 
 
 @followed
@@ -232,12 +272,16 @@ def isnan(x: Operand, /) -> Tensor:
 @followed
 def isinf(x: Operand, /) -> Tensor:
     x = as_float(x)
+    if is_complex(x.dtype):
+        return isinf(real(x)) | isinf(imag(x))
     return abs(x) == constant(math.inf, x.dtype)
 
 
 @followed
 def isfinite(x: Operand, /) -> Tensor:
     x = as_float(x)
+    if is_complex(x.dtype):
+        return isfinite(real(x)) & isfinite(imag(x))
     return abs(x) < constant(math.inf, x.dtype)
 
 
@@ -256,3 +300,21 @@ def clip(x: Operand, /, min: "Operand | None" = None, max: "Operand | None" = No
     if max is not None and _comparable(max, x) is not _ABOVE_ALL:
         y = where(less(max, y) | isnan(max), max, y)
     return astype(y, x.dtype) if kind_of(y.dtype) == kind_of(x.dtype) else y
+
+
+def _direction(z: Tensor) -> Tensor:
+    is_zero, size = z == 0, abs(z)
+    return apply(ops.complex, *(where(is_zero, 0, part / size) for part in (real(z), imag(z))))
+
+
+# The functions that are written with the parts, since their ops take only real numbers.
+_OF_COMPLEX: dict[Op, Callable[[Tensor], Tensor]] = {
+    ops.absolute: lambda z: hypot(real(z), imag(z)),
+    ops.sign: _direction,
+    ops.log2: lambda z: _scaled(log(z), 1 / math.log(2)),
+    ops.log10: lambda z: _scaled(log(z), 1 / math.log(10)),
+}
+
+
+def _scaled(z: Tensor, factor: float) -> Tensor:
+    return apply(ops.complex, real(z) * factor, imag(z) * factor)

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from pullback._base.errors import ArgumentError, DtypeError
-from pullback._graph.types import DTYPES, HALVES, Dtype, int64, is_float, kind_of
+from pullback._graph.types import DTYPES, HALVES, Dtype, int64, is_inexact, kind_of, real_dtype
 from pullback._tensor import devices, dtypes
 from pullback._tensor.applying import MOST_AXES
 from pullback._tensor.tensor import Tensor
@@ -61,7 +61,11 @@ class NamespaceInfo:
         return devices.available_devices()
 
     def default_dtypes(self, *, device: str | None = None) -> dict[str, Dtype]:
-        return {"real floating": dtypes.default_float(), "integral": int64, "indexing": int64}
+        floats = {
+            "real floating": dtypes.default_float(),
+            "complex floating": dtypes.as_dtype(complex),
+        }
+        return floats | {"integral": int64, "indexing": int64}
 
     def dtypes(self, *, device: str | None = None, kind: Any = None) -> dict[str, Dtype]:
         """Return the dtypes that the standard names, which leaves out half precision."""
@@ -82,8 +86,11 @@ def namespace(api_version: str | None) -> ModuleType:
 
 
 def finfo(type: Any, /) -> FloatInfo:
-    """Return the limits of a float dtype, or of a tensor's, as Python numbers."""
-    if not is_float(dtype := _dtype_of(type)):
+    """Return the limits of a float dtype, or of a tensor's, as Python numbers.
+
+    Those of a complex dtype are its parts'.
+    """
+    if not is_inexact(dtype := real_dtype(_dtype_of(type))):
         raise DtypeError(f"finfo takes a float dtype, not {dtype}.")
     limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     sizes = limits.eps, limits.max, limits.min, limits.smallest_normal
@@ -124,7 +131,7 @@ def result_type(*arrays_and_dtypes: Any) -> Dtype:
 def can_cast(from_: Any, to: Any, /) -> bool:
     """Whether promotion takes `from_` to `to`, within booleans, integers or floats."""
     source, target = _dtype_of(from_), dtypes.as_dtype(to)
-    groups = {kind_of(dtype).replace("u", "i") for dtype in (source, target)}
+    groups = {kind_of(dtype).replace("u", "i").replace("c", "f") for dtype in (source, target)}
     return len(groups) == 1 and dtypes.promoted(source, target) is target
 
 

@@ -107,7 +107,7 @@ def _has_floats(result: Any) -> bool:
 
 
 def _has_changed(tensor: Tensor, copy: Array) -> bool:
-    bits = f"u{copy.itemsize}"
+    bits = f"V{copy.itemsize}" if copy.itemsize > 8 else f"u{copy.itemsize}"
     return not np.array_equal(copy.view(bits), pending.read(tensor).view().view(bits))
 
 

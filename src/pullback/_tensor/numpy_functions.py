@@ -14,6 +14,7 @@ OPERATORS = COMPARISONS | {
     *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "power", "matmul"),
     *("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"),
 }
+_TRANSFORMS = ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")
 _UFUNC_NAMES = {
     "absolute": "abs",
     "fabs": "abs",
@@ -59,6 +60,16 @@ def _counterparts(pb: Any) -> dict[Any, Callable[..., Any]]:
         axes = axis or (0, 1)
         norms = pb.linalg.matrix_norm(pb.moveaxis(x, axes, (-2, -1)), ord=ord)
         return pb.expand_dims(norms, axes) if keepdims else norms
+
+    def along_one(name: str) -> Callable[..., Any]:
+        return lambda a, n=None, axis=-1, norm=None: getattr(pb.fft, name)(
+            a, n=n, axis=axis, norm=norm or "backward"
+        )
+
+    def along_many(name: str, usual: Any = None) -> Callable[..., Any]:
+        return lambda a, s=None, axes=usual, norm=None: getattr(pb.fft, name)(
+            a, s=s, axes=axes, norm=norm or "backward"
+        )
 
     def flat(a: Any, axis: int | None = None) -> Any:
         return pb.reshape(a, -1) if axis is None else a
@@ -119,6 +130,14 @@ def _counterparts(pb: Any) -> dict[Any, Callable[..., Any]]:
         np.trace: lambda a, offset=0: pb.linalg.trace(
             pb.moveaxis(a, (0, 1), (-2, -1)), offset=offset
         ),
+        np.real: lambda val: pb.real(val),
+        np.imag: lambda val: pb.imag(val),
+        np.angle: lambda z: pb.angle(z),
+        np.diag: lambda v, k=0: pb.diag(v, k),
+        np.interp: lambda x, xp, fp, left=None, right=None: pb.interp(x, xp, fp, left, right),
+        **{getattr(np.fft, name): along_one(name) for name in _TRANSFORMS},
+        **{getattr(np.fft, f"{name}n"): along_many(f"{name}n") for name in _TRANSFORMS[:4]},
+        **{getattr(np.fft, f"{x}2"): along_many(f"{x}n", (-2, -1)) for x in _TRANSFORMS[:4]},
         np.linalg.norm: norm,
         np.linalg.solve: lambda a, b: pb.linalg.solve(a, b),
         np.linalg.inv: lambda a: pb.linalg.inv(a),

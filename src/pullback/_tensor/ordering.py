@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 from pullback._base.errors import ArgumentError, ShapeError
 from pullback._graph import ops
 from pullback._graph.ops import ordering
-from pullback._graph.types import boolean, int64
+from pullback._graph.types import boolean, int64, is_complex
 from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_axis, as_integer
 from pullback._tensor.creation import as_tensor, constant, promote
@@ -86,6 +86,9 @@ def isin(x1: Operand, x2: Operand, /, *, invert: bool = False) -> Tensor:
     values, members = promote(x1, x2)
     if members.size == 0:
         return constant(invert, boolean, values.shape)
+    if is_complex(members.dtype):  # They have no order to search in.
+        found = (values[..., None] == reshape(members, members.size)).any(axis=-1)
+        return ~found if invert else found
     table = sort(reshape(members, members.size))
     found = apply(ops.gather, table, searchsorted(table, values)) == values
     return ~found if invert else found

@@ -8,11 +8,12 @@ import numpy as np
 from pullback._base import machine
 from pullback._base.errors import ArgumentError, DtypeError, ShapeError
 from pullback._graph import ops
+from pullback._graph.ops.linalg import require_matrices
 from pullback._graph.sizes import hint_of, is_size, larger, same
 from pullback._graph.types import boolean, int64
 from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_axis, as_integer, as_integers
-from pullback._tensor.creation import as_tensor, constant, promote
+from pullback._tensor.creation import as_tensor, astype, constant, eye, promote
 from pullback._tensor.elementwise import where
 from pullback._tensor.following import followed
 from pullback._tensor.indexing import take
@@ -112,6 +113,45 @@ def triu(x: Operand, /, *, k: int = 0) -> Tensor:
     x = as_tensor(x)
     diagonals, chosen = _diagonals("triu", x, k)
     return where(diagonals >= chosen, x, constant(0, x.dtype))
+
+
+@followed
+def diag(x: Operand, /, k: int = 0) -> Tensor:
+    """Return the matrix that has a vector on its `k`-th diagonal, or that diagonal of a matrix."""
+    x, k = as_tensor(x), as_integer(k, "k")
+    if x.ndim == 2:
+        return diagonal(x, offset=k)
+    if x.ndim != 1:
+        raise ShapeError(
+            f"diag takes a vector or a matrix, but the shape is {x.shape}.",
+            hint="For a batch, use linalg.diagonal(x), or x[..., None] * pb.eye(n).",
+        )
+    size = len(x) + abs(k)
+    row = concat([constant(0, x.dtype, (max(k, 0),)), x, constant(0, x.dtype, (max(-k, 0),))])
+    return where(eye(size, k=k, dtype=boolean), row, constant(0, x.dtype))
+
+
+def diagonal(x: Operand, /, *, offset: int = 0) -> Tensor:
+    """Return a diagonal of each matrix. A positive `offset` is above the main one."""
+    x, offset = as_tensor(x), as_integer(offset, "offset")
+    require_matrices("diagonal", x.shape)
+    *batch, rows, columns = x.shape
+    row, column = max(-offset, 0), max(offset, 0)
+    length = max(min(rows - row, columns - column), 0)
+    start, step = row * columns + column, columns + 1
+    return reshape(x, (*batch, rows * columns))[..., start : start + length * step : step]
+
+
+@followed
+def one_hot(labels: Operand, /, num_classes: int, *, dtype: Any = None) -> Tensor:
+    """Return 1 at each label's place on a new last axis, and 0 elsewhere, as floats by default.
+
+    A label outside `range(num_classes)` is an error.
+    """
+    count = as_integer(num_classes, "num_classes", least=0)
+    places = apply(ops.checked_index, as_tensor(labels), size=count, noun="label")
+    is_hot = places[..., None] == apply(ops.iota, shape=(count,))
+    return astype(is_hot, float if dtype is None else dtype)
 
 
 def diff(

@@ -5,11 +5,11 @@ from typing import Any
 
 from pullback._graph import ops
 from pullback._graph.node import Op
-from pullback._graph.types import boolean, int64, is_float, kind_of, uint64
+from pullback._graph.types import boolean, int64, is_inexact, kind_of, real_dtype, uint64
 from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_axes, as_axis, as_number
 from pullback._tensor.creation import as_float, as_tensor, astype, constant, widened
-from pullback._tensor.elementwise import sqrt, square, where
+from pullback._tensor.elementwise import sqrt, squared_size, where
 from pullback._tensor.following import followed
 from pullback._tensor.shape import expand_dims, reshape
 from pullback._tensor.tensor import Axes, Operand, Tensor
@@ -20,7 +20,7 @@ def sum(x: Operand, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool =
     """Return the sum. Integers and booleans are added in 64 bits unless `dtype` says otherwise."""
     x = as_tensor(x)
     if dtype is None:
-        dtype = {"f": x.dtype, "u": uint64}.get(kind_of(x.dtype), int64)
+        dtype = {"f": x.dtype, "c": x.dtype, "u": uint64}.get(kind_of(x.dtype), int64)
     return _reduce(ops.sum, astype(x, dtype, copy=False), axis, keepdims)
 
 
@@ -50,10 +50,12 @@ def var(
     """Return the squared deviations' sum, divided by their count less `correction`."""
     x = as_float(x)
     wide = widened(x)
-    total = sum(square(wide - mean(wide, axis=axis, keepdims=True)), axis=axis, keepdims=keepdims)
+    total = sum(
+        squared_size(wide - mean(wide, axis=axis, keepdims=True)), axis=axis, keepdims=keepdims
+    )
     freedom = _count(x, axis) - as_number(correction, "correction")
     variance = total / constant(freedom if freedom > 0 else math.nan, total.dtype)
-    return astype(variance, x.dtype, copy=False)
+    return astype(variance, real_dtype(x.dtype), copy=False)
 
 
 @followed
@@ -64,7 +66,7 @@ def std(
     x = as_float(x)
     variance = var(widened(x), axis=axis, correction=correction, keepdims=keepdims)
     zero = constant(0, variance.dtype)
-    return astype(where(variance == zero, zero, sqrt(variance)), x.dtype, copy=False)
+    return astype(where(variance == zero, zero, sqrt(variance)), real_dtype(x.dtype), copy=False)
 
 
 @followed
@@ -97,7 +99,7 @@ def argmax(x: Operand, /, *, axis: int | None = None, keepdims: bool = False) ->
 def argmin(x: Operand, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """Return the position of the first least element, or of the first NaN."""
     x = as_tensor(x)
-    return argmax(-x if is_float(x.dtype) else ~x, axis=axis, keepdims=keepdims)
+    return argmax(-x if is_inexact(x.dtype) else ~x, axis=axis, keepdims=keepdims)
 
 
 def _reduce(op: Op, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:

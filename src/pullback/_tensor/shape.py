@@ -1,5 +1,6 @@
 """Functions that rearrange elements."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from pullback._graph.sizes import ceiling, counted, is_size, same, span
 from pullback._graph.traced_sizes import TracedSize, at_least, at_most
 from pullback._graph.types import Shape
 from pullback._tensor.applying import apply
-from pullback._tensor.arguments import as_axes, as_axis, as_shape
+from pullback._tensor.arguments import as_axes, as_axis, as_integer, as_integers, as_shape
 from pullback._tensor.creation import as_tensor, promote, require_one_shape
 from pullback._tensor.following import followed
 from pullback._tensor.tensor import Axes, Operand, Tensor
@@ -134,6 +135,28 @@ def unstack(x: Operand, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     x = as_tensor(x)
     axis = as_axis(axis, x.shape)
     return tuple(squeeze(along(x, axis, slice(n, n + 1)), axis) for n in range(x.shape[axis]))
+
+
+def split(x: Operand, sections: int | Sequence[int], /, axis: int = 0) -> tuple[Tensor, ...]:
+    """Cut an axis into so many equal parts, or before each of some positions, as NumPy does."""
+    x = as_tensor(x)
+    size = x.shape[axis := as_axis(axis, x.shape)]
+    if isinstance(sections, Iterable) and getattr(sections, "shape", None) != ():
+        cuts = list(as_integers(sections, "A position to split at"))
+        # PyTorch takes the parts' sizes, which make no sense as positions unless they ascend.
+        if len(cuts) > 1 and sum(cuts) == size and min(cuts) > 0 and cuts != sorted(set(cuts)):
+            raise ShapeError(
+                f"split takes ascending positions, as in NumPy, but {cuts} looks like sizes.",
+                hint=f"Pass {list(itertools.accumulate(cuts[:-1]))}.",
+            )
+    elif size % (count := as_integer(sections, "The number of parts", least=1)):
+        raise ShapeError(
+            f"Axis {axis} of shape {x.shape} does not split into {count} equal parts.",
+            hint="For unequal parts, pass the positions to cut at.",
+        )
+    else:
+        cuts = [n * size // count for n in range(1, count)]
+    return tuple(along(x, axis, slice(*ends)) for ends in itertools.pairwise([0, *cuts, size]))
 
 
 def along(x: Tensor, axis: int, part: slice) -> Tensor:

@@ -13,13 +13,13 @@ import numpy as np
 from pullback._base import habits
 from pullback._base.errors import ArgumentError, ArgumentTypeError, DtypeError, ShapeError
 from pullback._base.source import library_files
-from pullback._graph.types import Array, Dtype, Shape, bfloat16, float32, is_float
+from pullback._graph.types import Array, Dtype, Shape, bfloat16, float32, is_inexact
 from pullback._runtime import pending
 from pullback._runtime.context import Handle, context, node_of
 from pullback._tensor import conversions, dlpack
 from pullback._tensor.lost_writes import Origin, require_array_is_kept, require_reader
 
-Operand: TypeAlias = "Tensor | Array | np.generic | float | Sequence[Any]"
+Operand: TypeAlias = "Tensor | Array | np.generic | complex | Sequence[Any]"
 Axes: TypeAlias = int | Sequence[int] | None
 
 _VIEW = Origin.VIEW
@@ -85,7 +85,7 @@ class Tensor(Handle):
 
     @property
     def _is_parameter(self) -> bool:
-        return not self._frozen and is_float(self._node.type.dtype)
+        return not self._frozen and is_inexact(self._node.type.dtype)
 
     @property
     def T(self) -> Tensor:
@@ -94,6 +94,14 @@ class Tensor(Handle):
     @property
     def mT(self) -> Tensor:
         return _view(functions.matrix_transpose(self))
+
+    @property
+    def real(self) -> Tensor:
+        return _view(functions.real(self))
+
+    @property
+    def imag(self) -> Tensor:
+        return _view(functions.imag(self))
 
     if TYPE_CHECKING:  # `operators` defines these.
         __add__ = __radd__ = __iadd__ = _binary
@@ -147,6 +155,9 @@ class Tensor(Handle):
 
     def clip(self, min: Operand | None = None, max: Operand | None = None) -> Tensor:
         return functions.clip(self, min, max)
+
+    def conj(self) -> Tensor:
+        return functions.conj(self)
 
     def round(self) -> Tensor:
         return functions.round(self)
@@ -266,7 +277,9 @@ class Tensor(Handle):
         return float(self.item())
 
     def __complex__(self) -> complex:
-        return complex(float(self))
+        if context.tapes:
+            conversions.require_constant_number(self, sys._getframe(1))
+        return complex(self.item())
 
     def __index__(self) -> int:
         if self.dtype.kind not in "iu" or self.shape:

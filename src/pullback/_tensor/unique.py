@@ -6,7 +6,7 @@ How many there are decides the results' shapes, so these functions read their in
 from typing import NamedTuple
 
 from pullback._graph import ops
-from pullback._graph.types import int64
+from pullback._graph.types import int64, is_complex
 from pullback._tensor.applying import apply
 from pullback._tensor.creation import arange, as_tensor, constant
 from pullback._tensor.cumulative import cumulative_sum, shifted
@@ -40,7 +40,11 @@ def unique_all(x: Operand, /) -> UniqueAllResult:
     """
     x = as_tensor(x)
     elements, places = reshape(x, x.size), arange(x.size)
-    order = argsort(elements)
+    if is_complex(x.dtype):  # By the real part, and then by the imaginary.
+        order = argsort(elements.imag)
+        order = order[argsort(elements.real[order])]
+    else:
+        order = argsort(elements)
     ordered = elements[order]
     is_new = (ordered != shifted(ordered, 1, axis=0, fill=0)) | (places == 0)
     starts = places[is_new]

@@ -15,7 +15,7 @@ from pullback._base.trees import Tree
 from pullback._capture.tracer import capture
 from pullback._graph import checks, ops
 from pullback._graph.graph import Graph
-from pullback._graph.types import boolean, float32, int64, is_float
+from pullback._graph.types import boolean, float32, int64, is_inexact
 from pullback._runtime.context import node_of, rebind
 from pullback._tensor import printing
 from pullback._tensor.applying import apply, call
@@ -71,7 +71,7 @@ def fixed_point(
 
     body = settled(lambda: capture(step, list(first.tensors.values()), _SUBJECT), _SUBJECT)
     state, count = list(first.tensors.values()), len(first.tensors)
-    if not state or not all(is_float(x.dtype) for x in state):
+    if not state or not all(is_inexact(x.dtype) for x in state):
         raise DtypeError(f"fixed_point needs a state of floats, but has {first.parts}.")
     graph = Graph.between(body.graph.parameters, body.graph.outputs[:count])
     problem = _Problem(graph, float(tolerance), 1.0, max_steps)
@@ -113,7 +113,7 @@ def _(parameters: list[Tensor], start: list[Tensor], problem: _Problem) -> tuple
         # A seed has no natural size, so this tolerance is always relative.
         linear = problem._replace(graph=body.graph, floor=0.0)
         adjoint = _fixed_point([+x for x in body.inputs], without_derivative(seeds), linear)
-        wanted = [n for n, x in enumerate(inputs) if n >= count and is_float(x.dtype)]
+        wanted = [n for n, x in enumerate(inputs) if n >= count and is_inexact(x.dtype)]
         found = pulled_back(problem.graph, inputs, adjoint, wanted)
         return [found.get(n) for n in range(count, len(inputs))], None
 

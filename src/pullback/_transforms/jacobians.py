@@ -22,7 +22,7 @@ from pullback._base.errors import (
 )
 from pullback._base.tracebacks import with_short_tracebacks
 from pullback._graph import ops
-from pullback._graph.types import float32, is_float
+from pullback._graph.types import float32, is_complex, is_inexact
 from pullback._tensor.applying import apply, beside, wrap
 from pullback._tensor.creation import asarray, astype, constant, promote, zeros_like
 from pullback._tensor.elementwise import sin
@@ -85,7 +85,17 @@ def jacobian(function: Callable[..., Any], *arguments: Any) -> Any:
     gradients = derivative.pullback(derivative.seed)
     inputs = list(leaves(gradients).values())
     blocks = None
-    if sum(x.size for x in inputs) < sum(y.size for y in outputs):
+    takes_complex, gives_complex = (
+        any(is_complex(x.dtype) for x in xs) for xs in (inputs, outputs)
+    )
+    if takes_complex and gives_complex:
+        raise DtypeError(
+            "A jacobian needs either the value or the arguments to be real.",
+            hint="Return its real and imaginary parts apart, or use jvp.",
+        )
+    if gives_complex:  # A real seed serves only the real side.
+        blocks = _by_columns(derivative.transposed()[1], inputs, outputs)
+    elif not takes_complex and sum(x.size for x in inputs) < sum(y.size for y in outputs):
         try:
             blocks = _by_columns(derivative.transposed()[1], inputs, outputs)
         except PullbackError:  # A Python op, or a rule in NumPy, has no derivative of its own.
@@ -189,7 +199,7 @@ def _matrix(
 
 
 def _has_slope(x: Tensor) -> bool:
-    return is_float(x.dtype)
+    return is_inexact(x.dtype)
 
 
 def _with_tensors(value: Any) -> Any:

@@ -10,7 +10,7 @@ from pullback import _cluster
 from pullback._base import trees
 from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError
 from pullback._graph import ops
-from pullback._graph.types import HALVES, boolean, float32, float64, int64, is_float, uint8
+from pullback._graph.types import HALVES, boolean, float32, float64, int64, is_inexact, uint8
 from pullback._runtime.context import context
 from pullback._tensor.applying import apply
 from pullback._tensor.collective import reduced_in_turn
@@ -118,7 +118,7 @@ def _means(values: list[Tensor], weight: Any) -> list[Tensor]:
     weight = apply(ops.without_derivative, asarray(weight, dtype=float64))
     if weight.shape:
         raise ShapeError(f"A rank's weight is one number, but this has shape {weight.shape}.")
-    values = [x if is_float(x.dtype) else astype(x, float) for x in values]
+    values = [x if is_inexact(x.dtype) else astype(x, float) for x in values]
     if _cluster.size == 1:
         return reduced(values)
     wide = [astype(x, float32) if x.dtype in HALVES else x for x in values]
@@ -128,7 +128,7 @@ def _means(values: list[Tensor], weight: Any) -> list[Tensor]:
 
 
 def _as_leaf(value: Any) -> Any:
-    is_numeric = isinstance(value, numbers.Real | np.ndarray | np.generic)
+    is_numeric = isinstance(value, numbers.Complex | np.ndarray | np.generic)
     return as_tensor(value) if is_numeric else value
 
 

@@ -13,7 +13,7 @@ from pullback._graph.graph import Graph
 from pullback._graph.node import Node, next_serial
 from pullback._graph.passes import with_bodies
 from pullback._graph.sizes import hint_of
-from pullback._graph.types import TensorType, is_float
+from pullback._graph.types import TensorType, is_inexact
 from pullback._runtime.context import context, node_of
 from pullback._tensor import generator
 from pullback._tensor.applying import call
@@ -135,7 +135,7 @@ def _converted(name: str, value: Any, type: TensorType) -> Tensor:
     try:
         tensor = asarray(value)
         is_python = not hasattr(value, "dtype")  # Its numbers are checked one by one.
-        fits = is_float(type.dtype) or np.can_cast(tensor.dtype, type.dtype)
+        fits = is_inexact(type.dtype) or np.can_cast(tensor.dtype, type.dtype)
         if not (fits or (is_python and tensor.dtype.kind == "i" and type.dtype.kind in "iu")):
             raise DtypeError(f"{tensor.dtype} does not fit {type.dtype}.")
         return asarray(value, dtype=type.dtype)

@@ -5,14 +5,17 @@ import typing as _typing
 from pullback._base import habits as _habits
 from pullback._tensor.contraction import matmul, vecdot
 from pullback._tensor.einsum import tensordot
+from pullback._tensor.patterns import diagonal
 from pullback._tensor.shape import matrix_transpose
-from pullback.linalg._factorisations import cholesky, eigh, eigvalsh, qr, svd, svdvals
+from pullback.linalg._exponential import expm
+from pullback.linalg._factorisations import cholesky, eig, eigh, eigvals, eigvalsh, qr, svd, svdvals
 from pullback.linalg._norms import matrix_norm, vector_norm
-from pullback.linalg._products import cross, diagonal, matrix_power, outer, trace
+from pullback.linalg._products import cross, matrix_power, outer, trace
 from pullback.linalg._solvers import (
     cholesky_solve,
     det,
     inv,
+    lstsq,
     matrix_rank,
     pinv,
     slogdet,
@@ -26,9 +29,13 @@ __all__ = [
     "cross",
     "det",
     "diagonal",
+    "eig",
     "eigh",
+    "eigvals",
     "eigvalsh",
+    "expm",
     "inv",
+    "lstsq",
     "matmul",
     "matrix_norm",
     "matrix_power",

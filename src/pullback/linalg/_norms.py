@@ -7,7 +7,7 @@ from typing import Literal
 from pullback._base.errors import ArgumentError
 from pullback._graph import ops
 from pullback._graph.ops.linalg import require_matrices
-from pullback._graph.types import Shape, float64
+from pullback._graph.types import Shape, float64, is_complex
 from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_axes
 from pullback._tensor.creation import as_float, astype, constant, widened
@@ -29,6 +29,7 @@ def vector_norm(
     axes = as_axes(axis, x.shape)
     if not isinstance(ord, Real) or math.isnan(ord):
         raise ArgumentError(f"The ord of a vector norm must be a number, not {ord!r}.")
+    x = abs(x) if is_complex(x.dtype) else x
     # In float16, the square of 256 already overflows.
     norm = astype(_norm(widened(x), axes, float(ord)), x.dtype)
     return expand_dims(norm, axes) if keepdims else norm

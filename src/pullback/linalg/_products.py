@@ -6,8 +6,9 @@ from pullback._base.errors import ShapeError
 from pullback._graph.ops.linalg import require_matrices
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.creation import as_tensor, eye, promote
+from pullback._tensor.patterns import diagonal
 from pullback._tensor.reduction import sum
-from pullback._tensor.shape import broadcast_to, reshape, stack, unstack
+from pullback._tensor.shape import broadcast_to, stack, unstack
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.linalg._solvers import inv
 
@@ -42,17 +43,6 @@ def matrix_power(x: Operand, n: int, /) -> Tensor:
     for digit in f"{abs(n):b}"[1:]:
         power = power @ power @ base if digit == "1" else power @ power
     return power
-
-
-def diagonal(x: Operand, /, *, offset: int = 0) -> Tensor:
-    """Return a diagonal of each matrix. A positive `offset` is above the main one."""
-    x, offset = as_tensor(x), as_integer(offset, "offset")
-    require_matrices("diagonal", x.shape)
-    *batch, rows, columns = x.shape
-    row, column = max(-offset, 0), max(offset, 0)
-    length = max(min(rows - row, columns - column), 0)
-    start, step = row * columns + column, columns + 1
-    return reshape(x, (*batch, rows * columns))[..., start : start + length * step : step]
 
 
 def trace(x: Operand, /, *, offset: int = 0, dtype: Any = None) -> Tensor:

@@ -7,10 +7,11 @@ from pullback._base.errors import ShapeError
 from pullback._graph.node import Op
 from pullback._graph.ops import linalg
 from pullback._graph.ops.requirements import broadcast_shapes
-from pullback._graph.types import HALVES, float32
+from pullback._graph.types import HALVES, float32, real_dtype
+from pullback._runtime.context import context
 from pullback._tensor.applying import apply, apply_several
 from pullback._tensor.creation import as_float, asarray, eye, promote
-from pullback._tensor.elementwise import conj
+from pullback._tensor.elementwise import conj, squared_size
 from pullback._tensor.following import followed
 from pullback._tensor.inspection import finfo
 from pullback._tensor.patterns import tril, triu
@@ -24,6 +25,13 @@ _SINGULAR = (
     "Cannot solve with or invert a matrix that is singular, or so nearly that the result "
     "overflows. linalg.pinv gives the least-squares answer."
 )
+
+
+class LstsqResult(NamedTuple):
+    solution: Tensor
+    residuals: Tensor
+    rank: Tensor
+    singular_values: Tensor
 
 
 class SlogdetResult(NamedTuple):
@@ -77,6 +85,24 @@ def pinv(x: Operand, /, *, rtol: "Operand | None" = None) -> Tensor:
     return apply(linalg.pinv, x, _tolerances("pinv", x, rtol))
 
 
+def lstsq(a: Operand, b: Operand, /, *, rtol: "Operand | None" = None) -> LstsqResult:
+    """Return the shortest `solution` that minimises the length of `a @ solution - b`.
+
+    `b` is as in `solve`, and `rtol` as in `matrix_rank`. `residuals` holds that squared length for
+    each right side, whatever the `rank`.
+    """
+    a, b = map(as_float, promote(a, b))
+    linalg.require_matrices("lstsq", a.shape)
+    _require_right_side(a, b)
+    columns = b[:, None] if b.ndim == 1 else b
+    with context.changed(products_in=None):  # As in any solver, mixed precision narrows nothing.
+        solution = pinv(a, rtol=rtol) @ columns
+        residuals = squared_size(a @ solution - columns).sum(axis=-2)
+    if b.ndim == 1:
+        solution, residuals = solution[..., 0], residuals[..., 0]
+    return LstsqResult(solution, residuals, matrix_rank(a, rtol=rtol), svdvals(a))
+
+
 def matrix_rank(x: Operand, /, *, rtol: "Operand | None" = None) -> Tensor:
     """Return how many singular values exceed `rtol` times the largest.
 
@@ -101,11 +127,7 @@ def slogdet(x: Operand, /) -> SlogdetResult:
 def _solved(op: Op, x1: Operand, x2: Operand, check: bool, **attributes: bool) -> Tensor:
     a, b = map(as_float, promote(x1, x2))
     linalg.require_matrices(op.name, a.shape, square=True)
-    if b.ndim == 0 or b.shape[-min(2, b.ndim)] != a.shape[-1]:
-        raise ShapeError(
-            f"Cannot solve matrices of shape {a.shape} for a right side of shape {b.shape}.",
-            hint="For a batch of vectors b, pass b[..., None]." if b.ndim > 1 else "",
-        )
+    _require_right_side(a, b)
     if b.ndim == 1:
         return _solved(op, a, b[:, None], check, **attributes)[..., 0]
     if a.ndim == 2:  # All the right sides share one factorisation.
@@ -122,9 +144,17 @@ def _solved(op: Op, x1: Operand, x2: Operand, check: bool, **attributes: bool) -
     return checked(solution, a, b, message=_SINGULAR)
 
 
+def _require_right_side(a: Tensor, b: Tensor) -> None:
+    if b.ndim == 0 or b.shape[-min(2, b.ndim)] != a.shape[-2]:
+        raise ShapeError(
+            f"Cannot solve matrices of shape {a.shape} for a right side of shape {b.shape}.",
+            hint="For a batch of vectors b, pass b[..., None]." if b.ndim > 1 else "",
+        )
+
+
 def _tolerances(name: str, x: Tensor, rtol: "Operand | None") -> Tensor:
     linalg.require_matrices(name, x.shape)
     if rtol is None:
         computed_in = float32 if x.dtype in HALVES else x.dtype
         rtol = max(max(x.shape[-2:]) * finfo(computed_in).eps, finfo(x.dtype).eps)
-    return broadcast_to(asarray(rtol, dtype=x.dtype), x.shape[:-2])
+    return broadcast_to(asarray(rtol, dtype=real_dtype(x.dtype)), x.shape[:-2])

@@ -5,7 +5,7 @@ from typing import Any
 
 from pullback._base import trees
 from pullback._base.errors import ArgumentTypeError
-from pullback._graph.types import is_float
+from pullback._graph.types import is_inexact
 from pullback._tensor.leaves import leaves
 from pullback.nn._buffer import Buffer
 from pullback.nn._module import Module
@@ -36,7 +36,7 @@ def summary(model: Module, /, *args: Any, **kwargs: Any) -> str:
     counts = dict.fromkeys(modules, 0)
     totals = {"trained": 0, "frozen": 0, "buffered": 0}
     for path, tensor in leaves(model).items():
-        if isinstance(tensor, Buffer) or not is_float(tensor.dtype):
+        if isinstance(tensor, Buffer) or not is_inexact(tensor.dtype):
             totals["buffered"] += tensor.size
             continue
         totals["frozen" if tensor._frozen else "trained"] += tensor.size

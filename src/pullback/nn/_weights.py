@@ -10,7 +10,7 @@ import numpy as np
 
 from pullback._base import trees
 from pullback._base.errors import ArgumentError, ArgumentTypeError, warn
-from pullback._graph.types import Array, is_float, kind_of
+from pullback._graph.types import Array, is_complex, is_float, is_inexact, kind_of
 from pullback._storage.container import Location, metadata_of
 from pullback._storage.mapping import are_identical, copy_into, pieces
 from pullback._tensor.applying import assign
@@ -216,6 +216,8 @@ def _fits(array: Array, target: Tensor | Deferred) -> bool:
         return is_float(array.dtype) and (target.shape is None or fits(array.shape, target.shape))
     if is_float(target.dtype):
         return array.shape == target.shape and is_float(array.dtype)
+    if is_complex(target.dtype):
+        return array.shape == target.shape and is_complex(array.dtype)
     is_whole = kind_of(array.dtype) in "biu"
     return (
         array.shape == target.shape
@@ -225,7 +227,7 @@ def _fits(array: Array, target: Tensor | Deferred) -> bool:
 
 
 def _overflows(array: Array, target: Tensor | Deferred) -> bool:
-    if isinstance(target, Deferred) or array.dtype == target.dtype or not is_float(target.dtype):
+    if isinstance(target, Deferred) or array.dtype == target.dtype or not is_inexact(target.dtype):
         return False
     if array.dtype.itemsize < target.dtype.itemsize:
         return False

@@ -9,6 +9,7 @@ from typing import Any
 
 from pullback._base.errors import ArgumentError, NotFiniteError
 from pullback._base.tracebacks import with_short_tracebacks
+from pullback._graph.pairs import packed_type
 from pullback._graph.types import float32, float64
 from pullback._runtime.context import context
 from pullback._tensor import dtypes, generator
@@ -17,6 +18,7 @@ from pullback._tensor.creation import asarray, astype, zeros, zeros_like
 from pullback._tensor.elementwise import where
 from pullback._tensor.inspection import finfo
 from pullback._tensor.leaves import leaves, map_leaves
+from pullback._tensor.packing import packed, unpacked
 from pullback._tensor.shape import concat, stack
 from pullback._tensor.sparse import dense
 from pullback._tensor.tensor import Tensor
@@ -97,8 +99,9 @@ class _Objective:
         move(tree, map_leaves(zeros_like, gradient))
         parts = _parts(tree, gradient)
         self._zeros = {path: zeros_like(x) for path, x in parts.items()}
-        widest = dtypes.common([float32, *(x.dtype for x in parts.values())], [])
-        self.zero = zeros(sum(x.size for x in parts.values()), dtype=widest)
+        reals = list(map(packed, parts.values()))
+        widest = dtypes.common([float32, *(x.dtype for x in reals)], [])
+        self.zero = zeros(sum(x.size for x in reals), dtype=widest)
         self.dtype, self.rounding = value.dtype, float(finfo(value.dtype).eps)
         self._evaluate, self._move = compile(_evaluated), compile(_moved)
 
@@ -119,10 +122,11 @@ def _parts(tree: Any, gradient: Any) -> dict[str, Tensor]:
 
 
 def _moved(tree: Any, like: dict[str, Tensor], direction: Tensor, distance: Tensor) -> None:
-    step, starts = direction * distance, itertools.accumulate([0, *(x.size for x in like.values())])
+    step, types = direction * distance, [packed_type(x._node.type) for x in like.values()]
+    starts = itertools.accumulate([0, *(type.size for type in types)])
     parts = {
-        path: astype(step[start : start + x.size].reshape(x.shape), x.dtype)
-        for (path, x), start in zip(like.items(), starts, strict=False)
+        path: astype(unpacked(step[n : n + type.size].reshape(type.shape), x.dtype), x.dtype)
+        for (path, x), type, n in zip(like.items(), types, starts, strict=False)
     }
     move(tree, from_paths(tree, parts))
 
@@ -134,7 +138,7 @@ def _evaluated(
     _moved(trial, like, direction, distance)
     value, gradient = value_with_gradient(function, trial)
     parts = _parts(trial, gradient)
-    vector = concat([astype(parts[path], direction.dtype).reshape(-1) for path in like])
+    vector = concat([astype(packed(parts[path]), direction.dtype).reshape(-1) for path in like])
     return value, (vector * direction).sum(), vector
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pullback._base.errors import ArgumentError
-from pullback._graph.types import Shape
+from pullback._graph.types import Shape, is_complex
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.creation import astype
 from pullback._tensor.elementwise import maximum
@@ -69,6 +69,14 @@ class Muon(AdamW):
 
     def _mixes_rows(self, settings: Any) -> str | None:
         return "orthogonalize" if settings.orthogonalize else None
+
+    def _prepare(self, path: str, parameter: Tensor, settings: Any) -> None:
+        if is_complex(parameter.dtype) and settings.orthogonalize:
+            raise ArgumentError(
+                f"Muon does not orthogonalize complex parameters, such as {path!r}.",
+                hint=f"Pass groups={{{path!r}: {{'orthogonalize': False}}}}.",
+            )
+        super()._prepare(path, parameter, settings)
 
     def _advance(self, settings: Any, state: Any, parameter: Tensor, grad: Tensor) -> Any:
         if not _is_matrix(settings, parameter.shape):

@@ -14,13 +14,24 @@ from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError, 
 from pullback._base.habits import refuse_habit, refuse_parameters
 from pullback._capture.tracer import from_host
 from pullback._graph import ops
-from pullback._graph.types import HALVES, Dtype, Shape, float32, int64, is_float
+from pullback._graph.pairs import packed_type
+from pullback._graph.types import (
+    HALVES,
+    Dtype,
+    Shape,
+    float32,
+    int64,
+    is_complex,
+    is_float,
+    real_dtype,
+)
 from pullback._runtime import pending
 from pullback._runtime.context import context, node_of, rebind
 from pullback._tensor.applying import apply, beside, from_array, wrap
 from pullback._tensor.creation import astype, constant
 from pullback._tensor.elementwise import where
 from pullback._tensor.leaves import leaves
+from pullback._tensor.packing import packed, unpacked
 from pullback._tensor.sparse import SPARE, SparseGradient, along_rows, from_dense, sparse_tables
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.moves import moving
@@ -194,7 +205,7 @@ class Optimizer:
 
     def _prepare(self, path: str, parameter: Tensor, settings: Any) -> None:
         state = self.state.setdefault(path, {})
-        shapes = self._state_shapes(settings, parameter.shape)
+        shapes = self._state_shapes(settings, packed_type(parameter._node.type).shape)
         if parameter.dtype in HALVES:
             shapes = shapes | {"master": parameter.shape}
         for field, shape in shapes.items():
@@ -253,10 +264,10 @@ class Optimizer:
         }
         state = {field: parts[x] for field, x in kept.items()}
         has_value = (grad.values != 0).any(tuple(range(1, table.ndim)))
-        is_used = along_rows(has_value & (rows != constant(SPARE, int64)), table)
+        is_used = has_value & (rows != constant(SPARE, int64))
         changes, found = [], self._advanced(settings, state, parts[table], grad.values)
         for tensor, (old, new) in zip(parts, found, strict=True):
-            new = where(is_used, new, old) if tensor.shape else new
+            new = where(along_rows(is_used, tensor), new, old) if tensor.shape else new
             # A spare place writes row 0 back as it was, before any place that really is row 0.
             changes.append(
                 (tensor, new if old is tensor else apply(ops.scatter, tensor, rows, new))
@@ -268,6 +279,8 @@ class Optimizer:
     ) -> list[tuple[Tensor, Tensor]]:
         """Pair each tensor of the state, and then the parameter, with its next value."""
         state, dtype, value = SimpleNamespace(**kept), _working_dtype(parameter), parameter
+        if is_complex(parameter.dtype):  # Each part is a parameter, as in PyTorch.
+            value, grad = packed(value), type(grad)(packed(astype(grad, parameter.dtype)))
         if is_half := parameter.dtype in HALVES:
             # The float32 copy holds while it rounds to the weight. Otherwise someone has set that.
             is_current = astype(state.master, parameter.dtype) == parameter
@@ -277,6 +290,7 @@ class Optimizer:
         )
         if is_half:
             state.master = value
+        value = unpacked(value, parameter.dtype)
         changes = [(x, _flushed(getattr(state, field))) for field, x in kept.items()]
         changes.append((parameter, astype(value, parameter.dtype, copy=False)))
         if isinstance(grad, Unreached):
@@ -316,4 +330,4 @@ def _flushed(state: Tensor) -> Tensor:
 
 def _working_dtype(parameter: Tensor) -> Dtype:
     """In half precision, 0.999 would be 1, and the square of a small gradient 0."""
-    return float32 if parameter.dtype in HALVES else parameter.dtype
+    return float32 if parameter.dtype in HALVES else real_dtype(parameter.dtype)

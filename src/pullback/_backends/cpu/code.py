@@ -17,7 +17,7 @@ import numpy as np
 
 from pullback._backends.cpu.target import Target
 from pullback._graph.sizes import is_size
-from pullback._graph.types import HALVES, Dtype, boolean, int32, int64, uint8
+from pullback._graph.types import HALVES, Array, Dtype, boolean, int32, int64, uint8
 
 Number: TypeAlias = "Value | float"
 Index: TypeAlias = "Value | int"
@@ -161,6 +161,13 @@ class Code:
         name = f"%v{len(self._lines)}"
         self._lines.append(f"{name} = {text}")
         return Value(self, name, dtype, lanes)
+
+    def table(self, numbers: Array) -> Value:
+        """Return the address of constants that are part of the kernel."""
+        name, text = f"@table{len(self._declarations)}", numbers.tobytes().hex("\\")
+        type = f"[{numbers.nbytes} x i8]"
+        self._declarations[f'{name} = private constant {type} c"\\{text}", align 64'] = None
+        return Value(self, name, _POINTER, 1)
 
     def reserve(self, type: str) -> Value:
         self._slots.append(f"%s{len(self._slots)} = alloca {type}")

@@ -25,6 +25,7 @@ from pullback._backends.cpu.rules import (
     contraction,
     control,
     convolution,
+    fourier,
     indexing,
     linalg,
     ordering,
@@ -45,6 +46,7 @@ from pullback._graph.graph import Graph
 from pullback._graph.halves import widened
 from pullback._graph.loops import CONTROL
 from pullback._graph.node import Node, derived_from
+from pullback._graph.pairs import as_pairs
 from pullback._graph.passes import decompose, simplify, with_bodies
 from pullback._graph.resizing import Resizing
 from pullback._graph.sizes import NotFixedError, Values, hint_of, vary
@@ -55,6 +57,7 @@ EXPANSIONS = {
         attention,
         contraction,
         convolution,
+        fourier,
         linalg,
         ordering,
         reduction,
@@ -67,7 +70,7 @@ EXPANSIONS = {
 RULES = {
     op: rule
     for family in (
-        *(attention, contraction, control, indexing, linalg, ordering),
+        *(attention, contraction, control, fourier, indexing, linalg, ordering),
         *(reduction, segments, shape, window, winograd),
     )
     for op, rule in family.rules.items()
@@ -88,7 +91,7 @@ def _for_fixed_sizes(rule: Callable[..., Any]) -> Callable[..., Any]:
 _FOR_ANY_SIZE = {
     op
     for family in (
-        *(attention, contraction, control, convolution, indexing, ordering),
+        *(attention, contraction, control, convolution, fourier, indexing, ordering),
         *(reduction, segments, shape, window, winograd),
     )
     for op in (*getattr(family, "expansions", ()), *getattr(family, "rules", ()))
@@ -122,7 +125,7 @@ def lower(
     graph: Graph, target: Target, pairs: Mapping[int, int]
 ) -> tuple[list[Phase], list[Storage]]:
     """Return the phases, and the storages of the inputs and then the outputs."""
-    graph = with_products_of_bfloat16(graph, target)
+    graph = with_products_of_bfloat16(as_pairs(graph), target)
     graph = simplify(decompose(_widened(graph), EXPANSIONS), reference.compute)
     graph = attention.with_patches_read_apart(with_pieces_joined(graph))
     inputs = [Storage(node.type.size, node.dtype) for node in graph.parameters]

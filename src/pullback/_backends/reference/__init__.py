@@ -16,6 +16,7 @@ from pullback._backends.reference import (
     control,
     elementwise,
     foreign,
+    fourier,
     indexing,
     linalg,
     ordering,
@@ -25,10 +26,11 @@ from pullback._backends.reference import (
     window,
 )
 from pullback._base.thread_state import ThreadState
+from pullback._graph import ops, pairs
 from pullback._graph.graph import Graph
 from pullback._graph.halves import computes_in_float32
-from pullback._graph.node import Node, derived_from
-from pullback._graph.types import HALVES, Array, float32
+from pullback._graph.node import Node, Op, derived_from
+from pullback._graph.types import HALVES, Array, TensorType, float32, float64
 
 RULES = {
     op: rule
@@ -40,6 +42,7 @@ RULES = {
         control,
         elementwise,
         foreign,
+        fourier,
         indexing,
         linalg,
         ordering,
@@ -90,7 +93,29 @@ def _run(graph: Graph, operands: Sequence[Array]) -> list[Array]:
     return graph.evaluate(operands, compute)
 
 
+def _on_complex(*inputs: Array, of: Node) -> list[Array]:
+    arrays = [pairs.unpacked_array(x, y.dtype) for x, y in zip(inputs, of.inputs, strict=True)]
+    value = compute(of, arrays)
+    return list(map(pairs.packed_array, value if of.op.has_several_results else [value]))
+
+
+@functools.lru_cache(maxsize=64)
+def _decomposed(op: Op, **attributes: Any) -> Graph:
+    """NumPy's rules for single elements broadcast, so one graph serves every shape."""
+    assert op.decomposition
+    x = ops.parameter(type=TensorType((), float64))
+    return Graph.between([x], [op.decomposition(x, **attributes)])
+
+
+def _by_formula(op: Op, x: Array, **attributes: Any) -> Array:
+    """NumPy has no special functions."""
+    with _running.changed(observer=None):
+        return _run(_decomposed(op, **attributes), [x.astype(float64)])[0]
+
+
 RULES |= {op: functools.partial(rule, _run) for op, rule in control.nested.items()}
+RULES |= {op: functools.partial(_by_formula, op) for op in ops.special.FUNCTIONS}
+RULES[pairs.on_complex] = _on_complex
 
 
 def prepare(graph: Graph) -> Callable[[Sequence[Buffer]], list[Buffer]]:

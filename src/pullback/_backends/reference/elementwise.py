@@ -2,6 +2,7 @@ import math
 
 import numpy as np
 
+from pullback._backends.reference.fourier import joined
 from pullback._graph import ops
 from pullback._graph.node import RuleTable
 from pullback._graph.types import HALVES, Array, Dtype, float32
@@ -21,7 +22,6 @@ rules = RuleTable(
         ops.exp: np.exp,
         ops.expm1: np.expm1,
         ops.log: np.log,
-        ops.log1p: np.log1p,
         ops.tanh: np.tanh,
         ops.erf: np.vectorize(math.erf, otypes=[float]),
         ops.sin: np.sin,
@@ -57,6 +57,9 @@ rules = RuleTable(
         ops.left_shift: np.left_shift,
         ops.right_shift: np.right_shift,
         ops.where: np.where,
+        ops.real: np.real,
+        ops.imag: np.imag,
+        ops.complex: joined,
         ops.bitcast: lambda x, dtype: x.view(dtype),
     }
 )
@@ -73,9 +76,16 @@ def _minimum(x: Array, y: Array) -> Array:
     return np.where((x < y) | (x != x), x, y)
 
 
+@rules.of(ops.log1p)
+def _log1p(x: Array) -> Array:
+    """For complex numbers, NumPy's own adds the 1 first."""
+    y = np.asarray(np.log1p(x))
+    return np.where(abs(x) < 0.5, 2 * np.arctanh(x / (2 + x)), y) if x.dtype.kind == "c" else y
+
+
 @rules.of(ops.power)
 def _power(x: Array, y: Array) -> Array:
-    if x.dtype.kind == "f":
+    if x.dtype.kind in "fc":
         # With a single exponent NumPy takes short cuts, such as sqrt for 0.5, that differ at -inf.
         x, y = np.broadcast_arrays(x, y)
         return np.asarray(np.power(x.flatten(), y.flatten())).reshape(x.shape)

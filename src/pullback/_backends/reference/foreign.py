@@ -9,7 +9,7 @@ import numpy as np
 from pullback._base.errors import DtypeError, PullbackError, ShapeError
 from pullback._graph.node import RuleTable
 from pullback._graph.ops import foreign as ops
-from pullback._graph.types import Array, TensorType, bfloat16, float32, is_float, kind_of
+from pullback._graph.types import Array, TensorType, bfloat16, float32, is_inexact, kind_of
 
 rules = RuleTable({ops.named: lambda x, name: x})
 
@@ -31,7 +31,7 @@ def _python_gradient(
 ) -> list[Array]:
     assert foreign.gradient
     subject, copies = f"The gradient of the Python op {foreign}", _copies(operands)
-    seeds = tuple(seed if is_float(seed.dtype) else None for seed in copies[:results])
+    seeds = tuple(seed if is_inexact(seed.dtype) else None for seed in copies[:results])
     outputs, inputs = tuple(copies[results : 2 * results]), copies[2 * results :]
     types = [TensorType(x.shape, x.dtype) for x in inputs]
     leading = (seeds, outputs) if results > 1 else (seeds[0], outputs[0])
@@ -73,7 +73,9 @@ def _called(
 def _checked(subject: str, value: Any, type: TensorType) -> Array:
     array = np.asarray(value)
     # A value may be rounded or widened to the declared dtype, but a float is no integer.
-    if kind_of(array.dtype) not in {"b": "b", "f": "biuf"}.get(kind_of(type.dtype), "biu"):
+    if kind_of(array.dtype) not in {"b": "b", "f": "biuf", "c": "biufc"}.get(
+        kind_of(type.dtype), "biu"
+    ):
         found = "None" if value is None else array.dtype
         raise DtypeError(f"{subject} must return {type.dtype}, but returned {found}.")
     if array.shape != type.shape:

@@ -3,7 +3,7 @@ import numpy as np
 from pullback._graph import ops
 from pullback._graph.accumulation import needs_float64
 from pullback._graph.node import RuleTable
-from pullback._graph.types import Array
+from pullback._graph.types import Array, double_dtype
 
 rules = RuleTable()
 
@@ -34,6 +34,6 @@ def _scatter(x: Array, indices: Array, updates: Array) -> Array:
 
 @rules.of(ops.scatter_add)
 def _scatter_add(x: Array, indices: Array, updates: Array) -> Array:
-    result = x.astype(np.float64 if needs_float64(x.dtype, indices.size) else x.dtype)
+    result = x.astype(double_dtype(x.dtype) if needs_float64(x.dtype, indices.size) else x.dtype)
     np.add.at(result, _clamped(indices, x), updates.astype(result.dtype, copy=False))
     return result

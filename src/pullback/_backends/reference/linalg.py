@@ -9,7 +9,7 @@ import numpy as np
 
 from pullback._graph.node import RuleTable
 from pullback._graph.ops import linalg
-from pullback._graph.types import Array
+from pullback._graph.types import Array, double_dtype
 
 # The limit on threads is the whole process's, so one caller at a time may set and restore it.
 _limiting = threading.Lock()
@@ -36,7 +36,7 @@ def _total(function: Callable[..., Any]) -> Callable[..., Any]:
     """Give NaN for each matrix that `function` refuses, and for those on which it might hang."""
 
     def rule(a: Array, *others: Array, **attributes: Any) -> Any:
-        a, attempt = a.astype(np.float64), functools.partial(function, **attributes)
+        a, attempt = a.astype(double_dtype(a.dtype)), functools.partial(function, **attributes)
         bad = np.asarray(~np.isfinite(a).all(axis=(-2, -1)))
         a[bad] = stand_in = np.eye(*a.shape[-2:])
         with _one_thread():
@@ -59,7 +59,7 @@ def _spoilt(x: Array, bad: Array) -> Array:
 
 
 def _symmetric(a: Array) -> Array:
-    return a / 2 + a.mT / 2
+    return a / 2 + a.mT.conj() / 2
 
 
 def _cofactors(a: Array) -> Array:
@@ -67,12 +67,12 @@ def _cofactors(a: Array) -> Array:
     is_own = np.eye(a.shape[-1], dtype=bool)
     others = np.where(is_own, 1, values[..., None]).prod(axis=-2, keepdims=True)
     orientation = np.sign(np.linalg.det(u) * np.linalg.det(vh))
-    return np.asarray(orientation[..., None, None] * (u * others) @ vh)
+    return np.asarray(orientation[..., None, None] * np.conj((u * others) @ vh))
 
 
 def _substituted(a: Array, b: Array, *, upper: bool) -> Array:
     """NumPy has no triangular solver."""
-    a, x = (each.astype(np.result_type(each, np.float64)) for each in (a, b))
+    a, x = (each.astype(double_dtype(each.dtype)) for each in (a, b))
     with _one_thread():
         for row in range(a.shape[-1])[:: -1 if upper else 1]:
             known = slice(row + 1, None) if upper else slice(row)
@@ -89,6 +89,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     linalg.pinv: lambda a, rtol: np.linalg.pinv(a, rtol=rtol),
     linalg.cholesky: lambda a: np.linalg.cholesky(_symmetric(a)),
     linalg.eigh: lambda a: np.linalg.eigh(_symmetric(a)),
+    linalg.eig: np.linalg.eig,
     linalg.qr: lambda a, complete: np.linalg.qr(a, "complete" if complete else "reduced"),
     linalg.svd: lambda a, complete: np.linalg.svd(a, full_matrices=complete),
 }

@@ -4,12 +4,12 @@ import numpy as np
 
 from pullback._graph.node import RuleTable
 from pullback._graph.ops import ordering
-from pullback._graph.types import Array, is_float
+from pullback._graph.types import Array, double_dtype, is_inexact
 
 
 def _running(function: np.ufunc, x: Array, *, axis: int) -> Array:
     # A float32 total that grows by one element at a time soon stops growing.
-    return function.accumulate(x, axis, np.float64 if is_float(x.dtype) else x.dtype)
+    return function.accumulate(x, axis, double_dtype(x.dtype) if is_inexact(x.dtype) else x.dtype)
 
 
 def _top_positions(x: Array, *, axis: int, count: int, largest: bool) -> Array:

@@ -2,7 +2,7 @@ import numpy as np
 
 from pullback._graph import ops
 from pullback._graph.node import RuleTable
-from pullback._graph.types import Array, Shape
+from pullback._graph.types import Array, Shape, double_dtype
 
 rules = RuleTable(
     {
@@ -16,7 +16,7 @@ rules = RuleTable(
 @rules.of(ops.sum)
 def _sum(x: Array, *, axes: Shape) -> Array:
     # Along an outer axis NumPy adds one element at a time, which float32 cannot bear for long.
-    return np.asarray(np.sum(x, axes, np.float64 if x.dtype.kind == "f" else x.dtype))
+    return np.asarray(np.sum(x, axes, double_dtype(x.dtype) if x.dtype.kind in "fc" else x.dtype))
 
 
 @rules.of(ops.softmax)

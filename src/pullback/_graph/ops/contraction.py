@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pullback._base.errors import ShapeError
 from pullback._graph.node import op
-from pullback._graph.ops.requirements import FLOATS, NUMBERS, require_dtype, require_shape
+from pullback._graph.ops.requirements import ARITHMETIC, FLOATS, require_dtype, require_shape
 from pullback._graph.ops.window import Window, window_counts
 from pullback._graph.types import Shape, TensorType
 
@@ -23,7 +23,7 @@ class Geometry(NamedTuple):
 @op
 def matmul(x: TensorType, y: TensorType) -> TensorType:
     """`(*batch, m, k)` times `(*batch, k, n)`."""
-    require_dtype("matmul", NUMBERS, x, y)
+    require_dtype("matmul", ARITHMETIC, x, y)
     if min(len(x.shape), len(y.shape)) < 2 or (*x.shape[:-2], x.shape[-1]) != y.shape[:-1]:
         raise ShapeError(f"matmul cannot multiply shapes {x.shape} and {y.shape}.")
     return TensorType((*x.shape[:-1], y.shape[-1]), x.dtype)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pullback._base.errors import ShapeError
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node, op_with
-from pullback._graph.ops.requirements import FLOATS, listed, require_dtype
+from pullback._graph.ops.requirements import INEXACT, listed, require_dtype
 from pullback._graph.types import TensorType, boolean
 
 Types = tuple[TensorType, ...]
@@ -108,7 +108,7 @@ def bodies(node: Node) -> dict[str, Graph]:
 @op_with(takes_halves=True)
 def checked_finite(x: TensorType, *, noun: str) -> TensorType:
     """`x` itself. The program in which it is NaN or infinite fails. No back end meets this op."""
-    require_dtype("checked_finite", FLOATS, x)
+    require_dtype("checked_finite", INEXACT, x)
     return x
 
 

@@ -3,7 +3,13 @@
 from pullback._base.errors import DtypeError, IndexRangeError, ShapeError
 from pullback._graph.node import Node, Op, op, op_with
 from pullback._graph.ops import elementwise
-from pullback._graph.ops.requirements import ANY, INTEGERS, NUMBERS, require_dtype, require_shape
+from pullback._graph.ops.requirements import (
+    ANY,
+    ARITHMETIC,
+    INTEGERS,
+    require_dtype,
+    require_shape,
+)
 from pullback._graph.ops.shape import filled
 from pullback._graph.types import TensorType, int64
 
@@ -49,4 +55,4 @@ def _scatter(name: str, kinds: str, moves: bool = False) -> Op:
 # `x` with `x[indices] = updates`. Of equal indices, the last wins.
 scatter = _scatter("scatter", ANY, moves=True)
 # `x` with each update added to its row, in order. Many are added in float64.
-scatter_add = _scatter("scatter_add", NUMBERS)
+scatter_add = _scatter("scatter_add", ARITHMETIC)

@@ -1,6 +1,7 @@
 """Factorisations and solvers, of each matrix in the last two axes.
 
 None of them fails. A matrix that an op cannot take, or that is not finite, gives NaN throughout.
+Where a factorisation is described with `a.mT`, a complex matrix is also conjugated.
 """
 
 from collections.abc import Callable
@@ -8,8 +9,8 @@ from typing import Any
 
 from pullback._base.errors import ShapeError
 from pullback._graph.node import Op
-from pullback._graph.ops.requirements import FLOATS, require_dtype, require_shape
-from pullback._graph.types import Shape, TensorType
+from pullback._graph.ops.requirements import INEXACT, require_dtype, require_shape
+from pullback._graph.types import Shape, TensorType, complex_dtype, real_dtype
 
 
 def require_matrices(name: str, shape: Shape, square: bool = False) -> None:
@@ -27,13 +28,17 @@ def _factorisation(schema: Callable[..., Any]) -> Op:
 
 
 def _sizes(name: str, a: TensorType, square: bool = False) -> Shape:
-    require_dtype(name, FLOATS, a)
+    require_dtype(name, INEXACT, a)
     require_matrices(name, a.shape, square)
     return a.shape[-2:]
 
 
 def _for_each(a: TensorType, *sizes: int) -> TensorType:
     return TensorType(a.shape[:-2] + sizes, a.dtype)
+
+
+def _real_for_each(a: TensorType, *sizes: int) -> TensorType:
+    return TensorType(a.shape[:-2] + sizes, real_dtype(a.dtype))
 
 
 @_op
@@ -43,7 +48,7 @@ def solve(a: TensorType, b: TensorType, *, transposed: bool = False) -> TensorTy
     `transposed` puts `a.mT` in the place of `a`, and lets a gradient share the factors of `a`.
     """
     _sizes("solve", a, square=True)
-    require_dtype("solve", FLOATS, a, b)
+    require_dtype("solve", INEXACT, a, b)
     require_shape("solve", b, a.shape[:-1] + _sizes("solve", b)[1:])
     return b
 
@@ -76,14 +81,14 @@ def cofactors(a: TensorType) -> TensorType:
 def slogdet(a: TensorType) -> tuple[TensorType, ...]:
     """The determinant's sign, and the logarithm of its absolute value."""
     _sizes("slogdet", a, square=True)
-    return _for_each(a), _for_each(a)
+    return _for_each(a), _real_for_each(a)
 
 
 @_op
 def pinv(a: TensorType, rtol: TensorType) -> TensorType:
     """The pseudoinverse. Singular values up to `rtol` times the largest count as zero."""
     rows, columns = _sizes("pinv", a)
-    require_dtype("pinv", FLOATS, a, rtol)
+    require_dtype("pinv", INEXACT, _real_for_each(a), rtol)
     require_shape("pinv", rtol, a.shape[:-2])
     return _for_each(a, columns, rows)
 
@@ -99,7 +104,15 @@ def cholesky(a: TensorType) -> TensorType:
 def eigh(a: TensorType) -> tuple[TensorType, ...]:
     """The ascending eigenvalues of `(a + a.mT) / 2`, and its eigenvectors as columns."""
     size, _ = _sizes("eigh", a, square=True)
-    return _for_each(a, size), a
+    return _real_for_each(a, size), a
+
+
+@_factorisation
+def eig(a: TensorType) -> tuple[TensorType, ...]:
+    """The eigenvalues, and as columns their eigenvectors of length 1. Both are complex."""
+    size, _ = _sizes("eig", a, square=True)
+    vectors = TensorType(a.shape, complex_dtype(a.dtype))
+    return _for_each(vectors, size), vectors
 
 
 @_factorisation
@@ -116,4 +129,4 @@ def svd(a: TensorType, *, complete: bool) -> tuple[TensorType, ...]:
     rows, columns = _sizes("svd", a)
     inner = min(rows, columns)
     left, right = (rows, columns) if complete else (inner, inner)
-    return _for_each(a, rows, left), _for_each(a, inner), _for_each(a, right, columns)
+    return _for_each(a, rows, left), _real_for_each(a, inner), _for_each(a, right, columns)

@@ -3,20 +3,21 @@
 from pullback._base.errors import ShapeError
 from pullback._graph.node import Node, Op, op
 from pullback._graph.ops.elementwise import subtract
-from pullback._graph.ops.requirements import NUMBERS, require_axes, require_dtype
+from pullback._graph.ops.requirements import ARITHMETIC, ORDERED, require_axes, require_dtype
 from pullback._graph.ops.shape import filled, slice
 from pullback._graph.sizes import counted, span
 from pullback._graph.types import TensorType, int64
 
 
 def _argsort(x: TensorType, *, axis: int) -> TensorType:
+    require_dtype("argsort", ORDERED, x)
     require_axes("argsort", x, [axis])
     return TensorType(x.shape, int64)
 
 
 def _running(name: str) -> Op:
     def schema(x: TensorType, *, axis: int) -> TensorType:
-        require_dtype(name, NUMBERS, x)
+        require_dtype(name, ARITHMETIC, x)
         require_axes(name, x, [axis])
         return x
 
@@ -33,6 +34,7 @@ cumulative_prod = _running("cumulative_prod")
 @op
 def top_positions(x: TensorType, *, axis: int, count: int, largest: bool) -> TensorType:
     """The first `count` positions of a stable sort, which descends if `largest`."""
+    require_dtype("top_positions", ORDERED, x)
     require_axes("top_positions", x, [axis])
     if not 0 <= count <= x.shape[axis]:
         raise ShapeError(f"Cannot take {count} elements from axis {axis} of shape {x.shape}.")

@@ -3,7 +3,13 @@
 from pullback._base.errors import ShapeError
 from pullback._graph.node import Node, Op, op
 from pullback._graph.ops import elementwise
-from pullback._graph.ops.requirements import ANY, FLOATS, NUMBERS, require_axes, require_dtype
+from pullback._graph.ops.requirements import (
+    ARITHMETIC,
+    FLOATS,
+    ORDERED,
+    require_axes,
+    require_dtype,
+)
 from pullback._graph.ops.shape import filled, iota, reshape
 from pullback._graph.types import Shape, TensorType, int32, int64
 
@@ -28,9 +34,9 @@ def _normalisation(name: str) -> Op:
     return Op(name, schema)
 
 
-sum = _reduction("sum", NUMBERS, needs_elements=False)
-max = _reduction("max", ANY, needs_elements=True)
-min = _reduction("min", ANY, needs_elements=True)
+sum = _reduction("sum", ARITHMETIC, needs_elements=False)
+max = _reduction("max", ORDERED, needs_elements=True)
+min = _reduction("min", ORDERED, needs_elements=True)
 softmax = _normalisation("softmax")
 log_softmax = _normalisation("log_softmax")
 

@@ -8,8 +8,10 @@ from pullback._graph.sizes import is_size, same
 from pullback._graph.types import Shape, TensorType, kind_of
 
 # Sets of the letters that `kind_of` gives.
-FLOATS, INTEGERS, NUMBERS, BITS, ANY = "f", "iu", "iuf", "biu", "biuf"
+FLOATS, INTEGERS, NUMBERS, BITS, ORDERED = "f", "iu", "iuf", "biu", "biuf"
+COMPLEX, INEXACT, ARITHMETIC, ANY = "c", "fc", "iufc", "biufc"
 _WORDS = {FLOATS: "floats", INTEGERS: "integers", NUMBERS: "numbers", BITS: "integers or booleans"}
+_WORDS |= {COMPLEX: "complex numbers", INEXACT: "floats", ARITHMETIC: "numbers"}
 
 
 def listed(items: Sequence[object]) -> str:
@@ -20,8 +22,14 @@ def require_dtype(name: str, kinds: str, *inputs: TensorType) -> None:
     """Require one dtype for all inputs, of one of the given kinds."""
     if any(x.dtype != inputs[0].dtype for x in inputs):
         raise DtypeError(f"{name} needs one dtype, but got {listed(inputs)}.")
-    if kind_of(inputs[0].dtype) not in kinds:
-        raise DtypeError(f"{name} takes {_WORDS[kinds]}, but got {listed(inputs)}.")
+    if (kind := kind_of(inputs[0].dtype)) in kinds:
+        return
+    if kind == "c":
+        raise DtypeError(
+            f"{name} takes no complex numbers, but got {listed(inputs)}.",
+            hint="Take pb.real, pb.imag or pb.abs of them first.",
+        )
+    raise DtypeError(f"{name} takes {_WORDS[kinds]}, but got {listed(inputs)}.")
 
 
 def require_shape(name: str, x: TensorType, shape: Shape) -> None:

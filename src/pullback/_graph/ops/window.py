@@ -6,9 +6,9 @@ from pullback._base.errors import ShapeError
 from pullback._graph.node import Node, op, op_with
 from pullback._graph.ops import elementwise, reduction
 from pullback._graph.ops.requirements import (
-    ANY,
+    ARITHMETIC,
     FLOATS,
-    NUMBERS,
+    ORDERED,
     require_axes,
     require_dtype,
     require_shape,
@@ -69,7 +69,7 @@ def windows(x: TensorType, *, axis: int, window: Window) -> TensorType:
 @op
 def overlap_add(x: TensorType, *, axis: int, window: Window, length: int) -> TensorType:
     """The transpose of `windows`: add each window into its place on an axis of `length`."""
-    require_dtype("overlap_add", NUMBERS, x)
+    require_dtype("overlap_add", ARITHMETIC, x)
     joined = TensorType((*x.shape[:axis], length, *x.shape[axis + 2 :]), x.dtype)
     require_shape("overlap_add", x, windows.schema(joined, axis=axis, window=window).shape)
     return joined
@@ -77,7 +77,7 @@ def overlap_add(x: TensorType, *, axis: int, window: Window, length: int) -> Ten
 
 @op
 def max_pool(x: TensorType, *, windows: tuple[Window, ...]) -> TensorType:
-    require_dtype("max_pool", ANY, x)
+    require_dtype("max_pool", ORDERED, x)
     counts = window_counts("max_pool", x.shape, windows)
     return TensorType((x.shape[0], *counts, x.shape[-1]), x.dtype)
 

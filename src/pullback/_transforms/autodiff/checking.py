@@ -9,7 +9,7 @@ import numpy as np
 
 from pullback._base.errors import ArgumentError, GradientError
 from pullback._base.tracebacks import with_short_tracebacks
-from pullback._graph.types import Array, float64, is_float
+from pullback._graph.types import Array, double_dtype, float64, is_complex, is_inexact
 from pullback._runtime.context import eager
 from pullback._tensor import dtypes, generator
 from pullback._tensor.arguments import as_integer
@@ -57,16 +57,17 @@ def check_gradient(
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    return astype(tensor, float64 if is_float(tensor.dtype) else tensor.dtype)
+    return astype(tensor, double_dtype(tensor.dtype) if is_inexact(tensor.dtype) else tensor.dtype)
 
 
 def _projected(function: Callable[..., Any], *arguments: Any) -> Tensor:
     """Return a scalar value itself, and any other as a random weighted sum of its elements."""
     with generator.keyed(0):
         value = function(*arguments)
-    if isinstance(value, Tensor) and not value.shape:
+    if isinstance(value, Tensor) and not value.shape and not is_complex(value.dtype):
         return value
-    parts = [x for x in leaves(value).values() if is_float(x.dtype)]
+    parts = [x.real for x in leaves(value).values() if is_inexact(x.dtype)]
+    parts += [x.imag for x in leaves(value).values() if is_complex(x.dtype)]
     if not parts:
         raise ArgumentError(
             f"The function returned a {type(value).__name__} without float tensors."
@@ -89,13 +90,13 @@ def _compare(
 
     grads = gradient(lambda arguments: function(*arguments), _copy(point))
     parts = {path: np.asarray(x) for path, x in by_path(point, grads).items()}
-    nothing = {path: zeros(part.shape) for path, part in parts.items()}
+    nothing = {path: zeros(part.shape, dtype=part.dtype) for path, part in parts.items()}
     if not parts:
         raise ArgumentError("The arguments hold no floats, so there is no gradient to check.")
     for path, part in parts.items():
-        for place, direction in _directions(part.shape):
+        for place, direction in _directions(part):
             ahead, behind = (value_at(path, each * direction) for each in (step, -step))
-            terms, expected = part * direction, (ahead - behind) / (2 * step)
+            terms, expected = np.real(part.conj() * direction), (ahead - behind) / (2 * step)
             noise = 100 * _EPSILON * max(1, abs(ahead)) / step + 100 * step**2
             if not abs(terms.sum() - expected) <= tolerance * np.linalg.norm(terms) + noise:
                 number, _, inner = path.partition(".")
@@ -112,7 +113,14 @@ def _copy(point: tuple[Any, ...]) -> tuple[Any, ...]:
     return Mirror(map_leaves(_widened, point)).arguments
 
 
-def _directions(shape: tuple[int, ...]) -> Iterator[tuple[str, Array]]:
+def _directions(like: Array) -> Iterator[tuple[str, Array]]:
+    for place, direction in _real_directions(like.shape):
+        yield place, direction.astype(like.dtype)
+        if is_complex(like.dtype):
+            yield f"{place} (imaginary part)", np.asarray(1j * direction)
+
+
+def _real_directions(shape: tuple[int, ...]) -> Iterator[tuple[str, Array]]:
     if np.prod(shape) > _MOST_ELEMENTS:
         for direction in np.random.default_rng(1).normal(size=(_DIRECTIONS, *shape)):
             yield ", along a random direction,", direction

@@ -19,7 +19,7 @@ from pullback._graph import ops
 from pullback._graph.graph import Graph, outline, uncomputed
 from pullback._graph.node import Node, next_serial
 from pullback._graph.ops.custom import with_derivative
-from pullback._graph.types import is_float
+from pullback._graph.types import is_inexact
 from pullback._runtime.context import context, node_of
 from pullback._tensor.applying import apply, apply_several, wrap
 from pullback._tensor.conversions import free_reads
@@ -29,7 +29,7 @@ from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.custom_rules import Derivative, Rule, Rules, known_value
 from pullback._transforms.autodiff.mirror import Mirror
 from pullback._transforms.autodiff.rules.custom import TRACED_ORDERS, filled
-from pullback._transforms.autodiff.structs import REAL, parameters_of
+from pullback._transforms.autodiff.structs import INEXACT, parameters_of
 from pullback._transforms.autodiff.tape import Tape
 
 Parameters = ParamSpec("Parameters")
@@ -103,7 +103,7 @@ def _call(function: Callable[..., Any], rules: Rules, arguments: tuple[Any, ...]
     value, constants = _constant_value(function, arguments)
     if derivative is None or not derivative.inputs:
         return value
-    values = [x for x in leaves(value).values() if is_float(x.dtype)]
+    values = [x for x in leaves(value).values() if is_inexact(x.dtype)]
     results = None
     if values and context.trace is not None:
         try:
@@ -132,7 +132,7 @@ def _constant_value(
 
 
 def _own_tensor(leaf: Any) -> Any:
-    return asarray(leaf, copy=True) if isinstance(leaf, (Tensor, *REAL)) else leaf
+    return asarray(leaf, copy=True) if isinstance(leaf, (Tensor, *INEXACT)) else leaf
 
 
 def _replaced(value: Any, old: Sequence[Tensor], new: Sequence[Tensor]) -> Any:
@@ -194,7 +194,7 @@ def _code_of(values: list[Tensor], constants: list[Node], start: int) -> _Code |
     edge = _Edge({*constants, *seen}, start)
     work = outline(uncomputed(outputs, edge), outputs, constants)
     others = work.inputs[len(constants) :]
-    if not any(is_float(x.dtype) and (x in seen or x.serial < start) for x in others):
+    if not any(is_inexact(x.dtype) and (x in seen or x.serial < start) for x in others):
         return None
     return _Code(Graph(work), [seen[x] if x in seen else wrap(x) for x in others])
 

@@ -115,7 +115,10 @@ def as_objective(value: Any) -> Tensor:
             hint="Take its sum or mean, or use value_with_pullback.",
         )
     if not is_float(tensor.dtype):
-        raise DtypeError(f"A gradient needs a float value, but got {tensor.dtype}.")
+        raise DtypeError(
+            f"A gradient needs a float value, but got {tensor.dtype}.",
+            hint="Take its pb.real or pb.abs." if tensor.dtype.kind == "c" else "",
+        )
     return tensor
 
 

@@ -19,7 +19,7 @@ from pullback._tensor.creation import asarray
 from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.closures import CALLABLES, redirected
-from pullback._transforms.autodiff.structs import REAL, field_readers, layout_of
+from pullback._transforms.autodiff.structs import INEXACT, field_readers, layout_of
 
 
 class Copies(StandIns):
@@ -72,11 +72,13 @@ class Mirror(Copies):
                 if n not in repeats:
                     new[n] = self._private(value)
             elif (
-                isinstance(value, REAL)
+                isinstance(value, INEXACT)
                 and self._varies(flat, n)
                 and (is_array(value) or np.isscalar(value))
             ):
-                new[n] = self._float(value) if isinstance(value, float) else asarray(value)
+                # Through NumPy, a Python complex number keeps all its digits.
+                is_weak = isinstance(value, float)
+                new[n] = self._float(value) if is_weak else asarray(np.asarray(value))
         # A tensor that is an argument itself is an input of its own, whoever else holds it.
         inner: dict[int, Tensor] = {}
         for n, first in repeats.items():

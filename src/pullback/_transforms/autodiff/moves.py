@@ -17,7 +17,7 @@ from pullback._tensor.weak import WeakFloat
 from pullback._transforms.autodiff.algebra import mapped
 from pullback._transforms.autodiff.charts import call_move, require_tangent_of, zero_tangent_of
 from pullback._transforms.autodiff.structs import (
-    REAL,
+    INEXACT,
     Differentiable,
     field_readers,
     layout_of,
@@ -115,7 +115,7 @@ def _targets(tree: Any, tangent: Any) -> dict[str, Any]:
         if part is None or n in contents or n in repeats:
             continue
         value, path = values[n], flat.path(n)
-        if isinstance(value, REAL):
+        if isinstance(value, INEXACT):
             if not n or isinstance(owner := values[flat.owners[n]], tuple):
                 raise ArgumentTypeError(
                     f"{_name(path)} is a {type(value).__name__}, which cannot be moved in place.",

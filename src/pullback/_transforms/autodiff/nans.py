@@ -12,7 +12,7 @@ from pullback._base.source import Source
 from pullback._graph import checks, ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node
-from pullback._graph.types import Array, is_float
+from pullback._graph.types import Array, is_complex, is_inexact
 from pullback._runtime import pending
 from pullback._runtime.context import context
 from pullback._tensor.tensor import Tensor
@@ -127,12 +127,14 @@ def _only_moves(node: Node) -> bool:
 def _level(value: Array | list[Array]) -> int:
     if isinstance(value, list):
         return max(map(_level, value), default=_FINITE)
-    if not is_float(value.dtype) or np.isfinite(value).all():
+    if not is_inexact(value.dtype) or np.isfinite(value).all():
         return _FINITE
     return _NAN if np.isnan(value).any() else _INFINITE
 
 
 def _described(array: Array) -> str:
+    if is_complex(array.dtype):
+        return f"real part {_described(array.real)}; imaginary part {_described(array.imag)}"
     if array.size <= 1:
         return " ".join(f"{float(x):.6g}" for x in array.flat) or "empty"
     low, high = (f"{float(x):.6g}" for x in (array.min(), array.max()))

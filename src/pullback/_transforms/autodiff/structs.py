@@ -21,7 +21,7 @@ from pullback._transforms.autodiff.algebra import Algebra, Tangent, mapped
 Class = TypeVar("Class", bound=type)
 
 # What becomes a tensor when it is differentiated or moved.
-REAL = (float, np.floating, np.ndarray)
+INEXACT = (float, complex, np.inexact, np.ndarray)
 
 
 class Differentiable(abc.ABC):  # noqa: B024
@@ -111,7 +111,7 @@ def _fields(struct: Any) -> trees.Children:
 def _varying_fields(struct: Any) -> trees.Children:
     fields = _fields(struct)
     for name in layout_of(type(struct)).variables.keys() & fields.keys():
-        if isinstance(fields[name], REAL):
+        if isinstance(fields[name], INEXACT):
             fields[name] = asarray(fields[name])
             trees.set_child(struct, name, fields[name])
     return fields

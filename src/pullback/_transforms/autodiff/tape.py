@@ -12,7 +12,7 @@ from pullback._graph.graph import Graph
 from pullback._graph.node import Node, derived_from
 from pullback._graph.ops.collective import all_reduce
 from pullback._graph.sizes import same
-from pullback._graph.types import DTYPES, is_float
+from pullback._graph.types import DTYPES, is_inexact
 from pullback._runtime.context import context, node_of
 from pullback._tensor.applying import apply, call, wrap
 from pullback._tensor.reduction import sum as sum_of
@@ -42,7 +42,7 @@ class _Backward(NamedTuple):
 
 # A longer tape is walked, so that its work can be cut into programs of a bounded size.
 _LONGEST_TRACED, _MOST_BACKWARD_PASSES = 4096, 256
-_FLOATS = frozenset(filter(is_float, DTYPES))
+_FLOATS = frozenset(filter(is_inexact, DTYPES))
 _backward_passes: dict[Hashable, _Backward] = {}
 
 

@@ -17,7 +17,7 @@ from pullback._graph.types import Shape, boolean, int64, uint64
 from pullback._transforms.batching.graphs import RULES, Value, merged, moved, split
 
 ELEMENTWISE = {x for x in vars(ops.elementwise).values() if isinstance(x, Op)}
-ELEMENTWISE |= {composite.sigmoid, composite.softplus, composite.gelu}
+ELEMENTWISE |= {composite.sigmoid, composite.softplus, composite.gelu, *ops.special.FUNCTIONS}
 
 
 def _shared_by(*family: Op) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -51,6 +51,7 @@ def _first_operand(op: Op, size: int, x: Value, other: Value, **attributes: Any)
 @_shared_by(ordering.argsort, ordering.top_positions)
 @_shared_by(ordering.cumulative_sum, ordering.cumulative_prod)
 @_shared_by(*(x for x in vars(linalg).values() if isinstance(x, Op)))
+@_shared_by(ops.fourier.fft, ops.fourier.rfft, ops.fourier.irfft)
 def _with_leading_axis(op: Op, size: int, *inputs: Value, **attributes: Any) -> Any:
     """These ops take any axes before the ones that they work on."""
     if "axis" in attributes:
@@ -148,7 +149,7 @@ def _matmul(size: int, x: Value, y: Value) -> Node:
     return moved(split(ops.matmul(rows, y.node), size, axis), axis, 0)
 
 
-@_shared_by(linalg.solve)
+@_shared_by(linalg.solve, linalg.solve_triangular)
 def _solve(op: Op, size: int, a: Value, b: Value, **attributes: Any) -> Node:
     if a.is_batched:
         return op(a.node, b.whole(size), **attributes)

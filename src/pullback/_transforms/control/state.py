@@ -17,7 +17,7 @@ from pullback._transforms.control.effects import Retrace
 
 NUMBERS = (bool, int, float)
 _ARRAYS = (Tensor, np.ndarray, np.generic)
-_KINDS = {"b": 0, "u": 1, "i": 1, "f": 2}
+_KINDS = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
 
 
 class State:

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from pullback._graph.pairs import packed_array
 from pullback._graph.sizes import is_size
 from pullback._graph.types import Array, is_float
 from pullback._storage.folder import Folder
@@ -153,7 +154,7 @@ class Assembly:
 
 def write_test_data(folder: Folder, kind: str, names: Sequence[str], values: Sequence[Any]) -> None:
     for number, (name, value) in enumerate(zip(names, values, strict=True)):
-        tensor = onnx.numpy_helper.from_array(np.asarray(value), name)
+        tensor = onnx.numpy_helper.from_array(packed_array(np.asarray(value)), name)
         folder.write(f"test_data_set_0/{kind}_{number}.pb", tensor.SerializeToString())
 
 

@@ -10,6 +10,7 @@ from pullback._base.errors import ArgumentError, ArgumentTypeError, warn
 from pullback._capture.reach import Reach
 from pullback._graph.graph import Graph, uncomputed
 from pullback._graph.node import Node
+from pullback._graph.pairs import packed_array, packed_type
 from pullback._graph.sizes import is_size, vary
 from pullback._storage.container import Location, split_url
 from pullback._tensor.creation import asarray
@@ -156,11 +157,13 @@ def _assembled(graph: traced.Graph, inputs: dict[str, str], outputs: dict[str, s
         for name in (*inputs.values(), *outputs.values()):
             builder.unique(name)
         given = {
-            name: value_of(inputs.get(name) or builder.unique(name), *node.type)
+            name: value_of(inputs.get(name) or builder.unique(name), *packed_type(node.type))
             for name, node in reads.items()
         }
         for name in [name for name in reads if name not in inputs]:
-            builder.arrays[given[name].name] = np.asarray(weight := graph.weights[name])
+            builder.arrays[given[name].name] = packed_array(
+                np.asarray(weight := graph.weights[name])
+            )
             builder.trained[given[name].name] = not isinstance(weight, Buffer)
         results = write(builder, body, _guarded(builder, list(given.values()), conditions))
         if program.sizes is not None:

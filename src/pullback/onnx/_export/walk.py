@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pullback._base.source import Source
-from pullback._graph import ops, passes
+from pullback._graph import ops, pairs, passes
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node, Op, derived_from
 from pullback._graph.types import (
@@ -32,15 +32,16 @@ _WIDER = {
     uint32: int64,
     bfloat16: float32,
 }
+_REAL_ONLY = "ONNX has it only for real numbers"
 
 
 def prepared(graph: Graph) -> Graph:
     """Return a graph whose ops all have rules."""
     # Unless it has an expansion too, an op that has a rule is not decomposed.
     kept = {op: lambda *inputs, **attributes: None for op in RULES}
-    graph = passes.decompose(graph, kept | EXPANSIONS)
+    graph = passes.decompose(pairs.as_pairs(graph), kept | EXPANSIONS)
     if refused := _refused(graph):
-        reasons = "; ".join(f"{op.name} ({REFUSED[op]})" for op in refused)
+        reasons = "; ".join(f"{op.name} ({REFUSED.get(op, _REAL_ONLY)})" for op in refused)
         raise UnsupportedError(
             f"These ops cannot be exported: {reasons}.", source=_first_line(refused.values())
         )
@@ -49,6 +50,7 @@ def prepared(graph: Graph) -> Graph:
 
 def _refused(graph: Graph) -> dict[Op, Node]:
     found = {node.op: node for node in graph.nodes if node.op in REFUSED}
+    found |= {node["of"].op: node for node in graph.nodes if node.op is pairs.on_complex}
     for node in graph.nodes:
         for body in ops.bodies(node).values():
             found |= _refused(body)

@@ -5,7 +5,7 @@ import numpy as np
 
 from pullback import random
 from pullback._base.errors import ArgumentError
-from pullback._graph.types import Shape, is_float
+from pullback._graph.types import Shape, is_inexact
 from pullback._tensor.creation import asarray, astype
 from pullback._tensor.elementwise import where
 from pullback._tensor.leaves import leaves, map_leaves
@@ -111,7 +111,7 @@ def _paste(batch: Any, partners: Tensor, box: Tensor) -> Any:
 
 
 def _is_blended(x: Tensor) -> bool:
-    return is_float(x.dtype) and x.ndim > 0
+    return is_inexact(x.dtype) and x.ndim > 0
 
 
 def _blend(inputs: Any, partners: Tensor, share: Tensor) -> Any:

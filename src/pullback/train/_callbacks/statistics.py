@@ -145,5 +145,5 @@ def _measure(
 
 
 def _summary(x: Tensor) -> Tensor:
-    x = astype(x, float)
+    x = astype(abs(x) if x.dtype.kind == "c" else x, float)
     return stack([x.mean(), x.std(), (x == 0).mean()])

@@ -18,7 +18,7 @@ import numpy as np
 from pullback import _cluster
 from pullback._base import trees
 from pullback._base.redaction import redacted_urls, withheld
-from pullback._graph.types import HALVES, is_float
+from pullback._graph.types import HALVES, is_inexact
 from pullback._runtime import pending
 from pullback._runtime.context import context
 from pullback._tensor import generator
@@ -177,7 +177,7 @@ class Identity:
     def _probe(self) -> dict[str, Any] | None:
         def describe(outputs: Any, loss: Any) -> dict[str, Any]:
             tensors = leaves(self._run._probed()).values()
-            floats = [x for x in leaves(outputs).values() if is_float(x.dtype)]
+            floats = [x for x in leaves(outputs).values() if is_inexact(x.dtype)]
             return {
                 "batch": summary([None if self._outline else self._batch], _LOOSE),
                 "outputs": summary([floats], _CLOSE),

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pullback._base import trees
+from pullback._graph.pairs import packed_array
 from pullback._graph.types import kind_of
 from pullback._tensor.tensor import Tensor
 from pullback.train._checksums import checksum, sampled
@@ -45,7 +46,7 @@ def of_values(values: list[Any], tolerance: float) -> Any:
     arrays = []
     for value in values:
         if isinstance(value, Tensor | np.ndarray | int | float | list) or hasattr(value, "numpy"):
-            value = np.atleast_1d(np.asarray(value))
+            value = np.atleast_1d(packed_array(np.asarray(value)))
             is_numbers = kind_of(value.dtype) in "biuf"
             value = sampled(value, _MOST_BYTES // len(values)) if is_numbers else value
         arrays.append(value)

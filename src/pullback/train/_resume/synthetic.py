@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._graph.types import is_float
+from pullback._graph.types import is_inexact
 from pullback._tensor.creation import asarray
 from pullback._tensor.tensor import Tensor
 from pullback.train._batches import samples_in
@@ -24,7 +24,7 @@ def outline_of(batch: Any) -> Any:
         if not isinstance(value, Tensor):
             return None
         shape = [min(x, _SAMPLES) if x == samples else x for x in value.shape[:1]]
-        highest = None if is_float(value.dtype) else int(np.asarray(value).max(initial=0))
+        highest = None if is_inexact(value.dtype) else int(np.asarray(value).max(initial=0))
         return {"shape": [*shape, *value.shape[1:]], "dtype": value.dtype.name, "highest": highest}
 
     return outline(batch) if samples else None

@@ -6,7 +6,7 @@ from jax.extend.random import threefry2x32_p
 
 from pullback._graph import ops
 from pullback._graph.node import RuleTable
-from pullback._graph.types import is_float
+from pullback._graph.types import Dtype, boolean, is_float, is_inexact
 
 rules = RuleTable(
     {
@@ -30,7 +30,6 @@ rules = RuleTable(
         ops.acos: lax.acos,
         ops.atan: lax.atan,
         ops.atan2: jnp.atan2,
-        ops.sinh: lax.sinh,
         ops.cosh: lax.cosh,
         ops.tanh: lax.tanh,
         ops.asinh: lax.asinh,
@@ -52,10 +51,26 @@ rules = RuleTable(
         ops.left_shift: jnp.left_shift,
         ops.right_shift: jnp.right_shift,
         ops.where: jnp.where,
-        ops.convert: lambda x, dtype: lax.convert_element_type(x, dtype),
+        ops.real: lax.real,
+        ops.imag: lax.imag,
+        ops.complex: lambda *parts: lax.complex(*jnp.broadcast_arrays(*parts)),
         ops.bitcast: lambda x, dtype: x.view(dtype),
     }
 )
+
+
+@rules.of(ops.convert)
+def _convert(x: Array, *, dtype: Dtype) -> Array:
+    return x != 0 if dtype == boolean else lax.convert_element_type(x, dtype)
+
+
+@rules.of(ops.sinh)
+def _sinh(x: Array) -> Array:
+    """For complex numbers, XLA's own subtracts two exponentials, and loses a small result."""
+    if is_float(x.dtype):
+        return lax.sinh(x)
+    turned = lax.sin(lax.complex(-x.imag, x.real))
+    return lax.complex(turned.imag, -turned.real)
 
 
 @rules.of(ops.sign)
@@ -99,7 +114,7 @@ def _remainder(x: Array, y: Array) -> Array:
 @rules.of(ops.power)
 def _power(x: Array, y: Array) -> Array:
     x, y = jnp.broadcast_arrays(x, y)
-    if is_float(x.dtype):
+    if is_inexact(x.dtype):
         return lax.pow(x, y)
 
     # JAX's own integer power reads only six bits of the exponent.

@@ -9,6 +9,7 @@ from pullback._transforms.autodiff.rules import (
     custom,
     elementwise,
     foreign,
+    fourier,
     indexing,
     linalg,
     ordering,

@@ -3,18 +3,19 @@ from typing import Any
 from pullback._graph import ops
 from pullback._graph.ops import Geometry
 from pullback._tensor.applying import apply
+from pullback._tensor.elementwise import conj
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.table import vjp_of
 
 
 @vjp_of(ops.matmul, 0)
 def _left(seed: Tensor, y: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    return apply(ops.matmul, seed, right.mT)
+    return apply(ops.matmul, seed, conj(right).mT)
 
 
 @vjp_of(ops.matmul, 1)
 def _right(seed: Tensor, y: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    return apply(ops.matmul, left.mT, seed)
+    return apply(ops.matmul, conj(left).mT, seed)
 
 
 # The three convolution ops are the partial derivatives of one product of an input, a weight and

@@ -7,7 +7,7 @@ from pullback._capture.bodies import replay
 from pullback._capture.tracer import Tracer
 from pullback._graph import ops
 from pullback._graph.graph import Graph
-from pullback._graph.types import int64, is_float
+from pullback._graph.types import int64, is_inexact
 from pullback._tensor.applying import apply, apply_several
 from pullback._tensor.creation import constant, zeros, zeros_like
 from pullback._tensor.elementwise import where
@@ -93,7 +93,7 @@ def _while_loop(
 ) -> Cotangents:
     count = len(body.outputs)
     first, constants = inputs[:count], inputs[count:]
-    moving = [n for n in range(count) if is_float(first[n].dtype)] + [
+    moving = [n for n in range(count) if is_inexact(first[n].dtype)] + [
         n for n in wanted if n >= count
     ]
 

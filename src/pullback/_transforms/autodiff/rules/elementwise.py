@@ -4,15 +4,21 @@ from typing import Any
 
 from pullback._graph import ops
 from pullback._graph.node import Op
+from pullback._graph.types import is_complex
 from pullback._tensor.applying import apply
-from pullback._tensor.creation import astype
+from pullback._tensor.creation import astype, constant
 from pullback._tensor.elementwise import (
+    conj,
     cos,
     cosh,
+    digamma,
     exp,
     hypot,
+    imag,
     isinf,
     log,
+    polygamma,
+    real,
     sign,
     sin,
     sinh,
@@ -51,9 +57,12 @@ def chain(seed: Tensor, slope: Tensor) -> Tensor:
 
 
 def slopes(op: Op, *of_each_input: Callable[..., Tensor]) -> None:
-    """Register an op's partial derivatives, each as a function of the result and the inputs."""
+    """Register an op's partial derivatives, each as a function of the result and the inputs.
+
+    A complex cotangent holds those of the two parts, so it meets the slope's conjugate.
+    """
     for input, slope in enumerate(of_each_input):
-        vjp_of(op, input)(lambda seed, *values, slope=slope: chain(seed, slope(*values)))
+        vjp_of(op, input)(lambda seed, *values, slope=slope: chain(seed, conj(slope(*values))))
 
 
 def _share(wins: Tensor, ties: Tensor, like: Tensor) -> Tensor:
@@ -85,6 +94,9 @@ slopes(ops.log10, lambda y, x: 1 / math.log(10) / x)
 slopes(ops.log1p, lambda y, x: 1 / (1 + x))
 slopes(ops.tanh, lambda y, x: 1 - y * y)
 slopes(ops.erf, lambda y, x: 2 / math.sqrt(math.pi) * exp(-x * x))
+slopes(ops.special.erfc, lambda y, x: -2 / math.sqrt(math.pi) * exp(-x * x))
+slopes(ops.special.erfinv, lambda y, x: math.sqrt(math.pi) / 2 * exp(y * y))
+slopes(ops.special.lgamma, lambda y, x: digamma(x))
 slopes(ops.sin, lambda y, x: cos(x))
 slopes(ops.cos, lambda y, x: -sin(x))
 slopes(ops.tan, lambda y, x: 1 + y * y)
@@ -93,7 +105,7 @@ slopes(ops.acos, lambda y, x: -1 / sqrt((1 - x) * (1 + x)))
 slopes(ops.atan, lambda y, x: 1 / (1 + x * x))
 slopes(ops.sinh, lambda y, x: cosh(x))
 slopes(ops.cosh, lambda y, x: sinh(x))
-slopes(ops.asinh, lambda y, x: 1 / hypot(x, 1))
+slopes(ops.asinh, lambda y, x: 1 / (sqrt(1 + x * x) if is_complex(x.dtype) else hypot(x, 1)))
 slopes(ops.acosh, lambda y, x: 1 / (sqrt(x - 1) * sqrt(x + 1)))
 slopes(ops.atanh, lambda y, x: 1 / ((1 - x) * (1 + x)))
 slopes(ops.atan2, lambda y, a, b: _over_square(b, a, b), lambda y, a, b: _over_square(-a, a, b))
@@ -105,7 +117,7 @@ slopes(ops.divide, lambda y, a, b: 1 / b, lambda y, a, b: -y / b)
 slopes(
     ops.power,
     lambda y, a, b: b * a ** where((a == 0) & (b == 0), 0, b - 1),
-    lambda y, a, b: y * log(where((a == 0) & (b >= 0), 1, a)),
+    lambda y, a, b: y * log(where((a == 0) & (real(b) >= 0), 1, a)),
 )
 slopes(
     ops.maximum, lambda y, a, b: _share(a > b, a == b, y), lambda y, a, b: _share(b > a, a == b, y)
@@ -147,4 +159,15 @@ def _otherwise(seed: Tensor, y: Tensor, condition: Tensor, a: Tensor, b: Tensor)
 
 @vjp_of(ops.convert)
 def _convert(seed: Tensor, y: Tensor, x: Tensor, *, dtype: Any) -> Tensor:
-    return astype(seed, x.dtype)
+    return astype(seed if is_complex(x.dtype) else real(seed), x.dtype)
+
+
+@vjp_of(ops.special.polygamma)
+def _polygamma(seed: Tensor, y: Tensor, x: Tensor, *, order: int) -> Tensor:
+    return chain(seed, polygamma(order + 1, x))
+
+
+vjp_of(ops.complex, 0)(lambda seed, *values: real(seed))
+vjp_of(ops.complex, 1)(lambda seed, *values: imag(seed))
+vjp_of(ops.real)(lambda seed, y, z: astype(seed, z.dtype))
+vjp_of(ops.imag)(lambda seed, y, z: apply(ops.complex, constant(0, y.dtype), seed))

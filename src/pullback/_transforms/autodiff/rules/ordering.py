@@ -2,7 +2,7 @@ from pullback._graph.ops import ordering
 from pullback._graph.types import HALVES, float32
 from pullback._tensor.creation import astype
 from pullback._tensor.cumulative import cumulative_sum, shifted
-from pullback._tensor.elementwise import isinf, where
+from pullback._tensor.elementwise import conj, isinf, where
 from pullback._tensor.shape import flip
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.rules.elementwise import chain
@@ -27,12 +27,12 @@ def _cumulative_prod(seed: Tensor, y: Tensor, x: Tensor, *, axis: int) -> Tensor
     if x.dtype in HALVES:  # The roundings of a long product would add up.
         wide = (astype(each, float32) for each in (seed, y, x))
         return astype(_cumulative_prod(*wide, axis=axis), x.dtype)
-    total, factor, reach = seed, shifted(x, -1, axis, fill=0), 1
+    total, factor, reach = seed, shifted(conj(x), -1, axis, fill=0), 1
     while reach < x.shape[axis]:
         total = total + _times(shifted(total, -reach, axis, fill=0), factor)
         factor = _times(shifted(factor, -reach, axis, fill=0), factor)
         reach *= 2
-    return _times(total, shifted(y, 1, axis, fill=1))
+    return _times(total, shifted(conj(y), 1, axis, fill=1))
 
 
 def _times(a: Tensor, b: Tensor) -> Tensor:

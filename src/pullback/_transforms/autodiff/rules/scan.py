@@ -12,7 +12,7 @@ from pullback._graph.graph import Graph
 from pullback._graph.node import Node
 from pullback._graph.passes import REARRANGING, inlining
 from pullback._graph.traced_sizes import for_choice
-from pullback._graph.types import is_float
+from pullback._graph.types import is_inexact
 from pullback._runtime.context import node_of
 from pullback._tensor.applying import apply, apply_several
 from pullback._tensor.creation import zeros_like
@@ -51,7 +51,7 @@ def _scan(
         inlining(lambda node, operands: node.with_inputs(tuple(operands)), {ops.call})
     )
     varying, given = carries + sliced, by_position(seeds)
-    floats = [n for n in range(carries) if is_float(inputs[n].dtype)]
+    floats = [n for n in range(carries) if is_inexact(inputs[n].dtype)]
     seeded_rows = [n for n in given if n >= carries]
 
     tracer, values = Tracer("A derivative rule"), dict[Node, Any]()

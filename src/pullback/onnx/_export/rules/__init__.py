@@ -6,6 +6,7 @@ from pullback.onnx._export.rules import (
     contraction,
     control,
     elementwise,
+    fourier,
     indexing,
     ordering,
     recurrent,

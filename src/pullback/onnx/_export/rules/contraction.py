@@ -20,7 +20,7 @@ RULES[ops.convolution] = convolution
 RULES[ops.convolution_input_gradient] = transposed_convolution
 RULES[linalg.det] = lambda builder, x: builder("Det", x)
 WIDENED.update([ops.matmul, ops.convolution, ops.convolution_input_gradient, linalg.det])
-for _op in "cholesky cofactors eigh pinv qr slogdet solve svd".split():  # noqa: SIM905
+for _op in "cholesky cofactors eig eigh pinv qr slogdet solve svd".split():  # noqa: SIM905
     REFUSED[getattr(linalg, _op)] = "ONNX has no factorisations"
 REFUSED[linalg.solve_triangular] = "ONNX has no solvers"
 

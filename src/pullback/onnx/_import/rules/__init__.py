@@ -10,9 +10,11 @@ from pullback.onnx._import.rules import (
     indexing,
     ordering,
     quantization,
+    random,
     recurrent,
     reduction,
     resampling,
     shape,
+    signal,
     window,
 )
