@@ -18,6 +18,7 @@ from pullback._base.picking import picker
 from pullback._graph import checks, stages
 from pullback._graph.canonical import canonical
 from pullback._graph.graph import Graph
+from pullback._graph.node import Node
 from pullback._graph.passes import simplify
 from pullback._graph.places import places_of_outputs, with_scopes
 from pullback._graph.resizing import Resizing
@@ -59,9 +60,14 @@ class Program:
 
     def take_checks(self, graph: Graph) -> None:
         found = list(checks.checks_in(graph.nodes))
-        # Those that hold a check. They speak of the lines that first made this graph.
-        self.nodes = list(dict.fromkeys(holder for _, holder in found))
+        self._holders = list(dict.fromkeys(holder for _, holder in found))
         self._valid = [checks.valid_range(check) for check, _ in found]
+        self._resized: Resizing | None = None
+
+    @property
+    def nodes(self) -> list[Node]:
+        """Those that hold a check. They speak of the lines that first made this graph."""
+        return list(map(self._resized.alone, self._holders)) if self._resized else self._holders
 
     def start(self, inputs: list[Any]) -> tuple[Sequence[Value], Commit | None]:
         """Do all that can fail, and return the fresh outputs. A commit may have to fill them."""
@@ -123,7 +129,7 @@ class _Native(Program):
     def resized(self, values: Values, usage: Usage) -> "_Native":
         twin, resized = copy.copy(self), Resizing(values)
         twin.executable, twin.usage = self.executable.resized(values), usage
-        twin._valid = list(map(resized, self._valid))
+        twin._valid, twin._resized = list(map(resized, self._valid)), resized
         twin._take([resized(type) for type, _ in self._types])
         return twin
 

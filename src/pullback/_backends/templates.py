@@ -10,11 +10,11 @@ from pullback._graph.graph import Graph
 from pullback._graph.node import Node, derived_from
 from pullback._graph.resizing import Resizing
 from pullback._graph.sizes import NotFixedError, Sizes, Values, hint_of, is_size
-from pullback._graph.skeletons import Generalisation
+from pullback._graph.skeletons import Guesses, Samples, generalised
 
 P = TypeVar("P")
 
-_MOST_TEMPLATES, _MOST_SAMPLES = 16, 5
+_MOST_TEMPLATES = 16
 # Tiles and blocks are chosen for the first sizes. They serve up to so many times larger or
 # smaller ones, and any that are large.
 _REACH, _LARGE = 8, 256
@@ -74,7 +74,7 @@ class Family:
     def __init__(self) -> None:
         self.compilations = 0  # For fixed sizes.
         self._templates: deque[tuple[_Template, Any]] = deque(maxlen=_MOST_TEMPLATES)
-        self._samples: deque[list[int]] = deque(maxlen=_MOST_SAMPLES)
+        self._samples = Samples()
         self._failures = 0
 
     def for_numbers(
@@ -83,14 +83,15 @@ class Family:
         """Return a program for a graph whose skeleton has these numbers, or None."""
 
         def guessed(are_multiples: bool) -> tuple[_Template, Any]:
-            guess = Generalisation(graph, self._samples, are_multiples)
-            return _Template(guess.sizes, guess.graph, compile), guess.values_for
+            guesses = Guesses(Sizes(), self._samples, are_multiples)
+            general = generalised(graph, guesses)
+            return _Template(guesses.sizes, general, compile), guesses.values_for
 
         program: P | None = self._known(numbers)
-        if program is None and numbers not in self._samples:
-            self._samples.append(numbers)
+        if program is None:
+            self._samples.note(numbers)
         # Two sizes are no sign of more: the last batch of an epoch is often short.
-        if program is None and self.compilations >= 2:
+        if program is None and self.compilations >= 2 and len(self._samples) > 1:
             program = self._new(numbers, [lambda: guessed(False), lambda: guessed(True)])
         return program
 

@@ -2,16 +2,19 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
+from pullback._backends import devices
 from pullback._base.counters import totals
 from pullback._base.settings import logger
+from pullback._capture.any_size import AnySize, measured
 from pullback._capture.code import Watch
 from pullback._capture.guards import Guarded
 from pullback._capture.proof import Proof, Unprovable
 from pullback._capture.recording import Recording
 from pullback._capture.tracer import Tracer
 from pullback._graph.node import next_serial
+from pullback._graph.skeletons import Samples
 from pullback._runtime.context import context
 from pullback._tensor.tensor import Tensor
 
@@ -26,6 +29,9 @@ class _Recordings(list[Recording]):
 
     debt = wait = 0
 
+    def add(self, recording: Recording) -> None:
+        self[:] = [recording, *self[: _MOST_RECORDINGS - 1]]
+
     def is_time_to_trace(self) -> bool:
         if self.wait > 0 and self.debt >= _FREE_TRACES * _REPLAYS_A_TRACE:
             self.wait -= 1
@@ -35,12 +41,29 @@ class _Recordings(list[Recording]):
         return True
 
 
+class _Sizes(_Recordings):
+    """The sizes that calls of one structure have had, and the recordings for any."""
+
+    def __init__(self) -> None:
+        self.samples, self.general = Samples(), list[AnySize]()
+
+
+class _Undone(NamedTuple):
+    """A traced call whose work is yet to be done, by a replay."""
+
+    recording: Recording
+    objects: tuple[Any, ...]
+    from_hosts: list[Tensor]
+
+
 class Cache:
     """It serves any copy of a function. A call that `is_last` in its step may run at once."""
 
     def __init__(self, assume_pure: bool) -> None:
         self.assume_pure = assume_pure
         self._by_signature: dict[Hashable, _Recordings] = {}
+        self._by_structure: dict[Hashable, _Sizes] = {}
+        self._has_recorded = self._has_general = False
         self._latest: tuple[Recording, _Recordings] | None = None
         self._watch: Watch | None = None  # Of the last traced call.
 
@@ -70,14 +93,33 @@ class Cache:
             if objects := recording.guards(args, kwargs, function):
                 self._latest, recordings.debt = (recording, recordings), recordings.debt - 1
                 return recording.replay(objects, is_last)
+        if self._has_general and (found := self._at_new_sizes(args, kwargs, function)):
+            recordings.add(found[0])
+            return found[0].replay(found[1], is_last)
         self._latest, outer, state["is_one_program"] = None, state["is_one_program"], True
         try:
-            if recordings.is_time_to_trace():
-                run = functools.partial(self._trace, recordings, function, args, kwargs)
-                return around(run, True)
-            return around(functools.partial(function, *args, **kwargs), False)
+            if not recordings.is_time_to_trace():
+                return around(functools.partial(function, *args, **kwargs), False)
+            result = around(
+                functools.partial(self._trace, recordings, function, args, kwargs), True
+            )
         finally:
             state["is_one_program"], state["compiled_until"] = outer, next_serial()
+        if type(result) is not _Undone:
+            return result
+        return result.recording.replay(result.objects, is_last, result.from_hosts)
+
+    def _at_new_sizes(self, args: Any, kwargs: Any, function: Any) -> tuple[Recording, Any] | None:
+        """Return a recording that serves any size, and the objects that its guards return."""
+        structure, numbers = measured(args, kwargs)
+        if (sizes := self._by_structure.get(structure)) is None:
+            return None
+        for general in sizes.general:
+            recording = general.at(structure, numbers)
+            if recording and (objects := recording.guards(args, kwargs, function)):
+                sizes.debt -= _REPLAYS_A_TRACE
+                return recording, objects
+        return None
 
     def _recordings_for(self, arguments: tuple[Any, ...]) -> _Recordings:
         signature = _signature(arguments, depth=3)
@@ -90,7 +132,11 @@ class Cache:
 
     def _trace(self, recordings: _Recordings, function: Any, args: Any, kwargs: Any) -> Any:
         """Run the function, and record it if the last call's code proves that this one repeats."""
-        before, is_refused = None, False
+        before, is_refused, logged = None, False, len(context.journal)
+        structure, numbers = measured(args, kwargs)
+        if len(self._by_structure) > _MOST_SIGNATURES:
+            self._by_structure.clear()
+        (sizes := self._by_structure.setdefault(structure, _Sizes())).samples.note(numbers)
         try:
             if self._watch and not self.assume_pure:
                 before = Guarded(Proof(self._watch, assumed=False), args, kwargs, function)
@@ -121,8 +167,47 @@ class Cache:
             _log(function, reason)
             return result
         totals.traces += bool(recordings)  # The first was counted with the signature.
-        recordings[:] = [recording, *recordings[: _MOST_RECORDINGS - 1]]
+        # A second size is a sign of more only if the first came once. A last batch is often short.
+        have_varied = len(sizes.samples) > 1 + self._has_recorded and not recordings
+        may_vary = recording.is_of_arguments_alone and not (context.tapes or devices.in_use)
+        self._has_recorded = True
+        if have_varied and may_vary and sizes.is_time_to_trace():
+            call = function, args, kwargs
+            if undone := self._generalised(call, sizes, tracer, recording, logged):
+                result, recording = undone, undone.recording
+        recordings.add(recording)
         return result
+
+    def _generalised(
+        self,
+        call: tuple[Any, Any, Any],
+        sizes: _Sizes,
+        tracer: Tracer,
+        known: Recording,
+        logged: int,
+    ) -> _Undone | None:
+        """Record a traced call for any size, and undo it, so that its own sizes compile nothing."""
+        (function, args, kwargs), writes = call, tracer.writes()
+        assert self._watch
+        tracer.undo()
+        try:
+            general = AnySize(
+                call, sizes.samples, Proof(self._watch, self.assume_pure), tracer, known
+            )
+            recording = general.at(*measured(args, kwargs))
+            if not recording or not (objects := recording.guards(args, kwargs, function)):
+                raise Unprovable("an argument that it also reaches in another way")
+        except Unprovable as reason:
+            logger.info("%s is traced for each size because of %s", _name(function), str(reason))
+            for tensor, node in writes.items():
+                tensor._node = node
+            return None
+        sizes.general[:], self._has_general = (
+            [general, *sizes.general[: _MOST_RECORDINGS - 1]],
+            True,
+        )
+        context.journal[logged:] = [x for x in context.journal[logged:] if x[0]() not in writes]
+        return _Undone(recording, objects, [tensor for _, tensor in tracer.hosts])
 
 
 def _require_no_new_state(after: Guarded, tracer: Tracer) -> None:
@@ -133,8 +218,11 @@ def _require_no_new_state(after: Guarded, tracer: Tracer) -> None:
 
 
 def _log(function: Any, reason: Unprovable) -> None:
-    name = getattr(function, "__name__", type(function).__name__)
-    logger.info("The Python of %s runs again because of %s", name, str(reason))
+    logger.info("The Python of %s runs again because of %s", _name(function), str(reason))
+
+
+def _name(function: Any) -> str:
+    return getattr(function, "__name__", type(function).__name__)
 
 
 def _signature(values: Any, depth: int) -> Any:

@@ -45,6 +45,9 @@ class Guarded:
         ]
         self.objects = [flat.values[n] for n in self._positions]
 
+    def reaches(self, value: Any) -> bool:
+        return id(value) in self._readings
+
     def require_unchanged(self, after: tuple[Any, ...] | None) -> None:
         """Check what the guards have returned after the call that they were made for."""
         pairs = zip(self.objects, after or (), strict=False)

@@ -29,6 +29,7 @@ from pullback._base.source import Source
 from pullback._capture.code import Watch, declares, is_dunder, is_trusted, names_in
 from pullback._graph.graph import Graph
 from pullback._graph.node import Op
+from pullback._graph.sizes import is_size, vary
 from pullback._tensor.tensor import Tensor
 from pullback._tensor.weak import WeakFloat, is_weak
 
@@ -153,6 +154,8 @@ class Proof:
     def read(self, value: Any) -> Reading:
         if issubclass(type(value), Tensor):
             return self._tensor(value)
+        if is_size(value):  # `any_size` checks these, and the types of the tensors that have some.
+            return Reading([], {}, True)
         try:
             return self._read(value)
         except Unprovable:
@@ -162,9 +165,8 @@ class Proof:
 
     def _tensor(self, x: Tensor) -> Reading:
         require_plain(x)
-        text = (
-            "type({0}) is {1} and {0}._frozen is {2} and ((t := {0}._node.type) is {3} or t == {3})"
-        )
+        text = "type({0}) is {1} and {0}._frozen is {2}"
+        text += " and ((t := {0}._node.type) is {3} or t == {3})" * (not vary(*x.shape))
         text += " and not {4}({0})" * (type(x) is WeakFloat)
         checks = [Expression(text, type(x), x._frozen, x._node.type, is_weak)]
         if "device" in self._named and devices.in_use:

@@ -15,6 +15,7 @@ from pullback._capture.template import template_of
 from pullback._capture.tracer import Tracer
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node, next_serial
+from pullback._graph.sizes import Values
 from pullback._runtime import pending
 from pullback._runtime.bound import Bound
 from pullback._runtime.context import context, rebind, rebind_all
@@ -73,20 +74,36 @@ class Recording:
             x if id(x) in numbers else places[tracer.outer[id(x)].before] for x in inputs
         ]
         self._taken = list(dict.fromkeys(x for x in sources if isinstance(x, int)))
-        self._graph = (
+        self.graph = (
             _with_parameters(graph, sources, [*operands, *self._taken]) if self._taken else graph
         )
         self._operands = picker(numbers[id(x)] for x in operands)
         self._changed = picker(numbers[id(x)] for x in writes)
         positions = {id(tensor): n for n, tensor in enumerate(operands)}
-        self._bound = Bound(self._graph, [positions.get(id(tensor)) for tensor in writes])
+        self._bound = Bound(self.graph, [positions.get(id(tensor)) for tensor in writes])
         self._roles = [(Tensor if type(x) is WeakFloat else type(x), x._frozen) for x in new]
 
-    def replay(self, objects: tuple[Any, ...], is_last: Callable[[], bool]) -> Any:
-        """Return the call's result. If it `is_last` in its step, it runs at once and in place."""
+    @property
+    def is_of_arguments_alone(self) -> bool:
+        return self._holder is None
+
+    def take(self, values: Values) -> None:
+        """Give values to its sizes, which vary."""
+        self._bound = self._bound.at(values)
+
+    def replay(
+        self,
+        objects: tuple[Any, ...],
+        is_last: Callable[[], bool],
+        from_hosts: Sequence[Tensor] = (),
+    ) -> Any:
+        """Return the call's result. If it `is_last` in its step, it runs at once and in place.
+
+        `from_hosts` are the results of `from_host`, if this call has had them already.
+        """
         # As in the plain call they are new, by which a learner tells them from captured tensors.
-        tapes, more = context.tapes, []
-        for host in self._hosts:
+        tapes, more = context.tapes, [*from_hosts]
+        for host in () if more else self._hosts:
             more.append(host(objects))
         objects += (*more, *(map(_renewed, self._constants) if tapes else self._constants))
         operands, changed = [x._node for x in self._operands(objects)], self._changed(objects)
@@ -96,14 +113,14 @@ class Recording:
             operands += map(objects[self._holder]._nodes().__getitem__, self._taken)
             objects[self._holder]._release()
         new: Any = ()
-        if self._graph.outputs:
+        if self.graph.outputs:
             is_bound = not (tapes or devices.in_use) and is_last()
             if not is_bound or (new := self._bound.run(operands, changed)) is None:
                 new = self._as_one_op(operands, changed)
         return self._template(functools.partial(_supplied, objects, list(new), self._roles))
 
     def _as_one_op(self, operands: list[Node], changed: Sequence[Tensor]) -> list[Tensor]:
-        call, outputs = nodes_of_call(self._graph, operands)
+        call, outputs = nodes_of_call(self._bound.graph, operands)
         for tape in context.tapes:
             tape.record(call, outputs)
         rebind_all(changed, outputs)

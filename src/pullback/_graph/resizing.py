@@ -34,6 +34,10 @@ class Resizing:
                 return ops.filled(dict(attributes)["value"], type.dtype, type.shape)
         return Node(node.op, tuple(inputs), attributes, type, node.source, node.device)
 
+    def alone(self, node: Node) -> Node:
+        """Return a node whose inputs have only their types."""
+        return self.node(node, [ops.parameter(type=self(x.type)) for x in node.inputs])
+
     def _changed(self, x: Any) -> Any:
         if isinstance(x, Span):
             length = self(x.length)

@@ -6,6 +6,7 @@ another only if it comes to that very graph.
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,11 +15,11 @@ import numpy as np
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node, derived_from
-from pullback._graph.sizes import Sizes, Values, call, counted, is_size
+from pullback._graph.sizes import Sizes, Values, call, common_factor, counted, is_size
 from pullback._graph.types import Dtype
 
 _LENGTHS = frozenset({"count", "length", "size"})
-_MOST_FACTORS = 5
+_MOST_FACTORS = _MOST_SAMPLES = 5
 
 
 class Skeleton(NamedTuple):
@@ -75,7 +76,7 @@ def _attributes(
             return tuple(map(length, x))
         if name == "ranges":
             return tuple([positions(size(r.start), length(len(r)), r.step) for r in x])
-        if name == "bits" and len(x) <= 8:
+        if name == "bits" and node.op is ops.constant and len(x) <= 8:
             return constant(int.from_bytes(x, "little", signed=True))
         if name in _LENGTHS and type(x) is int:
             return length(x)
@@ -84,35 +85,71 @@ def _attributes(
     return {name: replaced(name, x) for name, x in node.attributes}
 
 
+class Samples(deque[list[int]]):
+    """The numbers of the last few graphs or calls of one structure."""
+
+    def __init__(self) -> None:
+        super().__init__(maxlen=_MOST_SAMPLES)
+
+    def note(self, numbers: list[int]) -> None:
+        if numbers in self:
+            self.remove(numbers)
+        self.append(numbers)
+
+
 class Guesses:
-    """Expressions for numbers, each of which is given as its value in every sample.
+    """Expressions for the numbers of some samples, one position after another.
 
     The last sample gives the hints. With `are_multiples`, a factor that all share is taken to stay.
     """
 
-    def __init__(self, sizes: Sizes, count: int, are_multiples: bool = False) -> None:
+    def __init__(
+        self, sizes: Sizes, samples: Sequence[list[int]], are_multiples: bool = False
+    ) -> None:
         self.sizes, self._are_multiples = sizes, are_multiples
-        self._samples = [Values(sizes, []) for _ in range(count)]
+        self._columns = enumerate(zip(*samples, strict=True))
+        self._samples = [Values(sizes, []) for _ in samples]
         self._known: dict[tuple[int, ...], Any] = {}
+        self._constants: dict[tuple[int, ...], Any] = {}
+        self._last = samples[-1]
+        self._varying: dict[int, Any] = {}  # By position.
+        self._sources: list[tuple[int, int]] = []  # Each variable's position, and its factor there.
 
-    def size(self, values: tuple[int, ...], near: Sequence[int] = ()) -> Any:
-        """`near` has sizes that it may well be made of."""
-        if (known := self.known(values)) is not None:
-            return known
-        for candidate in self._candidates(values, near):
-            if self._values(candidate) == values:
-                return self._known.setdefault(values, candidate)
-        factor = math.gcd(*values) if self._are_multiples else 1
-        self.note(made := factor * self.variable(tuple(x // factor for x in values)))
-        return made
+    def size(self, near: Sequence[int] = ()) -> Any:
+        """Return the next number. `near` has sizes that it may well be made of."""
+        position, values = next(self._columns)
+        if len(set(values)) == 1:
+            return values[0]
+        if values not in self._known:
+            fitting = (x for x in self._candidates(values, near) if self._values(x) == values)
+            factor = math.gcd(*values) if self._are_multiples else 1
+            if (found := next(fitting, None)) is None:
+                found = self._variable(position, values, factor)
+            self._known[values] = found
+        return self._varying.setdefault(position, self._known[values])
 
-    def known(self, values: tuple[int, ...]) -> Any:
-        return values[0] if len(set(values)) == 1 else self._known.get(values)
+    def constant(self) -> Any:
+        """Return the next number, which has nothing to do with any size."""
+        position, values = next(self._columns)
+        if len(set(values)) == 1:
+            return values[0]
+        if values not in self._constants:
+            self._constants[values] = self._variable(position, values, 1)
+        return self._varying.setdefault(position, self._constants[values])
 
-    def variable(self, values: tuple[int, ...]) -> Any:
+    def values_for(self, numbers: list[int]) -> Values | None:
+        """Return the values at which the guesses come to these numbers, if there are any."""
+        values = Values(self.sizes, [numbers[n] // factor for n, factor in self._sources])
+        expected = self._last.copy()
+        for position, size in self._varying.items():
+            expected[position] = values(size)
+        return values if expected == numbers else None
+
+    def _variable(self, position: int, values: tuple[int, ...], factor: int) -> Any:
+        self._sources.append((position, factor))
         for sample, value in zip(self._samples, values, strict=True):
-            sample.variables.append(value)
-        return self.sizes.variable(values[-1])
+            sample.variables.append(value // factor)
+        return factor * self.sizes.variable(values[-1] // factor)
 
     def note(self, size: int) -> None:
         if is_size(size):
@@ -126,11 +163,10 @@ class Guesses:
         near = [x for x in near or self._known.values() if is_size(x)][:_MOST_FACTORS]
         for count in range(1, len(near) + 1):
             for factors in itertools.combinations(near, count):
-                if (product := math.prod(factors)) and (hint := self._values(product)[-1]):
+                if hint := self._values(product := math.prod(factors))[-1]:
                     common = math.gcd(wanted, hint)
-                    scaled = product * (wanted // common)
-                    if scaled % (hint // common) == 0:
-                        yield scaled // (hint // common)
+                    if common_factor(product) % (hint // common) == 0:
+                        yield product // (hint // common) * (wanted // common)
         others = [*near, *self._known.values()]
         for size in others:
             yield size + (wanted - self._values(size)[-1])
@@ -139,70 +175,34 @@ class Guesses:
             yield from (one + other, one - other, other - one)
 
 
-class Generalisation:
-    """A `graph` whose sizes vary, guessed from the numbers of some samples of one skeleton.
+def generalised(last: Graph, guesses: Guesses) -> Graph:
+    """Return the last sample's graph with the guesses in it. A schema raises if they conflict."""
 
-    `last` is the last sample's graph. If the guesses contradict each other, a schema raises.
-    """
-
-    def __init__(self, last: Graph, samples: Sequence[list[int]], are_multiples: bool) -> None:
-        self.sizes = Sizes()
-        self._guesses = Guesses(self.sizes, len(samples), are_multiples)
-        self._columns = enumerate(zip(*samples, strict=True))
-        self._constants: dict[tuple[int, ...], Any] = {}
-        self._varying: dict[int, Any] = {}  # By position among the numbers.
-        self._sources: list[tuple[int, int]] = []  # Each variable's position, and its factor there.
-        self.graph = self._graph(last)
-        self._fixed = list(samples[-1])
-        for position in self._varying:
-            self._fixed[position] = 0
-
-    def values_for(self, numbers: list[int]) -> Values | None:
-        """Return the values at which it is the graph of these numbers, if there are any."""
-        values = Values(self.sizes, [numbers[n] // factor for n, factor in self._sources])
-        expected = self._fixed.copy()
-        for position, size in self._varying.items():
-            expected[position] = values(size)
-        return values if expected == numbers else None
-
-    def _graph(self, graph: Graph) -> Graph:
-        parameters = [self._node(node, []) for node in graph.parameters]
-        return Graph.between(parameters, graph.evaluate(parameters, self._node))
-
-    def _node(self, node: Node, inputs: list[Node]) -> Node:
+    def rebuilt(node: Node, inputs: list[Node]) -> Node:
         near = [size for x in inputs for size in x.shape]
-        attributes = _attributes(
-            node,
-            lambda _: self._next(lambda values: self._guesses.size(values, near)),
-            lambda _: self._next(self._constant),
-            counted,
-            self._graph,
+        op, attributes = (
+            node.op,
+            _attributes(
+                node,
+                lambda _: guesses.size(near),
+                lambda _: guesses.constant(),
+                counted,
+                lambda body: generalised(body, guesses),
+            ),
         )
-        if node.op is ops.constant and len(node["bits"]) <= 8:
-            bits = attributes.pop("bits")
-            attributes |= {"value": call(_number, bits, node.dtype)} if is_size(bits) else {}
+        if is_size(attributes.get("bits")):
+            op, attributes["value"] = ops.size, call(_number, attributes.pop("bits"), node.dtype)
+        elif op is ops.constant:
+            attributes["bits"] = node["bits"]
         with derived_from(node):
-            if "value" in attributes and node.op is ops.constant:
-                made = ops.size(**attributes)
-            else:
-                made = node.op(*inputs, **dict(node.attributes) | attributes)
+            made = op(*inputs, **attributes)
         for type in made.result_types:
             for size in type.shape:
-                self._guesses.note(size)
+                guesses.note(size)
         return made
 
-    def _next(self, guess: Callable[[tuple[int, ...]], Any]) -> Any:
-        position, values = next(self._columns)
-        if is_size(found := guess(values)):
-            self._varying[position] = found
-            if len(self.sizes.variables) > len(self._sources):
-                self._sources.append((position, found // self.sizes.variables[-1]))
-        return found
-
-    def _constant(self, values: tuple[int, ...]) -> Any:
-        if len(set(values)) > 1 and values not in self._constants:
-            self._constants[values] = self._guesses.variable(values)
-        return self._constants.get(values, values[0])
+    parameters = [rebuilt(node, []) for node in last.parameters]
+    return Graph.between(parameters, last.evaluate(parameters, rebuilt))
 
 
 def _number(bits: int, dtype: Dtype) -> Any:

@@ -147,7 +147,7 @@ class TracedSizes(Sizes):
 
     def variable(self, hint: int, name: str = "") -> Any:
         variable = super().variable(hint, name)
-        self.conditions[self.unsimplified(operator.ge, (variable, 1))] = hint >= 1
+        self.conditions[self.unsimplified(operator.ge, (variable, min(hint, 1)))] = True
         return variable
 
     def unsimplified(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Size:

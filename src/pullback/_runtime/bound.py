@@ -1,7 +1,9 @@
 """Bound steps: a graph that ends its step runs at once, with no node for any weight."""
 
+import copy
+import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from pullback._backends import programs
 from pullback._backends.buffer import Buffer, Value, launching
@@ -9,6 +11,8 @@ from pullback._backends.programs import Program
 from pullback._graph import ops
 from pullback._graph.graph import Graph, collected, outline, uncomputed
 from pullback._graph.node import Node
+from pullback._graph.resizing import Resizing
+from pullback._graph.sizes import Values
 from pullback._runtime import pending
 from pullback._runtime.context import Handle, context, rebind
 from pullback._runtime.transaction import CommitPoint, shorten_journal
@@ -23,7 +27,19 @@ class Bound:
     def __init__(self, graph: Graph, replaced: Sequence[int | None]) -> None:
         self._graph, self._count = graph, len(replaced)
         self._pairs = {output: n for output, n in enumerate(replaced) if n is not None}
-        self._form = object()
+        self._form: Hashable = object()
+        self._values: Values | None = None
+
+    def at(self, values: Values) -> "Bound":
+        """Return it for some values of its graph's sizes."""
+        twin = copy.copy(self)
+        twin._form, twin._values = (self._form, *values.variables), values
+        return twin
+
+    @functools.cached_property
+    def graph(self) -> Graph:
+        """The graph at its values, which a run alone does not need."""
+        return Resizing(self._values)(self._graph) if self._values else self._graph
 
     def run(self, operands: list[Node], changed: Sequence[Handle]) -> Sequence[Value] | None:
         """Run the graph with the step's pending work, and return its other outputs.
@@ -43,7 +59,7 @@ class Bound:
                 program, inputs = self._with_pending(operands, others)
             else:
                 program = programs.compiled.find(self._form) or pending.compile_into(
-                    programs.compiled, self._form, self._graph, self._pairs, None
+                    programs.compiled, self._form, self._graph, self._pairs, None, self._values
                 )
         operands.clear()
         step.failures = BaseException
@@ -76,7 +92,7 @@ class Bound:
             nodes = uncomputed(work.outputs)
             if any(node.op is ops.parameter for node in nodes):
                 raise pending.escaped()
-            results = ops.results(call := ops.call(*operands, graph=self._graph))
+            results = ops.results(call := ops.call(*operands, graph=self.graph))
             graph = Graph(outline([*nodes, call, *results], results + others, work.inputs))
             positions = {node: n for n, node in enumerate(work.inputs)}
             pairs = {

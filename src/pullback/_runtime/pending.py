@@ -18,6 +18,8 @@ from pullback._graph.cost import is_heavy
 from pullback._graph.graph import Graph, Work, collected, outline, uncomputed
 from pullback._graph.node import Node
 from pullback._graph.places import HOST, Place
+from pullback._graph.resizing import Resizing
+from pullback._graph.sizes import Values
 from pullback._runtime import notices, origins
 from pullback._runtime.context import Handle, context, node_of
 from pullback._runtime.transaction import CommitPoint, Transaction, prune_journal
@@ -175,12 +177,13 @@ def compile_into(
     graph: Graph,
     pairs: programs.Pairs,
     placement: Placement | None,
+    values: Values | None = None,
 ) -> Program:
     """Add a program to a cache, and tell the user of a line that keeps compiling."""
     before = totals.compilations
-    program = cache.add(key, graph, pairs, placement)
+    program = cache.add(key, graph, pairs, placement, values)
     if totals.compilations > before:
-        notices.count_compilation(graph)
+        notices.count_compilation(Resizing(values)(graph) if values else graph)
     return program
 
 

@@ -222,7 +222,8 @@ def stored_as(value: Operand, dtype: Dtype) -> Tensor:
 def _new(obj: Any, dtype: Any) -> Tensor:
     if type(obj) is TracedSize:
         number: Any = obj
-        return constant(number, _new(number.hint, dtype).dtype)
+        # The identity tells it from a constant of ours, as being data does for a plain number.
+        return apply(ops.identity, constant(number, _new(number.hint, dtype).dtype))
     if _holds_tensors(obj):
         return asarray(_stacked(obj), dtype=dtype)
     try:

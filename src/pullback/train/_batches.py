@@ -56,9 +56,9 @@ def samples_in(batch: Any) -> int | None:
     """Return the length of a batch's first array."""
     first = batch[0] if type(batch) is tuple and batch else batch
     if (shape := getattr(first, "shape", None)) and (shape[0] or first is batch):
-        return int(shape[0])
+        return shape[0]  # type: ignore[no-any-return]
     shapes = (getattr(x, "shape", None) for x in trees.flatten(batch, whole=True).values)
-    return next((int(shape[0]) for shape in shapes if shape and shape[0]), None)
+    return next((shape[0] for shape in shapes if shape and shape[0]), None)
 
 
 def split(batch: Any, key: str, has_targets: bool = True) -> tuple[Any, Any]:

@@ -184,7 +184,7 @@ class Executable:
         self.table = table = Table(self._schedule, self._functions, resized.values)
         self.arena_bytes = table.arena_bytes
         self._host_calls = {
-            number: resized.node(node, [resized.node(x, []) for x in node.inputs])
+            number: resized.alone(node)
             for number, entry in enumerate(self._schedule.entries)
             if (node := entry.host_call)
         }

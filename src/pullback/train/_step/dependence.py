@@ -11,6 +11,7 @@ from pullback._base.trees import joined
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node, next_serial
+from pullback._graph.sizes import decided
 from pullback._runtime.context import context, node_of
 from pullback._tensor.applying import apply_several, call, wrap
 from pullback._tensor.leaves import leaves
@@ -69,6 +70,10 @@ class Value(NamedTuple):
         node, scope = made = self.opened()
         if node.op is ops.convert and made.inputs and not self.kind:
             return made.inputs[0].number()
+        if node.op is ops.identity and made.inputs and made.inputs[0].node.op is ops.size:
+            return made.inputs[0].number()
+        if node.op is ops.size and not node.shape:
+            return float(np.asarray(decided(node["value"]), node.dtype))
         if node.op is ops.constant and not node.shape:
             return float(np.frombuffer(node["bits"], node.dtype)[0])
         if node.op is not ops.parameter or node.shape or node.value is None or self.kind:

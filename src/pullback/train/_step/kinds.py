@@ -10,6 +10,7 @@ from typing import NamedTuple
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node
+from pullback._graph.sizes import length_of
 from pullback._graph.types import Shape
 
 CALLS = ops.call, ops.checkpoint
@@ -90,7 +91,7 @@ def _picked(node: Node, shape: Shape, x: Spread) -> int | None:
     if x.kind is not Kind.PER_SAMPLE or x.axis is None or shape[x.axis] != x.rows:
         return None
     taken = node["ranges"][x.axis]
-    is_pick = len(taken) == 1 and (x.rows > 1 or (node.shape == shape and not x.axis))
+    is_pick = length_of(taken) == 1 and (x.rows > 1 or (node.shape == shape and not x.axis))
     return taken[0] if is_pick else None
 
 

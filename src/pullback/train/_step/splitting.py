@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 
 from pullback._graph import ops
+from pullback._graph.sizes import is_size
+from pullback._graph.types import float64
 from pullback._tensor.applying import apply, from_array
 from pullback._tensor.creation import constant
 from pullback._tensor.tensor import Tensor
@@ -35,7 +37,8 @@ def split(value: Tensor, dependence: Dependence) -> dict[str, Term]:
     for divisor, addends in splitter.parts(dependence.value_of(value), 0).items():
         name, weight = divisor.name, divisor.weight
         if divisor.form is _Form.SAMPLES:
-            is_over_targets = splitter.rows_of_means == {dependence.target_rows}
+            rows = splitter.rows_of_means
+            is_over_targets = bool(rows) and all(x == dependence.target_rows for x in rows)
             weight = dependence.target_rows if is_over_targets else dependence.samples
         elif divisor.form is not _Form.TOTAL:
             seen[name] += 1
@@ -48,7 +51,7 @@ def split(value: Tensor, dependence: Dependence) -> dict[str, Term]:
 
 
 def _as_input(number: float) -> Tensor:
-    return from_array(np.array(number, np.float64))
+    return constant(number, float64) if is_size(number) else from_array(np.array(number, float64))
 
 
 class _Form(enum.Enum):
@@ -152,7 +155,7 @@ class _Splitter:
         is_pooled = x.kind is Kind.POOLED
         if not x.kind or (other.node.shape and not is_pooled):
             return None
-        is_constant = other.opened().node.op is ops.constant
+        is_constant = other.opened().node.op in (ops.constant, ops.size)
         if divides and is_constant and (divisor := self._mean_of(x.opened(), other)):
             return {divisor: []}
         if not divides and _inverse_count(x):
