@@ -2,7 +2,7 @@ PYTHON ?= python3
 KILLS ?= 1000
 BIN := .venv/bin
 
-.PHONY: demo fashion test test-peers soak lint docs lock bytecode bench bench-layers bench-capture bench-transforms bench-gpu bench-training bench-pretrained test-pretrained
+.PHONY: demo fashion test test-peers soak lint docs lock bytecode bench bench-layers bench-sizes bench-capture bench-transforms bench-gpu bench-training bench-pretrained test-pretrained
 
 demo: .venv/with-data
 	$(BIN)/python examples/digits.py
@@ -44,6 +44,9 @@ bench: .venv/with-peers bytecode
 
 bench-layers: .venv/with-peers
 	$(BIN)/python -m benchmarks.layers
+
+bench-sizes: .venv/with-peers bytecode
+	$(BIN)/python -m benchmarks.sizes
 
 bench-capture: .venv/with-peers bytecode
 	$(BIN)/python -m benchmarks.capture

@@ -219,6 +219,9 @@ class ProgramCache:
         self._latest: Program | None = None
         self._families: OrderedDict[Hashable, Family] = OrderedDict()
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._programs
+
     def find(self, key: Hashable) -> Program | None:
         program = self._programs.get(key)
         if program is not None and program is not self._latest:  # A long key is slow to hash.
@@ -238,7 +241,7 @@ class ProgramCache:
         """If the graph's sizes vary, the program is for their `values`."""
         # Compiling makes many objects and few cycles. Looking for those would add an eighth to it.
         with timeline.noting("(compiling)"), without_collections():
-            if self._native and not placement and key not in self._programs:
+            if self._native and not placement and key not in self:
                 program = self._for_any_size(graph, pairs, values)
             else:
                 program = self._new(Resizing(values)(graph) if values else graph, pairs, placement)

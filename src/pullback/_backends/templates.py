@@ -118,14 +118,11 @@ class Family:
             try:
                 self._templates.appendleft(way())
             except Exception as reason:  # Compiling for fixed sizes will raise any real error.
-                logger.info("These sizes are compiled one by one: %r", reason, exc_info=_TRACE)
+                logger.info("These sizes are compiled one by one: %r", reason)
             else:
                 self._failures = 0
                 return self._known(numbers)
         return None
-
-
-_TRACE = True
 
 
 def _checked(graph: Graph) -> Graph:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from pullback._base.errors import warn
-from pullback._base.settings import logger
 from pullback._base.source import Source, here
 from pullback._graph import ops
 from pullback._graph.graph import Graph
@@ -20,11 +19,11 @@ def count_compilation(graph: Graph) -> None:
     steps: _Steps = list(_steps(graph))
     count, previous = context.compilations.get(place, (0, []))
     context.compilations[place] = count + 1, steps
-    logger.info("Compiled a program at %s", place)
     if count + 1 == context.too_many_programs:
         warn(
             f"This line has compiled {count + 1} programs. Last, {_difference(previous, steps)}. "
-            "Keep shapes to a few sizes, and pass a changing index as a tensor."
+            "Keep shapes to a few sizes, as Loader(collate=data.pad(multiple=32)) does, and pass a "
+            "changing index as a tensor."
         )
 
 

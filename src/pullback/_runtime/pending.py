@@ -10,9 +10,11 @@ from pullback._backends import devices, programs, reference
 from pullback._backends.buffer import Buffer, Value, launching
 from pullback._backends.programs import Commit, Program
 from pullback._backends.staged import Placement
+from pullback._base.collector import without_collections
 from pullback._base.counters import totals
 from pullback._base.errors import TracingError
-from pullback._base.source import Source
+from pullback._base.settings import logger
+from pullback._base.source import Source, here
 from pullback._graph import checks, ops
 from pullback._graph.cost import is_heavy
 from pullback._graph.graph import Graph, Work, collected, outline, uncomputed
@@ -180,10 +182,12 @@ def compile_into(
     values: Values | None = None,
 ) -> Program:
     """Add a program to a cache, and tell the user of a line that keeps compiling."""
-    before = totals.compilations
+    before, is_new = totals.compilations, key not in cache
     program = cache.add(key, graph, pairs, placement, values)
     if totals.compilations > before:
-        notices.count_compilation(Resizing(values)(graph) if values else graph)
+        logger.info("Compiled a program%s at %s", " for any size" * bool(program.usage), here())
+        if is_new and not program.usage:
+            notices.count_compilation(Resizing(values)(graph) if values else graph)
     return program
 
 
@@ -215,7 +219,8 @@ def _find(
     if program := program or (None if native else programs.interpreted.find(key)):
         return key, program
     nodes = sorted([node for node in work.numbers if node.value is None], key=_serial)
-    graph = Graph(outline(nodes, work.outputs, work.inputs))
+    with without_collections():
+        graph = Graph(outline(nodes, work.outputs, work.inputs))
     return key, (nodes, graph, is_heavy(graph) if native is None else native)
 
 
