@@ -28,7 +28,7 @@ def test_each_signature_is_traced_once_and_each_call_is_one_native_run():
                 6,
             ]
     assert (counted.traces, counted.compiled_runs, counted.interpreted_runs) == (3, 30, 0)
-    assert counted.compilations <= 2
+    assert counted.compilations <= 3  # For each size, and for any while the second was new.
 
 
 def test_changed_settings_compile_nothing():

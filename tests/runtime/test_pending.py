@@ -128,9 +128,10 @@ def test_threads_share_a_pending_tensor():
 def test_line_that_keeps_compiling_gets_one_notice_with_the_change():
     with context.changed(always_compile=True), pytest.warns(pb.PullbackWarning) as caught:
         for size in range(1, 11):
-            assert float(pb.full((size, 11), 0.5).sum()) == 5.5 * size
+            assert float(pb.full((size, 11), 0.5, device="xla-cpu").sum()) == 5.5 * size
     (warning,) = caught
     assert "from float32 (7, 11) to float32 (8, 11) at " in str(warning.message)
+    assert "data.pad(multiple=32)" in str(warning.message)
     assert warning.filename == __file__
 
 
