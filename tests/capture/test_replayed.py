@@ -1,12 +1,14 @@
 """Ordinary steps are replayed. Following would give the same answers, but more slowly."""
 
 import math
+import os
 
 import numpy as np
 import pytest
 
 import pullback as pb
 from pullback import nn, optim
+from pullback._capture import code
 
 
 @pb.custom_derivative
@@ -88,3 +90,7 @@ def test_a_loaded_model_is_replayed_and_told_from_another(loaded, followed_calls
         followed_calls.clear()
         np.testing.assert_allclose(call(model, x), activation(layer(x)), atol=1e-6)
         assert not followed_calls
+
+
+def test_all_the_code_that_is_trusted_exists():
+    assert [path for path in code._TRUSTED if not os.path.exists(path)] == []
