@@ -120,6 +120,30 @@ def test_values_and_gradients_are_those_of_a_loop_in_either_order(name):
     assert_trees_close(everything(xs, w), (values, (of_x, of_w), (+of_x, of_w.sum(axis=0))))
 
 
+def test_complex_values_pass_through_mapped_branches_loops_and_solvers(mode):
+    def function(z):
+        start = pb.switch(pb.argmax(abs(z)), [lambda: 2.0, lambda: 1j, lambda: z[0]])
+        total = pb.scan(lambda total, x: (total + x, None), 0j, pb.fft.fft(z))[0]
+        return pb.fixed_point(lambda y: 0.5j * y + start + total, 0j, tolerance=1e-12)
+
+    zs = np.eye(3) * 5j + 1
+    values, slopes = pb.jvp(pb.vmap(function), (zs,), (np.full((3, 3), 1j),))
+    assert_close(values, ([2, 1j, 1] + 3 * zs[:, 0]) / (1 - 0.5j), 1e-9)
+    assert_close(slopes, np.array([3j, 3j, 4j]) / (1 - 0.5j), 1e-9)
+    assert pb.cond(pb.asarray(True), lambda: 0.5, lambda: 1j) == 0.5
+
+
+def test_samplers_that_loop_draw_as_in_a_loop():
+    def draws():
+        pb.random.seed(2)
+        return pb.vmap(pb.random.gamma)(pb.asarray([0.5, 2.0, 2.0]))
+
+    with pb.eager():
+        expected = draws()
+    assert_close(draws(), expected)
+    assert expected[1] != expected[2]
+
+
 def test_a_member_fails_no_check_and_enters_no_loop_of_a_branch_that_it_skips(mode):
     table = pb.asarray([10, 20])
 

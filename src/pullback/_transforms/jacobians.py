@@ -9,8 +9,6 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from pullback._base import trees
 from pullback._base.errors import (
     ArgumentError,
@@ -31,6 +29,7 @@ from pullback._tensor.shape import moveaxis, stack
 from pullback._tensor.sparse import dense
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.derivatives import linearised, require_call
+from pullback._transforms.autodiff.structs import INEXACT
 from pullback._transforms.autodiff.tangent import tangent_of
 from pullback._transforms.autodiff.tape import Tape
 from pullback._transforms.batching.vmap import over_rows
@@ -205,9 +204,7 @@ def _has_slope(x: Tensor) -> bool:
 def _with_tensors(value: Any) -> Any:
     """A function may give a plain float for a part that is constant."""
     flat = trees.flatten(value, trees.shallow_readers)
-    floats = [
-        n for n, x in enumerate(flat.values) if isinstance(x, float | np.floating | np.ndarray)
-    ]
+    floats = [n for n, x in enumerate(flat.values) if isinstance(x, INEXACT)]
     bare = [n for n in floats if all(isinstance(x, tuple | list | dict) for x, _ in flat.above(n))]
     new = {n: asarray(flat.values[n]) for n in bare}
     return flat.copies(new, flat.holders(new)).get(0, value)

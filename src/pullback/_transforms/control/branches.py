@@ -145,9 +145,10 @@ class _Branch:
                 self._require_same(path, other, name)
 
     def _rank(self, path: str) -> tuple[bool, ...]:
-        """A tensor decides the dtype before a float does, and a float before an integer."""
+        """A tensor decides the dtype, or else the number of the widest kind."""
         leaf = self.result.leaves[path]
-        return not is_number(leaf), path in self.result.floats, not isinstance(leaf, bool)
+        kinds = isinstance(leaf, complex), path in self.result.floats, not isinstance(leaf, bool)
+        return not is_number(leaf), *kinds
 
     def _require_same(self, path: str, other: "_Branch", name: str) -> None:
         first, second = (x._nodes.get(path) for x in (self, other))

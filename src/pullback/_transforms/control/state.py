@@ -15,7 +15,7 @@ from pullback._tensor.leaves import in_role_of
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.control.effects import Retrace
 
-NUMBERS = (bool, int, float)
+NUMBERS = (bool, int, float, complex)
 _ARRAYS = (Tensor, np.ndarray, np.generic)
 _KINDS = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
 
@@ -141,6 +141,8 @@ def is_number(value: Any) -> bool:
 
 
 def can_hold(dtype: Dtype, number: Any) -> bool:
+    if isinstance(number, complex):
+        return kind_of(dtype) == "c"
     kind = "f" if weak.is_weak(number) else "b" if isinstance(number, bool) else "i"
     return _KINDS[kind_of(dtype)] >= _KINDS[kind]
 
