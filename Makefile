@@ -2,7 +2,7 @@ PYTHON ?= python3
 KILLS ?= 1000
 BIN := .venv/bin
 
-.PHONY: demo fashion test test-peers soak lint docs lock bytecode bench bench-layers bench-sizes bench-capture bench-transforms bench-gpu bench-training bench-pretrained test-pretrained
+.PHONY: demo fashion test test-peers soak lint docs lock bytecode bench bench-layers bench-sizes bench-sparse bench-capture bench-transforms bench-gpu bench-training bench-pretrained test-pretrained
 
 demo: .venv/with-data
 	$(BIN)/python examples/digits.py
@@ -47,6 +47,9 @@ bench-layers: .venv/with-peers
 
 bench-sizes: .venv/with-peers bytecode
 	$(BIN)/python -m benchmarks.sizes
+
+bench-sparse: .venv/with-peers
+	$(BIN)/python -m benchmarks.sparse
 
 bench-capture: .venv/with-peers bytecode
 	$(BIN)/python -m benchmarks.capture

@@ -17,9 +17,11 @@ from examples import (
     characters,
     digits,
     fashion_mnist,
+    graph_network,
     hamiltonian,
     heat,
     rare_positives,
+    recommender,
     spring,
     sweep,
     table,
@@ -203,3 +205,13 @@ def test_the_character_lstm_learns_real_text_in_compiled_code(capsys):
     assert bits < 0.85 * baseline
     assert counted.compiled_runs >= 100
     assert counted.compilations < 20
+
+
+def test_the_recommender_comes_close_to_the_noise(capsys):
+    recommender.main()
+    assert recommender.NOISE < printed(r"RMS error: (\S+)", capsys)[0] < 0.34
+
+
+def test_the_graph_network_finds_which_nodes_are_near(capsys):
+    graph_network.main()
+    assert printed(r"Held-out accuracy: (\S+)", capsys)[0] > 0.98

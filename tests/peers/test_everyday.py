@@ -137,3 +137,17 @@ def test_spectral_norm_over_several_updates():
         optimizers[1].step()
     expected = channels_first(theirs.eval())(torch.tensor(x)).detach().numpy()
     assert_close(ours.eval()(x), expected, 1e-4)
+
+
+@pytest.mark.parametrize(("name", "theirs"), [("Adam", "SparseAdam"), ("Adagrad", "Adagrad")])
+def test_a_sparse_table_over_several_updates(name, theirs):
+    ours, table = nn.Embedding(50, 4, 3, sparse=True), torch.nn.Embedding(50, 4, 3, sparse=True)
+    ours.weight = table.weight.detach().numpy()
+    first, second = getattr(pb.optim, name)(0.1), getattr(torch.optim, theirs)([table.weight], 0.1)
+    for tokens in random.integers(0, 20, (6, 3, 4)):
+        first.update(ours, pb.gradient(lambda x, at=tokens: (x(at) ** 2).sum(), ours))
+        second.zero_grad()
+        (table(torch.tensor(tokens)) ** 2).sum().backward()
+        with torch.sparse.check_sparse_tensor_invariants():
+            second.step()
+    assert_close(ours.weight, table.weight.detach().numpy(), 1e-4)
