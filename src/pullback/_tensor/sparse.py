@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
-
-import numpy as np
 
 from pullback._base import trees
 from pullback._base.errors import ShapeError
@@ -48,7 +47,7 @@ class SparseGradient(trees.Struct):
 
     def to_dense(self) -> Tensor:
         """Return the gradient as a tensor in the table's shape."""
-        if len(self.rows) == self.count:  # Every row is then in its own place.
+        if self.rows.shape[0] == self.count:  # Every row is then in its own place.
             return +self.values
         return placed(self.values, self.rows, self.count)
 
@@ -104,16 +103,16 @@ def from_lookups(rows: Sequence[Tensor], values: Sequence[Tensor], count: int) -
     """Return the sum of `values[k][i]` at each row `rows[k][i]`, added in that order."""
     flat = [reshape(x, (y.size, *x.shape[y.ndim :])) for y, x in zip(rows, values, strict=True)]
     common, slots = distinct(concat([reshape(x, x.size) for x in rows]), count)
-    return SparseGradient(common, placed(concat(flat), slots, len(common)), count)
+    return SparseGradient(common, placed(concat(flat), slots, common.shape[0]), count)
 
 
 def from_dense(values: Tensor) -> SparseGradient:
-    return SparseGradient(arange(len(values)), values, len(values))
+    return SparseGradient(arange(values.shape[0]), values, values.shape[0])
 
 
 def distinct(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Return some rows as those of a `SparseGradient`, and where each has gone. -1 stays -1."""
-    spare, size = constant(SPARE, int64), len(rows)
+    spare, size = constant(SPARE, int64), rows.shape[0]
     if size == 1:  # One row of values would broadcast over the table, where more are an error.
         common, slots = distinct(concat([rows, spare[None]]), count)
         return common, slots[:1]
@@ -139,8 +138,8 @@ def placed(values: Tensor, slots: Tensor, size: int) -> Tensor:
 
 def resized(gradient: SparseGradient, size: int) -> SparseGradient:
     """Add or drop spare places. The gradient must have at most `size` rows."""
-    rows, values, extra = gradient.rows, gradient.values, size - len(gradient.rows)
-    if max(size, len(rows)) >= gradient.count:
+    rows, values, extra = gradient.rows, gradient.values, size - gradient.rows.shape[0]
+    if max(size, rows.shape[0]) >= gradient.count:
         return from_dense(gradient.to_dense())
     if extra <= 0:
         return SparseGradient(rows[-extra:], values[-extra:], gradient.count)
@@ -167,9 +166,9 @@ def combined(function: Callable[..., Any], *parts: Any) -> Any:
     rows, values = first.rows, [x.values for x in parts]
     if any(x.rows is not rows for x in parts):
         rows, slots = distinct(concat([x.rows for x in parts]), first.count)
-        ends = np.cumsum([len(x) for x in values]).tolist()
+        ends = itertools.accumulate([x.shape[0] for x in values])
         values = [
-            placed(x, slots[end - len(x) : end], len(rows))
+            placed(x, slots[end - x.shape[0] : end], rows.shape[0])
             for x, end in zip(values, ends, strict=True)
         ]
     result = function(*values)

@@ -40,7 +40,7 @@ def ctc_loss(
     logits, labels = widened(as_float(logits)), as_tensor(labels)
     lengths = as_tensor(input_lengths), as_tensor(label_lengths)
     shapes = [logits.shape, labels.shape, *(x.shape for x in lengths)]
-    if [len(x) for x in shapes] != [3, 2, 1, 1] or len({x[0] for x in shapes}) > 1:
+    if [len(x) for x in shapes] != [3, 2, 1, 1] or any(x[0] != shapes[0][0] for x in shapes):
         raise ShapeError(
             "ctc_loss takes logits of (batch, time, classes), labels of (batch, length) and two "
             f"lengths of (batch,), but got {', '.join(map(str, shapes))}.",

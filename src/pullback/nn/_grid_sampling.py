@@ -65,7 +65,7 @@ def grid_sample(
             places = inside(places)
         return list(itertools.starmap(tap, _neighbours(places, mode)))
 
-    samples, terms = arange(len(x)).reshape(-1, *[1] * (x.ndim - 2)), list[Tensor]()
+    samples, terms = arange(x.shape[0]).reshape(-1, *[1] * (x.ndim - 2)), list[Tensor]()
     for corner in itertools.product(*map(taps, range(1, x.ndim - 1))):
         positions, weights = zip(*corner, strict=True)
         terms.append(x[samples, *positions] * functools.reduce(operator.mul, weights)[..., None])

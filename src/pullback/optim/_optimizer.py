@@ -255,8 +255,8 @@ class Optimizer:
         self, settings: Any, kept: dict[str, Tensor], table: Tensor, grad: SparseGradient
     ) -> list[tuple[Tensor, Tensor]]:
         """Advance the rows whose gradient is not all zeros. A count of steps is the table's."""
-        rows, is_whole = grad.rows, len(grad.rows) == len(table)
-        if not len(rows):
+        rows, is_whole = grad.rows, grad.rows.shape[0] == len(table)
+        if rows.shape[0] == 0:
             return []
         parts = {
             x: x if is_whole or not x.shape else apply(ops.gather, x, rows)
