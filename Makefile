@@ -2,7 +2,7 @@ PYTHON ?= python3
 KILLS ?= 1000
 BIN := .venv/bin
 
-.PHONY: demo fashion test test-peers soak lint docs lock bytecode bench bench-layers bench-sizes bench-sparse bench-capture bench-transforms bench-gpu bench-training bench-pretrained test-pretrained
+.PHONY: demo fashion test test-peers soak lint docs lock bytecode bench bench-layers bench-sizes bench-sparse bench-capture bench-transforms bench-gpu bench-step-log bench-training bench-pretrained test-pretrained
 
 demo: .venv/with-data
 	$(BIN)/python examples/digits.py
@@ -63,6 +63,9 @@ bench-transforms: .venv/with-peers
 bench-gpu: .venv/with-peers .venv/with-cuda
 	$(BIN)/python -m benchmarks.devices --gpu
 	$(BIN)/python -m benchmarks.devices --gpu --bfloat16
+
+bench-step-log: .venv/with-data
+	$(BIN)/python -m benchmarks.step_log
 
 bench-training: .venv/with-data
 	$(BIN)/python -m benchmarks.training

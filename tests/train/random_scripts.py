@@ -179,12 +179,14 @@ def run_script(seed, folder, interrupter=None):
         distilling := Distilling(),
         *[each for each in optional if choice.random() < 0.3],
     ]
+    callbacks += [train.Log(train.Every(steps=1 + seed % 3))] * (seed % 2)
     learner = train.Learner(
         Net(),
         optim.Adam(lr=0.05),
         loss,
         batches,
         data.Loader((inputs[:8], labels[:8]), BATCH),
+        metrics=[train.AUROC()] * (seed % 3 > 0),
         callbacks=callbacks + [interrupter] * bool(interrupter),
         run_dir=folder,
         accumulate=choice.choice([1, 1, 3]),

@@ -80,6 +80,19 @@ def over_a_local(o, t):
     return squares(o, t).sum() / twice
 
 
+def over_a_chosen_local(o, t):
+    scale, unused = 100 if SCALE else 10, None
+    scale *= 12
+    return squares(o, t).sum() / scale + (unused or 0)
+
+
+def over_a_counter(o, t):
+    cells = 0
+    for _ in t["y"]:
+        cells += 12
+    return squares(o, t).sum() / cells
+
+
 def over_a_local_size(o, t):
     rows, length, _ = t["y"].shape
     cells = rows * length
@@ -121,6 +134,8 @@ LOSSES = {
         ((o["b"].swapaxes(0, 1) @ o["weight"].T) ** 2).mean((0, 2)).sum()
     ),
     "a local constant": over_a_local,
+    "a chosen constant": over_a_chosen_local,
+    "a counter": over_a_counter,
     "a local size": over_a_local_size,
     "a closure's constant": over_a_cell(600),
     "a default": lambda o, t, scale=1200: squares(o, t).sum() / scale,

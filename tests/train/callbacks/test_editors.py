@@ -4,6 +4,7 @@ from scipy import stats
 
 import pullback as pb
 from pullback import data, nn, optim, train
+from tests.helpers import counting
 from tests.train.callbacks.toy import Crash, Line, X, Y, crash_at, descent, learner_with, loss_of
 
 
@@ -126,6 +127,28 @@ def test_cutmix_pastes_one_box_and_weights_the_labels_by_its_area():
     assert [loss for _, loss in seen] == [images[:, 2, 3] @ weights for images, _ in seen]
     with pytest.raises(pb.PullbackError, match="CutMix needs images"):
         learner_with(train.CutMix()).fit(epochs=1)
+
+
+def test_cutmix_joins_the_steps_program_and_resumes_to_the_bit(tmp_path):
+    def learner_of(run_dir, *callbacks):
+        pb.random.seed(0)
+        source = np.random.default_rng(0)
+        images, labels = source.normal(size=(16, 4, 4, 1)), source.integers(0, 3, 16)
+        model, loader = (
+            nn.Sequential(nn.Flatten(), nn.Linear(16, 3)),
+            data.Loader((images, labels), 4),
+        )
+        options = {"callbacks": [train.CutMix(), *callbacks], "run_dir": run_dir, "progress": False}
+        return train.Learner(model, optim.SGD(0.1), nn.cross_entropy, loader, **options)
+
+    (unbroken := learner_of(None)).fit(epochs=1)
+    with counting() as counts:
+        unbroken.fit(epochs=3)
+    assert (counts.compiled_runs, counts.compilations) == (8, 0)
+    with pytest.raises(Crash):
+        learner_of(tmp_path, crash_at(6)).fit(epochs=3)
+    (resumed := learner_of(tmp_path)).fit(epochs=3)
+    assert resumed.model[1].weight.tolist() == unbroken.model[1].weight.tolist()
 
 
 def test_mixup_refuses_a_batch_without_floats():

@@ -6,6 +6,7 @@ Its value does not tell: with 100 samples, `total / 1000` and `total / (10 * len
 import dis
 import enum
 import functools
+import inspect
 import itertools
 from types import CodeType, FunctionType
 from typing import Any
@@ -66,40 +67,54 @@ _UNKNOWN: _Reading = Written.UNKNOWN, frozenset()
 
 @functools.lru_cache(maxsize=1024)
 def _operand(code: CodeType, offset: int, position: int) -> _Reading:
-    whole = [x for step in dis.get_instructions(code) for x in _unfused(step)]
-    steps = [step for step in whole if step.offset <= offset]
+    steps = [step for step in _instructions(code) if step.offset <= offset]
     if (operator := steps.pop()).opname != "BINARY_OP" or operator.is_jump_target:
         return _UNKNOWN
     for _ in range(2 - position):
         if not (operand := _pop_expression(steps)):
             return _UNKNOWN
-    return _expression(operand, whole, frozenset())
+    return _expression(operand, code, frozenset())
 
 
-def _expression(
-    steps: list[dis.Instruction], whole: list[dis.Instruction], seen: frozenset[str]
-) -> _Reading:
-    if not steps:
-        return _UNKNOWN
+@functools.lru_cache(maxsize=64)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return [x for step in dis.get_instructions(code) for x in _unfused(step)]
+
+
+def _expression(steps: list[dis.Instruction], code: CodeType, seen: frozenset[str]) -> _Reading:
     has_variable = any(_is_variable(step) and step.argval != "self" for step in steps)
-    pairs = list(itertools.pairwise([*steps, whole[-1]]))
+    pairs = list(itertools.pairwise([*steps, _instructions(code)[-1]]))
     if has_variable and any(itertools.starmap(_reads_a_size, pairs)):
         return Written.SIZE, frozenset()
     bare = {x.argval for x, after in pairs if _is_variable(x) and after.opname != "LOAD_ATTR"}
     has_name = any(step.opcode in dis.hasname for step in steps)
-    parts = [_variable(name, whole, seen) for name in bare]
-    written = max([Written.SETTING if has_name else Written.LITERAL, *(x for x, _ in parts)])
-    return written, frozenset().union(*(outer for _, outer in parts))
+    own: _Reading = Written.SETTING if has_name else Written.LITERAL, frozenset()
+    return _highest([own, *(_variable(name, code, seen | {name}) for name in bare - seen)])
 
 
-def _variable(name: str, whole: list[dis.Instruction], seen: frozenset[str]) -> _Reading:
-    """A variable is what is assigned to it, if that happens in one place."""
-    stores = [n for n, x in enumerate(whole) if _is_store(x) and x.argval == name]
-    if not stores:
-        return Written.SETTING, frozenset({name})
-    if len(stores) > 1 or name in seen or whole[stores[0]].is_jump_target:
-        return _UNKNOWN
-    return _expression(_pop_expression(whole[: stores[0]]), whole, seen | {name})
+def _variable(name: str, code: CodeType, seen: frozenset[str]) -> _Reading:
+    """A variable is all that is assigned to it."""
+    whole, parts = _instructions(code), list[_Reading]()
+    if name in (*inspect.getargs(code).args, *code.co_freevars):
+        parts.append((Written.SETTING, frozenset({name})))
+    loops = [(x.argval, x.offset) for x in whole if x.opcode in dis.hasjrel and x.argval < x.offset]
+    for n, store in enumerate(whole):
+        if not _is_store(store) or store.argval != name:
+            continue
+        if any(start <= store.offset <= end for start, end in loops):
+            return _UNKNOWN
+        if steps := [] if store.is_jump_target else _pop_expression(whole[:n]):
+            parts.append(_expression(steps, code, seen))
+            continue
+        # With branches, or as one of a tuple, it may be anything that its statement mentions.
+        before = itertools.dropwhile(_is_store, whole[n::-1])
+        steps = list(itertools.takewhile(lambda x: not _is_store(x), before))[::-1]
+        parts.append(min(_expression(steps, code, seen), _UNKNOWN, key=lambda x: x[0]))
+    return _highest(parts or [_UNKNOWN])
+
+
+def _highest(parts: list[_Reading]) -> _Reading:
+    return max(x for x, _ in parts), frozenset().union(*(outer for _, outer in parts))
 
 
 def _is_store(step: dis.Instruction) -> bool:
