@@ -3,6 +3,7 @@
 A row is a function that returns a call for each framework. The two must give the same arrays.
 """
 
+import functools
 import statistics
 import sys
 import time
@@ -138,12 +139,59 @@ def ensemble():
     return lambda: ours(models, *tensors), lambda: jax.block_until_ready(theirs(*others))
 
 
+def gaussian_process(count):
+    def likelihood(xp, solve_triangular):
+        def function(parameters, points, observed):
+            length, scale, noise = xp.exp(parameters)
+            distances = (((points[:, None] - points) / length) ** 2).sum(-1)
+            covariance = scale * xp.exp(-distances / 2) + noise * xp.eye(count, dtype=points.dtype)
+            lower = xp.linalg.cholesky(covariance)
+            whitened = solve_triangular(lower, observed)
+            return -whitened @ whitened / 2 - xp.log(xp.linalg.diagonal(lower)).sum()
+
+        return function
+
+    ours = likelihood(pb, pb.linalg.solve_triangular)
+    theirs = likelihood(jnp, functools.partial(jax.scipy.linalg.solve_triangular, lower=True))
+    points = np.random.default_rng(0).normal(size=(count, 2))
+    return compiled(
+        lambda parameters, *data: pb.value_with_gradient(lambda x: ours(x, *data), parameters),
+        jax.value_and_grad(theirs),
+        *(np.array([0.0, 0.0, -2.0]), points, np.sin(points).sum(1)),
+    )
+
+
+def small_gaussian_process():
+    """A Gaussian process's likelihood and gradient: 100 points, float64"""
+    return gaussian_process(100)
+
+
+def large_gaussian_process():
+    """A Gaussian process's likelihood and gradient: 800 points, float64"""
+    return gaussian_process(800)
+
+
+def spectrogram():
+    """A log spectrogram: 16 clips of 4 s at 16 kHz, frames of 400 every 160"""
+
+    def function(xp, clips, window):
+        places = xp.arange(0, clips.shape[1] - len(window) + 1, 160)[:, None] + xp.arange(400)
+        return xp.log1p(xp.abs(xp.fft.rfft(clips[:, places] * window)) ** 2)
+
+    clips = np.float32(np.random.default_rng(0).normal(size=(16, 64_000)))
+    ours, theirs = (functools.partial(function, xp) for xp in (pb, jnp))
+    return compiled(ours, theirs, clips, np.float32(np.hanning(400)))
+
+
 # Each row, with its target for how many times as fast as JAX it is.
 ROWS = {
     kalman_filter: 1.5,
     ode_sensitivity: 1.0,
     per_sample_gradients: 1.5,
     ensemble: 1.5,
+    small_gaussian_process: 1.0,
+    large_gaussian_process: 1.0,
+    spectrogram: 1.0,
 }
 
 
