@@ -109,7 +109,7 @@ class Transformer:
     def take(self, rows: Sequence[Matrix], length: int, into: Matrix) -> None:
         def block(start: Index, count: int) -> None:
             vectors = [row.moved(0, start).load(self.lanes, count) for row in rows]
-            for n, column in enumerate(self._transposed(vectors)[:count]):
+            for n, column in enumerate(self.code.transposed(vectors)[:count]):
                 into.moved(start + n).store(column)
 
         in_pieces(self.code, length, self.lanes, block)
@@ -117,7 +117,7 @@ class Transformer:
     def give(self, rows: Sequence[Matrix], length: int, source: Matrix) -> None:
         def block(start: Index, count: int) -> None:
             columns = [source.moved(start + n).load(self.lanes) for n in range(count)]
-            for row, vector in zip(rows, self._transposed(columns), strict=False):
+            for row, vector in zip(rows, self.code.transposed(columns), strict=False):
                 row.moved(0, start).store(vector, count)
 
         in_pieces(self.code, length, self.lanes, block)
@@ -181,6 +181,3 @@ class Transformer:
     def _store(self, place: Matrix, z: _Complex) -> None:
         place.store(z.real)
         place.moved(0, self.lanes).store(z.imag)
-
-    def _transposed(self, vectors: list[Value]) -> list[Value]:
-        return vectors if self.lanes == 1 else self.code.transposed(vectors)

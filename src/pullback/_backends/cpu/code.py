@@ -237,11 +237,27 @@ class Code:
         return self.instruction(f"zext i{flags.lanes} {packed.name} to i64", int64)
 
     def transposed(self, rows: list[Value]) -> list[Value]:
-        """Return the columns of a square of vectors, whose missing rows repeat the last."""
-        lanes, half = rows[0].lanes, rows[0].lanes // 2
-        rows = rows + rows[-1:] * (lanes - len(rows))
-        woven = [[start + n // 2 + n % 2 * lanes for n in range(lanes)] for start in (0, half)]
-        for _ in range(lanes.bit_length() - 1):
+        """Return the columns of a square of vectors, whose missing rows repeat the last.
+
+        x86 is slow to move single lanes between pieces of 16 bytes. So the small squares within
+        the pieces are turned first, and then the pieces move whole.
+        """
+        lanes = rows[0].lanes
+        rows, piece = rows + rows[-1:] * (lanes - len(rows)), min(lanes, 16 // rows[0].dtype.itemsize)
+        squares = [self._woven(rows[n : n + piece], 1) for n in range(0, lanes, piece)]
+        columns = [self._woven(list(each), piece) for each in zip(*squares, strict=True)]
+        return [column for each in zip(*columns, strict=True) for column in each]
+
+    def _woven(self, rows: list[Value], unit: int) -> list[Value]:
+        """Transpose each square of `len(rows)` by as many units, which are so many lanes each."""
+        lanes, count, half = rows[0].lanes, len(rows), len(rows) // 2
+
+        def source(lane: int, start: int) -> int:
+            n = lane // unit % count
+            return lane + (start + n // 2 - n) * unit + n % 2 * lanes
+
+        woven = [[source(lane, start) for lane in range(lanes)] for start in (0, half)]
+        for _ in range(count.bit_length() - 1):
             rows = [
                 self.shuffle(rows[n], each, rows[n + half]) for n in range(half) for each in woven
             ]
