@@ -97,6 +97,16 @@ def test_neither_the_vectors_nor_the_other_rows_change_a_bit(monkeypatch):
             assert_equal(whole[16], row)
 
 
+@pytest.mark.filterwarnings("ignore:This line has compiled")
+def test_the_bits_do_not_depend_on_the_shapes_that_ran_before(monkeypatch):
+    shapes = [(3, 16), (3, 20), (3, 24), (3, 40), (9, 40), (10, 40), (11, 40)]
+    signals = [signal("rfft", shape) for shape in shapes]
+    spectra = [np.asarray(pb.compile(fft.rfft)(x)) for x in signals]
+    for n in (3, 6):
+        monkeypatch.setattr(programs, "compiled", programs.ProgramCache(native=True))
+        assert_equal(pb.compile(fft.rfft)(signals[n]), spectra[n])
+
+
 def test_a_graph_takes_any_number_of_rows_and_any_length():
     def filtered(x):
         return fft.irfft(fft.rfft(x) ** 2, n=x.shape[1])

@@ -6,13 +6,14 @@ them. The memory of a complex tensor is therefore also that of its packed form.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from pullback._graph import complex_functions, ops
 from pullback._graph.graph import Graph
-from pullback._graph.node import OPS, Node, Op, RuleTable, derived_from, op_with
+from pullback._graph.node import OPS, Attributes, Node, Op, RuleTable, derived_from, op_with
 from pullback._graph.ops import linalg, ordering
 from pullback._graph.ops.formulas import Formula
 from pullback._graph.passes import selecting, with_bodies
@@ -30,9 +31,17 @@ Value: TypeAlias = Node | Pair
 
 
 @op_with(on_host=True, has_several_results=True, takes_halves=True)
-def on_complex(*inputs: TensorType, of: Node) -> tuple[TensorType, ...]:
-    """The NumPy rule of a complex node that has no formula in pairs, on packed values."""
-    return tuple(map(packed_type, of.result_types))
+def on_complex(*inputs: TensorType, **wrapped: Any) -> tuple[TensorType, ...]:
+    """The NumPy rule of a complex op that has no formula in pairs, on packed values."""
+    return tuple(map(packed_type, wrapped_node([x.shape for x in inputs], **wrapped).result_types))
+
+
+def wrapped_node(
+    shapes: Sequence[Shape], *, of: Op, dtypes: tuple[Dtype, ...], attributes: Attributes
+) -> Node:
+    """Return the node that `on_complex` stands for, given the shapes of its packed inputs."""
+    types = [TensorType(x[:-1] if is_complex(y) else x, y) for x, y in zip(shapes, dtypes, strict=True)]
+    return of(*(ops.parameter(type=type) for type in types), **dict(attributes))
 
 
 del OPS[on_complex.name]
@@ -104,8 +113,8 @@ def _lowered(node: Node, inputs: list[Any]) -> Any:
             bodies = {name: as_pairs(body) for name, body in ops.bodies(node).items()}
             made = op(*map(_packed, inputs), **(attributes | bodies))
         else:
-            twin = node.with_inputs(tuple(ops.parameter(type=x.type) for x in node.inputs))
-            made = on_complex(*map(_packed, inputs), of=twin)
+            dtypes = tuple(x.dtype for x in node.inputs)
+            made = on_complex(*map(_packed, inputs), of=op, dtypes=dtypes, attributes=node.attributes)
         results = ops.results(made) if made.op.has_several_results else [made]
         values = [_unpacked(x, type.dtype) for x, type in zip(results, types, strict=True)]
         return values if op.has_several_results else values[0]

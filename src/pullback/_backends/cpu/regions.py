@@ -129,7 +129,7 @@ def described(
     if isinstance(phase, Jump | CommitPoint):
         return [("(branches and loops)", None, 0)]
     if isinstance(phase, HostCall):
-        op = dict(phase.node.attributes).get("of", phase.node).op  # A complex op is wrapped.
+        op = dict(phase.node.attributes).get("of", phase.node.op)  # A complex op is wrapped.
         return [(f"{op} on NumPy", phase.node.source, 0)]
     source, times = phase.origin.source if phase.origin else None, f"{count} times " * (count > 1)
     if isinstance(phase, Routine):

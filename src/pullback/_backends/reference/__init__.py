@@ -93,7 +93,8 @@ def _run(graph: Graph, operands: Sequence[Array]) -> list[Array]:
     return graph.evaluate(operands, compute)
 
 
-def _on_complex(*inputs: Array, of: Node) -> list[Array]:
+def _on_complex(*inputs: Array, **wrapped: Any) -> list[Array]:
+    of = pairs.wrapped_node([x.shape for x in inputs], **wrapped)
     arrays = [pairs.unpacked_array(x, y.dtype) for x, y in zip(inputs, of.inputs, strict=True)]
     value = compute(of, arrays)
     return list(map(pairs.packed_array, value if of.op.has_several_results else [value]))

@@ -50,7 +50,7 @@ def prepared(graph: Graph) -> Graph:
 
 def _refused(graph: Graph) -> dict[Op, Node]:
     found = {node.op: node for node in graph.nodes if node.op in REFUSED}
-    found |= {node["of"].op: node for node in graph.nodes if node.op is pairs.on_complex}
+    found |= {node["of"]: node for node in graph.nodes if node.op is pairs.on_complex}
     for node in graph.nodes:
         for body in ops.bodies(node).values():
             found |= _refused(body)

@@ -14,13 +14,15 @@ from pullback._backends.cpu.small_products import Matrix
 from pullback._graph import ops
 from pullback._graph.node import OPS, Node, Op, RuleTable, op_with_several_results
 from pullback._graph.ops import fourier
-from pullback._graph.sizes import ceiling, is_size, typical
+from pullback._graph.sizes import NotFixedError, ceiling, is_size
 from pullback._graph.types import TensorType
 
 rules, expansions = RuleTable(), RuleTable()
 
 # The roots of unity are part of a kernel's text, so a longer one would be slow to compile.
 _LONGEST = 2**13
+# Fewer long rows leave the vectors so empty that pocketfft repays the return to Python.
+_LONG, _FEWEST_LONG_ROWS = 2**11, 4
 
 
 @op_with_several_results
@@ -35,12 +37,13 @@ del OPS[transformed.name]
 
 
 def _is_native(x: Node, length: int) -> bool:
-    return (
-        not is_size(length)
-        and typical(x.type.size) > 0
-        and length <= _LONGEST
-        and butterflies.radices(length) is not None
-    )
+    """The two ways round differently, so the choice must not depend on whether a size varies."""
+    rows = math.prod(x.shape[:-1])
+    if length > _LONGEST or rows < (_FEWEST_LONG_ROWS if length > _LONG else 1):
+        return False
+    if is_size(length):
+        raise NotFixedError("A Fourier transform is compiled for one length.")
+    return butterflies.radices(length) is not None
 
 
 @expansions.of(fourier.fft)
