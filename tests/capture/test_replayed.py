@@ -47,6 +47,21 @@ MODELS = {
     "hessian": lambda: Using(lambda f, x: pb.hessian(lambda x: pb.tanh(f(x)), x[0, 0])),
     "fixed point": lambda: Using(lambda f, x: pb.fixed_point(lambda z: pb.tanh(f(z) / 4 + x), x)),
     "print": lambda: Using(lambda f, x: pb.print("mean", x.mean(), 1) or f(x)),
+    "complex": lambda: Using(lambda f, x: pb.fft.irfft(pb.exp(pb.fft.rfft(f(x)) * 0.5j))),
+    "special": lambda: Using(lambda f, x: pb.lgamma(abs(f(x)) + 1) + pb.erfc(x)),
+    "draws": lambda: Using(lambda f, x: pb.random.gamma(pb.exp(f(x))) + pb.random.poisson(x)),
+    "matrices": lambda: Using(
+        lambda f, x: (
+            pb.linalg.cholesky_solve(a := pb.linalg.expm(f(x)[0, :4]), a).sum()
+            + pb.linalg.eigvals(a).real
+        )
+    ),
+    "helpers": lambda: Using(
+        lambda f, x: (
+            pb.interp(pb.quantile(pb.split(f(x), 2)[0], 0.3), pb.arange(4.0), f(x)[0, 0])
+            + pb.nan_to_num(pb.diag(x[0, 0]) * pb.one_hot(x.argmax(), 4)) * pb.allclose(x, x)
+        )
+    ),
     "checkpoint": lambda: Using(lambda f, x: pb.checkpoint(f)(x)),
     "custom rule": lambda: Using(lambda f, x: doubled(f(x))),
     "inner gradient": lambda: Using(lambda f, x: pb.gradient(lambda x: (f(x) ** 2).sum(), x)),

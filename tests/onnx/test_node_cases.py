@@ -17,7 +17,7 @@ PAGE = Path(__file__).parents[2] / "docs" / "onnx.md"
 
 @pytest.fixture(scope="module")
 def cases():
-    """Each case with its module, or with None if it is refused at load."""
+    """Each case with its module, or with None if it is refused at load or cannot be compared."""
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")  # Of making the expected values.
         found = load_model_tests(kind="node")
@@ -28,7 +28,8 @@ def cases():
         except NotImplementedError:
             return None
 
-    return [(case, loaded(case)) for case in found]
+    # Bernoulli's cases expect NumPy's own draws. test_signals.py checks the distribution.
+    return [(case, None if "bernoulli" in case.name else loaded(case)) for case in found]
 
 
 def as_array(value):
@@ -45,8 +46,11 @@ def is_right(case, run):
                 return False
             # ONNX's own runner allows bfloat16 two units in the last place.
             rtol = max(case.rtol, 2**-6) if actual.dtype == pb.bfloat16 else case.rtol
+            # A Fourier transform rounds by its largest term, even where the answer is zero.
+            is_fourier = re.match("test_(dft|stft)", case.name)
+            atol = 2**-22 * abs(expected).max() if is_fourier else case.atol
             if not (
-                np.allclose(actual.astype(float), expected.astype(float), rtol, case.atol, True)
+                np.allclose(actual.astype(float), expected.astype(float), rtol, atol, True)
                 if is_float(actual.dtype)
                 else np.array_equal(actual, expected)
             ):

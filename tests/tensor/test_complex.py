@@ -285,7 +285,7 @@ def test_the_other_transforms_take_complex_numbers():
 
 
 def test_lapack_and_python_ops_take_complex_batches_of_any_size():
-    doubled = pb.graph.python_op(lambda z: 2 * z)
+    doubled = pb.graph.PythonOp(lambda z: 2 * z)
     function = pb.compile(lambda z: linalg.det(doubled(z)))
     for count in range(4, 9):
         assert_close(function(z := drawn(count, 2, 2)), np.linalg.det(2 * z), 1e-12)

@@ -18,7 +18,7 @@ _TRUSTED = tuple(
     os.path.join(PACKAGE, *path.split("/"))
     for path in (
         *("_base/", "_graph/", "_backends/", "_runtime/", "_tensor/", "_capture/", "_transforms/"),
-        *("random/", "linalg/", "distributed/", "nn/", "optim/", "graph/", "onnx/"),
+        *("random/", "fft.py", "linalg/", "distributed/", "nn/", "optim/", "graph/", "onnx/"),
         *("_importing/", "_pytorch/"),
         *("train/_step/", "train/_batches.py", "train/_direction.py", "train/_metrics/"),
     )

@@ -40,7 +40,9 @@ def wrapped_node(
     shapes: Sequence[Shape], *, of: Op, dtypes: tuple[Dtype, ...], attributes: Attributes
 ) -> Node:
     """Return the node that `on_complex` stands for, given the shapes of its packed inputs."""
-    types = [TensorType(x[:-1] if is_complex(y) else x, y) for x, y in zip(shapes, dtypes, strict=True)]
+    types = [
+        TensorType(x[:-1] if is_complex(y) else x, y) for x, y in zip(shapes, dtypes, strict=True)
+    ]
     return of(*(ops.parameter(type=type) for type in types), **dict(attributes))
 
 
@@ -114,7 +116,9 @@ def _lowered(node: Node, inputs: list[Any]) -> Any:
             made = op(*map(_packed, inputs), **(attributes | bodies))
         else:
             dtypes = tuple(x.dtype for x in node.inputs)
-            made = on_complex(*map(_packed, inputs), of=op, dtypes=dtypes, attributes=node.attributes)
+            made = on_complex(
+                *map(_packed, inputs), of=op, dtypes=dtypes, attributes=node.attributes
+            )
         results = ops.results(made) if made.op.has_several_results else [made]
         values = [_unpacked(x, type.dtype) for x, type in zip(results, types, strict=True)]
         return values if op.has_several_results else values[0]

@@ -243,7 +243,10 @@ class Code:
         the pieces are turned first, and then the pieces move whole.
         """
         lanes = rows[0].lanes
-        rows, piece = rows + rows[-1:] * (lanes - len(rows)), min(lanes, 16 // rows[0].dtype.itemsize)
+        rows, piece = (
+            rows + rows[-1:] * (lanes - len(rows)),
+            min(lanes, 16 // rows[0].dtype.itemsize),
+        )
         squares = [self._woven(rows[n : n + piece], 1) for n in range(0, lanes, piece)]
         columns = [self._woven(list(each), piece) for each in zip(*squares, strict=True)]
         return [column for each in zip(*columns, strict=True) for column in each]
