@@ -206,3 +206,15 @@ def test_a_learners_step_makes_nothing_of_the_tables_size(accumulate, monkeypatc
     monkeypatch.setattr(programs._Native, "start", noting)
     learner.fit(steps=6)
     assert max(sizes) < 100_000 and model.table.weight._node.value.address == address
+
+
+def test_a_compiled_step_on_batches_of_many_sizes_gives_the_dense_weights():
+    def trained(sparse):
+        model, optimizer, random = Net(sparse), optim.SGD(0.1), np.random.default_rng(0)
+        step = pb.compile(lambda tokens: optimizer.update(model, gradient(model, tokens)))
+        with contextlib.nullcontext() if sparse else pb.eager():
+            for size in [3, 3, 3, 5, 5, 5, 7, 4, 9, 6, 20, 25, 1, 8]:  # Some have every row.
+                step(pb.asarray(random.integers(0, ROWS, (size, 2))))
+        return model
+
+    assert_same_weights(trained(True), trained(False))
