@@ -1,8 +1,10 @@
 PYTHON ?= python3
 KILLS ?= 1000
 BIN := .venv/bin
+JAX_VERSION := $(shell sed -n 's/^jaxlib==//p' constraints.txt)
+CUDA_COMPILER ?= build/cuda-compiler-$(JAX_VERSION)
 
-.PHONY: demo fashion test test-peers soak lint docs lock bytecode bench bench-layers bench-sizes bench-sparse bench-capture bench-transforms bench-gpu bench-step-log bench-training bench-pretrained test-pretrained
+.PHONY: demo fashion test test-peers test-gpu-offline soak lint docs lock bytecode bench bench-layers bench-sizes bench-sparse bench-capture bench-transforms bench-gpu bench-step-log bench-training bench-pretrained test-pretrained
 
 demo: .venv/with-data
 	$(BIN)/python examples/digits.py
@@ -15,6 +17,17 @@ test: .venv/with-dev bytecode
 
 test-peers: .venv/with-peers bytecode
 	$(BIN)/pytest -n auto tests/peers
+
+# It compiles for an H100, and needs no GPU.
+test-gpu-offline: .venv/with-dev bytecode $(CUDA_COMPILER)/installed
+	PYTHONPATH="$(CUDA_COMPILER)" $(BIN)/pytest -n auto tests/gpu_offline
+
+# XLA's CUDA plugin, ptxas and libdevice: 650 MB. In .venv they would make JAX look for a GPU.
+$(CUDA_COMPILER)/installed: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(@D) \
+		jax-cuda13-pjrt==$(JAX_VERSION) jax-cuda13-plugin==$(JAX_VERSION) \
+		nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88
+	touch $@
 
 # It downloads about 2 GB of real models.
 test-pretrained: .venv/with-peers bytecode

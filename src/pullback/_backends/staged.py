@@ -41,7 +41,7 @@ class Staged:
         pairs: Mapping[int, int],
     ) -> None:
         """The graph is settled. `pairs` maps outputs to the inputs that they may overwrite."""
-        (given, default), replaced = placement, tuple(pairs.values())
+        given, default = placement
         count, needs_host = len(destinations), _never
         bounds = dict(enumerate(graph.outputs[count:]))
         self.early: list[int] = []
@@ -62,11 +62,12 @@ class Staged:
             graph, given, [*destinations, *[None] * len(bounds)], default, needs_host
         )
         # Inputs are overwritten only by a last stage, after which nothing can fail.
+        replaced = {slot: self._slots[output] for output, slot in pairs.items()}
         donates = bool(replaced and not bounds and self._ends_on_one_device())
         self._executables = [
             _on_host(stage.graph)
             if stage.device == HOST
-            else _on_xla(stage, replaced if donates and stage is self.stages[-1] else ())
+            else _on_xla(stage, replaced if donates and stage is self.stages[-1] else {})
             for stage in self.stages
         ]
 
@@ -131,11 +132,17 @@ def _on_host(graph: Graph) -> Any:
     return cpu.prepare(graph)
 
 
-def _on_xla(stage: stages.Stage, replaced: Sequence[int]) -> Any:
+def _on_xla(stage: stages.Stage, replaced: Mapping[int, int]) -> Any:
+    """`replaced` maps the slot of an input to the slot of its new value."""
     from pullback._backends.xla import collectives
     from pullback._backends.xla.executable import Executable
 
     if stage.is_collective:
         return functools.partial(collectives.run, stage.graph, stage.device)
-    spare = [position for position, slot in enumerate(stage.reads) if slot in replaced]
-    return Executable(stage.graph, stage.device, spare)
+    written = {slot: position for position, slot in enumerate(stage.writes)}
+    successors = {
+        position: written[replaced[slot]]
+        for position, slot in enumerate(stage.reads)
+        if replaced.get(slot) in written
+    }
+    return Executable(stage.graph, stage.device, successors)

@@ -22,18 +22,22 @@ _in_flight = collections.defaultdict(collections.deque)
 
 
 class Executable:
-    """`spare` are the positions of the inputs whose memory an output may take."""
+    """`successors` maps the position of an input to that of the output that may take its memory."""
 
-    def __init__(self, graph: Graph, device: str, spare: Sequence[int]) -> None:
+    def __init__(self, graph: Graph, device: str, successors: Mapping[int, int]) -> None:
         self.device, self.types = device, [node.type for node in graph.outputs]
         target = hardware.Target.of(device)
         graph = lowering.prepared(graph, target)
         self.calls_python = lowering.calls_python(graph)
-        self.donated = [] if self.calls_python else _with_heirs(graph, spare)
+        self.donated = [] if self.calls_python else _donated(graph, successors)
+        # JAX gives each donated input to the first free output of its type, so successors go first.
+        first = [successors[position] for position in self.donated]
+        self.order = list(dict.fromkeys([*first, *range(len(self.types))]))
 
         def function(*inputs: Any) -> list[Any]:
+            outputs = lowering.evaluate(graph, inputs)
             # The last output tells when the launch has ended. The others may be donated by then.
-            return [*lowering.evaluate(graph, inputs), jnp.zeros((), bool)]
+            return [*(outputs[position] for position in self.order), jnp.zeros((), bool)]
 
         where = jax.sharding.SingleDeviceSharding(hardware.named(device))
         types = [jax.ShapeDtypeStruct(*node.type, sharding=where) for node in graph.parameters]
@@ -91,8 +95,8 @@ class Launch:
             # Python may raise, and the step must then be undone.
             if executable.calls_python or timeline.profiles:
                 end.block_until_ready()
-        for output, array in zip(self.outputs, results, strict=True):
-            output._array = array
+        for position, array in zip(executable.order, results, strict=True):
+            self.outputs[position]._array = array
         _in_flight[device].append(end)
 
 
@@ -101,13 +105,12 @@ def _copies(values: Mapping[int, Value], device: str) -> dict[int, DeviceBuffer]
     return dict(zip(values, copies, strict=True))
 
 
-def _with_heirs(graph: Graph, spare: Sequence[int]) -> list[int]:
-    """Return the spare inputs that are read, and for which there is an output of the same type."""
-    heirs = collections.Counter(node.type for node in graph.outputs)
+def _donated(graph: Graph, successors: Mapping[int, int]) -> list[int]:
+    """Return the inputs that are read, and that have a successor of their type to themselves."""
     read = {operand for node in graph.nodes for operand in node.inputs}
-    donated = []
-    for position in spare:
-        if (node := graph.parameters[position]) in read and heirs[node.type]:
-            heirs[node.type] -= 1
-            donated.append(position)
-    return donated
+    by_output = {
+        output: position
+        for position, output in successors.items()
+        if (node := graph.parameters[position]) in read and node.type == graph.outputs[output].type
+    }
+    return sorted(by_output.values())
