@@ -81,11 +81,14 @@ class TracedSize(Size):
 
     __index__, __int__, __float__ = _fixing(operator.index), _fixing(int), _fixing(float)
     __floor__, __ceil__ = _whole(math.floor), _whole(math.ceil)
-    __round__, __trunc__ = _fixing(round), _fixing(math.trunc)
+    __trunc__ = _fixing(math.trunc)
     __and__ = __rand__ = _fixing(operator.and_)
     __or__ = __ror__ = _fixing(operator.or_)
     __lshift__, __rshift__ = _fixing(operator.lshift), _fixing(operator.rshift)
     bit_length = _fixing(int.bit_length)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return _whole(round)(self) if digits is None else round(decided(self), digits)
 
     def __neg__(self) -> Any:
         return self * -1
@@ -188,6 +191,11 @@ def is_free(size: Any) -> bool:
 def for_choice(size: Any) -> Any:
     """Return what to compare to choose among paths that are right at every size."""
     return size.hint if is_free(size) else size
+
+
+def for_rounds(size: int) -> int:
+    """Return a length for which to unroll a loop that doubles its reach. More rounds do no harm."""
+    return 2**31 if is_free(size) and size < 2**31 else size
 
 
 def at_most(size: int, limit: int) -> int:

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal, NamedTuple
 
+from pullback._graph.traced_sizes import for_rounds, is_free
 from pullback._base.errors import ArgumentError, ShapeError
 from pullback._graph import ops
 from pullback._graph.ops import ordering
@@ -71,11 +72,13 @@ def searchsorted(
             raise ShapeError(f"A sorter of shape {sorter.shape} does not fit shape {table.shape}.")
         table = table[sorter]
     # A binary search. The answer is one of the `candidates` places that begin at `first`.
-    first, candidates = constant(0, int64, values.shape), table.size + 1
+    first, candidates = constant(0, int64, values.shape), for_rounds(table.size) + 1
     while candidates > 1:
         half = candidates // 2
         met = apply(ops.gather, table, first + constant(half - 1, int64))
         passes = _precedes(met, values) if side == "left" else ~_precedes(values, met)
+        if is_free(table.size):
+            passes &= first + constant(half, int64) <= constant(table.size, int64)
         first = where(passes, first + constant(half, int64), first)
         candidates -= half
     return first

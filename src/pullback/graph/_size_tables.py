@@ -14,7 +14,7 @@ from pullback.graph._attributes import item, require
 from pullback.graph._sizes import RELATIONS, CheckedValues, Condition, FreeSizes, possible
 
 _ON_INTEGERS = (quotient, min, max)
-_ROUNDING = (math.floor, math.ceil)
+_ROUNDING = (math.floor, math.ceil, round)
 _ON_FLOATS = (operator.add, operator.sub, operator.mul, operator.truediv, operator.floordiv)
 _FUNCTIONS: dict[str, Any] = {
     x.__name__: x for x in (*_ON_INTEGERS, *_ROUNDING, *_ON_FLOATS, operator.mod, power)

@@ -1,3 +1,4 @@
+from pullback._graph.traced_sizes import for_rounds
 from pullback._graph.ops import ordering
 from pullback._graph.types import HALVES, float32
 from pullback._tensor.creation import astype
@@ -28,7 +29,7 @@ def _cumulative_prod(seed: Tensor, y: Tensor, x: Tensor, *, axis: int) -> Tensor
         wide = (astype(each, float32) for each in (seed, y, x))
         return astype(_cumulative_prod(*wide, axis=axis), x.dtype)
     total, factor, reach = seed, shifted(conj(x), -1, axis, fill=0), 1
-    while reach < x.shape[axis]:
+    while reach < for_rounds(x.shape[axis]):
         total = total + _times(shifted(total, -reach, axis, fill=0), factor)
         factor = _times(shifted(factor, -reach, axis, fill=0), factor)
         reach *= 2
