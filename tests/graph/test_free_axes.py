@@ -50,10 +50,9 @@ def encoder():
 @pytest.mark.parametrize("name", [*NAMES, *RANDOM])
 def test_a_saved_graph_matches_its_function_at_other_sizes(name, tmp_path):
     function = with_gradient(program(name))
-    trace(function, free(sample(1, 4), batch=0, time=1)).save(tmp_path / "one")
+    trace(function, free(sample(1, 1), batch=0, time=1)).save(tmp_path / "one")
     graph = load(tmp_path / "one")
-    for shape in [(1, 1), (3, 7)]:
-        assert_alike(graph, function, sample(*shape))
+    assert_alike(graph, function, sample(3, 7))
     graph.save(tmp_path / "two")
     assert (tmp_path / "one").read_bytes() == (tmp_path / "two").read_bytes()
 

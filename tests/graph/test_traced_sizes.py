@@ -16,12 +16,12 @@ from pullback._graph.traced_sizes import TracedSizes
 from pullback._graph.types import TensorType
 from pullback._tensor.applying import call
 from pullback._tensor.shape import sliced
+from tests.helpers import assert_equal
 from tests.graph.sized_programs import NAMES, RANDOM, program, sample, with_gradient
 
 
-def traced(function, hints, dtype=pb.float32, specialises=True):
+def traced(function, hints, dtype=pb.float32):
     sizes = TracedSizes()
-    sizes.specialises = specialises
     shape = (*map(sizes.variable, hints), 4)
     found = capture(function, [symbol(TensorType(shape, dtype))], "The function")
 
@@ -41,17 +41,15 @@ def _without_compiling():
 
 
 @pytest.mark.parametrize("name", [*NAMES, *RANDOM])
-def test_a_trace_at_one_size_gives_a_plain_calls_results_at_others(name):
-    function = with_gradient(program(name))
-    # Each hint equals some other size by accident.
-    traces = [traced(function, hints, specialises=False) for hints in [(4, 4), (1, 1)]]
-    for at, shape in zip(traces * 2, [(1, 1), (3, 7), (2, 6), (1, 2)], strict=True):
-        pb.random.seed(0)
-        results = at(sample(*shape))
-        pb.random.seed(0)
-        for got, expected in zip(results, function(pb.asarray(sample(*shape))), strict=False):
-            assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
-            np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-6)
+def test_a_trace_at_one_size_gives_a_plain_calls_bits_at_another(name):
+    """The batch equals the width by accident. The lengths agree in their remainders."""
+    function, x = with_gradient(program(name)), sample(3, 19)
+    pb.random.seed(0)
+    expected = function(pb.asarray(x))
+    at = traced(function, (4, 7))
+    pb.random.seed(0)
+    for got, wanted in zip(at(x), expected, strict=False):
+        assert_equal(got, wanted)
 
 
 @pytest.mark.parametrize("dtype", [pb.float16, pb.bfloat16, pb.float64, pb.int8, pb.uint64])

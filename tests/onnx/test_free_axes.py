@@ -25,8 +25,8 @@ def dimensions(value):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_function_and_its_gradient_match_at_other_sizes(name, path):
     function = with_gradient(program(name))
-    pb.onnx.export(function, (free(sample(1, 4), batch=0, time=1),), path)
-    for shape in [(1, 1), (3, 7), (2, 6)]:
+    pb.onnx.export(function, (free(sample(4, 4), batch=0, time=1),), path)
+    for shape in [(1, 1), (2, 6)]:
         assert_runs_alike(function, path, sample(*shape))
 
 

@@ -164,6 +164,8 @@ class TracedSizes(Sizes):
 
 
 def _simplified(size: Size, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    if function is operator.mul and type(arguments[0]) is int and arguments[0] == 1:
+        return arguments[1]
     if function not in (*COMPARISONS, min, max) or {x.__class__ for x in arguments} != {int}:
         return size
     one, other = arguments

@@ -39,10 +39,7 @@ _ARITHMETIC: dict[Op, Callable[..., Any]] = {
 def sizes_in(x: Tensor) -> Array | None:
     """Return the elements, as objects if any varies. None means that they depend on data."""
     nodes = uncomputed([x._node])
-    if not any(node.op is ops.size for node in nodes) or any(
-        node.op in (ops.parameter, ops.identity) or node.op.has_several_results or vary(*node.shape)
-        for node in nodes
-    ):
+    if not any(node.op is ops.size for node in nodes) or any(map(_is_unknown, nodes)):
         return None
     found: dict[Node, list[Any]] = {}
     for node in nodes:
@@ -55,9 +52,17 @@ def sizes_in(x: Tensor) -> Array | None:
     return np.fromiter(elements, object).reshape(x.shape)
 
 
+def _is_unknown(node: Node) -> bool:
+    if node.op is ops.identity:  # A trace sees each tensor from outside through one.
+        return node.inputs[0].op is not ops.size
+    return node.op is ops.parameter or node.op.has_several_results or vary(*node.shape)
+
+
 def _elements(node: Node, operands: list[list[Any]]) -> list[Any]:
     if node.op is ops.size:
         return [node["value"] if node.dtype == int64 else decided(node["value"])] * node.type.size
+    if node.op is ops.identity:
+        return operands[0]
     if node.op in _REARRANGING and node.dtype == int64:
         return _rearranged(node, operands)
     are_exact = all(x.dtype in (int64, bool) for x in node.inputs)

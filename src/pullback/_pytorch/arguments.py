@@ -9,6 +9,7 @@ import numpy as np
 from pullback._base import trees
 from pullback._base.errors import ArgumentTypeError
 from pullback._capture.proof import is_immutable
+from pullback._graph.traced_sizes import is_free
 from pullback._graph.types import Dtype, kind_of
 from pullback._pytorch.outputs import Outputs
 from pullback._pytorch.tensors import array_of
@@ -46,6 +47,10 @@ class Call:
             (flat.owners[n], flat.keys[n], forms.get(n) or self._setting(n))
             for n in range(len(flat.values))
         )
+
+    @property
+    def has_free_axes(self) -> bool:
+        return any(is_free(size) for x in self.tensors for size in x.shape)
 
     def _setting(self, n: int) -> Any:
         value = self._flat.values[n]

@@ -125,7 +125,8 @@ class _Exports:
     def get(self, call: Call, modes: tuple[bool, ...]) -> Exported:
         form, shapes = (call.form, modes), tuple(x.shape for x in call.tensors)
         if (found := self._by_shapes.get((form, shapes))) is None:
-            known = self._by_form.setdefault(form, [])
+            # Asking an export that does not fit would leave its conditions on a graph's free axes.
+            known = [] if call.has_free_axes else self._by_form.setdefault(form, [])
             with _unwatched():
                 found = next((each for each in known if each.accepts(shapes)), None)
                 if found is None:

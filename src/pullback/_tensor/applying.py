@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import NO_SINGLE_VALUE, Attributes, Node, Op
 from pullback._graph.sizes import hint_of
-from pullback._graph.traced_sizes import for_choice
+from pullback._graph.traced_sizes import shortcut
 from pullback._graph.types import Array, Dtype, Shape, TensorType, float32, kind_of
 from pullback._runtime import pending
 from pullback._runtime.context import context, node_of, rebind
@@ -163,7 +164,7 @@ def _added(node: Node, results: list[Node]) -> list[Tensor]:
 def _adds_products(op: Op, right: Shape) -> bool:
     """An outer product, as of positions and frequencies, is no faster in half precision."""
     if op is ops.matmul:
-        return bool(for_choice(right[-2]) > 1)
+        return not shortcut(operator.le, right[-2], 1)
     return op is not ops.convolution or math.prod(right[:-1]) > 1
 
 

@@ -2,10 +2,10 @@
 
 from typing import Any, Literal, NamedTuple
 
-from pullback._graph.traced_sizes import for_rounds, is_free
 from pullback._base.errors import ArgumentError, ShapeError
 from pullback._graph import ops
 from pullback._graph.ops import ordering
+from pullback._graph.traced_sizes import for_rounds, is_free
 from pullback._graph.types import boolean, int64, is_complex
 from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_axis, as_integer

@@ -7,6 +7,7 @@ import numpy as np
 
 from pullback._base.errors import ShapeError
 from pullback._graph import ops
+from pullback._graph.traced_sizes import is_free
 from pullback._graph.types import Dtype, Shape
 from pullback._runtime.context import node_of, rebind
 from pullback._tensor.applying import apply, assign, beside, from_array
@@ -39,6 +40,8 @@ class KeyValueCache(Module):
 
     def _room(self, shape: Shape, dtype: Dtype) -> Tensor:
         """Return a store for places of `(batch, heads, width)`."""
+        if any(map(is_free, shape)):
+            return Buffer(constant(0, dtype, (self.capacity, *shape)))
         return Buffer(from_array(np.zeros((self.capacity, *shape), dtype)))
 
     @contextlib.contextmanager

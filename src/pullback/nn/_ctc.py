@@ -6,6 +6,7 @@ import operator
 
 from pullback._base.errors import ArgumentError, ShapeError
 from pullback._graph import ops
+from pullback._graph.sizes import counted, span
 from pullback._graph.types import int64
 from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_integer
@@ -68,7 +69,7 @@ def _states(labels: Tensor, sizes: Tensor, classes: int, blank: int) -> Tensor:
     labels = checked(where(is_label, labels, constant(0, labels.dtype)), classes, "label")
     message = f"A label of ctc_loss is {blank}, which is the blank. Number the labels around it."
     labels = apply(ops.checked, labels, ~is_label | (labels != filling), message=message)
-    places = {"ranges": (range(batch), range(1, 2 * length, 2)), "shape": (batch, 2 * length + 1)}
+    places = {"ranges": (span(batch), counted(1, length, 2)), "shape": (batch, 2 * length + 1)}
     return apply(ops.pad, where(is_label, labels, filling), filling, **places)
 
 

@@ -32,7 +32,8 @@ class Conditions:
         self._places = {str(x): formulas.index(x) for x in symbols}
         lines = [f"sizes[{n}] == {text(formula)}" for n, formula in enumerate(formulas)]
         lines += dict.fromkeys(map(text, tests))
-        self._tests = [compile(line, "<condition>", "eval") for line in lines]
+        # Under this file's name they are our own code's questions, which a free axis may be asked.
+        self._tests = [compile(line, __file__, "eval") for line in lines]
 
     def __call__(self, shapes: Sequence[Sequence[int]]) -> bool:
         sizes = [size for shape in shapes for size in shape]

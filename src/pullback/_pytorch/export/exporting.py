@@ -12,20 +12,21 @@ import random
 import threading
 import traceback
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch._decomp import decomposition_table
 from torch.export import Dim, ExportedProgram
+from torch.fx.experimental import _config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from pullback._base.errors import PullbackError, ShapeError, TracingError, UnsupportedError
 from pullback._base.settings import logger
 from pullback._base.source import PACKAGE
 from pullback._capture.proof import is_immutable
-from pullback._graph.sizes import hint_of
+from pullback._graph.sizes import hint_of, is_size
 from pullback._graph.types import is_float
 from pullback._pytorch.arguments import Call
 from pullback._pytorch.export.conditions import Conditions
@@ -128,21 +129,25 @@ def _shape(x: Tensor) -> list[int]:
     return list(map(hint_of, x.shape))
 
 
-def _free_axes(x: Tensor) -> range:
+def _free_axes(x: Tensor, call: Call) -> Sequence[int]:
     """An image keeps its height and width: with those free, some exports take many minutes."""
+    if call.has_free_axes:
+        return [axis for axis, size in enumerate(x.shape) if is_size(size)]
     return range(1 if x.ndim > 3 and is_float(x.dtype) else x.ndim)
 
 
 def _exported(
     skeleton: Skeleton, call: Call, modes: tuple[bool, ...], is_free: bool
 ) -> tuple[ExportedProgram, _Seen]:
-    free = [dict.fromkeys(_free_axes(x) if is_free else (), Dim.AUTO) for x in call.tensors]
+    free = [dict.fromkeys(_free_axes(x, call) if is_free else (), Dim.AUTO) for x in call.tensors]
 
     def export(state: dict[str, Any]) -> tuple[ExportedProgram, _Seen]:
         blanks = [torch.empty(_shape(x), dtype=TORCH_DTYPES[x.dtype]) for x in call.tensors]
         flat = _Flat(with_state(skeleton.instance(modes), state), call, seen := _Seen())
         shapes = (free,) if any(free) else None
-        return torch.export.export(flat, (blanks,), dynamic_shapes=shapes, strict=False), seen
+        # A graph's free axis must also take size 1, which PyTorch otherwise rules out.
+        with _config.patch(backed_size_oblivious=call.has_free_axes):
+            return torch.export.export(flat, (blanks,), dynamic_shapes=shapes, strict=False), seen
 
     before = random.getstate(), np.random.get_state()
     try:

@@ -41,6 +41,7 @@ _NAMES: dict[Any, str] = {
     power: "Pow",
     math.floor: "Floor",
     math.ceil: "Ceil",
+    round: "Round",
 }
 _RELATIONS = {">=": "GreaterOrEqual", ">": "Greater", "==": "Equal", "!=": "Equal"}
 

@@ -1,5 +1,5 @@
-from pullback._graph.traced_sizes import for_rounds
 from pullback._graph.ops import ordering
+from pullback._graph.traced_sizes import for_rounds
 from pullback._graph.types import HALVES, float32
 from pullback._tensor.creation import astype
 from pullback._tensor.cumulative import cumulative_sum, shifted
