@@ -62,7 +62,9 @@ FUNCTIONS = {
     "triangles": lambda x: pb.tril(x @ x.mT) + pb.triu(x @ x.mT, k=1),
     "einsum": lambda x: pb.einsum("bti,bsi,bsj->btj", x / 9, x, x) + pb.einsum("btt->", x @ x.mT),
     "sizes as operands": lambda x: x / x.shape[1] + x.size - x * x.shape[1] ** -0.5,
-    "sizes as tensors": lambda x: x.sum() * pb.asarray(x.shape) * math.ceil(x.shape[1] / 3) + round(x.shape[1] / 2),
+    "sizes as tensors": lambda x: (
+        x.sum() * pb.asarray(x.shape) * math.ceil(x.shape[1] / 3) + round(x.shape[1] / 2)
+    ),
     "comparison": lambda x: x * (pb.arange(x.shape[1], dtype=pb.int32) < x.shape[0])[:, None],
     "softmax": lambda x: nn.softmax(x, axis=1) + nn.log_softmax(x, axis=0),
     "norm": lambda x: linalg.vector_norm(x, axis=1),

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from pullback._base import trees
-from pullback._base.errors import ArgumentError
+from pullback._base.errors import ArgumentError, TracingError
 from pullback._base.source import scope
 from pullback._pytorch import (
     rules,  # noqa: F401
@@ -132,7 +132,11 @@ class _Exports:
                 if found is None:
                     found = exported(self.skeleton, call, modes, has_run=bool(known))
                     known[:] = [*known[-_MOST_EXPORTS:], found]
-                    found.accepts(shapes)  # Sizes that vary in a trace learn their conditions.
+                    if not found.accepts(shapes):  # Sizes that vary learn their conditions here.
+                        raise TracingError(
+                            "the PyTorch module takes another path at size 1, so give the example "
+                            "a size of 2 or more"
+                        )
             if len(self._by_shapes) > _MOST_SHAPES:
                 self._by_shapes.clear()
             self._by_shapes[form, shapes] = found

@@ -226,6 +226,32 @@ def test_a_transformer_compiles_exports_to_onnx_and_saves_as_a_graph(tmp_path, f
     assert_near(logits, torch.cat([expected, expected, expected[:1]]))
 
 
+def test_a_transformer_exports_at_one_size_for_others(tmp_path):
+    module, path = small("GPT2LMHeadModel").eval(), tmp_path / "model.onnx"
+    model = pb.from_torch(module, (ids := tokens(1, 7),))
+    pb.onnx.export(model, (pb.graph.free(ids.numpy(), time=1),), path)
+    session = onnxruntime.InferenceSession(path)
+    for ids in (tokens(1, 2), tokens(3, 32)):
+        assert_near(session.run(None, {"input_ids": ids.numpy()})[0], module(ids).logits)
+
+
+@pytest.mark.usefixtures("eagerly")
+def test_free_axes_take_size_one_unless_the_module_branches_there():
+    def function(self, x):
+        y = self.convolution(x) + x[:, :1, ::2]
+        return y if x.shape[2] > 1 else -y
+
+    module = Applying(function, convolution=torch.nn.Conv1d(2, 3, 3, 2, 1))
+    model = pb.from_torch(module, (x := floats(1, 2, 8),))
+    graph = pb.graph.trace(model, pb.graph.free(x.numpy(), batch=0, time=2))
+    for y in (floats(1, 2, 2), floats(3, 2, 11)):
+        assert_near(graph(y.numpy()), module(y))
+    with pytest.raises(pb.ShapeError, match="needs time >= 2"):
+        graph(floats(1, 2, 1).numpy())
+    with pytest.raises(pb.PullbackError, match="cannot stay free"):
+        pb.graph.trace(model, pb.graph.free(floats(1, 2, 1).numpy(), time=2))
+
+
 @pytest.mark.usefixtures("eagerly")
 def test_adapters_train_merge_and_go_back_to_pytorch():
     module, example = small("GPT2LMHeadModel", tie_word_embeddings=False).eval(), text()

@@ -1,6 +1,8 @@
 """The input shapes for which an export holds."""
 
 import contextlib
+import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,12 +11,33 @@ import torch
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils._sympy.printers import PythonPrinter
 
+from pullback._graph.sizes import larger, smaller
+
+_FUNCTIONS = SYMPY_INTERP | {
+    "min": lambda *sizes: functools.reduce(smaller, sizes),
+    "max": lambda *sizes: functools.reduce(larger, sizes),
+}
+# Where PyTorch works out the shape and the strides of an operator's result.
+_INFERENCE = re.compile(r"_subclasses.fake_impls\.py|_prims_common.__init__\.py| _broadcast_shapes")
+
+
+def _only_rules_out_one(guard: Any) -> bool:
+    """Such a guard changes no operator of the export, and our own ops check their shapes."""
+    test = getattr(guard.expr, "canonical", guard.expr)
+    is_about_one = (getattr(test, "rel_op", None), *test.args[1:]) in (
+        ("!=", 1),
+        (">", 1),
+        (">=", 2),
+    )
+    return is_about_one and bool(_INFERENCE.search(str(guard.sloc)))
+
 
 class Conditions:
     """All that the module's Python and PyTorch's operators asked about sizes, and the answers.
 
-    A free size is taken to be at least 2, so an axis of one element needs another export. They are
-    checked in plain Python, which makes them the conditions of our own traces too.
+    A size that varies is taken to be at least 2, so an axis of one element needs another export,
+    except for a graph's free axes. They are checked in plain Python, which makes them the
+    conditions of our own traces too.
     """
 
     def __init__(self, inputs: Sequence[torch.Tensor], example: Sequence[Sequence[int]]) -> None:
@@ -26,7 +49,7 @@ class Conditions:
                 if (size := env.replace(symbol)).free_symbols <= symbols:
                     tests += [size >= bounds.lower] if bounds.lower.is_Integer else []
                     tests += [size <= bounds.upper] if bounds.upper.is_Integer else []
-            tests += [env.replace(guard.expr) for guard in env.guards]
+            tests += [env.replace(x.expr) for x in env.guards if not _only_rules_out_one(x)]
         text = PythonPrinter().doprint
         self._example = [size for shape in example for size in shape]
         self._places = {str(x): formulas.index(x) for x in symbols}
@@ -37,7 +60,7 @@ class Conditions:
 
     def __call__(self, shapes: Sequence[Sequence[int]]) -> bool:
         sizes = [size for shape in shapes for size in shape]
-        names = {**SYMPY_INTERP, "sizes": sizes} | {x: sizes[n] for x, n in self._places.items()}
+        names = {**_FUNCTIONS, "sizes": sizes} | {x: sizes[n] for x, n in self._places.items()}
         with contextlib.suppress(NameError):  # A symbol that is no input's size.
             if all(eval(test, names) for test in self._tests):
                 return True

@@ -27,6 +27,7 @@ from pullback._base.settings import logger
 from pullback._base.source import PACKAGE
 from pullback._capture.proof import is_immutable
 from pullback._graph.sizes import hint_of, is_size
+from pullback._graph.traced_sizes import is_free
 from pullback._graph.types import is_float
 from pullback._pytorch.arguments import Call
 from pullback._pytorch.export.conditions import Conditions
@@ -50,11 +51,11 @@ def exported(skeleton: Skeleton, call: Call, modes: tuple[bool, ...], has_run: b
     with _lock, _quietly(), torch.inference_mode(False), torch.enable_grad():
         try:
             try:
-                program, seen = _exported(skeleton, call, modes, is_free=True)
+                program, seen = _exported(skeleton, call, modes, may_vary=True)
             except (PullbackError, GuardOnDataDependentSymNode):
                 raise
             except Exception:  # Some code needs its sizes to be Python's own integers.
-                program, seen = _exported(skeleton, call, modes, is_free=False)
+                program, seen = _exported(skeleton, call, modes, may_vary=False)
         except PullbackError:
             raise
         except Exception as error:
@@ -126,7 +127,8 @@ def _named_tuple(kind: Any) -> Any:
 
 
 def _shape(x: Tensor) -> list[int]:
-    return list(map(hint_of, x.shape))
+    """At a size of 1, PyTorch's operators would fix a free axis."""
+    return [max(hint_of(size), 2) if is_free(size) else hint_of(size) for size in x.shape]
 
 
 def _free_axes(x: Tensor, call: Call) -> Sequence[int]:
@@ -137,9 +139,9 @@ def _free_axes(x: Tensor, call: Call) -> Sequence[int]:
 
 
 def _exported(
-    skeleton: Skeleton, call: Call, modes: tuple[bool, ...], is_free: bool
+    skeleton: Skeleton, call: Call, modes: tuple[bool, ...], may_vary: bool
 ) -> tuple[ExportedProgram, _Seen]:
-    free = [dict.fromkeys(_free_axes(x, call) if is_free else (), Dim.AUTO) for x in call.tensors]
+    free = [dict.fromkeys(_free_axes(x, call) if may_vary else (), Dim.AUTO) for x in call.tensors]
 
     def export(state: dict[str, Any]) -> tuple[ExportedProgram, _Seen]:
         blanks = [torch.empty(_shape(x), dtype=TORCH_DTYPES[x.dtype]) for x in call.tensors]

@@ -7,6 +7,7 @@ from typing import Any
 
 from pullback._base.errors import ShapeError
 from pullback._graph import ops
+from pullback._graph.sizes import larger, smaller
 from pullback._importing.values import Value
 from pullback._pytorch.table import converts
 from pullback._tensor.applying import apply
@@ -30,8 +31,8 @@ _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "round": round,
     "sym_float": float,
     "sym_int": int,
-    "sym_max": max,
-    "sym_min": min,
+    "sym_max": larger,
+    "sym_min": smaller,
     "sym_sum": sum,
     "sym_not": operator.not_,
     "sym_ite": lambda test, yes, no: yes if test else no,
