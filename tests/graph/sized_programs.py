@@ -28,6 +28,10 @@ def image(x):
     return x[:, :, None] * wider[:, None]
 
 
+def ctc_targets(batch, length):
+    return pb.full((batch, 1), 2), pb.full(batch, length), pb.full(batch, 1)
+
+
 def merged(x, y):
     return pb.concat([x.reshape(-1), y.reshape(-1)])
 
@@ -74,6 +78,7 @@ FUNCTIONS = {
     "masked attention": lambda x: nn.attention(*[x[:, None]] * 3, (x[..., 0] > -1)[:, None, None]),
     "rotary": nn.rotary,
     "cross_entropy": lambda x: nn.cross_entropy(x, tokens(x), label_smoothing=0.1),
+    "ctc_loss": lambda x: nn.ctc_loss(x, *ctc_targets(*x.shape[:2])),
     "losses": lambda x: nn.mse_loss(x, x * x) + nn.kl_div(x, x * x, reduction="batchmean"),
 }
 

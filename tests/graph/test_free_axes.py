@@ -50,9 +50,13 @@ def encoder():
 @pytest.mark.parametrize("name", [*NAMES, *RANDOM])
 def test_a_saved_graph_matches_its_function_at_other_sizes(name, tmp_path):
     function = with_gradient(program(name))
-    trace(function, free(sample(1, 1), batch=0, time=1)).save(tmp_path / "one")
-    graph = load(tmp_path / "one")
-    assert_alike(graph, function, sample(3, 7))
+    trace(function, free(sample(1, 1), batch=0, time=1)).save(tmp_path / "graph")
+    assert_alike(load(tmp_path / "graph"), function, sample(3, 7))
+
+
+def test_the_same_graph_gives_the_same_bytes(tmp_path):
+    trace(encoder(), EXAMPLE).save(tmp_path / "one")
+    (graph := load(tmp_path / "one"))(sample(1, 9))
     graph.save(tmp_path / "two")
     assert (tmp_path / "one").read_bytes() == (tmp_path / "two").read_bytes()
 
@@ -164,13 +168,22 @@ def test_tracing_leaves_nothing_without_a_value_behind():
             return self.last
 
     model, x = Model(), copy.copy(EXAMPLE)
-    model(x)
-    model.last = None
-    mean = np.asarray(model.norm.running_mean)
-    graph = trace(lambda x: model.head(model.norm(x)), x)
-    assert np.array_equal(model.norm.running_mean, mean) and np.array_equal(x, sample(2, 5))
-    graph(sample(3, 4)), model(sample(3, 4))
-    assert_close(graph.weights["model.norm.running_var"], np.asarray(model.norm.running_var))
+    graph = trace(model, x)
+    assert np.array_equal(model.norm.running_mean, np.zeros(4)) and np.array_equal(x, sample(2, 5))
+    assert np.asarray(model.last).shape == (2, 5, 2) and "last" not in graph.weights
+    assert_alike(graph, model, sample(3, 4))
+    assert_close(graph.weights["norm.running_var"], np.asarray(model.norm.running_var))
+
+
+def test_state_that_is_read_cannot_take_a_free_size():
+    state = {"total": pb.zeros((2, 4))}
+
+    def function(x):
+        state["total"] = state["total"][:1] + x.sum(1)
+        return state["total"]
+
+    with pytest.raises(TracingError, match="needs `batch == 2`"):
+        trace(function, EXAMPLE)
 
 
 def test_a_graph_trains_compiled_on_batches_of_different_sizes(followed_calls):

@@ -16,8 +16,8 @@ from pullback._graph.traced_sizes import TracedSizes
 from pullback._graph.types import TensorType
 from pullback._tensor.applying import call
 from pullback._tensor.shape import sliced
-from tests.helpers import assert_equal
 from tests.graph.sized_programs import NAMES, RANDOM, program, sample, with_gradient
+from tests.helpers import assert_equal
 
 
 def traced(function, hints, dtype=pb.float32):
@@ -43,7 +43,8 @@ def _without_compiling():
 @pytest.mark.parametrize("name", [*NAMES, *RANDOM])
 def test_a_trace_at_one_size_gives_a_plain_calls_bits_at_another(name):
     """The batch equals the width by accident. The lengths agree in their remainders."""
-    function, x = with_gradient(program(name)), sample(3, 19)
+    length = 6 if name in ("search", "product") else 19  # These unroll by its logarithm.
+    function, x = with_gradient(program(name)), sample(3, length)
     pb.random.seed(0)
     expected = function(pb.asarray(x))
     at = traced(function, (4, 7))

@@ -141,10 +141,16 @@ class _Call:
         taken = {*RANDOM, *self._inputs}
         outer, positions = self._tracer.outer.values(), self._reach.flat.positions
         pending.evaluate([each.before for each in outer if not vary(*each.before.shape)])
+        needed = set(uncomputed([*self._outputs.values(), *self._changes.values()]))
         for tensor, _, placeholder in sorted(
             outer, key=lambda x: positions.get(id(x.tensor), math.inf)
         ):
             if id(tensor) not in names:
+                # Such as a module's last output, which no weight of a fixed shape could hold.
+                if placeholder not in needed and vary(
+                    *self._changes.get(tensor, placeholder).shape
+                ):
+                    continue
                 name = self._name(tensor)
                 if name is None and tensor not in self._changes:
                     constants[placeholder] = tensor
