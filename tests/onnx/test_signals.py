@@ -60,3 +60,9 @@ def test_random_ops_draw_afresh_from_their_distributions():
 def test_another_generators_seed_is_refused():
     with pytest.raises(NotImplementedError, match="seed"):
         model_of("y = RandomNormalLike <seed = 1.0> (x)", "float[n, 2] y")
+
+
+def test_the_phase_of_silence_is_zero():
+    nodes = "a, b = Split <axis = 1, num_outputs = 2> (x) \n q = Div (a, b) \n y = Atan (q)"
+    angles = model_of(nodes, "float[n, 1] y")([[0.0, 0], [1, 0], [1, -1]])
+    assert_close(angles[:, 0], [0, np.pi / 2, -np.pi / 4])

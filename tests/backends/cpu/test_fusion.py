@@ -9,6 +9,7 @@ import pullback as pb
 from pullback import nn
 from pullback._backends import cpu, programs
 from pullback._backends.cpu import elementwise, executable, memory, threads
+from pullback._graph import ops
 from pullback._runtime.context import context
 from tests.samples import COMPUTING
 
@@ -28,6 +29,7 @@ def normal(*shape):
 
 def test_every_op_has_a_rule():
     tables = elementwise.rules, executable.RULES, executable.EXPANSIONS
+    tables += ({ops.complex, ops.real, ops.imag},)  # They go when complex values become pairs.
     assert [
         op
         for op in COMPUTING

@@ -13,6 +13,8 @@ from onnx.defs import OpSchema
 
 from pullback._base.errors import DamagedFileError, FormatError
 from pullback._graph.types import Array, Dtype
+from pullback._tensor.elementwise import atan, where
+from pullback._tensor.tensor import Tensor
 from pullback.onnx._import.files import array_of
 from pullback.onnx._import.table import RULES, Rule, form_of, rule_for
 from pullback.onnx._types import UnsupportedError, dtype_of
@@ -145,6 +147,7 @@ class Parser:
         _require_defined(program.outputs, scope, "A graph returns")
         if not self._unsupported:
             _join_log_sum_exps(program.steps)
+            _join_angles(program.steps)
         return program
 
     def _attempt(self, function: Any, *arguments: Any) -> Any:
@@ -220,9 +223,7 @@ class Parser:
 
 def _join_log_sum_exps(steps: list[Step]) -> None:
     """Take `Log(ReduceSum(Exp(x)))` as one op, which neither overflows nor loses small terms."""
-    makers = {
-        name: step for step in steps if isinstance(step.action, Rule) for name in step.outputs
-    }
+    makers = _makers(steps)
     for place, step in enumerate(steps):
         chain = [step] if isinstance(step.action, Rule) and step.op == "Log" else []
         while chain and len(chain) < 3 and chain[-1].inputs and chain[-1].inputs[0] in makers:
@@ -231,6 +232,27 @@ def _join_log_sum_exps(steps: list[Step]) -> None:
             _, total, exp = chain
             inputs, [rule] = [*exp.inputs, *total.inputs[1:]], RULES["ReduceLogSumExp"]
             steps[place] = step._replace(action=rule, inputs=inputs, attributes=total.attributes)
+
+
+def _join_angles(steps: list[Step]) -> None:
+    """Exporters write `atan2` around `Atan(Div(y, x))`, which would be NaN for a silent frame."""
+    makers = _makers(steps)
+    for place, step in enumerate(steps):
+        if isinstance(step.action, Rule) and step.op == "Atan" and step.inputs:
+            quotient = makers.get(step.inputs[0])
+            if quotient is not None and quotient.op == "Div":
+                steps[place] = step._replace(action=_ANGLE, inputs=quotient.inputs)
+
+
+def _angle(y: Tensor, x: Tensor) -> Tensor:
+    return atan(y / where((y == 0) & (x == 0), 1, x))
+
+
+_ANGLE = Rule(_angle, elementwise=True)
+
+
+def _makers(steps: list[Step]) -> dict[str, Step]:
+    return {name: step for step in steps if isinstance(step.action, Rule) for name in step.outputs}
 
 
 def _is_among(value: Any, form: Any) -> bool:
