@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, Any, Self
 from pullback._base import trees
 from pullback._base.errors import ArgumentError, TracingError
 from pullback._base.source import scope
+from pullback._graph.sizes import hint_of, is_size
+from pullback._graph.traced_sizes import is_free
 from pullback._pytorch import (
     rules,  # noqa: F401
     tensors,
 )
 from pullback._pytorch.arguments import Call, Example
-from pullback._pytorch.export.exporting import exported
+from pullback._pytorch.export.exporting import Shapes, exported
 from pullback._pytorch.export.skeleton import Skeleton
 from pullback._pytorch.parts import Part
 from pullback._pytorch.program import Exported, Frame, Layer, Name, Weight
@@ -49,11 +51,11 @@ class Converted(Part):
     _exports: "_Exports"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        exports, parts = self._exports, self._parts()
+        exports, parts = self._exports, _parts(self)
         call = Call(exports.skeleton.signature, args, kwargs, exports.example)
         modes = tuple(getattr(part, "training", self.training) for part in parts.values())
         program, changed, result, _ = exports.get(call, modes)
-        find = functools.partial(self._find, parts)
+        find = functools.partial(_find, exports.skeleton, parts)
         with context.changed(numbers_are_constants=True):
             outputs = Frame({}, find, scope.module_path).run(program, call.tensors)
         # Each is a tensor of its own, before any weight or input that it may be changes.
@@ -74,30 +76,8 @@ class Converted(Part):
         If any does not fit, nothing changes.
         """
         tensors.require_module(module, "copy_to")
-        find = functools.partial(self._find, self._parts())
+        find = functools.partial(_find, self._exports.skeleton, _parts(self))
         tensors.copy_into(module, {x: find(Weight(x)) for x in self._exports.skeleton.weights})
-
-    def _parts(self) -> dict[str, Any]:
-        """Return what is now in the place of each of PyTorch's modules."""
-        parts, skeleton = {"": self}, self._exports.skeleton
-        for path, owner, name in skeleton.places:
-            parts[path] = part = vars(parts[owner]).get(name)  # type: ignore[assignment]
-            if not (callable(part) if path in skeleton.linears else isinstance(part, Part)):
-                raise _replaced(path)
-        return parts
-
-    def _find(self, parts: dict[str, Any], path: Weight | Layer) -> Any:
-        skeleton = self._exports.skeleton
-        if type(path) is Layer:
-            return parts[path]
-        owner, _, name = path.rpartition(".")
-        part = parts[owner]
-        is_original = type(part) is skeleton.linears.get(owner, type(part))
-        if not (is_original and isinstance(tensor := vars(part).get(name), Tensor)):
-            raise _replaced(path if is_original else owner)
-        if name == "weight" and isinstance(part, Linear) and part._has_adapter:
-            return merged_weight(part)
-        return tensor
 
     if not TYPE_CHECKING:
 
@@ -105,6 +85,29 @@ class Converted(Part):
             if name == "__signature__":  # As a property it would be the class's too.
                 return self._exports.skeleton.signature
             return Module.__getattr__(self, name)
+
+
+def _parts(model: Converted) -> dict[str, Any]:
+    """Return what is now in the place of each of PyTorch's modules."""
+    parts, skeleton = {"": model}, model._exports.skeleton
+    for path, owner, name in skeleton.places:
+        parts[path] = part = vars(parts[owner]).get(name)  # type: ignore[assignment]
+        if not (callable(part) if path in skeleton.linears else isinstance(part, Part)):
+            raise _replaced(path)
+    return parts
+
+
+def _find(skeleton: Skeleton, parts: dict[str, Any], path: Weight | Layer) -> Any:
+    if type(path) is Layer:
+        return parts[path]
+    owner, _, name = path.rpartition(".")
+    part = parts[owner]
+    is_original = type(part) is skeleton.linears.get(owner, type(part))
+    if not (is_original and isinstance(tensor := vars(part).get(name), Tensor)):
+        raise _replaced(path if is_original else owner)
+    if name == "weight" and isinstance(part, Linear) and part._has_adapter:
+        return merged_weight(part)
+    return tensor
 
 
 def _replaced(path: str) -> ArgumentError:
@@ -123,20 +126,32 @@ class _Exports:
         self._by_shapes: dict[Hashable, Exported] = {}
 
     def get(self, call: Call, modes: tuple[bool, ...]) -> Exported:
-        form, shapes = (call.form, modes), tuple(x.shape for x in call.tensors)
+        shapes = tuple(x.shape for x in call.tensors)
+        if not any(is_size(size) for shape in shapes for size in shape):
+            return self._for_shapes(call, modes, shapes)
+        # At a size of 1, PyTorch's operators would fix a graph's free axis.
+        hints = tuple(tuple(max(hint_of(n), 2 * is_free(n)) for n in shape) for shape in shapes)
+        if call.has_free_axes:  # The other exports may have fixed an image's.
+            with _unwatched():
+                found = exported(self.skeleton, call, modes, hints, has_run=False)
+        else:
+            found = self._for_shapes(call, modes, hints)
+        if not found.accepts(shapes):  # Sizes that vary learn their conditions here.
+            raise TracingError(
+                "the PyTorch module takes another path at size 1, so give the example a size of 2 "
+                "or more"
+            )
+        return found
+
+    def _for_shapes(self, call: Call, modes: tuple[bool, ...], shapes: Shapes) -> Exported:
+        form = call.form, modes
         if (found := self._by_shapes.get((form, shapes))) is None:
-            # Asking an export that does not fit would leave its conditions on a graph's free axes.
-            known = [] if call.has_free_axes else self._by_form.setdefault(form, [])
+            known = self._by_form.setdefault(form, [])
             with _unwatched():
                 found = next((each for each in known if each.accepts(shapes)), None)
                 if found is None:
-                    found = exported(self.skeleton, call, modes, has_run=bool(known))
+                    found = exported(self.skeleton, call, modes, shapes, has_run=bool(known))
                     known[:] = [*known[-_MOST_EXPORTS:], found]
-                    if not found.accepts(shapes):  # Sizes that vary learn their conditions here.
-                        raise TracingError(
-                            "the PyTorch module takes another path at size 1, so give the example "
-                            "a size of 2 or more"
-                        )
             if len(self._by_shapes) > _MOST_SHAPES:
                 self._by_shapes.clear()
             self._by_shapes[form, shapes] = found

@@ -24,24 +24,25 @@ class Part(Module):
         """Return an item of what was a `Sequential`, a `ModuleList` or a `ModuleDict`."""
         if isinstance(key, str):
             return vars(self)[key]
-        items = self._items()
+        items = _items(self)
         if isinstance(key, int) and not -len(items) <= key < len(items):
             raise IndexRangeError(f"Index {key} is out of range for {len(items)} items.")
         return items[key]
-
-    def _items(self) -> list[Any]:
-        return [x for x in vars(self).values() if isinstance(x, Module | Tensor)]
 
     def _settings(self) -> str:
         shapes = [f"{name}={x.shape}" for name, x in vars(self).items() if isinstance(x, Tensor)]
         return ", ".join([self._kind, *shapes])
 
 
+def _items(part: Part) -> list[Any]:
+    return [x for x in vars(part).values() if isinstance(x, Module | Tensor)]
+
+
 class Parts(Part):
     """What was a list or a dict of modules."""
 
     def __len__(self) -> int:
-        return len(self._items())
+        return len(_items(self))
 
 
 class TorchLinear(Linear):

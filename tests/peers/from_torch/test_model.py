@@ -16,6 +16,7 @@ import transformers
 
 import pullback as pb
 from pullback import data, nn, optim, train
+from pullback._pytorch.export import substitutes
 from tests.helpers import counting, values_of
 from tests.peers.from_torch.comparing import Applying, assert_alike, assert_near, floats, tokens
 from tests.peers.from_torch.test_architectures import small, text
@@ -107,8 +108,25 @@ def test_other_sizes_are_exported_only_if_they_break_a_condition(exports):
     for shape in [(2, 4, 4), (9, 6, 4), (2, 7, 4), (5, 9, 4), (1, 4, 4), (1, 5, 4), (7, 3, 4)]:
         assert_alike(module, (floats(*shape),), model)
     assert exports == [[(3, 5, 4)], [(2, 7, 4)], [(1, 4, 4)]]
+    squeezing = Applying(lambda _, x: x.squeeze(1)[:, -1])
+    assert_alike(squeezing, (floats(2, 1, 4),), pb.from_torch(squeezing, (floats(2, 3, 4),)))
     with pytest.raises(pb.ShapeError, match=r"float32 \(2, 5, 3\)"):
         model(floats(2, 5, 3))
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+def test_a_recurrent_layer_takes_any_length_with_one_export(kind, exports):
+    module = kind(3, 4, batch_first=True)
+    assert_alike(module, (floats(1, 9, 3),), pb.from_torch(module, (floats(2, 5, 3),)))
+    assert len(exports) == 1
+
+
+@pytest.mark.usefixtures("eagerly")
+def test_an_export_that_is_too_slow_with_free_sizes_fixes_them(exports, monkeypatch):
+    monkeypatch.setattr(substitutes, "_ALLOWED", -1.0)
+    module = torch.nn.Linear(3, 4)
+    assert_alike(module, (floats(5, 3),), pb.from_torch(module, (floats(2, 3),)))
+    assert exports == [[(2, 3)], [(2, 3)], [(5, 3)], [(5, 3)]]
 
 
 @pytest.mark.usefixtures("eagerly")
@@ -218,8 +236,10 @@ def test_a_transformer_compiles_exports_to_onnx_and_saves_as_a_graph(tmp_path, f
     assert_near(compiled(**tensors).logits, expected := module(**example).logits)
     assert not followed_calls
 
-    pb.graph.trace(model, **arrays).save(tmp_path / "graph")
-    assert_near(pb.graph.load(tmp_path / "graph")(**arrays).logits, expected)
+    pb.graph.trace(model, **pb.graph.free(arrays, batch=0, time=1)).save(tmp_path / "graph")
+    smaller = {name: x[:1, :5] for name, x in example.items()}
+    logits = pb.graph.load(tmp_path / "graph")(**{k: x.numpy() for k, x in smaller.items()}).logits
+    assert_near(logits, module(**smaller).logits)
     pb.onnx.export(model, arrays, tmp_path / "model.onnx")
     larger = {name: np.concatenate([x, x, x[:1]]) for name, x in arrays.items()}
     [logits] = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["logits"], larger)
@@ -250,6 +270,15 @@ def test_free_axes_take_size_one_unless_the_module_branches_there():
         graph(floats(1, 2, 1).numpy())
     with pytest.raises(pb.PullbackError, match="cannot stay free"):
         pb.graph.trace(model, pb.graph.free(floats(1, 2, 1).numpy(), time=2))
+
+
+def test_an_example_of_one_image_exports_to_onnx_with_a_free_batch(tmp_path):
+    layers = torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4), torch.nn.Flatten()
+    module, one, three = torch.nn.Sequential(*layers).eval(), floats(1, 3, 4, 4), floats(3, 3, 4, 4)
+    pb.onnx.export(pb.from_torch(module, (one,)), (one.numpy(),), tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    for x in (one, three):
+        assert_near(session.run(None, {"input": x.numpy()})[0], module(x))
 
 
 @pytest.mark.usefixtures("eagerly")

@@ -150,7 +150,24 @@ IMAGES = {
         for y in [F.avg_pool2d(x, 2)]
     ],
 }
+SPECTRA = {
+    **by_name("fft ifft rfft fft2 rfft2 fftn fftshift", of=torch.fft),
+    "filter": lambda x: torch.fft.irfft(
+        torch.fft.rfft(x, 8) * torch.fft.rfft(x[0], 8), norm="ortho"
+    ),
+    "rotation": lambda x: torch.view_as_real(
+        torch.view_as_complex(x.view(4, 3, 2)) * torch.polar(x[:, 3:].abs(), x[:, :3])
+    ),
+    "parts": lambda x: [(z.abs(), z.angle(), z.conj().imag) for z in [torch.complex(x, x.cos())]],
+    "spectrogram": lambda x: x.stft(4, 2, 3, torch.hann_window(3), return_complex=True).abs(),
+    "special": lambda x: (x.erfc(), x.tanh().erfinv(), x.exp().lgamma(), x.exp().digamma()),
+    "matrices": lambda x: (x[:, :4].matrix_exp(), torch.linalg.eigh(x[:, :4])[0]),
+    "triangular": lambda x: torch.linalg.solve_triangular(
+        x[:, :4], x, upper=True, unitriangular=True
+    ),
+}
 FAMILIES = {
+    "spectra": SPECTRA,
     "elementwise": ELEMENTWISE,
     "shapes": SHAPES,
     "indexing": INDEXING,

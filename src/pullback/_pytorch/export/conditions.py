@@ -35,9 +35,7 @@ def _only_rules_out_one(guard: Any) -> bool:
 class Conditions:
     """All that the module's Python and PyTorch's operators asked about sizes, and the answers.
 
-    A size that varies is taken to be at least 2, so an axis of one element needs another export,
-    except for a graph's free axes. They are checked in plain Python, which makes them the
-    conditions of our own traces too.
+    They are checked in plain Python, which makes them the conditions of our own traces too.
     """
 
     def __init__(self, inputs: Sequence[torch.Tensor], example: Sequence[Sequence[int]]) -> None:
@@ -46,8 +44,8 @@ class Conditions:
         symbols, tests = {x for x in formulas if x.is_Symbol}, []
         if env := next((x.node.shape_env for x in sizes if isinstance(x, torch.SymInt)), None):
             for symbol, bounds in env.var_to_range.items():
-                if (size := env.replace(symbol)).free_symbols <= symbols:
-                    tests += [size >= bounds.lower] if bounds.lower.is_Integer else []
+                if (size := env.replace(symbol)).free_symbols <= symbols and size.is_integer:
+                    tests.append(size >= max(bounds.lower, 1))
                     tests += [size <= bounds.upper] if bounds.upper.is_Integer else []
             tests += [env.replace(x.expr) for x in env.guards if not _only_rules_out_one(x)]
         text = PythonPrinter().doprint

@@ -12,14 +12,13 @@ import random
 import threading
 import traceback
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch._decomp import decomposition_table
 from torch.export import Dim, ExportedProgram
-from torch.fx.experimental import _config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from pullback._base.errors import PullbackError, ShapeError, TracingError, UnsupportedError
@@ -27,13 +26,13 @@ from pullback._base.settings import logger
 from pullback._base.source import PACKAGE
 from pullback._capture.proof import is_immutable
 from pullback._graph.sizes import hint_of, is_size
-from pullback._graph.traced_sizes import is_free
-from pullback._graph.types import is_float
+from pullback._graph.types import Shape, is_inexact
 from pullback._pytorch.arguments import Call
 from pullback._pytorch.export.conditions import Conditions
 from pullback._pytorch.export.gradients import keeping_gradients
 from pullback._pytorch.export.skeleton import Skeleton
 from pullback._pytorch.export.state import Assignments, with_state
+from pullback._pytorch.export.substitutes import Substitutes
 from pullback._pytorch.export.translating import Translation, module_of, name_of, unsupported_in
 from pullback._pytorch.outputs import Outputs
 from pullback._pytorch.program import Exported, Name, Weight
@@ -41,27 +40,33 @@ from pullback._pytorch.table import RULES
 from pullback._pytorch.tensors import TORCH_DTYPES, array_of
 from pullback._tensor.tensor import Tensor
 
+Shapes = tuple[Shape, ...]
+
 _lock = threading.RLock()  # An export changes PyTorch's global state.
 _MOST_MODULES = 3
 
 
-def exported(skeleton: Skeleton, call: Call, modes: tuple[bool, ...], has_run: bool) -> Exported:
+def exported(
+    skeleton: Skeleton, call: Call, modes: tuple[bool, ...], shapes: Shapes, has_run: bool
+) -> Exported:
     """If this form of call `has_run` with other shapes, a failure is the fault of these."""
     logger.info("Exporting a PyTorch module for %s", str(call))
-    with _lock, _quietly(), torch.inference_mode(False), torch.enable_grad():
+    # Without this, a free size is taken to be above 1, and no condition says where that mattered.
+    from_one = torch.fx.experimental._config.patch(backed_size_oblivious=True)
+    with _lock, _quietly(), from_one, torch.inference_mode(False), torch.enable_grad():
         try:
             try:
-                program, seen = _exported(skeleton, call, modes, may_vary=True)
+                program, seen = _exported(skeleton, call, modes, shapes, may_vary=True)
             except (PullbackError, GuardOnDataDependentSymNode):
                 raise
-            except Exception:  # Some code needs its sizes to be Python's own integers.
-                program, seen = _exported(skeleton, call, modes, may_vary=False)
+            except Exception:  # Some code needs Python's own integers, or is too slow without.
+                program, seen = _exported(skeleton, call, modes, shapes, may_vary=False)
         except PullbackError:
             raise
         except Exception as error:
             raise _explained(error, call, has_run) from error
         translation = Translation(program, skeleton)
-        accepts = Conditions(translation.inputs, list(map(_shape, call.tensors)))
+        accepts = Conditions(translation.inputs, shapes)
         changed = [*translation.changed, *map(Weight, seen.buffers)]
         return Exported(translation.program, changed, seen.result, accepts)
 
@@ -90,13 +95,14 @@ class _Seen:
 class _Flat(torch.nn.Module):
     """Takes and returns lists of tensors, so that PyTorch need not know the classes around them."""
 
-    def __init__(self, module: torch.nn.Module, call: Call, seen: _Seen) -> None:
+    def __init__(self, module: torch.nn.Module, call: Call, seen: _Seen, may_vary: bool) -> None:
         super().__init__()
-        self.module, self._call, self._seen = module, call, seen
+        self.module, self._call, self._seen, self._may_vary = module, call, seen, may_vary
 
     def forward(self, tensors: list[torch.Tensor]) -> list[Any]:
         bound, outputs, seen = self._call.with_tensors(tensors), list[Any](), self._seen
-        with Assignments(self.module, tensors) as assignments, keeping_gradients():
+        assignments = Assignments(self.module, tensors)
+        with Substitutes(is_timed=self._may_vary), assignments, keeping_gradients():
             result = self.module(*bound.args, **bound.kwargs)
         buffers, seen.state = assignments.undone()
         seen.result, seen.buffers = _form_of(result, outputs), list(buffers)
@@ -126,30 +132,25 @@ def _named_tuple(kind: Any) -> Any:
     return collections.namedtuple(kind.__name__, kind.__match_args__)
 
 
-def _shape(x: Tensor) -> list[int]:
-    """At a size of 1, PyTorch's operators would fix a free axis."""
-    return [max(hint_of(size), 2) if is_free(size) else hint_of(size) for size in x.shape]
-
-
-def _free_axes(x: Tensor, call: Call) -> Sequence[int]:
+def _free_axes(x: Tensor, call: Call) -> list[int]:
     """An image keeps its height and width: with those free, some exports take many minutes."""
     if call.has_free_axes:
         return [axis for axis, size in enumerate(x.shape) if is_size(size)]
-    return range(1 if x.ndim > 3 and is_float(x.dtype) else x.ndim)
+    sizes = x.shape[:1] if x.ndim > 3 and is_inexact(x.dtype) else x.shape
+    return [axis for axis, size in enumerate(sizes) if hint_of(size) > 1]
 
 
 def _exported(
-    skeleton: Skeleton, call: Call, modes: tuple[bool, ...], may_vary: bool
+    skeleton: Skeleton, call: Call, modes: tuple[bool, ...], shapes: Shapes, may_vary: bool
 ) -> tuple[ExportedProgram, _Seen]:
+    types = [(shape, x.dtype) for shape, x in zip(shapes, call.tensors, strict=True)]
     free = [dict.fromkeys(_free_axes(x, call) if may_vary else (), Dim.AUTO) for x in call.tensors]
 
     def export(state: dict[str, Any]) -> tuple[ExportedProgram, _Seen]:
-        blanks = [torch.empty(_shape(x), dtype=TORCH_DTYPES[x.dtype]) for x in call.tensors]
-        flat = _Flat(with_state(skeleton.instance(modes), state), call, seen := _Seen())
-        shapes = (free,) if any(free) else None
-        # A graph's free axis must also take size 1, which PyTorch otherwise rules out.
-        with _config.patch(backed_size_oblivious=call.has_free_axes):
-            return torch.export.export(flat, (blanks,), dynamic_shapes=shapes, strict=False), seen
+        blanks = [torch.empty(shape, dtype=TORCH_DTYPES[dtype]) for shape, dtype in types]
+        flat = _Flat(with_state(skeleton.instance(modes), state), call, seen := _Seen(), may_vary)
+        dims = (free,) if any(free) else None
+        return torch.export.export(flat, (blanks,), dynamic_shapes=dims, strict=False), seen
 
     before = random.getstate(), np.random.get_state()
     try:

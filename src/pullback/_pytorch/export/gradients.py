@@ -17,8 +17,6 @@ from torch.utils.checkpoint import CheckpointFunction
 _IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"}
 _NOT_VALUES = {"requires_grad_", "detach_", "share_memory_", "squeeze_", "unsqueeze_", "t_"}
 _NOT_VALUES |= {"transpose_", "resize_", "resize_as_"}
-# A draw of `torch.rand` compared with zero or less, as LayerDrop does when it is off.
-_DRAW_AGAINST_ZERO = {"lt": False, "__lt__": False, "ge": True, "__ge__": True}
 
 
 @torch.library.custom_op("pullback::seed", mutates_args=())
@@ -53,7 +51,6 @@ class _Detaching(TorchFunctionMode):
         super().__init__()
         # By id, with the tensor itself, which keeps the id its own.
         self._origins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._draws: dict[int, torch.Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -65,25 +62,16 @@ class _Detaching(TorchFunctionMode):
             return self._detached(args[0])
         if is_data:
             return self._overwrite(args[0], torch.Tensor.copy_, args[1:], {})
-        is_chance = name in _DRAW_AGAINST_ZERO and id(args[0]) in self._draws
-        if is_chance and isinstance(args[1], int | float) and args[1] <= 0:
-            return _DRAW_AGAINST_ZERO[name]
         is_in_place = name in _IN_PLACE or (name[-1:] == "_" != name[-2:-1])
         changes = is_in_place and name not in _NOT_VALUES and args and _is_float(args[0])
         if changes and (id(args[0]) in self._origins or not torch.is_grad_enabled()):
             return self._overwrite(args[0], func, args[1:], kwargs)
         result = func(*args, **kwargs)
-        if func is torch.rand and not result.ndim:
-            self._draws[id(result)] = result
-        if torch.is_grad_enabled() or id(result) in self._draws:
+        if torch.is_grad_enabled() or not any(map(_is_float, _pytree.tree_leaves(result))):
             return result
         given = set(map(id, args))
-        return (
-            _pytree.tree_map_only(
-                lambda x: _is_float(x) and id(x) not in given, self._detached, result
-            )
-            if any(map(_is_float, _pytree.tree_leaves(result)))
-            else result
+        return _pytree.tree_map_only(
+            lambda x: _is_float(x) and id(x) not in given, self._detached, result
         )
 
     def _detached(self, tensor: torch.Tensor) -> torch.Tensor:

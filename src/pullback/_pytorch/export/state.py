@@ -22,6 +22,8 @@ class Assignments(TorchFunctionMode):
         }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # It reads the branches of `torch.cond`.
+            return func(*args, **kwargs or {})
         result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "")
         if not (name.startswith("new_") or name.endswith("_like")):
             operands = args[:1] if name == "to" or name.endswith("_as") else (args, kwargs)

@@ -9,6 +9,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 
 from pullback._base.errors import UnsupportedError
+from pullback._graph.types import is_inexact
 from pullback._importing.values import folded
 from pullback._pytorch.export.skeleton import Skeleton
 from pullback._pytorch.parts import Conv1D, TorchLinear
@@ -164,7 +165,13 @@ class Translation:
 
 
 def _folded(step: Step, known: dict[str, Any]) -> list[Any]:
-    """Return a step's results, if they depend on no input, weight or free size."""
+    """Return a step's results, if they depend on no input, weight or free size.
+
+    Floats are left to the kernels, so that their bits are the same whichever sizes are free.
+    """
+    dtypes = step.dtypes if isinstance(step.dtypes, list) else [step.dtypes]
+    if any(dtype is not None and is_inexact(dtype) for dtype in dtypes):
+        return []
     if step.rule.is_random or not all(type(x) is Name and x in known for x in names_in(step)):
         return []
 

@@ -10,5 +10,6 @@ from pullback._pytorch.rules import (  # noqa: F401
     recurrent,
     reduction,
     shape,
+    spectral,
     window,
 )

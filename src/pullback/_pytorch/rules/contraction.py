@@ -5,16 +5,19 @@ from typing import Any
 from pullback import linalg
 from pullback._graph import ops
 from pullback._graph.ops import Geometry
+from pullback._graph.types import boolean
 from pullback._importing.windows import transposed_convolution
 from pullback._pytorch.rules.window import each_axis, on_images, windows_of
 from pullback._pytorch.table import Ints, converts
 from pullback._tensor.applying import apply
-from pullback._tensor.creation import arange, promote
+from pullback._tensor.creation import arange, eye, promote
 from pullback._tensor.einsum import einsum
-from pullback._tensor.elementwise import where
+from pullback._tensor.elementwise import conj, where
 from pullback._tensor.ordering import searchsorted
+from pullback._tensor.patterns import tril
 from pullback._tensor.shape import moveaxis
 from pullback._tensor.tensor import Tensor
+from pullback._transforms.autodiff.derivatives import without_derivative
 
 converts("mm bmm matmul mv dot")(lambda x, y: x @ y)
 converts("einsum")(lambda equation, tensors, path=None: einsum(equation.replace(" ", ""), *tensors))
@@ -115,12 +118,32 @@ converts("linalg_cross")(lambda x, y, dim=-1: linalg.cross(x, y, axis=dim))
 converts("linalg_qr", only_if=lambda x, mode="reduced": mode != "r")(
     lambda x, mode="reduced": list(linalg.qr(x, mode=mode))
 )
+converts("linalg_matrix_exp matrix_exp")(lambda x: linalg.expm(x))
 converts("linalg_svdvals")(lambda x, driver=None: linalg.svdvals(x))
 
 
 @converts("linalg_svd")
 def _svd(x: Tensor, full_matrices: bool = True, *, driver: None = None) -> list[Tensor]:
     return list(linalg.svd(x, full_matrices=full_matrices))
+
+
+@converts("linalg_eigh")
+def _eigh(x: Tensor, triangle: str = "L") -> list[Tensor]:
+    lower = tril(x if triangle == "L" else conj(x.mT))
+    read = lower + conj(tril(lower, k=-1).mT)
+    # PyTorch reads one triangle, but gives a symmetric gradient.
+    symmetric = (x + conj(x.mT)) / 2
+    return list(linalg.eigh(without_derivative(read - symmetric) + symmetric))
+
+
+@converts("linalg_solve_triangular")
+def _solve_triangular(
+    a: Tensor, b: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Tensor:
+    a = where(eye(a.shape[-1], dtype=boolean), 1, a) if unitriangular else a
+    if left:
+        return linalg.solve_triangular(a, b, upper=upper)
+    return linalg.solve_triangular(a.mT, b.mT, upper=not upper).mT
 
 
 @converts("linalg_solve")

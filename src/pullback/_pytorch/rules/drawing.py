@@ -62,6 +62,10 @@ def _exponential(x: Tensor, lambd: float = 1.0) -> Tensor:
     return -log1p(-random.uniform(x.shape, 2.0**-24, 1.0)) / lambd
 
 
+converts("_standard_gamma", is_random=True)(lambda alpha: random.gamma(alpha, alpha.shape))
+converts("poisson", is_random=True)(lambda rate: random.poisson(rate, rate.shape))
+
+
 @converts("randint", is_random=True)
 def _integers_below(high: int, size: Ints) -> Tensor:
     return random.integers(0, high, size)

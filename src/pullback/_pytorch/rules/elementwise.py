@@ -1,12 +1,11 @@
 """Arithmetic, comparisons, conversions and activations."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 from pullback._graph import ops
-from pullback._graph.types import Dtype, boolean, is_float
+from pullback._graph.types import Dtype, boolean, is_float, is_inexact
 from pullback._importing.arithmetic import truncated_quotient, truncated_remainder
 from pullback._pytorch.table import Number, converts
 from pullback._tensor import elementwise as each
@@ -14,14 +13,15 @@ from pullback._tensor.applying import apply
 from pullback._tensor.creation import constant, stored_as
 from pullback._tensor.elementwise import where
 from pullback._tensor.float_bits import copysign, nextafter, signbit
-from pullback._tensor.inspection import finfo
+from pullback._tensor.numerics import nan_to_num
 from pullback._tensor.shape import broadcast_to
 from pullback._tensor.tensor import Tensor
 from pullback.nn import _activations as activations
 
 _SAME_NAME = """
-    abs acos acosh asin asinh atan atan2 atanh ceil cos cosh erf exp expm1 floor hypot log log10
-    log1p log2 logaddexp reciprocal round sign sin sinh sqrt square tan tanh trunc
+    acos acosh asin asinh atan atan2 atanh ceil cos cosh digamma erf erfc erfinv exp expm1 floor
+    hypot lgamma log log10 log1p log2 logaddexp polygamma reciprocal round sign sin sinh sqrt square
+    tan tanh trunc
 """
 _ACTIVATIONS = "hardsigmoid hardswish leaky_relu log_sigmoid mish relu relu6 selu sigmoid silu"
 
@@ -37,7 +37,7 @@ def _truths(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     **{name: getattr(each, name) for name in _SAME_NAME.split()},
     **{name: getattr(activations, name) for name in _ACTIVATIONS.split()},
-    "neg": each.negative,
+    "neg _neg_view": each.negative,
     "sgn": each.sign,
     "rsqrt": lambda x: 1 / each.sqrt(x),
     "exp2": lambda x: 2.0**x,
@@ -61,9 +61,11 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
         each.bitwise_right_shift
     ),
 }
-_TESTS: dict[str, Callable[..., Any]] = {
+# These need not give the dtype of their operands.
+_OTHERS: dict[str, Callable[..., Any]] = {
     **{name: getattr(each, name) for name in ("isfinite", "isinf", "isnan")},
     **{f"logical_{x}": _truths(getattr(each, f"logical_{x}")) for x in ("and", "not", "or", "xor")},
+    "abs": each.abs,
     "signbit": signbit,
     _both("eq"): each.equal,
     _both("ne"): each.not_equal,
@@ -72,7 +74,7 @@ _TESTS: dict[str, Callable[..., Any]] = {
     _both("gt"): each.greater,
     _both("ge"): each.greater_equal,
 }
-for _table, _takes in ((_ARITHMETIC, "operands"), (_TESTS, "elements")):
+for _table, _takes in ((_ARITHMETIC, "operands"), (_OTHERS, "elements")):
     for _names, _function in _table.items():
         converts(_names, _takes)(_function)
 
@@ -86,7 +88,7 @@ def _same(x: Any, *others: Any, copy: bool = False) -> Any:
     return x
 
 
-@converts("view.dtype")
+@converts("view.dtype", only_if=lambda x, dtype: x.itemsize == dtype.itemsize)
 def _bitcast(x: Tensor, _: None, *, dtype: Dtype) -> Tensor:
     return apply(ops.bitcast, x, dtype=dtype)
 
@@ -152,7 +154,7 @@ def as_dtype(x: Number, dtype: Dtype) -> Tensor:
     """As in PyTorch, a number of any kind may fill a tensor."""
     if isinstance(x, Tensor):
         return x.astype(dtype)
-    return constant(x if is_float(dtype) else bool(x) if dtype == boolean else int(x), dtype)
+    return constant(x if is_inexact(dtype) else bool(x) if dtype == boolean else int(x), dtype)
 
 
 @converts(_both("masked_fill"), "elements")
@@ -184,12 +186,7 @@ def _hardtanh(x: Tensor, min_val: float = -1, max_val: float = 1) -> Tensor:
 def _finite(
     x: Tensor, nan: float | None = None, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor:
-    if not is_float(x.dtype):
-        return x
-    largest = float(finfo(x.dtype).max)
-    x = where(x == math.inf, largest if posinf is None else posinf, x)
-    x = where(x == -math.inf, -largest if neginf is None else neginf, x)
-    return where(each.isnan(x), nan or 0.0, x)
+    return nan_to_num(x, nan or 0.0, posinf, neginf)
 
 
 @converts("gelu", "operands")

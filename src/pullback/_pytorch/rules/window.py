@@ -120,8 +120,12 @@ for _rank in (1, 2, 3):
     on_images(f"max_pool{_rank}d", _rank)(functools.partial(_peaks_and_places, with_places=False))
     on_images(f"max_pool{_rank}d_with_indices", _rank)(_peaks_and_places)
     on_images(f"avg_pool{_rank}d", _rank)(_average_pool)
-    on_images(f"adaptive_avg_pool{_rank}d _adaptive_avg_pool{_rank}d", _rank)(_adaptive_average)
+    on_images(f"adaptive_avg_pool{_rank}d", _rank)(_adaptive_average)
     on_images(f"adaptive_max_pool{_rank}d", _rank)(_adaptive_max)
+
+
+for _rank in (2, 3):
+    on_images(f"_adaptive_avg_pool{_rank}d", _rank)(_adaptive_average)
 
 
 @converts("unfold unfold_copy")
