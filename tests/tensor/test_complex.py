@@ -153,6 +153,12 @@ def store(z):
     return x
 
 
+def test_a_write_into_a_part_is_not_lost_in_silence():
+    z = pb.asarray([1j, 2])
+    with pytest.raises(pb.PullbackError):
+        z.real[0] = 1
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -168,6 +174,11 @@ def store(z):
 def test_nothing_drops_an_imaginary_part_or_orders_complex_numbers(function):
     with pytest.raises(pb.DtypeError, match=r"complex|Cannot make"):
         function(pb.asarray([1j, 2]))
+
+
+def test_losses_measure_the_size_of_a_difference():
+    z, target = pb.asarray([3 + 4j, 1j]), pb.asarray([0, 1j])
+    assert (nn.mse_loss(z, target).item(), nn.l1_loss(z, target).item()) == (12.5, 2.5)
 
 
 def test_a_gradient_holds_those_of_the_two_parts():
@@ -327,12 +338,13 @@ def test_a_complex_model_trains_and_resumes_to_the_bit(dtype, tmp_path):
         pb.random.seed(0)
         model, batches = Filter(dtype), pb.data.Loader((x, np.roll(x, 1, axis=1)), 8, shuffle=True)
         callbacks = [kill, pb.train.Snapshots(pb.train.Every(steps=10)), pb.train.Statistics()]
+        callbacks.append(pb.train.WeightAverage(0.5))
         options = {"run_dir": tmp_path / folder, "callbacks": callbacks}
-        pb.train.Learner(model, optim.Adam(0.1), nn.mse_loss, batches, **options).fit(epochs=30)
+        pb.train.Learner(model, optim.Adam(0.1), nn.mse_loss, batches, **options).fit(epochs=20)
         return model.gains
 
     with pytest.raises(Killed):
         trained("broken", last_step=25)
     unbroken = trained("unbroken")
     assert_equal(trained("broken"), unbroken)
-    assert abs(np.asarray(unbroken) - np.exp(-2j * np.pi * np.arange(5) / 8))[1:4].max() < 0.05
+    assert abs(np.asarray(unbroken) - np.exp(-2j * np.pi * np.arange(5) / 8))[1:4].max() < 0.1

@@ -21,7 +21,7 @@ from pullback._tensor.creation import (
     promote,
     widened,
 )
-from pullback._tensor.elementwise import abs, exp, expm1, log, log1p, square, where
+from pullback._tensor.elementwise import abs, exp, expm1, log, log1p, square, squared_size, where
 from pullback._tensor.following import followed
 from pullback._tensor.indexing import checked
 from pullback._tensor.shape import broadcast_to
@@ -113,9 +113,9 @@ def binary_cross_entropy_with_logits(
 
 @followed
 def mse_loss(predictions: Operand, targets: Operand, *, reduction: Reduction = "mean") -> Tensor:
-    """The mean of the squared differences."""
+    """The mean of the squared differences, or for complex numbers of their squared sizes."""
     x, y = _paired("mse_loss", predictions, targets)
-    return reduced(square(x - y), reduction)
+    return reduced(squared_size(x - y), reduction)
 
 
 @followed
