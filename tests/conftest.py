@@ -1,4 +1,5 @@
 import gc
+import math
 import os
 import sys
 import tempfile
@@ -23,6 +24,8 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 @pytest.fixture(autouse=True)
 def fresh_state(monkeypatch):
     monkeypatch.setattr(devices, "in_use", devices.in_use)  # Naming a device sets it for good.
+    # Tests count compilations and change the compiler, so none may find another's step on disk.
+    monkeypatch.setattr("pullback._backends.cpu.stored._LEAST_NODES", math.inf)
     # One test's unfinished work and count of compilations must not reach the next.
     with context.changed(pending=[], journal=[], compilations={}):
         pb.random.seed(0)

@@ -167,6 +167,7 @@ def test_a_schedule_runs_once_for_each_step():
 
 def test_a_large_step_is_found_on_disk(tmp_path, monkeypatch):
     monkeypatch.setenv("PULLBACK_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("pullback._backends.cpu.stored._LEAST_NODES", 400)
 
     def deep(x, scale):
         for _ in range(150):
@@ -181,7 +182,7 @@ def test_a_large_step_is_found_on_disk(tmp_path, monkeypatch):
     monkeypatch.setattr(cpu.executable, "lower", lambda *x: lowered.append(x) or lower(*x))
     assert (afresh(rows(3), 0.5) == first).all() and not lowered
     with pb.profile() as profile:
-        afresh(rows(3), 0.5)
+        pb.compile(deep)(rows(3), 0.5)
     assert "tanh" in profile.table("kernel")
     for stored in (tmp_path / "steps").iterdir():
         stored.write_bytes(stored.read_bytes()[:-9])

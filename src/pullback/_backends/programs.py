@@ -1,6 +1,7 @@
 """Programs: graphs made ready on a back end, and cached by structure."""
 
 import copy
+import os
 import sys
 import weakref
 from collections import OrderedDict
@@ -49,6 +50,7 @@ class Program:
     """
 
     usage: Usage | None = None  # If its code serves other sizes too.
+    is_from_disk = False  # It then knows too little for a profile.
 
     def __init__(self, graph: Graph, placement: Placement | None) -> None:
         self.places = places_of_outputs(graph, placement.given) if placement else []
@@ -99,6 +101,7 @@ class _Shared:
 
     def __init__(self, executable: Any, inputs: list[int], outputs: list[int]) -> None:
         self.executable, self.inputs, self.outputs = executable, inputs, outputs
+        self.identity = os.urandom(16)
 
 
 class _Binding(NamedTuple):
@@ -110,10 +113,12 @@ class _Binding(NamedTuple):
 
 
 class _Native(Program):
-    def __init__(self, graph: Graph, inlined: Graph, binding: _Binding, checked: list[int]) -> None:
+    def __init__(
+        self, graph: Graph, binding: _Binding, checked: list[int], types: list[TensorType]
+    ) -> None:
         super().__init__(graph, None)
-        self._shared, reads, slots = binding
-        self.executable = self._shared.executable
+        self.shared, reads, slots = binding
+        self.executable = self.shared.executable
         taken = self.executable.overwrites
         self.overwrites = {n: reads[taken[slot]] for n, slot in enumerate(slots) if slot in taken}
         self.overwritten = picker(self.overwrites.values())
@@ -124,7 +129,8 @@ class _Native(Program):
         homes = self.overwrites | {n: k for k, n in enumerate(made, len(graph.parameters))}
         self._arguments = picker(reads + [homes[n] for n in sorted(homes, key=slots.__getitem__)])
         self._bases = [1 + len(reads) + slot for slot in slots]
-        self._take([inlined.outputs[n].type for n in made])
+        self.how = reads, slots, checked, types
+        self._take([types[n] for n in made])
 
     def resized(self, values: Values, usage: Usage) -> "_Native":
         twin, resized = copy.copy(self), Resizing(values)
@@ -226,7 +232,11 @@ class ProgramCache:
         program = self._programs.get(key)
         if program is not None and program is not self._latest:  # A long key is slow to hash.
             self._programs[key] = self._latest = self._programs.pop(key, program)
-        if program is not None and program.usage and program.usage.is_steady():
+        if program is not None and (
+            program.usage.is_steady()
+            if program.usage
+            else program.is_from_disk and timeline.profiles
+        ):
             return None  # Its caller adds it again.
         return program
 
@@ -241,10 +251,12 @@ class ProgramCache:
         """If the graph's sizes vary, the program is for their `values`."""
         # Compiling makes many objects and few cycles. Looking for those would add an eighth to it.
         with timeline.noting("(compiling)"), without_collections():
-            if self._native and not placement and key not in self:
-                program = self._for_any_size(graph, pairs, values)
+            if not self._native or placement:
+                program = self._new(graph, pairs, placement)
+            elif key in self:
+                program = self._through_disk(Resizing(values)(graph) if values else graph, pairs)
             else:
-                program = self._new(Resizing(values)(graph) if values else graph, pairs, placement)
+                program = self._for_any_size(graph, pairs, values)
         self._programs[key] = self._latest = program
         if len(self._programs) > _MOST_PROGRAMS:
             self._programs.popitem(last=False)
@@ -264,9 +276,32 @@ class ProgramCache:
         if program := family.for_numbers(graph, numbers, compile):
             program.take_checks(graph)
             return program
-        program = compile(graph)
+        program = self._through_disk(graph, pairs)
         family.compilations += totals.compilations > before
         return program
+
+    def _through_disk(self, graph: Graph, pairs: Pairs) -> Program:
+        from pullback._backends.cpu import stored
+        from pullback._backends.cpu.executable import Executable
+
+        path = stored.path_for(graph, pairs)
+        if step := None if timeline.profiles else path and stored.read(path):
+            shared = self._shared.get(step.identity)
+            if not shared and (executable := Executable.of(step.schedule, step.overwrites)):
+                shared = self._shared[step.identity] = _Shared(executable, [], [])
+                totals.compilations += 1
+            if shared:
+                reads, slots, checked, types = step.how
+                program = _Native(graph, _Binding(shared, reads, slots), checked, types)
+                program.is_from_disk = True
+                return program
+        made = self._new(graph, pairs, None)
+        if path and isinstance(made, _Native):
+            self._shared[made.shared.identity], code = made.shared, made.executable
+            stored.write(
+                path, stored.Step(made.shared.identity, code.schedule, code.overwrites, made.how)
+            )
+        return made
 
     def _family(self, structure: Hashable, pairs: Pairs) -> Family:
         key = structure, *pairs.items()
@@ -287,13 +322,14 @@ class ProgramCache:
             inlined.outputs[len(graph.outputs) :],
         )
         distinct = {node: n for n, node in enumerate(dict.fromkeys(bounds))}
-        inlined = Graph.between(inlined.parameters, [*results, *distinct])
+        if len(distinct) < len(bounds):
+            inlined = Graph.between(inlined.parameters, [*results, *distinct])
         places = places_of_outputs(graph, placement.given) if placement else []
         binding = self._bound(inlined, len(results), pairs, placement, places)
         checked = [distinct[node] for node in bounds]
         if placement:
             return _Placed(graph, placement, binding, checked)
-        return _Native(graph, inlined, binding, checked)
+        return _Native(graph, binding, checked, [node.type for node in inlined.outputs])
 
     def _bound(
         self,
@@ -313,7 +349,8 @@ class ProgramCache:
         if (shared := self._shared.get(tuple(key))) is None:
             # The executable keeps the graph's own order, which is the same in every process.
             used = {position: n for n, position in enumerate(sorted(inputs))}
-            graph = Graph.between([graph.parameters[n] for n in used], graph.outputs)
+            if len(used) < len(graph.parameters):
+                graph = Graph.between([graph.parameters[n] for n in used], graph.outputs)
             pairs = {output: used[n] for output, n in pairs.items() if n in used}
             if placement:
                 given = tuple([placement.given[n] for n in used])

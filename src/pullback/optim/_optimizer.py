@@ -12,7 +12,7 @@ from pullback._backends.buffer import Buffer
 from pullback._base import trees
 from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError, warn
 from pullback._base.habits import refuse_habit, refuse_parameters
-from pullback._capture.tracer import from_host
+from pullback._capture.tracer import Capture, capture, from_host
 from pullback._graph import ops
 from pullback._graph.pairs import packed_type
 from pullback._graph.types import (
@@ -27,7 +27,7 @@ from pullback._graph.types import (
 )
 from pullback._runtime import pending
 from pullback._runtime.context import context, node_of, rebind
-from pullback._tensor.applying import apply, beside, from_array, wrap
+from pullback._tensor.applying import apply, beside, call, from_array, wrap
 from pullback._tensor.creation import astype, constant
 from pullback._tensor.elementwise import where
 from pullback._tensor.leaves import leaves
@@ -211,7 +211,7 @@ class Optimizer:
         for field, shape in shapes.items():
             if field not in state or (state[field].shape != shape and _is_unused(state)):
                 dtype = int if field == "steps" else _working_dtype(parameter)
-                state[field] = from_array(np.zeros(shape, dtype))
+                state[field] = from_array(np.broadcast_to(np.zeros((), dtype), shape))
             elif state[field].shape != shape:
                 name = repr(path) if path else "The tensor"
                 raise ShapeError(
@@ -244,12 +244,40 @@ class Optimizer:
             dtype: {place: in_dtype(place[1], x, dtype) for place, x in forms.items()}
             for dtype in dict.fromkeys(_working_dtype(x) for x, _ in work.values())
         }
+        as_others = functools.partial(self._as_others, {})
+        dense = self._advanced if context.eager else as_others
         for path, (parameter, grad) in work.items():
             settings = self._chosen(path, given[_working_dtype(parameter)])
             with context.changed(numbers_are_constants=True):
-                advanced = self._by_rows if isinstance(grad, SparseGradient) else self._advanced
+                advanced = self._by_rows if isinstance(grad, SparseGradient) else dense
                 for tensor, new in advanced(settings, self.state[path], parameter, grad):
                     rebind(tensor, node_of(beside(new, parameter)))
+
+    def _as_others(
+        self,
+        traced: dict[Any, Capture],
+        settings: Any,
+        kept: dict[str, Tensor],
+        parameter: Tensor,
+        grad: Any,
+    ) -> list[tuple[Tensor, Tensor]]:
+        """Do what `_advanced` does, but trace it only once for all the parameters of one kind."""
+
+        def advanced(parameter: Tensor, gradient: Tensor, *state: Tensor) -> list[Tensor]:
+            twins, gradient.__class__ = dict(zip(kept, state, strict=True)), type(grad)
+            return [+new for _, new in self._advanced(settings, twins, parameter, gradient)]
+
+        operands = [parameter, grad, *kept.values()]
+        key = (
+            type(grad),
+            *kept,
+            *[x._node.type for x in operands],
+            *map(id, vars(settings).values()),
+        )
+        if (body := traced.get(key)) is None:
+            body = traced[key] = capture(advanced, operands, "An optimizer's update")
+        values = call(body.graph, list(map(node_of, operands + body.inputs)))
+        return list(zip([*kept.values(), parameter], values, strict=True))
 
     def _by_rows(
         self, settings: Any, kept: dict[str, Tensor], table: Tensor, grad: SparseGradient

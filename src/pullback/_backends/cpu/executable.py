@@ -3,7 +3,6 @@
 import array
 import copy
 import ctypes
-import functools
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -13,10 +12,10 @@ import numpy as np
 
 from pullback._backends import reference
 from pullback._backends.buffer import Block, Buffer
-from pullback._backends.cpu import stored, threads
+from pullback._backends.cpu import threads
 from pullback._backends.cpu.arranging import around_commit_point, arranged
 from pullback._backends.cpu.lowering import Lowering
-from pullback._backends.cpu.machine_code import load, load_cached
+from pullback._backends.cpu.machine_code import Function, load, load_cached
 from pullback._backends.cpu.overwriting import Overwrites
 from pullback._backends.cpu.pieces import with_pieces_joined
 from pullback._backends.cpu.regions import Phase, described
@@ -36,7 +35,7 @@ from pullback._backends.cpu.rules import (
     winograd,
 )
 from pullback._backends.cpu.rules.bfloat16 import with_products_of_bfloat16
-from pullback._backends.cpu.schedule import Emitted
+from pullback._backends.cpu.schedule import Emitted, Schedule
 from pullback._backends.cpu.table import CLOCK, NANOSECONDS, NOT_TIMED, TASKS, Table
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage
@@ -158,17 +157,24 @@ class Executable:
 
     def __init__(self, graph: Graph, target: Target, overwrites: Mapping[int, int] = {}) -> None:
         self.overwrites = _possible(graph, overwrites)
-        self._graph, self._target = graph, target
-        path = stored.path_for(graph, target, self.overwrites)
-        schedule = path and stored.read(path)
-        functions = schedule and load_cached(schedule.kernel_names())
-        if not (schedule and functions):
-            schedule, kernels = self.emitted.schedule, self.emitted.kernels
-            by_text = load([x.text for x in kernels.values()], target, threads.team().size)
-            functions = {name: by_text[kernel.text] for name, kernel in kernels.items()}
-            if path:
-                stored.write(path, schedule)
-        self._schedule, self._functions = schedule, functions
+        self._outputs = [node.type for node in graph.outputs]
+        self.emitted = Emitted(*lower(graph, target, self.overwrites), target)
+        kernels = self.emitted.kernels
+        by_text = load([x.text for x in kernels.values()], target, threads.team().size)
+        self._link(self.emitted.schedule, {name: by_text[x.text] for name, x in kernels.items()})
+
+    @staticmethod
+    def of(schedule: Schedule, overwrites: dict[int, int]) -> "Executable | None":
+        """Return that of a stored schedule, if its code is there. It cannot be profiled."""
+        if (functions := load_cached(schedule.kernel_names())) is None:
+            return None
+        executable = object.__new__(Executable)
+        executable.overwrites = overwrites
+        executable._link(schedule, functions)
+        return executable
+
+    def _link(self, schedule: Schedule, functions: Mapping[str, Function]) -> None:
+        self.schedule, self._functions = schedule, functions
         self._own_bases = [0] * (schedule.cursors + 1)
         self._commit_point, self._end = schedule.commit_point, len(schedule.entries)
         self._take(Resizing(hint_of))
@@ -181,11 +187,11 @@ class Executable:
 
     def _take(self, resized: Resizing) -> None:
         self._resized = resized
-        self.table = table = Table(self._schedule, self._functions, resized.values)
+        self.table = table = Table(self.schedule, self._functions, resized.values)
         self.arena_bytes = table.arena_bytes
         self._host_calls = {
             number: resized.alone(node)
-            for number, entry in enumerate(self._schedule.entries)
+            for number, entry in enumerate(self.schedule.entries)
             if (node := entry.host_call)
         }
         # A side with nothing to share leaves the workers asleep.
@@ -194,14 +200,9 @@ class Executable:
         self._threads_after = table.threads * bool(shared[self._commit_point :].any())
         self._descriptions: list[list[tuple[str, Source | None, int]]] = []
 
-    @functools.cached_property
-    def emitted(self) -> Emitted:
-        """With a schedule from the disk, only a profile needs this."""
-        return Emitted(*lower(self._graph, self._target, self.overwrites), self._target)
-
     def __call__(self, inputs: Sequence[Buffer]) -> list[Buffer]:
         """Run with fresh memory for every output."""
-        outputs = [Buffer(self._resized(node.type)) for node in self._graph.outputs]
+        outputs = [Buffer(self._resized(type)) for type in self._outputs]
         bases = self.bases([buffer.block.address for buffer in (*inputs, *outputs)])
         self.commit(bases, self.compute(bases))
         return outputs

@@ -1,22 +1,24 @@
-"""The schedules of large graphs on disk, so that another process need not lower them again."""
+"""Large steps on disk, so that another process need not simplify and lower them again."""
 
 import functools
 import hashlib
 import pickle
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pullback._backends import disk_cache
 from pullback._backends.cpu import matrix_unit, object_files, threads
 from pullback._backends.cpu.schedule import Schedule
-from pullback._backends.cpu.target import Target
+from pullback._backends.cpu.target import host
 from pullback._base import settings
 from pullback._base.source import PACKAGE
 from pullback._graph.graph import Graph
 from pullback._graph.node import Op
+from pullback._graph.passes import INLINED
+from pullback._graph.sizes import is_size
 
 # A smaller graph is lowered in about a tenth of a second.
 _LEAST_NODES = 400
@@ -28,50 +30,67 @@ class _NotPlain(Exception):
     """A graph holds something that its text does not describe, such as a Python function."""
 
 
-def path_for(graph: Graph, target: Target, overwrites: Mapping[int, int]) -> Path | None:
-    """Return where a graph's schedule is kept, if it is."""
-    if len(graph.nodes) < _LEAST_NODES:
+class Step(NamedTuple):
+    """A schedule, and `how` a program calls it. Those of one executable have one `identity`."""
+
+    identity: bytes
+    schedule: Schedule
+    overwrites: dict[int, int]
+    how: Any
+
+
+def path_for(graph: Graph, pairs: Mapping[int, int]) -> Path | None:
+    """Return where a graph's step is kept, if it is."""
+    if _node_count(graph) < _LEAST_NODES:
         return None
-    uses_unit = target.has_matrix_unit and matrix_unit.is_usable(target)
+    uses_unit = host().has_matrix_unit and matrix_unit.is_usable(host())
     try:
-        key = _release(), target, uses_unit, threads.team().size, overwrites, _described(graph)
+        key = _release(), host(), uses_unit, threads.team().size, pairs, _Texts().of(graph)
     except _NotPlain:
         return None
-    name = hashlib.sha256(repr(key).encode()).hexdigest()[:40]
-    return settings.cache_folder() / "steps" / f"step_{name}"
+    return settings.cache_folder() / "steps" / f"step_{_digest(key)}"
 
 
-def read(path: Path) -> Schedule | None:
+def read(path: Path) -> Step | None:
     """The file has a checksum, and the same owner as the machine code that it names."""
     found = object_files.read(path)
     return None if found is None else pickle.loads(found)
 
 
-def write(path: Path, schedule: Schedule) -> None:
-    if not any(entry.host_call for entry in schedule.entries):
-        object_files.write(path, stored := pickle.dumps(schedule))
+def write(path: Path, step: Step) -> None:
+    if not any(entry.host_call for entry in step.schedule.entries):
+        object_files.write(path, stored := pickle.dumps(step))
         chance = _TRIMS * disk_cache.on_disk(len(stored)) / _MOST_BYTES
         disk_cache.trim(path.parent, "step_*", _MOST_BYTES, chance)
 
 
-def _described(graph: Graph) -> list[Any]:
-    numbers = {node: n for n, node in enumerate(graph.parameters + graph.nodes)}
-    kinds: dict[Any, int] = {}
-    edges = [
-        (kinds.setdefault((x.op, x.attributes), len(kinds)), *map(numbers.get, x.inputs))
-        for x in numbers
-    ]
-    return [_plain(tuple(kinds)), edges, [numbers[node] for node in graph.outputs]]
+def _node_count(graph: Graph) -> int:
+    return sum(_node_count(x["graph"]) if x.op in INLINED else 1 for x in graph.nodes)
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return list(map(_plain, value))
-    if isinstance(value, Graph):
-        return _described(value)
-    if not isinstance(value, (Op, *_PLAIN)):
-        raise _NotPlain
-    return value
+class _Texts(dict[Graph, str]):
+    """Describes graphs and attributes in the same way in every process."""
+
+    def of(self, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return list(map(self.of, value))
+        if is_size(value) or not isinstance(value, (Graph, Op, *_PLAIN)):
+            raise _NotPlain
+        return self[value] if isinstance(value, Graph) else value
+
+    def __missing__(self, graph: Graph) -> str:
+        numbers = {node: n for n, node in enumerate(graph.parameters + graph.nodes)}
+        kinds: dict[Any, int] = {}
+        edges = []
+        for node in numbers:
+            kind = node.op, node["graph"] if node.op in INLINED else node.attributes
+            edges.append((kinds.setdefault(kind, len(kinds)), *map(numbers.get, node.inputs)))
+        whole = self.of(tuple(kinds)), edges, [numbers[node] for node in graph.outputs]
+        return self.setdefault(graph, _digest(whole))
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:40]
 
 
 @functools.cache
