@@ -140,7 +140,8 @@ def trained(steps, run_dir=None, schedule=lambda step: 0.01):
     random = np.random.default_rng(1)
     samples = [(x, x % 3) for n in LENGTHS for x in random.integers(0, 30, (4, n))]
     model, loader = Tagger(), data.Loader(samples, 4)
-    learner = train.Learner(model, optim.Adam(schedule), nn.cross_entropy, loader, run_dir=run_dir)
+    optimizer = optim.Adam(schedule, eps=1e-2)  # A tiny one makes a step of a zero's rounding.
+    learner = train.Learner(model, optimizer, nn.cross_entropy, loader, run_dir=run_dir)
     learner.fit(steps=steps)
     return [np.asarray(x) for x in pb.leaves(model).values()]
 
@@ -151,7 +152,7 @@ def test_a_run_on_varying_lengths_resumes_to_the_bit_and_equals_the_reference(tm
     assert counts.compilations <= 3  # For the start, for the first length, and for any.
     with pb.eager():
         for ours, theirs in zip(unbroken, trained(9), strict=True):
-            assert_close(ours, theirs, 0.03)  # Adam magnifies the rounding of tiny gradients.
+            assert_close(ours, theirs, 1e-3)
     trained(6, tmp_path)
     script = f"from {__name__} import *; np.savez('{tmp_path}/end', *trained(9, '{tmp_path}'))"
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
