@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from pullback import data
+from pullback.data import _provenance
 from pullback.data._matching import matched
 from tests.helpers import assert_close
 
@@ -29,6 +30,11 @@ CHANGED = {
 }
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_tables(monkeypatch):
+    monkeypatch.setattr(_provenance, "_sketches", {})
+
+
 def batch_of(valid, training):
     (batch,) = matched(data.Loader(valid, 100), data.Loader(training, 100))
     return batch
@@ -46,16 +52,31 @@ def test_unchanged_values_get_the_training_datas_order_and_codes(name):
 
 
 @pytest.mark.parametrize("name", CHANGED)
-@pytest.mark.parametrize("changed", ["both", "valid", "training"])
+@pytest.mark.parametrize("changed", ["valid", "training"])
 def test_changed_values_in_another_order_or_with_other_codes_are_refused(name, changed):
     def both(valid, training):
         arrays = {"valid": valid, "training": training}
-        return [CHANGED[name](x) if changed in ("both", key) else x for key, x in arrays.items()]
+        return [CHANGED[name](x) if changed == key else x for key, x in arrays.items()]
 
     with pytest.raises(data.DataError, match=r"table\[training.columns\]"):
         batch_of(*both(np.asarray(WITHOUT_BEES[ORDER]), np.asarray(TRAINING.drop("kind"))))
     with pytest.raises(data.DataError, match=r"training.categories"):
         batch_of(*both(WITHOUT_BEES.encode("kind")["kind"], TRAINING["kind"]))
+
+
+@pytest.mark.parametrize("name", CHANGED)
+def test_so_are_two_changed_arrays_of_which_one_is_recognised(name):
+    valid, training = np.asarray(WITHOUT_BEES[ORDER]), np.asarray(TRAINING.drop("kind"))
+    with pytest.raises(data.DataError, match=r"table\[training.columns\]"):
+        batch_of(CHANGED["scaled"](valid), CHANGED[name](training))
+
+
+@pytest.mark.parametrize("name", ["scaled", "shuffled and scaled"])
+@pytest.mark.parametrize("other", [["pay", "height", "kind"], ORDER], ids=["features", "order"])
+def test_two_parts_of_one_table_are_not_refused_for_another_that_was_read(name, other):
+    x, _ = np.asarray(TRAINING.drop("kind")), np.asarray(TRAINING[other])
+    valid, training = CHANGED[name](x[:30]), CHANGED["shuffled and scaled"](x[30:])
+    assert_close(batch_of(valid, training), valid)
 
 
 def test_a_test_set_that_is_loaded_after_the_fit_is_still_traced():

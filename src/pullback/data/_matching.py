@@ -14,7 +14,7 @@ from pullback.data._errors import DataError
 from pullback.data._image_folder import ImageFolder
 from pullback.data._loader import Loader
 from pullback.data._names import Categories, Names, names_of, positions
-from pullback.data._provenance import end_round, trace
+from pullback.data._provenance import trace
 from pullback.data._sources import Arrays, OnField, layers_of, transforms_of, with_base
 from pullback.data._table import Table
 
@@ -30,7 +30,6 @@ def matched(batches: Any, training: Any, targets: str | None = None) -> Any:
 
     With `targets`, their key in a dict, the targets are not used and so need not agree.
     """
-    end_round()
     if not isinstance(batches, Loader) or not isinstance(training, Loader):
         _Matcher(_layers(batches), _layers(training), targets, can_change=False).base()
         return batches
@@ -95,7 +94,7 @@ class _Matcher:
             )
         changed = {}
         for key, array in fields.items():
-            trace(array, wanted.get(key), (ours, theirs))
+            trace(array, wanted.get(key))
             own, other = names_of(array), names_of(wanted.get(key))
             if own and other and (new := self._array(array, own, other, key)) is not array:
                 changed[key] = new

@@ -8,8 +8,7 @@ another order or with other codes, arrays without names are traced back to them 
 import collections
 import dataclasses
 import itertools
-import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -24,10 +23,6 @@ _MOST_CELLS, _MOST_LAYOUTS, _MOST_ALIKE = 2**18, 32, 4
 _FEWEST_ROWS, _MOST_ROWS = 16, 256
 
 _count = itertools.count()
-# A round lasts until a learner has matched its data. An array that cannot be identified is put down
-# only to the tables that were read in the round of its own source, or of the training data's.
-_round = 0
-_rounds_of_sources = weakref.WeakKeyDictionary[Any, int]()
 
 
 @dataclasses.dataclass(eq=False)
@@ -36,7 +31,6 @@ class _Sketch:
     length: int
     head: Array  # The first rows.
     age: int
-    round: int
 
     def may_give(self, matrix: Array) -> bool:
         if len(matrix) > self.length or matrix.shape[1] != len(self.columns):
@@ -46,11 +40,19 @@ class _Sketch:
             not categories or len(set(x.tolist())) <= len(categories) for x, categories in pairs
         )
 
+    def has_rows_of(self, matrix: Array) -> bool:
+        """Whether rows were picked from it. Those of one column would be found anywhere."""
+        if len(self.columns) < 2 or not self.may_give(matrix):
+            return False
+        ours = {row.tobytes() for row in _rounded(matrix[:_MOST_ROWS])}
+        needed = len(ours) if len(self.head) == self.length else min(len(ours), _FEWEST_ROWS)
+        return len(ours.intersection(row.tobytes() for row in self.head)) >= needed
+
+
+_Origin = tuple[Mapping[str, Any], Names]  # A table's columns, and the names that an array gets.
 
 # By the names and categories, in order, and oldest first.
 _sketches: dict[Any, collections.deque[_Sketch]] = {}
-# The layouts whose latest array has not been seen in any source. What became of it is unknown.
-_unaccounted: set[Any] = set()
 
 
 def handed_out(array: Array, columns: Mapping[str, Categories | None]) -> Array:
@@ -58,76 +60,79 @@ def handed_out(array: Array, columns: Mapping[str, Categories | None]) -> Array:
     matrix, layout = array.reshape(len(array), len(columns)), _layout(columns)
     head = _rounded(matrix[: max(_MOST_CELLS // len(columns), _FEWEST_ROWS)])
     alike = _sketches[layout] = _sketches.pop(layout, collections.deque(maxlen=_MOST_ALIKE))
-    alike.append(_Sketch(columns, len(array), head, next(_count), _round))
-    _unaccounted.add(layout)
+    alike.append(_Sketch(columns, len(array), head, next(_count)))
     if len(_sketches) > _MOST_LAYOUTS:
-        del _sketches[oldest := next(iter(_sketches))]
-        _unaccounted.discard(oldest)
+        del _sketches[next(iter(_sketches))]
     return named(array, columns)
 
 
-def note_source(source: object, arrays: Iterable[Any]) -> None:
-    _rounds_of_sources[source] = _round
-    _unaccounted.difference_update(_layout(x.columns) for x in map(names_of, arrays) if x)
-
-
-def end_round() -> None:
-    global _round
-    _round += 1
-
-
-def trace(array: Any, training: Any, sources: Iterable[object]) -> None:
+def trace(array: Any, training: Any) -> None:
     """If two arrays come from tables that differ, name them if their values are still the tables'.
 
-    Otherwise they cannot be put right, and it is an error.
+    Otherwise they cannot be put right, and it is an error. Both are left alone unless one is
+    recognised, and every table that the other may come from differs from its table.
     """
     pair = array, training
     if all(map(names_of, pair)) or not all(holds_numbers(x) and x.size for x in pair):
         return
-    sketches = sorted(itertools.chain(*_sketches.values()), key=lambda sketch: -sketch.age)
     layouts = [each[-1].columns for each in _sketches.values()]
     if not any(itertools.starmap(_conflict, itertools.combinations(layouts, 2))):
         return
-    rounds = set(map(_rounds_of_sources.get, sources))
-    recent = [x for x in sketches if x.round in rounds]
-    suspects = [x for x in recent if _layout(x.columns) in _unaccounted]
-    # A few rows may match some old table's by chance.
-    options = [_origins(x, recent if len(x) < _FEWEST_ROWS else sketches, suspects) for x in pair]
-    for (ours, own), (theirs, other) in itertools.product(*options):
-        if _conflict(ours, theirs) and _conflict(own.columns, other.columns, any_width=True):
-            name(array, own)
-            name(training, other)
-            _unaccounted.difference_update(map(_layout, (ours, theirs)))
-            if own.checksum is not None and other.checksum is not None:
-                return
-            raise DataError(
-                "This data and the training data seem to be computed from two tables that differ: "
-                f"one has {_described(ours)!s:.300}, and the other {_described(theirs)!s:.300}.",
-                hint="Before you make arrays of them, choose the columns in one order, with "
-                "table[training.columns], and give them the same codes, with "
-                "table.encode(name, training.categories(name)).",
-            )
+    sketches = sorted(itertools.chain(*_sketches.values()), key=lambda sketch: -sketch.age)
+    first, second = (_origins(x, sketches) for x in pair)
+    options = list(
+        itertools.product(
+            first or _suspects(array, training, second, sketches),
+            second or _suspects(training, array, first, sketches),
+        )
+    )
+    if not options or not all(
+        _conflict(ours, theirs) and _conflict(own.columns, other.columns, any_width=True)
+        for (ours, own), (theirs, other) in options
+    ):
+        return
+    (ours, own), (theirs, other) = options[0]
+    if own.checksum is None or other.checksum is None:
+        raise DataError(
+            "This data and the training data seem to be computed from two tables that differ: "
+            f"one has {_described(ours)!s:.300}, and the other {_described(theirs)!s:.300}.",
+            hint="Before you make arrays of them, choose the columns in one order, with "
+            "table[training.columns], and give them the same codes, with "
+            "table.encode(name, training.categories(name)).",
+        )
+    name(array, own)
+    name(training, other)
 
 
 def _described(columns: Mapping[str, Categories | None]) -> str:
     return ", ".join(repr(x) + (f" of {list(y)}" if y else "") for x, y in columns.items())
 
 
-def _origins(
-    array: Array, sketches: list[_Sketch], suspects: list[_Sketch]
-) -> list[tuple[Mapping[str, Any], Names]]:
-    """Return the columns of the table that an array comes from, with its names. Or all suspects."""
+def _origins(array: Array, sketches: list[_Sketch]) -> list[_Origin]:
+    """Return the tables in which an array is recognised."""
     if names := names_of(array):
         return [(names.columns, names)]
     matrix = array.reshape(len(array), -1)
-    found = [(x, match) for x in sketches if (match := _match(matrix, x))]
-    if not found:  # Its rows may have been picked or shuffled.
-        return [(x.columns, Names(x.columns, None)) for x in suspects if x.may_give(matrix)]
+    if not (found := [(x, match) for x in sketches if (match := _match(matrix, x))]):
+        return [(x.columns, Names(x.columns, None)) for x in sketches if x.has_rows_of(matrix)]
     # Of equally good ones, `max` takes the first, which is the latest.
     sketch, (columns, is_exact) = max(found, key=lambda x: (x[1][1], x[0].may_give(matrix)))
     chosen = {each: sketch.columns.get(each) for each in columns}
     names = Names.of(array, chosen) if is_exact and array.ndim <= 2 else Names(chosen, None)
     return [(sketch.columns, names)]
+
+
+def _suspects(
+    array: Array, other: Array, origins: list[_Origin], sketches: list[_Sketch]
+) -> list[_Origin]:
+    """Return the tables with the columns of a recognised array that may have given another."""
+    matrix, others = (x.reshape(len(x), -1) for x in (array, other))
+    return [
+        (x.columns, Names(x.columns, None))
+        for x in sketches
+        if any(x.columns.keys() == columns.keys() for columns, _ in origins) and x.may_give(matrix)
+        if len(matrix) + len(others) <= x.length or not (x.has_rows_of(others) or _match(others, x))
+    ]
 
 
 def _match(matrix: Array, sketch: _Sketch) -> tuple[list[str], bool] | None:

@@ -16,7 +16,6 @@ from pullback.data._errors import DataError
 from pullback.data._fields import fields_of, holds_numbers, with_fields
 from pullback.data._image_transforms import Geometric, Photometric, with_masks
 from pullback.data._names import rows_with_names
-from pullback.data._provenance import note_source
 from pullback.data._randomness import key_of
 from pullback.data._rows import as_rows
 from pullback.data._table import Table
@@ -31,7 +30,6 @@ class Arrays:
         fields = fields_of(source)
         self._structure = with_fields(source, [None] * len(fields))
         self._fields = [_as_field(field) for field in fields.values()]
-        note_source(self, self._fields)
         self.are_numbers = all(holds_numbers(field) for field in self._fields)
         if not self._fields:
             raise ArgumentError("The source is empty: it needs arrays with a sample in each row.")
