@@ -309,6 +309,57 @@ def test_a_mean_over_graphs_is_not_weighted_by_their_nodes(loss):
     assert found == pytest.approx(np.mean(np.square([2, 1, 4, 3])))
 
 
+class Recurrent(nn.Module):
+    """It takes and gives `(time, samples, features)`."""
+
+    def __init__(self, how):
+        pb.random.seed(0)
+        self.how, self.layer, self.cell = how, nn.GRU(2, 4), nn.GRUCell(2, 4)
+        self.joint = nn.Linear(6, 4)
+
+    def __call__(self, x):
+        if self.how == "layer":
+            return self.layer(x.swapaxes(0, 1))[0].swapaxes(0, 1)
+        states = [pb.zeros((x.shape[1], 4))]
+        for row in x:
+            if self.how == "cell":
+                states.append(self.cell(row, states[-1]))
+            else:
+                states.append(pb.tanh(self.joint(pb.concat([row, states[-1]], axis=1))))
+        return pb.stack(states[1:])
+
+
+@pytest.mark.parametrize("how", ["layer", "cell", "by hand"])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda o, t: sum(map(nn.mse_loss, o, t)),
+        lambda o, t: sum(((x - y) ** 2).sum() for x, y in zip(o, t, strict=True)) / len(t),
+        lambda o, t: ((o - t) ** 2).mean(0).sum(),
+        lambda o, t: ((o - t) ** 2).sum() / t.shape[1],
+        nn.mse_loss,
+    ],
+    ids=["loop of means", "loop of sums", "sum", "over the samples", "mean"],
+)
+def test_time_major_batches_of_a_recurrent_model_give_those_of_the_whole(how, loss):
+    x, y = X.swapaxes(0, 1), TARGETS["y"].swapaxes(0, 1)
+    parts = [(x[:, rows], y[:, rows]) for rows in map(slice, (0, 1, 4), (1, 4, 8))]
+    model = Recurrent(how)
+    learner = train.Learner(model, optim.SGD(1.0), loss, parts, accumulate=3, progress=False)
+    with pb.eager():
+        value, grads = pb.value_with_gradient(
+            lambda m: loss(m(pb.asarray(x)), pb.asarray(y)), model
+        )
+    if loss is nn.mse_loss or how == "cell":
+        assert learner.evaluate(parts)["loss"] == pytest.approx(float(value), rel=1e-5)
+    with pb.eager():
+        learner.fit(epochs=1)
+    assert learner.history[0]["train/loss"] == pytest.approx(float(value), rel=1e-5)
+    for path, start in pb.leaves(Recurrent(how)).items():
+        moved = start - pb.leaves(model)[path]
+        np.testing.assert_allclose(moved, pb.leaves(grads)[path], rtol=1e-4, atol=1e-5)
+
+
 def test_a_long_chain_of_terms_is_split_without_recursion():
     def loss(o, t):
         return sum([squares(o, t).sum()] * 1500) / 1500.5

@@ -12,12 +12,22 @@ from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node, next_serial
 from pullback._graph.sizes import decided
+from pullback._graph.types import Shape
 from pullback._runtime.context import context, node_of
 from pullback._tensor.applying import apply_several, call, wrap
 from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
 from pullback.train._batches import samples_in
-from pullback.train._step.kinds import CALLS, FIXED, POOLED, Kind, Spread, spread_of, spreads_in
+from pullback.train._step.kinds import (
+    CALLS,
+    FIXED,
+    POOLED,
+    Kind,
+    Spread,
+    spread_of,
+    spreads_in,
+    states_of,
+)
 
 _DEEPEST_ORIGIN = 10
 
@@ -176,6 +186,8 @@ class Dependence(_Scope):
         # Each op or note, with its inputs and results. A replay never needs it analysed.
         self.log: list[tuple[Node | _Note, Sequence[Node], Sequence[Node]]] = []
         self._analysed = 0
+        self.time_steps: int | None = None  # Only a batch that is found time-major has any.
+        self._first: Shape = ()  # Of the batch's first array, until the model has returned.
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -184,7 +196,8 @@ class Dependence(_Scope):
             yield
 
     def add_batch(self, inputs: Any, targets: Any) -> None:
-        self.target_rows = samples_in(targets)
+        if self.time_steps is None:
+            self.target_rows = samples_in(targets)
         for name, tree in (("inputs", inputs), ("targets", targets)):
             for path, tensor in () if tree is None else leaves(tree).items():
                 self.log.append(
@@ -243,11 +256,27 @@ class Dependence(_Scope):
                 self._inputs.update(dict.fromkeys(results, (node,)))
             if not known.keys().isdisjoint(inputs):
                 given = tuple([known.get(x, FIXED) for x in inputs])
+                if self._runs_through_time(node, inputs, given):
+                    return self._start_again_time_major()
                 for index, result in enumerate(results):
                     if (spread := spread_of(node, inputs, given, index, result)).kind:
                         known[result] = spread
                         if spread.kind is Kind.ONE_SAMPLE and self._starts_a_total(result):
                             known[result] = POOLED
+
+    def _runs_through_time(self, node: Node, inputs: Sequence[Node], given: Any) -> bool:
+        """Whether the model carries a state along the first axis, with a row for each column."""
+        if self.time_steps is not None or len(self._first) < 2:
+            return False
+        return any(len(x) > 1 and x[0] == self._first[1] for x in states_of(node, inputs, given))
+
+    def _start_again_time_major(self) -> None:
+        self.time_steps, size = self._first[:2]
+        self.samples, self.target_rows = size if self.samples else 0, size
+        self._analysed = 0
+        for found in (self.spreads, self.paths, self.aliases, self._entered):
+            found.clear()
+        self._catch_up()
 
     def _starts_a_total(self, node: Node) -> bool:
         """Whether this adds a loop's first sample to a penalty, or its only one to zero."""
@@ -259,6 +288,8 @@ class Dependence(_Scope):
         return starts == [None] or (is_alone and starts == [0])
 
     def _of_batch(self, nodes: Sequence[Node], path: str) -> None:
+        if not self.paths:
+            self._first = nodes[0].shape
         if (node := nodes[0]) not in self.spreads:  # Unless made from the batch.
             self.spreads[node] = self._by_samples(node) if node.shape else POOLED
             self.paths[node] = path
@@ -266,6 +297,7 @@ class Dependence(_Scope):
 
     def _of_outputs(self, nodes: Sequence[Node], path: str) -> None:
         """However a model scales its outputs, they are those of its samples."""
+        self._first = ()
         for node in nodes:
             old = self.spreads.get(node, FIXED)
             if old.kind in (Kind.PER_SAMPLE, Kind.NORMALISED):
@@ -274,6 +306,8 @@ class Dependence(_Scope):
 
     def _by_samples(self, node: Node) -> Spread:
         """A first axis of another length, as a graph's edges have, is not that of the samples."""
+        if self.time_steps is not None and node.shape[1:2] == (self.target_rows,):
+            return Spread(Kind.PER_SAMPLE, 1, node.shape[1])
         if node.shape[:1] in ((self.samples,), (self.target_rows,)):
             return Spread(Kind.PER_SAMPLE, 0, node.shape[0])
         return Spread(Kind.PER_SAMPLE)

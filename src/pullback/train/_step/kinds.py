@@ -86,6 +86,27 @@ def spreads_in(graph: Graph, given: tuple[Spread, ...]) -> dict[Node, Spread]:
     return found
 
 
+def states_of(node: Node, inputs: Sequence[Node], given: tuple[Spread, ...]) -> list[Shape]:
+    """Return the shapes of what a recurrence carries from each sample to the next."""
+    if node.op in CALLS:
+        graph = node["graph"]
+        if (found := graph.derived.get(key := ("states", given))) is None:
+            known = spreads_in(graph, given)
+            found = graph.derived[key] = [
+                shape
+                for x in graph.nodes
+                for shape in states_of(x, x.inputs, tuple([known.get(y, FIXED) for y in x.inputs]))
+            ]
+        return list(found)
+    if node.op is ops.scan:
+        sliced = given[node["carries"] :][: node["sliced"]]
+        is_over_samples = any(x.axis == 0 for x in sliced)
+        return [x.shape for x in inputs[: node["carries"]]] if is_over_samples else []
+    samples = {x.sample for x in given if x.kind is Kind.ONE_SAMPLE}
+    is_stack = node.op is ops.concatenate and node["axis"] < len(node.shape) - 1
+    return [node.shape] if len(samples) == 2 and node.type.shape and not is_stack else []
+
+
 def _picked(node: Node, shape: Shape, x: Spread) -> int | None:
     """Return the one sample that a slice takes. Of a batch of one, `x[0]` takes everything."""
     if x.kind is not Kind.PER_SAMPLE or x.axis is None or shape[x.axis] != x.rows:

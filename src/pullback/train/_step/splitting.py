@@ -33,8 +33,9 @@ _ROUNDING = 1e-6
 
 def split(value: Tensor, dependence: Dependence) -> dict[str, Term]:
     """Return terms that add up to `value`, by names that hold from one batch to the next."""
+    whole = dependence.value_of(value)  # This settles which axis has the samples.
     terms, seen, splitter = {}, collections.Counter[str](), _Splitter(dependence)
-    for divisor, addends in splitter.parts(dependence.value_of(value), 0).items():
+    for divisor, addends in splitter.parts(whole, 0).items():
         name, weight = divisor.name, divisor.weight
         if divisor.form is _Form.SAMPLES:
             rows = splitter.rows_of_means
@@ -172,6 +173,8 @@ class _Splitter:
             return parts
         by = self._divided if divides else self._multiplied
         written = how_written(*made.node.source[:2], 1 - position, number)
+        if number == self._dependence.time_steps:  # Then `len(x)` counts no samples.
+            written = min(written, Written.SETTING)
         if divides and x.kind is Kind.ONE_SAMPLE and number != 1:
             if number % self._samples:
                 return parts
