@@ -84,7 +84,14 @@ def test_scikit_learns_functions_get_the_whole_pass_in_their_own_order():
     (logits, labels), (two, truth) = classified(4), classified(2)
     macro = functools.partial(oracle.f1_score, average="macro")
     score, real = two[:, 1], two[:, 0] + two[:, 1]
+
+    def log_loss(y_true, y_pred):  # As earlier releases of scikit-learn name them.
+        return oracle.log_loss(y_true, y_pred)
+
     cases = [
+        (log_loss, logits, labels, nn.cross_entropy, (labels, softmax(logits, -1))),
+        (oracle.hinge_loss, logits, labels, nn.cross_entropy, (labels, logits)),
+        (oracle.hinge_loss, score, truth * 1.0, BINARY, (truth, score)),
         (macro, logits, labels, nn.cross_entropy, (labels, logits.argmax(-1))),
         (oracle.log_loss, logits, labels, nn.cross_entropy, (labels, softmax(logits, -1))),
         (oracle.roc_auc_score, two, truth, nn.cross_entropy, (truth, two[:, 1] - two[:, 0])),

@@ -20,6 +20,8 @@ from pullback.train._step.targets import are_multi_hot, are_probabilities, ignor
 
 # How scikit-learn names the first argument of a metric, and the second if it takes classes.
 _TRUTHS, _CLASSES = ("y_true", "labels_true", "y1"), ("y_pred", "labels_pred", "y2")
+_MARGINS = "pred_decision"
+_OF_PROBABILITIES = "log_loss", "d2_log_loss_score"  # Earlier releases call those `y_pred` too.
 
 
 class WholePass:
@@ -41,7 +43,8 @@ class WholePass:
         self.function, self.name = function, name or name_of(function)
         self.mode = _direction.checked(mode or getattr(function, "mode", None))
         first, second = _parameters(function)
-        self._has_truth_first, self._takes_classes = first in _TRUTHS, second in _CLASSES
+        self._has_truth_first, self._takes_logits = first in _TRUTHS, second == _MARGINS
+        self._takes_classes = second in _CLASSES and name_of(function) not in _OF_PROBABILITIES
 
     def keep(self, outputs: Any, targets: Any) -> dict[str, Tensor]:
         is_pair = isinstance(outputs, Tensor) and isinstance(targets, Tensor)
@@ -68,6 +71,9 @@ class WholePass:
             odds, truth = (x[counted[:, 0] if is_by_rows else counted] for x in (odds, truth))
         elif "labels" in kept and odds.shape[1] <= 2:
             odds = odds[:, -1]
+        if self._takes_logits:
+            logits = odds if odds.shape == truth.shape else kept.get("logits", odds)
+            return self.function(truth.astype(np.int64), logits)
         if not self._takes_classes:
             return self.function(truth.astype(np.int64), np.exp(-np.logaddexp(0, -odds)))
         predicted = odds > 0 if odds.shape == truth.shape else odds.argmax(-1)
