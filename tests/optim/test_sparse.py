@@ -126,6 +126,25 @@ def test_every_way_to_run_a_step_gives_the_same_weights(how, followed_calls):
     assert_same_weights(trained(how), trained("plain"), 0.05 if how == "bfloat16" else 1e-5)
 
 
+@pytest.mark.parametrize("how", ["compiled", "eager", "scan"])
+def test_a_row_that_is_looked_up_to_no_effect_keeps_its_value_and_momentum(how):
+    table, optimizer = nn.Embedding(ROWS, 3, sparse=True), optim.Adam(0.1)
+    start, tokens = np.asarray(table.weight), pb.asarray([3, 7])
+
+    def loss(table, weights):
+        if how == "scan":
+            return pb.scan(
+                lambda s, x: (s + table(x[0]).sum() * x[1], None), 0.0, (tokens, weights)
+            )[0]
+        return table(tokens).sum(1) @ weights
+
+    step = pb.compile(lambda x: optimizer.update(table, pb.gradient(lambda t: loss(t, x), table)))
+    with pb.eager() if how == "eager" else contextlib.nullcontext():
+        for weights in ([1.0, 1.0], [1.0, 0.0], [1.0, 0.0]):
+            step(pb.asarray(weights))
+    assert_close((start - table.weight)[[3, 7], 0], [0.3, 0.1], 1e-4)
+
+
 def test_arithmetic_on_gradients_is_that_of_the_dense_ones():
     model = Net()
     sparse, dense = ([gradient(Net(x), tokens) for tokens in TOKENS[:2]] for x in (True, False))
