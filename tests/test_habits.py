@@ -1,6 +1,7 @@
 """Another library's spelling gets an error that shows ours."""
 
 import functools
+import inspect
 import re
 
 import numpy as np
@@ -35,6 +36,9 @@ def test_no_habit_is_an_alias_and_all_advice_names_things_that_exist(owner):
         ("x.size(0)", "x.shape[0]"),
         ("x.size()", "x.shape"),
         ("x.requires_grad = True", "pb.gradient"),
+        ("x.sum(dim=1, keepdim=True)", "Use axis= and keepdims=."),
+        ("x.std(unbiased=False)", "Use correction=."),
+        ("pb.compile(lambda x: nn.softmax(x, dim=1))(x)", "Use axis=."),
         ("pb.jit", "pb.compile"),
         ("pb.cumsum", "pb.cumulative_sum"),
         ("pb.topk", "pb.top_k"),
@@ -58,3 +62,12 @@ def test_size_is_a_plain_integer_and_a_call_of_it_is_seen_in_hot_code():
         assert type(size(x, False)) is int
         with pytest.raises(TypeError, match=r"x\.shape\[0\]"):
             size(x, True)
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [("dim", "axis"), ("keepdim", "keepdims")])
+def test_every_function_that_takes_our_keyword_shows_it(theirs, ours):
+    functions = [getattr(each, n) for each in (pb, nn, linalg, pb.fft) for n in each.__all__]
+    for function in filter(inspect.isfunction, [*functions, *vars(pb.Tensor).values()]):
+        if ours in inspect.signature(function).parameters:
+            with pytest.raises(TypeError, match=f"Use {ours}="):
+                function(x, **{theirs: 1})

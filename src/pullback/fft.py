@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 from pullback._base.errors import ArgumentError, DtypeError, ShapeError
+from pullback._base.habits import checks_keywords
 from pullback._graph import ops
 from pullback._graph.ops import fourier
 from pullback._graph.sizes import span
@@ -86,6 +87,7 @@ def irfft(
     return _result([signal], length, axis, _opposite(norm))
 
 
+@checks_keywords
 def hfft(
     x: Operand, /, *, n: int | None = None, axis: int = -1, norm: _Norm = "backward"
 ) -> Tensor:
@@ -93,6 +95,7 @@ def hfft(
     return irfft(conj(x), n=n, axis=axis, norm=_opposite(norm))
 
 
+@checks_keywords
 def ihfft(
     x: Operand, /, *, n: int | None = None, axis: int = -1, norm: _Norm = "backward"
 ) -> Tensor:
@@ -154,11 +157,13 @@ def rfftfreq(n: int, /, *, d: float = 1.0, dtype: Any = None, device: str | None
     return _frequencies(arange(_length(n) // 2 + 1), n, d, dtype, device)
 
 
+@checks_keywords
 def fftshift(x: Operand, /, *, axes: Axes = None) -> Tensor:
     """Move the term of frequency zero to the middle of some axes, or of all."""
     return _shifted(as_tensor(x), axes, 1)
 
 
+@checks_keywords
 def ifftshift(x: Operand, /, *, axes: Axes = None) -> Tensor:
     """Undo `fftshift`."""
     return _shifted(as_tensor(x), axes, -1)

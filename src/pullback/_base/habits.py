@@ -4,14 +4,18 @@ Each gets an error that shows our spelling. None is an alias.
 """
 
 import dis
+import functools
+import inspect
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable
 from types import CodeType, FrameType
-from typing import NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from pullback._base import trees
 from pullback._base.errors import ArgumentTypeError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _GRADIENT = "grads = pb.gradient(f, model), which returns new gradients at each call"
 _FUNCTIONS = """abs acos asin atan ceil cos cosh erf exp expm1 flip floor isfinite isinf isnan log
@@ -204,6 +208,15 @@ HABITS: dict[str, dict[str, str]] = {
     "pullback.linalg": {"norm": "linalg.vector_norm or linalg.matrix_norm"},
 }
 
+# Their keywords, and those of ours that may be meant.
+KEYWORDS = {
+    "dim": ("axis", "axes"),
+    "dims": ("axis", "axes"),
+    "keepdim": ("keepdims",),
+    "ddof": ("correction",),
+    "unbiased": ("correction",),
+}
+
 
 def advice_for(owner: str) -> dict[str, str]:
     return {x: ours.format(x) for names, ours in HABITS[owner].items() for x in names.split()}
@@ -257,6 +270,31 @@ def refuse_call_of_size(caller: FrameType) -> None:
             "A tensor's size is its number of elements, as in NumPy, and cannot be called.",
             hint="Use x.shape, or x.shape[0] for one axis.",
         )
+
+
+def refuse_keywords(function: Callable[..., Any], given: Collection[str]) -> None:
+    """Raise if `function` takes one of these keywords under another name."""
+    if KEYWORDS.keys().isdisjoint(given):
+        return
+    taken = inspect.signature(function).parameters
+    found = {x: ours for x in given for ours in KEYWORDS.get(x, ()) if ours in taken}
+    if found:
+        raise ArgumentTypeError(
+            f"{function.__name__} takes no {' or '.join(f'{x}=' for x in found)}.",
+            hint=f"Use {' and '.join(f'{x}=' for x in found.values())}.",
+        )
+
+
+def checks_keywords(function: Function) -> Function:
+    """Decorate a function that takes axes. One that is `followed` needs none."""
+
+    @functools.wraps(function)
+    def checking(*args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            refuse_keywords(function, kwargs)
+        return function(*args, **kwargs)
+
+    return checking  # type: ignore[return-value]
 
 
 def refuse_parameters(optimizer: str, first: object) -> None:

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from pullback._base.errors import ShapeError
+from pullback._base.habits import checks_keywords
 from pullback._graph import ops
 from pullback._graph.node import Op
 from pullback._graph.ops import ordering
@@ -17,6 +18,7 @@ from pullback._tensor.shape import concat, expand_dims, moveaxis, reshape
 from pullback._tensor.tensor import Axes, Operand, Tensor
 
 
+@checks_keywords
 def cumulative_sum(
     x: Operand, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Tensor:
@@ -24,6 +26,7 @@ def cumulative_sum(
     return _running(ordering.cumulative_sum, _for_totals(x, dtype), axis, 0, include_initial)
 
 
+@checks_keywords
 def cumulative_prod(
     x: Operand, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Tensor:
@@ -31,6 +34,7 @@ def cumulative_prod(
     return _running(ordering.cumulative_prod, _for_totals(x, dtype), axis, 1, include_initial)
 
 
+@checks_keywords
 def prod(x: Operand, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
     """Return the product. Integers and booleans use 64 bits unless `dtype` says otherwise."""
     x = as_tensor(x)

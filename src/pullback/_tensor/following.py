@@ -16,6 +16,7 @@ import numpy as np
 from pullback._backends import devices
 from pullback._backends.buffer import Buffer, Value
 from pullback._base import trees
+from pullback._base.habits import refuse_keywords
 from pullback._base.source import Source, library_files, scope
 from pullback._graph import ops
 from pullback._graph.graph import Graph, outline, uncomputed
@@ -85,6 +86,8 @@ def followed(function: Function, number_is_operand: bool = False) -> Function:
     @functools.wraps(function)
     def follow(*args: Any, **kwargs: Any) -> Any:
         state, place = context.__dict__, scope.__dict__
+        if kwargs:
+            refuse_keywords(function, kwargs)
         if state["eager"] or state["trace"] or state["numbers_are_constants"] or place["source"]:
             return function(*args, **kwargs)
         frame = caller(1)

@@ -7,6 +7,7 @@ import numpy as np
 
 from pullback._backends import devices
 from pullback._base.errors import ArgumentError, DtypeError, IndexRangeError, ShapeError
+from pullback._base.habits import checks_keywords
 from pullback._graph import ops
 from pullback._graph.ops.requirements import INTEGERS, broadcast_shapes, require_dtype
 from pullback._graph.sizes import Span, counted, length_of, same, span
@@ -103,6 +104,7 @@ def replaced(x: Tensor, key: Any, value: Operand) -> Tensor:
     return where(inside, apply(ops.pad, region, constant(0, x.dtype), **place), x)
 
 
+@checks_keywords
 def take(x: Operand, indices: Operand, /, *, axis: int | None = None) -> Tensor:
     """Return the elements at `indices` along an axis. With None, `x` is flattened first."""
     x = as_tensor(x)
@@ -111,6 +113,7 @@ def take(x: Operand, indices: Operand, /, *, axis: int | None = None) -> Tensor:
     return x[*[slice(None)] * as_axis(axis, x.shape), _integers("take", indices)]
 
 
+@checks_keywords
 def take_along_axis(x: Operand, indices: Operand, /, *, axis: int = -1) -> Tensor:
     """Like `take`, but with indices of its own for each place on the other axes."""
     x, indices = as_tensor(x), _integers("take_along_axis", indices)

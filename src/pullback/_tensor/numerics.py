@@ -4,6 +4,7 @@ import math
 from typing import Literal
 
 from pullback._base.errors import ShapeError
+from pullback._base.habits import checks_keywords
 from pullback._graph import ops
 from pullback._graph.types import float64, int64, is_complex, is_float
 from pullback._tensor.applying import apply
@@ -85,6 +86,7 @@ def interp(
     return where(x > xp[-1], fp[-1] if right is None else right, y)
 
 
+@checks_keywords
 def quantile(
     x: Operand,
     q: Operand,

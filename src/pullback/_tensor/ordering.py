@@ -3,6 +3,7 @@
 from typing import Any, Literal, NamedTuple
 
 from pullback._base.errors import ArgumentError, ShapeError
+from pullback._base.habits import checks_keywords
 from pullback._graph import ops
 from pullback._graph.ops import ordering
 from pullback._graph.traced_sizes import for_rounds, is_free
@@ -21,6 +22,7 @@ class TopKResult(NamedTuple):
     indices: Tensor
 
 
+@checks_keywords
 def argsort(
     x: Operand, /, *, axis: int = -1, descending: bool = False, stable: bool = True
 ) -> Tensor:
@@ -32,12 +34,14 @@ def argsort(
     return apply(ordering.top_positions, x, axis=axis, count=x.shape[axis], largest=True)
 
 
+@checks_keywords
 def sort(x: Operand, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
     """Return `x` sorted along an axis. Each element's gradient goes back to where it came from."""
     x = as_tensor(x)
     return take_along_axis(x, argsort(x, axis=axis, descending=descending), axis=axis)
 
 
+@checks_keywords
 def top_k(
     x: Operand, /, k: int, *, axis: int = -1, mode: Literal["largest", "smallest"] = "largest"
 ) -> TopKResult:

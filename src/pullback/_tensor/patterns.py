@@ -7,6 +7,7 @@ import numpy as np
 
 from pullback._base import machine
 from pullback._base.errors import ArgumentError, DtypeError, ShapeError
+from pullback._base.habits import checks_keywords
 from pullback._graph import ops
 from pullback._graph.ops.linalg import require_matrices
 from pullback._graph.sizes import hint_of, is_size, larger, same
@@ -38,6 +39,7 @@ def tile(x: Operand, repetitions: int | Sequence[int], /) -> Tensor:
     return x
 
 
+@checks_keywords
 def repeat(x: Operand, repeats: Operand, /, *, axis: int | None = None) -> Tensor:
     """Repeat each element along an axis. With None, `x` is flattened first.
 
@@ -154,6 +156,7 @@ def one_hot(labels: Operand, /, num_classes: int, *, dtype: Any = None) -> Tenso
     return astype(is_hot, float if dtype is None else dtype)
 
 
+@checks_keywords
 def diff(
     x: Operand, /, *, axis: int = -1, n: int = 1, prepend: Any = None, append: Any = None
 ) -> Tensor:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pullback._base.errors import ArgumentTypeError, ShapeError
+from pullback._base.habits import checks_keywords
 from pullback._graph import ops
 from pullback._graph.ops.requirements import broadcast_shapes as joint_shape
 from pullback._graph.ops.requirements import require_sizes
@@ -130,6 +131,7 @@ def stack(arrays: Sequence[Operand], /, *, axis: int = 0) -> Tensor:
     return concat([expand_dims(part, axis) for part in parts], axis=axis)
 
 
+@checks_keywords
 def unstack(x: Operand, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     """Return the slices along an axis, without that axis."""
     x = as_tensor(x)
@@ -137,6 +139,7 @@ def unstack(x: Operand, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     return tuple(squeeze(along(x, axis, slice(n, n + 1)), axis) for n in range(x.shape[axis]))
 
 
+@checks_keywords
 def split(x: Operand, sections: int | Sequence[int], /, axis: int = 0) -> tuple[Tensor, ...]:
     """Cut an axis into so many equal parts, or before each of some positions, as NumPy does."""
     x = as_tensor(x)

@@ -182,43 +182,56 @@ class Tensor(Handle):
     def reshape(self, *sizes: Any) -> Tensor:
         return _view(functions.reshape(self, sizes[0] if len(sizes) == 1 else sizes))
 
+    @habits.checks_keywords
     def squeeze(self, axis: Axes = None) -> Tensor:
         return _view(functions.squeeze(self, axis))
 
+    @habits.checks_keywords
     def sum(self, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
         return functions.sum(self, axis=axis, dtype=dtype, keepdims=keepdims)
 
+    @habits.checks_keywords
     def prod(self, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
         return functions.prod(self, axis=axis, dtype=dtype, keepdims=keepdims)
 
+    @habits.checks_keywords
     def cumsum(self, axis: int | None = None, *, dtype: Any = None) -> Tensor:
         x = self.flatten() if axis is None else self
         return functions.cumulative_sum(x, axis=axis, dtype=dtype)
 
+    @habits.checks_keywords
     def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
         return functions.mean(self, axis=axis, keepdims=keepdims)
 
+    @habits.checks_keywords
     def var(self, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
         return functions.var(self, axis=axis, correction=correction, keepdims=keepdims)
 
+    @habits.checks_keywords
     def std(self, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
         return functions.std(self, axis=axis, correction=correction, keepdims=keepdims)
 
+    @habits.checks_keywords
     def max(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
         return functions.max(self, axis=axis, keepdims=keepdims)
 
+    @habits.checks_keywords
     def min(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
         return functions.min(self, axis=axis, keepdims=keepdims)
 
+    @habits.checks_keywords
     def any(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
         return functions.any(self, axis=axis, keepdims=keepdims)
 
+    @habits.checks_keywords
     def all(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
         return functions.all(self, axis=axis, keepdims=keepdims)
 
+    @habits.checks_keywords
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
         return functions.argmax(self, axis=axis, keepdims=keepdims)
 
+    @habits.checks_keywords
     def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
         return functions.argmin(self, axis=axis, keepdims=keepdims)
 

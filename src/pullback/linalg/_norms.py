@@ -5,6 +5,7 @@ from numbers import Real
 from typing import Literal
 
 from pullback._base.errors import ArgumentError
+from pullback._base.habits import checks_keywords
 from pullback._graph import ops
 from pullback._graph.ops.linalg import require_matrices
 from pullback._graph.types import Shape, float64, is_complex
@@ -18,6 +19,7 @@ from pullback._tensor.tensor import Axes, Operand, Tensor
 from pullback.linalg._factorisations import svdvals
 
 
+@checks_keywords
 def vector_norm(
     x: Operand, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2
 ) -> Tensor:
@@ -35,6 +37,7 @@ def vector_norm(
     return expand_dims(norm, axes) if keepdims else norm
 
 
+@checks_keywords
 def matrix_norm(
     x: Operand, /, *, keepdims: bool = False, ord: float | Literal["fro", "nuc"] | None = "fro"
 ) -> Tensor:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from pullback._base.errors import ShapeError
+from pullback._base.habits import checks_keywords
 from pullback._graph.ops.linalg import require_matrices
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.creation import as_tensor, eye, promote
@@ -21,6 +22,7 @@ def outer(x1: Operand, x2: Operand, /) -> Tensor:
     return left[:, None] * right
 
 
+@checks_keywords
 def cross(x1: Operand, x2: Operand, /, *, axis: int = -1) -> Tensor:
     """Return the cross products of the 3-vectors along `axis`. The other axes broadcast."""
     left, right = promote(x1, x2)
