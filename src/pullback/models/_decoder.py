@@ -76,11 +76,7 @@ class LanguageModel(Pretrained):
         caches: Caches | None = None,
     ) -> Tensor:
         x = self.body(input_ids, attention_mask, position_ids=position_ids, caches=caches)
-        if self.lm_head is not None:
-            return self.lm_head(x)
-        if caches and x.shape[:2] == (1, 1):  # This reads the table as it lies, in half the time.
-            return (self.body.table.weight @ x[0].T).reshape(1, 1, -1)
-        return self.body.table.attend(x)
+        return self.body.table.attend(x) if self.lm_head is None else self.lm_head(x)
 
 
 class SequenceClassifier(Pretrained):

@@ -6,7 +6,7 @@ import pytest
 import pullback as pb
 from pullback import nn
 from pullback._backends import cpu, programs
-from pullback._backends.cpu import matrix_unit, operands
+from pullback._backends.cpu import blocking, matrix_unit, operands
 from pullback._backends.cpu.blocking import BlockedContraction
 from pullback._backends.cpu.rules import contraction
 from pullback._backends.cpu.target import Target, host
@@ -125,6 +125,8 @@ def test_a_product_has_the_same_bits_in_blocks(target):
         ((2,), 107, 403, 277, "f4", (True, True)),
         ((), 3, 77, 1500, "f4", (False, False)),
         ((), 1, 70, 300, "f8", (False, True)),
+        ((2,), 3, 397, 131, "f4", (False, True)),
+        ((), 4, 64, 65, "i2", (True, True)),
         ((), 65, 7 * 384 + 1, 64, "f4", (False, True)),
         ((), 70, 64, 130, "i2", (True, False)),
     ]
@@ -181,6 +183,21 @@ def test_packing_widens_and_rounds_its_operands(half, target):
     for found, other, expected in zip(blocked, plain, products(*arguments), strict=True):
         np.testing.assert_allclose(found, expected, atol=2e-4)
         np.testing.assert_array_equal(found, other, strict=True)
+
+
+@pytest.mark.parametrize("dtype", [pb.float32, pb.bfloat16, pb.float16], ids=str)
+def test_few_rows_do_not_pack_a_transpose(dtype, target, monkeypatch):
+    def product(x, table):
+        return x[:, -2:] @ table.T
+
+    arguments = [pb.asarray(random.normal(size=x), dtype=dtype) for x in [(2, 3, 134), (203, 134)]]
+    (plain,), _ = run_blocked(False, product, *arguments)
+    monkeypatch.delattr(blocking, "_Emitter")
+    (found,), count = run_blocked(True, product, *arguments)
+    assert count == 1
+    expected = product(*(np.asarray(x).astype("f8") for x in arguments))
+    np.testing.assert_allclose(found.astype("f8"), expected, rtol=2**-8, atol=1e-4)
+    np.testing.assert_array_equal(found, plain, strict=True)
 
 
 def test_a_weight_of_halves_is_not_widened_in_memory(monkeypatch):

@@ -16,6 +16,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pullback._backends.buffer import ALIGNMENT
+from pullback._backends.cpu import few_rows
 from pullback._backends.cpu.code import Code, Index, Value
 from pullback._backends.cpu.kernel import (
     Blocks,
@@ -54,7 +55,9 @@ class BlockedContraction(Contraction):
         return packing * super().slowdown_with(rows, target)
 
     def _kernel(self, target: Target) -> Kernel:
-        """A narrower tile is a little slower, but its panels may be shared more evenly."""
+        if few_rows.suits(self):
+            return few_rows.kernel(self, target)
+        # A narrower tile is a little slower, but its panels may be shared more evenly.
         emitters = [_Emitter(self, target)]
         if self.threads > 1 and (vectors := self.tile.vectors - 1):
             tile = best_tile(tuple(self.rows), self.columns, self.out.dtype, target, vectors)
