@@ -2,7 +2,8 @@
 
 By default that is `xla-cpu` beside plain JAX. With `--gpu` it is larger workloads on `gpu:0`,
 beside JAX and torch.compile. Each contestant runs in a process of its own, in alternating rounds.
-The peers find their data on the device, but PyTorch reads its loss after every step.
+The peers find their data on the device, and nobody reads a loss before the end. On a GPU Pullback
+runs twice: with its deterministic default, and as the peers run, with atomics and autotuning.
 """
 
 import argparse
@@ -22,6 +23,8 @@ LARGE = {
 # All three may round the operands of float32 products to TF32, as JAX does unless told otherwise.
 TF32 = {"JAX_DEFAULT_MATMUL_PRECISION": "tensorfloat32", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "1"}
 
+FASTEST = "--xla_gpu_exclude_nondeterministic_ops=false"
+
 
 def contestants(on_gpu, bfloat16):
     """Return each one's framework, environment and options."""
@@ -31,8 +34,11 @@ def contestants(on_gpu, bfloat16):
         return {"Pullback": ("pullback", ours, {}), "JAX": ("jax", shared, {})}
     shared = TF32 | {"JAX_PLATFORMS": "cuda,cpu"}
     ours = shared | {"PULLBACK_DEVICE": "gpu:0"}
+    options = {"precision": "bfloat16"} if bfloat16 else {}
+    flags = {"XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} {FASTEST}".strip()}
     return {
-        "Pullback": ("pullback", ours, {"precision": "bfloat16"} if bfloat16 else {}),
+        "Pullback": ("pullback", ours, options),
+        "Pullback, not deterministic": ("pullback", ours | flags, options),
         "JAX": ("jax", shared, {"bfloat16": bfloat16}),
         "torch.compile": (
             "pytorch",
@@ -48,7 +54,7 @@ def measure(workload, entrants, rounds, tolerance):
     for _ in range(rounds):
         results = {}
         for name, (framework, environment, options) in entrants.items():
-            options = options if name == "Pullback" else options | {"weights": weights}
+            options = options if framework == "pullback" else options | {"weights": weights}
             results[name] = contest.run(framework, workload, environment, **options)
             contest.require_same_losses(results["Pullback"], results[name], tolerance)
             seconds[name].append(results[name].seconds)
@@ -73,7 +79,9 @@ def main():
     header("Workload", *(f"{name}, ms" for name in entrants), "Time over the best peer's", "Range")
     for name in arguments.workloads:
         seconds = measure(table[name], entrants, arguments.rounds, tolerance)
-        ratios = [ours / min(peers) for ours, *peers in zip(*seconds.values(), strict=True)]
+        peers = [seconds[each] for each, entry in entrants.items() if entry[0] != "pullback"]
+        rounds = zip(seconds["Pullback"], *peers, strict=True)
+        ratios = [ours / min(theirs) for ours, *theirs in rounds]
         medians = [1e3 * statistics.median(each) for each in seconds.values()]
         cells = [f"{each:.2f}" for each in (*medians, statistics.median(ratios))]
         row(f"`{name}`", *cells, f"{min(ratios):.2f} to {max(ratios):.2f}")

@@ -137,12 +137,16 @@ def train_for(workload, steps, weights, compiled=False, bfloat16=False, device="
             return functional.cross_entropy(model(x).flatten(0, -2), y.flatten())
 
     loss_of = torch.compile(loss_of) if compiled else loss_of
-    size, times, losses = workload.batch_shape[0], [time.perf_counter()], []
+    size, times, losses, ends = workload.batch_shape[0], [time.perf_counter()], [], []
     for x, y in zip(inputs.split(size), labels.split(size), strict=True):
         optimizer.zero_grad()
         loss = loss_of(x, y)
         loss.backward()
         optimizer.step()
-        losses.append(loss.item())
+        losses.append(loss.detach())
+        if device == "cuda":
+            # The first step is timed whole. After it the host stays a step ahead of the device.
+            ends.append(torch.cuda.current_stream().record_event())
+            ends[max(len(ends) - 2, 0)].synchronize()
         times.append(time.perf_counter())
-    return times, losses
+    return times, [loss.item() for loss in losses]
