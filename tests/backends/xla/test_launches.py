@@ -238,6 +238,22 @@ def test_executables_are_kept_in_the_cache_folder(tmp_path, monkeypatch):
     assert list((tmp_path / "xla").iterdir()) == kept
 
 
+def test_a_damaged_executable_in_the_cache_is_replaced(tmp_path, monkeypatch):
+    monkeypatch.setenv("PULLBACK_CACHE_DIR", str(tmp_path))
+
+    def run():
+        with settings.cached_on_disk("gpu"):
+            return jax.jit(lambda x: x * 29).lower(1.0).compile()(2.0)
+
+    run()
+    (entry,) = (tmp_path / "xla").glob("*-cache")
+    entry.write_bytes(damaged := entry.read_bytes()[:100])
+    assert run() == 58
+    assert (replaced := entry.read_bytes()) != damaged
+    assert run() == 58
+    assert entry.read_bytes() == replaced
+
+
 def test_the_cache_folder_is_trimmed_after_a_long_compilation(tmp_path, monkeypatch):
     monkeypatch.setenv("PULLBACK_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(settings, "_MOST_CACHED_BYTES", 0)

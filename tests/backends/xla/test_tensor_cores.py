@@ -7,7 +7,7 @@ import pytest
 import pullback as pb
 from pullback import nn, optim, train
 from pullback._backends import programs
-from pullback._backends.xla import hardware, lowering, settings
+from pullback._backends.xla import hardware, lowering, settings, tensor_cores
 from pullback._graph import ops
 from pullback._tensor.applying import apply
 
@@ -21,7 +21,12 @@ def gpu(monkeypatch):
     real_attention, real_prepared = jax.nn.dot_product_attention, lowering.prepared
 
     def attention(*arrays, implementation, **options):
-        calls.append((implementation, *{x.dtype for x in arrays}))
+        calls.append((implementation, *{x.dtype for x in arrays if x is not None}))
+        queries, keys = (x.shape[1] for x in arrays[:2])
+        assert queries % 2 == keys % 2 == 0  # What JAX requires for cuDNN.
+        assert arrays[3] is None or arrays[3].shape[2:] == (queries, keys)
+        if (dtype := arrays[0].dtype) == pb.float16:  # XLA's own takes that only on a GPU.
+            return real_attention(*(x.astype(pb.float32) for x in arrays), **options).astype(dtype)
         return real_attention(*arrays, **options)
 
     def prepared(graph, target):
@@ -50,7 +55,9 @@ def check(function, *shapes, dtype=HALF):
         return [value, *pullback(pb.cos(value))]
 
     with pb.eager():
+        pb.random.seed(0)
         expected = both(*inputs)
+    pb.random.seed(0)
     for actual, wanted in zip(pb.compile(both)(*inputs), expected, strict=True):
         assert actual.dtype == wanted.dtype
         actual, wanted = (np.asarray(x).astype(float) for x in (actual, wanted))
@@ -84,24 +91,44 @@ def test_float32_products_are_in_full_precision_unless_jax_is_told_otherwise(gpu
 
 @pytest.mark.parametrize("batch", [(), (2, 3)])
 def test_half_precision_attention_reaches_cudnn_in_both_passes(gpu, batch):
-    check(lambda *x: nn.attention(*x, causal=True), *[(*batch, 6, 8)] * 3)
+    check(lambda *x: nn.attention(*x, causal=True), *[(*batch, 5, 8)] * 3)
     assert gpu[1] == [("cudnn", HALF)] * 4  # Forward and backward, for the text and for the run.
 
 
+def penalties(dtype):
+    """The second query sees no key, and the third's scores are all moved far down."""
+    mask = np.random.default_rng(0).normal(size=(3, 5, 7))
+    mask[:, :, 2], mask[:, 1], mask[:, 2] = -np.inf, -np.inf, -49152
+    return pb.asarray(mask, dtype=dtype)
+
+
+LEFT_PADDING = np.arange(7) >= np.array([0, 3]).reshape(2, 1, 1, 1)
+
+
 @pytest.mark.parametrize(
-    ("queries", "width", "dtype", "options"),
+    ("batch", "queries", "dtype", "options"),
     [
-        (6, 8, pb.float32, {}),
-        (6, 12, HALF, {}),
-        (2, 8, HALF, {"causal": True}),
-        (6, 8, HALF, {"mask": np.arange(6) < 4}),
+        ((), 2, HALF, {"causal": True}),
+        ((), 3, HALF, {}),
+        ((2, 3), 7, HALF, {"mask": LEFT_PADDING, "causal": True}),
+        ((2, 2, 3), 4, HALF, {"mask": LEFT_PADDING}),
+        ((2, 3), 5, HALF, {"mask": penalties}),
+        ((2, 3), 5, pb.float16, {"mask": penalties, "dropout": 0.25}),
+        ((2, 3), 7, HALF, {"mask": LEFT_PADDING, "causal": True, "dropout": 0.5}),
     ],
 )
-def test_attention_that_cudnn_would_refuse_or_get_wrong_is_decomposed(
-    gpu, queries, width, dtype, options
-):
-    shapes = (queries, width), (6, width), (6, width)
+def test_masks_and_dropout_reach_cudnn_and_keep_their_meaning(gpu, batch, queries, dtype, options):
+    options = {name: x(dtype) if callable(x) else x for name, x in options.items()}
+    shapes = [(*batch, length, 8) for length in (queries, 7, 7)]
     check(lambda *x: nn.attention(*x, **options), *shapes, dtype=dtype)
+    assert set(gpu[1]) == {("cudnn", dtype)}
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(8, pb.float32), (12, HALF)])
+def test_attention_that_cudnn_would_refuse_is_decomposed(gpu, width, dtype, monkeypatch):
+    # The CPU cannot run all of these products as halves. tests/gpu_offline checks their dtypes.
+    monkeypatch.setattr(tensor_cores, "narrowed", lambda graph: graph)
+    check(lambda *x: nn.attention(*x, dropout=0.25), *[(6, width)] * 3, dtype=dtype)
     assert not gpu[1]
 
 

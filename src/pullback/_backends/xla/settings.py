@@ -5,9 +5,11 @@ import os
 import threading
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
+from jax._src import compilation_cache as cache_reader
 from jax.experimental.compilation_cache import compilation_cache
 
 from pullback._backends import disk_cache
@@ -22,8 +24,12 @@ _OPTIONS: dict[str, dict[str, Any]] = {
             "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
         ),
     },
-    # Atomic additions would give a resumed run other bits.
-    "gpu": {"xla_gpu_exclude_nondeterministic_ops": True},
+    "gpu": {
+        # Atomic additions would give a resumed run other bits, as would kernels chosen by timing.
+        "xla_gpu_exclude_nondeterministic_ops": True,
+        # Without it XLA copies a donated weight whose update need not wait for its last reader.
+        "xla_gpu_copy_insertion_use_region_analysis": True,
+    },
     "tpu": {},
 }
 _MOST_CACHED_BYTES = 2 * 2**30
@@ -63,16 +69,38 @@ def cached_on_disk(kind: str) -> Iterator[None]:
             return
         folder, start = settings.cache_folder() / "xla", time.monotonic()
         changes: dict[str, Any] = {"jax_compilation_cache_dir": str(folder)}
-        if kind == "gpu":  # Kernels are chosen by timing. A resumed run must get the same choice.
+        if kind == "gpu":  # If the user has kernels chosen by timing, later runs keep the choice.
             changes["jax_persistent_cache_min_compile_time_secs"] = 0
         previous = {name: jax.config.values[name] for name in changes}
         try:
             _change(changes)
-            yield
+            with _dropping_damaged_entries(folder):
+                yield
         finally:
             _change(previous)
         # JAX's own limit needs a lock package, and fails on entries that were written without it.
         disk_cache.trim(folder, "*-cache", _MOST_CACHED_BYTES, chance=time.monotonic() - start)
+
+
+@contextlib.contextmanager
+def _dropping_damaged_entries(folder: Path) -> Iterator[None]:
+    """JAX would warn of one at every run, and never write over it. Only its reader has the key."""
+    read = cache_reader.get_executable_and_time
+
+    def read_or_drop(cache_key: str, *arguments: Any, **options: Any) -> Any:
+        try:
+            return read(cache_key, *arguments, **options)
+        except Exception as error:
+            settings.logger.info("An entry in XLA's cache is damaged, and is dropped: %s", error)
+            with contextlib.suppress(OSError):
+                (folder / f"{cache_key}-cache").unlink()
+            return None, None
+
+    cache_reader.get_executable_and_time = read_or_drop
+    try:
+        yield
+    finally:
+        cache_reader.get_executable_and_time = read
 
 
 def _change(values: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pullback._backends.xla.hardware import Target
+from pullback._backends.xla.rules.attention import needs_bias
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node, Op
@@ -30,9 +31,18 @@ def expansions(target: Target) -> dict[Op, Callable[..., Any]]:
     def expand(op: Op, *inputs: Node, **attributes: Any) -> Any:
         assert op.decomposition
         # The gradient's first two inputs are the seed and the result.
-        forward = inputs if op is attention.attention else inputs[2:]
-        fits = _fits_cudnn(target, *forward, causal=attributes["causal"])
-        return None if fits else op.decomposition(*inputs, **attributes)
+        q, k, v, *others = inputs if op is attention.attention else inputs[2:]
+        if target.kind == "xla-cpu" or (half := _common_half([q, k, v])) is None:
+            return op.decomposition(*inputs, **attributes)
+        has_bias = bool(others) or needs_bias(q.shape[-2], k.shape[-2], attributes["causal"])
+        if _fits_cudnn(target, q, v, has_bias):
+            return None
+
+        def matmul(x: Node, y: Node) -> Node:
+            """The weights and their cotangents are rounded first, as a fused kernel rounds them."""
+            return ops.matmul(_rounded(x, half), _rounded(y, half))
+
+        return op.decomposition(*inputs, matmul=matmul, **attributes)
 
     return {op: functools.partial(expand, op) for op in _ATTENTION}
 
@@ -42,9 +52,9 @@ def narrowed(graph: Graph) -> Graph:
 
     def rule(node: Node, inputs: list[Node]) -> Node:
         if node.op in _ATTENTION:
-            dtype = _half_of(inputs[-1])
+            dtype = _half_of(inputs[2])  # The values, or the gradient's queries.
             assert dtype is not None
-            inputs = [_as_half(x, dtype) for x in inputs]
+            inputs = [_as_half(x, dtype) if x.dtype == float32 else x for x in inputs]
         elif node.op in _PRODUCTS and (dtype := _common_half(inputs)) is not None:
             inputs = [_as_half(x, dtype) for x in inputs]
         return node.with_inputs(tuple(inputs))
@@ -52,18 +62,17 @@ def narrowed(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
-def _fits_cudnn(target: Target, q: Node, k: Node, v: Node, *masks: Node, causal: bool) -> bool:
-    """cuDNN aligns a causal mask at the first query, and gives no zeros for a masked-out one."""
+def _fits_cudnn(target: Target, q: Node, v: Node, has_bias: bool) -> bool:
     width, queries = q.shape[-1], q.shape[-2]
     return (
         target.capability >= (8, 0)
-        and not masks
-        and _common_half([q, k, v]) is not None
+        # JAX always asks for the bias's gradient, which Blackwell cannot sum in a fixed order.
+        and not (has_bias and target.capability >= (10, 0))
         and v.shape[-1] == width
         and width % 8 == 0
         and 0 < width <= 128
         and queries > 1
-        and (not causal or queries == k.shape[-2])
+        and q.type.size > 0
     )
 
 
@@ -78,6 +87,12 @@ def _half_of(node: Node) -> Dtype | None:
         node = node.inputs[0]
     is_widening = node.op is ops.convert and node.dtype == float32
     return node.inputs[0].dtype if is_widening and node.inputs[0].dtype in HALVES else None
+
+
+def _rounded(node: Node, dtype: Dtype) -> Node:
+    if (half := _half_of(node)) is not None and half == dtype:
+        return node
+    return ops.convert(ops.convert(node, dtype=dtype), dtype=float32)
 
 
 def _as_half(node: Node, dtype: Dtype) -> Node:

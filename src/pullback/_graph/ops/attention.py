@@ -10,7 +10,7 @@ become zero, and the others are not scaled.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from pullback._base.errors import DtypeError, ShapeError
@@ -137,9 +137,10 @@ def _gradients(
     v: Node,
     *others: Node,
     dropout: bool = False,
+    matmul: Callable[[Node, Node], Node] = contraction.matmul,
     **attributes: Any,
 ) -> list[Node]:
-    matmul, multiply = contraction.matmul, elementwise.multiply
+    multiply = elementwise.multiply
     masks, draw = masks_and_draw(others, dropout)
     weights = attention_weights(q, k, *masks, **attributes)  # This merges with the forward pass's.
     # The weighted mean of `seed @ v.mT` over the keys is a shorter sum over the width.
@@ -161,10 +162,16 @@ def _flipped(x: Node) -> Node:
 
 @attention.decomposes
 def _attention(
-    q: Node, k: Node, v: Node, *others: Node, dropout: bool = False, **attributes: Any
+    q: Node,
+    k: Node,
+    v: Node,
+    *others: Node,
+    dropout: bool = False,
+    matmul: Callable[[Node, Node], Node] = contraction.matmul,
+    **attributes: Any,
 ) -> Node:
     masks, draw = masks_and_draw(others, dropout)
-    return contraction.matmul(_dropped(attention_weights(q, k, *masks, **attributes), draw), v)
+    return matmul(_dropped(attention_weights(q, k, *masks, **attributes), draw), v)
 
 
 @attention_weights.decomposes

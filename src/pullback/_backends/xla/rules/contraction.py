@@ -57,7 +57,10 @@ def _input_gradient(seed: Array, weight: Array, *, geometry: Geometry, shape: Sh
 
 @rules.of(ops.convolution_weight_gradient)
 def _weight_gradient(x: Array, seed: Array, *, geometry: Geometry, shape: Shape) -> Array:
-    return _transposed(functools.partial(_convolution, x, geometry=geometry), shape, seed)
+    gradient = _transposed(functools.partial(_convolution, x, geometry=geometry), shape, seed)
+    # cuDNN's is a transpose. An update that is fused with that cannot be in place, and copies.
+    flat: Array = lax.optimization_barrier(gradient.reshape(-1))
+    return flat.reshape(shape)
 
 
 def _transposed(linear: Callable[[Array], Array], shape: Shape, seed: Array) -> Array:
