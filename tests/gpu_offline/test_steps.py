@@ -1,10 +1,14 @@
 """What XLA makes of real training steps for an H100."""
 
+import jax
 import numpy as np
 import pytest
 
 import pullback as pb
 from pullback import nn, optim, train
+from pullback._backends.xla import settings
+from pullback._backends.xla.rules import RULES
+from pullback._graph.ops import attention
 from tests.gpu_offline import h100
 
 random = np.random.default_rng(0)
@@ -132,3 +136,23 @@ def test_a_rounding_stays_when_the_value_is_widened_again():
     error = pb.compile(lambda x: x.astype(pb.bfloat16).astype(pb.float32) - x)
     program = h100.last_launch(lambda: np.asarray(error(pb.asarray(np.ones(4096, np.float32)))))
     assert any(each.type.startswith("bf16") for each in program.having("convert"))
+
+
+@pytest.mark.parametrize("mask_batch", [1, 8])
+def test_attention_stays_on_its_own_part_of_a_split_batch(mask_batch):
+    def both(seed, *operands):
+        y = RULES[attention.attention](*operands, causal=True, scale=0.125)
+        return y, RULES[attention.attention_gradients](seed, y, *operands, causal=True, scale=0.125)
+
+    def split(shape, dtype):
+        spec = jax.P("ranks") if shape[0] > 1 else jax.P()
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, spec))
+
+    with h100.described(4) as devices, settings.tracing():
+        mesh = jax.sharding.Mesh(devices, ("ranks",))
+        types = [split((8, 2, 64, 64), pb.bfloat16)] * 4 + [split((mask_batch, 1, 1, 64), bool)]
+        compiled = jax.jit(both).lower(*types).compile(settings.compiler_options("gpu"))
+    program = h100.Optimised(compiled)
+    assert attention_calls(program) == (1, 1)
+    assert {each.type[:8] for each in program.calling("__cudnn$fmha")} == {"(bf16[2,"}
+    assert not program.having("all-gather-start", "all-reduce-start", "all-to-all")
