@@ -61,6 +61,16 @@ def test_every_evaluation_draws_the_same_numbers():
     assert pb.random.normal(3).tolist() != target.tolist()
 
 
+def test_a_derivative_through_it_is_refused_and_one_around_it_is_not():
+    def solved(target):
+        optim.minimize(lambda x: (x - target) ** 2, x := pb.zeros(()))
+        return x
+
+    with pytest.raises(TypeError, match="minimize has no derivative"):
+        pb.gradient(solved, 3.0)
+    assert_close(pb.gradient(lambda a: a * solved(pb.without_derivative(a)), pb.asarray(3.0)), 3)
+
+
 def test_it_stops_at_its_limits_and_a_failure_leaves_an_accepted_point():
     start, calls = [-1.2, 1.0], []
     for limits in ({"steps": 0}, {"tolerance": 1000}):

@@ -35,6 +35,19 @@ def test_the_gradient_is_that_of_the_solution_even_from_the_solution_and_for_a_t
         assert of_start.tolist() == [0] * 4
 
 
+def test_a_small_part_converges_beside_a_large_one():
+    def solve(a):
+        return pb.fixed_point(lambda z: (z[0] / 2 + 1e6, 0.9 * z[1] + a), (0 * a, 0 * a))
+
+    a = pb.asarray(1.0, dtype=pb.float64)
+    assert_close(solve(a)[1], 10, 1e-4)
+    assert_close(pb.gradient(lambda a: 1e6 * solve(a)[0] + solve(a)[1], a), 10, 1e-4)
+
+
+def test_a_seed_that_has_overflowed_gives_nan():
+    assert pb.isnan(pb.gradient(lambda a: np.inf * root(a), pb.asarray(4.0)))
+
+
 def test_a_layer_with_dropout_converges_and_state_changes_once():
     layer, dropout, calls = nn.Linear(None, 3), nn.Dropout(0.5), pb.zeros(())
 

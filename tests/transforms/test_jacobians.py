@@ -192,3 +192,28 @@ def test_a_rule_in_numpy_and_a_python_op_have_jacobians():
 def test_mistakes_are_explained(mistake, message):
     with pytest.raises(pb.PullbackError, match=message):
         mistake()
+
+
+def test_a_rule_that_reads_its_seed_has_a_jacobian_and_no_jvp():
+    square = pb.custom_derivative(lambda x: x * x)
+    pb.derivative_of(square)(lambda x: (square(x), lambda seed: 2 * seed.item() * x))
+    x = pb.asarray(3.0)
+    assert pb.jacobian(lambda x: square(x) * pb.asarray([1.0, 2.0]), x).tolist() == [6, 12]
+    with pytest.raises(TypeError, match="cannot follow the seed"):
+        pb.jvp(square, (x,), (1.0,))
+
+
+def test_a_tied_tensor_has_one_tangent():
+    x = pb.asarray(3.0)
+    assert pb.jvp(lambda p: p[0] * p[1], ([x, x],), ([1.0, 1.0],))[1] == 6
+    with pytest.raises(pb.PullbackError, match=r"0\.1 of jvp is tied"):
+        pb.jvp(lambda p: p[0] * p[1], ([x, x],), ([1.0, 0.0],))[1].item()
+
+
+def test_the_direction_of_a_jacobian_sets_no_condition_on_a_free_axis():
+    w = pb.asarray(normal(4))
+    graph = pb.graph.trace(
+        lambda x: pb.jacobian(lambda w: x @ w, w), pb.graph.free(normal(3, 4), batch=0)
+    )
+    for rows in (1, 9):
+        assert_close(graph(normal(rows, 4)), normal(rows, 4))

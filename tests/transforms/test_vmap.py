@@ -155,6 +155,21 @@ def test_a_member_fails_no_check_and_enters_no_loop_of_a_branch_that_it_skips(mo
     assert pb.vmap(function)(pb.asarray([-5, 7])).tolist() == [-5, 7]
 
 
+def test_a_skipped_branch_puts_no_nan_in_a_hessian():
+    def total(x):
+        return pb.vmap(lambda x: pb.cond(x > 0, lambda: pb.log(x) / x, lambda: x * x))(x).sum()
+
+    assert_close(pb.hessian(total, pb.asarray([-1.0, 0.0, 1.0])), np.diag([2, 2, -3]))
+
+
+def test_what_no_batch_can_hold_is_an_error_in_a_loop_too(mode):
+    x = pb.asarray([[1.0, 2.0], [3.0, 4.0]])
+    with pytest.raises(ValueError, match="differs among the members"):
+        pb.vmap(pb.sin, 0, None)(x)
+    with pytest.raises(ValueError, match="two different axes"):
+        pb.vmap(lambda a, b: (a.__iadd__(1), b.__iadd__(1)), (0, 1))(x, x)
+
+
 def test_a_member_that_does_fail_a_check_raises(mode):
     with pytest.raises(IndexError, match="Index 3 is out of range"):
         pb.vmap(lambda row, i: row[i])(pb.ones((2, 3)), pb.asarray([0, 3])).tolist()

@@ -1,14 +1,19 @@
 """Printing as an op, which happens when the program runs."""
 
+import builtins
+import io
 from typing import Any
 
 import numpy as np
 
 from pullback._base import trees
+from pullback._graph import ops
 from pullback._graph.ops import foreign
+from pullback._graph.sizes import is_size
 from pullback._runtime import pending
 from pullback._runtime.context import context, rebind
-from pullback._tensor.applying import apply_several, from_array
+from pullback._tensor.applying import apply, apply_several, from_array
+from pullback._tensor.creation import asarray
 from pullback._tensor.tensor import Tensor
 
 # Each print takes this tensor and gives it back. That keeps the prints in order, keeps them from
@@ -29,16 +34,18 @@ class _Slot:
         return _MARK
 
 
-def print(*values: Any, sep: str = " ", end: str = "\n") -> None:
+def print(*values: Any, sep: str | None = " ", end: str | None = "\n") -> None:
     """Print when the program runs: at each turn of a loop, and only in a branch that is taken.
 
     Tensors may be in lists, tuples, dicts and structs. The order among these prints is kept, and a
     compiled function that has them is still one program.
     """
     flat, tensors = trees.flatten(tuple(map(_as_operand, values)), _readers), list[Tensor]()
-    slots = {n: _Slot(x, tensors) for n, x in enumerate(flat.values) if isinstance(x, Tensor)}
-    text = sep.join(map(str, flat.unflatten(slots))) + end
-    (following,) = apply_several(foreign.print, turn, *tensors, texts=tuple(text.split(_MARK)))
+    parts = [asarray(x, dtype=_DTYPES[x.__class__]) if is_size(x) else x for x in flat.values]
+    slots = {n: _Slot(x, tensors) for n, x in enumerate(parts) if isinstance(x, Tensor)}
+    builtins.print(*flat.unflatten(slots), sep=sep, end=end, file=(text := io.StringIO()))
+    texts = tuple(text.getvalue().split(_MARK))
+    (following,) = apply_several(foreign.print, turn, *tensors, texts=texts)
     rebind(turn, following._node)
     flush()
 
@@ -47,6 +54,12 @@ def flush() -> None:
     """Run the prints that are pending, unless a step or a graph is going to."""
     if turn._node.value is None and not context.in_step and context.trace is None:
         pending.evaluate([turn._node])
+
+
+def after_prints(x: Tensor) -> Tensor:
+    """Return `x`, as a value that needs the prints so far. A rule's graph cannot pass the turn."""
+    checked: Tensor = apply(ops.checked, x, turn == 0, message="A print has lost its turn.")
+    return checked
 
 
 def _as_operand(value: Any) -> Any:

@@ -6,6 +6,7 @@ At `z = f(z, p)`, a seed `s` for `z` pulls back to `p` as `u` does through one c
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from pullback._tensor import printing
 from pullback._tensor.applying import apply, call
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.creation import constant, widened
-from pullback._tensor.elementwise import maximum
+from pullback._tensor.elementwise import maximum, where
 from pullback._tensor.inspection import finfo
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.custom import custom_derivative, derivative_of
@@ -40,13 +41,13 @@ _ROUNDINGS = 4  # An iteration may go round and round within so many.
 class _Problem(NamedTuple):
     """`graph` takes the state and then the parameters, and gives the next state.
 
-    A change is small against the largest element, or against `floor` if that is larger.
+    It `is_adjoint` if the state is a seed, which has no natural size and may have overflowed.
     """
 
     graph: Graph
     tolerance: float
-    floor: float
     max_steps: int
+    is_adjoint: bool = False
 
 
 @with_short_tracebacks
@@ -55,7 +56,7 @@ def fixed_point(
 ) -> Tree:
     """Repeat `z = function(z)` from `start`, until no element changes by more than `tolerance`.
 
-    For a state with elements above 1, that is relative to the largest. It raises if `max_steps` are
+    In a tensor with elements above 1, that is relative to its largest. It raises if `max_steps` are
     not enough. What the function captures gets the gradient of the exact solution, in constant
     memory. Every step draws the same random numbers, and changes in place are made once.
     """
@@ -74,7 +75,7 @@ def fixed_point(
     if not state or not all(is_inexact(x.dtype) for x in state):
         raise DtypeError(f"fixed_point needs a state of floats, but has {first.parts}.")
     graph = Graph.between(body.graph.parameters, body.graph.outputs[:count])
-    problem = _Problem(graph, float(tolerance), 1.0, max_steps)
+    problem = _Problem(graph, float(tolerance), max_steps)
     solution = _fixed_point([+x for x in body.inputs], without_derivative(state), problem)
     if body.writes:
         values = _applied(body.graph, [*solution, *body.inputs])
@@ -93,8 +94,14 @@ def _fixed_point(parameters: list[Tensor], start: list[Tensor], problem: _Proble
         goes_on = ~_has_converged(carries[2:], following, problem)
         return [goes_on, steps + constant(1, int64), *following]
 
-    counters = constant(True, boolean), constant(0, int64)
-    return flat.Loop(turn, [*counters, *start]).while_true()[2:]
+    def solved(begins: Tensor) -> list[Tensor]:
+        return flat.Loop(turn, [begins, constant(0, int64), *start]).while_true()[2:]
+
+    if not problem.is_adjoint:
+        return solved(constant(True, boolean))
+    # A seed that is not finite gives NaN and no error, so that a loss scaler can skip the step.
+    is_finite = _largest(start, 0.0) < math.inf
+    return [where(is_finite, x, math.nan) for x in solved(is_finite)]
 
 
 @derivative_of(_fixed_point)
@@ -110,8 +117,7 @@ def _(parameters: list[Tensor], start: list[Tensor], problem: _Problem) -> tuple
             ]
 
         body = capture(step, seeds, "A derivative rule")
-        # A seed has no natural size, so this tolerance is always relative.
-        linear = problem._replace(graph=body.graph, floor=0.0)
+        linear = problem._replace(graph=body.graph, is_adjoint=True)
         adjoint = _fixed_point([+x for x in body.inputs], without_derivative(seeds), linear)
         wanted = [n for n, x in enumerate(inputs) if n >= count and is_inexact(x.dtype)]
         found = pulled_back(problem.graph, inputs, adjoint, wanted)
@@ -125,11 +131,15 @@ def _applied(graph: Graph, operands: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _has_converged(old: list[Tensor], new: list[Tensor], problem: _Problem) -> Tensor:
-    """An infinity or a NaN has not."""
-    rounding = max(float(finfo(x.dtype).eps) for x in new)
-    change = _largest([y - x for x, y in zip(old, new, strict=True)], 0.0)
-    allowed = max(problem.tolerance, _ROUNDINGS * rounding) * _largest(new, problem.floor)
-    return (change <= allowed) & (allowed < math.inf)
+    """Each tensor is judged at its own scale. An infinity or a NaN has not converged."""
+    rounding = _ROUNDINGS * max(float(finfo(x.dtype).eps) for x in new)
+    tolerance, verdicts = max(problem.tolerance, rounding), []
+    # A part of an adjoint that tends to zero is done once it is lost in the rounding of the rest.
+    least = rounding * _largest(new, 0.0) if problem.is_adjoint else tolerance
+    for x, y in zip(old, new, strict=True):
+        allowed = maximum(tolerance * _largest([y], 0.0), least)
+        verdicts.append((_largest([y - x], 0.0) <= allowed) & (allowed < math.inf))
+    return functools.reduce(operator.and_, verdicts)
 
 
 def _largest(tensors: list[Tensor], least: float) -> Tensor:

@@ -20,18 +20,20 @@ from pullback._base.errors import (
 )
 from pullback._base.tracebacks import with_short_tracebacks
 from pullback._graph import ops
+from pullback._graph.sizes import same
+from pullback._graph.traced_sizes import for_choice
 from pullback._graph.types import float32, is_complex, is_inexact
 from pullback._tensor.applying import apply, beside, wrap
 from pullback._tensor.creation import asarray, astype, constant, promote, zeros_like
-from pullback._tensor.elementwise import sin
-from pullback._tensor.leaves import counterparts, leaves, map_leaves
+from pullback._tensor.elementwise import isnan, sin
+from pullback._tensor.leaves import aligned, leaves, map_leaves
 from pullback._tensor.shape import moveaxis, stack
 from pullback._tensor.sparse import dense
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.derivatives import linearised, require_call
 from pullback._transforms.autodiff.structs import INEXACT
 from pullback._transforms.autodiff.tangent import tangent_of
-from pullback._transforms.autodiff.tape import Tape
+from pullback._transforms.autodiff.tape import SeedTape
 from pullback._transforms.batching.vmap import over_rows
 
 _LinearMap = Callable[[Sequence[Tensor]], list[Tensor]]
@@ -61,15 +63,28 @@ def jvp(
                 f"Argument {number} of jvp has a tangent, but no derivative.",
                 hint="Make it a float, or give None as its tangent.",
             )
-    given = {}
-    for path, x, part in counterparts(gradients, tuple(tangents)):
-        given[x] = asarray(dense(part), dtype=x.dtype)
-        if given[x].shape != x.shape:
-            raise ShapeError(
-                f"Argument {path} of jvp has shape {x.shape}, but its tangent {given[x].shape}."
-            )
+    given = _tangents_by_leaf(gradients, tuple(tangents))
     slopes = forward([given.get(x, zeros_like(x)) for x in leaves(gradients).values()])
     return derivative.value, _holding(derivative.seed, slopes)
+
+
+def _tangents_by_leaf(gradients: Any, tangents: Any) -> dict[Tensor, Tensor]:
+    """A tensor that an argument holds twice is one variable, so it cannot move in two ways."""
+    flat, given = trees.flatten(gradients, trees.own_readers), dict[Tensor, Tensor]()
+    for n, (x, part) in enumerate(zip(flat.values, aligned(flat, tangents), strict=True)):
+        if isinstance(x, Tensor) and part is not None:
+            tangent, subject = (
+                asarray(dense(part), dtype=x.dtype),
+                f"Argument {flat.path(n)} of jvp",
+            )
+            if tangent.shape != x.shape:
+                raise ShapeError(f"{subject} has shape {x.shape}, but its tangent {tangent.shape}.")
+            if (first := given.get(x, tangent)) is not tangent:
+                message = f"{subject} is tied to a tensor that has another tangent. Pass a copy."
+                holds = (first == tangent) | isnan(first)
+                tangent = apply(ops.checked, first, holds, message=message)
+            given[x] = tangent
+    return given
 
 
 @with_short_tracebacks
@@ -94,7 +109,7 @@ def jacobian(function: Callable[..., Any], *arguments: Any) -> Any:
         )
     if gives_complex:  # A real seed serves only the real side.
         blocks = _by_columns(derivative.transposed()[1], inputs, outputs)
-    elif not takes_complex and sum(x.size for x in inputs) < sum(y.size for y in outputs):
+    elif not takes_complex and for_choice(_size(outputs) - _size(inputs)) > 0:
         try:
             blocks = _by_columns(derivative.transposed()[1], inputs, outputs)
         except PullbackError:  # A Python op, or a rule in NumPy, has no derivative of its own.
@@ -133,7 +148,7 @@ class _Derivative:
 
     def transposed(self) -> tuple[Any, _LinearMap]:
         """Return a tangent of the arguments, and the map from the leaves of such to the value's."""
-        tape, zeros = Tape(), list(leaves(self.seed).values())
+        tape, zeros = SeedTape(), list(leaves(self.seed).values())
         seeds = [tape.watch(_generic(x, n)) for n, x in enumerate(zeros)]
         with tape.recording():
             gradients = self.pullback(_holding(self.seed, list(map(wrap, seeds))))
@@ -174,7 +189,7 @@ def _matrix(
 ) -> list[list[Tensor]]:
     """Return for each source and target a block of a linear map, with the source's axes first."""
     *starts, total = itertools.accumulate([0, *(x.size for x in sources)])
-    if not total or not targets:
+    if same(total, 0) or not targets:
         return [[constant(0, y.dtype, x.shape + y.shape) for y in targets] for x in sources]
     numbers = apply(ops.iota, shape=(total,))
 
@@ -186,7 +201,7 @@ def _matrix(
         return [+y for y in function(units)]
 
     try:
-        stacks = over_rows(of_unit, [numbers])[1] if total > 1 else None
+        stacks = over_rows(of_unit, [numbers])[1] if not same(total, 1) else None
     except TracingError:  # A custom rule reads its seed, as one in NumPy does.
         stacks = None
     if stacks is None:
@@ -195,6 +210,10 @@ def _matrix(
         [y[start : start + x.size].reshape(x.shape + y.shape[1:]) for y in stacks]
         for x, start in zip(sources, starts, strict=True)
     ]
+
+
+def _size(tensors: list[Tensor]) -> int:
+    return sum(x.size for x in tensors)
 
 
 def _has_slope(x: Tensor) -> bool:

@@ -16,7 +16,7 @@ MOST_BOXES = 400
 _COLOURS = {
     "input": "#cfe8ff",
     "weight": "#ffe9b8",
-    "random": "#ffe9b8",
+    "ambient": "#ffe9b8",
     "op": "#f4f4f4",
     "output": "#d2f0d2",
 }

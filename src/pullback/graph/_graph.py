@@ -11,12 +11,13 @@ from pullback._graph.ops import foreign
 from pullback._graph.sizes import is_size
 from pullback._graph.types import TensorType
 from pullback._storage.container import Format, Location
+from pullback._tensor import printing
 from pullback._tensor.applying import apply, assign
 from pullback._tensor.creation import as_tensor
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.graph import _drawing, _surgery
 from pullback.graph._attributes import require
-from pullback.graph._program import Program, random_state
+from pullback.graph._program import Program, ambient_state
 from pullback.graph._reader import Reader
 from pullback.graph._text import text_of
 from pullback.graph._tracing import record
@@ -60,13 +61,14 @@ class Graph(Module):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         program = self._program
-        values = {**self.weights, **random_state(), **self._bound(args, kwargs)}
+        values = {**self.weights, **ambient_state(), **self._bound(args, kwargs)}
         outputs, changes = program.apply(values)
         for name, value in changes.items():
             if isinstance(target := values[name], Tensor):
                 assign(target, value)
             elif isinstance(target, np.ndarray):
                 target[...] = np.asarray(value)
+        printing.flush()
         return program.result.filled(outputs)
 
     def save(self, path: Location) -> None:
@@ -89,7 +91,7 @@ class Graph(Module):
         change = names if callable(names) else self._renaming(names)
 
         def new_name(name: str) -> str:
-            if not isinstance(new := change(name), str) or not new or new in random_state():
+            if not isinstance(new := change(name), str) or not new or new in ambient_state():
                 raise ArgumentTypeError(f"{new!r} cannot be the name of a value.")
             return new
 

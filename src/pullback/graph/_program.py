@@ -15,7 +15,7 @@ from pullback._graph.passes import with_bodies
 from pullback._graph.sizes import hint_of
 from pullback._graph.types import TensorType, is_inexact
 from pullback._runtime.context import context, node_of
-from pullback._tensor import generator
+from pullback._tensor import generator, printing
 from pullback._tensor.applying import call
 from pullback._tensor.creation import asarray
 from pullback._tensor.tensor import Tensor
@@ -23,13 +23,14 @@ from pullback.graph._forms import Form
 from pullback.graph._resizing import bound, resized
 from pullback.graph._sizes import CheckedValues, Condition, FreeSizes
 
-# A graph draws from the generator of whoever runs it, as the traced function did.
+# A graph uses the generator and the turn to print of whoever runs it, as the traced function did.
 RANDOM = ("pb.random.key", "pb.random.draws")
+AMBIENT = (*RANDOM, "pb.print.turn")
 _MOST_SIZES = 256  # For which a program keeps a body.
 
 
 class Program:
-    """`reads` names the body's parameters: inputs, weights and the generator.
+    """`reads` names the body's parameters: inputs, weights and the caller's ambient state.
 
     The body's outputs are the `outputs`, and then the new values of those reads that it `changes`.
     If it has free `sizes`, each free axis of an input is one of their variables.
@@ -47,7 +48,7 @@ class Program:
         self.body, self.reads, self.changes = body, tuple(reads), tuple(changes)
         self.arguments, self.result, self.sizes = arguments, result, sizes
         self.inputs, self.outputs = tuple(arguments.names()), tuple(result.names())
-        others = {*self.inputs, *RANDOM}
+        others = {*self.inputs, *AMBIENT}
         self.weights = tuple(name for name in self.reads if name not in others)
         self.types = dict(zip(self.reads, (node.type for node in body.parameters), strict=True))
 
@@ -124,9 +125,9 @@ class Program:
         return self
 
 
-def random_state() -> dict[str, Tensor]:
+def ambient_state() -> dict[str, Tensor]:
     current = generator.current.generator
-    return dict(zip(RANDOM, (current.key, current.draws), strict=True))
+    return dict(zip(AMBIENT, (current.key, current.draws, printing.turn), strict=True))
 
 
 def _converted(name: str, value: Any, type: TensorType) -> Tensor:

@@ -20,14 +20,14 @@ from pullback._graph.node import OPS, Node
 from pullback._graph.ops import placement
 from pullback._graph.ops.foreign import Foreign, Recipe
 from pullback._graph.sizes import hint_of, is_size, vary
-from pullback._graph.types import Shape, TensorType, boolean, uint64
+from pullback._graph.types import Shape, TensorType, boolean
 from pullback._storage.container import Arrays, Format, Location
 from pullback._tensor.applying import MOST_AXES, from_array
 from pullback._tensor.tensor import Tensor
 from pullback.graph import _attributes
 from pullback.graph._attributes import Invalid, item, require
 from pullback.graph._forms import CONTAINERS, Form
-from pullback.graph._program import RANDOM, Program, source_at
+from pullback.graph._program import AMBIENT, Program, ambient_state, source_at
 from pullback.graph._python import MissingBuilderError, following
 from pullback.graph._size_tables import TableReader
 from pullback.graph._sizes import FreeSizes
@@ -107,10 +107,10 @@ class Reader:
         require(program.arguments.kind == "dict", "the arguments must have names")
         require(len(program.outputs) + len(changes) == len(graph.outputs), "an output is unnamed")
         require({*program.inputs, *changes} <= set(reads), "a name stands for no parameter")
-        require(set(RANDOM).isdisjoint(program.inputs), "an input has a reserved name")
+        require(set(AMBIENT).isdisjoint(program.inputs), "an input has a reserved name")
         require(set(weights) == set(program.weights), "the weights are not those of the graph")
         found = [(name, node.type) for name, node in program.named(graph.outputs)[1].items()]
-        found += [(name, TensorType((), uint64)) for name in RANDOM if name in reads]
+        found += [(name, x._node.type) for name, x in ambient_state().items() if name in reads]
         for name, (array, kind) in weights.items():
             require(kind in ("tensor", "buffer", "frozen"), f"{name} is of an unknown kind")
             found.append((name, TensorType(self._arrays[array].shape, self._arrays[array].dtype)))

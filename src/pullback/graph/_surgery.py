@@ -12,7 +12,7 @@ from pullback._graph.ops import foreign
 from pullback._graph.sizes import is_size, same
 from pullback._graph.types import TensorType
 from pullback.graph._forms import Form, by_name
-from pullback.graph._program import RANDOM, Program, edited, every_node, numbered
+from pullback.graph._program import AMBIENT, Program, edited, every_node, numbered
 from pullback.graph._resizing import Renaming, UnknownSizeError
 
 Nodes = dict[str, Node]
@@ -114,7 +114,7 @@ def _part(
 
 def renamed(program: Program, new_name: Callable[[str], str]) -> Program:
     def safe(name: str) -> str:
-        return name if name in RANDOM else new_name(name)
+        return name if name in AMBIENT else new_name(name)
 
     def rename_mark(node: Node) -> None:
         if node.op is foreign.named:

@@ -11,7 +11,7 @@ from pullback._graph.graph import Graph
 from pullback._graph.node import Node
 from pullback._graph.sizes import Span, same
 from pullback._graph.types import TensorType
-from pullback.graph._program import RANDOM, Program, numbered, operations
+from pullback.graph._program import AMBIENT, Program, numbered, operations
 
 
 def text_of(program: Program) -> str:
@@ -44,7 +44,7 @@ def shown(name: str) -> str:
 
 
 def role_of(program: Program, name: str) -> str:
-    return "input" if name in program.inputs else "random" if name in RANDOM else "weight"
+    return "input" if name in program.inputs else "ambient" if name in AMBIENT else "weight"
 
 
 def settings_of(node: Node) -> list[str]:

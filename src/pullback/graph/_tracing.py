@@ -30,7 +30,7 @@ from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
 from pullback.graph._forms import NUMERIC, Form, form_of
 from pullback.graph._free import Axes, axes_of, keeping_lengths_free, varying
-from pullback.graph._program import RANDOM, Program, edited, every_node, random_state, source_at
+from pullback.graph._program import AMBIENT, Program, ambient_state, edited, every_node, source_at
 from pullback.graph._sizes import FreeSizes
 from pullback.nn._buffer import Buffer
 from pullback.nn._module import Module
@@ -133,12 +133,12 @@ class _Call:
             tracer.see(old)
 
     def finished(self) -> tuple[Program, Weights]:
-        names = {id(tensor): name for name, tensor in (random_state() | self._inputs).items()}
+        names = {id(tensor): name for name, tensor in (ambient_state() | self._inputs).items()}
         reads: dict[str, Node] = {}
         weights: Weights = {}
         constants: dict[Node, Tensor] = {}
         changes: dict[str, Node] = {}
-        taken = {*RANDOM, *self._inputs}
+        taken = {*AMBIENT, *self._inputs}
         outer, positions = self._tracer.outer.values(), self._reach.flat.positions
         pending.evaluate([each.before for each in outer if not vary(*each.before.shape)])
         needed = set(uncomputed([*self._outputs.values(), *self._changes.values()]))

@@ -14,6 +14,7 @@ from pullback._graph.types import float32, float64
 from pullback._runtime.context import context
 from pullback._tensor import dtypes, generator
 from pullback._tensor.arguments import as_integer
+from pullback._tensor.conversions import LostGradientError, is_symbolic, must_stay_tensors
 from pullback._tensor.creation import asarray, astype, zeros, zeros_like
 from pullback._tensor.elementwise import where
 from pullback._tensor.inspection import finfo
@@ -94,6 +95,12 @@ class _Objective:
         self._generator = map_leaves(copy.copy, generator.current.generator)
         # A plain call sizes lazy layers, and a move by zero makes tensors of floats.
         value, gradient = value_with_gradient(function, tree)
+        if must_stay_tensors([value]) and not is_symbolic():
+            raise LostGradientError(
+                "minimize has no derivative, but its objective is being differentiated.",
+                hint="For the gradient of a minimum, use pb.fixed_point on a step of descent. "
+                "For a constant, pass what the objective reads through pb.without_derivative.",
+            )
         if not leaves(gradient):
             raise ArgumentError("minimize needs a tree with a float parameter that is not frozen.")
         move(tree, map_leaves(zeros_like, gradient))

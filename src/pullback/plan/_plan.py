@@ -12,7 +12,7 @@ from pullback._tensor.tensor import Tensor
 from pullback.graph import Graph
 from pullback.graph._attributes import Invalid, item
 from pullback.graph._graph import merged
-from pullback.graph._program import RANDOM
+from pullback.graph._program import AMBIENT
 from pullback.graph._reader import Reader
 from pullback.graph._writer import Writer
 from pullback.plan import _running
@@ -41,7 +41,7 @@ class Plan:
         names = {name for graph in self._graphs for name in graph._program.reads}
         names |= {name for x in self._actions if x.verb != "get" for name in x.names}
         names |= {step.until for step in self._steps if isinstance(step.until, str)}
-        return names - set(RANDOM)
+        return names - set(AMBIENT)
 
     @property
     def outputs(self) -> list[str]:

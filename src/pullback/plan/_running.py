@@ -12,7 +12,7 @@ from pullback._runtime.context import context
 from pullback._tensor import generator
 from pullback._tensor.applying import assign
 from pullback.graph import Graph
-from pullback.graph._program import RANDOM, random_state
+from pullback.graph._program import AMBIENT, ambient_state
 from pullback.plan._queues import Closed, Exchange, PlanError, Stopped
 from pullback.plan._steps import Action, Part, Queue, Step
 from pullback.plan._workspace import Workspace, described
@@ -144,8 +144,8 @@ class _Runner:
 
 def _apply(graph: Graph, workspace: Workspace) -> None:
     """Run a graph as one program. If it fails, it has written nothing."""
-    program, state = graph._program, random_state()
-    values = workspace._read(name for name in program.reads if name not in RANDOM)
+    program, state = graph._program, ambient_state()
+    values = workspace._read(name for name in program.reads if name not in AMBIENT)
     # A plan has as many programs as graphs, which is no cause for a notice of recompilation.
     with context.changed(compilations={}, pending=[]):
         outputs, changes = program.apply(values | state)

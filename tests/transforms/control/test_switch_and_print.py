@@ -79,7 +79,72 @@ def test_members_print_only_their_own_turns(mode, capsys):
 
 def test_a_number_that_changes_compiles_nothing(capsys):
     step = pb.compile(lambda n, x: pb.print(n, n / 2, x + 1))
-    step(0, pb.ones(2))
+    for n in range(4):  # As for any integer argument, the first few lead to a program for all.
+        step(n, pb.ones(2))
     with counting() as counts:
-        step(1, pb.ones(2))
-    assert (capsys.readouterr().out, counts.compilations) == ("0 0.0 [2. 2.]\n1 0.5 [2. 2.]\n", 0)
+        for n in range(4, 20):
+            step(n, pb.ones(2))
+    lines = "".join(f"{n} {n / 2} [2. 2.]\n" for n in range(20))
+    assert (capsys.readouterr().out, counts.compilations) == (lines, 0)
+
+
+def test_a_saved_graph_prints_in_turn_and_has_no_weight_for_it(tmp_path, capsys):
+    x = pb.asarray([1.0, 2.0])
+    pb.graph.trace(counted, x).save(tmp_path / "counted")
+    graph = pb.graph.load(tmp_path / "counted")
+    assert not graph.weights and not capsys.readouterr().out
+
+    def between(x):
+        pb.print("first", sep=None, end=None)
+        graph(x), graph(x)
+        pb.print("last")
+
+    for function in (between, *[pb.compile(between)] * 3):
+        function(x)
+        assert capsys.readouterr().out == f"first\n{LINES}{LINES}last\n"
+    graph(x)
+    assert capsys.readouterr().out == LINES
+    pb.vmap(graph)(x[None])
+    assert capsys.readouterr().out == LINES
+
+
+def tapped(effect):
+    tap = pb.custom_derivative(lambda x: +x)
+    pb.derivative_of(tap)(lambda x: (x, lambda seed: (effect(seed), seed)[1]))
+    return lambda x: tap(x) ** 2
+
+
+@pytest.mark.parametrize(
+    "total",
+    [
+        lambda f, x: f(x[0]) + f(x[1]),
+        lambda f, x: pb.scan(lambda total, row: (total + f(row), None), 0.0, x)[0],
+        lambda f, x: pb.vmap(f)(x).sum(),
+    ],
+)
+def test_a_rule_prints_its_seed_in_every_backward_pass(total, capsys):
+    square, x = tapped(pb.print), pb.asarray([1.0, 2.0])
+    gradient = pb.compile(lambda x: pb.gradient(lambda x: total(square, x), x))
+    for _ in range(3):
+        assert gradient(x).tolist() == [2, 4]
+        assert sorted(capsys.readouterr().out.split()) == ["2.0", "4.0"]
+    assert total(square, x) == 5 and not capsys.readouterr().out
+
+
+def test_compiling_keeps_what_a_rule_does_to_a_tensor():
+    seen = pb.zeros(())
+    square = tapped(seen.__iadd__)
+    gradient = pb.compile(lambda x: pb.gradient(square, x))
+    assert [gradient(pb.asarray(3.0)).item() for _ in range(4)] == [6] * 4 and seen == 24
+
+
+def test_sizes_that_vary_print_as_numbers(capsys):
+    def show(x):
+        pb.print(x.shape, x.shape[0] / 4)
+        return x + 1
+
+    graph = pb.graph.trace(show, pb.graph.free(pb.ones((2, 3)), batch=0))
+    for function in (pb.compile(show), graph):
+        for rows in (2, 2, 3, 3, 4, 5, 6):
+            function(pb.ones((rows, 3)))
+            assert capsys.readouterr().out == f"({rows}, 3) {rows / 4}\n"

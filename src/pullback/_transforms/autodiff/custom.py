@@ -21,8 +21,9 @@ from pullback._graph.node import Node, next_serial
 from pullback._graph.ops.custom import with_derivative
 from pullback._graph.types import is_inexact
 from pullback._runtime.context import context, node_of
+from pullback._tensor import printing
 from pullback._tensor.applying import apply, apply_several, wrap
-from pullback._tensor.conversions import free_reads
+from pullback._tensor.conversions import LostGradientError, free_reads
 from pullback._tensor.creation import asarray, zeros_like
 from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
@@ -30,7 +31,7 @@ from pullback._transforms.autodiff.custom_rules import Derivative, Rule, Rules, 
 from pullback._transforms.autodiff.mirror import Mirror
 from pullback._transforms.autodiff.rules.custom import TRACED_ORDERS, filled
 from pullback._transforms.autodiff.structs import INEXACT, parameters_of
-from pullback._transforms.autodiff.tape import Tape
+from pullback._transforms.autodiff.tape import SeedTape, Tape
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -158,6 +159,7 @@ def _on_the_tapes(derivative: Derivative, value: Any, values: list[Tensor]) -> l
 
     def backward(seeds: list[Tensor | None], wanted: list[int]) -> dict[int, Tensor]:
         found = pullback(filled(seeds, kept))
+        _require_linear(derivative.name, seeds, found)
         if through_code and wanted[-1] >= count:
             by_node = through_code(filled(seeds, kept))
             found |= {n: by_node[x] for n, x in enumerate(captured, count) if x in by_node}
@@ -170,6 +172,17 @@ def _on_the_tapes(derivative: Derivative, value: Any, values: list[Tensor]) -> l
     with context.changed(tapes=context.tapes[:-1]):
         pullback = derivative.pullback(_replaced(value, values, kept), kept, varying)
     return results
+
+
+def _require_linear(name: str, seeds: list[Tensor | None], found: dict[int, Tensor]) -> None:
+    """Forward mode would take a gradient that was made from the seed's bare values for zero."""
+    nodes = [x._node for x in seeds if x is not None]
+    tapes = [x for x in context.tapes if isinstance(x, SeedTape) and x.tracked.intersection(nodes)]
+    if any(x._node not in tape.tracked and x.any() for tape in tapes for x in found.values()):
+        raise LostGradientError(
+            f"Forward mode cannot follow the seed through the rule for {name}.",
+            hint="Compute with the seed as a tensor, or use pb.jacobian.",
+        )
 
 
 class _Tracing(ThreadState):
@@ -212,15 +225,17 @@ class _Edge:
 
 def _in_a_graph(
     derivative: Derivative, value: Any, values: list[Tensor], code: _Code | None
-) -> list[Tensor]:
+) -> list[Tensor] | None:
     inputs, count = derivative.inputs, len(values)
 
     def cotangents(*tensors: Tensor) -> dict[int, Tensor]:
         results, seeds = tensors[:count], tensors[count:]
-        everything = range(len(inputs))
+        everything, turn = range(len(inputs)), printing.turn._node
         with free_reads():  # NumPy gives a rule arrays, here as on a tape.
             pullback = derivative.pullback(_replaced(value, values, results), results, everything)
             found = pullback(seeds)
+        if printing.turn._node is not turn:
+            found = {n: printing.after_prints(x) for n, x in found.items()}
         if code:  # Its graph takes every input, so the rule must answer for each.
             return {n: +found[n] if n in found else zeros_like(inputs[n]) for n in everything}
         return {n: +x for n, x in found.items()}
@@ -231,6 +246,10 @@ def _in_a_graph(
     if _tracing.order < TRACED_ORDERS:
         with _tracing.changed(order=_tracing.order + 1):
             body = capture(cotangents, values * 2, f"The rule for {derivative.name}")
+        assert isinstance(context.trace, Tracer)
+        if body.writes and not context.trace.subject:  # On a tape the rule keeps its effects.
+            context.trace.refuse(f"has effects in the rule for {derivative.name}")
+            return None
         rule = Graph.between(body.graph.parameters + unread, body.graph.outputs[: len(body.result)])
         backward, operands = (rule,), [*values, *(inputs[n] for n in body.result), *body.inputs]
     parameters = [ops.parameter(type=x._node.type) for x in operands]

@@ -179,6 +179,10 @@ class Tape:
         return cotangents
 
 
+class SeedTape(Tape):
+    """Records a backward pass as a function of its seeds, which forward mode then transposes."""
+
+
 def pulled_back(
     graph: Graph,
     inputs: Sequence[Tensor],

@@ -14,7 +14,7 @@ from pullback._graph.graph import Graph
 from pullback._graph.node import Node
 from pullback._graph.ops.custom import with_derivative
 from pullback._graph.passes import REARRANGING
-from pullback._graph.types import int32
+from pullback._graph.types import int32, is_inexact
 from pullback._transforms.batching.graphs import (
     RULES,
     Flags,
@@ -28,8 +28,9 @@ from pullback._transforms.batching.graphs import (
 )
 from pullback._transforms.batching.rules import ELEMENTWISE
 
-# On any operands these cannot fail, and they pull a zero seed back to zero.
-_HARMLESS = ELEMENTWISE | REARRANGING | {ops.constant, ops.iota, ops.concatenate, ops.sum}
+# On any operands these cannot fail, and no derivative of theirs, of any order, depends on a float.
+_HARMLESS = REARRANGING | {ops.constant, ops.iota, ops.concatenate, ops.sum, ops.identity}
+_HARMLESS |= {ops.add, ops.subtract, ops.negative, ops.where, ops.convert}
 
 
 @RULES.of(ops.call)
@@ -160,7 +161,10 @@ def _any(flags: Node) -> Node:
 
 
 def _is_harmless(graph: Graph) -> bool:
-    return all(node.op in _HARMLESS for node in graph.nodes)
+    return all(
+        node.op in _HARMLESS or (node.op in ELEMENTWISE and not is_inexact(node.dtype))
+        for node in graph.nodes
+    )
 
 
 def _prints(graph: Graph) -> bool:

@@ -171,6 +171,8 @@ class _Member:
             result = function(*self._copies.tree)
         self.has_drawn = draws.draws._node is not unused
         self.changed = {n for n, x in own.items() if x._node is not self._before[n]}
+        if len({id(flat.values[n]) for n in self.changed}) < len(self.changed):
+            raise ArgumentError(f"{_SUBJECT} changes one tensor along two different axes.")
         self._result = found = _flattened(result, trees.readers)
         _require_sized(found, found.leaves(), "result")
         self._returned = [n for n in found.leaves() if _is_data(found, n, with_numbers=True)]
@@ -192,7 +194,7 @@ class _Member:
             if parts[n] is not None:
                 whole = output.whole(batch.size)
                 value = _moved(whole, 0, _checked_axis(parts[n], whole.ndim, name))
-            elif output.is_batched and not context.eager:
+            elif output.is_batched and not (context.eager and _are_all_equal(output.tensor)):
                 raise ArgumentError(
                     f"out_axes has None for {name}, which differs among the members."
                 )
@@ -309,6 +311,11 @@ def _checked_axis(axis: Any, rank: int, name: str) -> int:
 
 def _name(flat: trees.Flat, position: int, noun: str) -> str:
     return f"{noun} {flat.path(position)}" if position else f"the {noun}"
+
+
+def _are_all_equal(rows: Tensor) -> bool:
+    """A Python loop has only their values to tell whether the members share a result."""
+    return len({row._array().tobytes() for row in rows}) <= 1
 
 
 def _moved(x: Tensor, source: int, destination: int) -> Tensor:

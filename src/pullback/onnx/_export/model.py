@@ -16,7 +16,7 @@ from pullback._storage.container import Location, split_url
 from pullback._tensor.creation import asarray
 from pullback.graph import _graph as traced
 from pullback.graph._free import Axes
-from pullback.graph._program import RANDOM, Program, random_state
+from pullback.graph._program import RANDOM, Program, ambient_state
 from pullback.graph._sizes import Condition, FixedSizeError
 from pullback.graph._surgery import on_new_sizes
 from pullback.graph._tracing import record
@@ -83,7 +83,7 @@ def export(
     assembly.save(folder, file, external_data)
     if test_data:
         tensors = {name: asarray(values[name], dtype=graph.inputs[name].dtype) for name in inputs}
-        results, _ = graph._program.apply({**graph.weights, **random_state(), **tensors})
+        results, _ = graph._program.apply({**graph.weights, **ambient_state(), **tensors})
         write_test_data(folder, "input", list(inputs.values()), list(tensors.values()))
         write_test_data(folder, "output", list(outputs.values()), [results[x] for x in outputs])
 
