@@ -107,3 +107,8 @@ def test_bad_parameters():
             random.poisson(rate).item()
     with pytest.raises(pb.ShapeError, match="last axis"):
         random.dirichlet(1.0)
+
+
+def test_a_count_that_its_dtype_cannot_hold_is_an_error():
+    with pytest.raises(pb.PullbackError, match="too large for uint8"):
+        random.poisson(1000.0, dtype=pb.uint8).item()

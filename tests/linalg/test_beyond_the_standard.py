@@ -66,6 +66,20 @@ def test_lstsq(a):
             assert_close(ours, theirs, 1e-12)
 
 
+def test_lstsq_keeps_an_unscaled_feature_and_leaves_no_residual():
+    years = np.float32(2000 + np.arange(1000) % 21)
+    line = linalg.lstsq(np.stack([years, years**0], axis=1), 3 * years - 6000)
+    assert line.rank == 2 and line.solution.dtype == pb.float32
+    np.testing.assert_allclose(line.solution, [3, -6000], rtol=1e-6)
+    powers = np.vander(np.linspace(0, 1, 200), 14)
+    assert linalg.lstsq(powers, powers.sum(axis=1)).residuals < 1e-24
+
+
+def test_expm_keeps_a_small_diagonal_beside_a_large_element():
+    expected = [[np.e, 1e8 * np.sinh(1)], [0, 1 / np.e]]
+    np.testing.assert_allclose(linalg.expm(np.float32([[1, 1e8], [0, -1]])), expected, rtol=1e-6)
+
+
 def test_lstsq_has_gradients_and_checks_shapes():
     assert pb.check_gradient(lambda a, b: linalg.lstsq(a, b)[:2], drawn(2, 4, 2), drawn(4))
     with pytest.raises(pb.ShapeError, match="right side"):

@@ -93,3 +93,9 @@ def test_quantile_has_gradients_and_takes_infinities():
 def test_bad_input(call, message):
     with pytest.raises(pb.PullbackError, match=message):
         call()
+
+
+def test_interp_tells_large_integers_apart():
+    seconds = 1_700_000_000 + np.arange(0, 50, 10)
+    found = pb.interp(seconds[[0, 2]] + 5, seconds, pb.arange(5.0))
+    assert found.tolist() == [0.5, 2.5] and found.dtype == pb.float32

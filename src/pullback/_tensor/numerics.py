@@ -6,7 +6,7 @@ from typing import Literal
 from pullback._base.errors import ShapeError
 from pullback._base.habits import checks_keywords
 from pullback._graph import ops
-from pullback._graph.types import float64, int64, is_complex, is_float
+from pullback._graph.types import float64, int64, is_complex, is_float, real_dtype
 from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_axes
 from pullback._tensor.creation import as_float, as_tensor, asarray, astype, promote, widened
@@ -71,7 +71,11 @@ def interp(
     Beyond the ends it gives `left` and `right`, or the values there. All have gradients.
     """
     fp = as_float(fp)
-    x, xp, _ = promote(x, xp, fp.real)
+    dtype = promote(x, xp, fp)[0].dtype
+    # Float32 could not tell large integers apart, such as times in seconds.
+    is_integral = any(as_tensor(each).dtype.kind in "iu" for each in (x, xp))
+    wide = float64 if is_integral else real_dtype(dtype)
+    x, xp, fp = asarray(x, dtype=wide), asarray(xp, dtype=wide), astype(fp, dtype)
     if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
         raise ShapeError(
             f"interp needs xp and fp as vectors of one length, not {xp.shape} and {fp.shape}."
@@ -81,7 +85,8 @@ def interp(
     before, inside = clip(after - 1, 0), clip(x, xp[0], xp[-1])
     start, width = xp[before], xp[after] - xp[before]
     fraction = where(width == 0, 1, (inside - start) / where(width == 0, 1, width))
-    y = where(isnan(x), x, _between(fp[before], fp[after], fraction))
+    y = _between(fp[before], fp[after], astype(fraction, real_dtype(dtype)))
+    y = where(isnan(x), math.nan, y)
     y = where(x < xp[0], fp[0] if left is None else left, y)
     return where(x > xp[-1], fp[-1] if right is None else right, y)
 

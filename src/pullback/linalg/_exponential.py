@@ -5,13 +5,13 @@ import math
 from pullback._graph.ops.linalg import require_matrices
 from pullback._graph.types import float64, real_dtype
 from pullback._runtime.context import context
-from pullback._tensor.creation import as_float, astype, eye, widened
+from pullback._tensor.creation import as_float, astype, eye
 from pullback._tensor.elementwise import abs, ceil, isfinite, log2, maximum, where
 from pullback._tensor.following import followed
 from pullback._tensor.tensor import Operand, Tensor
 from pullback._transforms.autodiff.derivatives import without_derivative
 from pullback._transforms.control.loops import while_loop
-from pullback.linalg._solvers import solve
+from pullback.linalg._solvers import in_double, solve
 
 # The degree of a Padé approximant, and the greatest 1-norm at which it is right to rounding.
 _SINGLE, _DOUBLE = (7, 3.925724783138660), (13, 5.371920351148152)
@@ -24,8 +24,8 @@ def expm(a: Operand, /) -> Tensor:
     require_matrices("expm", a.shape, square=True)
     if not a.size:
         return +a
-    x = widened(a)
-    degree, reach = _DOUBLE if real_dtype(x.dtype) == float64 else _SINGLE
+    x = in_double(a)  # Each squaring doubles the error, and a large element calls for many.
+    degree, reach = _DOUBLE if real_dtype(a.dtype) == float64 else _SINGLE
     with context.changed(products_in=None, numbers_are_constants=True):
         norm = without_derivative(abs(x).sum(axis=-2, keepdims=True).max(axis=-1, keepdims=True))
         halvings = where(isfinite(norm), maximum(ceil(log2(norm / reach)), 0), 0)

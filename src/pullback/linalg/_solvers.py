@@ -7,10 +7,10 @@ from pullback._base.errors import ShapeError
 from pullback._graph.node import Op
 from pullback._graph.ops import linalg
 from pullback._graph.ops.requirements import broadcast_shapes
-from pullback._graph.types import HALVES, float32, real_dtype
+from pullback._graph.types import HALVES, complex128, float32, float64, is_complex, real_dtype
 from pullback._runtime.context import context
 from pullback._tensor.applying import apply, apply_several
-from pullback._tensor.creation import as_float, asarray, eye, promote
+from pullback._tensor.creation import as_float, asarray, astype, eye, promote
 from pullback._tensor.elementwise import conj, squared_size
 from pullback._tensor.following import followed
 from pullback._tensor.inspection import finfo
@@ -88,19 +88,28 @@ def pinv(x: Operand, /, *, rtol: "Operand | None" = None) -> Tensor:
 def lstsq(a: Operand, b: Operand, /, *, rtol: "Operand | None" = None) -> LstsqResult:
     """Return the shortest `solution` that minimises the length of `a @ solution - b`.
 
-    `b` is as in `solve`, and `rtol` as in `matrix_rank`. `residuals` holds that squared length for
-    each right side, whatever the `rank`.
+    `b` is as in `solve`. `residuals` holds that squared length for each right side, whatever the
+    `rank`. `rtol` is as in `matrix_rank`, but the work is in double precision, so by default it
+    drops only what the rounding of `a` hides, however many rows there are.
     """
     a, b = map(as_float, promote(a, b))
     linalg.require_matrices("lstsq", a.shape)
     _require_right_side(a, b)
-    columns = b[:, None] if b.ndim == 1 else b
+    dtype, real = a.dtype, real_dtype(a.dtype)
+    if rtol is None:
+        rounding = finfo(dtype).eps * (1 if dtype in HALVES else min(a.shape[-2:]))
+        rtol = max(rounding, finfo(float64).eps * max(a.shape[-2:]))
+    a, columns = in_double(a), in_double(b[:, None] if b.ndim == 1 else b)
     with context.changed(products_in=None):  # As in any solver, mixed precision narrows nothing.
-        solution = pinv(a, rtol=rtol) @ columns
+        inverse = pinv(a, rtol=rtol)
+        solution = inverse @ columns
+        # A product with an inverse leaves a residual that grows with the condition number.
+        solution = solution + inverse @ (columns - a @ solution)
         residuals = squared_size(a @ solution - columns).sum(axis=-2)
     if b.ndim == 1:
         solution, residuals = solution[..., 0], residuals[..., 0]
-    return LstsqResult(solution, residuals, matrix_rank(a, rtol=rtol), svdvals(a))
+    rank, values = matrix_rank(a, rtol=rtol), astype(svdvals(a), real)
+    return LstsqResult(astype(solution, dtype), astype(residuals, real), rank, values)
 
 
 def matrix_rank(x: Operand, /, *, rtol: "Operand | None" = None) -> Tensor:
@@ -122,6 +131,10 @@ def det(x: Operand, /) -> Tensor:
 def slogdet(x: Operand, /) -> SlogdetResult:
     """Return the determinant's sign and the logarithm of its size: 0 and -inf if it is zero."""
     return SlogdetResult(*apply_several(linalg.slogdet, as_float(x)))
+
+
+def in_double(x: Tensor) -> Tensor:
+    return astype(x, complex128 if is_complex(x.dtype) else float64, copy=False)
 
 
 def _solved(op: Op, x1: Operand, x2: Operand, check: bool, **attributes: bool) -> Tensor:

@@ -28,7 +28,7 @@ from pullback._tensor.creation import as_float, asarray, astype, constant, promo
 from pullback._tensor.elementwise import clip, complex, exp, log, where
 from pullback._tensor.float_bits import nextafter
 from pullback._tensor.following import followed
-from pullback._tensor.inspection import finfo
+from pullback._tensor.inspection import finfo, iinfo
 from pullback._tensor.ordering import argsort
 from pullback._tensor.reduction import argmax
 from pullback._tensor.shape import broadcast_to, stack
@@ -163,7 +163,13 @@ def poisson(rate: Operand, shape: Any = (), *, dtype: Any = int64) -> Tensor:
     rate = where(is_valid, rate, 0)
     counts = sampling.poisson(_next_key(), broadcast_to(rate, _joint_shape(shape, rate)))
     message = "poisson needs a rate from 0 to 2**53."
-    return astype(apply(ops.checked, counts, is_valid, message=message), dtype)
+    counts = apply(ops.checked, counts, is_valid, message=message)
+    if (dtype := dtypes.as_dtype(dtype)).kind in "iu":
+        fits = counts <= float(iinfo(dtype).max)
+        counts = apply(
+            ops.checked, counts, fits, message=f"A Poisson count is too large for {dtype}."
+        )
+    return astype(counts, dtype)
 
 
 def permutation(n: int) -> Tensor:
