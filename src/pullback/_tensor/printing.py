@@ -51,8 +51,9 @@ def print(*values: Any, sep: str | None = " ", end: str | None = "\n") -> None:
 
 
 def flush() -> None:
-    """Run the prints that are pending, unless a step or a graph is going to."""
-    if turn._node.value is None and not context.in_step and context.trace is None:
+    """Run this thread's pending prints, unless a step or a graph is going to."""
+    is_due = turn._node.value is None and not context.in_step and context.trace is None
+    if is_due and any(entry[0]() is turn for entry in context.journal):
         pending.evaluate([turn._node])
 
 

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -148,3 +150,19 @@ def test_sizes_that_vary_print_as_numbers(capsys):
         for rows in (2, 2, 3, 3, 4, 5, 6):
             function(pb.ones((rows, 3)))
             assert capsys.readouterr().out == f"({rows}, 3) {rows / 4}\n"
+
+
+def test_tracing_a_print_does_not_disturb_another_threads_loop(capsys):
+    x = pb.asarray([1.0, 2.0])
+
+    def total():
+        return pb.scan(lambda total, row: (total + row, None), 0.0, pb.arange(3.0))[0].item()
+
+    def step(_, row):
+        pb.print(row)
+        with ThreadPoolExecutor() as pool:
+            assert pool.submit(total).result() == 3
+        return None, None
+
+    pb.scan(step, None, x)
+    assert capsys.readouterr().out == "1.0\n2.0\n"
