@@ -112,3 +112,14 @@ def test_eig_of_a_real_matrix_is_complex_and_has_gradients():
     assert_close(vectors, np.array([[2, 2], [-1j, 1j]]) / 5**0.5)
     assert pb.check_gradient(linalg.eig, drawn(4, 4), order=2)
     assert_equal(pb.gradient(lambda a: linalg.eigvals(a).real.sum(), np.eye(2)), np.eye(2))
+
+
+def test_a_tie_in_eig_gives_nan_and_no_plausible_zero():
+    def root(a):
+        values, vectors = linalg.eig(a)
+        return (vectors * pb.sqrt(values) @ linalg.inv(vectors))[0, 1].real
+
+    assert np.isnan(pb.gradient(root, np.eye(2))).any()
+    assert_close(pb.gradient(root, np.diag([1.0, 4.0])), [[0, 1 / 3], [0, 0]])
+    squares = pb.hessian(lambda a: (linalg.eigvals(a) ** 2).real.sum(), np.eye(2))
+    assert np.isnan(squares).any()

@@ -119,9 +119,10 @@ def _eig(seeds: Seeds, results: Tensors, inputs: Tensors, wanted: list[int]) -> 
     if of_vectors is not None:
         stretch = real(sum(conj(vectors) * of_vectors, axis=-2, keepdims=True))
         gaps = where(is_diagonal, 1, conj(values[..., None, :] - values[..., None]))
-        middle = where(
-            is_diagonal, middle, chain(left @ (of_vectors - vectors * stretch), 1 / gaps)
-        )
+        pulls = left @ (of_vectors - vectors * stretch)
+        # If the values weight the vectors, no pull at a tie hides a slope, which 0 / 0 makes NaN.
+        turn = chain(pulls, 1 / gaps) if of_values is None else pulls / gaps
+        middle = where(is_diagonal, middle, turn)
     cotangent = apply(linalg.solve, left, middle @ left)
     return {
         0: cotangent if is_complex(inputs[0].dtype) else astype(real(cotangent), inputs[0].dtype)
