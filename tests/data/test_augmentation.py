@@ -98,3 +98,10 @@ def test_an_image_and_its_masks_move_together_and_masks_keep_their_values():
 def test_bad_input_is_named(call, message):
     with pytest.raises(pb.PullbackError, match=message):
         call()
+
+
+def test_a_crop_pads_a_mask_with_its_own_value():
+    pairs = [(np.ones((4, 4)), np.full((4, 4), 7))]
+    crop = data.RandomCrop(6, padding=2, mask_fill=-100)
+    image, mask = data.map(pairs, crop, field=0, mask=1)[0]
+    assert set(image.flat) == {0, 1} and (mask == np.where(image, 7, -100)).all()

@@ -14,6 +14,7 @@ from pullback.data._image_transforms import (
     Geometric,
     Photometric,
     as_chance,
+    as_fill,
     as_image,
     as_proportions,
     is_mask,
@@ -104,9 +105,7 @@ class RandomRotation(Geometric):
     def __call__(self, image: Any) -> Array:
         pixels, angle = as_image(image), transform_generator().uniform(*self.degrees)
         pillow, planes = import_extra("PIL.Image", "Rotating images"), np.atleast_3d(pixels)
-        fill = np.asarray(self.fill)
-        if not is_float(pixels.dtype) and fill.astype(pixels.dtype) != fill:
-            raise ArgumentError(f"An image of {pixels.dtype} cannot be filled with {self.fill}.")
+        fill = as_fill(self.fill, pixels)
 
         def turned(plane: Array, method: Any, outside: float) -> Array:
             return np.asarray(pillow.fromarray(plane).rotate(angle, method, fillcolor=outside))
@@ -117,7 +116,7 @@ class RandomRotation(Geometric):
             )
             sources = turned(numbers, pillow.Resampling.NEAREST, -1)
             taken = planes.reshape(numbers.size, -1)[sources]
-            result = np.where(sources[..., None] < 0, fill.astype(pixels.dtype), taken)
+            result = np.where(sources[..., None] < 0, fill, taken)
         else:
             wide = np.moveaxis(planes, -1, 0).astype(np.float32, order="C")
             result = np.stack([turned(x, pillow.Resampling.BILINEAR, self.fill) for x in wide], -1)

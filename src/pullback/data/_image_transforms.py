@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError
-from pullback._graph.types import Array
+from pullback._graph.types import Array, is_float
 from pullback._tensor.arguments import as_integer, as_integers
 from pullback.data._errors import import_extra
 from pullback.data._fields import has_fields, holds_numbers
@@ -74,15 +74,21 @@ class CenterCrop(Geometric):
 
 
 class RandomCrop(Geometric):
-    """Cut out a random part, after adding `padding` zeros on each side."""
+    """Cut out a random part, after adding `padding` zeros on each side: `mask_fill` in a mask."""
 
-    def __init__(self, size: Size, padding: int = 0) -> None:
+    mask_fill: float = 0
+
+    def __init__(self, size: Size, padding: int = 0, *, mask_fill: float = 0) -> None:
         self.size, self.padding = _as_size(size), as_integer(padding, "padding", least=0)
+        if mask_fill:  # Otherwise it keeps the attributes that stored snapshots have.
+            self.mask_fill = mask_fill
 
     def __call__(self, image: Any) -> Array:
         pixels = as_image(image)
         if self.padding:
-            pixels = np.pad(pixels, [(self.padding,) * 2] * 2 + [(0, 0)] * (pixels.ndim - 2))
+            widths = [(self.padding,) * 2] * 2 + [(0, 0)] * (pixels.ndim - 2)
+            fill = as_fill(self.mask_fill if self.nearest else 0, pixels)
+            pixels = np.pad(pixels, widths, constant_values=fill)
         return _cut_at_random(pixels, self.size)
 
 
@@ -169,6 +175,13 @@ def with_masks(transform: Geometric, image: Any, masks: list[Any]) -> list[Array
         with transforms_keyed(key):
             moved.append(function(pixels))
     return moved
+
+
+def as_fill(value: float, pixels: Array) -> Array:
+    fill = np.asarray(value).astype(pixels.dtype)
+    if not is_float(pixels.dtype) and fill != np.asarray(value):
+        raise ArgumentError(f"An image of {pixels.dtype} cannot be filled with {value}.")
+    return fill
 
 
 def as_chance(p: float) -> float:
