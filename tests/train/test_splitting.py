@@ -360,6 +360,18 @@ def test_time_major_batches_of_a_recurrent_model_give_those_of_the_whole(how, lo
         np.testing.assert_allclose(moved, pb.leaves(grads)[path], rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("size", [1, 3], ids=["one", "as many as steps"])
+def test_a_recurrent_layer_does_not_make_an_ordinary_batch_time_major(size):
+    def loss(o, t):
+        return sum(map(nn.mse_loss, o, t))
+
+    layer, x, y = nn.LSTM(2, 4), X[:6], TARGETS["y"][:6]
+    learner = train.Learner(lambda x: layer(x)[0], optim.SGD(), loss)
+    with pb.eager():
+        expected = float(loss(layer(x)[0], y))
+    assert learner.evaluate(data.Loader((x, y), size))["loss"] == pytest.approx(expected, rel=1e-5)
+
+
 def test_a_long_chain_of_terms_is_split_without_recursion():
     def loss(o, t):
         return sum([squares(o, t).sum()] * 1500) / 1500.5

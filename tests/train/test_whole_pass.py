@@ -172,3 +172,26 @@ def test_top_losses_put_nan_first_and_draw_images():
     axes = found.plot().axes[1]
     assert axes.get_title() == "#2 loss 64\ntarget 0\noutput 8"
     np.testing.assert_array_equal(axes.images[0].get_array(), np.eye(4))
+
+
+def test_iou_takes_masks_without_an_axis_of_channels():
+    random = np.random.default_rng(0)
+    logits, masks = random.normal(size=(5, 4, 4)), random.random((5, 4, 4)) < [0, 0.5, 0.9, 0]
+    expected = oracle.jaccard_score(masks.ravel(), logits.ravel() > 0)
+    with pb.eager():
+        assert measured(train.IoU(), logits, masks * 1.0, BINARY) == pytest.approx(expected)
+
+
+def test_top_losses_take_nothing_for_samples_that_is_only_as_long_as_a_batch():
+    class Penalised(nn.Module):
+        def __init__(self):
+            self.weight = pb.asarray([1.0, 2.0, 3.0])
+
+        def __call__(self, x, edges):
+            return x, self.weight
+
+    learner = train.Learner(Penalised(), optim.SGD(), lambda o, t: (o[0] - t).sum() + o[1].sum())
+    batches = [(np.array(x), np.zeros(3), np.zeros(len(x))) for x in ([5.0, 9.0, 1.0], [2.0, 7.0])]
+    worst = learner.top_losses(batches, k=3)
+    assert [x[:2] for x in worst] == [(1, 15), (4, 13), (0, 11)]
+    assert [x.inputs for x in worst] == [(9,), (7,), (5,)]

@@ -65,6 +65,7 @@ class Search(Callback):
         self._sizes: dict[int, int] = {}  # Of this rank's part of each batch.
         self._worst: list[tuple[float, int, int, dict[str, Any]]] = []
         self._losses: list[float] = []
+        self._others: set[str] = set()  # The fields that some batch had no row a sample of.
 
     def before_batch(self, learner: Any) -> None:
         if learner.loss_function is None:  # Later, averaged weights have been put back.
@@ -80,14 +81,16 @@ class Search(Callback):
         self._sizes[learner.batch] = size
         outputs = None if learner.loss_function is None else learner.outputs
         whole = by_paths({"inputs": learner.inputs, "outputs": outputs, "targets": learner.targets})
-        arrays = {name: np.asarray(x) for name, x in whole.items() if x.shape[:1] == (size,)}
+        self._others.update(name for name, x in whole.items() if x.shape[:1] != (size,))
+        arrays = {name: np.asarray(x) for name, x in whole.items() if name not in self._others}
         for row in sorted(range(size), key=lambda n: _rank(self._losses[n]))[: self._count]:
             own = {name: np.array(x[row]) for name, x in arrays.items()}
             self._worst.append((self._losses[row], learner.batch, row, own))
         self._worst = sorted(self._worst, key=lambda x: _rank(x[0]))[: self._count]
 
     def found(self, is_sharded: bool) -> TopLosses:
-        content = list(self._sizes.items()), [(*x[:3], list(x[3])) for x in self._worst]
+        worst = [(*x[:3], [name for name in x[3] if name not in self._others]) for x in self._worst]
+        content = list(self._sizes.items()), worst
         arrays = {f"{n} {k}": x for n, each in enumerate(self._worst) for k, x in each[3].items()}
         own = _messages.Message(content, arrays)
         messages = _messages.gather("top_losses", *own) if is_sharded else [own]
@@ -110,6 +113,13 @@ class Search(Callback):
     def _measure(self, learner: Any, function: Any, fixed: Any, batch: Any) -> None:
         size = self._size(learner)
         arrays = {id(x): np.asarray(x) for x in leaves(batch).values() if x.shape[:1] == (size,)}
+        # A weight among the outputs, as for a penalty, may happen to be as long as the batch.
+        weights = [x for x in leaves(learner.model).values() if x.shape[:1] == (size,)]
+        for key in arrays.keys() & map(id, leaves([learner.outputs]).values()):
+            if any(
+                x.shape == arrays[key].shape and np.array_equal(x, arrays[key]) for x in weights
+            ):
+                del arrays[key]
 
         def loss_at(row: int) -> float:
             def pick(x: Any) -> Any:

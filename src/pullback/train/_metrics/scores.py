@@ -110,7 +110,8 @@ class _ClassScore:
         if has_several := is_multilabel(outputs, targets, self.multilabel):
             predicted, actual, which = _yes_or_no(outputs, targets, self.name)
             counted = filled(which, actual)
-            if self.average == "binary":  # Each output is a sample of two classes.
+            has_several = not self._are_masks(actual)
+            if self.average == "binary" or not has_several:  # Each output is a sample.
                 predicted, actual = (stack([~x, x], axis=-1) for x in (predicted, actual))
                 counted = counted[..., None]
             predicted, actual = predicted & counted, actual & counted
@@ -140,6 +141,9 @@ class _ClassScore:
         }[average]
         scores = np.divide(hits, totals, out=np.zeros(len(hits)), where=totals > 0)
         return float(np.average(scores, weights=weights)) if weights.any() else 0.0
+
+    def _are_masks(self, targets: Tensor) -> bool:
+        return False
 
     def _denominator(self, hits: Array, predicted: Array, actual: Array) -> Array:
         raise NotImplementedError
@@ -177,6 +181,10 @@ class IoU(_ClassScore):
     share that are both."""
 
     _title = "iou"
+
+    def _are_masks(self, targets: Tensor) -> bool:
+        """The last axis of `(batch, height, width)` holds no classes."""
+        return self.average is None and targets.ndim == 3
 
     def _denominator(self, hits: Array, predicted: Array, actual: Array) -> Array:
         return np.asarray(predicted + actual - hits)
