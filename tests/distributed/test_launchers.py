@@ -1,13 +1,18 @@
 """Launchers' variables, and `pullback launch` on scripts that never meet."""
 
+import os
 import signal
 import sys
+import time
 
 import pytest
 from typer.testing import CliRunner
 
 import pullback as pb
+from pullback._base import machine
 from pullback._cli import app
+from pullback._cluster import gpus, launchers, waiting
+from pullback._cluster.errors import RankError
 from pullback._cluster.launchers import Address, Membership, membership
 from tests.distributed.jobs import LAUNCH, finished, start
 
@@ -33,6 +38,7 @@ OPEN_MPI = "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_
         (f"{SLURM} SLURM_STEP_NODELIST=a,b[1,2]", (3, 6, 1, 2), "a"),
         (f"{SLURM} SLURM_STEP_NODELIST=a SLURM_STEP_NUM_NODES=1", (3, 6, 1, 6), "127.0.0.1"),
         (f"{SLURM} SLURM_STEP_NODELIST=a WORLD_SIZE=6 MASTER_ADDR=a", (3, 6, 1, 2), "a"),
+        (f"{SLURM} RANK=3 WORLD_SIZE=6 MASTER_ADDR=b", (3, 6, 1, 2), "b"),
         (f"{OPEN_MPI} OMPI_COMM_WORLD_LOCAL_SIZE=2 WORLD_SIZE=4", (1, 4, 1, 2), None),
         (f"{OPEN_MPI} OMPI_COMM_WORLD_LOCAL_SIZE=4", (1, 4, 1, 4), "127.0.0.1"),
         (f"{OPEN_MPI} OMPI_COMM_WORLD_LOCAL_SIZE=2", (1, 4, 1, 2), None),
@@ -81,7 +87,71 @@ def test_bad_variables_are_named(change, message):
 def test_ranks_share_out_the_cores(monkeypatch, allowed, ranks, pinned, share):
     monkeypatch.setattr("pullback._base.machine.cores", lambda: allowed)
     monkeypatch.setattr("pullback._base.machine.host_cores", lambda: 16)
-    assert Membership(local_size=ranks, may_be_pinned=pinned).cores() == share
+    assert Membership(local_size=ranks, is_pinned=pinned).cores() == share
+
+
+@pytest.mark.parametrize(
+    ("binding", "allowed", "cpuset", "share"),
+    [
+        ("", 16, "", 4),
+        ("SLURM_CPU_BIND_LIST=0xFFFF,0xFFFF,0xFFFF,0xFFFF", 16, "", 4),
+        ("SLURM_CPU_BIND_LIST=0x000F,0x00F0,0x0F00,0xF000", 4, "0-15", 4),
+        ("SLURM_CPU_BIND_LIST=0x00FF,0x00FF,0xFF00,0xFF00", 8, "0-7,8-15", 4),
+    ],
+)
+def test_four_ranks_share_16_of_128_cores(monkeypatch, tmp_path, binding, allowed, cpuset, share):
+    (tmp_path / "cpuset.cpus.effective").write_text(cpuset)
+    for name in ("_PROCESSORS", "_CGROUP"):
+        monkeypatch.setattr(machine, name, tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed), raising=False)
+    monkeypatch.setattr(os, "cpu_count", lambda: 128)
+    job = variables(f"SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=4 {binding}")
+    assert membership(job).cores() == share
+
+
+@pytest.mark.parametrize(
+    ("has_terminal", "task", "size"), [(True, 1, 1), (False, 1, 4), (True, os.getpid(), 4)]
+)
+def test_a_script_in_sruns_interactive_shell_works_alone(monkeypatch, has_terminal, task, size):
+    monkeypatch.setattr(launchers, "_has_terminal", lambda: has_terminal)
+    job = f"SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=4 SLURM_PTY_PORT=40000 SLURM_TASK_PID={task}"
+    assert membership(variables(job)).size == size
+
+
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [
+        ("", 1),
+        ("CUDA_VISIBLE_DEVICES=4,5", 1),
+        ("CUDA_VISIBLE_DEVICES=5", 0),
+        ("CUDA_VISIBLE_DEVICES=0 SLURM_GPUS_PER_TASK=1", 0),
+        ("CUDA_VISIBLE_DEVICES=0", None),
+        ("CUDA_VISIBLE_DEVICES=0,1 SLURM_LOCALID=2", None),
+        ("SLURM_LOCALID=2", None),
+    ],
+)
+def test_each_rank_has_its_own_gpu_or_an_error(monkeypatch, tmp_path, text, number):
+    for name in ("nvidia0", "nvidia1", "nvidiactl"):
+        (tmp_path / name).touch()
+    monkeypatch.setattr(gpus, "_DEVICES", tmp_path)
+    own = membership(job := variables(f"{SLURM} RANK=3 WORLD_SIZE=6 MASTER_ADDR=a {text}"))
+    if number is None:
+        with pytest.raises(RankError, match="each rank needs its own"):
+            gpus.require_one(own, job)
+    else:
+        gpus.require_one(own, job)
+        assert gpus.number_for(own, job) == number
+
+
+def test_a_long_wait_says_so_once_and_a_short_one_does_not(monkeypatch, capsys):
+    monkeypatch.setattr(waiting, "_TICK_SECONDS", 0.01)
+    with waiting.Wait("short", 1000):
+        time.sleep(0.05)
+    with waiting.Wait("long", 0):
+        while not (said := capsys.readouterr().err):
+            time.sleep(0.01)
+        time.sleep(0.05)
+    assert said.strip() + capsys.readouterr().err.strip() == "long"
 
 
 @pytest.mark.parametrize(

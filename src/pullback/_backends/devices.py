@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import os
 import pkgutil
 import re
 import sys
@@ -11,7 +12,7 @@ from pullback import _cluster
 from pullback._base import settings
 from pullback._base.errors import ArgumentError, ArgumentTypeError, MissingExtraError, PullbackError
 from pullback._base.thread_state import guard
-from pullback._cluster import meetings
+from pullback._cluster import gpus, meetings
 from pullback._graph.places import HOST
 
 _NAME = re.compile(r"(gpu|tpu|xla-cpu)(?::([0-9]{1,9}))?")
@@ -93,5 +94,7 @@ def _xla(kind: str) -> ModuleType:
             f"The device {kind!r} needs JAX.", hint=f"Run: pip install {_EXTRAS[kind]}"
         )
     if _cluster.size > 1:
+        if kind == "gpu":
+            gpus.require_one(_cluster.own, os.environ)
         meetings.link()  # JAX must know of the other ranks before it starts.
     return importlib.import_module("pullback._backends.xla.hardware")

@@ -1,5 +1,6 @@
 """Reading a process's place in a job from the variables that its launcher has set."""
 
+import os
 import re
 import zlib
 from collections.abc import Callable, Mapping
@@ -42,12 +43,12 @@ class Membership(NamedTuple):
     local_rank: int = 0
     local_size: int = 1
     coordinator: Address | None = None
-    may_be_pinned: bool = False  # Whether the launcher may have given it cores of its own.
+    is_pinned: bool = False  # Whether the launcher has given it cores of its own.
 
     def cores(self) -> int:
         """Return this rank's share of the host's cores."""
         allowed = machine.cores()
-        shared = machine.host_cores() if self.may_be_pinned else allowed
+        shared = machine.host_cores() if self.is_pinned else allowed
         return max(1, min(allowed, shared // self.local_size))
 
 
@@ -78,24 +79,56 @@ def _torchrun(variables: Variables) -> Membership:
     # torchrun's own store holds MASTER_PORT.
     port = _number(variables, "MASTER_PORT", default=29500) + 1
     numbers = _numbers(variables, "", "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE")
-    return Membership(*numbers, Address(variables["MASTER_ADDR"], port))
+    found = Membership(*numbers, Address(variables["MASTER_ADDR"], port))
+    # A script may export these from its scheduler's, which then knows the rest.
+    for names, read in list(_LAUNCHERS.items())[2:]:
+        if all(map(variables.get, names)) and (outer := read(variables))[:2] == found[:2]:
+            local_rank = _number(variables, "LOCAL_RANK", default=outer.local_rank)
+            local_size = _number(variables, "LOCAL_WORLD_SIZE", 1, default=outer.local_size)
+            return Membership(
+                *found[:2], local_rank, local_size, found.coordinator, outer.is_pinned
+            )
+    return found
 
 
 def _open_mpi(variables: Variables) -> Membership:
     numbers = _numbers(variables, "OMPI_COMM_WORLD_", "RANK SIZE LOCAL_RANK LOCAL_SIZE")
     # It does not say where rank 0 is.
     port = _port_for(variables, "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
-    return Membership(*numbers, Address(LOOPBACK, port) if numbers[1] == numbers[3] else None, True)
+    address = Address(LOOPBACK, port) if numbers[1] == numbers[3] else None
+    # It binds ranks unless it is told not to. The second name is that of version 5.
+    policies = "OMPI_MCA_hwloc_base_binding_policy", "PRTE_MCA_hwloc_default_binding_policy"
+    return Membership(*numbers, address, "none" not in map(variables.get, policies))
 
 
 def _slurm(variables: Variables) -> Membership:
+    if _is_typed_into_a_shell(variables):
+        return Membership()
     rank, size = _number(variables, "SLURM_PROCID"), _number(variables, "SLURM_STEP_NUM_TASKS", 1)
     hosts = _number(variables, "SLURM_STEP_NUM_NODES", least=1, default=1)
     # Of "gpu[03-05,09]-ib,cpu7", the first is "gpu03-ib".
     names = re.sub(r"\[(\d+)[^\]]*\]", r"\1", variables.get("SLURM_STEP_NODELIST", LOOPBACK))
     address = Address(names.split(",")[0], _port_for(variables, "SLURM_JOB_ID", "SLURM_STEP_ID"))
     local_rank = _number(variables, "SLURM_LOCALID", default=0)
-    return Membership(rank, size, local_rank, -(-size // hosts), address, True)
+    is_pinned = len(set(variables.get("SLURM_CPU_BIND_LIST", "").split(","))) > 1
+    return Membership(rank, size, local_rank, -(-size // hosts), address, is_pinned)
+
+
+def _is_typed_into_a_shell(variables: Variables) -> bool:
+    """`srun --pty bash` gives the first task a terminal, and the others end at once.
+
+    An `srun` from that shell may pass its variables on, but its tasks have no terminal.
+    """
+    is_the_task = variables.get("SLURM_TASK_PID") == str(os.getpid())
+    return "SLURM_PTY_PORT" in variables and not is_the_task and _has_terminal()
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
 
 
 # A batch script has SLURM_NTASKS too, though it is one process. Only `srun` makes a step.

@@ -13,14 +13,15 @@ import jax
 import jax.extend.backend
 import numpy as np
 
+from pullback._cluster import gpus
 from pullback._cluster.errors import LostRankError, RankError
 from pullback._cluster.launchers import Address, Membership
 from pullback._graph.types import Array
 
 # A host that has been silent for so long counts as dead, and JAX then ends every process.
 _SILENT_SECONDS = 15
-_AXIS = "ranks"
-_COLLECTIVES: dict[str, Callable[..., Any]] = {
+AXIS = "ranks"
+COLLECTIVES: dict[str, Callable[..., Any]] = {
     "sum": jax.lax.psum,
     "min": jax.lax.pmin,
     "max": jax.lax.pmax,
@@ -50,7 +51,7 @@ def part() -> None:
 
 def on_host(kind: str, values: Array) -> Array:
     """Reduce or join one flat array of each rank. All must have one length and dtype."""
-    with _losing_contact(), jax.enable_x64(True):
+    with losing_contact(), jax.enable_x64(True):
         local = jax.device_put(values, jax.local_devices(backend="cpu")[0])
         return np.asarray(on_device(kind, local))
 
@@ -66,7 +67,7 @@ def on_device(kind: str, local: jax.Array) -> jax.Array:
 
 
 @contextlib.contextmanager
-def _losing_contact() -> Iterator[None]:
+def losing_contact() -> Iterator[None]:
     """After one failure, try no more: the ranks that are left could wait for each other."""
     global _loss
     if not _loss:
@@ -84,15 +85,20 @@ def _losing_contact() -> Iterator[None]:
 
 
 @functools.cache
-def _prepared(kind: str, device: Any) -> tuple[Any, Any]:
+def mesh_of(device: Any) -> jax.sharding.Mesh:
     """Each rank takes part with its device of the same local number."""
     number = jax.local_devices(backend=device.client).index(device)
     devices = [
         jax.local_devices(rank, device.client)[number]
         for rank in range(jax.process_count(device.client))
     ]
-    mesh, split = jax.sharding.Mesh(devices, (_AXIS,)), jax.P(_AXIS)
-    collective = functools.partial(_COLLECTIVES[kind], axis_name=_AXIS)
+    return jax.sharding.Mesh(devices, (AXIS,))
+
+
+@functools.cache
+def _prepared(kind: str, device: Any) -> tuple[Any, Any]:
+    mesh, split = mesh_of(device), jax.P(AXIS)
+    collective = functools.partial(COLLECTIVES[kind], axis_name=AXIS)
     mapped = jax.shard_map(collective, mesh=mesh, in_specs=split, out_specs=split)
     return jax.sharding.NamedSharding(mesh, split), jax.jit(mapped)
 
@@ -111,13 +117,11 @@ def _start(own: Membership) -> None:
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM.
     jax.config.update("jax_check_proxy_envs", False)
     os.environ["no_grpc_proxy"] = coordinator.host  # noqa: SIM112
-    # A scheduler may already have left each rank only its own GPU.
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     jax.distributed.initialize(
         str(coordinator),
         own.size,
         own.rank,
-        local_device_ids=[own.local_rank % len(visible.split(",")) if visible else own.local_rank],
+        local_device_ids=[gpus.number_for(own, os.environ)],
         cluster_detection_method="deactivate",
         coordinator_bind_address=str(coordinator),
         heartbeat_timeout_seconds=_SILENT_SECONDS,

@@ -22,12 +22,15 @@ from pullback import _cluster
 from pullback._base.errors import MissingExtraError
 from pullback._cluster.errors import BYSTANDER, LostRankError, RankError
 from pullback._cluster.launchers import JOINED
+from pullback._cluster.waiting import Wait
 from pullback._graph.types import Array, TensorType
 
 # The purpose, the length of the rank's data, and the data itself if it fits.
 _INLINE = 888
 _HEADER = struct.Struct(f"<128sQ{_INLINE}s")
 BUCKET_BYTES = 32 * 2**20
+SHARDED = "sharded"  # It is in the purpose of every meeting for work on sharded tensors.
+_QUIET_SECONDS_AT_THE_START, _QUIET_SECONDS = 20, 120  # A longer wait is told of.
 _LEAVING = "the end of its script"
 _REDUCTIONS: dict[str, Any] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 _EXIT_CODES: dict[type, int] = {LostRankError: BYSTANDER, KeyboardInterrupt: 130}
@@ -46,7 +49,12 @@ def link() -> ModuleType:
         )
     from pullback._cluster import link
 
-    link.join(_cluster.own)
+    text = (
+        f"Rank {_cluster.rank} of {_cluster.size} is waiting for the other ranks to start, at "
+        f"{_cluster.own.coordinator}. For a process that works alone, set PULLBACK_WORLD_SIZE=1."
+    )
+    with Wait(text, _QUIET_SECONDS_AT_THE_START):
+        link.join(_cluster.own)
     os.environ[JOINED] = "1"
     atexit.register(_leave, os.getpid())
     return link
@@ -119,7 +127,9 @@ def _meet(purpose: str, data: bytes) -> tuple[list[int], list[bytes]]:
     if _has_parted:
         raise LostRankError("Another rank has ended.")
     header = np.frombuffer(_HEADER.pack(purpose.encode(), len(data), data[:_INLINE]), np.uint8)
-    headers = list(_HEADER.iter_unpack(link().on_host("gather", header).tobytes()))
+    exchange = link().on_host
+    with Wait(f"Rank {_cluster.rank} is waiting for the other ranks at {purpose}.", _QUIET_SECONDS):
+        headers = list(_HEADER.iter_unpack(exchange("gather", header).tobytes()))
     purposes = [text.rstrip(b"\0").decode(errors="replace") for text, _, _ in headers]
     _has_parted = _LEAVING in purposes
     for rank, other in enumerate(purposes):
@@ -127,7 +137,9 @@ def _meet(purpose: str, data: bytes) -> tuple[list[int], list[bytes]]:
             raise (LostRankError if _has_parted else RankError)(
                 f"The ranks are out of step: rank 0 is at {purposes[0]}, "
                 f"but rank {rank} is at {other}.",
-                hint="All ranks must make the same loaders, callbacks and calls, in one order.",
+                hint="Whatever reads a sharded tensor, or computes with one, must run on all ranks."
+                if SHARDED in purposes[0] + other
+                else "All ranks must make the same loaders, callbacks and calls, in one order.",
             )
     return [length for _, length, _ in headers], [part for _, _, part in headers]
 
