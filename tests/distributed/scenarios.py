@@ -11,6 +11,7 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -373,6 +374,36 @@ def paused(folder, steps=None):
     learner = learner_of(run_dir=folder.parent / "paused", callbacks=[NO_PLOT])
     learner.fit(steps=steps or 4 * distributed.world_size() - 4)
     return outcome(learner)
+
+
+def windows(folder):
+    """Windows of three batches: unbroken, and paused inside one. A copy of that is left paused."""
+    exchanged, reduce, seen = [], meetings.reduce, []
+
+    def noted(kind, values):
+        exchanged.append(any(x.shape == (4, 8) for x in values))
+        return reduce(kind, values)
+
+    def stop(learner):
+        seen.append(arrays(learner.grads))
+        raise train.CancelFit
+
+    def script(name=None):
+        options = {"run_dir": folder / name, "callbacks": [NO_PLOT, pause]} if name else {}
+        learner = learner_of(train_data=loader(10, seed=1), valid=None, accumulate=3, **options)
+        with pb.eager():
+            learner.fit(epochs=2)
+        return outcome(learner)
+
+    is_time = lambda event, learner: (learner.epoch, learner.batch) == (1, 2)  # noqa: E731
+    pause = train.when(is_time, stop)
+    with mock.patch.object(meetings, "reduce", noted):
+        unbroken = script()
+    if not (folder / "left").exists() or distributed.world_size() > 1:
+        script("left")
+        script("windows")
+    name = "windows" if distributed.world_size() > 1 else "left"
+    return {"unbroken": unbroken, "resumed": script(name), "seen": seen, "count": sum(exchanged)}
 
 
 def leaves_early(folder):

@@ -31,7 +31,7 @@ LIKE_ONE = [
 ]
 NAMES = {
     2: [*LIKE_ONE, "paused", "noisy", "mistakes", "on_a_device", "child_process", "listening"],
-    3: [*LIKE_ONE, "paused", "reductions", "random_draws"],
+    3: [*LIKE_ONE, "paused", "windows", "reductions", "random_draws"],
 }
 if sys.platform != "linux":
     NAMES[2].remove("listening")
@@ -132,6 +132,16 @@ def check_that_a_snapshot_resumes_on_another_number_of_ranks(jobs, folder):
     unbroken = scenarios.paused(folder / "unbroken", steps=12)
     assert [len(each(job, "paused")[0]["history"]) for job in jobs.values()] == [1, 2]
     assert_alike(scenarios.paused(jobs[3].folder, steps=12), unbroken, ROUNDING)
+
+
+def check_that_a_window_exchanges_gradients_once_and_resumes_from_its_middle(jobs, folder):
+    alone = scenarios.windows(folder)
+    for result in each(jobs[3], "windows"):
+        assert result["count"] == 2
+        assert_alike(result["unbroken"], alone["unbroken"], ROUNDING)
+        assert_alike(result["seen"], alone["seen"], ROUNDING)
+        assert_alike(result["resumed"], result["unbroken"], 0)
+    assert_alike(scenarios.windows(jobs[3].folder)["resumed"], alone["unbroken"], ROUNDING)
 
 
 def check_that_all_reduce_combines_any_tree(jobs, folder):

@@ -105,6 +105,10 @@ class Value:
         """Return the elements on the host. They are valid only while this value is held."""
         raise NotImplementedError
 
+    def peek(self, index: tuple[slice, ...]) -> Array:
+        """Return some elements on the host. A lazy value does not keep what it reads for that."""
+        return self.view()[index]
+
     def integer(self) -> int:
         """Return the one element of a value of integers."""
         return int(self.view())
@@ -131,9 +135,9 @@ class Buffer(Value):
             _pool.total += size
         self.type, self._size, self.address = type, size, block[1]
 
-    @staticmethod
-    def copy_of(array: Array) -> Buffer:
-        buffer = Buffer(TensorType(array.shape, array.dtype))
+    @classmethod
+    def copy_of(cls, array: Array) -> Buffer:
+        buffer = cls(TensorType(array.shape, array.dtype))
         buffer.view()[...] = array
         return buffer
 

@@ -346,6 +346,7 @@ class ProgramCache:
         if placement:
             key += placement.default, *[placement.given[n] for n in inputs]
             key += [places[n] for n in outputs[:results]]
+            key += [placement.rows[n] for n in inputs] if placement.rows else ()
         if (shared := self._shared.get(tuple(key))) is None:
             # The executable keeps the graph's own order, which is the same in every process.
             used = {position: n for n, position in enumerate(sorted(inputs))}
@@ -353,8 +354,7 @@ class ProgramCache:
                 graph = Graph.between([graph.parameters[n] for n in used], graph.outputs)
             pairs = {output: used[n] for output, n in pairs.items() if n in used}
             if placement:
-                given = tuple([placement.given[n] for n in used])
-                executable: Any = Staged(graph, placement._replace(given=given), places, pairs)
+                executable: Any = Staged(graph, placement.of_inputs(used), places, pairs)
             else:
                 from pullback._backends import cpu  # LLVM is slow to import.
 

@@ -1,11 +1,13 @@
 """A graph that is spread over devices: an executable for each stage, and the copies between."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pullback import _cluster
 from pullback._backends import transfers
 from pullback._backends.buffer import Value
+from pullback._backends.sharded import Sharded
 from pullback._graph import stages
 from pullback._graph.graph import Graph, outline, uncomputed
 from pullback._graph.node import Node
@@ -20,10 +22,18 @@ _MOST_FOR_THE_HOST = 2**20
 
 
 class Placement(NamedTuple):
-    """The inputs' places, and the device for what has none."""
+    """The inputs' places, and the device for what has none.
+
+    If any input is sharded, the ranks share the work, and `rows` says which inputs are a batch's.
+    """
 
     given: tuple[Place, ...]
     default: str = HOST
+    rows: tuple[bool, ...] = ()
+
+    def of_inputs(self, positions: Collection[int]) -> "Placement":
+        rows = tuple([self.rows[n] for n in positions]) if self.rows else ()
+        return Placement(tuple([self.given[n] for n in positions]), self.default, rows)
 
 
 class Staged:
@@ -41,7 +51,7 @@ class Staged:
         pairs: Mapping[int, int],
     ) -> None:
         """The graph is settled. `pairs` maps outputs to the inputs that they may overwrite."""
-        given, default = placement
+        given, default, rows = placement
         count, needs_host = len(destinations), _never
         bounds = dict(enumerate(graph.outputs[count:]))
         self.early: list[int] = []
@@ -63,11 +73,22 @@ class Staged:
         )
         # Inputs are overwritten only by a last stage, after which nothing can fail.
         replaced = {slot: self._slots[output] for output, slot in pairs.items()}
-        donates = bool(replaced and not bounds and self._ends_on_one_device())
-        self._executables = [
+        self._replaced = replaced if not bounds and self._ends_on_one_device() else {}
+        self._placement, self._fused = placement, None
+        if not rows and self._can_fuse(graph):
+            from pullback._backends.xla.fused import Fused
+
+            successors = {} if bounds else {slot: output for output, slot in pairs.items()}
+            self._fused = Fused(graph, self.stages[0].device, successors)
+        else:
+            self._executables  # noqa: B018, because compiling belongs here unless it may be spared.
+
+    @functools.cached_property
+    def _executables(self) -> list[Any]:
+        return [
             _on_host(stage.graph)
             if stage.device == HOST
-            else _on_xla(stage, replaced if donates and stage is self.stages[-1] else {})
+            else _on_xla(stage, self._replaced if stage is self.stages[-1] else {}, self._placement)
             for stage in self.stages
         ]
 
@@ -78,13 +99,24 @@ class Staged:
 
     def start(self, inputs: Sequence[Value]) -> tuple[list[Value], "Launch | None"]:
         """Return the results and the late bounds. If they are still to come, also their launch."""
+        if self._fused and self._fused.is_common():
+            launch = self._fused(inputs)
+            if self._fused.donated:
+                return launch.outputs, launch
+            launch()
+            return launch.outputs, None
+        return self._in_stages(inputs, has_met=self._fused is not None)
+
+    def _in_stages(
+        self, inputs: Sequence[Value], has_met: bool
+    ) -> tuple[list[Value], "Launch | None"]:
         slots, launch = dict(enumerate(inputs)), None
         for stage, executable in zip(self.stages, self._executables, strict=True):
             arguments = [slots[slot] for slot in stage.reads]
             if stage.device == HOST:
                 values = executable(transfers.on_host(arguments))
             elif stage.is_collective:
-                values = executable(arguments)
+                values, has_met = executable(arguments, has_met), False
             else:
                 launch = executable(arguments)
                 values = launch.outputs
@@ -94,9 +126,20 @@ class Staged:
         outputs = [slots[slot] for slot in self._slots]
         for position, place in enumerate(self._destinations):
             # Data on the host stays there until it is used, so that reading it waits for nothing.
-            if place and outputs[position].device not in (place, HOST):
+            value = outputs[position]
+            held = value.part if isinstance(value, Sharded) else value
+            if place and held.device not in (place, HOST):
                 outputs[position] = _moved(outputs[position], place)
         return outputs, launch
+
+    def _can_fuse(self, graph: Graph) -> bool:
+        """Whether it is work on one XLA device, with reductions over the ranks among it."""
+        places = {stage.device for stage in self.stages} | set(filter(None, self._destinations))
+        if len({stage.is_collective for stage in self.stages}) < 2 or len(places) > 1:
+            return False
+        from pullback._backends.xla.lowering import calls_python
+
+        return _cluster.size > 1 and not calls_python(graph)
 
     def _ends_on_one_device(self) -> bool:
         if not self.stages or (last := self.stages[-1]).device == HOST or last.is_collective:
@@ -132,7 +175,7 @@ def _on_host(graph: Graph) -> Any:
     return cpu.prepare(graph)
 
 
-def _on_xla(stage: stages.Stage, replaced: Mapping[int, int]) -> Any:
+def _on_xla(stage: stages.Stage, replaced: Mapping[int, int], placement: Placement) -> Any:
     """`replaced` maps the slot of an input to the slot of its new value."""
     from pullback._backends.xla import collectives
     from pullback._backends.xla.executable import Executable
@@ -145,4 +188,10 @@ def _on_xla(stage: stages.Stage, replaced: Mapping[int, int]) -> Any:
         for position, slot in enumerate(stage.reads)
         if replaced.get(slot) in written
     }
-    return Executable(stage.graph, stage.device, successors)
+    if not placement.rows or stage.device != placement.default:
+        return Executable(stage.graph, stage.device, successors)
+    from pullback._backends.xla.partitioned import Partitioned
+
+    of_batch = {slot for slot, is_rows in enumerate(placement.rows) if is_rows}
+    rows = [position for position, slot in enumerate(stage.reads) if slot in of_batch]
+    return Partitioned(stage.graph, stage.device, successors, rows)

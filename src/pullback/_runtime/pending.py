@@ -9,6 +9,7 @@ from typing import Any
 from pullback._backends import devices, programs, reference
 from pullback._backends.buffer import Buffer, Value, launching
 from pullback._backends.programs import Commit, Program
+from pullback._backends.sharded import Rows, Sharded
 from pullback._backends.staged import Placement
 from pullback._base.collector import without_collections
 from pullback._base.counters import totals
@@ -58,10 +59,13 @@ def read(handle: Handle) -> Value:
 def copy_if_ready(view: Node) -> None:
     """Give a view of computed data its value at once. Copying rounds nothing."""
     with launching:
-        if view.value is None and (source := view.inputs[0].value) is not None:
+        source = view.inputs[0].value if view.value is None else None
+        if source is not None and type(source) is not Sharded:
             view.device = view.inputs[0].device or view.device
             origins.remember([view])
-            view.value, view.inputs = Buffer.copy_of(reference.compute(view, [source.view()])), ()
+            has_all_rows = type(source) is Rows and view.shape[0] == source.type.shape[0]
+            kind = Rows if has_all_rows else Buffer
+            view.value, view.inputs = kind.copy_of(reference.compute(view, [source.view()])), ()
 
 
 def overwrite(handle: Handle, key: Any, part: Handle) -> None:
@@ -142,6 +146,7 @@ def evaluate(roots: Sequence[Node] | None, compiled: bool = False, is_final: boo
         pairs = _pairs(work) if is_final or not context.in_step else {}
         inputs = [node.value for node in work.inputs]
         placement = _placement(work) if devices.in_use else None
+        compiled = compiled or bool(placement and placement.rows)  # NumPy would gather the parts.
         if placement and {placement.default, *placement.given} <= {HOST, None}:
             pairs = {}
         key, found = _find(work, pairs, placement, compiled)
@@ -244,7 +249,13 @@ def _added(
 
 def _placement(work: Work) -> Placement:
     given = tuple([node.device for node in work.inputs])
-    return Placement(given) if context.eager else Placement(given, devices.default())
+    if context.eager:
+        return Placement(given)
+    for node in work.inputs:
+        if type(node.value) is Sharded:
+            rows = tuple([type(each.value) is Rows for each in work.inputs])
+            return Placement(given, node.value.part.device, rows)
+    return Placement(given, devices.default())
 
 
 def _pairs(work: Work) -> dict[int, int]:

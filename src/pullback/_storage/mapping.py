@@ -1,8 +1,8 @@
 """Arrays that are views of a file, and passes over them that keep little of it in memory."""
 
 import mmap
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,16 @@ def pieces(*arrays: NDArray[Any]) -> Iterator[tuple[NDArray[Any], ...]]:
         yield tuple(array[key] for array in arrays)
         for file in files if hasattr(mmap, "MADV_DONTNEED") else ():  # Windows trims by itself.
             file.madvise(mmap.MADV_DONTNEED)
+
+
+def mapped(file: IO[bytes], types: Iterable[tuple[Any, Any]]) -> Iterator[NDArray[Any]]:
+    """Yield views of the arrays that follow each other in a file, by their shapes and dtypes."""
+    file.flush()
+    memory, start = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), 0
+    for shape, dtype in types:
+        array = np.ndarray(shape, dtype, memory, start)
+        start += array.nbytes
+        yield array
 
 
 def copy_into(target: NDArray[Any], source: NDArray[Any]) -> None:

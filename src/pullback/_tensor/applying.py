@@ -7,8 +7,12 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from pullback._backends import devices
 from pullback._backends.buffer import Buffer
+from pullback._backends.lazy_buffer import LazyBuffer
+from pullback._backends.sharded import LEAST_SHARDED
 from pullback._base import machine
 from pullback._base.errors import DtypeError, ShapeError
 from pullback._base.source import here, scope
@@ -42,6 +46,14 @@ def from_array(array: Array, dtype: Dtype | None = None) -> Tensor:
     buffer = Buffer(TensorType(array.shape, array.dtype if dtype is None else dtype))
     buffer.view()[...] = array
     return wrap(pending.data(buffer, here(), scope.device))
+
+
+def lazy_zeros(shape: Shape, dtype: Dtype) -> Tensor:
+    """Return zeros that are an input of a program. Many take no memory until one reads them."""
+    _require_possible(shape := tuple(map(operator.index, shape)))
+    if (type := TensorType(shape, dtype)).size < LEAST_SHARDED:
+        return from_array(np.zeros(shape, dtype))
+    return wrap(pending.data(LazyBuffer.zeros(type), here(), scope.device))
 
 
 def row_taker(array: Array, dtype: Dtype) -> Callable[[Array], Tensor]:

@@ -24,6 +24,7 @@ from pullback.data._sources import Arrays, Stream, announce_epoch, as_source
 from pullback.data._stream import StreamPass
 from pullback.data._table import Table
 from pullback.data._threads import load_in_threads
+from pullback.distributed._shards import batch as current_batch
 from pullback.distributed._shards import own_rows
 
 _MEASURED_AT_ONCE = 64
@@ -130,9 +131,14 @@ class Loader:
         Earlier samples are not loaded, though a stream is read up to there. Closing or dropping
         the iterator stops its workers.
         """
-        if not self._is_sharded:
+        if not self._is_split:
             return self._batches(epoch, start, lambda samples: samples)
         return self._parts(epoch, start)
+
+    @property
+    def _is_split(self) -> bool:
+        """Whether it gives this rank only a part of each batch, just now."""
+        return self._is_sharded and current_batch.parts > 1
 
     def _parts(self, epoch: int, start: int) -> Generator[Any]:
         are_own: collections.deque[bool] = collections.deque()

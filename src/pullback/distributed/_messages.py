@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pullback._backends.sharded import Sharded
 from pullback._cluster import meetings
 from pullback._graph.types import Array
+from pullback._runtime import pending
 from pullback._tensor.collective import catch_up
+from pullback._tensor.tensor import Tensor
 
 
 class Message(NamedTuple):
@@ -35,11 +38,13 @@ def highest(purpose: str, vote: int) -> int:
 
 def digests(values: Mapping[str, Any]) -> dict[str, str]:
     """Return a short text for each tensor or array, which is equal only for equal ones."""
-    arrays = ((name, np.asarray(value)) for name, value in values.items())
-    return {
-        name: f"{x.dtype}{list(x.shape)} #{hashlib.sha256(x.tobytes()).hexdigest()[:32]}"
-        for name, x in arrays
-    }
+    return {name: f"{x.dtype}{list(x.shape)} #{_digest(x)}" for name, x in values.items()}
+
+
+def _digest(value: Any) -> str:
+    if isinstance(value, Tensor) and isinstance(held := pending.read(value), Sharded):
+        return f"sharded {held.serial}"  # There is one such tensor, and not one on each rank.
+    return hashlib.sha256(np.asarray(value).tobytes()).hexdigest()[:32]
 
 
 def _encoded(content: Any, values: Mapping[str, Any]) -> bytes:

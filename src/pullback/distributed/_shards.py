@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from pullback import _cluster
+from pullback._base.thread_state import ThreadState, guard
 from pullback._graph import ops
 from pullback._graph.types import float64, uint64
 from pullback._tensor import generator
@@ -21,7 +22,16 @@ _stream = from_array(np.zeros((), uint64))
 _SPREAD = 0x9E3779B97F4A7C15  # Keeps a rank's key far from the seeds that people choose.
 _ALONE = contextlib.nullcontext()
 
+
+class _Batch(ThreadState):
+    # How many ranks each run their Python on a part of it. In a sharded run all see the whole.
+    parts = _cluster.size
+
+
+batch = _Batch()
+
 if _cluster.size > 1:
+    guard(batch, "parts")
     generator.current.generator.stream = _stream
 
 
@@ -34,7 +44,7 @@ def own_rows(count: int) -> slice:
 
 def own_samples(count: int) -> contextlib.AbstractContextManager[None]:
     """Inside this block, the rank works on `count` samples, and draws numbers of its own."""
-    return _ALONE if _cluster.size == 1 else _own_samples(count)
+    return _ALONE if batch.parts == 1 else _own_samples(count)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,6 @@ from pullback import nn
 from pullback._base import trees
 from pullback._base.errors import ArgumentError, ArgumentTypeError, DamagedFileError, DtypeError
 from pullback._graph.types import Array, is_float
-from pullback._runtime import pending
 from pullback._storage.container import Location, MissingFileError, write_safetensors
 from pullback._storage.folder import Folder
 from pullback._storage.mapping import are_identical
@@ -20,6 +19,7 @@ from pullback._tensor import dtypes, generator
 from pullback._tensor.applying import assign, from_array
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.leaves import leaves
+from pullback.distributed._whole import arrays_to_write
 from pullback.models import _bert, _distilbert, _gpt2, _llama, _resnet, _roberta, _source, _vit
 from pullback.models._config import Config, unsupported
 from pullback.models._pretrained import Family, Pretrained
@@ -117,8 +117,8 @@ def save_pretrained(model: Pretrained, folder: Location) -> None:
     tensors = leaves(model)
     for path, layer in adapted_layers(model).items():
         tensors[f"{path}.weight"] = merged_weight(layer)
-    held = {path: pending.read(x) for path, x in tensors.items()}
-    views = {path: value.view() for path, value in held.items()}
+    if (views := arrays_to_write(tensors)) is None:
+        return
     entries = entries_of(model, "torch").items()
     arrays = {
         name: packed(entry, views)

@@ -5,18 +5,21 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from pullback import random
+from pullback import _cluster, random
 from pullback._backends.lazy_buffer import LazyBuffer
+from pullback._backends.sharded import Partition
 from pullback._base import trees
 from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError
 from pullback._base.source import here, scope
 from pullback._base.thread_state import ThreadState
+from pullback._graph.graph import Graph, outline, uncomputed
+from pullback._graph.places import Place, place_of
 from pullback._graph.sizes import decided
 from pullback._graph.types import Array, Dtype, Shape, TensorType
 from pullback._runtime import origins, pending
 from pullback._runtime.context import context
 from pullback._tensor import generator
-from pullback._tensor.applying import wrap
+from pullback._tensor.applying import lazy_zeros, wrap
 from pullback._tensor.conversions import is_symbolic
 from pullback._tensor.creation import asarray
 from pullback._tensor.devices import moved
@@ -79,7 +82,10 @@ class Deferred(trees.Unsized):
         apart: Any = {} if is_traced else {"trace": None, "tapes": (), "compilations": {}}
         with context.changed(**apart), generator.keyed(self.key):
             value, device = draw(), getattr(self, "_device", None)
-            value = moved(value, device) if device else value
+            if not is_traced and may_be_sharded(value):
+                value = _put_off(value, device)
+            elif device:
+                value = moved(value, device)
             tensor = Buffer(value) if self.is_buffer else Tensor(value)
             if not is_traced:
                 pending.read(tensor)
@@ -90,6 +96,31 @@ class Deferred(trees.Unsized):
 
     def __repr__(self) -> str:
         return "<a parameter that is sized at first use>"
+
+
+def may_be_sharded(tensor: Tensor) -> bool:
+    """If so it is best left lazy: a learner may come that keeps only this rank's part."""
+    return _cluster.size > 1 and Partition.of(tensor._node.type, _cluster.size) is not None
+
+
+def _put_off(tensor: Tensor, device: Place) -> Tensor:
+    """Return a tensor whose pending work waits, through any barrier, until its value is needed."""
+    node = tensor._node
+    value, place = node.value, device or place_of(node)
+    if value is None:
+        work = outline(uncomputed([node]), [node])
+        graph, inputs = Graph(work), work.inputs
+        # It rounds as it would have now, and is no part of whatever work is under way by then.
+        modes = {"eager": context.eager, "always_compile": context.always_compile}
+
+        def fill(target: Array) -> None:
+            apart: Any = {"trace": None, "tapes": (), "compilations": {}, "called": set()}
+            with context.changed(**modes, **apart, pending=[], journal=[], waiting=0):
+                (copy,) = graph.evaluate(inputs, lambda node, xs: node.with_inputs(tuple(xs)))
+                target[...] = pending.read(wrap(copy)).view()
+
+        value = LazyBuffer(node.type, fill)
+    return wrap(pending.data(value, node.source, place))
 
 
 def lazily_filled(shape: Shape, dtype: Dtype, fill: Callable[[Array], None]) -> Tensor:
@@ -111,7 +142,7 @@ def sized(parameter: Tensor | Deferred, shape: Shape, fan_in: int = 0) -> Tensor
         return parameter
     shape = tuple(map(decided, shape))
     if (dtype := _blanks.dtype) is not None:
-        return parameter.initialised(lambda: lazily_filled(shape, dtype, lambda x: x.fill(0)))
+        return parameter.initialised(lambda: lazy_zeros(shape, dtype))
     bound = 1 / math.sqrt(fan_in) if fan_in else 0
     draw = parameter.initialiser or (lambda shape: random.uniform(shape, -bound, bound))
     tensor = parameter.initialised(lambda: asarray(draw(shape), dtype=float))

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from pullback import distributed
 from pullback._base.errors import ArgumentError, ShapeError
 from pullback._graph import ops
 from pullback._graph.ops import composite
@@ -17,7 +16,7 @@ from pullback._tensor.creation import as_float, astype, constant, ones, widened,
 from pullback._tensor.elementwise import sqrt
 from pullback._tensor.following import followed
 from pullback._tensor.tensor import Operand, Tensor
-from pullback.distributed._shards import moments
+from pullback.distributed._shards import batch, moments
 from pullback.nn._arguments import as_number, as_size, require_axes, require_channels
 from pullback.nn._buffer import Buffer
 from pullback.nn._deferred import Deferred, Pattern, sized
@@ -131,7 +130,7 @@ class BatchNorm(_Norm):
     def _statistics(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the batch's mean and variance, and the factor that makes the latter unbiased."""
         problem = "BatchNorm needs more than one value a channel"
-        if self.shared and distributed.world_size() > 1:
+        if self.shared and batch.parts > 1:
             total, mean, variance = moments(widened(x), range(x.ndim - 1))
             variance = apply(ops.checked, variance, total > 1, message=f"{problem}.")
             return mean, variance, astype(total / (total - 1), variance.dtype)

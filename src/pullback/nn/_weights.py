@@ -18,8 +18,9 @@ from pullback._tensor.dtypes import default_float
 from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.structs import parameters_of
+from pullback.distributed._whole import arrays_to_write
 from pullback.nn._arguments import as_choice, fits
-from pullback.nn._deferred import Deferred, lazily_filled
+from pullback.nn._deferred import Deferred, lazily_filled, may_be_sharded
 from pullback.nn._entries import Rename, entries_of, packed, renamed, unpacked
 from pullback.nn._flattening import Flattened, reorder
 from pullback.nn._layouts import Stored
@@ -54,7 +55,8 @@ def save_weights(
     """Write every tensor of a model, buffers included, to a safetensors file at a path or a URL.
 
     The file appears whole or not at all. With the layout "torch" it holds the `state_dict` of the
-    same model in PyTorch, and `flattened` is as for `load_weights`.
+    same model in PyTorch, and `flattened` is as for `load_weights`. If the model is sharded, all
+    ranks must call this, and rank 0 writes.
     """
     parameters_of(model)  # This makes tensors of the float fields of structs.
     _check(model, layout, flattened)
@@ -62,14 +64,16 @@ def save_weights(
     every = places(model)
     paths = every if layout == "torch" else leaves(model) | trees.walk(model, Deferred)
     values = {name: every[name].value for name in paths}
-    arrays = {name: np.asarray(x) for name, x in values.items() if isinstance(x, Tensor)}
+    arrays = arrays_to_write({name: x for name, x in values.items() if isinstance(x, Tensor)})
     unsized = {name: x.key for name, x in values.items() if isinstance(x, Deferred)}
+    if layout == "torch" and unsized:
+        raise ArgumentError(
+            f"PyTorch's layout needs every size, but {next(iter(unsized))} has none yet.",
+            hint="Call the model once first.",
+        )
+    if arrays is None:
+        return
     if layout == "torch":
-        if unsized:
-            raise ArgumentError(
-                f"PyTorch's layout needs every size, but {next(iter(unsized))} has none yet.",
-                hint="Call the model once first.",
-            )
         reorder(model, arrays, flattened, to_torch=True)
         entries = entries_of(model, layout).values()
         arrays = {entry.name: packed(entry, arrays) for entry in entries if entry.paths}
@@ -274,7 +278,7 @@ def _put(arrays: Mapping[str, Array], every: Mapping[str, Place]) -> None:
         value = lazily_filled(array.shape, dtype, functools.partial(copy_into, source=array))
         values[id(target)] = every[path], value
     for (owner, key, target), value in values.values():
-        buffers.append(value._node.value)
+        buffers += [] if may_be_sharded(value) else [value._node.value]
         if isinstance(target, Deferred):
             trees.set_child(owner, key, target.initialised(lambda value=value: value))  # type: ignore[misc]
         else:

@@ -27,7 +27,7 @@ from pullback._graph.types import (
 )
 from pullback._runtime import pending
 from pullback._runtime.context import context, node_of, rebind
-from pullback._tensor.applying import apply, beside, call, from_array, wrap
+from pullback._tensor.applying import apply, beside, call, from_array, lazy_zeros, wrap
 from pullback._tensor.creation import astype, constant
 from pullback._tensor.elementwise import where
 from pullback._tensor.leaves import leaves
@@ -210,8 +210,8 @@ class Optimizer:
             shapes = shapes | {"master": parameter.shape}
         for field, shape in shapes.items():
             if field not in state or (state[field].shape != shape and _is_unused(state)):
-                dtype = int if field == "steps" else _working_dtype(parameter)
-                state[field] = from_array(np.broadcast_to(np.zeros((), dtype), shape))
+                dtype = int64 if field == "steps" else _working_dtype(parameter)
+                state[field] = lazy_zeros(shape, dtype)
             elif state[field].shape != shape:
                 name = repr(path) if path else "The tensor"
                 raise ShapeError(

@@ -5,18 +5,18 @@ from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
-from pullback import _cluster
 from pullback._base.errors import ArgumentTypeError
 from pullback._tensor.conversions import free_reads
-from pullback.train import _ranks
 from pullback.train._events import Callback, Cancel, CancelFit, Event, Order, check_event_names
 from pullback.train._idle import FunctionHandler
+from pullback.train._strategy import OneProcess
 
 
 class Dispatcher:
     """Follows a list of callbacks, which may change at any time."""
 
-    def __init__(self, callbacks: Sequence[Any]) -> None:
+    def __init__(self, callbacks: Sequence[Any], strategy: OneProcess) -> None:
+        self._strategy = strategy
         self.speaker: Any = None  # The callback that is running, or that has just raised.
         self.has_announced_an_error = False  # So there is no unfinished work to undo.
         self._index(callbacks)
@@ -65,9 +65,7 @@ class Dispatcher:
     def _index(self, callbacks: Sequence[Any]) -> None:
         # Holding the callbacks keeps their ids from being used again.
         self._ordered = sorted(callbacks, key=lambda each: getattr(each, "order", Order.EDITS))
-        found = [(callback, _handlers_of(callback)) for callback in self._ordered]
-        if _cluster.size > 1:
-            found = [(callback, _ranks.agreeing(callback, own)) for callback, own in found]
+        found = [(x, self._strategy.agreeing(x, _handlers_of(x))) for x in self._ordered]
         self._handlers = {
             event: [(callback, own[event]) for callback, own in found if event in own]
             for event in Event

@@ -16,7 +16,7 @@ from pullback.data._matching import matched
 from pullback.data._order import in_source_order
 from pullback.distributed._shards import own_samples
 from pullback.optim import Optimizer
-from pullback.train import _batches, _modes
+from pullback.train import _batches, _modes, _strategy
 from pullback.train._dispatch import Dispatcher
 from pullback.train._events import CancelBatch, CancelEpoch, CancelFit, CancelStep, Event
 from pullback.train._meter import Meter
@@ -47,8 +47,9 @@ class Learner(Run):
     The last item of a tuple batch is the targets, as is the item `targets` of a dict. The rest goes
     to the model. With `loss=None` the model returns the loss. An update is made after every
     `accumulate` batches. With `precision="bfloat16"` the model's products and convolutions round
-    their operands and results to that, and all else stays float32. The other arguments are those of
-    `Run`.
+    their operands and results to that, and all else stays float32. With `shard`, each of a job's
+    ranks holds only its share of the weights, the gradients and the optimizer's state. The other
+    arguments are those of `Run`.
     """
 
     model: Any = _object("model")
@@ -68,6 +69,7 @@ class Learner(Run):
         *,
         accumulate: int = 1,
         precision: str = "float32",
+        shard: bool = False,
         targets: str = "label",
         progress: bool = True,
         resume: bool = True,
@@ -85,7 +87,9 @@ class Learner(Run):
             raise ArgumentTypeError(f"Expected an optimizer like optim.Adam(), not {optimizer!r}.")
         if loss is not None and not callable(loss):
             raise ArgumentTypeError(f"loss must be a function of (outputs, targets), not {loss!r}.")
-        objects = {"model": model, "optimizer": optimizer}
+        if not isinstance(shard, bool):
+            raise ArgumentTypeError(f"shard must be True or False, not {shard!r}.")
+        objects, self._shards = {"model": model, "optimizer": optimizer}, shard
         super().__init__(
             objects, run_dir, callbacks=callbacks, progress=progress, resume=resume, strict=strict
         )
@@ -153,8 +157,9 @@ class Learner(Run):
             _modes.start_training(self.model)
         elif self._position.modes:
             _modes.evaluate(self.model)
-        for _ in self._session(Request(epochs, steps, more_epochs).checked(), resume, strict):
-            pass
+        with self._strategy.active():
+            for _ in self._session(Request(epochs, steps, more_epochs).checked(), resume, strict):
+                pass
 
     @with_short_tracebacks
     def evaluate(self, loader: Iterable[Any] | None = None) -> dict[str, Any]:
@@ -168,7 +173,7 @@ class Learner(Run):
         """Return the outputs for every sample, in the source's order. Batches need no labels."""
         loader = in_source_order(matched(loader, self.train, self._targets_key))
         self._pass_apart(loader, outputs := Outputs())
-        return outputs.joined(is_sharded=getattr(loader, "_is_sharded", False))
+        return outputs.joined(is_sharded=self._strategy.splits(loader))
 
     @with_short_tracebacks
     def top_losses(self, loader: Iterable[Any] | None = None, k: int = 10) -> TopLosses:
@@ -180,7 +185,10 @@ class Learner(Run):
         search = Search(as_integer(k, "k", least=1))
         loader = in_source_order(matched(self.valid if loader is None else loader, self.train))
         self._pass_apart(loader, None, search)
-        return search.found(is_sharded=getattr(loader, "_is_sharded", False))
+        return search.found(is_sharded=self._strategy.splits(loader))
+
+    def _chosen_strategy(self) -> _strategy.OneProcess:
+        return _strategy.chosen(self.model if self._shards else None)
 
     @contextlib.contextmanager
     def _active(self) -> Iterator[None]:
@@ -209,7 +217,7 @@ class Learner(Run):
     def _work(self, batch: Any) -> Iterable[Any]:
         # A rank with no sample goes through the same motions, on a stand-in that weighs nothing.
         is_own = (stand_in := self._reader.stand_in) is None
-        self._unpack(batch if is_own else stand_in)
+        self._unpack(self._strategy.taken(batch, self._reader.source) if is_own else stand_in)
         with own_samples(is_own):
             self._emit(Event.BEFORE_BATCH)
         self._meter.samples = (_batches.samples_in((self.inputs, self.targets)) or 1) * is_own
@@ -276,14 +284,18 @@ class Learner(Run):
         self.callbacks = [x for x in self._own_callbacks() if x is not self._dispatcher.speaker]
         if search:
             self.callbacks, self.metrics = [*self.callbacks, search], []
-        self._dispatcher, self._reader = Dispatcher(self.callbacks), Reader()
+        self._dispatcher, self._reader = Dispatcher(self.callbacks, self._strategy), Reader()
         self._position = Position(
             self.step, self.epoch, checked_step=self.step, input_count=self._position.input_count
         )
         self._meter = Meter(self.history, self._strategy.pooled)
         self._outputs, self._is_fitting = outputs, False
         try:
-            with self._active(), contextlib.suppress(CancelEpoch, CancelFit):
+            with (
+                self._strategy.active(),
+                self._active(),
+                contextlib.suppress(CancelEpoch, CancelFit),
+            ):
                 for _ in self._pass(source, training=False):
                     pass
             return self._meter.means(self.metrics)
@@ -300,7 +312,7 @@ class Learner(Run):
     def _split(self, batch: Any = None) -> tuple[Any, Any]:
         if batch is None:
             return self.inputs, self.targets
-        return _batches.split(_batches.as_tensors(batch), self._targets_key)
+        return _batches.split(self._strategy.taken(_batches.as_tensors(batch)), self._targets_key)
 
     def _probe(self, inputs: Any, targets: Any) -> tuple[Any, Any]:
         attributes = vars(self).copy()  # A model or a loss may read the batch from the learner.

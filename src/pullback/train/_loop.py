@@ -73,9 +73,12 @@ class TrainingLoop(Opaque):
         self.objects, self.callbacks = dict(objects), list(callbacks)
         self.goal, self._started_at = Goal(), time.monotonic()
         self._position, self._reader = Position(), Reader()
-        self._dispatcher = Dispatcher(self.callbacks)
-        self._strategy = _strategy.chosen()
+        self._strategy = self._chosen_strategy()
+        self._dispatcher = Dispatcher(self.callbacks, self._strategy)
         self._meter = Meter([], self._strategy.pooled)
+
+    def _chosen_strategy(self) -> _strategy.OneProcess:
+        return _strategy.chosen()
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -159,6 +162,7 @@ class TrainingLoop(Opaque):
                 except _BATCH_CANCELS:
                     pass
                 self._position.batch += 1
+            self._strategy.after_batch(self._meter.sums)
             self._ask_triggers(Event.AFTER_BATCH)
         except _BATCH_CANCELS:
             pass

@@ -29,7 +29,7 @@ Handler = Callable[[Any], Any]
 def start_equal(objects: Any) -> None:
     """Give every rank rank 0's tensors, keys of lazy layers, and random state."""
     ours = generator.current.generator
-    _copy_from_rank_0("the start of a fit", {**objects, "pb.random": [ours.key, ours.draws]})
+    copy_from_rank_0("the start of a fit", {**objects, "pb.random": [ours.key, ours.draws]})
     lazy = trees.walk(objects, Deferred)
     keys = {path: each.key for path, each in lazy.items()}
     for path, key in _messages.broadcast("the start of a fit", keys).content.items():
@@ -39,7 +39,7 @@ def start_equal(objects: Any) -> None:
 def share_buffers(objects: Any) -> None:
     """Give every rank rank 0's running statistics, so that all evaluate one model."""
     buffers = {path: x for path, x in _in_modules(objects).items() if type(x) is not Tensor}
-    _copy_from_rank_0("the sharing of buffers", buffers)
+    copy_from_rank_0("the sharing of buffers", buffers)
 
 
 def end_equal(objects: Any) -> None:
@@ -115,7 +115,7 @@ def _in_modules(objects: Any) -> dict[str, Tensor]:
     return {path: x for path, x in leaves(objects).items() if id(x) in held}
 
 
-def _copy_from_rank_0(purpose: str, tree: Any) -> None:
+def copy_from_rank_0(purpose: str, tree: Any) -> None:
     tensors = leaves(tree)
     if paths := _differing(purpose, tensors):
         sent = {} if _cluster.rank else {path: tensors[path] for path in paths}
@@ -126,7 +126,11 @@ def _copy_from_rank_0(purpose: str, tree: Any) -> None:
 
 def _differing(purpose: str, tensors: Mapping[str, Tensor]) -> list[str]:
     """Return the paths of the tensors whose values are not the same on all ranks."""
-    first, *others = (x.content for x in _messages.gather(purpose, _messages.digests(tensors)))
+    return differing_digests(purpose, _messages.digests(tensors))
+
+
+def differing_digests(purpose: str, digests: dict[str, str]) -> list[str]:
+    first, *others = (x.content for x in _messages.gather(purpose, digests))
     for rank, other in enumerate(others, 1):
         for path in first | other:
             ours, theirs = (x.get(path, "missing").partition(" #")[0] for x in (first, other))

@@ -52,8 +52,10 @@ class Run(TrainingLoop):
             raise ArgumentTypeError(f"callbacks must be a list, not {callbacks!r}.")
         folder = None if run_dir is None else Folder(run_dir)
         self.error: BaseException | None = None
-        self._reporters = default_reporters(folder is not None, progress, callbacks)
-        super().__init__(objects, [*callbacks, *self._reporters])
+        super().__init__(objects, callbacks)
+        is_shown = progress and self._strategy.is_writer
+        self._reporters = default_reporters(folder is not None, is_shown, callbacks)
+        self.callbacks += self._reporters
         self._resumer = (
             FolderResumer(self, folder, resume, strict, is_quiet=not progress)
             if folder
@@ -99,7 +101,10 @@ class Run(TrainingLoop):
         self._meter.reports, self._reader = [], copy.copy(self._reader)
         self.callbacks = self._own_callbacks()
         self.folder, self._is_fitting, self._signals = None, False, Signals()
-        self._resumer, self._dispatcher = Resumer(self, is_trial=True), Dispatcher(self.callbacks)
+        self._resumer, self._dispatcher = (
+            Resumer(self, is_trial=True),
+            Dispatcher(self.callbacks, self._strategy),
+        )
         try:
             yield
         finally:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from pullback import _cluster
 from pullback._runtime import pending
 from pullback._runtime.context import context
 from pullback._transforms.compiled import Compiled
@@ -46,7 +45,7 @@ class Stepper:
         handover = _Handover(learner, batch.samples)
         given = learner.objects["model"], learner.loss_function, optimizer, learner.metrics
         arguments = *given, batch, handover.so_far, window, updates, self._parts
-        handover.must_follow = window is not None and _cluster.size > 1  # The ranks talk.
+        handover.must_follow = window is not None and learner._strategy.parts > 1  # They talk.
         if not (learner._dispatcher.has_listeners(_FORWARD) or handover.is_needed_after_the_loss()):
             if not optimizer.state:
                 optimizer._anticipate(trained(learner.model, learner.loss_function))
@@ -94,6 +93,11 @@ class _Handover:
         learner = self._learner
         is_ours = isinstance(learner.objects["optimizer"], Optimizer)
         return bool(self.must_follow or not is_ours or learner._dispatcher.has_listeners(_BACKWARD))
+
+    def may_defer(self) -> bool:
+        """Whether ranks split the batch, and nobody listens for its whole gradient."""
+        is_heard = self._learner._dispatcher.has_listeners((Event.AFTER_BACKWARD,))
+        return self.must_follow and not is_heard
 
     def _has_more(self) -> bool:
         """Whether more work may join this batch's program."""

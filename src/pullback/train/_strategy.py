@@ -1,16 +1,52 @@
 """What a run does differently on several processes. The loop asks this, and never counts ranks."""
 
+import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 from pullback import _cluster
-from pullback.distributed import _messages
-from pullback.train import _ranks
+from pullback._graph.types import Array
+from pullback._tensor.tensor import Tensor
+from pullback.distributed import _messages, _shards
+from pullback.distributed._whole import arrays_to_write
+from pullback.train import _ranks, _sharding
+from pullback.train._events import Event
+from pullback.train._ranks import Handler
 from pullback.train._step.reports import Sums
 
 
 class OneProcess:
-    is_writer = True  # Whether this process touches the run folder.
+    is_alone = True
+    is_writer = True  # Whether this process prints, and touches the run folder.
     can_save_after_an_error = True
+    parts = 1  # How many ranks each run their Python on a part of a batch.
+    shards_on: str | None = None  # The device, if each rank holds a part of each large tensor.
+
+    def active(self) -> contextlib.AbstractContextManager[None]:
+        """Fits and evaluations run inside this block."""
+        return _shards.batch.changed(parts=self.parts)
+
+    def splits(self, source: Any) -> bool:
+        """Whether this rank gets only a part of a source's batches."""
+        return self.parts > 1 and getattr(source, "_is_sharded", False)
+
+    def taken(self, batch: Any, source: Any = None) -> Any:
+        """Return a batch as a step takes it."""
+        return batch
+
+    def after_batch(self, sums: Sums) -> None:
+        """Let each rank read the sums without the others."""
+
+    def agreeing(self, callback: Any, handlers: dict[Event, Handler]) -> dict[Event, Handler]:
+        """Return a callback's handlers, made to cancel on all ranks if they do on one."""
+        return handlers
+
+    def with_agreed_cancels(self, handler: Handler, purpose: str) -> Handler:
+        return handler
+
+    def to_write(self, tensors: Mapping[str, Tensor], is_due: bool) -> dict[str, Array] | None:
+        """Return the arrays for a file, if this rank is the writer and finds that one `is_due`."""
+        return arrays_to_write(tensors) if is_due else None
 
     def start(self, objects: Any) -> None:
         """Make the ranks equal before a fit."""
@@ -30,10 +66,19 @@ class OneProcess:
 
 
 class DataParallel(OneProcess):
+    """Each rank holds the whole model, and works on its part of each batch."""
+
+    is_alone = False
     can_save_after_an_error = False  # The other ranks may be gone, or a step ahead.
 
     def __init__(self) -> None:
-        self.is_writer = not _cluster.rank
+        self.is_writer, self.parts = not _cluster.rank, _cluster.size
+
+    def agreeing(self, callback: Any, handlers: dict[Event, Handler]) -> dict[Event, Handler]:
+        return _ranks.agreeing(callback, handlers)
+
+    def with_agreed_cancels(self, handler: Handler, purpose: str) -> Handler:
+        return _ranks.with_agreed_cancels(handler, purpose)
 
     def start(self, objects: Any) -> None:
         _ranks.start_equal(objects)
@@ -51,5 +96,41 @@ class DataParallel(OneProcess):
         return _messages.highest(purpose, number)
 
 
-def chosen() -> OneProcess:
-    return DataParallel() if _cluster.size > 1 else OneProcess()
+class FullySharded(DataParallel):
+    """Each rank runs the Python of a single process, and XLA splits the tensors and the work."""
+
+    shards_on: str
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.parts, self.shards_on = 1, _sharding.device_for(model)
+
+    def taken(self, batch: Any, source: Any = None) -> Any:
+        if source is not None and not getattr(source, "_is_sharded", False):
+            _sharding.require_common(batch)
+        return _sharding.as_rows(batch)
+
+    def after_batch(self, sums: Sums) -> None:
+        _sharding.make_whole(sums.tensors)
+
+    def to_write(self, tensors: Mapping[str, Tensor], is_due: bool) -> dict[str, Array] | None:
+        is_due = bool(self.highest("the writing of weights", is_due))
+        arrays = super().to_write(tensors, is_due)
+        return arrays if self.is_writer else None
+
+    def start(self, objects: Any) -> None:
+        _sharding.spread(objects, self.shards_on)
+        super().start(objects)
+
+    def before_validation(self, objects: Any) -> None:
+        _sharding.spread(objects, self.shards_on)
+        super().before_validation(objects)
+
+    def pooled(self, sums: Sums) -> Sums:
+        return sums
+
+
+def chosen(sharded_model: Any = None) -> OneProcess:
+    if _cluster.size == 1:
+        return OneProcess()
+    return DataParallel() if sharded_model is None else FullySharded(sharded_model)

@@ -6,11 +6,8 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
-from pullback import _cluster
 from pullback._base.errors import ArgumentError, ArgumentTypeError
 from pullback._tensor.arguments import as_integer
-from pullback.distributed import _messages
-from pullback.train import _ranks
 from pullback.train._direction import Mode
 from pullback.train._events import Callback, Event
 from pullback.train._loop import TrainingLoop
@@ -114,11 +111,11 @@ def as_trigger(trigger: Any) -> Trigger:
 def fires(trigger: Trigger, event: Event, run: TrainingLoop) -> bool:
     """Ask a trigger. With several processes, it fires on all if it does on one."""
     answer = bool(trigger(event, run))
-    if _cluster.size == 1:
+    if run._strategy.is_alone:
         return answer
     goes_by_steps = type(trigger) in (At, Best, Every) and not getattr(trigger, "seconds", None)
     if not goes_by_steps or event is Event.AFTER_EPOCH:
-        answer = bool(_messages.highest(f"a trigger in {event}", answer))
+        answer = bool(run._strategy.highest(f"a trigger in {event}", answer))
     if answer:
         run._meter.pooled()  # What fires often shows them.
         if isinstance(trigger, Every):
@@ -146,10 +143,7 @@ class When(Callback):
             self._act(run)
 
     def _act(self, run: TrainingLoop) -> None:
-        if _cluster.size > 1:
-            _ranks.with_agreed_cancels(self._action, "the action of a trigger")(run)
-        else:
-            self._action(run)
+        run._strategy.with_agreed_cancels(self._action, "the action of a trigger")(run)
 
 
 def _points(points: int | Iterable[int], name: str) -> list[int]:

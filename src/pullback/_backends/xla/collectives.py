@@ -1,6 +1,6 @@
 """A stage of reductions over the ranks, whose values stay on their device.
 
-It is apart from the step's other executables, which differ between ranks when their batches do.
+It is apart from the step's other executables, for when those differ between the ranks.
 """
 
 import functools
@@ -21,13 +21,22 @@ from pullback._graph.passes import selecting
 from pullback._graph.types import TensorType
 
 
-def run(graph: Graph, device: str, inputs: Sequence[Value]) -> list[Value]:
+def purpose_of(node: Node, device: str) -> str:
+    return f"{meetings.plan(node['kind'], node.result_types[1:])[0]} on {device}"
+
+
+def run(graph: Graph, device: str, inputs: Sequence[Value], has_met: bool) -> list[Value]:
+    """`has_met` says that the ranks have already held the meeting for the first reduction."""
+
     def reduce(node: Node, arrays: list[Any]) -> list[Any]:
+        nonlocal has_met
         turn, *values = arrays
         if _cluster.size == 1:
             return arrays
         kind, types = node["kind"], node.result_types[1:]
-        meetings.gather(f"{meetings.plan(kind, types)[0]} on {device}")
+        if not has_met:
+            meetings.gather(purpose_of(node, device))
+        has_met = False
         pack, unpack = _packing(kind, types)
         flat = [meetings.link().on_device(kind, x) if len(x) else x for x in pack(values)]
         return [turn, *unpack(flat)]

@@ -25,14 +25,7 @@ class Executable:
     """`successors` maps the position of an input to that of the output that may take its memory."""
 
     def __init__(self, graph: Graph, device: str, successors: Mapping[int, int]) -> None:
-        self.device, self.types = device, [node.type for node in graph.outputs]
-        target = hardware.Target.of(device)
-        graph = lowering.prepared(graph, target)
-        self.calls_python = lowering.calls_python(graph)
-        self.donated = [] if self.calls_python else _donated(graph, successors)
-        # JAX gives each donated input to the first free output of its type, so successors go first.
-        first = [successors[position] for position in self.donated]
-        self.order = list(dict.fromkeys([*first, *range(len(self.types))]))
+        graph, target = self.prepare(graph, device, successors), hardware.Target.of(device)
 
         def function(*inputs: Any) -> list[Any]:
             outputs = lowering.evaluate(graph, inputs)
@@ -45,7 +38,18 @@ class Executable:
         with settings.tracing():
             lowered = jitted.lower(*types)
             with settings.cached_on_disk(target.kind), memory.translating_errors(device):
-                self.compiled = lowered.compile(settings.compiler_options(target.kind))
+                self.compiled: Any = lowered.compile(settings.compiler_options(target.kind))
+
+    def prepare(self, graph: Graph, device: str, successors: Mapping[int, int]) -> Graph:
+        """Note what a launch needs to know, and return the graph to lower."""
+        self.device, self.types = device, [node.type for node in graph.outputs]
+        graph = lowering.prepared(graph, hardware.Target.of(device))
+        self.calls_python = lowering.calls_python(graph)
+        self.donated = [] if self.calls_python else _donated(graph, successors)
+        # JAX gives each donated input to the first free output of its type, so successors go first.
+        first = [successors[position] for position in self.donated]
+        self.order = list(dict.fromkeys([*first, *range(len(self.types))]))
+        return graph
 
     def __call__(self, inputs: Sequence[Value]) -> "Launch":
         return Launch(self, inputs)

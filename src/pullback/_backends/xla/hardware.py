@@ -5,9 +5,12 @@ from typing import Any, NamedTuple
 
 import jax
 
+from pullback._cluster import link
+
 # JAX has one CPU device unless it is told otherwise before it starts, and that setting is the
 # user's. So `xla-cpu:N` wraps around the ones that there are.
 _CPU_DEVICES = 8
+RANKS = link.AXIS
 
 
 def count(kind: str) -> int:
@@ -20,6 +23,11 @@ def named(name: str) -> Any:
     kind, _, number = name.partition(":")
     found = _local(kind)
     return found[int(number) % len(found)]
+
+
+def mesh(name: str) -> jax.sharding.Mesh:
+    """Return the device of this name on each rank, along the axis `RANKS`."""
+    return link.mesh_of(named(name))
 
 
 def _local(kind: str) -> list[Any]:

@@ -18,6 +18,7 @@ from pullback._graph.accumulation import scatter_add_in_float64
 from pullback._graph.graph import Graph
 from pullback._graph.halves import widened
 from pullback._graph.node import Node, Op
+from pullback._graph.ops import collective
 from pullback._graph.passes import REARRANGING, decompose, simplify, with_bodies
 from pullback._graph.types import HALVES
 
@@ -36,17 +37,19 @@ def prepared(graph: Graph, target: Target) -> Graph:
 
 
 def calls_python(graph: Graph) -> bool:
-    return any(map(needs_host, _every_node(graph)))
+    """A reduction over the ranks does not, unless it is inside of a loop or a branch."""
+    own = {node for node in graph.nodes if node.op is collective.all_reduce}
+    return any(needs_host(node) for node in _every_node(graph) if node not in own)
 
 
 def evaluate(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
-    return graph.evaluate(inputs, _lowered)
+    return graph.evaluate(inputs, lowered)
 
 
 RULES.update({op: functools.partial(rule, evaluate) for op, rule in control.nested.items()})
 
 
-def _lowered(node: Node, inputs: list[Any]) -> Any:
+def lowered(node: Node, inputs: list[Any]) -> Any:
     if needs_host(node):
         return callbacks.call(node, inputs)
     with jax.named_scope(node.source.module_path or "step"):  # For JAX's profiler.

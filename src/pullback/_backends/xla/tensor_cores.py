@@ -16,7 +16,7 @@ from pullback._graph.ops import attention
 from pullback._graph.types import HALVES, Dtype, float32
 
 _VIEWS = {ops.reshape, ops.transpose, ops.broadcast, ops.slice}
-_PRODUCTS = {
+PRODUCTS = {
     ops.matmul,
     ops.convolution,
     ops.convolution_input_gradient,
@@ -55,7 +55,7 @@ def narrowed(graph: Graph) -> Graph:
             dtype = _half_of(inputs[2])  # The values, or the gradient's queries.
             assert dtype is not None
             inputs = [_as_half(x, dtype) if x.dtype == float32 else x for x in inputs]
-        elif node.op in _PRODUCTS and (dtype := _common_half(inputs)) is not None:
+        elif node.op in PRODUCTS and (dtype := _common_half(inputs)) is not None:
             inputs = [_as_half(x, dtype) for x in inputs]
         return node.with_inputs(tuple(inputs))
 

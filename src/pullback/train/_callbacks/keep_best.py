@@ -2,8 +2,11 @@ from typing import Any
 
 import numpy as np
 
+from pullback._backends.sharding import copy_of
 from pullback._base.errors import warn
-from pullback._tensor.applying import assign, from_array
+from pullback._base.source import here
+from pullback._runtime import pending
+from pullback._tensor.applying import assign, wrap
 from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
 from pullback.nn._weight_files import WEIGHTS
@@ -88,8 +91,8 @@ class KeepBest(Watcher):
 
     def _write(self, run: Any) -> OSError | None:
         """A write that fails is made up for after a later epoch, or at the end."""
-        if run.folder is not None and self.weights and not self._is_written:
-            arrays = {path: np.asarray(x) for path, x in self.weights.items()}
+        is_due = run.folder is not None and bool(self.weights) and not self._is_written
+        if arrays := run._strategy.to_write(self.weights, is_due):
             content = {"layout": "pullback", "unsized": {}}
             try:
                 run.folder.write_with(BEST_FILE, lambda path: WEIGHTS.write(path, content, arrays))
@@ -106,7 +109,7 @@ def _put(values: dict[str, Tensor], tensors: dict[str, Tensor]) -> None:
     for path, tensor in tensors.items():
         if path in values:
             # A copy: sharing a value with an average would make the next step a new program.
-            assign(tensor, from_array(np.asarray(values[path])))
+            assign(tensor, wrap(pending.data(copy_of(pending.read(values[path])), here(), None)))
 
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pullback import _cluster
 from pullback._base.errors import ArgumentError
 from pullback.train._events import Callback
 from pullback.train._reporters.curves import Curves
@@ -21,6 +20,6 @@ def default_reporters(has_folder: bool, progress: bool, given: Sequence[Any]) ->
                 f"{type(each).__name__} writes into the run folder, but this run has none.",
                 hint='Pass run_dir="runs/name".',
             )
-    kinds: list[type[Callback]] = [Progress, PrintedTable] if progress and not _cluster.rank else []
+    kinds: list[type[Callback]] = [Progress, PrintedTable] if progress else []
     kinds += [Log, Curves] if has_folder else []
     return [kind() for kind in kinds if not any(isinstance(each, kind) for each in given)]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
-from pullback import _cluster
+from pullback.train import _strategy
 from pullback.train._events import Callback, Order
 from pullback.train._reporters import text
 from pullback.train._reporters.history import COUNTERS, chosen_names, require_names, warn_of_unknown
@@ -64,5 +64,5 @@ def say(run: Any, message: str) -> None:
 
 def print_once(line: str) -> None:
     """Of several processes, only the first prints."""
-    if not _cluster.rank:
+    if _strategy.chosen().is_writer:
         print(line, flush=True)

@@ -8,9 +8,9 @@ import urllib.parse
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from pullback import _cluster
 from pullback._base.errors import ArgumentError, warn
 from pullback._base.redaction import MARK, declare_secret, redacted
+from pullback.train import _strategy
 from pullback.train._events import Callback, Event, Order
 from pullback.train._reporters import text
 from pullback.train._triggers import Every, as_trigger, fires
@@ -89,7 +89,7 @@ class Webhook(Callback):
 
     def _say(self, message: str) -> None:
         """One post is under way at a time. What is said meanwhile goes out together."""
-        if _cluster.rank or self._is_silent:
+        if self._is_silent or not _strategy.chosen().is_writer:
             return
         line = redacted(f"{self._title}: {message}")[:_MOST_CHARACTERS]
         self._waiting = [*self._waiting, line][-_MOST_LINES:]

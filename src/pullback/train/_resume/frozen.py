@@ -1,4 +1,7 @@
-"""Frozen weights, which snapshots share in a file that is named after its checksum."""
+"""Frozen weights, which snapshots share in a file that is named after its checksum.
+
+The parts of sharded tensors are in such files too, and are kept and removed in the same way.
+"""
 
 import contextlib
 import re
@@ -12,6 +15,7 @@ from pullback._storage.folder import Folder
 from pullback._storage.mapping import are_identical
 from pullback._storage.reading import StoredFile
 from pullback._tensor.tensor import Tensor
+from pullback.train._resume.parts import Parts, is_part_file
 from pullback.train._resume.values import lazy, size_of, values_of
 
 FROZEN = Format("file of frozen weights", version=1)
@@ -74,8 +78,16 @@ class SnapshotFile:
                 self.frozen_name = self.content["frozen"]["file"]
                 if not is_frozen_file(self.frozen_name):
                     raise ValueError("it names no file of frozen weights.")
+        with format.reading(self.url):
+            self._parts = Parts(folder, self._subfolder, self.content.get("parts"), self.url)
         if verify:
             self._open_frozen(verify=True)
+            self._parts.open(verify=True)
+
+    @property
+    def needs(self) -> list[str]:
+        """The names of the other files."""
+        return [*filter(None, [self.frozen_name]), *self._parts.names]
 
     def values(self) -> dict[str, Any]:
         """Large tensors are read, and verified, when they are needed."""
@@ -83,7 +95,7 @@ class SnapshotFile:
         for file in (self._own, *self._frozen):
             if sum(entry.size for entry in file.entries.values()) <= _SMALL:
                 file.verify()
-        values = values_of(self._own, self.content.get("arrays", []))
+        values = values_of(self._own, self.content.get("arrays", [])) | self._parts.values()
         for file in self._frozen:
             values |= values_of(file, [])
             values |= {k: lazy(file, x) for k, x in self.content["frozen"]["copies"].items()}
@@ -104,7 +116,7 @@ class SnapshotFile:
 
 
 class FrozenFiles:
-    """Which files of frozen weights a folder has, and which snapshots need each.
+    """Which files of frozen weights, or of parts, a folder has, and which snapshots need each.
 
     It is kept up in memory during a fit, when a remote store may be away.
     """
@@ -115,12 +127,12 @@ class FrozenFiles:
         self._needs: dict[str, set[str]] = {}
 
     def survey(self, names: list[str], open_snapshot: Callable[[str], SnapshotFile]) -> None:
-        self._present = set(filter(is_frozen_file, names))
+        self._present = {name for name in names if is_frozen_file(name) or is_part_file(name)}
         self.sound &= self._present
         for name in set(names) - self._present if self._present else ():
             # What is damaged, or is no snapshot, needs nothing.
             with contextlib.suppress(FormatError, MissingFileError):
-                if name.endswith(".safetensors") and (file := open_snapshot(name).frozen_name):
+                for file in open_snapshot(name).needs if name.endswith(".safetensors") else ():
                     self.expect(name, file)
 
     def expect(self, snapshot: str, file: str) -> None:
@@ -128,9 +140,9 @@ class FrozenFiles:
         self._needs.setdefault(snapshot, set()).add(file)
         self._present.add(file)
 
-    def unneeded(self, written: Mapping[str, str | None], removed: Iterable[str]) -> list[str]:
+    def unneeded(self, written: Mapping[str, Iterable[str]], removed: Iterable[str]) -> list[str]:
         """Return the files to delete, once these snapshots have been written and those deleted."""
-        self._needs |= {name: {file} if file else set() for name, file in written.items()}
+        self._needs |= {name: set(files) for name, files in written.items()}
         for name in removed:
             self._needs.pop(name, None)
         unneeded = self._present.difference(*self._needs.values())

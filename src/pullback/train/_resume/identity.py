@@ -15,7 +15,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from pullback import _cluster
 from pullback._base import trees
 from pullback._base.redaction import redacted_urls, withheld
 from pullback._graph.types import HALVES, is_inexact
@@ -74,11 +73,11 @@ class Identity:
             found = [self._sampled[name].lasting()]
             if may_differ and not self._sampled[name].is_stream:
                 found.append(Sampled(source).fingerprint)
-            data[name] = {"is_common": _is_common(source), "fingerprints": found}
+            data[name] = {"is_common": self._is_common(source), "fingerprints": found}
         if self._batch is None and self._outline is None and self._run._probed():
             self._outline = synthetic.outline_of(self._run._split())
         return {
-            "ranks": _cluster.size,
+            "ranks": self._run._strategy.parts,
             "data": data,
             "outline": self._outline,
             "probe": self._probe(),
@@ -93,8 +92,8 @@ class Identity:
     def data_differences(self, saved: Mapping[str, Any]) -> list[str]:
         found = []
         for name, source in self.sources.items():
-            theirs, is_common = saved["data"].get(name), _is_common(source)
-            if theirs and (saved["ranks"] == _cluster.size or (is_common and theirs["is_common"])):
+            theirs, is_common = saved["data"].get(name), self._is_common(source)
+            if theirs and (self._is_split_alike(saved) or (is_common and theirs["is_common"])):
                 ours = self._sampled[name].fingerprint
                 texts = [fingerprints.difference(each, ours) for each in theirs["fingerprints"]]
                 found += [f"the {_NAMES[name]} data {texts[0]}"] * all(texts)
@@ -113,7 +112,7 @@ class Identity:
             f"{name} was {old} and is now {new}"
             for name, old in saved.get("seeds", {}).items()
             if None not in (old, new := self._seeds.get(name)) and new != old
-            if saved["ranks"] == _cluster.size == 1
+            if saved["ranks"] == 1 and self._run._strategy.is_alone
         ]
 
     def edited_callbacks(self, saved: Mapping[str, Any]) -> list[str]:
@@ -150,7 +149,7 @@ class Identity:
         """Probe the restored run, and say how it differs, if it does and that can be told."""
         old, self._outline = saved["probe"], saved.get("outline")
         # A loss may exchange values between ranks, and so depend on how many there are.
-        if old is None or saved["ranks"] != _cluster.size or (new := self._probe()) is None:
+        if old is None or not self._is_split_alike(saved) or (new := self._probe()) is None:
             return None
         if not _agree(old["batch"], new["batch"]):
             return None
@@ -210,6 +209,13 @@ class Identity:
             return use(*run._probe(*batch))
         return None
 
+    def _is_split_alike(self, saved: Mapping[str, Any]) -> bool:
+        return bool(saved["ranks"] == self._run._strategy.parts)
+
+    def _is_common(self, source: Any) -> bool:
+        """Whether a source is the whole data, and not one rank's own."""
+        return isinstance(source, Loader) and (source._is_sharded or self._run._strategy.parts == 1)
+
     def _constants(self) -> dict[str, Any]:
         flat = _dependencies.flatten(self._run._probed(), _dependencies.DEPENDENCIES)
         found: dict[str, Any] = {}
@@ -222,11 +228,6 @@ class Identity:
                 # Any other text may be private too.
                 found[path] = f"#{zlib.crc32(shown)}" if isinstance(value, str) else value
         return found
-
-
-def _is_common(source: Any) -> bool:
-    """Whether a source is the whole data, and not one rank's own."""
-    return isinstance(source, Loader) and (source._is_sharded or _cluster.size == 1)
 
 
 def _results(run: TrainingLoop) -> list[str]:

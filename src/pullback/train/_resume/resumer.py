@@ -5,7 +5,6 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from pullback import _cluster
 from pullback._base.errors import ArgumentTypeError
 from pullback._runtime import pending
 from pullback._storage.folder import Folder
@@ -18,11 +17,11 @@ from pullback.train._resume.containers import Originals
 from pullback.train._resume.identity import Identity
 from pullback.train._resume.resumption import Resumption, refuse, require_found
 from pullback.train._resume.retention import Retention
-from pullback.train._resume.shared import SharedStore
+from pullback.train._resume.sharded import store_for
 from pullback.train._resume.snapshots import Series, Snapshots
 from pullback.train._resume.stages import End, Stages
 from pullback.train._resume.state import Lost, State
-from pullback.train._resume.store import WHOLE, Header, Store
+from pullback.train._resume.store import WHOLE, Header
 from pullback.train._resume.torn import Watch
 from pullback.train._resume.untrained import Untrained
 
@@ -110,7 +109,7 @@ class FolderResumer(Resumer):
     ) -> None:
         super().__init__(run)
         self._resume, self._strict, self._is_quiet = resume, strict, is_quiet
-        self._store = SharedStore(folder, run) if _cluster.size > 1 else Store(folder)
+        self._store = store_for(folder, run)
         self._retention, self._untrained = Retention(), Untrained(run)
         self._fit: _Fit | None = None
         self._changed: dict[Any, Any] = {}  # What earlier calls have changed.

@@ -6,6 +6,7 @@ has whatever differs on each rank, for a resume with the same number of them.
 
 import contextlib
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from pullback import _cluster
@@ -36,7 +37,7 @@ class SharedStore(Store):
     def newest(self, verify: bool = True) -> Header | None:
         found = None if _cluster.rank else super().newest(verify)
         sent = _messages.broadcast("the search for a snapshot", found).content
-        return sent and Header(sent[0], _own(sent[1]), sent[2])
+        return sent and Header(sent[0], self._own(sent[1]), sent[2])
 
     def open(self, name: str) -> Snapshot | None:
         """Send the values now, since a later read may be one rank's alone."""
@@ -46,13 +47,7 @@ class SharedStore(Store):
                 values = found.values.items()
                 sent = found.content, {k: x.view() for k, x in values}
         content, arrays = _messages.broadcast("the reading of a snapshot", *sent)
-        if content is None:
-            return None
-        if len(content.get("ranks", ())) != _cluster.size:
-            return Snapshot(content, arrays, has_own_sums=not _cluster.rank)
-        prefix = _prefix(_cluster.rank)
-        own = {key.removeprefix(prefix): x for key, x in arrays.items() if key.startswith(prefix)}
-        return Snapshot(_own(content), arrays | own)
+        return None if content is None else self._as_own(content, arrays)
 
     def write(self, name: str, content: Any, values: dict[str, Any], stale: list[str]) -> None:
         if name.startswith(f"{WHOLE}-"):
@@ -66,28 +61,43 @@ class SharedStore(Store):
         if not _cluster.rank:
             super().remove(names)
 
+    def _as_own(self, content: Any, values: Mapping[str, Any]) -> Snapshot:
+        if not self._has_own(content):
+            has_own_sums = not _cluster.rank or self._run._strategy.parts == 1
+            return Snapshot(content, values, has_own_sums)
+        prefix = _prefix(_cluster.rank)
+        own = {key.removeprefix(prefix): x for key, x in values.items() if key.startswith(prefix)}
+        return Snapshot(self._own(content), {**values, **own})
+
+    def _has_own(self, content: Any) -> bool:
+        """Whether as many ranks wrote it, and had their batches split in the same way."""
+        count, was_sharded = len(content.get("ranks", ())), "parts" in content
+        return count == _cluster.size and was_sharded == bool(self._run._strategy.shards_on)
+
+    def _own(self, content: Any) -> Any:
+        has_own = self._has_own(content)
+        return _changed(content, content["ranks"][_cluster.rank]) if has_own else content
+
     def _joined(self, content: Any, values: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         meter, purpose = self._run._meter, "a snapshot"
+        position, own_window = self._run._position, self._run._position.window
         own_sums, meter.sums = meter.sums, meter.pooled(with_rows=True)
         try:
+            position.window = own_window.pooled()
             whole = state.State(self._run, ["progress"])
         finally:
-            meter.sums = own_sums
+            meter.sums, position.window = own_sums, own_window
         digests = _messages.digests(values)
         base = content | {"state": content["state"] | whole.description}
         sent = [base, digests | _messages.digests(whole.values)]
         base, known = _messages.broadcast(purpose, sent).content
         own = {name: x for name, x in values.items() if known.get(name) != digests[name]}
         messages = _messages.gather(purpose, _change(base, json.loads(json.dumps(content))), own)
-        values = values | whole.values
+        parts = content.get("parts", {}).get("tensors", ())
+        values = values | {name: x for name, x in whole.values.items() if name not in parts}
         for rank, message in enumerate(messages):
             values |= {_prefix(rank) + name: x for name, x in message.arrays.items()}
         return base | {"ranks": [message.content for message in messages]}, values
-
-
-def _own(content: dict[str, Any]) -> Any:
-    changes = content.get("ranks", ())
-    return _changed(content, changes[_cluster.rank]) if len(changes) == _cluster.size else content
 
 
 def _prefix(rank: int) -> str:

@@ -17,6 +17,7 @@ from pullback._storage.uploads import Uploads
 from pullback.nn._weights import BEST_FILE
 from pullback.train._resume import endings, restarts
 from pullback.train._resume.frozen import FROZEN, FrozenFiles, FrozenPart, SnapshotFile
+from pullback.train._resume.parts import files_in
 from pullback.train._resume.values import MOST_HELD, as_arrays, size_of
 
 FORMAT = Format("snapshot", version=3)
@@ -110,6 +111,8 @@ class Store:
         frozen = FrozenPart.taken_from(arrays, values)
         values.clear()
         self._finish_write()
+        for part in (parts := files_in(content.get("parts"))):
+            self._frozen.expect(name, part)
         released, is_large = threading.Event(), size_of(arrays) > MOST_HELD
 
         def fill(path: Path, file: str | None) -> None:
@@ -128,7 +131,8 @@ class Store:
                 self._known = name
 
         def unneeded(file: str | None) -> list[str]:
-            return [f"{SUBFOLDER}/{each}" for each in self._frozen.unneeded({name: file}, stale)]
+            needs = [*filter(None, [file]), *parts]
+            return [f"{SUBFOLDER}/{each}" for each in self._frozen.unneeded({name: needs}, stale)]
 
         removals = [f"{SUBFOLDER}/{each}" for each in stale]
         if name.startswith(f"{WHOLE}-"):

@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import tempfile
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pullback._backends.buffer import Buffer
-from pullback._backends.lazy_buffer import LazyBuffer, unread
+from pullback._backends.buffer import Value
+from pullback._backends.lazy_buffer import LazyBuffer
+from pullback._backends.sharded import Sharded
 from pullback._base.errors import PullbackError
 from pullback._graph.types import Array, TensorType
 from pullback._runtime import pending
@@ -20,6 +22,7 @@ from pullback._tensor.tensor import Tensor
 MOST_HELD = 2**27
 
 _SPILLED = Format("trial", version=1)
+unread: weakref.WeakSet[LazyBuffer] = weakref.WeakSet()  # What may still need its file.
 
 
 def size_of(values: Mapping[str, Any]) -> int:
@@ -33,7 +36,11 @@ def small_names(values: Mapping[str, Any]) -> list[str]:
 
 def lazy(file: StoredFile, name: str) -> LazyBuffer:
     entry = file.entries[name]
-    return LazyBuffer(TensorType(entry.shape, entry.dtype), functools.partial(file.read_into, name))
+    value = LazyBuffer(
+        TensorType(entry.shape, entry.dtype), functools.partial(file.read_into, name)
+    )
+    unread.add(value)
+    return value
 
 
 def values_of(file: StoredFile, names: list[str]) -> dict[str, Any]:
@@ -49,7 +56,7 @@ def withheld(values: Mapping[str, Any], error: Callable[[], Exception]) -> dict[
         raise error()
 
     def type_of(value: Any) -> TensorType:
-        return value.type if isinstance(value, Buffer) else TensorType(value.shape, value.dtype)
+        return value.type if isinstance(value, Value) else TensorType(value.shape, value.dtype)
 
     return {name: LazyBuffer(type_of(x), refuse) for name, x in values.items()}
 
@@ -71,7 +78,11 @@ def as_arrays(values: Mapping[str, Any]) -> tuple[dict[str, Array], list[Any]]:
 
 def spill(values: dict[str, Any]) -> None:
     """Move values to a temporary file, if they are too large to hold."""
-    tensors = {name: x for name, x in values.items() if isinstance(x, Tensor)}
+    tensors = {
+        name: x
+        for name, x in values.items()
+        if isinstance(x, Tensor) and not isinstance(x._node.value, Sharded)
+    }
     if size_of(tensors) <= MOST_HELD:
         return
     arrays, _held = as_arrays(tensors)

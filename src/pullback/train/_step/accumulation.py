@@ -13,6 +13,8 @@ from pullback._transforms.autodiff.moves import from_paths
 from pullback._transforms.autodiff.structs import parameters_of
 from pullback._transforms.autodiff.unreached import Unreached
 from pullback._transforms.compiled import Compiled
+from pullback.distributed import _messages
+from pullback.distributed._reduction import reduced
 from pullback.train._step.reports import zeros_as_data
 from pullback.train._step.terms import divisor_of, main_name, tally_of
 
@@ -37,6 +39,7 @@ class Window(NamedTuple):
     tallies: Mapping[str, Tensor] = {}
     batches: int = 0
     reached: tuple[str, ...] = ()  # The paths that some batch's loss has depended on.
+    is_own: bool = False  # Whether the totals are only this rank's share, yet to be exchanged.
 
     @staticmethod
     def restored(saved: dict[str, Any]) -> "Window":
@@ -67,7 +70,23 @@ class Window(NamedTuple):
             so_far = {path: old[path] if path in old else zeros_as_data(new[path]) for path in new}
             totals[name] = {**old, **_plus(so_far, new, tally), **tables}
             tallies[name] = (tallies[name] if name in tallies else zeros_as_data(tally)) + tally
-        return Window(totals, tallies, self.batches, tuple(sorted(reached)))
+        return Window(totals, tallies, self.batches, tuple(sorted(reached)), self.is_own)
+
+    def pooled(self) -> "Window":
+        """Return the window with the totals of all ranks, which must all call this."""
+        if not self.is_own:
+            return self
+        own = [{name: list(each) for name, each in self.totals.items()}, self.reached]
+        every = [message.content for message in _messages.gather("the end of a window", own)]
+        like = {path: x for each in self.totals.values() for path, x in each.items()}
+        # A term may have reached a parameter on only some ranks.
+        keys = sorted({(name, x) for paths, _ in every for name in paths for x in paths[name]})
+        values = [self.totals.get(name, {}).get(x, zeros_as_data(like[x])) for name, x in keys]
+        totals: dict[str, dict[str, Tensor]] = {name: {} for name in self.totals}
+        for (name, path), total in zip(keys, reduced(values), strict=True):
+            totals.setdefault(name, {})[path] = total
+        reached = tuple(sorted({path for _, paths in every for path in paths}))
+        return Window(totals, self.tallies, self.batches, reached)
 
     def gradient(self, model: Any) -> Any:
         """Return the gradient of one large batch, in the shape and the dtypes of the model."""

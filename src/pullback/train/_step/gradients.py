@@ -17,6 +17,7 @@ from pullback._transforms.autodiff.moves import by_path, from_paths
 from pullback._transforms.autodiff.unreached import Unreached
 from pullback.distributed import _messages
 from pullback.distributed._reduction import combined_tree, reduced
+from pullback.distributed._shards import batch
 from pullback.train._step.accumulation import Share
 from pullback.train._step.terms import SAMPLES, Term, divisor_of
 
@@ -41,6 +42,7 @@ class Backward:
     ) -> None:
         self._tree, self._pullback, self._terms = tree, pullback, terms
         self._varying, self._samples = varying, samples
+        self._is_split = batch.parts > 1
         self._tallies: dict[str, Tensor] = {}
         self._seeds: dict[str, Tensor] = {}
         self._shares: dict[str, Share] = {}
@@ -48,14 +50,17 @@ class Backward:
 
     def whole(self, loss: Tensor) -> tuple[Tensor, Any]:
         """Return the loss and the gradient of the batch of which this rank has had a part."""
-        if _cluster.size == 1:
+        if not self._is_split:
             return loss, self._pullback([ones_like(loss), None])
         self._meet()
         return combined_tree([self._own_loss(), self._of(self._varying, True)], reduced)  # type: ignore[no-any-return]
 
-    def by_terms(self, loss: Tensor) -> tuple[Tensor, Any]:
-        """Do the same, and keep the parts for `shares`. On several ranks its Python must run."""
-        if _cluster.size > 1:
+    def by_terms(self, loss: Tensor, is_own: bool) -> tuple[Tensor, Any]:
+        """Do the same, and keep the parts for `shares`. On several ranks its Python must run.
+
+        If it `is_own`, the gradient is only this rank's share of the batch's.
+        """
+        if self._is_split:
             # Each rank may have other terms, and all must reduce the same gradients.
             messages = _messages.gather("the terms of the loss", self._varying)
             self._varying = list(dict.fromkeys(name for x in messages for name in x.content))
@@ -67,7 +72,9 @@ class Backward:
         if rest := self._varying[MOST_SHARES:]:
             groups[SAMPLES] = groups.get(SAMPLES, []) + rest
         found = [self._of(names, len(groups) == 1) for names in groups.values()]
-        if _cluster.size > 1:
+        if is_own:
+            (loss,) = reduced([self._own_loss()])
+        elif self._is_split:
             loss, found = combined_tree([self._own_loss(), found], reduced)
         total: dict[str, Tensor] = {}
         for name, grads in zip(groups, found, strict=True):

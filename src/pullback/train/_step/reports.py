@@ -13,7 +13,7 @@ from pullback._capture.tracer import from_host
 from pullback._graph import ops
 from pullback._graph.types import Array, float64
 from pullback._runtime.context import context
-from pullback._tensor.applying import apply, from_array
+from pullback._tensor.applying import apply, from_array, lazy_zeros
 from pullback._tensor.creation import asarray, astype, ones_like
 from pullback._tensor.shape import stack
 from pullback._tensor.tensor import Tensor
@@ -165,4 +165,4 @@ def _as_result(name: str, value: Any) -> float | Array:
 
 def zeros_as_data(like: Tensor) -> Tensor:
     """Zeros that are an input of the program, so that a first step is like any other."""
-    return from_array(np.zeros(like.shape, like.dtype))
+    return lazy_zeros(like.shape, like.dtype)

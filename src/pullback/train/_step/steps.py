@@ -11,11 +11,13 @@ from pullback._base import trees
 from pullback._base.errors import ArgumentError
 from pullback._capture.template import Lazy
 from pullback._runtime import pending
+from pullback._tensor.sparse import sparse_tables
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.derivatives import as_objective
 from pullback._transforms.autodiff.differentiation import Differentiation
 from pullback._transforms.autodiff.structs import parameters_of
 from pullback._transforms.compiled import Compiled, never
+from pullback.distributed._reduction import combined_tree, reduced
 from pullback.distributed._shards import own_samples
 from pullback.train._events import CancelStep, Event
 from pullback.train._step.accumulation import Window
@@ -84,6 +86,8 @@ class Hook(Protocol):
     def __call__(self, event: Event, step: Step) -> None: ...
 
     def is_needed_after_the_loss(self) -> bool: ...
+
+    def may_defer(self) -> bool: ...
 
 
 ModelCall = Callable[[Any, Any], Any]
@@ -164,18 +168,29 @@ def _finish(
     hook: Hook | None,
 ) -> Made:
     tree = forward.differentiation.tree
+    is_own = False
+    if window is not None and hook:
+        # The ranks exchange a window's gradients once, unless each batch's is needed.
+        is_own = hook.may_defer() and (window.is_own or not window.tallies)
+        is_own = is_own and not sparse_tables(trees.flatten(tree))
+        window = window._replace(is_own=True) if is_own else window.pooled()
     arguments = forward, tree, step.metrics, step.outputs, step.targets, sums, window is not None
     if parts and window is None and forward.is_among(parts.structures):
         step.sums, step.loss, grads, backward = parts.gradient.call(arguments, {}, never, False)
     else:
-        step.sums, step.loss, grads, backward = gradient(*arguments)
+        step.sums, step.loss, grads, backward = gradient(*arguments, is_own)
     step.take(tree, grads)
-    if hook:
+    if hook and not is_own:
         hook(Event.AFTER_BACKWARD, step)
     if window is not None and backward:
         step.window = window.plus(backward.shares(step.trained, step.all_grads))
     has_updated = updates and update(step, hook)
     grads = Lazy(lambda: step.grads)  # It has a tensor for each weight, and is seldom read.
+    if is_own and not updates:
+        grads = Lazy(lambda: combined_tree(step.grads, reduced))
+        step.loss_grads = (
+            None if step.loss_grads is None else combined_tree(step.loss_grads, reduced)
+        )
     return Made(
         step.outputs, step.loss, grads, step.loss_grads, step.sums, step.window, has_updated
     )
@@ -189,6 +204,7 @@ def gradient(
     targets: Any,
     so_far: Running,
     by_terms: bool,
+    is_own: bool = False,
 ) -> tuple[dict[str, Any], Tensor, Any, Backward | None]:
     """Return the sums, the loss and the gradient. For a window, also what has that by terms."""
     differentiation, dependence, loss = forward.differentiation, forward.dependence, forward.loss
@@ -200,7 +216,7 @@ def gradient(
     dependence.end_loss(loss)
     sums = measure(terms, metrics, outputs, targets, dependence, so_far)
     backward = Backward(tree, differentiation.pullback_of(values), terms, varying, samples)
-    loss, grads = backward.by_terms(loss) if by_terms else backward.whole(loss)
+    loss, grads = backward.by_terms(loss, is_own) if by_terms else backward.whole(loss)
     return sums, loss, grads, backward if by_terms else None
 
 
@@ -225,7 +241,7 @@ def validation_step(
 def update(step: Step, hook: Hook | None) -> bool:
     """Move the weights along the window's gradient, or else the batch's, unless it is cancelled."""
     if step.window is not None:
-        step.take(tree := step.trained, step.window.gradient(tree))
+        step.take(tree := step.trained, step.window.pooled().gradient(tree))
         step.window = Window()
     if hook:
         try:
