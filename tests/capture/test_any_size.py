@@ -189,3 +189,11 @@ def test_a_large_step_is_found_on_disk(tmp_path, monkeypatch):
         stored.write_bytes(stored.read_bytes()[:-9])
     assert (afresh(rows(3), 0.5) == first).all() and len(lowered) == 2
     assert afresh(rows(4), 0.5).shape == (4, 4)
+
+
+def test_an_integer_that_is_no_size_compiles_nothing():
+    compiled = pb.compile(lambda x, step: x * step)
+    with counting() as counts:
+        for step in [*range(5), *[7] * 40]:
+            assert_close(compiled(rows(3), step), np.asarray(rows(3)) * step)
+    assert counts.compilations == 1

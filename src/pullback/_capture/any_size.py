@@ -31,18 +31,21 @@ def _is_opened(x: Any, depth: int) -> bool:
     return is_plain and depth > 0 and len(x) <= _MOST_ITEMS
 
 
-def measured(args: Any, kwargs: Any) -> tuple[Hashable, list[int]]:
-    """Return the structure of a call's nearest tensors and integers, and their sizes."""
-    structure, numbers = list[Any](), list[int]()
+def measured(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], list[int]]:
+    """Return the structure of a call's nearest tensors and integers, and its numbers.
+
+    The tensors' sizes come first among those, and the structure starts with their count.
+    """
+    structure, sizes, integers = list[Any](), list[int](), list[int]()
 
     def visit(x: Any, depth: int) -> None:
         structure.append(kind := type(x))
         if kind is Tensor:
             shape, dtype = x._node.type
             structure.append((dtype, *[size if size < 2 else None for size in shape]))
-            numbers.extend(shape)
+            sizes.extend(shape)
         elif kind is int:
-            numbers.append(x)
+            integers.append(x)
         elif _is_opened(x, depth):
             structure.append(len(x))
             for item in x.values() if kind is dict else x:
@@ -50,15 +53,15 @@ def measured(args: Any, kwargs: Any) -> tuple[Hashable, list[int]]:
 
     visit(args, _DEPTH)
     visit(kwargs, _DEPTH)
-    return tuple(structure), numbers
+    return (len(sizes), *structure), sizes + integers
 
 
-def _with_sizes(x: Any, depth: int, sizes: Iterator[Any], made: dict[int, Any]) -> Any:
+def _with_sizes(x: Any, depth: int, sizes: dict[type, Iterator[Any]], made: dict[int, Any]) -> Any:
     """Return what `measured` walks, with stand-ins for the parts whose sizes vary."""
     if (kind := type(x)) is int:
-        return next(sizes)
+        return next(sizes[int])
     if kind is Tensor:
-        if not vary(*(shape := tuple([next(sizes) for _ in x.shape]))):
+        if not vary(*(shape := tuple([next(sizes[Tensor]) for _ in x.shape]))):
             return x
         twin = made.setdefault(id(x), symbol(x._node.type._replace(shape=shape)))
         twin._frozen = x._frozen
@@ -106,7 +109,12 @@ class AnySize:
         function, args, kwargs = call
         self._structure, _ = measured(args, kwargs)
         self._guesses = guesses = Guesses(TracedSizes(), samples)
-        sizes, made = iter([guesses.size() for _ in samples[-1]]), dict[int, Any]()
+        lengths = [guesses.size() for _ in range(self._structure[0])]
+        count = len(guesses.sizes.variables)
+        integers = [guesses.size() for _ in samples[-1][len(lengths) :]]
+        if len(guesses.sizes.variables) > count:  # Following takes it as an input, at no cost.
+            raise Unprovable("an integer that varies, and is no size")
+        sizes, made = {Tensor: iter(lengths), int: iter(integers)}, dict[int, Any]()
         args, kwargs = (_with_sizes(x, _DEPTH, sizes, made) for x in (args, kwargs))
         guarded = Guarded(proof, args, kwargs, function)
         if guarded.reaches(type):

@@ -168,7 +168,8 @@ class Cache:
             return result
         totals.traces += bool(recordings)  # The first was counted with the signature.
         # A second size is a sign of more only if the first came once. A last batch is often short.
-        have_varied = len(sizes.samples) > 1 + self._has_recorded and not recordings
+        shapes = {tuple(sample[: structure[0]]) for sample in sizes.samples}
+        have_varied = len(shapes) > 1 + self._has_recorded and not recordings
         may_vary = recording.is_of_arguments_alone and not (context.tapes or devices.in_use)
         self._has_recorded = True
         if have_varied and may_vary and sizes.is_time_to_trace():
