@@ -32,6 +32,13 @@ def swallowing(x):
         return x
 
 
+def dividing(x):
+    try:
+        return x * (100 // (x.shape[0] - 27)) + 1 / (x.shape[0] - 32)
+    except ZeroDivisionError:
+        return x
+
+
 TABLE, SPECIAL = rows(60), {64: 3.0, 17: 5.0}
 FOR_ANY_SIZE = {
     "mean": lambda x: x.mean(0) / x.shape[0],
@@ -49,6 +56,8 @@ BY_SIZE = {
     "text": lambda x: x * ("5" in f"{x.shape}"),
     "type": lambda x: x + 1 if type(x.shape[0]) is int and x.shape[0] > 50 else x,
     "attribute": swallowing,
+    "division by zero": dividing,
+    "power that is a float": lambda x: x.astype(pb.int32) * 2 ** (x.shape[0] // 9 - 2),
     "short table": lambda x: TABLE[: x.shape[0]].sum(0) + x,
     "size in the result": lambda x: (x, x.shape[0]),
     "halves": lambda x: x.reshape(2, -1, 2).sum(1),
@@ -70,6 +79,26 @@ def test_python_that_uses_a_size_gives_the_plain_answer(name, followed_calls):
             assert type(ours) is type(theirs)
             assert_close(ours, theirs)
     assert name in BY_SIZE or len(followed_calls) <= 3
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x[:32],
+        lambda x: x.reshape(32, -1),
+        lambda x: pb.roll(x, 32, axis=0),
+        lambda x: pb.pad(x, ((0, -x.shape[0] % 32), (0, 0)), mode="edge"),
+    ],
+)
+def test_an_op_that_does_nothing_at_one_size_leaves_the_bits_of_a_first_call(change):
+    def loss(x):
+        y = change(x)
+        return pb.sin(y).sum() + pb.exp(x).sum() + (y * y).sum() + pb.tanh(x).sum()
+
+    compiled, first = (pb.compile(lambda x: pb.gradient(loss, x)) for _ in range(2))
+    for size in (40, 48, 56):
+        compiled(rows(size))
+    np.testing.assert_array_equal(compiled(rows(32)), first(rows(32)))
 
 
 def test_effects_happen_once_for_each_call_and_later_sizes_still_compile_nothing():
@@ -158,6 +187,21 @@ def test_a_run_on_varying_lengths_resumes_to_the_bit_and_equals_the_reference(tm
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
     resumed = np.load(tmp_path / "end.npz").values()
     assert [x.tobytes() for x in resumed] == [x.tobytes() for x in unbroken]
+
+
+def test_a_loss_that_is_divided_by_sizes_is_replayed_and_accumulates_as_a_mean(followed_calls):
+    def loss(y, targets):
+        return ((y - targets) ** 2).sum() / y.shape[0] / y.shape[1]
+
+    pb.random.seed(0)
+    model, batches = nn.Linear(4, 4), [(rows(n), 2 * rows(n)) for n in SIZES]
+    x = pb.concat([x for x, _ in batches])
+    with pb.eager():
+        expected = model.bias - 2 * (model(x) - 2 * x).mean(0) / 4
+    learner = train.Learner(model, optim.SGD(1.0), loss, batches, accumulate=len(SIZES))
+    learner.fit(steps=1)
+    assert_close(model.bias, expected)
+    assert len(followed_calls) < len(SIZES)
 
 
 def test_a_schedule_runs_once_for_each_step():

@@ -105,6 +105,15 @@ def test_sizes_that_agree_only_sometimes_are_a_condition():
         graph(sample(2, 7))
 
 
+def test_a_division_of_sizes_by_zero_is_an_error():
+    graph = trace(
+        lambda x: x * (100 // (copy.deepcopy(x.shape)[1] // 3)), free(sample(2, 4), time=1)
+    )
+    assert float(graph(pb.ones((2, 7, 4))).max()) == 50
+    with pytest.raises(ShapeError, match="division by zero"):
+        graph(sample(2, 2))
+
+
 def swallowing(x):
     try:
         return x * int(x.shape[1])

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from pullback._graph.sizes import NotFixedError, Sizes, Values, length_of, span
+from pullback._graph.sizes import NotFixedError, Sizes, Values, hint_of, length_of, span
 from pullback._graph.traced_sizes import TracedSizes
 
 ARITHMETIC = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod]
@@ -18,11 +18,11 @@ def test_expressions_give_what_integers_give(kind):
         pairs += [(n, n) for n in (1, 2, 3, 16, -4)]
         for _ in range(8):
             (a, x), (b, y), function = *draw.choices(pairs, k=2), draw.choice(ARITHMETIC)
-            if y:
+            if y and hint_of(b):
                 pairs.append((function(a, b), function(x, y)))
         values = Values(sizes, others)
         assert [values(size) for size, _ in pairs] == [number for _, number in pairs]
-        assert not sizes.conditions
+        assert values.meet_the_conditions()  # At most that sizes and divisors are not zero.
 
 
 def test_equal_polynomials_are_one_object():
@@ -59,7 +59,7 @@ def test_a_span_has_the_length_of_its_range(step):
         lambda n: f"{n}" + str((n,)),
         lambda n: len([0] * n),
         lambda n: n / 2 > 3.7,
-        lambda n: round(n**0.5),
+        lambda n: [0] * round(n**0.5) == [0, 0, 0],
         lambda n: isinstance(n, int) and isinstance(1 / n, float) and max(n, 9) == 9,
     ],
 )

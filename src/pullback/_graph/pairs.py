@@ -17,7 +17,7 @@ from pullback._graph.node import OPS, Attributes, Node, Op, RuleTable, derived_f
 from pullback._graph.ops import linalg, ordering
 from pullback._graph.ops.formulas import Formula
 from pullback._graph.passes import selecting, with_bodies
-from pullback._graph.sizes import span
+from pullback._graph.sizes import call, span
 from pullback._graph.types import Array, Dtype, Shape, TensorType, is_complex, real_dtype
 
 
@@ -142,6 +142,12 @@ def _by_parts(op: Op, *inputs: Value, **attributes: Any) -> Value:
 @_RULES.of(ops.placement.beside)
 def _beside(x: Value, other: Value) -> Value:
     return x
+
+
+@_RULES.of(ops.size)
+def _size(*, value: Any, dtype: Dtype, shape: Shape) -> Pair:
+    real, imag = (ops.filled(call(x, value), real_dtype(dtype), shape) for x in (np.real, np.imag))
+    return Pair(real, imag)
 
 
 @_RULES.of(ops.constant)

@@ -4,7 +4,7 @@ import math
 import operator
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from pullback._graph.bounds import lower_bound
 from pullback._graph.sizes import Size, Sizes, call, decided, hint_of, is_size, larger, smaller
 
 COMPARISONS = (operator.lt, operator.le, operator.gt, operator.ge, operator.eq)
+_DIVIDING = (operator.truediv, operator.floordiv, operator.mod)
 _BEYOND_ANY_SIZE = 2**62
 
 
@@ -27,11 +28,30 @@ def _arithmetic(function: Callable[..., Any], exact: Any = None, is_reversed: bo
             return function(other, decided(self)) if is_reversed else function(decided(self), other)
         if type(hint_of(other)) not in (int, bool, float):
             return NotImplemented
+        pair = (other, self) if is_reversed else (self, other)
+        if not is_free(self) and (
+            function is power or (function in _DIVIDING and is_size(pair[1]))
+        ):
+            hints = list(map(hint_of, pair))
+            decided(call(_gives, _kind_of(function, *hints), function, *pair))
+            function(*hints)  # It raises if the plain call did.
         if exact and float not in (type(self.hint), type(hint_of(other))):
             return exact(self, other)
-        return call(function, other, self) if is_reversed else call(function, self, other)
+        return call(function, *pair)
 
     return method
+
+
+def _kind_of(function: Callable[..., Any], *numbers: Any) -> type:
+    """At other sizes a division may raise, and a power may be a float or a complex number."""
+    try:
+        return type(function(*numbers))
+    except ArithmeticError as error:
+        return type(error)
+
+
+def _gives(kind: type, function: Callable[..., Any], *numbers: Any) -> bool:
+    return _kind_of(function, *numbers) is kind
 
 
 def _fixing(function: Callable[..., Any]) -> Any:
@@ -95,6 +115,11 @@ class TracedSize(Size):
 
     def __pos__(self) -> Any:
         return self
+
+    def __deepcopy__(self, memo: Any = None) -> Any:
+        return self
+
+    __copy__ = __deepcopy__
 
     def __eq__(self, other: object) -> bool:
         if self is other:
@@ -183,6 +208,26 @@ def shortcut(compare: Callable[[Any, Any], bool], one: int, other: int) -> bool:
     """Whether to take a path for a special case, where the general one is right as well."""
     answer = call(compare, one, other)
     return bool(answer.sizes.specialises and decided(answer) if is_size(answer) else answer)
+
+
+def coincide(one: Sequence[int], other: Sequence[int]) -> bool:
+    """Whether to skip an op that does nothing if these sizes are equal.
+
+    A gradient adds up in another order without the op, so a replay must skip it where a call does.
+    """
+    if len(one) != len(other):
+        return False
+    differences = []
+    for ours, theirs in zip(one, other, strict=True):
+        if is_size(difference := ours - theirs):
+            differences.append(difference)
+        elif difference:
+            return False
+    return not differences or (not is_free(differences[0]) and decided(call(_zeros, *differences)))
+
+
+def _zeros(*numbers: int) -> bool:
+    return not any(numbers)
 
 
 def is_free(size: Any) -> bool:

@@ -165,8 +165,8 @@ def eye(
 def constant(value: complex, dtype: Dtype, shape: tuple[int, ...] = ()) -> Tensor:
     """Return a number that is part of the program, where any other number is an input to it."""
     if is_size(value):
-        lowest, highest = extremes(dtype)
-        if dtype.kind not in "iu" or lowest <= cast(int, value) <= highest:
+        lowest, highest = extremes(dtype) if dtype.kind in "iu" else (None, None)
+        if lowest is None or lowest <= cast(Any, value) <= highest:
             return apply(ops.size, value=value, dtype=dtype, shape=shape)
     with np.errstate(over="ignore"):
         bits = np.asarray(value, dtype).tobytes()

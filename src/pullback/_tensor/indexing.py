@@ -1,6 +1,7 @@
 """Reading and replacing parts of a tensor, by NumPy's rules."""
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,8 @@ from pullback._base.errors import ArgumentError, DtypeError, IndexRangeError, Sh
 from pullback._base.habits import checks_keywords
 from pullback._graph import ops
 from pullback._graph.ops.requirements import INTEGERS, broadcast_shapes, require_dtype
-from pullback._graph.sizes import Span, counted, length_of, same, span
-from pullback._graph.traced_sizes import TracedSize
+from pullback._graph.sizes import Span, counted, length_of, span
+from pullback._graph.traced_sizes import TracedSize, coincide, shortcut
 from pullback._graph.types import Shape, boolean, int64
 from pullback._runtime import pending
 from pullback._runtime.context import context
@@ -172,8 +173,10 @@ class _Selection:
             if not isinstance(item, int):
                 self.region_shape.append(length_of(ranges[-1]))
         self.ranges = tuple(ranges)
-        self.is_whole = same(self.ranges, tuple(map(_whole, shape)))
-        self.picks_the_only_row = same(shape[:1], (1,)) and (
+        self.is_whole = coincide(list(map(length_of, ranges)), shape) and all(
+            each.step == 1 or shortcut(operator.lt, length_of(each), 2) for each in ranges
+        )
+        self.picks_the_only_row = coincide(shape[:1], (1,)) and (
             type(items[0]) is int or (type(items[0]) is slice and items[0] == slice(0, 1))
         )
         self.array_shape = _joint_shape([x.shape for x in self.arrays.values()])

@@ -81,7 +81,7 @@ def interp(
             f"interp needs xp and fp as vectors of one length, not {xp.shape} and {fp.shape}."
         )
     xp = apply(ops.checked, xp, ~(xp[1:] < xp[:-1]), message="interp needs xp in ascending order.")
-    after = clip(searchsorted(xp, x, side="right"), 1, len(xp) - 1)
+    after = clip(searchsorted(xp, x, side="right"), 1, xp.shape[0] - 1)
     before, inside = clip(after - 1, 0), clip(x, xp[0], xp[-1])
     start, width = xp[before], xp[after] - xp[before]
     fraction = where(width == 0, 1, (inside - start) / where(width == 0, 1, width))

@@ -7,7 +7,8 @@ import numpy as np
 
 from pullback._base.errors import ArgumentError, ShapeError
 from pullback._graph import ops
-from pullback._graph.sizes import counted, larger, same
+from pullback._graph.sizes import counted, larger
+from pullback._graph.traced_sizes import coincide
 from pullback._graph.types import int64
 from pullback._runtime.context import context
 from pullback._tensor.applying import apply
@@ -50,7 +51,7 @@ def pad(
         raise ArgumentError(f"mode must be one of constant, {', '.join(_SOURCES)}, not {mode!r}.")
     for axis, (before, after) in enumerate(widths):
         size = x.shape[axis]
-        if not same((before, after), (0, 0)):
+        if not coincide((before, after), (0, 0)):
             if size == 0:
                 raise ShapeError(f"Axis {axis} of shape {x.shape} has no element to pad with.")
             start, end = (

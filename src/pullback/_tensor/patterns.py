@@ -10,7 +10,8 @@ from pullback._base.errors import ArgumentError, DtypeError, ShapeError
 from pullback._base.habits import checks_keywords
 from pullback._graph import ops
 from pullback._graph.ops.linalg import require_matrices
-from pullback._graph.sizes import hint_of, is_size, larger, same
+from pullback._graph.sizes import hint_of, is_size, larger
+from pullback._graph.traced_sizes import coincide
 from pullback._graph.types import boolean, int64
 from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_axis, as_integer, as_integers
@@ -78,7 +79,7 @@ def roll(x: Operand, /, shift: int | Sequence[int], *, axis: Axes = None) -> Ten
         raise ShapeError(f"roll needs one shift, or one for each of axes {axes}, not {shifts}.")
     for steps, each in zip(shifts, axes, strict=True):
         each = as_axis(each, x.shape)
-        if not same(cut := -steps % larger(1, x.shape[each]), 0):
+        if not coincide([cut := -steps % larger(1, x.shape[each])], [0]):
             x = concat([along(x, each, slice(cut, None)), along(x, each, slice(cut))], axis=each)
     return x
 
@@ -128,7 +129,7 @@ def diag(x: Operand, /, k: int = 0) -> Tensor:
             f"diag takes a vector or a matrix, but the shape is {x.shape}.",
             hint="For a batch, use linalg.diagonal(x), or x[..., None] * pb.eye(n).",
         )
-    size = len(x) + abs(k)
+    size = x.shape[0] + abs(k)
     row = concat([constant(0, x.dtype, (max(k, 0),)), x, constant(0, x.dtype, (max(-k, 0),))])
     return where(eye(size, k=k, dtype=boolean), row, constant(0, x.dtype))
 
@@ -176,7 +177,7 @@ def diff(
 
 
 def _repeated(x: Tensor, axis: int, count: int, new_axis: int) -> Tensor:
-    if same(count, 1):
+    if coincide([count], [1]):
         return +x
     copies = broadcast_to(
         expand_dims(x, new_axis), (*x.shape[:new_axis], count, *x.shape[new_axis:])

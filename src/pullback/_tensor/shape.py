@@ -10,8 +10,8 @@ from pullback._base.habits import checks_keywords
 from pullback._graph import ops
 from pullback._graph.ops.requirements import broadcast_shapes as joint_shape
 from pullback._graph.ops.requirements import require_sizes
-from pullback._graph.sizes import ceiling, counted, is_size, same, span
-from pullback._graph.traced_sizes import TracedSize, at_least, at_most
+from pullback._graph.sizes import ceiling, counted, is_size, span
+from pullback._graph.traced_sizes import TracedSize, at_least, at_most, coincide
 from pullback._graph.types import Shape
 from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_axes, as_axis, as_integer, as_integers, as_shape
@@ -32,7 +32,7 @@ def reshape(x: Operand, /, shape: Any, *, copy: bool | None = None) -> Tensor:
         if shape.count(-1) > 1 or rest <= 0 or x.size % rest:
             raise ShapeError(f"Cannot reshape {x.shape}, which has {x.size} elements, to {shape}.")
         shape = tuple(x.size // rest if size == -1 else size for size in shape)
-    return +x if same(shape, x.shape) else apply(ops.reshape, x, shape=shape)
+    return +x if coincide(shape, x.shape) else apply(ops.reshape, x, shape=shape)
 
 
 @followed
@@ -73,7 +73,7 @@ def matrix_transpose(x: Operand, /) -> Tensor:
 @followed
 def broadcast_to(x: Operand, /, shape: Any) -> Tensor:
     x, shape = as_tensor(x), as_shape(shape)
-    return +x if same(shape, x.shape) else apply(ops.broadcast, x, shape=shape)
+    return +x if coincide(shape, x.shape) else apply(ops.broadcast, x, shape=shape)
 
 
 def broadcast_shapes(*shapes: Any) -> Shape:

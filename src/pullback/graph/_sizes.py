@@ -16,7 +16,7 @@ from pullback._base.source import Source, here, is_library
 from pullback._graph import sizes as expressions
 from pullback._graph import traced_sizes
 from pullback._graph.bounds import has_fixed_divisor, lower_bound
-from pullback._graph.sizes import Atom, Size, Values, is_size, quotient
+from pullback._graph.sizes import Atom, Size, Values, is_size, quotient, same
 from pullback._graph.traced_sizes import COMPARISONS, TracedSizes, power
 
 RELATIONS = {">=": operator.ge, ">": operator.gt, "==": operator.eq, "!=": operator.ne}
@@ -201,7 +201,10 @@ class CheckedValues(Values):
         return possible(value, x.hint) if is_size(x) else value
 
     def _atom(self, number: int) -> Any:
+        function, arguments, _ = self.sizes.atoms[number]
         try:
+            if function is quotient and same(self(arguments[1]), 0):
+                raise ZeroDivisionError("division by zero")
             return possible(super()._atom(number), self.sizes.atoms[number].hint)
         except ArithmeticError as error:
             raise ShapeError(f"This graph cannot compute with these sizes: {error}.") from None

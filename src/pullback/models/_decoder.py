@@ -99,4 +99,4 @@ class SequenceClassifier(Pretrained):
         if is_token is None:
             return self.score(x[:, -1])
         last = where(is_token, arange(tokens.shape[1]), 0).max(1)
-        return self.score(x[arange(len(tokens)), last])
+        return self.score(x[arange(tokens.shape[0]), last])

@@ -51,9 +51,9 @@ class Embeddings(nn.Module):
                 hint="Images are channels-last here: use pb.moveaxis(x, 1, -1)."
                 * is_channels_first,
             )
-        _, places, width = self.position_embeddings.shape
-        x = self.patch_embeddings.projection(images).reshape(len(images), places - 1, width)
-        x = concat([broadcast_to(self.cls_token, (len(images), 1, width)), x], axis=1)
+        batch, (_, places, width) = images.shape[0], self.position_embeddings.shape
+        x = self.patch_embeddings.projection(images).reshape(batch, places - 1, width)
+        x = concat([broadcast_to(self.cls_token, (batch, 1, width)), x], axis=1)
         return self.dropout(x + self.position_embeddings)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from pullback._base.errors import ArgumentError, ShapeError
-from pullback._graph.sizes import same
+from pullback._graph.traced_sizes import coincide
 from pullback._tensor.arguments import as_integers
 from pullback._tensor.creation import as_tensor
 from pullback._tensor.following import followed
@@ -21,7 +21,7 @@ def padded(
     x: Tensor, widths: Sequence[tuple[int, ...]], mode: str = "constant", value: float = 0
 ) -> Tensor:
     """Add `(before, after)` to each of the last spatial axes."""
-    if all(same(tuple(pair), (0, 0)) for pair in widths):
+    if all(coincide(pair, (0, 0)) for pair in widths):
         return x
     every = [*[(0, 0)] * (x.ndim - 1 - len(widths)), *widths, (0, 0)]
     return pad(x, every, PADDING_MODES.get(mode, mode), constant_values=value)

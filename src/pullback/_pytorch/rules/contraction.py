@@ -51,7 +51,7 @@ def _by_experts(x: Tensor, weight: Tensor, offs: Tensor, *unused: None) -> Tenso
 
     Every expert takes all the rows, so that no shape depends on the routing.
     """
-    experts = searchsorted(offs, arange(len(x), dtype=offs.dtype), side="right")
+    experts = searchsorted(offs, arange(x.shape[0], dtype=offs.dtype), side="right")
     is_own = (arange(len(weight))[:, None] == experts)[..., None]
     return where(is_own, x @ weight, 0).sum(0)
 

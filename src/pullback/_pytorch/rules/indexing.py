@@ -193,9 +193,9 @@ def _embedding_bag(
     padding_idx: int = -1,
 ) -> list[Tensor | None]:
     """The other results serve only PyTorch's backward pass."""
-    count, rows = len(offsets) - include_last_offset, _embedding(weight, indices)
+    count, rows = offsets.shape[0] - include_last_offset, _embedding(weight, indices)
     rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]
-    bags = searchsorted(offsets.astype(int64), arange(len(indices)), side="right") - 1
+    bags = searchsorted(offsets.astype(int64), arange(indices.shape[0]), side="right") - 1
     bags = where(indices == padding_idx, count, bags)  # An extra bag takes what is left out.
     totals = zeros((count + 1, weight.shape[1]), dtype=weight.dtype)
     places = broadcast_to(bags[:, None], rows.shape)

@@ -138,7 +138,7 @@ def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
 def _patches(x: Tensor, kernel_size: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Tensor:
     y = sliding.patches(x, windows_of(2, kernel_size, stride, padding, dilation))[0]
     y = permute_dims(y, (0, 1, 3, 5, 2, 4))
-    return reshape(y, (len(y), math.prod(y.shape[1:3]), math.prod(y.shape[3:])))
+    return reshape(y, (y.shape[0], math.prod(y.shape[1:3]), math.prod(y.shape[3:])))
 
 
 @on_images("col2im", 1)

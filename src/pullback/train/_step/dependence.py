@@ -8,11 +8,10 @@ import numpy as np
 
 from pullback._base.thread_state import ThreadState, guard
 from pullback._base.trees import joined
-from pullback._graph import ops
+from pullback._graph import ops, sizes
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node, next_serial
-from pullback._graph.sizes import decided
-from pullback._graph.types import Shape
+from pullback._graph.types import Dtype, Shape
 from pullback._runtime.context import context, node_of
 from pullback._tensor.applying import apply_several, call, wrap
 from pullback._tensor.leaves import leaves
@@ -83,7 +82,8 @@ class Value(NamedTuple):
         if node.op is ops.identity and made.inputs and made.inputs[0].node.op is ops.size:
             return made.inputs[0].number()
         if node.op is ops.size and not node.shape:
-            return float(np.asarray(decided(node["value"]), node.dtype))
+            varying: float = sizes.call(_rounded, node["value"], node.dtype)
+            return varying
         if node.op is ops.constant and not node.shape:
             return float(np.frombuffer(node["bits"], node.dtype)[0])
         if node.op is not ops.parameter or node.shape or node.value is None or self.kind:
@@ -108,9 +108,13 @@ class Value(NamedTuple):
         if not (depth and inputs):
             return self
         is_part = node.op is ops.slice and self.kind is not Kind.ONE_SAMPLE
-        if is_part and any(starts := tuple(x.start for x in node["ranges"])):
+        if is_part and any(starts := tuple(sizes.decided(x.start) for x in node["ranges"])):
             sources.add(starts)
         return node.op, node.attributes, *[x.origin(sources, depth - 1) for x in inputs]
+
+
+def _rounded(number: float, dtype: Dtype) -> float:
+    return float(np.asarray(number, dtype))
 
 
 class _Scope:

@@ -12,6 +12,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from pullback._base.thread_state import ThreadState
+from pullback._graph.sizes import decided
 from pullback.train import _dependencies
 
 _UNPACKING = ("UNPACK_SEQUENCE", "UNPACK_EX", "FOR_ITER", "COPY")
@@ -56,7 +57,7 @@ def how_written(code: CodeType, offset: int, position: int, number: float) -> Wr
         return written
     # Arguments and the variables of a closure are settings only if they were there before.
     known = settings.known
-    if all((code, name) in known for name in outer) or (number in known and number > 2):
+    if all((code, name) in known for name in outer) or (decided(number) in known and number > 2):
         return Written.SETTING
     return Written.UNKNOWN
 

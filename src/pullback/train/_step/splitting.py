@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from pullback._graph import ops
-from pullback._graph.sizes import is_size
+from pullback._graph.sizes import call, decided, is_size
 from pullback._graph.types import float64
 from pullback._tensor.applying import apply, from_array
 from pullback._tensor.creation import constant
@@ -69,7 +69,7 @@ class _Divisor:
     """Parts with equal divisors make one term."""
 
     form: _Form
-    key: Any = None
+    key: Any = dataclasses.field(default=None, hash=False)  # Sizes in it must be compared.
     name: str = dataclasses.field(default="", compare=False)
     weight: Any = dataclasses.field(default=1, compare=False)
     has_doubt: bool = dataclasses.field(default=False, compare=False)
@@ -214,7 +214,7 @@ class _Splitter:
             return written is Written.SETTING and number in self._sizes
         units = (1, math.log(2)) if written is Written.SIZE else (1,)  # Nats or bits.
         ratios = [number / size / unit for size in self._sizes for unit in units]
-        return any(math.isclose(x, round(x), rel_tol=_ROUNDING / 8) for x in ratios)
+        return bool(decided(call(_has_a_whole_number, *ratios)))
 
     def _multiplied(self, number: float, written: Written, old: _Divisor) -> _Divisor:
         if written in (Written.LITERAL, Written.SETTING):
@@ -237,6 +237,10 @@ class _Splitter:
                 self._unused = [*(each for each in self._unused if each is not x), x]
                 return x
         return None
+
+
+def _has_a_whole_number(*numbers: float) -> bool:
+    return any(math.isclose(x, round(x), rel_tol=_ROUNDING / 8) for x in numbers)
 
 
 def _count_in(x: Value, depth: int = _DEEPEST) -> Value | None:
