@@ -84,6 +84,8 @@ def test_classes_replaces_or_removes_only_the_head(tmp_path):
         ("bert", {"tie_word_embeddings": False}),
         ("bert", {"auto_map": {"AutoModel": "own.Model"}}),
         ("gpt2", {"add_cross_attention": True}),
+        ("gpt2", {"is_causal": False}),
+        ("llama", {"is_causal": False}),
         ("gpt2", {"pruned_heads": {"0": [1]}}),
         ("llama", {"rope_scaling": {"type": "yarn", "factor": 4.0}}),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}),

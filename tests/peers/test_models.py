@@ -132,6 +132,12 @@ def test_a_new_head_and_adapters_are_saved_for_transformers(
         assert_close(ours(**inputs_of(theirs)), result_of(theirs).detach(), 5e-4)
 
 
+def test_a_classifier_of_two_has_the_names_that_transformers_leaves_out(tmp_path):
+    config = transformers.GPT2Config(vocab_size=8, n_embd=4, n_head=1, n_layer=1)
+    transformers.GPT2ForSequenceClassification(config).save_pretrained(tmp_path)
+    assert models.from_pretrained(tmp_path).classes == list(config.id2label.values())
+
+
 def test_shards_of_bfloat16_load_as_float32_or_as_they_are(tmp_path):
     theirs = reference("Qwen2ForCausalLM", LLAMA).bfloat16()
     theirs.save_pretrained(tmp_path, max_shard_size="3KB")

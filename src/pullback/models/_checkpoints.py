@@ -83,9 +83,11 @@ def from_pretrained(
     config.values["architectures"] = [family.name + architecture]
     if names is not None:
         config.values = {k: x for k, x in config.values.items() if k not in _OF_THE_OLD_HEAD}
-    if names:
-        config.values["id2label"] = dict(enumerate(names))
-        config.values["label2id"] = {name: number for number, name in enumerate(names)}
+    # transformers leaves the names out of a config if there are two, and they are its defaults.
+    lacks_names = architecture in (*_CLASSIFIERS, _PER_TOKEN) and not config.get("id2label")
+    if labels := names or (lacks_names and _class_names(config.classes)):
+        config.values["id2label"] = dict(enumerate(labels))
+        config.values["label2id"] = {name: number for number, name in enumerate(labels)}
 
     with left_blank(dtype):
         family.architectures[architecture](config)  # A refusal comes before a long download.

@@ -25,6 +25,9 @@ class Decoder(Pretrained):
     most_tokens: int | None = None
     key_shape: tuple[int, int]  # The heads of one token's keys, and their width.
 
+    def __init__(self, config: Config) -> None:
+        config.require("is_causal", True)
+
     def __call__(
         self,
         input_ids: Operand,

@@ -83,6 +83,7 @@ class GPT2Model(Decoder):
     table = property(lambda self: self.wte)
 
     def __init__(self, config: Config) -> None:
+        super().__init__(config)
         self.most_tokens = config["n_positions"]
         self.key_shape = config["n_head"], config.head_width("n_embd", "n_head")
         self.wte = nn.Embedding(config["vocab_size"], config["n_embd"])

@@ -122,6 +122,7 @@ class LlamaModel(Decoder):
     table = property(lambda self: self.embed_tokens)
 
     def __init__(self, config: Config) -> None:
+        super().__init__(config)
         config.require("use_sliding_window", False)
         config.require("layer_types", ["full_attention"] * config["num_hidden_layers"])
         if config["model_type"] == "mistral":
