@@ -42,6 +42,9 @@ def converted(module: Any, example: tuple[Any, ...] | Mapping[str, Any]) -> "Con
     exports.get(call, modes)
     model = tensors.mirrored(module, Converted)
     vars(model)["_exports"] = exports
+    for path, exceptions in source.exceptions.items():
+        if any(exceptions):
+            vars(_parts(model)[path])["_exceptions"] = exceptions
     return model
 
 

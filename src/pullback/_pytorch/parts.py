@@ -1,5 +1,6 @@
 """The modules within a converted model. They hold the tensors, under PyTorch's names."""
 
+import functools
 from typing import Any
 
 from pullback._base.errors import ArgumentTypeError, IndexRangeError
@@ -13,6 +14,9 @@ class Part(Module):
     """One of a PyTorch model's modules. Its own `training` flag sets its mode."""
 
     _kind: str  # The name of its class in PyTorch.
+    # The paths within that its class's `train` leaves in the other mode, by the mode asked for.
+    _exceptions: tuple[tuple[str, ...], ...] = ((), ())
+    _unsaved: tuple[str, ...] = ()  # The buffers that are not persistent.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise ArgumentTypeError(
@@ -28,6 +32,14 @@ class Part(Module):
         if isinstance(key, int) and not -len(items) <= key < len(items):
             raise IndexRangeError(f"Index {key} is out of range for {len(items)} items.")
         return items[key]
+
+    def _enter_mode(self, mode: bool) -> None:
+        self.training = mode
+        for path in self._exceptions[mode]:
+            functools.reduce(getattr, path.split(".") if path else (), self).training = not mode
+
+    def _torch_layout(self) -> list[Stored]:
+        return [Stored("", (name,)) for name in self._unsaved]
 
     def _settings(self) -> str:
         shapes = [f"{name}={x.shape}" for name, x in vars(self).items() if isinstance(x, Tensor)]

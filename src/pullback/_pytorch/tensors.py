@@ -93,6 +93,8 @@ def mirrored(root: torch.nn.Module, root_class: type[Root]) -> Root:
             kind, own = linear, own | {"out_features": features, "bias": own.get("bias")}
         else:
             own["_kind"] = type(module).__name__
+            if unsaved := module._non_persistent_buffers_set & own.keys():
+                own["_unsaved"] = tuple(sorted(unsaved))
         made[id(module)] = layer_with(root_class if module is root else kind)
         vars(made[id(module)]).update(own)
         return made[id(module)]

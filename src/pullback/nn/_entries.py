@@ -22,7 +22,8 @@ def entries_of(model: Any, layout: str) -> dict[str, Stored]:
         for name, inner_paths, arrangement in place.value._torch_layout():
             paths = tuple(joined(path, each) for each in inner_paths)
             if all(each in unclaimed for each in paths):
-                entries[joined(path, name)] = Stored(joined(path, name), paths, arrangement)
+                if name:
+                    entries[joined(path, name)] = Stored(joined(path, name), paths, arrangement)
                 for each in paths:
                     del unclaimed[each]
     return entries | {path: Stored(path, (path,)) for path in unclaimed}

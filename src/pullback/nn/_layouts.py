@@ -23,6 +23,7 @@ class Stored(NamedTuple):
     """One of PyTorch's tensors. `name` and `paths` are relative to the layer.
 
     It holds the tensors at `paths`, joined on its first axis. With no paths, loading ignores it.
+    With no name, PyTorch's files leave those tensors out.
     """
 
     name: str

@@ -102,9 +102,13 @@ class Module(trees.Struct):
                 f"train takes True or False, not a {type(mode).__name__}.",
                 hint="It only sets the mode. To fit a model, use train.Learner.",
             )
-        for module in trees.walk(self, Module).values():
-            module.training = bool(mode)
+        for module in reversed(trees.walk(self, Module).values()):
+            module._enter_mode(bool(mode))
         return self
+
+    def _enter_mode(self, mode: bool) -> None:
+        """`train` calls this for the modules within first."""
+        self.training = mode
 
     def eval(self) -> Self:
         return self.train(False)

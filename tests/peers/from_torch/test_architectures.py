@@ -1,4 +1,4 @@
-"""Small random models from transformers. `FROM_TORCH_ALL=1` adds many more, and training mode."""
+"""Small random models from transformers. `FROM_TORCH_ALL=1` adds many more, in both modes."""
 
 import os
 
@@ -72,7 +72,6 @@ def speech():
 ARCHITECTURES = {
     "BertForMaskedLM": (labelled, {}),
     "DistilBertForSequenceClassification": (text, {}),
-    "RobertaModel": (text, {}),
     "AlbertModel": (text, {}),
     "DebertaV2Model": (text, {"relative_attention": True, "pos_att_type": ["p2c", "c2p"]}),
     "MPNetModel": (text, {}),
@@ -91,7 +90,6 @@ ARCHITECTURES = {
     "ResNetForImageClassification": (image, STAGES),
     "ConvNextModel": (image, STAGES),
     "Dinov2Model": (image, {"image_size": 24}),
-    "CLIPVisionModel": (image, {}),
 }
 OTHERS = {
     **dict.fromkeys(
@@ -109,6 +107,8 @@ OTHERS = {
         ["DeiTModel", "BeitModel", "SiglipVisionModel", "Data2VecVisionModel"], (image, {})
     ),
     **dict.fromkeys(["HubertModel", "WavLMModel", "Wav2Vec2ConformerModel"], (wave, WAVES)),
+    "RobertaModel": (text, {}),
+    "CLIPVisionModel": (image, {}),
     "XLNetModel": (text, {"d_head": 8}),
     "GPTNeoModel": (text, {"attention_types": [[["local"], 1]], "window_size": 3}),
     "RwkvModel": (text, {"num_hidden_layers": 2, "attention_hidden_size": 16}),
@@ -136,8 +136,13 @@ def small(name, **settings):
     return kind(kind.config_class(**chosen | settings))
 
 
-@pytest.mark.parametrize("training", [False, True] if IS_ALL else [False])
-@pytest.mark.parametrize("name", CHOSEN)
+@pytest.mark.parametrize(
+    ("name", "training"),
+    [(x, mode) for n, x in enumerate(CHOSEN) for mode in (False, True) if IS_ALL or mode != n % 2],
+)
 def test_values_and_gradients_are_those_of_transformers(name, training):
     example, settings = CHOSEN[name]
-    assert_alike(small(name, **settings).train(training), example(), tolerance=1e-3)
+    module = small(name, **settings).train(training)
+    if encoder := getattr(module, "feature_extractor", None):
+        encoder._requires_grad = False  # Or PyTorch refuses a wave that has a gradient.
+    assert_alike(module, example(), tolerance=1e-3)

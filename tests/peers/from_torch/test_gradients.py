@@ -1,5 +1,7 @@
 """What `torch.export` alone would get wrong, and randomness."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
@@ -60,6 +62,24 @@ def with_clipped_weights(self, x):
     return y * x
 
 
+def through_views_of_data(self, x):
+    self.layer.weight.data[0].zero_()
+    self.layer.weight.data.T[1] *= 0.5
+    with torch.no_grad():
+        torch.clamp(self.layer.bias, -0.1, 0.1, out=self.layer.bias)
+        self.layer.weight.data.chunk(2)[1].mul_(2)
+    y = self.layer(x) * 3
+    y.data[:, 0].clamp_(-0.1, 0.1)
+    F.relu(y.detach()[1:], inplace=True)
+    return y * x
+
+
+def asking_for_gradients(self, x):
+    y = self.layer(x)
+    asked = [self.layer.weight, self.mean, y, y.detach(), y.argmax()]
+    return y * sum(2**n for n, each in enumerate(asked) if each.requires_grad)
+
+
 def with_a_mixture(self, x):
     """Each expert takes its own rows, so the shapes depend on the data."""
     y, choices = torch.zeros_like(x), self.layer(x).argmax(1)
@@ -77,6 +97,8 @@ def with_a_new_buffer(self, x):
 FORWARDS = {
     "no_grad": without_gradients,
     "data": with_clipped_weights,
+    "views": through_views_of_data,
+    "requires_grad": asking_for_gradients,
     "assigned": with_a_new_buffer,
     "mixture": with_a_mixture,
     "functions": lambda self, x: (reverse(self.layer(x), 0.5), *Signs.apply(x, self.layer.bias)),
@@ -89,7 +111,8 @@ FORWARDS = {
 def test_gradients_and_changes_are_pytorchs(name):
     mean = torch.nn.Buffer(floats(4))
     module = Applying(FORWARDS[name], layer=torch.nn.Linear(4, 4), mean=mean)
-    model = assert_alike(module, (floats(3, 4),))
+    with pb.eager() if name not in ("data", "functions", "cond") else contextlib.nullcontext():
+        model = assert_alike(module, (floats(3, 4),))
     with pb.eager():
         assert_alike(module, (floats(5, 4),), model)
     assert_near(model.layer.weight, module.layer.weight)
@@ -99,6 +122,13 @@ def test_a_backward_hook_is_refused():
     module = torch.nn.Sequential(torch.nn.Linear(2, 2))
     module[0].register_full_backward_hook(lambda *_: None)
     with pytest.raises(NotImplementedError, match="0 has a backward hook"):
+        pb.from_torch(module, (floats(3, 2),))
+    module = torch.nn.Linear(2, 2)
+    hooking = Applying(lambda self, x: self.layer(x).register_hook(torch.neg), layer=module)
+    with pytest.raises(RuntimeError, match=r"(?s)backward hook on a tensor.*torch.neg"):
+        pb.from_torch(hooking, (floats(3, 2),))
+    module.bias.register_hook(torch.neg)
+    with pytest.raises(NotImplementedError, match="bias has a backward hook"):
         pb.from_torch(module, (floats(3, 2),))
 
 

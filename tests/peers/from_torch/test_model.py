@@ -71,6 +71,37 @@ def test_names_ties_buffers_and_frozen_flags_are_kept(tmp_path):
     assert other.head.weight is other.table.weight
 
 
+def test_buffers_that_are_not_persistent_stay_out_of_pytorchs_files(tmp_path):
+    def made():
+        module = Applying(lambda self, x: self.layer(x) * self.table, layer=torch.nn.Linear(2, 2))
+        module.register_buffer("table", torch.arange(2.0), persistent=False)
+        return module
+
+    model, other = pb.from_torch(made(), (floats(3, 2),)), made()
+    nn.save_weights(model, tmp_path / "ours", layout="torch")
+    made().load_state_dict(safetensors.torch.load_file(tmp_path / "ours"))
+    safetensors.torch.save_file(other.state_dict(), tmp_path / "theirs")
+    nn.load_weights(model, tmp_path / "theirs", layout="torch")
+    assert values_of(model) == {k: x.tolist() for k, x in other.state_dict().items()} | {
+        "table": [0, 1]
+    }
+
+
+@pytest.mark.usefixtures("eagerly")
+def test_a_batch_norm_may_have_two_names():
+    norm = torch.nn.BatchNorm1d(4)
+    assert_alike(torch.nn.Sequential(norm, torch.nn.Tanh(), norm), (floats(3, 4),))
+
+
+def test_two_parameters_in_the_same_memory_are_refused():
+    module = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Linear(3, 2))
+    module[1].weight = torch.nn.Parameter(module[0].weight.T)
+    with pytest.raises(NotImplementedError, match=r"0\.weight and 1\.weight are two parameters"):
+        pb.from_torch(module, (floats(3, 2),))
+    module[0].bias.data, module[1].weight.data = (both := floats(3, 3))[2], both[:2]
+    pb.from_torch(module, (floats(3, 2),))  # Side by side, they are apart.
+
+
 def test_copy_to_lists_what_does_not_fit_and_changes_nothing():
     model, other = pb.from_torch(Tagger().eval(), (tokens(3, 5),)), Tagger()
     other.norm, other.extra = torch.nn.LayerNorm(7), torch.nn.Linear(1, 1)
@@ -347,36 +378,6 @@ def test_what_cannot_be_converted_is_explained(module, example, error, message, 
     with pytest.raises(error, match=message):
         pb.from_torch(module, example)
     assert capfd.readouterr() == ("", "")
-
-
-def counting_calls(self, x):
-    self.state += 1
-    return x * self.state
-
-
-def remembering(self, x):
-    self.state = x if self.state is None else self.state + x
-    return self.state
-
-
-@pytest.mark.parametrize(
-    ("forward", "state"), [(counting_calls, 0), (remembering, None), (remembering, floats(2))]
-)
-def test_state_outside_of_buffers_is_refused(forward, state):
-    with pytest.raises(RuntimeError, match="keeps state between calls in state"):
-        pb.from_torch(Applying(forward, state=state), (floats(2),))
-
-
-def test_a_cache_a_count_and_a_kept_output_are_not_state():
-    def forward(self, x):
-        if self.length != len(x):
-            self.length, self.table = len(x), torch.arange(len(x)).type_as(x)
-        self.inner.calls += 1
-        self.inner.last = x * self.table
-        return self.inner.last
-
-    module = Applying(forward, length=0, table=None, inner=Applying(None, calls=0))
-    assert_alike(module, (floats(5),), pb.from_torch(module, (floats(3),)))
 
 
 def test_layerdrop_that_is_off_does_not_stop_training():

@@ -31,7 +31,7 @@ from pullback._pytorch.arguments import Call
 from pullback._pytorch.export.conditions import Conditions
 from pullback._pytorch.export.gradients import keeping_gradients
 from pullback._pytorch.export.skeleton import Skeleton
-from pullback._pytorch.export.state import Assignments, with_state
+from pullback._pytorch.export.state import Assignments, much_later, with_state
 from pullback._pytorch.export.substitutes import Substitutes
 from pullback._pytorch.export.translating import Translation, module_of, name_of, unsupported_in
 from pullback._pytorch.outputs import Outputs
@@ -95,14 +95,18 @@ class _Seen:
 class _Flat(torch.nn.Module):
     """Takes and returns lists of tensors, so that PyTorch need not know the classes around them."""
 
-    def __init__(self, module: torch.nn.Module, call: Call, seen: _Seen, may_vary: bool) -> None:
+    def __init__(
+        self, module: torch.nn.Module, trained: list[str], call: Call, seen: _Seen, may_vary: bool
+    ) -> None:
         super().__init__()
+        self._trained = trained
         self.module, self._call, self._seen, self._may_vary = module, call, seen, may_vary
 
     def forward(self, tensors: list[torch.Tensor]) -> list[Any]:
         bound, outputs, seen = self._call.with_tensors(tensors), list[Any](), self._seen
         assignments = Assignments(self.module, tensors)
-        with Substitutes(is_timed=self._may_vary), assignments, keeping_gradients():
+        trained = [x for path, x in self.module.named_parameters() if path in self._trained]
+        with Substitutes(is_timed=self._may_vary), assignments, keeping_gradients(trained):
             result = self.module(*bound.args, **bound.kwargs)
         buffers, seen.state = assignments.undone()
         seen.result, seen.buffers = _form_of(result, outputs), list(buffers)
@@ -148,9 +152,15 @@ def _exported(
 
     def export(state: dict[str, Any]) -> tuple[ExportedProgram, _Seen]:
         blanks = [torch.empty(shape, dtype=TORCH_DTYPES[dtype]) for shape, dtype in types]
-        flat = _Flat(with_state(skeleton.instance(modes), state), call, seen := _Seen(), may_vary)
+        module = with_state(skeleton.instance(modes), state)
+        flat = _Flat(module, skeleton.trained, call, seen := _Seen(), may_vary)
         dims = (free,) if any(free) else None
         return torch.export.export(flat, (blanks,), dynamic_shapes=dims, strict=False), seen
+
+    def later(state: dict[str, Any]) -> Iterator[ExportedProgram]:
+        second, seen = export(state)
+        yield second
+        yield from (export(each)[0] for each in much_later(state, seen.state))
 
     before = random.getstate(), np.random.get_state()
     try:
@@ -163,7 +173,7 @@ def _exported(
                 "one draw for ever.",
                 hint="Draw with torch. In transformers, set apply_spec_augment=False.",
             )
-        if seen.state and _fingerprint(program) != _fingerprint(export(seen.state)[0]):
+        if seen.state and any(_fingerprint(x) != _fingerprint(program) for x in later(seen.state)):
             raise TracingError(
                 f"The module keeps state between calls in {', '.join(seen.state):.200}, and an "
                 "export would repeat its first call for ever.",
@@ -183,6 +193,7 @@ def _fingerprint(program: ExportedProgram) -> Any:
 def _supported(program: ExportedProgram) -> ExportedProgram:
     """Decompose what has no rule, and rewrite changes in place. That is another trace."""
     if missing := unsupported_in(program.graph_module):
+        _untie_buffers(program)
         table, refused = torch.export.default_decompositions(), {x.target for x in missing}
         kept = {
             op: table.pop(op) for op in list(table) if name_of(op) in RULES and op not in refused
@@ -198,6 +209,13 @@ def _supported(program: ExportedProgram) -> ExportedProgram:
     if missing := unsupported_in(program.graph_module):
         raise _unsupported(missing)
     return program
+
+
+def _untie_buffers(program: ExportedProgram) -> None:
+    """The graph reads a tied buffer by one name, but a trace cannot change one that has two."""
+    for tensors in (program.state_dict, program.constants):
+        for path in tensors.keys() & set(program.graph_signature.buffers):
+            tensors[path] = torch.empty_like(tensors[path])
 
 
 def _unsupported(nodes: list[torch.fx.Node]) -> UnsupportedError:

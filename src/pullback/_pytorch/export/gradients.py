@@ -4,8 +4,9 @@ It keeps `detach`, but loses `no_grad`, `.data` and the `backward` of an `autogr
 """
 
 import contextlib
+import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from torch.autograd.function import _is_setup_context_defined, _SingleLevelFunct
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 from torch.utils.checkpoint import CheckpointFunction
+
+from pullback._pytorch.export.state import by_id
 
 _IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"}
 _NOT_VALUES = {"requires_grad_", "detach_", "share_memory_", "squeeze_", "unsqueeze_", "t_"}
@@ -44,29 +47,46 @@ def _is_float(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
 
 
-class _Detaching(TorchFunctionMode):
-    """Detaches what is computed without gradients."""
+def is_in_place(name: str, kwargs: dict[str, Any]) -> bool:
+    """Whether a function of PyTorch changes the values of its first argument."""
+    is_marked = name in _IN_PLACE or name[-1:] == "_" != name[-2:-1] or kwargs.get("inplace")
+    return bool(is_marked) and name not in _NOT_VALUES
 
-    def __init__(self) -> None:
+
+class _Detaching(TorchFunctionMode):
+    """Detaches what is computed without gradients, and answers `requires_grad` as PyTorch would."""
+
+    def __init__(self, trained: Iterable[torch.Tensor]) -> None:
         super().__init__()
-        # By id, with the tensor itself, which keeps the id its own.
-        self._origins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._trained = by_id(list(trained))
+        # By id: a detached tensor, which keeps the id its own, and how to get the same elements
+        # without the `detach`.
+        self._origins: dict[int, tuple[torch.Tensor, Callable[[], torch.Tensor]]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if func is torch._C._set_grad_enabled:
             with torch._C.DisableTorchFunction():
                 return func(*args, **kwargs)
-        is_data = getattr(func, "__self__", None) is torch._C.TensorBase.data
+        attribute = getattr(func, "__self__", None)
+        if attribute is torch._C.TensorBase.requires_grad and name == "__get__":
+            return id(args[0]) in self._trained or func(*args)
+        is_data = attribute is torch._C.TensorBase.data
         if name == "detach" or (is_data and name == "__get__"):
             return self._detached(args[0])
         if is_data:
-            return self._overwrite(args[0], torch.Tensor.copy_, args[1:], {})
-        is_in_place = name in _IN_PLACE or (name[-1:] == "_" != name[-2:-1])
-        changes = is_in_place and name not in _NOT_VALUES and args and _is_float(args[0])
-        if changes and (id(args[0]) in self._origins or not torch.is_grad_enabled()):
-            return self._overwrite(args[0], func, args[1:], kwargs)
+            return self._overwrite(args[0], lambda new: new.copy_(args[1]))
+        if name == "register_hook":
+            raise NotImplementedError("a backward hook on a tensor. Use an autograd.Function.")
+        if args and is_in_place(name, kwargs) and self._is_unseen(args[0]):
+            return self._overwrite(args[0], lambda new: func(new, *args[1:], **kwargs))
+        if self._is_unseen(kwargs.get("out")):
+            return self._overwrite(kwargs["out"], lambda new: func(*args, **kwargs | {"out": new}))
         result = func(*args, **kwargs)
+        if args and id(args[0]) in self._origins:
+            self._note_views(result, args[0], lambda x: func(x, *args[1:], **kwargs))
+        if torch.is_grad_enabled() and by_id((args, kwargs)).keys() & self._trained.keys():
+            self._trained |= {key: x for key, x in by_id(result).items() if _is_float(x)}
         if torch.is_grad_enabled() or not any(map(_is_float, _pytree.tree_leaves(result))):
             return result
         given = set(map(id, args))
@@ -76,17 +96,30 @@ class _Detaching(TorchFunctionMode):
 
     def _detached(self, tensor: torch.Tensor) -> torch.Tensor:
         view = tensor.detach()
-        self._origins[id(view)] = view, self._origin(tensor)
+        self._origins[id(view)] = view, lambda: self._origin(tensor)
         return view
 
-    def _origin(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self._origins.get(id(tensor), (tensor, tensor))[1]
+    def _note_views(self, result: Any, base: torch.Tensor, function: Callable[[Any], Any]) -> None:
+        """A change through a view, as in `w.data[0].zero_()`, must not detach all of `w`."""
 
-    def _overwrite(self, tensor: torch.Tensor, func: Any, args: Any, kwargs: Any) -> Any:
+        def origin(number: int) -> Any:
+            return _pytree.tree_leaves(function(self._origin(base)))[number]
+
+        for number, x in enumerate(_pytree.tree_leaves(result)):
+            if _is_float(x) and id(x) not in self._origins and torch._C._is_alias_of(x, base):
+                self._origins[id(x)] = x, functools.partial(origin, number)
+
+    def _origin(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._origins[id(tensor)][1]() if id(tensor) in self._origins else tensor
+
+    def _is_unseen(self, target: Any) -> bool:
+        return _is_float(target) and (id(target) in self._origins or not torch.is_grad_enabled())
+
+    def _overwrite(self, tensor: torch.Tensor, change: Callable[[torch.Tensor], Any]) -> Any:
         """A change that autograd does not see: the gradient passes as if there were none."""
         target = self._origin(tensor)
         new = target.detach().clone()
-        func(new, *args, **kwargs)
+        change(new)
         target.copy_(new.detach() + (target - target.detach()).nan_to_num())
         return tensor
 
@@ -144,7 +177,7 @@ def _applied(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @contextlib.contextmanager
-def keeping_gradients() -> Iterator[None]:
+def keeping_gradients(trained: Iterable[torch.Tensor]) -> Iterator[None]:
     """Trace a module inside this. Only one thread at a time may."""
     thread, base = threading.get_ident(), _SingleLevelFunction
 
@@ -157,7 +190,7 @@ def keeping_gradients() -> Iterator[None]:
     # `Function.apply` calls this, also where a module has kept it as `reverse = Reverse.apply`.
     base.apply = classmethod(apply)
     try:
-        with _Detaching():
+        with _Detaching(trained):
             yield
     finally:
         del base.apply

@@ -1,5 +1,7 @@
 """What a call assigns to the attributes of its modules, which `torch.export` forgets."""
 
+import collections
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,65 +10,119 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 
 _NUMBERS = (bool, int, float)
+_MANY_CALLS = 2**12 * 5**6 * 9 * 7 * 11 * 13
+_CONTAINERS = (list, dict, collections.deque)
+_INTERNAL = frozenset(vars(torch.nn.Module()))
+_MOVES = {"to", "type", "type_as", "float", "cpu", "detach", "clone", "contiguous", "__get__"}
+_DRAWS = ("rand", "bernoulli", "normal", "uniform", "multinomial", "dropout", "exponential")
 
 
 class Assignments(TorchFunctionMode):
-    """Call the module inside this. It notes which tensors depend on the inputs' values."""
+    """Call the module inside this. It notes which tensors depend on the inputs' values or on draws,
+    and which are computed from a tensor in a plain attribute.
+    """
 
     def __init__(self, module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> None:
         super().__init__()
         self._varying = {id(x): x for x in inputs}
         self._before = {
-            path: (part, dict(part._buffers), dict(vars(part)))
+            path: (part, dict(part._buffers), _contents(part))
             for path, part in module.named_modules()
         }
+        self._kept = by_id([list(x.values()) for _, _, x in self._before.values()])
+        self._derived: dict[int, torch.Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # It reads the branches of `torch.cond`.
             return func(*args, **kwargs or {})
         result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "")
-        if not (name.startswith("new_") or name.endswith("_like")):
+        made = by_id(args[0] if name == "__setitem__" else result)
+        if name.startswith(_DRAWS):
+            self._varying |= made
+        elif made and not (name.startswith("new_") or name.endswith("_like")):
             operands = args[:1] if name == "to" or name.endswith("_as") else (args, kwargs)
-            if self._varies(operands):
-                made = _pytree.tree_leaves(args[0] if name == "__setitem__" else result)
-                self._varying |= {id(x): x for x in made if isinstance(x, torch.Tensor)}
+            given = by_id(operands).keys()
+            if given & self._varying.keys():
+                self._varying |= made
+            if given & self._derived.keys():
+                self._derived |= made
+            elif given & self._kept.keys():
+                (self._kept if name in _MOVES else self._derived).update(made)
         return result
-
-    def _varies(self, value: Any) -> bool:
-        return any(id(x) in self._varying for x in _pytree.tree_leaves(value))
 
     def undone(self) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
         """Put the buffers back, and return by path their new values and whatever else may be state.
 
-        A cache, which no input's value enters, is not state.
+        A cache, which no input's value enters and which does not follow from its own last value, is
+        not state. Nor are the numbers beside it, such as its length.
         """
         buffers, state = {}, {}
         for path, (part, old_buffers, old_attributes) in self._before.items():
             prefix, old = path and f"{path}.", old_attributes | old_buffers
-            changed = {k: x for k, x in (vars(part) | part._buffers).items() if x is not old.get(k)}
-            has_cache = any(isinstance(x, torch.Tensor) for x in changed.values())
-            for name, new in changed.items():
+            has_cache, numbers = False, {}
+            for name, new in (_contents(part) | part._buffers).items():
+                if not (pairs := _changes(new, old.get(name))):
+                    continue
                 if _fits(new, old_buffers.get(name)):
                     buffers[prefix + name] = new
-                elif self._varies(new):
-                    state[prefix + name] = _pytree.tree_map_only(torch.Tensor, _Type, new)
-                elif type(new) in _NUMBERS and not has_cache and repr(new) != repr(old.get(name)):
-                    state[prefix + name] = new
+                elif any(self._is_state(*pair) for pair in pairs):
+                    state[prefix + name] = _pytree.tree_map(_after_the_trace, new)
+                elif any(isinstance(x, torch.Tensor) for x, _ in pairs):
+                    has_cache = True
+                elif any(type(x) in _NUMBERS for x, _ in pairs):
+                    numbers[prefix + name] = _pytree.tree_map(_after_the_trace, new)
+            state |= {} if has_cache else numbers
             part._buffers.clear()
             part._buffers.update(old_buffers)
         return buffers, state
+
+    def _is_state(self, new: Any, old: Any) -> bool:
+        return id(new) in self._varying or (id(new) in self._derived and _fits(new, old))
+
+
+def _contents(part: torch.nn.Module) -> dict[str, Any]:
+    """Its attributes, with copies of the containers, which a call may change in place."""
+    return {
+        name: _pytree.tree_map(lambda leaf: leaf, x) if isinstance(x, _CONTAINERS) else x
+        for name, x in vars(part).items()
+        if name not in _INTERNAL or name == "training"
+    }
+
+
+def by_id(value: Any) -> dict[int, torch.Tensor]:
+    return {id(x): x for x in _pytree.tree_leaves(value) if isinstance(x, torch.Tensor)}
+
+
+def _changes(new: Any, old: Any) -> list[tuple[Any, Any]]:
+    """Pair each leaf that has changed with what was in its place."""
+    if new is old:
+        return []
+    pairs = itertools.zip_longest(_pytree.tree_leaves(new), _pytree.tree_leaves(old))
+    return [(x, y) for x, y in pairs if (repr(x) != repr(y) if type(x) in _NUMBERS else x is not y)]
+
+
+def _after_the_trace(leaf: Any) -> Any:
+    if isinstance(leaf, torch.SymInt):
+        return leaf.node.hint or 1
+    return _Type(leaf) if isinstance(leaf, torch.Tensor) else leaf
 
 
 class _Type:
     """Stands for a tensor of a trace, after that trace."""
 
     def __init__(self, like: torch.Tensor) -> None:
-        self.shape = [(n.node.hint or 1) if isinstance(n, torch.SymInt) else n for n in like.shape]
+        self.shape = list(map(_after_the_trace, like.shape))
         self.dtype = like.dtype
 
     def filled(self) -> torch.Tensor:
         """Any values will do that a state is unlikely to start with."""
         return torch.full(self.shape, 7).to(self.dtype)
+
+
+def much_later(first: dict[str, Any], second: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return states in which each count of calls is past any warm-up, and at any period's end."""
+    counts = [path for path, x in first.items() if type(x) is int and second.get(path, x) != x]
+    return [first | dict.fromkeys(counts, n) for n in (_MANY_CALLS - 1, _MANY_CALLS) if counts]
 
 
 def with_state(module: torch.nn.Module, state: dict[str, Any]) -> torch.nn.Module:
