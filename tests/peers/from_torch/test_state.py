@@ -6,6 +6,7 @@ import torch
 import pullback as pb
 from pullback import nn
 from tests.peers.from_torch.comparing import Applying, assert_alike, floats
+from tests.peers.from_torch.test_architectures import small, text
 
 
 def counting_calls(self, x):
@@ -75,6 +76,11 @@ def test_a_cache_a_count_and_a_kept_output_are_not_state():
     inner = Applying(None, calls=0, scale=floats(1), log=[])
     module = Applying(forward, length=0, table=None, inner=inner)
     assert_alike(module, (floats(5),), pb.from_torch(module, (floats(3),)))
+
+
+@pytest.mark.usefixtures("eagerly")
+def test_hooks_that_a_first_call_sets_up_are_not_state():
+    assert_alike(small("DistilBertModel").eval(), text() | {"output_hidden_states": True})
 
 
 class FrozenNorm(torch.nn.Module):

@@ -186,7 +186,8 @@ def _exported(
 
 
 def _fingerprint(program: ExportedProgram) -> Any:
-    constants = [array_of(x).tobytes() for x in program.constants.values()]
+    blank = program.graph_signature.buffers  # Those that are not persistent count as constants.
+    constants = [array_of(x).tobytes() for k, x in program.constants.items() if k not in blank]
     return program.graph_module.code, constants
 
 

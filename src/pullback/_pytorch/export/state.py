@@ -12,7 +12,7 @@ from torch.utils import _pytree
 _NUMBERS = (bool, int, float)
 _MANY_CALLS = 2**12 * 5**6 * 9 * 7 * 11 * 13
 _CONTAINERS = (list, dict, collections.deque)
-_INTERNAL = frozenset(vars(torch.nn.Module()))
+_INTERNAL = {x for x in vars(torch.nn.Module()) if not x.startswith(("training", "_forward"))}
 _MOVES = {"to", "type", "type_as", "float", "cpu", "detach", "clone", "contiguous", "__get__"}
 _DRAWS = ("rand", "bernoulli", "normal", "uniform", "multinomial", "dropout", "exponential")
 
@@ -56,7 +56,7 @@ class Assignments(TorchFunctionMode):
         A cache, which no input's value enters and which does not follow from its own last value, is
         not state. Nor are the numbers beside it, such as its length.
         """
-        buffers, state = {}, {}
+        buffers, state, others = {}, {}, {}
         for path, (part, old_buffers, old_attributes) in self._before.items():
             prefix, old = path and f"{path}.", old_attributes | old_buffers
             has_cache, numbers = False, {}
@@ -71,10 +71,13 @@ class Assignments(TorchFunctionMode):
                     has_cache = True
                 elif any(type(x) in _NUMBERS for x, _ in pairs):
                     numbers[prefix + name] = _pytree.tree_map(_after_the_trace, new)
+                elif not by_id(new):
+                    others[prefix + name] = _pytree.tree_map(_after_the_trace, new)
             state |= {} if has_cache else numbers
             part._buffers.clear()
             part._buffers.update(old_buffers)
-        return buffers, state
+        # A flag may say that something is set up, such as hooks, and the next call needs that too.
+        return buffers, state and state | others
 
     def _is_state(self, new: Any, old: Any) -> bool:
         return id(new) in self._varying or (id(new) in self._derived and _fits(new, old))
@@ -85,7 +88,7 @@ def _contents(part: torch.nn.Module) -> dict[str, Any]:
     return {
         name: _pytree.tree_map(lambda leaf: leaf, x) if isinstance(x, _CONTAINERS) else x
         for name, x in vars(part).items()
-        if name not in _INTERNAL or name == "training"
+        if name not in _INTERNAL
     }
 
 
