@@ -110,7 +110,9 @@ def test_four_ranks_share_16_of_128_cores(monkeypatch, tmp_path, binding, allowe
 
 
 @pytest.mark.parametrize(
-    ("has_terminal", "task", "size"), [(True, 1, 1), (False, 1, 4), (True, os.getpid(), 4)]
+    ("has_terminal", "task", "size"),
+    [(True, 1, 1), (False, 1, 4), (True, os.getpid(), 4)],
+    ids=["shell", "no terminal", "the script is the task"],
 )
 def test_a_script_in_sruns_interactive_shell_works_alone(monkeypatch, has_terminal, task, size):
     monkeypatch.setattr(launchers, "_has_terminal", lambda: has_terminal)
