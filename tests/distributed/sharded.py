@@ -1,9 +1,11 @@
 """Small jobs with `shard=True`, which run like those of `scenarios.py`, on `xla-cpu`."""
 
 import gc
+import json
 import os
 import pickle
 import sys
+import time
 import tracemalloc
 from pathlib import Path
 from unittest import mock
@@ -13,14 +15,18 @@ import numpy as np
 from fsspec.implementations.local import LocalFileSystem
 
 import pullback as pb
-from pullback import data, distributed, nn, optim, train
+from pullback import data, distributed, models, nn, optim, train
 from pullback._backends import buffer, sharding
 from pullback._cluster import meetings
 from pullback._cluster.errors import RankError
+from pullback._storage.folder import Folder
+from pullback.models import _llama
+from pullback.models._config import Config
 from tests.distributed.scenarios import NO_PLOT, RANK, Accident, arrays, outcome
 
 _source = np.random.default_rng(0)
 TOKENS, LABELS = _source.integers(0, 67, (13, 2)), _source.integers(0, 65, 13)
+SAMPLE = np.arange(63 * 67, dtype=np.float32).reshape(63, 67)
 
 
 def loader(count=13, **options):
@@ -54,7 +60,6 @@ def everything(folder):
     learner.fit(epochs=2)
     predicted = np.asarray(learner.predict(loader(6)))
     nn.save_weights(learner.model, folder / "saved.safetensors")
-    distributed.all_reduce(0).item()  # Rank 0 has written it.
     files = {}
     for name in ("best", "saved"):
         nn.load_weights(learner.model, folder / f"{name}.safetensors")
@@ -89,10 +94,52 @@ def paused(folder, steps=None):
         "accumulate": 2,
         "run_dir": f"store://{folder.parent}/paused",
         "callbacks": callbacks,
+        "progress": True,
     }
     learner = learner_of(loader(12, seed=1), nn.BatchNorm(64), **options)
     learner.fit(epochs=4)
     return outcome(learner)
+
+
+def write_checkpoint(folder):
+    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 67}
+    config |= {"hidden_size": 64, "intermediate_size": 65, "num_attention_heads": 2}
+    config |= {"num_hidden_layers": 1, "tie_word_embeddings": True}
+    pb.random.seed(0)
+    model = _llama.LlamaForCausalLM(Config("A small Llama", config, _llama.DEFAULTS))
+    model._config = json.dumps(config)
+    models.save_pretrained(model, folder)
+
+
+def pretrained(folder, checkpoint=None):
+    """Adapters on a checkpoint's frozen weights. All ranks read what a slow rank 0 has written."""
+    pb.random.seed(0)
+    model = models.from_pretrained(checkpoint or folder.parent / "checkpoint")
+    nn.add_lora(model, rank=2, layers=["*down_proj"])
+    batches = data.Loader((TOKENS[:4], TOKENS[4:8]), batch_size=4)
+    callbacks = [train.KeepBest("train/loss", restore=False), NO_PLOT]
+    options = {"shard": True, "progress": False, "callbacks": callbacks, "run_dir": folder / "lora"}
+    learner = train.Learner(model, optim.SGD(1.0), nn.cross_entropy, batches, **options)
+    learner.fit(steps=1)
+    write = Folder.write_with
+    with mock.patch.object(Folder, "write_with", lambda *given: time.sleep(0.2) or write(*given)):
+        models.save_pretrained(model, folder / "tuned")
+        saved = arrays(models.from_pretrained(folder / "tuned"))
+        nn.save_weights(model, folder / "tuned.safetensors", layout="torch")
+        nn.load_weights(model, folder / "tuned.safetensors")
+    return outcome(learner, saved=saved)
+
+
+def sample_learner(run_dir, weight):
+    """`sharded-version-1/` has the snapshots of two ranks after `fit(steps=1)`, from `SAMPLE`."""
+    model = nn.Linear(63, 67, bias=False)
+    model.weight, model.kept = pb.asarray(weight), nn.Linear(63, 67, bias=False)
+    model.kept.weight = pb.asarray(-weight)
+    model.kept.freeze()
+    batches = data.Loader((np.ones((2, 63), np.float32), np.zeros(2)), batch_size=2)
+    options = {"shard": True, "progress": False, "run_dir": run_dir}
+    options["callbacks"] = [NO_PLOT] if run_dir else []
+    return train.Learner(model, optim.SGD(1.0), lambda y, _: y.sum(1).mean(), batches, **options)
 
 
 def noisy(folder):
@@ -135,7 +182,6 @@ def held(folder):
     learner = trained(model_of(), **options)
     found["state"] = on_device() - before
     nn.save_weights(learner.model, path := folder / "held.safetensors")
-    distributed.all_reduce(0).item()
     del learner
     for how in ("created", "loaded", "resumed"):
         gc.collect()
@@ -167,8 +213,15 @@ def mistakes(folder):
         meetings.gather("printing") if RANK else weight.view()
     except RankError as error:
         alone = str(error)
+    (trained := sample_learner(None, SAMPLE)).fit(steps=1)
+    rows = np.full((2, 63), RANK, np.float32)
+    (on_device := pb.asarray(rows) + 1).tolist()
     return {
         "native": native,
+        "own inputs": [
+            message_of(lambda x=x: trained.model(x).tolist()) for x in (pb.asarray(rows), on_device)
+        ],
+        "same inputs": np.asarray(trained.model(pb.asarray(rows - RANK + 1))),
         "own batches": message_of(lambda: learner_of(own).fit(epochs=1)),
         "own folders": message_of(lambda: learner_of(loader(), **apart).fit(epochs=1)),
         "alone": alone,

@@ -1,21 +1,27 @@
 """Sharded jobs of real processes on `xla-cpu`, against one process on the native back end."""
 
+import os
+import re
 import shutil
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import pullback as pb
+from pullback import nn
 from pullback._backends.buffer import Buffer
 from pullback._backends.sharded import Partition
+from pullback._cli.inspect import inspect
 from pullback._graph.types import TensorType
+from pullback.train._resume.store import FORMAT
 from tests.distributed import sharded
 from tests.distributed.jobs import LAUNCH, assert_alike, finished, results_in, start
 
 ROUNDING = 2e-5
 NAMES = {
-    2: ["everything", "paused", "noisy", "mistakes", "data_parallel"],
+    2: ["everything", "paused", "pretrained", "noisy", "mistakes", "data_parallel"],
     3: ["everything", "paused"],
 }
 
@@ -33,6 +39,8 @@ def each(job, name):
 
 
 def test_sharded_jobs_of_two_and_three_ranks(tmp_path, subtests):
+    sharded.paused(tmp_path / "1", steps=1)
+    sharded.write_checkpoint(tmp_path / "checkpoint")
     jobs = {count: launch(count, tmp_path / str(count), *names) for count, names in NAMES.items()}
     for name, check in globals().items():
         if name.startswith("check_that_"):
@@ -51,9 +59,21 @@ def check_that_callbacks_metrics_files_and_uneven_sizes_equal_one_process(jobs, 
 
 
 def check_that_a_snapshot_resumes_on_another_number_of_ranks_and_on_one(jobs, folder):
+    """One process began the run, and two ranks and then three went on with it."""
+    for step, job in enumerate(jobs.values()):
+        assert re.search(rf"/paused.* at epoch {step}, step {step}\.", job.process.stdout)
     assert [len(each(job, "paused")[0]["history"]) for job in jobs.values()] == [1, 2]
     unbroken = sharded.paused(folder, steps=100)
     assert_alike(sharded.paused(jobs[3].folder, steps=100), unbroken, ROUNDING)
+
+
+def check_that_a_checkpoint_is_tuned_and_saved_as_in_one_process(jobs, folder):
+    alone = sharded.pretrained(folder, jobs[2].folder.parent / "checkpoint")
+    assert_alike(each(jobs[2], "pretrained"), [alone] * 2, ROUNDING)
+    (snapshot,) = (jobs[2].folder / "lora/snapshots").glob("run-*")
+    listed = FORMAT.load(snapshot)[0]["parts"]["tensors"]
+    assert any("KeepBest" in name for name in listed)
+    assert {group for _, _, group in listed.values()} == {"frozen"}  # So they are written once.
 
 
 def check_that_a_killed_ranks_job_ends_at_the_unbroken_result(jobs, folder):
@@ -88,6 +108,9 @@ def check_that_mistakes_are_errors_that_say_what_to_do(jobs, folder):
         assert "Rank 1 does not see what rank 0 writes" in found["own folders"]
         assert "rank 0 is at a read of sharded tensor" in found["alone"]
         assert "must run on all ranks" in found["alone"]
+        for message in found["own inputs"]:
+            assert "the same inputs, but a float32 (2, 63) differs" in message
+        np.testing.assert_array_equal(found["same inputs"], [(sharded.SAMPLE - 1).sum(0)] * 2)
 
 
 def check_that_a_data_parallel_step_is_one_launch_if_the_parts_are_alike(jobs, folder):
@@ -123,6 +146,42 @@ def test_the_parts_of_a_tensor_make_up_the_whole(monkeypatch, shape, count):
     )
     np.testing.assert_array_equal(joined, whole)
     assert not padding.any()
+
+
+def test_the_stored_sample_resumes_in_one_process(tmp_path):
+    shutil.copytree(Path(__file__).with_name("sharded-version-1"), tmp_path / "snapshots")
+    learner = sharded.sample_learner(tmp_path, np.zeros_like(sharded.SAMPLE))
+    learner.fit(steps=2)
+    np.testing.assert_array_equal(learner.model.weight, sharded.SAMPLE - 2)  # Each gradient is 1.
+    np.testing.assert_array_equal(learner.model.kept.weight, -sharded.SAMPLE)
+
+
+def test_inspect_names_a_snapshots_parts_and_takes_none_for_a_snapshot(tmp_path, capsys):
+    shutil.copytree(Path(__file__).with_name("sharded-version-1"), tmp_path / "snapshots")
+    *parts, snapshot = sorted((tmp_path / "snapshots").iterdir())
+    inspect(str(tmp_path))
+    assert "part-" not in capsys.readouterr().out
+    inspect(str(snapshot))
+    assert sorted(re.findall(r"part-\w+", capsys.readouterr().out)) == [x.stem for x in parts]
+    inspect(str(parts[0]))
+    assert "part of a snapshot" in capsys.readouterr().out
+
+
+def test_weights_that_wait_to_be_read_never_come_from_a_newer_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("pullback._cluster.size", 2)
+    first, second = (nn.Linear(63, 67, bias=False) for _ in range(2))
+    path, other = tmp_path / "weights.safetensors", tmp_path / "other.safetensors"
+    nn.save_weights(first, other)
+    first.weight = pb.asarray(sharded.SAMPLE)
+    nn.save_weights(first, path)
+    nn.load_weights(first, path)
+    nn.save_weights(second, path)  # This makes a new file, and the old one stays readable.
+    np.testing.assert_array_equal(first.weight, sharded.SAMPLE)
+    os.utime(path, (0, 0))  # The clock may not tick before the copy.
+    nn.load_weights(second, path)
+    shutil.copyfile(other, path)
+    with pytest.raises(OSError, match=r"weights\.safetensors was overwritten"):
+        np.asarray(second.weight)
 
 
 def test_shard_is_a_switch():

@@ -22,6 +22,7 @@ from pullback.train._reporters.history import COUNTERS, chosen_names
 from pullback.train._reporters.text import number, printable
 from pullback.train._resume import store
 from pullback.train._resume.frozen import FROZEN, is_frozen_file
+from pullback.train._resume.parts import PART, files_in, is_part_file
 
 _MOST_ROWS = 20
 _PLAIN = Format("safetensors file", version=1, accepts_plain=True)
@@ -56,6 +57,8 @@ def inspect(
             _tensor_file(WORKSPACE, path, full)
         case FROZEN.kind:
             _tensor_file(FROZEN, path, full)
+        case PART.kind:
+            _tensor_file(PART, path, full)
         case WEIGHTS.kind:
             _tensor_file(WEIGHTS, path, full)
         case _:
@@ -64,7 +67,7 @@ def inspect(
 
 def _run_folder(folder: Folder, full: bool) -> None:
     log, snapshots = folder.read("log.jsonl"), folder.names(store.SUBFOLDER)
-    snapshots = [name for name in snapshots if not is_frozen_file(name)]
+    snapshots = [name for name in snapshots if not (is_frozen_file(name) or is_part_file(name))]
     if log is None and not snapshots:
         raise FormatError(
             f"{folder.url} is no run folder: it has no log.jsonl and no snapshots.",
@@ -112,6 +115,8 @@ def _snapshot(content: Mapping[str, Any], arrays: Mapping[str, Any], full: bool)
     print_fields({"kind": "snapshot", **_progress(content), "objects": objects})
     if "frozen" in content:
         print_fields({"frozen weights": content["frozen"]["file"]})
+    if parts := files_in(content.get("parts")):
+        print_fields({"parts": ", ".join(parts)})
     _tensors(arrays, full)
 
 

@@ -23,7 +23,7 @@ from pullback._base.errors import (
     StorageError,
 )
 from pullback._storage.folder import Folder
-from pullback._storage.mapping import pieces
+from pullback._storage.mapping import MappedFile, pieces
 
 Arrays = Mapping[str, NDArray[Any]]
 Location = str | os.PathLike[str]
@@ -140,7 +140,7 @@ class Format(NamedTuple):
         if (file := folder.fetch(name)) is None:
             raise MissingFileError(f"There is no file {os.fspath(url)}.")
         with file, self.reading(name := os.fspath(url)):
-            metadata, arrays = _views(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), name)
+            metadata, arrays = _views(MappedFile(file, name), name)
             return self._verified(metadata, arrays, name), arrays
 
     def _found(self, url: Location) -> tuple[Folder, str]:

@@ -1,13 +1,41 @@
 """Arrays that are views of a file, and passes over them that keep little of it in memory."""
 
 import mmap
+import os
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pullback._base.errors import StorageError
+
 _PIECE = 2**20
+
+
+class MappedFile(mmap.mmap):
+    """A file's bytes, read-only. They follow a write in place, which `require_unchanged` finds."""
+
+    def __new__(cls, file: IO[bytes], name: str) -> "MappedFile":
+        return super().__new__(cls, file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def __init__(self, file: IO[bytes], name: str) -> None:
+        self._name, self._descriptor = name, os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._descriptor)
+        self._first = self._stamp()
+
+    def require_unchanged(self) -> None:
+        if self._stamp() != self._first:
+            raise StorageError(
+                f"{self._name} was overwritten before all of its weights had been read.",
+                hint="With several ranks, large weights are read when they are first used. "
+                "Write to another path, or remove the file before you write it again.",
+            )
+
+    def _stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
 
 
 def pieces(*arrays: NDArray[Any]) -> Iterator[tuple[NDArray[Any], ...]]:
@@ -39,6 +67,8 @@ def mapped(file: IO[bytes], types: Iterable[tuple[Any, Any]]) -> Iterator[NDArra
 
 
 def copy_into(target: NDArray[Any], source: NDArray[Any]) -> None:
+    if isinstance(file := _file_of(source), MappedFile):
+        file.require_unchanged()
     for part, place in pieces(source, target):
         place[...] = part
 

@@ -2,12 +2,13 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pullback._backends.sharded import Sharded
+from pullback._base.errors import StorageError
 from pullback._cluster import meetings
 from pullback._graph.types import Array
 from pullback._runtime import pending
@@ -34,6 +35,20 @@ def broadcast(purpose: str, content: Any = None, arrays: Mapping[str, Any] = {})
 
 def highest(purpose: str, vote: int) -> int:
     return int(max(message.content for message in gather(purpose, vote)))
+
+
+def on_all(purpose: str, action: Callable[[], Any]) -> list[Any]:
+    """Return each rank's result. If the store fails one of them, all raise."""
+    try:
+        own = [action(), None]
+    except StorageError as error:
+        gather(purpose, [None, error.args[0]])
+        raise
+    results = [message.content for message in gather(purpose, own)]
+    for rank, (_, failure) in enumerate(results):
+        if failure:
+            raise StorageError(f"On rank {rank}: {failure}")
+    return [result for result, _ in results]
 
 
 def digests(values: Mapping[str, Any]) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """Bringing sharded tensors together for a file, without holding them all in memory."""
 
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
@@ -11,10 +11,25 @@ from pullback._graph.types import Array
 from pullback._runtime import pending
 from pullback._storage.mapping import mapped
 from pullback._tensor.tensor import Tensor
+from pullback.distributed import _messages
 
 
 def has_sharded(tensors: Iterable[Tensor]) -> bool:
     return any(isinstance(pending.read(x), Sharded) for x in tensors)
+
+
+def write_whole(tensors: Mapping[str, Tensor], write: Callable[[dict[str, Array]], None]) -> None:
+    """If any is sharded, rank 0 writes. The others wait, or they might read an older file."""
+    arrays = arrays_to_write(tensors)
+
+    def own_share() -> None:
+        if arrays is not None:
+            write(arrays)
+
+    if has_sharded(tensors.values()):
+        _messages.on_all("the writing of sharded weights", own_share)
+    else:
+        own_share()
 
 
 def arrays_to_write(tensors: Mapping[str, Tensor]) -> dict[str, Array] | None:

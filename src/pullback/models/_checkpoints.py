@@ -19,7 +19,7 @@ from pullback._tensor import dtypes, generator
 from pullback._tensor.applying import assign, from_array
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.leaves import leaves
-from pullback.distributed._whole import arrays_to_write
+from pullback.distributed._whole import write_whole
 from pullback.models import _bert, _distilbert, _gpt2, _llama, _resnet, _roberta, _source, _vit
 from pullback.models._config import Config, unsupported
 from pullback.models._pretrained import Family, Pretrained
@@ -108,7 +108,8 @@ def from_pretrained(
 def save_pretrained(model: Pretrained, folder: Location) -> None:
     """Write a folder that `from_pretrained` reads, and transformers too. It may be a URL.
 
-    Adapters are added into the weights that are written, and the model stays as it is.
+    Adapters are added into the weights that are written, and the model stays as it is. If it is
+    sharded, all ranks must call this, and they wait while rank 0 writes.
     """
     if not isinstance(model, Pretrained) or "model_type" not in model.config:
         raise ArgumentTypeError(
@@ -119,8 +120,10 @@ def save_pretrained(model: Pretrained, folder: Location) -> None:
     tensors = leaves(model)
     for path, layer in adapted_layers(model).items():
         tensors[f"{path}.weight"] = merged_weight(layer)
-    if (views := arrays_to_write(tensors)) is None:
-        return
+    write_whole(tensors, lambda views: _write_folder(model, views, folder))
+
+
+def _write_folder(model: Pretrained, views: dict[str, Array], folder: Location) -> None:
     entries = entries_of(model, "torch").items()
     arrays = {
         name: packed(entry, views)

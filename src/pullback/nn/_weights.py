@@ -18,7 +18,7 @@ from pullback._tensor.dtypes import default_float
 from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.structs import parameters_of
-from pullback.distributed._whole import arrays_to_write
+from pullback.distributed._whole import write_whole
 from pullback.nn._arguments import as_choice, fits
 from pullback.nn._deferred import Deferred, lazily_filled, may_be_sharded
 from pullback.nn._entries import Rename, entries_of, packed, renamed, unpacked
@@ -56,7 +56,7 @@ def save_weights(
 
     The file appears whole or not at all. With the layout "torch" it holds the `state_dict` of the
     same model in PyTorch, and `flattened` is as for `load_weights`. If the model is sharded, all
-    ranks must call this, and rank 0 writes.
+    ranks must call this, and they wait while rank 0 writes.
     """
     parameters_of(model)  # This makes tensors of the float fields of structs.
     _check(model, layout, flattened)
@@ -64,23 +64,24 @@ def save_weights(
     every = places(model)
     paths = every if layout == "torch" else leaves(model) | trees.walk(model, Deferred)
     values = {name: every[name].value for name in paths}
-    arrays = arrays_to_write({name: x for name, x in values.items() if isinstance(x, Tensor)})
     unsized = {name: x.key for name, x in values.items() if isinstance(x, Deferred)}
     if layout == "torch" and unsized:
         raise ArgumentError(
             f"PyTorch's layout needs every size, but {next(iter(unsized))} has none yet.",
             hint="Call the model once first.",
         )
-    if arrays is None:
-        return
-    if layout == "torch":
-        reorder(model, arrays, flattened, to_torch=True)
-        entries = entries_of(model, layout).values()
-        arrays = {entry.name: packed(entry, arrays) for entry in entries if entry.paths}
-    content: dict[str, Any] = {"layout": layout, "unsized": unsized}
-    if computed := _computed_in(model):  # A new model may hold placeholders there.
-        content["computed"] = computed
-    WEIGHTS.save(path, content, arrays)
+
+    def write(arrays: dict[str, Array]) -> None:
+        if layout == "torch":
+            reorder(model, arrays, flattened, to_torch=True)
+            entries = entries_of(model, layout).values()
+            arrays = {entry.name: packed(entry, arrays) for entry in entries if entry.paths}
+        content: dict[str, Any] = {"layout": layout, "unsized": unsized}
+        if computed := _computed_in(model):  # A new model may hold placeholders there.
+            content["computed"] = computed
+        WEIGHTS.save(path, content, arrays)
+
+    write_whole({name: x for name, x in values.items() if isinstance(x, Tensor)}, write)
 
 
 def load_weights(

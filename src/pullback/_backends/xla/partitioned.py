@@ -3,24 +3,32 @@
 Every rank has the graph of the whole batch. It hands over, and gets back, only its own parts.
 """
 
+import weakref
+import zlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding
 
 from pullback._backends.buffer import Value
-from pullback._backends.sharded import Partition, Sharded
+from pullback._backends.lazy_buffer import LazyBuffer
+from pullback._backends.sharded import Partition, Rows, Sharded
 from pullback._backends.xla import hardware, lowering, memory, tensor_cores
 from pullback._backends.xla.executable import Launch
 from pullback._backends.xla.joint import Joint
 from pullback._cluster import meetings
+from pullback._cluster.errors import RankError
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node
 from pullback._graph.types import HALVES
+
+# Values on the device that are known to be the same on all ranks, and so need not be read.
+_common: weakref.WeakSet[Value] = weakref.WeakSet()
 
 
 class Partitioned(Joint):
@@ -49,7 +57,8 @@ class Partitioned(Joint):
 
     def __call__(self, inputs: Sequence[Value]) -> Any:
         serials = sum(x.serial for x in inputs if isinstance(x, Sharded))
-        meetings.gather(f"{meetings.SHARDED} program {self.digest}, on tensors {serials}")
+        purpose = f"{meetings.SHARDED} program {self.digest}, on tensors {serials}"
+        _require_common(purpose, [x for x in inputs if not isinstance(x, Sharded)])
         self.compile()
         return _Launch(Launch(self, list(map(self._part, inputs, self._inputs))), self._outputs)
 
@@ -100,6 +109,7 @@ class _Launch:
 
     def __init__(self, launch: Launch, partitions: list[Partition | None]) -> None:
         self._launch = launch
+        _common.update(x for x, cut in zip(launch.outputs, partitions, strict=True) if not cut)
         self.outputs = [
             Sharded(partition, x) if partition else x
             for x, partition in zip(launch.outputs, partitions, strict=True)
@@ -107,6 +117,27 @@ class _Launch:
 
     def __call__(self) -> None:
         self._launch()
+
+
+def _require_common(purpose: str, values: list[Value]) -> None:
+    """Meet the other ranks. XLA takes their inputs to be one, and would mix any that differ."""
+    own = np.array(list(map(_checksum, values)), np.uint32)
+    every = np.array([np.frombuffer(x, np.uint32) for x in meetings.gather(purpose, own.tobytes())])
+    for position in np.flatnonzero(((every != 0) & (every != every.max(0))).any(0)):
+        raise RankError(
+            "All ranks must give a sharded model the same inputs, but a "
+            f"{values[position].type} differs between them.",
+            hint="Outside of a learner, a Loader gives each rank its own part of a batch. "
+            "Use learner.predict or learner.evaluate, or a Loader with shard=False.",
+        )
+    _common.update(x for x in values if isinstance(x, memory.DeviceBuffer))
+
+
+def _checksum(value: Value) -> int:
+    """It is 0 for what the learner has made equal, or a sharded program has."""
+    if isinstance(value, Rows | LazyBuffer) or value in _common:
+        return 0
+    return zlib.crc32(value.view().tobytes()) or 1
 
 
 def _by_rows(node: Node, count: int) -> Partition | None:

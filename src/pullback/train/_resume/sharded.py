@@ -6,7 +6,6 @@ so a snapshot that is there has every part.
 
 import contextlib
 import secrets
-from collections.abc import Callable
 from typing import Any
 
 from pullback import _cluster
@@ -56,14 +55,17 @@ class ShardedStore(SharedStore):
         pending.barrier()
         groups: dict[str, dict[str, Any]] = {}
         listing: dict[str, Any] = {"tensors": {}}
-        for key, x in list(values.items()):
-            if isinstance(x, Tensor) and isinstance(value := pending.read(x), Sharded):
-                group = "frozen" if values.pop(key)._frozen else "trained"
-                groups.setdefault(group, {})[key] = value.part
-                listing["tensors"][key] = [x.shape, value.partition.axis, group]
+        held = {key: pending.read(x) for key, x in values.items() if isinstance(x, Tensor)}
+        sharded = {key: value for key, value in held.items() if isinstance(value, Sharded)}
+        # A copy of a frozen weight, such as KeepBest has, changes no more often than the weight.
+        frozen = {value.serial for key, value in sharded.items() if values[key]._frozen}
+        for key, value in sharded.items():
+            group = "frozen" if value.serial in frozen else "trained"
+            groups.setdefault(group, {})[key] = value.part
+            listing["tensors"][key] = [values.pop(key).shape, value.partition.axis, group]
         # The last snapshot's removals must be over, since a file of the same name may come again.
-        _on_all("the end of the last snapshot", self.wait)
-        names = _on_all("the parts of a snapshot", lambda: self._write_parts(groups))
+        _messages.on_all("the end of the last snapshot", self.wait)
+        names = _messages.on_all("the parts of a snapshot", lambda: self._write_parts(groups))
         listing["files"] = {group: [each[n] for each in names] for n, group in enumerate(groups)}
         groups.clear()
         super().write(name, content | {"parts": listing}, values, stale)
@@ -95,7 +97,7 @@ class ShardedStore(SharedStore):
             folder.write(name := f".shared-{secrets.token_hex(8)}", b"1")
         name = _messages.broadcast(purpose, None if _cluster.rank else name).content
         try:
-            seen = _on_all(purpose, lambda: folder.read(name) is not None)
+            seen = _messages.on_all(purpose, lambda: folder.read(name) is not None)
         finally:
             if not _cluster.rank:
                 folder.remove(name)
@@ -104,17 +106,3 @@ class ShardedStore(SharedStore):
                 f"Rank {seen.index(False)} does not see what rank 0 writes to {folder.url}.",
                 hint="With shard=True, run_dir must be on a shared disk or in an object store.",
             )
-
-
-def _on_all(purpose: str, action: Callable[[], Any]) -> list[Any]:
-    """Return each rank's result. If the store fails one of them, all raise."""
-    try:
-        own = [action(), None]
-    except StorageError as error:
-        _messages.gather(purpose, [None, error.args[0]])
-        raise
-    results = [message.content for message in _messages.gather(purpose, own)]
-    for rank, (_, failure) in enumerate(results):
-        if failure:
-            raise StorageError(f"On rank {rank}: {failure}")
-    return [result for result, _ in results]
