@@ -1,7 +1,6 @@
 """Small jobs with `shard=True`, which run like those of `scenarios.py`, on `xla-cpu`."""
 
 import gc
-import json
 import os
 import pickle
 import sys
@@ -20,8 +19,6 @@ from pullback._backends import buffer, sharding
 from pullback._cluster import meetings
 from pullback._cluster.errors import RankError
 from pullback._storage.folder import Folder
-from pullback.models import _llama
-from pullback.models._config import Config
 from tests.distributed.scenarios import NO_PLOT, RANK, Accident, arrays, outcome
 
 _source = np.random.default_rng(0)
@@ -99,16 +96,6 @@ def paused(folder, steps=None):
     learner = learner_of(loader(12, seed=1), nn.BatchNorm(64), **options)
     learner.fit(epochs=4)
     return outcome(learner)
-
-
-def write_checkpoint(folder):
-    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 67}
-    config |= {"hidden_size": 64, "intermediate_size": 65, "num_attention_heads": 2}
-    config |= {"num_hidden_layers": 1, "tie_word_embeddings": True}
-    pb.random.seed(0)
-    model = _llama.LlamaForCausalLM(Config("A small Llama", config, _llama.DEFAULTS))
-    model._config = json.dumps(config)
-    models.save_pretrained(model, folder)
 
 
 def pretrained(folder, checkpoint=None):

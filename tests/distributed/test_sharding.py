@@ -18,6 +18,7 @@ from pullback._graph.types import TensorType
 from pullback.train._resume.store import FORMAT
 from tests.distributed import sharded
 from tests.distributed.jobs import LAUNCH, assert_alike, finished, results_in, start
+from tests.models.tiny import checkpoint
 
 ROUNDING = 2e-5
 NAMES = {
@@ -40,7 +41,9 @@ def each(job, name):
 
 def test_sharded_jobs_of_two_and_three_ranks(tmp_path, subtests):
     sharded.paused(tmp_path / "1", steps=1)
-    sharded.write_checkpoint(tmp_path / "checkpoint")
+    sizes = {"vocab_size": 67, "hidden_size": 64, "intermediate_size": 65}
+    pb.random.seed(0)
+    checkpoint(tmp_path / "checkpoint", "llama", tie_word_embeddings=True, **sizes)
     jobs = {count: launch(count, tmp_path / str(count), *names) for count, names in NAMES.items()}
     for name, check in globals().items():
         if name.startswith("check_that_"):
