@@ -43,9 +43,12 @@ def visits(space, windows):
 @pytest.mark.parametrize("op", COMPUTING, ids=str)
 def test_rule_gives_the_shape_that_the_schema_promises(op):
     for sample in SAMPLES[op]:
-        types = [TensorType(x.shape, x.dtype) for x in sample.inputs]
+        inputs = sample.inputs
+        if op in (ops.real, ops.imag):  # Their samples hold the two parts.
+            inputs = [inputs[0] + 1j * inputs[1]]
+        types = [TensorType(x.shape, x.dtype) for x in inputs]
         node = op(*(ops.parameter(type=each) for each in types), **sample.attributes)
-        value = reference.compute(node, sample.inputs)
+        value = reference.compute(node, inputs)
         shapes = [x.shape for x in (value if op.has_several_results else [value])]
         assert shapes == [each.shape for each in node.result_types], sample
 
