@@ -17,6 +17,7 @@ from benchmarks.contest import KEEP_MEMORY
 
 WORDS, WIDTH, HEADS, CLASSES = 1000, 256, 4, 4
 FEATURES = 32, 64, 64, 7
+ROUNDS = 3
 EARLIER = 10  # So many sizes come before those that are timed alone.
 
 
@@ -175,17 +176,22 @@ def apart(part, framework, cache):
     )
 
 
-def main():
-    print("| What | Pullback, ms | PyTorch, ms | Speed | Target |\n|---|---|---|---|---|")
-    for title, (part, target) in ROWS.items():
-        with tempfile.TemporaryDirectory() as cache:
-            ours, theirs = (1000 * apart(part, each, cache) for each in (Pullback, PyTorch))
-        print(
-            f"| {title} | {ours:.1f} | {theirs:.1f} | {theirs / ours:.2f} | {target} |", flush=True
-        )
+def one_round(part, frameworks):
     with tempfile.TemporaryDirectory() as cache:
-        first, second = (apart(deep, Pullback, cache) for _ in range(2))
-    print(f"\nThe first step of 30 blocks: {first:.2f} s, and {second:.2f} s in a second process.")
+        return [apart(part, each, cache) for each in frameworks]
+
+
+def main():
+    print(
+        "| What | Pullback, ms | PyTorch, ms | Speed | Range | Target |\n|---|---|---|---|---|---|"
+    )
+    for title, (part, target) in ROWS.items():
+        rounds = 1000 * np.array([one_round(part, (Pullback, PyTorch)) for _ in range(ROUNDS)])
+        (ours, theirs), ratios = np.median(rounds, axis=0), rounds[:, 1] / rounds[:, 0]
+        speed = f"{np.median(ratios):.2f} | {ratios.min():.2f} to {ratios.max():.2f}"
+        print(f"| {title} | {ours:.1f} | {theirs:.1f} | {speed} | {target} |", flush=True)
+    first, *later = one_round(deep, [Pullback] * (1 + ROUNDS))
+    print(f"\nThe first step of 30 blocks: {first:.2f} s, then {np.median(later):.2f} s in others.")
 
 
 if __name__ == "__main__":

@@ -49,20 +49,25 @@ def test_a_wrong_input_is_named(args, kwargs, error, message):
 def test_all_that_is_unsupported_is_listed_at_once():
     model = parsed("""
         model (float[2] x, bool c, string[1] s) => (float[2] y) {
-            a = RandomNormalLike(x)
+            a = StringNormalizer(x)
             b = my.Magic(a)
             d = Cast <to = 17> (b)
             e = Pad <mode = "mirror"> (x, x)
             y = If (c) <
-                then_branch = yes () => (float[2] p) { p = DFT(x) },
+                then_branch = yes () => (float[2] p) { p = StringSplit(x) },
                 else_branch = no () => (float[2] q) { q = Dropout <seed = 1> (x) }
             >
         }""")
     with pytest.raises(NotImplementedError) as raised:
         pb.onnx.load(model)
     assert raised.value.args[0].partition(": ")[2].split(", ") == [
-        *["DFT", "Dropout with the attribute seed", "Pad with mode='mirror'", "RandomNormalLike"],
-        *["my.Magic", "the element type float8e4m3fn", "the element type string."],
+        *["Dropout with the attribute seed", "Pad with mode='mirror'", "StringNormalizer"],
+        *[
+            "StringSplit",
+            "my.Magic",
+            "the element type float8e4m3fn",
+            "the element type string.",
+        ],
     ]
 
 

@@ -73,7 +73,7 @@ def _cut(layout: Layout, size: int, count: int) -> tuple[int, list[Digit]] | Non
 def _access(term: Term, stride: int, digits: Sequence[Digit], count: int) -> Access:
     """A chunk's own part of a storage of `(any, count, stride)` elements is `[:, chunk, :]`."""
     (storage, layout), period = term.place, stride * count
-    if stride <= 0 or storage.size % period:
+    if not stride or stride < 0 or storage.size % period:
         return Access(storage, stride, False)
     within = [(size - 1, step) for size, step in digits if step % period]
     lowest = layout.offset % period + sum(last * step for last, step in within if step < 0)

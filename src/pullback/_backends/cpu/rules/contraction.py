@@ -22,7 +22,7 @@ from pullback._backends.cpu.terms import Storage, Term
 from pullback._backends.cpu.tiles import Axis, Contraction, Method, Tile, best_tile
 from pullback._graph import ops
 from pullback._graph.node import Node, RuleTable
-from pullback._graph.sizes import ceiling, counted, smaller, span, typical
+from pullback._graph.sizes import call, ceiling, counted, is_size, smaller, span, typical
 from pullback._graph.types import Dtype, float32
 
 rules, expansions = RuleTable(), RuleTable()
@@ -77,7 +77,15 @@ def _matmul(left: Node, right: Node) -> Node:
     if result.shape[-1] == 1:  # A tile would have one lane.
         products = ops.multiply(left, ops.reshape(right, shape=(*batch, 1, length)))
         return ops.reshape(ops.sum(products, axes=(len(batch) + 1,)), shape=result.shape)
-    if (most := most_parts(length, result.type.size)) == 1:
+    outputs = result.type.size
+    if (
+        is_size(length)
+        and typical(length) >= _SHORTEST_SUM
+        and not is_size(outputs)
+        and most_parts(2**31, outputs) > 1
+    ):
+        most = call(most_parts, length, outputs)  # One program then serves a single part too.
+    elif (most := most_parts(length, outputs)) == 1:
         return result
     return product_in_parts(left, right, piece_length(even_part, length, most))
 

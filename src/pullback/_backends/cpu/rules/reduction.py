@@ -12,7 +12,7 @@ from pullback._backends.cpu.rules.shape import assembled
 from pullback._backends.cpu.terms import Storage, Term, layouts
 from pullback._graph import ops
 from pullback._graph.node import Node, Op, RuleTable
-from pullback._graph.sizes import call, counted, decided, is_size, larger, span, vary
+from pullback._graph.sizes import call, counted, decided, is_size, span, vary
 from pullback._graph.types import Shape, is_float
 
 rules, expansions = RuleTable(), RuleTable()
@@ -57,8 +57,7 @@ def piecewise(size: int, length: int, results: Callable[[int, int, int], Node], 
     if size % length == 0:
         return results(0, size // length, length)
     last = (size - 1) // length
-    # A size that varies may be a single piece. No loop may be empty, so that is then done twice.
-    parts = results(0, larger(last, 1), length), results(last * length, 1, size - last * length)
+    parts = results(0, last, length), results(last * length, 1, size - last * length)
     shape, whole = parts[0].shape, [span(size) for size in parts[0].shape]
     regions = tuple(whole), (*whole[:axis], counted(last, 1), *whole[axis + 1 :])
     return assembled(*parts, regions=regions, shape=(*shape[:axis], last + 1, *shape[axis + 1 :]))

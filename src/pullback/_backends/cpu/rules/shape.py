@@ -24,7 +24,7 @@ def strided(x: TensorType, *, shape: Shape, strides: Shape) -> TensorType:
 def assembled(
     *parts: TensorType, regions: tuple[tuple[range, ...], ...], shape: Shape
 ) -> TensorType:
-    """Each part in its region. The regions cover `shape`. Where two overlap, they agree."""
+    """Each part in its region. The regions cover `shape`, and do not overlap."""
     return TensorType(shape, parts[0].dtype)
 
 
