@@ -54,14 +54,14 @@ def test_all_that_is_unsupported_is_listed_at_once():
             d = Cast <to = 17> (b)
             e = Pad <mode = "mirror"> (x, x)
             y = If (c) <
-                then_branch = yes () => (float[2] p) { p = StringSplit(x) },
+                then_branch = yes () => (float[2] p) { p = RegexFullMatch(x) },
                 else_branch = no () => (float[2] q) { q = Dropout <seed = 1> (x) }
             >
         }""")
     with pytest.raises(NotImplementedError) as raised:
         pb.onnx.load(model)
     assert raised.value.args[0].partition(": ")[2].split(", ") == [
-        *["Dropout with the attribute seed", "Pad with mode='mirror'", "StringNormalizer"],
+        *["Dropout with the attribute seed", "Pad with mode='mirror'", "RegexFullMatch"],
         *[
             "StringSplit",
             "my.Magic",
