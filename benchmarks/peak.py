@@ -26,7 +26,7 @@ def operations_a_second():
     for total, place in zip(totals, places, strict=False):
         code.store(total.get(), place, lanes)
     signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 2)
-    (function,) = load([code.text()], host()).values()
+    (function,) = load([code.function()], host()).values()
     kernel = signature(function.address)
 
     def work(_):

@@ -63,7 +63,7 @@ def test_all_that_is_unsupported_is_listed_at_once():
     assert raised.value.args[0].partition(": ")[2].split(", ") == [
         *["Dropout with the attribute seed", "Pad with mode='mirror'", "RegexFullMatch"],
         *[
-            "StringSplit",
+            "StringNormalizer",
             "my.Magic",
             "the element type float8e4m3fn",
             "the element type string.",
