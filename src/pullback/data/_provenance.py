@@ -157,7 +157,8 @@ def _match(matrix: Array, sketch: _Sketch) -> tuple[list[str], bool] | None:
         known = [n for n, x in zip(places, own, strict=True) if n is not None and any(x)]
         if best is None and 2 * len(known) > min(len(telling), len(names)):
             best = [f"(column {k})" if n is None else names[n] for k, n in enumerate(places)]
-    return (best, False) if best else None
+    # A few numbers rise and fall alike by chance.
+    return (best, False) if best and ours.size >= _FEWEST_ROWS else None
 
 
 def _places(ours: list[bytes], theirs: list[bytes]) -> list[int | None]:
