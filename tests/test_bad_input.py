@@ -231,7 +231,7 @@ def test_step_too_large_for_memory_changes_nothing(monkeypatch):
         return [x + number for number in range(8)]
 
     x = pb.asarray(np.zeros(2**22 + 5, np.float32))
-    monkeypatch.setattr("pullback._base.machine.memory", lambda: 4 * 4 * x.size)
+    monkeypatch.setattr("pullback._base.system.machine.memory", lambda: 4 * 4 * x.size)
     with pytest.raises(MemoryError, match="GiB"):
         function(x)
     monkeypatch.undo()

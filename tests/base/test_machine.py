@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from pullback._base import machine
+from pullback._base.system import machine
 
 
 @pytest.mark.parametrize(

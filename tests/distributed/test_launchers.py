@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 import pullback as pb
-from pullback._base import machine
+from pullback._base.system import machine
 from pullback._cli import app
 from pullback._cluster import gpus, launchers, waiting
 from pullback._cluster.errors import RankError
@@ -85,8 +85,8 @@ def test_bad_variables_are_named(change, message):
     [(16, 4, False, 4), (8, 4, False, 2), (2, 4, False, 1), (4, 4, True, 4), (16, 4, True, 4)],
 )
 def test_ranks_share_out_the_cores(monkeypatch, allowed, ranks, pinned, share):
-    monkeypatch.setattr("pullback._base.machine.cores", lambda: allowed)
-    monkeypatch.setattr("pullback._base.machine.host_cores", lambda: 16)
+    monkeypatch.setattr("pullback._base.system.machine.cores", lambda: allowed)
+    monkeypatch.setattr("pullback._base.system.machine.host_cores", lambda: 16)
     assert Membership(local_size=ranks, is_pinned=pinned).cores() == share
 
 

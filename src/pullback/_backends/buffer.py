@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import math
-import os
 import sys
 import threading
 from collections import defaultdict
@@ -17,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pullback._base import machine
+from pullback._base.system import machine, processes
 from pullback._graph.types import Array, TensorType
 
 ALIGNMENT = 64
@@ -25,7 +24,7 @@ ALIGNMENT = 64
 
 # Held while the links between nodes are walked or cut, and while a step fills its new values.
 launching = threading.RLock()
-os.register_at_fork(
+processes.at_fork(
     before=launching.acquire,
     after_in_parent=launching.release,
     after_in_child=launching._at_fork_reinit,  # type: ignore[attr-defined]

@@ -4,7 +4,8 @@ import platform
 from importlib import metadata
 
 from pullback._backends import devices
-from pullback._base import machine, settings
+from pullback._base import settings
+from pullback._base.system import machine
 from pullback._cli.text import print_fields, size
 
 _LIBRARIES = ("numpy", "llvmlite", "safetensors", "fsspec")

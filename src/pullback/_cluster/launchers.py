@@ -6,8 +6,8 @@ import zlib
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from pullback._base import machine
 from pullback._base.errors import ArgumentError
+from pullback._base.system import machine
 
 LOOPBACK = "127.0.0.1"
 # Set by a rank that has joined, so that the programs that it starts do not take its place.

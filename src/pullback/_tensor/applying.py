@@ -13,9 +13,9 @@ from pullback._backends import devices
 from pullback._backends.buffer import Buffer
 from pullback._backends.lazy_buffer import LazyBuffer
 from pullback._backends.sharded import LEAST_SHARDED
-from pullback._base import machine
 from pullback._base.errors import DtypeError, ShapeError
 from pullback._base.source import here, scope
+from pullback._base.system import machine
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import NO_SINGLE_VALUE, Attributes, Node, Op

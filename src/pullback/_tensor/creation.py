@@ -9,8 +9,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from pullback._base import machine
 from pullback._base.errors import ArgumentError, DtypeError, ShapeError
+from pullback._base.system import machine
 from pullback._graph import ops
 from pullback._graph.ops.requirements import listed
 from pullback._graph.sizes import is_size, larger, same

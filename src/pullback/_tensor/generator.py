@@ -1,9 +1,9 @@
 """The state of the counter-based random generator."""
 
 import contextlib
-import os
 import secrets
 
+from pullback._base.system import processes
 from pullback._base.thread_state import ThreadState, guard
 from pullback._base.trees import Struct
 from pullback._graph import ops
@@ -61,7 +61,7 @@ def _part_from_parent() -> None:
         _Current.generator.key._node = Generator(secrets.randbits(64)).key._node
 
 
-os.register_at_fork(after_in_child=_part_from_parent)
+processes.at_fork(after_in_child=_part_from_parent)
 
 
 def keyed(key: int | Tensor) -> contextlib.AbstractContextManager[None]:

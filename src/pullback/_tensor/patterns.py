@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from pullback._base import machine
 from pullback._base.errors import ArgumentError, DtypeError, ShapeError
 from pullback._base.habits import checks_keywords
+from pullback._base.system import machine
 from pullback._graph import ops
 from pullback._graph.ops.linalg import require_matrices
 from pullback._graph.sizes import hint_of, is_size, larger

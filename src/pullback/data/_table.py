@@ -12,8 +12,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pullback._base import machine
 from pullback._base.errors import ArgumentError, ArgumentTypeError
+from pullback._base.system import machine
 from pullback._graph.types import Array
 from pullback._tensor import dtypes
 from pullback._tensor.arguments import as_integer

@@ -5,9 +5,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from pullback._base import machine
 from pullback._base.errors import DtypeError, ShapeError
 from pullback._base.source import Source
+from pullback._base.system import machine
 from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node, next_serial

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
-from pullback._base import machine
 from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError
+from pullback._base.system import machine
 from pullback._graph.sizes import hint_of
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.tensor import Tensor

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-from pullback._base import machine
 from pullback._base.errors import ArgumentTypeError, IndexRangeError, PullbackError
+from pullback._base.system import machine
 from pullback._tensor.arguments import as_integer
 from pullback._tensor.leaves import leaves
 from pullback.nn._module import Module

@@ -14,7 +14,7 @@ from pullback._backends.cpu import amx, matrix_products, matrix_unit, object_fil
 from pullback._backends.cpu.machine_code import Function
 from pullback._backends.cpu.target import Target, host
 from pullback._backends.cpu.tiles import Method
-from pullback._base import machine
+from pullback._base.system import machine
 from tests.backends.cpu.test_products import converted, with_gradients
 from tests.backends.cpu.test_targets import AVX512, graph_of_product
 

@@ -21,6 +21,7 @@ from pullback._backends.cpu import object_files
 from pullback._backends.cpu.code import ENTRY_POINT
 from pullback._backends.cpu.target import Target, host
 from pullback._base import settings
+from pullback._base.system import processes
 
 # LLVM takes about twice as long over so much text as a helper takes to start.
 _CHARACTERS_A_PROCESS, _MOST_PROCESSES = 120_000, 8
@@ -57,9 +58,7 @@ class _Library:
 _libraries: weakref.WeakValueDictionary[str, _Library] = weakref.WeakValueDictionary()
 _unused_engines: list[Any] = []
 _lock = threading.Lock()
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+processes.at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def load(texts: Iterable[str], target: Target, cores: int = 1) -> dict[str, Function]:

@@ -11,7 +11,8 @@ from pullback._backends.cpu.matrix_products import MatrixContraction, gains
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage
 from pullback._backends.cpu.tiles import Axis, Method, best_tile
-from pullback._base import machine, settings
+from pullback._base import settings
+from pullback._base.system import machine
 from pullback._graph.sizes import call, decided
 from pullback._graph.types import Shape, bfloat16, float32
 

@@ -4,7 +4,6 @@ import array
 import ctypes
 import functools
 import math
-import os
 import threading
 from collections.abc import Callable
 from importlib import resources
@@ -14,6 +13,7 @@ from pullback._backends.buffer import Block
 from pullback._backends.cpu.machine_code import Function, load
 from pullback._backends.cpu.target import Target, host
 from pullback._base import settings
+from pullback._base.system import processes
 
 # The size of a `%Counter` in scheduler.ll.
 _COUNTER_BYTES = 128
@@ -94,4 +94,4 @@ def team() -> Team:
     return Team(settings.threads() or _cluster.own.cores())
 
 
-os.register_at_fork(after_in_child=team.cache_clear)  # A child inherits no threads.
+processes.at_fork(after_in_child=team.cache_clear)  # A child inherits no threads.

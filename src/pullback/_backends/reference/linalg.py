@@ -1,19 +1,19 @@
 import contextlib
 import functools
-import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from pullback._base.system import processes
 from pullback._graph.node import RuleTable
 from pullback._graph.ops import linalg
 from pullback._graph.types import Array, double_dtype
 
 # The limit on threads is the whole process's, so one caller at a time may set and restore it.
 _limiting = threading.Lock()
-os.register_at_fork(
+processes.at_fork(
     before=_limiting.acquire, after_in_parent=_limiting.release, after_in_child=_limiting.release
 )
 

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from pullback._base import machine
+from pullback._base.system import machine
 from pullback._graph.types import Array, float32, is_float
 from pullback._importing.sampling import interpolated, taken
 from pullback._importing.values import ChannelsLast, Value, tensor_of
