@@ -55,7 +55,6 @@ from pullback._tensor.elementwise import (
     acos,
     acosh,
     add,
-    angle,
     asin,
     asinh,
     atan,
@@ -69,7 +68,6 @@ from pullback._tensor.elementwise import (
     bitwise_xor,
     ceil,
     clip,
-    complex,
     conj,
     cos,
     cosh,
@@ -107,7 +105,6 @@ from pullback._tensor.elementwise import (
     multiply,
     negative,
     not_equal,
-    polygamma,
     positive,
     pow,
     real,
@@ -137,7 +134,7 @@ from pullback._tensor.inspection import (
     result_type,
 )
 from pullback._tensor.leaves import leaves, map_leaves
-from pullback._tensor.numerics import allclose, interp, isclose, nan_to_num, quantile
+from pullback._tensor.numerics import allclose, interp, nan_to_num, quantile
 from pullback._tensor.ordering import argsort, isin, searchsorted, sort, top_k
 from pullback._tensor.padding import pad
 from pullback._tensor.patterns import diag, diff, meshgrid, one_hot, repeat, roll, tile, tril, triu
@@ -211,7 +208,6 @@ __all__ = [
     "add",
     "all",
     "allclose",
-    "angle",
     "any",
     "arange",
     "argmax",
@@ -242,7 +238,6 @@ __all__ = [
     "checkpoint",
     "clip",
     "compile",
-    "complex",
     "complex64",
     "complex128",
     "concat",
@@ -303,7 +298,6 @@ __all__ = [
     "int32",
     "int64",
     "interp",
-    "isclose",
     "isdtype",
     "isfinite",
     "isin",
@@ -353,7 +347,6 @@ __all__ = [
     "pad",
     "permute_dims",
     "pi",
-    "polygamma",
     "positive",
     "pow",
     "precision",

@@ -65,7 +65,7 @@ def test_a_graph_shows_its_axes_and_what_it_needs_of_them():
     graph = trace(encoder(), EXAMPLE)
     assert graph.inputs["x"].shape == ("batch", "time", 4)
     assert str(graph.outputs["mean"]) == "float32 (batch, 4)"
-    assert graph.conditions == ["time <= 40", "time >= 3"]
+    assert graph._conditions == ["time <= 40", "time >= 3"]
     assert "(batch, (time - 3) // 2 + 1, 4) = convolution(" in str(graph)
     assert "needs time <= 40" in str(graph) and "batch, time" in graph.to_dot()
 
@@ -272,7 +272,7 @@ def test_a_file_of_version_2_still_opens():
     with pb.eager():
         result = graph(np.arange(8, dtype=np.float32).reshape(1, 8, 1))
     assert result.tolist() == [[[3 / 8], [10 / 8], [17 / 8]]]
-    assert graph.conditions == ["time >= 3", "time <= 18"]
+    assert graph._conditions == ["time >= 3", "time <= 18"]
 
 
 def test_an_edited_file_is_refused_or_runs_within_its_types(tmp_path):

@@ -85,7 +85,6 @@ LOGITS = np.zeros((1, 4, 3))
         (lambda: nn.ctc_loss(LOGITS, [[3]], [4], [1]), "Label 3 is out of range"),
         (lambda: nn.ctc_loss(LOGITS, [[1]], [5], [1]), "Count of frames 5 is out of range"),
         (lambda: nn.PixelShuffle(2)(pb.ones((1, 4, 2, 2))), "multiple of 4 channels"),
-        (lambda: nn.PixelUnshuffle(2)(pb.ones((1, 3, 2, 2))), "multiples of 2"),
         (lambda: nn.grid_sample(pb.ones((1, 3, 3, 1)), pb.ones((1, 2, 3, 3))), "a grid of"),
         (lambda: nn.SpectralNorm(nn.Linear(None, 2)), "its input size"),
     ],

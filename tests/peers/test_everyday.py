@@ -51,9 +51,8 @@ def test_cosine_similarity_broadcasts_and_takes_vectors_of_zeros():
     assert np.isfinite(pb.gradient(lambda a: nn.cosine_similarity(a, b).sum(), a)).all()
 
 
-def test_pixel_shuffles():
+def test_pixel_shuffle():
     compare(nn.PixelShuffle(3), channels_first(torch.nn.PixelShuffle(3)), normal(2, 3, 4, 18))
-    compare(nn.PixelUnshuffle(2), channels_first(torch.nn.PixelUnshuffle(2)), normal(2, 4, 6, 3))
 
 
 def test_drop_path_is_dropout_of_one_channel_that_holds_the_whole_sample():

@@ -12,6 +12,7 @@ from pullback._graph import ops, types
 from pullback._graph.node import OPS, Op
 from pullback._graph.ops import Geometry, Window
 from pullback._graph.types import HALVES, TensorType, boolean, float32, float64, int64, uint64
+from pullback._tensor import elementwise
 from pullback._tensor.applying import apply, apply_several
 
 # These families hold graphs or Python functions, or reach no back end, and have their own tests.
@@ -45,7 +46,7 @@ class Sample:
         """
         inputs = tensors or map(pb.asarray, self.inputs)
         if self.op in (ops.real, ops.imag):
-            inputs = [pb.complex(*inputs)]
+            inputs = [elementwise.complex(*inputs)]
         if not self.op.has_several_results:
             return _in_parts(apply(self.op, *inputs, **self.attributes))
         results = apply_several(self.op, *inputs, **self.attributes)

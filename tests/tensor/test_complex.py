@@ -7,6 +7,7 @@ import pytest
 
 import pullback as pb
 from pullback import linalg, nn, optim
+from pullback._tensor import elementwise
 from tests.helpers import assert_close, assert_equal
 
 
@@ -47,7 +48,7 @@ def assert_all_close(actual, expected, dtype):
 )
 def test_functions_of_each_element(run, dtype):
     z = (drawn(40, 1) * [1e-3, 0.3, 1, 4]).astype(dtype)
-    actual = run(lambda z: {name: getattr(pb, name)(z) for name in UNARY}, z)
+    actual = run(lambda z: {name: getattr(elementwise, name)(z) for name in UNARY}, z)
     expected = {name: getattr(np, name)(z.astype(np.clongdouble)) for name in UNARY}
     expected["log1p"] = 2 * np.arctanh(
         z.astype(complex) / (2 + z.astype(complex))
@@ -192,7 +193,7 @@ def test_a_gradient_holds_those_of_the_two_parts():
 
 @pytest.mark.parametrize("name", UNARY)
 def test_gradients_of_each_element_to_second_order(name):
-    assert pb.check_gradient(getattr(pb, name), drawn(2), order=2)
+    assert pb.check_gradient(getattr(elementwise, name), drawn(2), order=2)
 
 
 def test_gradients_of_everything_else():
@@ -273,9 +274,9 @@ def test_an_optimizer_takes_each_part_as_a_parameter(make):
 
     for _ in range(4):
         one.update(z, optim.clip_by_norm(optim.clip_by_value(pb.gradient(loss, z), 3), 2))
-        grads = pb.gradient(lambda parts: loss(pb.complex(*parts)), parts)
+        grads = pb.gradient(lambda parts: loss(elementwise.complex(*parts)), parts)
         other.update(parts, optim.clip_by_norm(optim.clip_by_value(grads, 3), 2))
-    assert_close(z, np.asarray(pb.complex(*parts)), 1e-12)
+    assert_close(z, np.asarray(elementwise.complex(*parts)), 1e-12)
     with pytest.raises(ValueError, match="Muon does not orthogonalize complex"):
         optim.Muon().update(z, z)
 

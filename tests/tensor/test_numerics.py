@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import pullback as pb
+from pullback._tensor.numerics import isclose
 from tests.helpers import assert_close, assert_equal
 
 X = np.random.default_rng(0).normal(size=(3, 6, 2))
@@ -33,7 +34,7 @@ def test_isclose_and_allclose():
     values = np.array([0, 1e-9, 1, 1 + 1e-6, 1.1, np.inf, -np.inf, np.nan])
     for options in [{}, {"rtol": 0.2, "atol": 0}, {"equal_nan": True}]:
         expected = np.isclose(values[:, None], values, **options)
-        assert_equal(pb.isclose(values[:, None], values, **options), expected)
+        assert_equal(isclose(values[:, None], values, **options), expected)
     assert pb.allclose(pb.asarray([1j, 2]), [1j, 2 + 1e-6])
     assert not pb.allclose(pb.ones(3), pb.arange(3))
     assert pb.allclose(np.uint8([3]), np.uint8([4]), atol=1)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import pullback as pb
+from pullback._tensor import elementwise
 from tests.helpers import assert_close, assert_equal
 
 both_floats = pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -42,7 +43,7 @@ def test_the_gamma_functions_are_right_to_a_few_roundings(run, dtype):
     assert errors(run, pb.digamma, mpmath.digamma, POSITIVE, dtype, floor=1).max() < 8
     assert errors(run, pb.digamma, mpmath.digamma, NEGATIVE, dtype, floor=1).max() < 16
     for n in (1, 2):
-        pair = lambda x, n=n: pb.polygamma(n, x), lambda x, n=n: mpmath.polygamma(n, x)
+        pair = lambda x, n=n: elementwise.polygamma(n, x), lambda x, n=n: mpmath.polygamma(n, x)
         assert errors(run, *pair, POSITIVE, dtype).max() < 16
         assert errors(run, *pair, NEGATIVE, dtype, floor=100).max() < 32
 

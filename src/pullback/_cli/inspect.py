@@ -133,7 +133,7 @@ def _graph(loaded: graph.Graph, full: bool) -> None:
             "kind": "graph",
             "inputs": _listed(f"{name}: {type}" for name, type in loaded.inputs.items()),
             "outputs": _listed(f"{name}: {type}" for name, type in loaded.outputs.items()),
-            "needs": _listed(loaded.conditions) or None,
+            "needs": _listed(loaded._conditions) or None,
             "ops": _listed(f"{count} {name}" for name, count in counts.most_common()),
         }
     )

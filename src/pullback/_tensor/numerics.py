@@ -40,7 +40,7 @@ def isclose(
 def allclose(
     a: Operand, b: Operand, /, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Tensor:
-    """Return whether `isclose` holds everywhere, as a boolean tensor."""
+    """Return whether `abs(a - b) <= atol + rtol * abs(b)` everywhere, as a boolean tensor."""
     return isclose(a, b, rtol, atol, equal_nan).all()
 
 

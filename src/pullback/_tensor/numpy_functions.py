@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pullback._runtime.context import context
+from pullback._tensor.elementwise import angle
 from pullback._tensor.inspection import namespace
 
 COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
@@ -132,7 +133,7 @@ def _counterparts(pb: Any) -> dict[Any, Callable[..., Any]]:
         ),
         np.real: lambda val: pb.real(val),
         np.imag: lambda val: pb.imag(val),
-        np.angle: lambda z: pb.angle(z),
+        np.angle: lambda z: angle(z),
         np.diag: lambda v, k=0: pb.diag(v, k),
         np.interp: lambda x, xp, fp, left=None, right=None: pb.interp(x, xp, fp, left, right),
         **{getattr(np.fft, name): along_one(name) for name in _TRANSFORMS},

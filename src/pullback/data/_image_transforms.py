@@ -22,14 +22,12 @@ _FEWEST_EDGES = 4
 class Geometric:
     """A transform that moves pixels, and so a mask's too."""
 
-    nearest: bool | None = None
-
     def __call__(self, image: Any) -> Array:
         raise NotImplementedError
 
     def _for_masks(self) -> "Geometric":
         twin = copy.copy(self)
-        twin.nearest = True
+        vars(twin).update(nearest=True)  # Whether or not it interpolates.
         return twin
 
 
@@ -77,6 +75,7 @@ class RandomCrop(Geometric):
     """Cut out a random part, after adding `padding` zeros on each side: `mask_fill` in a mask."""
 
     mask_fill: float = 0
+    _fill: float = 0
 
     def __init__(self, size: Size, padding: int = 0, *, mask_fill: float = 0) -> None:
         self.size, self.padding = _as_size(size), as_integer(padding, "padding", least=0)
@@ -87,9 +86,14 @@ class RandomCrop(Geometric):
         pixels = as_image(image)
         if self.padding:
             widths = [(self.padding,) * 2] * 2 + [(0, 0)] * (pixels.ndim - 2)
-            fill = as_fill(self.mask_fill if self.nearest else 0, pixels)
+            fill = as_fill(self._fill, pixels)
             pixels = np.pad(pixels, widths, constant_values=fill)
         return _cut_at_random(pixels, self.size)
+
+    def _for_masks(self) -> Geometric:
+        twin = copy.copy(self)
+        twin._fill = self.mask_fill
+        return twin
 
 
 class RandomResizedCrop(Geometric):

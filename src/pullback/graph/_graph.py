@@ -50,7 +50,7 @@ class Graph(Module):
         return self._program.named([_written(node.type) for node in self._program.body.outputs])[0]
 
     @property
-    def conditions(self) -> list[str]:
+    def _conditions(self) -> list[str]:
         """What the sizes of the free axes must meet at each call, such as "time <= 512"."""
         return [str(condition) for condition in self._program.conditions]
 

@@ -78,7 +78,7 @@ from pullback.nn._module import Module
 from pullback.nn._multihead import MultiheadAttention
 from pullback.nn._normalization import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 from pullback.nn._padding import Pad
-from pullback.nn._pixel_shuffle import PixelShuffle, PixelUnshuffle
+from pullback.nn._pixel_shuffle import PixelShuffle
 from pullback.nn._pooling import AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d
 from pullback.nn._prelu import PReLU
 from pullback.nn._recording import record
@@ -153,7 +153,6 @@ __all__ = [
     "PReLU",
     "Pad",
     "PixelShuffle",
-    "PixelUnshuffle",
     "RMSNorm",
     "RNNCell",
     "Recurrent",

@@ -27,23 +27,3 @@ class PixelShuffle(Module):
             )
         blocks = x.reshape(batch, height, width, channels := channels // (r * r), r, r)
         return blocks.transpose(0, 1, 4, 2, 5, 3).reshape(batch, height * r, width * r, channels)
-
-
-class PixelUnshuffle(Module):
-    """The inverse of `PixelShuffle`."""
-
-    def __init__(self, downscale_factor: int) -> None:
-        self.downscale_factor = as_integer(downscale_factor, "downscale_factor", least=1)
-
-    @followed
-    def __call__(self, x: Operand) -> Tensor:
-        x, r = as_tensor(x), self.downscale_factor
-        require_rank(x, "PixelUnshuffle", 2)
-        batch, height, width, channels = x.shape
-        if height % r or width % r:
-            raise ShapeError(
-                f"PixelUnshuffle({r}) needs a height and width that are multiples of {r}, but the "
-                f"input is {x.shape}."
-            )
-        blocks = x.reshape(batch, height := height // r, r, width := width // r, r, channels)
-        return blocks.transpose(0, 1, 3, 5, 2, 4).reshape(batch, height, width, channels * r * r)

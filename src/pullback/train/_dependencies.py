@@ -105,7 +105,8 @@ def _reader_of(kind: type, code: bool, sinks: bool) -> trees.Reader | None:
         own = trees.readers[kind] or attributes
         return lambda value: {**(own(value) or {}), "__class__": kind}
     if any(
-        name in dir(kind) for name in ("__call__", "__getitem__", "sums", "keep", "batch_sampler")
+        name in dir(kind)
+        for name in ("__call__", "__getitem__", "sums", "_kept_rows", "batch_sampler")
     ):
         return _of_a_library
     return _of_a_library if kind.__module__.startswith("torch.utils.data") else None

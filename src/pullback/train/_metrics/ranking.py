@@ -61,7 +61,7 @@ class _Ranking:
         self.average, self.multilabel = average or "macro", multilabel
         self.name = f"{average}_{self._title}" if average else self._title
 
-    def keep(self, outputs: Operand, targets: Operand) -> dict[str, Tensor]:
+    def _kept_rows(self, outputs: Operand, targets: Operand) -> dict[str, Tensor]:
         return keep_classes(outputs, targets, self.multilabel, self.name)
 
     def result(self, kept: dict[str, Array]) -> float:

@@ -23,7 +23,7 @@ class R2:
 
     name, mode = "r2", "max"
 
-    def keep(self, outputs: Operand, targets: Operand) -> dict[str, Tensor]:
+    def _kept_rows(self, outputs: Operand, targets: Operand) -> dict[str, Tensor]:
         """Keep one row of moments a batch. Plain sums of squares would cancel far from zero."""
         x, y, which = paired(outputs, targets, self.name)
         width = x.shape[-1] if x.ndim > 1 else 1

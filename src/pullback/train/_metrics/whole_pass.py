@@ -46,7 +46,7 @@ class WholePass:
         self._has_truth_first, self._takes_logits = first in _TRUTHS, second == _MARGINS
         self._takes_classes = second in _CLASSES and name_of(function) not in _OF_PROBABILITIES
 
-    def keep(self, outputs: Any, targets: Any) -> dict[str, Tensor]:
+    def _kept_rows(self, outputs: Any, targets: Any) -> dict[str, Tensor]:
         is_pair = isinstance(outputs, Tensor) and isinstance(targets, Tensor)
         if self._has_truth_first and is_pair and _is_classifier(outputs, targets):
             return keep_classes(outputs, targets, None, self.name)

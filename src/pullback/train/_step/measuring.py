@@ -117,8 +117,8 @@ def checked_metrics(metrics: Any) -> list[Any]:
 
 def _parts(metric: Any, outputs: Any, targets: Any, dependence: Dependence) -> Mapping[str, Any]:
     """Return a metric's terms, or the sums or the rows that it gives itself."""
-    if hasattr(metric, "keep"):
-        rows = metric.keep(outputs, targets).items()
+    if hasattr(metric, "_kept_rows"):
+        rows = metric._kept_rows(outputs, targets).items()
         return {_KEPT: {key: apply(ops.without_derivative, as_tensor(x)) for key, x in rows}}
     if hasattr(metric, "sums"):
         return {key: _widened(x) for key, x in metric.sums(outputs, targets).items()}

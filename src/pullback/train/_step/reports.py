@@ -147,7 +147,7 @@ class Sums(NamedTuple):
 
 def has_result(metric: Any) -> bool:
     """Whether a metric is an object that makes its own result, from sums or from kept rows."""
-    return hasattr(metric, "sums") or hasattr(metric, "keep")
+    return hasattr(metric, "sums") or hasattr(metric, "_kept_rows")
 
 
 def _added(old: Any, new: Any) -> Array:
