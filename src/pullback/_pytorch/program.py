@@ -2,13 +2,15 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 from pullback._base.source import scope
 from pullback._graph.types import Dtype
+from pullback._importing.pushdown import Pushdown, last_readers
 from pullback._importing.values import VALUES, ChannelsLast, tensor_of, with_channels_last
-from pullback._pytorch.table import Rule
+from pullback._pytorch.table import RULES, Rule
 from pullback._tensor.tensor import Tensor
 
 
@@ -44,6 +46,12 @@ class Program:
     constants: dict[str, Any]
     steps: list[Step]
     outputs: list[Any]
+
+    @functools.cached_property
+    def last_readers(self) -> dict[str, int]:
+        """Asking for a size is no read, or bits would depend on which sizes are free."""
+        readers = [None if x.rule is RULES["sym_size.int"] else x for x in self.steps]
+        return last_readers(map(names_in, [*readers, self.outputs]))
 
 
 class Exported(NamedTuple):
@@ -85,10 +93,12 @@ class Frame:
     def run(self, program: Program, arguments: Sequence[Any]) -> list[Any]:
         self._values.update(program.constants)
         self._values.update(zip(program.inputs, arguments, strict=True))
-        with scope.changed(module_path=scope.module_path):
-            for step in program.steps:
+        pushdown = Pushdown()
+        with scope.changed(module_path=scope.module_path), pushdown.recording():
+            for number, step in enumerate(program.steps):
                 scope.module_path = f"{self._path}.{step.module}" if step.module else self._path
-                self._values[step.name] = self.result_of(step)
+                last = program.last_readers.get(step.name, number)
+                self._values[step.name] = pushdown.result(self.result_of(step), number, last)
         return _each(tensor_of, self._resolved(program.outputs))  # type: ignore[no-any-return]
 
     def result_of(self, step: Step) -> Any:

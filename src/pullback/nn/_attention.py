@@ -54,7 +54,7 @@ def attention(
         raise ArgumentTypeError(f"cache must be a KeyValueCache, not a {type(cache).__name__}.")
     with cache._appending(k, v) as (keys, values, length):
         ends = length + arange(1 - q.shape[-2], 1)[:, None] if causal else length
-        mask = _restricted(mask, arange(cache.capacity) < ends)
+        mask = restricted(mask, arange(cache.capacity) < ends)
         return _attended(q, keys, values, mask, False, scale, dropout)
 
 
@@ -91,7 +91,7 @@ def either_batch_or_heads(mask: Tensor) -> ShapeError:
     )
 
 
-def _restricted(mask: Tensor | None, visible: Tensor) -> Tensor:
+def restricted(mask: Tensor | None, visible: Tensor) -> Tensor:
     if mask is None:
         return visible
     if mask.shape[-1:] not in ((), (1,), (places := visible.shape[-1],)):

@@ -181,7 +181,7 @@ def _weights(q: Node, k: Node, *masks: Node, causal: bool, scale: float) -> Node
     zero, one, never = (filled(number, dtype) for number in (0, 1, -math.inf))
     scores = contraction.matmul(q, _flipped(k))
     scores = elementwise.multiply(elementwise.convert(scores, dtype=dtype), filled(scale, dtype))
-    for mask in (*masks, *([_causal_mask(*scores.shape[-2:])] if causal else [])):
+    for mask in (*masks, *([causal_mask(*scores.shape[-2:])] if causal else [])):
         if mask.dtype == boolean:
             scores = elementwise.where(mask, scores, never)
         else:
@@ -197,7 +197,7 @@ def _weights(q: Node, k: Node, *masks: Node, causal: bool, scale: float) -> Node
     return elementwise.convert(weights, dtype=q.dtype)
 
 
-def _causal_mask(queries: int, keys: int) -> Node:
+def causal_mask(queries: int, keys: int) -> Node:
     rows, columns = (
         elementwise.convert(iota(shape=shape), dtype=int32) for shape in ((queries, 1), (keys,))
     )

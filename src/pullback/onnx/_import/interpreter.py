@@ -11,6 +11,7 @@ import onnx
 from pullback._base.errors import FormatError, PullbackError
 from pullback._base.source import scope
 from pullback._graph.types import Array
+from pullback._importing.pushdown import Pushdown
 from pullback._importing.sizes import sizes_in
 from pullback._importing.values import (
     ChannelsLast,
@@ -49,15 +50,15 @@ class Frame:
 
     def steps(self, program: Program, given: Mapping[str, Value | None]) -> list[Value]:
         self.values.update({"": None, **program.constants, **given})
-        path = scope.module_path
-        try:
-            for step in program.steps:
+        path, pushdown = scope.module_path, Pushdown()
+        with scope.changed(module_path=path), pushdown.recording():
+            for number, step in enumerate(program.steps):
                 scope.module_path = f"{path}.{step.name}" if path else step.name
                 results = self._checked(step, [self.values[name] for name in step.inputs])
-                self.values.update(zip(step.outputs, results, strict=False))
+                for name, x in zip(step.outputs, results, strict=False):
+                    last = program.last_readers.get(name, number)
+                    self.values[name] = pushdown.result(x, number, last)
                 self.values[""] = None
-        finally:
-            scope.module_path = path
         return [self.values[name] for name in program.outputs]
 
     def read(self, value: Value) -> Array:

@@ -1,6 +1,7 @@
 """A checked ONNX graph as a list of steps, each with its rule."""
 
 import collections
+import functools
 import itertools
 import typing
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -13,6 +14,7 @@ from onnx.defs import OpSchema
 
 from pullback._base.errors import DamagedFileError, FormatError
 from pullback._graph.types import Array, Dtype
+from pullback._importing.pushdown import last_readers
 from pullback._tensor.elementwise import atan, where
 from pullback._tensor.tensor import Tensor
 from pullback.onnx._import.files import array_of
@@ -31,6 +33,10 @@ class Program:
         self.inputs, self.outputs = list(inputs), list(outputs)
         self.constants: dict[str, Array] = {}
         self.steps: list[Step] = []
+
+    @functools.cached_property
+    def last_readers(self) -> dict[str, int]:
+        return last_readers([*(step.inputs for step in self.steps), self.outputs])
 
 
 class Definition:
