@@ -1,4 +1,4 @@
-"""Jobs of real processes. Starting one is dear, so each runs many scenarios."""
+"""Jobs of real processes. Starting one is expensive, so each runs many scenarios."""
 
 import ipaddress
 import json

@@ -48,7 +48,7 @@ def described(count=1):
     found = devices(count)
     with (
         mock.patch.object(hardware, "named", lambda name: found[int(name.partition(":")[2])]),
-        mock.patch.object(hardware.Target, "of", lambda name: hardware.Target("gpu", (9, 0))),
+        mock.patch.object(hardware.XlaTarget, "of", lambda name: hardware.XlaTarget("gpu", (9, 0))),
         mock.patch.object(settings, "cached_on_disk", lambda kind: contextlib.nullcontext()),
         mock.patch.object(cudnn, "check_cudnn_version", lambda: 91200),
     ):

@@ -11,7 +11,7 @@ import pullback as pb
 from pullback import data, nn, optim, train
 from pullback._backends.xla import executable, hardware, partitioned
 from pullback.models import _llama
-from pullback.models._config import Config
+from pullback.models._config import ModelConfig
 from pullback.nn._deferred import left_blank
 from tests.gpu_offline import h100
 
@@ -58,7 +58,7 @@ def test_a_step_of_a_7_billion_parameter_llama_fits_eight_h100s():
     """Its weights and Adam's state are never read here, and so take no memory."""
     with pb.device("xla-cpu"):
         with left_blank(pb.float32):
-            model = _llama.LlamaForCausalLM(Config("Llama 2", LLAMA_2_7B, _llama.DEFAULTS))
+            model = _llama.LlamaForCausalLM(ModelConfig("Llama 2", LLAMA_2_7B, _llama.DEFAULTS))
         model.model.layers = list(map(pb.checkpoint, model.model.layers))
         count = sum(x.size for x in pb.leaves(model).values())
         tokens = np.zeros((RANKS, TOKENS), np.int64)

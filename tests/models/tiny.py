@@ -5,7 +5,7 @@ import json
 import pullback as pb
 from pullback import models
 from pullback.models._checkpoints import FAMILIES
-from pullback.models._config import Config
+from pullback.models._config import ModelConfig
 
 SIZES = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
 CONFIGS = {
@@ -25,7 +25,7 @@ CONFIGS = {
 def checkpoint(folder, kind, **options):
     (ending, sizes), family = CONFIGS[kind], FAMILIES[kind]
     values = {"model_type": kind, "architectures": [family.name + ending], **sizes, **options}
-    model = family.architectures[ending](Config(kind, values, family.defaults))
+    model = family.architectures[ending](ModelConfig(kind, values, family.defaults))
     model._config = json.dumps(values)
     with pb.eager():
         for x in pb.leaves(model).values():

@@ -18,7 +18,7 @@ _KEY_SLOTS = {"STORE_SUBSCR": 1, "STORE_SLICE": 2}
 _SEES_VARIABLES = {"locals", "globals", "vars", "eval", "exec", "breakpoint"}
 
 
-class Target(NamedTuple):
+class AssignmentTarget(NamedTuple):
     """What a statement changes in place: a variable, or with no `name`, an expression's value."""
 
     name: str | None
@@ -27,7 +27,7 @@ class Target(NamedTuple):
     is_unpacked: bool = False  # As in `for i, row in enumerate(x)`.
 
 
-class _Step(NamedTuple):
+class _Instruction(NamedTuple):
     name: str
     argument: Any
     effect: int
@@ -57,7 +57,7 @@ class Listing:
         }
         self._joins = set(self._jumps.values())
         self._writes = {n: write for n in range(len(self._steps)) if (write := self._write(n))}
-        self._targets: dict[int, Target | None] = {}
+        self._targets: dict[int, AssignmentTarget | None] = {}
 
     def operator(self, offset: int) -> str | None:
         """Return the binary operator that is running, such as "%" or "+="."""
@@ -75,7 +75,7 @@ class Listing:
             height += step.effect
         return None
 
-    def target(self, offset: int) -> Target | None:
+    def target(self, offset: int) -> AssignmentTarget | None:
         """Return the target of a running `target[key] = value` or `target += value`."""
         if (n := self._at(offset)) not in self._targets:
             self._targets[n] = self._target(self._writes[n]) if n in self._writes else None
@@ -130,16 +130,16 @@ class Listing:
             return None
         return _Write(self._start(end, operands) or after - 1, after - 1, last)
 
-    def _target(self, write: _Write) -> Target | None:
+    def _target(self, write: _Write) -> AssignmentTarget | None:
         step = self._steps[write.target]
         if not step.name.startswith(_LOADS):
-            return Target(None) if step.name.startswith(_MAKERS) else None
+            return AssignmentTarget(None) if step.name.startswith(_MAKERS) else None
         name = step.argument
-        return Target(
+        return AssignmentTarget(
             name, self._is_used(step, write.last + 1), "BORROW" in step.name, self._unpacks(name)
         )
 
-    def _is_used(self, load: _Step, start: int) -> bool:
+    def _is_used(self, load: _Instruction, start: int) -> bool:
         """Whether a variable's object may be used from here on, other than to change it again."""
         name, is_global = load.argument, load.name == "LOAD_NAME"
         if _SEES_VARIABLES.intersection(self._code.co_names) or (
@@ -187,16 +187,18 @@ class Listing:
 listing = functools.lru_cache(maxsize=256)(Listing)
 
 
-def _steps_of(instruction: dis.Instruction) -> list[_Step]:
+def _steps_of(instruction: dis.Instruction) -> list[_Instruction]:
     name, argument = instruction.opname, instruction.argval
     if name in _IGNORED:
         return []
     if name.count("FAST") == 2:  # Two in one, such as STORE_FAST_LOAD_FAST.
         middle = max(name.rfind("_LOAD"), name.rfind("_STORE"))
         halves = zip((name[:middle], name[middle + 1 :]), argument, strict=True)
-        return [_Step(half, x, 1 if "LOAD" in half else -1, instruction) for half, x in halves]
+        return [
+            _Instruction(half, x, 1 if "LOAD" in half else -1, instruction) for half, x in halves
+        ]
     effect = dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
-    return [_Step(name, argument, effect, instruction)]
+    return [_Instruction(name, argument, effect, instruction)]
 
 
 def _names_within(code: CodeType) -> set[str]:

@@ -50,14 +50,14 @@ class Source(NamedTuple):
         return f"{place}, in {self.module_path}" if self.module_path else place
 
 
-class _Scope(ThreadState):
+class _SourceScope(ThreadState):
     def __init__(self) -> None:
         self.source: Source | None = None
         self.module_path = ""
         self.device: str | None = None
 
 
-scope = _Scope()
+scope = _SourceScope()
 guard(scope, "device")
 
 

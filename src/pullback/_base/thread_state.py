@@ -14,10 +14,10 @@ def guard(owner: object, *names: str) -> None:
 
 class ThreadState(threading.local):
     def changed(self, **fields: Any) -> contextlib.AbstractContextManager[None]:
-        return _Change(self, fields)
+        return _Override(self, fields)
 
 
-class _Change:  # A generator would take three times as long.
+class _Override:  # A generator would take three times as long.
     __slots__ = ("_fields", "_previous", "_state")
 
     _previous: dict[str, Any]

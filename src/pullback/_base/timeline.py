@@ -10,7 +10,7 @@ from pullback._base.source import Source
 Item = TypeVar("Item")
 
 
-class Span(NamedTuple):
+class TimeSpan(NamedTuple):
     name: str
     source: Source | None
     start: float
@@ -19,10 +19,10 @@ class Span(NamedTuple):
 
 
 # The spans of each profile that is being taken. It sees every thread.
-profiles: list[list[Span]] = []
+profiles: list[list[TimeSpan]] = []
 
 
-def note(span: Span) -> None:
+def note(span: TimeSpan) -> None:
     for spans in profiles:
         spans.append(span)
 
@@ -31,7 +31,7 @@ def note(span: Span) -> None:
 def noting(name: str) -> Iterator[None]:
     start = time.perf_counter()
     yield
-    note(Span(name, None, start, time.perf_counter() - start))
+    note(TimeSpan(name, None, start, time.perf_counter() - start))
 
 
 def waiting_for(name: str, items: Iterable[Item]) -> Iterator[Item]:
@@ -39,6 +39,6 @@ def waiting_for(name: str, items: Iterable[Item]) -> Iterator[Item]:
     start = time.perf_counter()
     for item in items:
         if profiles:
-            note(Span(name, None, start, time.perf_counter() - start))
+            note(TimeSpan(name, None, start, time.perf_counter() - start))
         yield item
         start = time.perf_counter()

@@ -26,7 +26,7 @@ from pullback.train._resume.store import Store
 _MOST_SETTINGS, _MOST_COLORS, _LONGEST_CELL = 8, 10, 24
 
 
-class _Run(NamedTuple):
+class _RunSummary(NamedTuple):
     name: str
     rows: list[dict[str, float]]
     settings: dict[str, Any]
@@ -68,7 +68,7 @@ def compare(
     modes = {name: _direction.implied_by(name) for name in [by, *others]}
     columns: dict[str, str | None] = {**modes, by: mode}
 
-    def badness(run: _Run) -> float:
+    def badness(run: _RunSummary) -> float:
         row = run.best(by, mode)
         return math.inf if row is None else row[by] * (1 if mode == "min" else -1)
 
@@ -78,7 +78,7 @@ def compare(
     print(f"The curves are in {printable(str(plot))}.")
 
 
-def _read_all(paths: list[str]) -> list[_Run]:
+def _read_all(paths: list[str]) -> list[_RunSummary]:
     """A pattern such as `runs/*` may match other things too."""
     folders = list(map(Folder, dict.fromkeys(paths)))
     logs = {x: x.read("log.jsonl") if x.exists() else None for x in folders}
@@ -96,10 +96,10 @@ def _read_all(paths: list[str]) -> list[_Run]:
     ]
 
 
-def _read(folder: Folder, name: str, log: bytes) -> _Run:
+def _read(folder: Folder, name: str, log: bytes) -> _RunSummary:
     rows = [numbers_of(row) for row in rows_of(log, f"{folder.url}/log.jsonl")]
     if (header := Store(folder).newest(verify=False)) is None:
-        return _Run(name, rows, {}, {}, False)
+        return _RunSummary(name, rows, {}, {}, False)
     timeline, identity = Timeline(header.content["settings"]), header.content.get("identity", {})
     settings = {}
     with contextlib.suppress(ValueError):
@@ -122,14 +122,14 @@ def _read(folder: Folder, name: str, log: bytes) -> _Run:
         if x is not None and not is_incidental(x)
         if name.endswith(".frozen") or name.rpartition(".")[0] not in shapes  # A lazy tensor's.
     }
-    return _Run(name, rows, settings, shapes, header.content["finished"])
+    return _RunSummary(name, rows, settings, shapes, header.content["finished"])
 
 
 def _as_dict(setting: Any) -> dict[str, Any]:
     return setting if isinstance(setting, dict) else {}
 
 
-def _differing(runs: list[_Run]) -> dict[str, list[Any]]:
+def _differing(runs: list[_RunSummary]) -> dict[str, list[Any]]:
     """Return each run's value of the settings that differ, without those that others explain."""
     found: dict[str, list[Any]] = {}
     has_any, patterns = [bool(run.settings) for run in runs], set[Any]()
@@ -151,7 +151,7 @@ def _differing(runs: list[_Run]) -> dict[str, list[Any]]:
     return found
 
 
-def _print(runs: list[_Run], columns: dict[str, str | None], full: bool) -> None:
+def _print(runs: list[_RunSummary], columns: dict[str, str | None], full: bool) -> None:
     differing = _differing(runs)
     shown = dict([*differing.items()][: None if full else _MOST_SETTINGS])
     (by, mode), *others = columns.items()
@@ -197,7 +197,7 @@ def _scale(axes: Any, values: list[float], mode: str | None) -> None:
         axes.set_ylim(low - (high - low) / 20, high + (high - low) / 20)
 
 
-def _draw(runs: list[_Run], columns: dict[str, str | None], path: Path) -> None:
+def _draw(runs: list[_RunSummary], columns: dict[str, str | None], path: Path) -> None:
     """The best runs get colours, and a point at their best epoch. The rest are grey."""
     from matplotlib.ticker import MaxNLocator
 

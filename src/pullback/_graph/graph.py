@@ -29,7 +29,7 @@ def uncomputed(roots: Iterable[Node], boundary: Container[Node] = ()) -> list[No
     return sorted(found, key=attrgetter("serial"))
 
 
-class Outline(NamedTuple):
+class Subgraph(NamedTuple):
     """Some nodes, and what they read from outside.
 
     Two outlines have equal keys when they compute the same function of their inputs. Values and
@@ -42,7 +42,7 @@ class Outline(NamedTuple):
     key: Hashable
 
 
-def outline(nodes: Sequence[Node], outputs: Sequence[Node], first: Sequence[Node] = ()) -> Outline:
+def outline(nodes: Sequence[Node], outputs: Sequence[Node], first: Sequence[Node] = ()) -> Subgraph:
     """Describe `nodes`. Its inputs are `first`, then the others in order of use."""
     inputs = list(first)
     numbers = {node: ~position for position, node in enumerate(first)}
@@ -61,7 +61,7 @@ def outline(nodes: Sequence[Node], outputs: Sequence[Node], first: Sequence[Node
             inputs.append(node)
     key.append(tuple([numbers[node] for node in outputs]))
     key += [node.type for node in inputs]
-    return Outline(inputs, nodes, outputs, tuple(key))
+    return Subgraph(inputs, nodes, outputs, tuple(key))
 
 
 class Work(NamedTuple):
@@ -106,7 +106,7 @@ _structures: weakref.WeakValueDictionary[Hashable, _Structure] = weakref.WeakVal
 class Graph:
     """A pure function from `parameters` to `outputs`. Graphs of one structure are equal."""
 
-    def __init__(self, outline: Outline) -> None:
+    def __init__(self, outline: Subgraph) -> None:
         self.parameters = [parameter(type=node.type) for node in outline.inputs]
         copies = dict(zip(outline.inputs, self.parameters, strict=True))
         for node in outline.nodes:

@@ -38,14 +38,14 @@ def pruned(graph: Graph) -> Graph:
     if not any(node.op in CONTROL for node in graph.nodes):
         return graph
     needed, read = set(graph.outputs), defaultdict[Node, set[int]](set)
-    smaller: dict[Node, _Smaller] = {}
+    smaller: dict[Node, _Pruned] = {}
     for node in reversed(graph.nodes):
         if node not in needed:
             continue
         if node.op is ops.result:
             read[node.inputs[0]].add(node["index"])
         if node.op in CONTROL:
-            smaller[node] = _Smaller(node, read[node])
+            smaller[node] = _Pruned(node, read[node])
             needed.update(node.inputs[position] for position in smaller[node].needed_operands)
         else:
             needed.update(node.inputs)
@@ -60,7 +60,7 @@ def pruned(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
-class _Smaller:
+class _Pruned:
     """A branch or a loop that gives only the results that are `read`."""
 
     def __init__(self, node: Node, read: Collection[int]) -> None:

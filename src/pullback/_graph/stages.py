@@ -25,7 +25,7 @@ class Stage(NamedTuple):
     is_collective: bool  # Whether it is nothing but reductions over the ranks, on an XLA device.
 
 
-class _Turn(NamedTuple):
+class _StageKey(NamedTuple):
     """Stages run in this order. `depth` is 0 for the last, and one less for each crossing."""
 
     depth: int
@@ -33,8 +33,8 @@ class _Turn(NamedTuple):
     device: str
 
     @staticmethod
-    def on(device: str, depth: int = 0) -> "_Turn":
-        return _Turn(depth, device != HOST, device)
+    def on(device: str, depth: int = 0) -> "_StageKey":
+        return _StageKey(depth, device != HOST, device)
 
 
 def settled(graph: Graph, given: Sequence[Place]) -> Graph:
@@ -62,39 +62,39 @@ def cut(
     """
     homes = _homes(graph, default, needs_host)
     following = _following(graph, given, needs_host)
-    readers: defaultdict[Node, set[_Turn]] = defaultdict(set)
-    given_by: dict[Node, _Turn] = {}
+    readers: defaultdict[Node, set[_StageKey]] = defaultdict(set)
+    given_by: dict[Node, _StageKey] = {}
     for node, place in zip(graph.outputs, destinations, strict=True):
         if node in homes and node not in given_by:
-            given_by[node] = _Turn.on(place if place and node in following else homes[node])
+            given_by[node] = _StageKey.on(place if place and node in following else homes[node])
             readers[node].add(given_by[node])
 
-    members: defaultdict[_Turn, list[Node]] = defaultdict(list)
+    members: defaultdict[_StageKey, list[Node]] = defaultdict(list)
     results: defaultdict[Node, list[Node]] = defaultdict(list)
     for node in reversed(graph.nodes):
-        turns = readers[node]
+        keys = readers[node]
         if node.op is ops.result:  # It goes wherever the node that it comes from goes.
             results[node.inputs[0]].append(node)
         else:
             if node not in following:
                 home = homes[node]
-                own = _Turn.on(home, min(x.depth - (x.device != home) for x in turns))
+                own = _StageKey.on(home, min(x.depth - (x.device != home) for x in keys))
                 values = results.get(node, [node])
                 given_by |= {x: own for x in values if x in given_by or readers[x] != {own}}
-                turns = {own}
-            for turn in turns:
-                members[turn] += [*results.get(node, ()), node]
+                keys = {own}
+            for key in keys:
+                members[key] += [*results.get(node, ()), node]
         for operand in node.inputs:
-            readers[operand] |= turns
+            readers[operand] |= keys
 
     slots = {node: slot for slot, node in enumerate([*graph.parameters, *given_by])}
     stages = []
-    for turn, nodes in sorted(members.items()):
+    for key, nodes in sorted(members.items()):
         nodes.reverse()
-        work = outline(nodes, [node for node in nodes if given_by.get(node) == turn])
+        work = outline(nodes, [node for node in nodes if given_by.get(node) == key])
         reads, writes = ([slots[node] for node in each] for each in (work.inputs, work.outputs))
-        device = turn.device.removesuffix(_AMONG_RANKS)
-        stages.append(Stage(device, Graph(work), reads, writes, device != turn.device))
+        device = key.device.removesuffix(_AMONG_RANKS)
+        stages.append(Stage(device, Graph(work), reads, writes, device != key.device))
     return stages, [slots[node] for node in graph.outputs]
 
 

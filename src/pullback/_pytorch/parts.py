@@ -5,7 +5,7 @@ from typing import Any
 
 from pullback._base.errors import ArgumentTypeError, IndexRangeError
 from pullback._tensor.tensor import Tensor
-from pullback.nn._layouts import Stored
+from pullback.nn._layouts import TorchTensor
 from pullback.nn._linear import Linear
 from pullback.nn._module import Module
 
@@ -38,8 +38,8 @@ class Part(Module):
         for path in self._exceptions[mode]:
             functools.reduce(getattr, path.split(".") if path else (), self).training = not mode
 
-    def _torch_layout(self) -> list[Stored]:
-        return [Stored("", (name,)) for name in self._unsaved]
+    def _torch_layout(self) -> list[TorchTensor]:
+        return [TorchTensor("", (name,)) for name in self._unsaved]
 
     def _settings(self) -> str:
         shapes = [f"{name}={x.shape}" for name, x in vars(self).items() if isinstance(x, Tensor)]
@@ -73,7 +73,7 @@ class TorchLinear(Linear):
         weight, bias = super()._size(features)
         return weight.T, bias
 
-    def _torch_layout(self) -> list[Stored]:
+    def _torch_layout(self) -> list[TorchTensor]:
         return []
 
     def _settings(self) -> str:
@@ -83,7 +83,7 @@ class TorchLinear(Linear):
 class Conv1D(Linear):
     """The `Linear` of GPT-2 in transformers, whose weight lies as ours does."""
 
-    def _torch_layout(self) -> list[Stored]:
+    def _torch_layout(self) -> list[TorchTensor]:
         return []
 
     def _settings(self) -> str:

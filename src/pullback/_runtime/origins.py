@@ -13,7 +13,7 @@ from pullback._graph.types import uint64
 _MOST_REMEMBERED = 2**16
 
 
-class _Call(ThreadState):
+class _Origins(ThreadState):
     def __init__(self) -> None:
         self.start: int | None = None  # Every node that the call makes has a later serial.
         self.arguments: tuple[Any, ...] = ()  # Those of the outermost call.
@@ -21,7 +21,7 @@ class _Call(ThreadState):
         self.inputs: dict[int, list[int]] = {}  # Of nodes that it has computed.
 
 
-call = _Call()
+call = _Origins()
 
 
 def remember(nodes: Iterable[Node]) -> None:

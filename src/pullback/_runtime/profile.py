@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from pullback._base import timeline
 from pullback._base.errors import ArgumentError
-from pullback._base.timeline import Span
+from pullback._base.timeline import TimeSpan
 from pullback._runtime.pending import barrier
 
 Grouping = Literal["kernel", "layer", "line"]
@@ -19,18 +19,18 @@ Grouping = Literal["kernel", "layer", "line"]
 _PYTHON, _MOST_ROWS = "(Python)", 30
 
 
-class Row(NamedTuple):
+class ProfileRow(NamedTuple):
     name: str
     seconds: float
     calls: int
     gflops: float  # Billions of a product's multiplications and additions, in a second.
 
 
-def _line(span: Span) -> str:
+def _line(span: TimeSpan) -> str:
     return str(span.source._replace(module_path="")) if span.source else span.name
 
 
-_NAMES: dict[str, Callable[[Span], str]] = {
+_NAMES: dict[str, Callable[[TimeSpan], str]] = {
     "kernel": lambda span: f"{span.name} at {span.source}" if span.source else span.name,
     "layer": lambda span: (span.source and span.source.module_path) or _line(span),
     "line": _line,
@@ -41,27 +41,29 @@ class Profile:
     """Print it for tables by layer and by kernel. Derivatives count towards their forward op."""
 
     def __init__(self) -> None:
-        self._spans: list[Span] = []
+        self._spans: list[TimeSpan] = []
         self._start = self._end = time.perf_counter()
 
     @property
     def seconds(self) -> float:
         return self._end - self._start
 
-    def rows(self, by: Grouping = "kernel") -> list[Row]:
+    def rows(self, by: Grouping = "kernel") -> list[ProfileRow]:
         """Return the time by "kernel", "layer" or "line", the longest first."""
         if by not in _NAMES:
             raise ArgumentError(f"A profile groups by {', '.join(map(repr, _NAMES))}, not {by!r}.")
-        groups, names = defaultdict[str, list[Span]](list), dict[object, str]()
+        groups, names = defaultdict[str, list[TimeSpan]](list), dict[object, str]()
         for span in self._spans:
             if span[:2] not in names:
                 names[span[:2]] = _NAMES[by](span)
             groups[names[span[:2]]].append(span)
         rest = self.seconds - sum(span.seconds for span in self._spans)
-        rows = [Row(_PYTHON, max(rest, 0.0), 1, 0.0)]
+        rows = [ProfileRow(_PYTHON, max(rest, 0.0), 1, 0.0)]
         for name, spans in groups.items():
             seconds, operations = sum(x.seconds for x in spans), sum(x.operations for x in spans)
-            rows.append(Row(name, seconds, len(spans), operations / max(seconds, 1e-9) / 1e9))
+            rows.append(
+                ProfileRow(name, seconds, len(spans), operations / max(seconds, 1e-9) / 1e9)
+            )
         return sorted(rows, key=lambda row: -row.seconds)
 
     def table(self, by: Grouping = "kernel", rows: int = _MOST_ROWS) -> str:
@@ -69,7 +71,7 @@ class Profile:
         every = self.rows(by)
         if rest := every[rows:]:
             totals = sum(row.seconds for row in rest), sum(row.calls for row in rest)
-            every[rows:] = [Row(f"({len(rest)} more)", *totals, 0.0)]
+            every[rows:] = [ProfileRow(f"({len(rest)} more)", *totals, 0.0)]
         for name, seconds, calls, gflops in every:
             share, rate = seconds / max(self.seconds, 1e-9), f"{gflops:.1f}" if gflops else ""
             lines.append(f"{1e3 * seconds:10.3f} {share:6.1%} {calls:7} {rate:>8}  {name}")

@@ -22,7 +22,7 @@ from pullback._storage.folder import Folder
 _CHUNK = 2**22
 
 
-class Entry(NamedTuple):
+class ArrayEntry(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     start: int
@@ -53,12 +53,14 @@ class StoredFile:
             self._metadata = index.pop("__metadata__")
             self.checksum: str = self._metadata["sha256"]
             self.entries = {
-                key: Entry(tuple(x["shape"]), DTYPES[x["dtype"]], 8 + length + x["data_offsets"][0])
+                key: ArrayEntry(
+                    tuple(x["shape"]), DTYPES[x["dtype"]], 8 + length + x["data_offsets"][0]
+                )
                 for key, x in index.items()
             }
             for key in complex128_names(self._metadata):
                 shape, _, start = self.entries[key]
-                self.entries[key] = Entry(shape[:-1], np.dtype(np.complex128), start)
+                self.entries[key] = ArrayEntry(shape[:-1], np.dtype(np.complex128), start)
             if verify:
                 self.verify()
             self.content = format.content_of(self._metadata["pullback"], self.url)

@@ -11,22 +11,22 @@ from pullback._tensor.applying import apply_several, from_array
 from pullback._tensor.tensor import Tensor
 
 # Each reduction takes this tensor and gives it back, as a random draw does the count of draws.
-_turn = from_array(np.zeros((), np.int32))
+_token = from_array(np.zeros((), np.int32))
 
 
-def reduced_in_turn(values: Sequence[Tensor], kind: str) -> list[Tensor]:
-    turn, *results = apply_several(collective.all_reduce, _turn, *values, kind=kind)
-    rebind(_turn, turn._node)
+def reduced_in_order(values: Sequence[Tensor], kind: str) -> list[Tensor]:
+    token, *results = apply_several(collective.all_reduce, _token, *values, kind=kind)
+    rebind(_token, token._node)
     if not context.in_step and context.trace is None:
         catch_up()  # The others must not wait until this rank happens to read it.
     return results
 
 
-def is_turn(tensor: Tensor) -> bool:
-    return tensor is _turn
+def is_token(tensor: Tensor) -> bool:
+    return tensor is _token
 
 
 def catch_up() -> None:
     """Run the reductions that are pending. Another rank may have read them already."""
-    if _turn._node.value is None:
-        pending.evaluate([_turn._node])
+    if _token._node.value is None:
+        pending.evaluate([_token._node])

@@ -17,11 +17,11 @@ class LostGradientError(PullbackError, TypeError):
     """A value that is being differentiated, given to code that has no derivative."""
 
 
-class _Watching(ThreadState):
+class _GuardedTapes(ThreadState):
     tapes: tuple[Recorder, ...] = ()
 
 
-_watching = _Watching()
+_watching = _GuardedTapes()
 _UNCHANGED = contextlib.nullcontext()
 
 

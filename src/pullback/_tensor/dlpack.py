@@ -45,12 +45,12 @@ def array_of(source: Any) -> Array:
         raise _NoProtocolError(
             f"A {type(source).__name__} does not support DLPack.", hint="Use pb.asarray."
         )
-    relay = _Relay(source)
+    relay = _CapsuleHolder(source)
     array = np.from_dlpack(relay, device=None if source.__dlpack_device__() == HOST else "cpu")
     return array.view(bfloat16) if relay.was_bfloat16 else array
 
 
-class _Relay:
+class _CapsuleHolder:
     def __init__(self, source: Any) -> None:
         self._source, self.was_bfloat16 = source, False
 
@@ -62,7 +62,7 @@ class _Relay:
         return capsule
 
 
-class _Header(ctypes.Structure):
+class _DLTensorHead(ctypes.Structure):
     """The start of a `DLTensor`."""
 
     _fields_ = (
@@ -82,7 +82,7 @@ class _Versioned(ctypes.Structure):
         ("manager", ctypes.c_void_p),
         ("deleter", ctypes.c_void_p),
         ("flags", ctypes.c_uint64),
-        ("tensor", _Header),
+        ("tensor", _DLTensorHead),
     )
 
 
@@ -97,4 +97,4 @@ _address_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 def _header(capsule: Any) -> Any:
     if _name_of(capsule) == b"dltensor_versioned":
         return _Versioned.from_address(_address_in(capsule, b"dltensor_versioned")).tensor
-    return _Header.from_address(_address_in(capsule, b"dltensor"))
+    return _DLTensorHead.from_address(_address_in(capsule, b"dltensor"))

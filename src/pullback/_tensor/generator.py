@@ -39,18 +39,18 @@ class Generator(Struct):
         return Generator(apply(ops.threefry, apply(ops.threefry, key, self.draws), number))
 
 
-class _Current(ThreadState):
+class _CurrentGenerator(ThreadState):
     generator = Generator(secrets.randbits(64))
 
 
-current = _Current()
+current = _CurrentGenerator()
 guard(current, "generator")
 chosen_seed: int | None = None  # The last that the program has given.
 
 
 def seed(key: int) -> None:
     global chosen_seed
-    if current.generator is _Current.generator:
+    if current.generator is _CurrentGenerator.generator:
         chosen_seed = key
     current.generator.restart(key)
 
@@ -58,7 +58,7 @@ def seed(key: int) -> None:
 def _part_from_parent() -> None:
     """Unless the program chose a seed, each forked process draws numbers of its own."""
     if chosen_seed is None:
-        _Current.generator.key._node = Generator(secrets.randbits(64)).key._node
+        _CurrentGenerator.generator.key._node = Generator(secrets.randbits(64)).key._node
 
 
 processes.at_fork(after_in_child=_part_from_parent)

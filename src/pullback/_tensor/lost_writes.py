@@ -19,7 +19,7 @@ class LostWriteError(PullbackError, TypeError):
     """A write into a copy of a tensor, where NumPy would have written into the tensor."""
 
 
-class Origin(enum.Enum):
+class ViewKind(enum.Enum):
     """How a tensor was taken from another, if in NumPy it would be a view."""
 
     VIEW = enum.auto()
@@ -50,7 +50,7 @@ def require_reader(tensor: Any, references: int) -> None:
     elif origin is not None and not target.is_used_later:
         others = holders + target.is_borrowed - 1
         # `zip` and `enumerate` keep their last tuple.
-        if others <= (1 + target.is_unpacked if origin is Origin.CURRENT_ROW else 0):
+        if others <= (1 + target.is_unpacked if origin is ViewKind.CURRENT_ROW else 0):
             raise _lost(f"`{target.name}`, which is not used again")
 
 

@@ -18,7 +18,7 @@ from pullback._tensor.tensor import Tensor
 
 # Each print takes this tensor and gives it back. That keeps the prints in order, keeps them from
 # being merged or dropped, and makes every branch and loop around one carry it.
-turn = from_array(np.zeros((), np.int32))
+token = from_array(np.zeros((), np.int32))
 _MARK = "\0tensor\0"
 _DTYPES = {bool: np.bool_, int: np.int64, float: np.float64}
 
@@ -35,7 +35,7 @@ class _Slot:
 
 
 def print(*values: Any, sep: str | None = " ", end: str | None = "\n") -> None:
-    """Print when the program runs: at each turn of a loop, and only in a branch that is taken.
+    """Print when the program runs: at each iteration of a loop, and only in a branch that is taken.
 
     Tensors may be in lists, tuples, dicts and structs. The order among these prints is kept, and a
     compiled function that has them is still one program.
@@ -45,21 +45,21 @@ def print(*values: Any, sep: str | None = " ", end: str | None = "\n") -> None:
     slots = {n: _Slot(x, tensors) for n, x in enumerate(parts) if isinstance(x, Tensor)}
     builtins.print(*flat.unflatten(slots), sep=sep, end=end, file=(text := io.StringIO()))
     texts = tuple(text.getvalue().split(_MARK))
-    (following,) = apply_several(foreign.print, turn, *tensors, texts=texts)
-    rebind(turn, following._node)
+    (following,) = apply_several(foreign.print, token, *tensors, texts=texts)
+    rebind(token, following._node)
     flush()
 
 
 def flush() -> None:
     """Run this thread's pending prints, unless a step or a graph is going to."""
-    is_due = turn._node.value is None and not context.in_step and context.trace is None
-    if is_due and any(entry[0]() is turn for entry in context.journal):
-        pending.evaluate([turn._node])
+    is_due = token._node.value is None and not context.in_step and context.trace is None
+    if is_due and any(entry[0]() is token for entry in context.journal):
+        pending.evaluate([token._node])
 
 
 def after_prints(x: Tensor) -> Tensor:
-    """Return `x`, as a value that needs the prints so far. A rule's graph cannot pass the turn."""
-    checked: Tensor = apply(ops.checked, x, turn == 0, message="A print has lost its turn.")
+    """Return `x`, as a value that needs the prints so far. A rule's graph cannot pass the token."""
+    checked: Tensor = apply(ops.checked, x, token == 0, message="A print has lost its token.")
     return checked
 
 

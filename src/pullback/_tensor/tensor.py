@@ -17,12 +17,12 @@ from pullback._graph.types import Array, Dtype, Shape, bfloat16, float32, is_ine
 from pullback._runtime import pending
 from pullback._runtime.context import Handle, context, node_of
 from pullback._tensor import conversions, dlpack
-from pullback._tensor.lost_writes import Origin, require_array_is_kept, require_reader
+from pullback._tensor.lost_writes import ViewKind, require_array_is_kept, require_reader
 
 Operand: TypeAlias = "Tensor | Array | np.generic | complex | Sequence[Any]"
 Axes: TypeAlias = int | Sequence[int] | None
 
-_VIEW = Origin.VIEW
+_VIEW = ViewKind.VIEW
 
 
 class _Functions:
@@ -54,7 +54,7 @@ class Tensor(Handle):
 
     __slots__ = ("_frozen", "_origin")
     _frozen: bool
-    _origin: Origin  # Most tensors have none.
+    _origin: ViewKind  # Most tensors have none.
 
     def __init__(self, value: Operand) -> None:
         self._node = node_of(functions.asarray(value))
@@ -337,7 +337,7 @@ def _view(tensor: Tensor) -> Tensor:
 def _rows(tensor: Tensor, count: int) -> Iterator[Tensor]:
     for position in range(count):
         row = tensor[position]
-        row._origin = Origin.CURRENT_ROW
+        row._origin = ViewKind.CURRENT_ROW
         try:
             yield row
         finally:

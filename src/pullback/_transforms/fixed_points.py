@@ -88,14 +88,14 @@ def fixed_point(
 
 @custom_derivative
 def _fixed_point(parameters: list[Tensor], start: list[Tensor], problem: _Problem) -> list[Tensor]:
-    def turn(carries: list[Tensor], _: Any) -> list[Tensor]:
+    def iteration(carries: list[Tensor], _: Any) -> list[Tensor]:
         steps = apply(ops.checked_index, carries[1], size=problem.max_steps, noun=checks.ITERATION)
         following = _applied(problem.graph, [*carries[2:], *parameters])
         goes_on = ~_has_converged(carries[2:], following, problem)
         return [goes_on, steps + constant(1, int64), *following]
 
     def solved(begins: Tensor) -> list[Tensor]:
-        return flat.Loop(turn, [begins, constant(0, int64), *start]).while_true()[2:]
+        return flat.TracedLoop(iteration, [begins, constant(0, int64), *start]).while_true()[2:]
 
     if not problem.is_adjoint:
         return solved(constant(True, boolean))

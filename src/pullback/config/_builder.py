@@ -19,7 +19,7 @@ from pullback.config._syntax import MAKERS, NONE, REFERENCE, Keys, children, des
 _BY_NAME = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
 
 
-class Builder:
+class ObjectBuilder:
     """Builds each entry at most once, so that all references to it share one object."""
 
     def __init__(self, entries: Entries, folders: Sequence[str]) -> None:

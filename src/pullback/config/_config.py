@@ -11,7 +11,7 @@ import tomli_w
 from pullback import random
 from pullback._base.errors import ArgumentTypeError
 from pullback.config import _secrets, _training
-from pullback.config._builder import Builder
+from pullback.config._builder import ObjectBuilder
 from pullback.config._entries import Entries
 from pullback.config._files import read_with_includes
 from pullback.train import Learner
@@ -69,8 +69,8 @@ class Config:
         return _training.learner_of(self._builder, self.__str__)
 
     @functools.cached_property
-    def _builder(self) -> Builder:
-        builder = Builder(self._entries, self._folders())
+    def _builder(self) -> ObjectBuilder:
+        builder = ObjectBuilder(self._entries, self._folders())
         if "seed" in self and (seed := builder.build(("seed",))) is not None:
             with builder.blaming(("seed",), "seed"):
                 random.seed(seed)

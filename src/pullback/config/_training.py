@@ -6,7 +6,7 @@ from typing import Any
 
 from pullback._base.errors import warn
 from pullback._base.redaction import MARK, redacted
-from pullback.config._builder import Builder
+from pullback.config._builder import ObjectBuilder
 from pullback.config._entries import Entries
 from pullback.config._errors import nearest
 from pullback.train import Callback, Learner
@@ -37,14 +37,14 @@ def check(entries: Entries) -> None:
         raise entries.error((), "Training needs the entry 'epochs' or 'steps'.", hint)
 
 
-def learner_of(builder: Builder, resolved: Callable[[], str]) -> Learner:
+def learner_of(builder: ObjectBuilder, resolved: Callable[[], str]) -> Learner:
     given = [key for key in _OF_THE_LEARNER if key in builder.entries.tree]
     learner: Learner = builder.call(Learner, "Learner", (), given)
     learner.callbacks.append(SaveConfig(resolved()))  # By now every webhook has declared its URL.
     return learner
 
 
-def goal_of(builder: Builder) -> dict[str, Any]:
+def goal_of(builder: ObjectBuilder) -> dict[str, Any]:
     goal = {key: builder.build((key,)) for key in _OF_THE_FIT if key in builder.entries.tree}
     with builder.blaming((), "Cannot train", list(goal)):
         Request(goal.get("epochs"), goal.get("steps"), None).checked()

@@ -13,7 +13,7 @@ from pullback._graph import ops
 from pullback._graph.types import HALVES, boolean, float32, float64, int64, is_inexact, uint8
 from pullback._runtime.context import context
 from pullback._tensor.applying import apply
-from pullback._tensor.collective import reduced_in_turn
+from pullback._tensor.collective import reduced_in_order
 from pullback._tensor.creation import as_tensor, asarray, astype, constant
 from pullback._tensor.elementwise import where
 from pullback._tensor.leaves import leaves
@@ -110,7 +110,7 @@ def reduced(values: Sequence[Tensor], kind: str = "sum") -> list[Tensor]:
         return [astype(x, x.dtype) for x in values]
     carriers = {boolean: uint8} | dict.fromkeys(HALVES, float32)
     wide = [astype(x, carriers.get(x.dtype, x.dtype), copy=False) for x in values]
-    results = reduced_in_turn(wide, kind)
+    results = reduced_in_order(wide, kind)
     return [astype(y, x.dtype, copy=False) for x, y in zip(values, results, strict=True)]
 
 

@@ -23,12 +23,12 @@ _SPREAD = 0x9E3779B97F4A7C15  # Keeps a rank's key far from the seeds that peopl
 _ALONE = contextlib.nullcontext()
 
 
-class _Batch(ThreadState):
+class _BatchShare(ThreadState):
     # How many ranks each run their Python on a part of it. In a sharded run all see the whole.
     parts = _cluster.size
 
 
-batch = _Batch()
+batch = _BatchShare()
 
 if _cluster.size > 1:
     guard(batch, "parts")

@@ -18,10 +18,10 @@ from pullback._tensor.tensor import Operand, Tensor
 from pullback.graph import _drawing, _surgery
 from pullback.graph._attributes import require
 from pullback.graph._program import Program, ambient_state
-from pullback.graph._reader import Reader
+from pullback.graph._reader import ProgramReader
 from pullback.graph._text import text_of
 from pullback.graph._tracing import record
-from pullback.graph._writer import Writer
+from pullback.graph._writer import ProgramWriter
 from pullback.nn._module import Module
 
 FORMAT = Format("graph", version=2)
@@ -73,7 +73,7 @@ class Graph(Module):
 
     def save(self, path: Location) -> None:
         """Write one file, to a path or an fsspec URL. The same program gives the same bytes."""
-        writer = Writer()
+        writer = ProgramWriter()
         writer.add(self._program, self.weights)
         writer.save(FORMAT, path)
 
@@ -163,7 +163,7 @@ def trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
 
 def load(path: Location, *, allow: Collection[str] = ()) -> Graph:
     """Read a saved graph. It runs no code, except Python ops from the modules in `allow`."""
-    with Reader.opened(FORMAT, path, allow) as (reader, _):
+    with ProgramReader.opened(FORMAT, path, allow) as (reader, _):
         require(len(reader.programs) == 1, "it must hold one program")
         program, weights = reader.programs[0]
         return Graph(program, reader.weights(weights))
@@ -190,12 +190,12 @@ def merged(groups: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
     return weights
 
 
-class _Formula(str):
+class _SizeText(str):
     __repr__ = str.__str__
 
 
 def _written(type: TensorType) -> TensorType:
-    shape: list[Any] = [_Formula(size) if is_size(size) else size for size in type.shape]
+    shape: list[Any] = [_SizeText(size) if is_size(size) else size for size in type.shape]
     return TensorType(tuple(shape), type.dtype)
 
 

@@ -23,7 +23,7 @@ from pullback.graph._forms import Form
 from pullback.graph._resizing import bound, resized
 from pullback.graph._sizes import CheckedValues, Condition, FreeSizes
 
-# A graph uses the generator and the turn to print of whoever runs it, as the traced function did.
+# A graph uses the generator and the print token of whoever runs it, as the traced function did.
 RANDOM = ("pb.random.key", "pb.random.draws")
 AMBIENT = (*RANDOM, "pb.print.turn")
 _MOST_SIZES = 256  # For which a program keeps a body.
@@ -127,7 +127,7 @@ class Program:
 
 def ambient_state() -> dict[str, Tensor]:
     current = generator.current.generator
-    return dict(zip(AMBIENT, (current.key, current.draws, printing.turn), strict=True))
+    return dict(zip(AMBIENT, (current.key, current.draws, printing.token), strict=True))
 
 
 def _converted(name: str, value: Any, type: TensorType) -> Tensor:

@@ -70,10 +70,10 @@ def builder(function: Callable[..., PythonOp]) -> Callable[..., PythonOp]:
     """
     if not inspect.isfunction(function):
         raise ArgumentTypeError(f"A builder is a function, not {function!r}.")
-    return _Builder(function)
+    return _OpBuilder(function)
 
 
-class _Builder:
+class _OpBuilder:
     def __init__(self, function: Callable[..., PythonOp]) -> None:
         functools.update_wrapper(self, function)
         self._function = function
@@ -102,7 +102,7 @@ def recipe_of(op: Foreign) -> Recipe:
     """Return what a file holds for a Python op, if another process could follow it."""
     recipe = op.recipe
     namespace = vars(sys.modules[recipe.module]) if recipe and recipe.module in sys.modules else {}
-    if recipe is None or not isinstance(namespace.get(recipe.builder), _Builder):
+    if recipe is None or not isinstance(namespace.get(recipe.builder), _OpBuilder):
         raise FormatError(
             f"The Python op {op} cannot be saved, because no other process could find it.",
             hint="Make it in a function at the top of a module, marked with @pb.graph.builder.",
@@ -123,7 +123,7 @@ def following(recipe: Recipe) -> Foreign:
             f"Cannot import the Python op {recipe.builder}: {error}"
         ) from error
     found = vars(module).get(recipe.builder)
-    if not isinstance(found, _Builder):
+    if not isinstance(found, _OpBuilder):
         raise MissingBuilderError(f"{recipe.module} has no builder named {recipe.builder!r}.")
     args, kwargs = json.loads(recipe.arguments)
     return found(*args, **kwargs)._foreign

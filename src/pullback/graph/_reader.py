@@ -36,7 +36,7 @@ from pullback.nn._buffer import Buffer
 MOST_NESTED, MOST_OPS, MOST_BYTES, MOST_JSON_LEVELS = 32, 10**6, 2**40, 128
 
 
-class Reader:
+class ProgramReader:
     def __init__(self, content: Any, arrays: Arrays, foreigns: Sequence[Foreign]) -> None:
         _require_shallow(content)
         self._arrays, self._foreigns = arrays, foreigns
@@ -57,13 +57,13 @@ class Reader:
     @contextlib.contextmanager
     def opened(
         format: Format, url: Location, allow: Collection[str]
-    ) -> Iterator[tuple["Reader", Any]]:
+    ) -> Iterator[tuple["ProgramReader", Any]]:
         """Yield a file's reader and content. Python ops may come from the modules in `allow`."""
         if isinstance(allow, str) or not isinstance(allow, Collection):
             raise ArgumentTypeError(f"`allow` is a list of modules' names, not {allow!r}.")
         content, arrays = format.load(url)
-        with Reader.checking(f"{url} is not a valid {format.kind}"):
-            yield Reader(content, arrays, _python_ops(content, allow, url)), content
+        with ProgramReader.checking(f"{url} is not a valid {format.kind}"):
+            yield ProgramReader(content, arrays, _python_ops(content, allow, url)), content
 
     @staticmethod
     @contextlib.contextmanager
@@ -181,7 +181,7 @@ class Reader:
 def unpickled(content: Any, reads: Any, changes: Any, arguments: Form, result: Form) -> Program:
     """Return the program whose body is the content's last. A pickle may import what it likes."""
     foreigns = [following(Recipe(*entry)) for entry in content["python"]]
-    reader = Reader(content, {}, foreigns)
+    reader = ProgramReader(content, {}, foreigns)
     sizes = next((table.sizes for table in reader._tables), None)
     return Program(reader._bodies[-1], reads, changes, arguments, result, sizes)
 

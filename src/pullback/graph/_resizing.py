@@ -24,12 +24,12 @@ class UnknownSizeError(Exception):
 
 
 def resized(body: Graph, values: CheckedValues) -> Graph:
-    checking = _Checking(values)
+    checking = _CheckedResizing(values)
     parameters = [ops.parameter(type=checking(node.type)) for node in body.parameters]
     return Graph.between(parameters, body.evaluate(parameters, checking.node))
 
 
-class _Checking(Resizing):
+class _CheckedResizing(Resizing):
     """Asks each op's schema again. The graph may be from a file, and native code trusts types."""
 
     def __init__(self, values: CheckedValues) -> None:
@@ -103,7 +103,7 @@ class Renaming:
     def applied(self, body: Graph, old: FreeSizes | None, operands: Sequence[Node]) -> list[Node]:
         """Return the outputs of a body for operands that are in terms of the new sizes."""
         if old is not None:
-            values = _Solved(old)
+            values = _SolvedValues(old)
             shapes = [(x.shape, y.shape) for x, y in zip(body.parameters, operands, strict=True)]
             values.solve([pair for x, y in shapes for pair in zip(x, y, strict=False)])
             values.keep_conditions()
@@ -124,7 +124,7 @@ class Renaming:
         return self._variables[id(size)]
 
 
-class _Solved(CheckedValues):
+class _SolvedValues(CheckedValues):
     """The values that make some sizes come out as given. Not every variable need have one."""
 
     def __init__(self, sizes: FreeSizes) -> None:

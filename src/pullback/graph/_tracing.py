@@ -51,15 +51,15 @@ def record(
     if context.trace is not None:
         context.trace.refuse("traces a graph")
     with context.changed(trace=None, tapes=()):
-        call = _Call(function, args, kwargs, is_wide=False)
+        call = _TracedCall(function, args, kwargs, is_wide=False)
         if call.changed is not None:  # A lazy layer or an optimizer made its state.
-            call = _Call(function, args, kwargs, is_wide=False)
+            call = _TracedCall(function, args, kwargs, is_wide=False)
         program, weights = call.finished()
         is_wide = bool(call.floats) and _has_float64(program)
         if axes := choose_axes(program, call.marked):
-            program, weights = _Call(function, args, kwargs, is_wide, axes).finished()
+            program, weights = _TracedCall(function, args, kwargs, is_wide, axes).finished()
         elif is_wide:
-            program, weights = _Call(function, args, kwargs, is_wide).finished()
+            program, weights = _TracedCall(function, args, kwargs, is_wide).finished()
         if call.changed is not None:
             warn(
                 f"The traced function changes `{call.changed or 'itself'}`, which is Python state. "
@@ -68,7 +68,7 @@ def record(
         return program, weights
 
 
-class _Call:
+class _TracedCall:
     """One traced call on the example's real values. It leaves every tensor as it was."""
 
     def __init__(

@@ -18,13 +18,13 @@ from pullback._tensor.tensor import Tensor
 from pullback.graph import _attributes
 from pullback.graph._program import Program, numbered, operations
 from pullback.graph._python import recipe_of
-from pullback.graph._reader import Reader, unpickled
+from pullback.graph._reader import ProgramReader, unpickled
 from pullback.graph._size_tables import TableWriter
 from pullback.graph._sizes import FreeSizes
 from pullback.nn._buffer import Buffer
 
 
-class _Table:
+class _InternTable:
     """Entries in order of first use. Equal ones are kept once, whatever objects they came from."""
 
     def __init__(self) -> None:
@@ -38,10 +38,10 @@ class _Table:
         return position
 
 
-class Writer:
+class ProgramWriter:
     def __init__(self) -> None:
-        self._programs, self._bodies, self._python = _Table(), _Table(), _Table()
-        self._places, self._arrays = _Table(), _Table()
+        self._programs, self._bodies, self._python = _InternTable(), _InternTable(), _InternTable()
+        self._places, self._arrays = _InternTable(), _InternTable()
         self._written: dict[int, int] = {}
         self._foreigns: dict[int, Foreign] = {}
         self._tables: dict[FreeSizes, TableWriter] = {}
@@ -83,8 +83,8 @@ class Writer:
         }
         arrays = {str(number): array for number, array in enumerate(self._arrays.entries)}
         # A file that cannot be read must fail now, while its source is still at hand.
-        with Reader.checking("This cannot be saved"):
-            Reader(json.loads(json.dumps(content)), arrays, list(self._foreigns.values()))
+        with ProgramReader.checking("This cannot be saved"):
+            ProgramReader(json.loads(json.dumps(content)), arrays, list(self._foreigns.values()))
         return content, arrays
 
     def _table(self, sizes: FreeSizes) -> int:
@@ -128,7 +128,7 @@ class Writer:
 
 def _pickled(program: Program) -> tuple[Any, ...]:
     """Ops and source lines do not pickle, so the body travels as it does in a file."""
-    writer = Writer()
+    writer = ProgramWriter()
     writer._number(program.body)
     content = json.loads(json.dumps(writer.finished()[0]))
     return unpickled, (content, program.reads, program.changes, program.arguments, program.result)

@@ -5,7 +5,7 @@ from typing import Any
 from pullback import nn
 from pullback._tensor.creation import arange, zeros_like
 from pullback._tensor.tensor import Operand, Tensor
-from pullback.models._config import Config
+from pullback.models._config import ModelConfig
 from pullback.models._parts import (
     EncoderLayer,
     Group,
@@ -16,7 +16,7 @@ from pullback.models._parts import (
     parameter,
     visible_keys,
 )
-from pullback.models._pretrained import Family, Pretrained
+from pullback.models._pretrained import ModelFamily, Pretrained
 
 DEFAULTS = {
     "vocab_size": 30522,
@@ -36,16 +36,16 @@ DEFAULTS = {
 IGNORED = r"embeddings\.(position_ids|token_type_ids)|pooler\..*"
 
 
-def norm(config: Config) -> nn.LayerNorm:
+def norm(config: ModelConfig) -> nn.LayerNorm:
     return nn.LayerNorm(config["hidden_size"], config["layer_norm_eps"])
 
 
-def head_dropout(config: Config) -> nn.Dropout:
+def head_dropout(config: ModelConfig) -> nn.Dropout:
     return nn.Dropout(config.get("classifier_dropout", config["hidden_dropout_prob"]))
 
 
 class Embeddings(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         width = config["hidden_size"]
         self.word_embeddings = nn.Embedding(config["vocab_size"], width, config.get("pad_token_id"))
         self.position_embeddings = nn.Embedding(config["max_position_embeddings"], width)
@@ -65,7 +65,7 @@ class Embeddings(nn.Module):
 class Output(nn.Module):
     """It ends each half of a layer."""
 
-    def __init__(self, config: Config, inputs: int) -> None:
+    def __init__(self, config: ModelConfig, inputs: int) -> None:
         self.dense, self.LayerNorm = nn.Linear(inputs, config["hidden_size"]), norm(config)
         self.dropout = nn.Dropout(config["hidden_dropout_prob"])
 
@@ -74,7 +74,7 @@ class Output(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         width, dropout = config["hidden_size"], config["attention_probs_dropout_prob"]
         head_width = config.head_width("hidden_size", "num_attention_heads")
         self.self, self.output = SelfAttention(width, head_width, dropout), Output(config, width)
@@ -84,7 +84,7 @@ class Attention(nn.Module):
 
 
 class Layer(EncoderLayer):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         self.attention, self.activation = Attention(config), config.activation("hidden_act")
         inner = config["intermediate_size"]
         self.intermediate: Any = Group(dense=nn.Linear(config["hidden_size"], inner))
@@ -98,7 +98,7 @@ class Layer(EncoderLayer):
 class BertModel(Pretrained):
     _embeddings = Embeddings
 
-    def __init__(self, config: Config, has_pooler: bool | None = None) -> None:
+    def __init__(self, config: ModelConfig, has_pooler: bool | None = None) -> None:
         config.require("position_embedding_type", "absolute")
         config.require("is_decoder", False)
         self.embeddings = self._embeddings(config)
@@ -143,7 +143,7 @@ class WithHead(Pretrained):
 class TokenClassifier(WithHead):
     """For any family: a subclass makes its body first."""
 
-    def __init__(self, config: Config, width: int, dropout: nn.Dropout) -> None:
+    def __init__(self, config: ModelConfig, width: int, dropout: nn.Dropout) -> None:
         self.dropout, self.classifier = dropout, nn.Linear(width, config.classes)
 
     def head(self, x: Tensor) -> Tensor:
@@ -168,7 +168,7 @@ class _Bert(WithHead):
 class BertForSequenceClassification(_Bert):
     first_only = True
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         self.bert, self.dropout = BertModel(config, has_pooler=True), head_dropout(config)
         self.classifier = nn.Linear(config["hidden_size"], config.classes)
 
@@ -177,19 +177,19 @@ class BertForSequenceClassification(_Bert):
 
 
 class BertForTokenClassification(_Bert, TokenClassifier):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         self.bert = BertModel(config, has_pooler=False)
         super().__init__(config, config["hidden_size"], head_dropout(config))
 
 
 class BertForQuestionAnswering(_Bert, SpanFinder):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         self.bert = BertModel(config, has_pooler=False)
         super().__init__(config["hidden_size"])
 
 
 class BertForMaskedLM(_Bert):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         config.require("tie_word_embeddings", True)
         self.bert, self.activation = BertModel(config), config.activation("hidden_act")
         dense = nn.Linear(config["hidden_size"], config["hidden_size"])
@@ -204,7 +204,7 @@ class BertForMaskedLM(_Bert):
         return self.bert.embeddings.word_embeddings.attend(x) + layers.bias
 
 
-BERT = Family(
+BERT = ModelFamily(
     "Bert",
     "bert",
     {

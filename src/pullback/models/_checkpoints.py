@@ -21,8 +21,8 @@ from pullback._tensor.arguments import as_integer
 from pullback._tensor.leaves import leaves
 from pullback.distributed._whole import write_whole
 from pullback.models import _bert, _distilbert, _gpt2, _llama, _resnet, _roberta, _source, _vit
-from pullback.models._config import Config, unsupported
-from pullback.models._pretrained import Family, Pretrained
+from pullback.models._config import ModelConfig, unsupported
+from pullback.models._pretrained import ModelFamily, Pretrained
 from pullback.nn._deferred import left_blank
 from pullback.nn._entries import entries_of, packed
 from pullback.nn._lora import ADAPTER, adapted_layers, merged_weight
@@ -72,11 +72,11 @@ def from_pretrained(
         raise DtypeError(f"A model's weights are floats, not {dtype}.")
     if per_token and not names:
         raise ArgumentError("per_token describes a new head, so it needs classes.")
-    source = _source.Source(name_or_folder, revision)
+    source = _source.Repository(name_or_folder, revision)
     if (values := source.settings(_source.CONFIG)) is None:
         raise MissingFileError(f"{source.name} has no {_source.CONFIG}.")
     family = _family(source.name, values)
-    config = Config(source.name, values, family.defaults)
+    config = ModelConfig(source.name, values, family.defaults)
     for option in _REFUSED:
         config.require(option, False, {})
     architecture = _architecture(family, config, names, per_token)
@@ -156,7 +156,7 @@ def _class_names(classes: Any) -> list[str]:
     return names
 
 
-def _family(name: str, values: Mapping[str, Any]) -> Family:
+def _family(name: str, values: Mapping[str, Any]) -> ModelFamily:
     if (kind := values.get("model_type")) not in list(FAMILIES):
         error = unsupported(f"{name} is a model of the type {kind!r}")
         error.hint += f" The types here are {', '.join(FAMILIES)}."
@@ -164,7 +164,9 @@ def _family(name: str, values: Mapping[str, Any]) -> Family:
     return FAMILIES[kind]
 
 
-def _architecture(family: Family, config: Config, names: list[str] | None, per_token: bool) -> str:
+def _architecture(
+    family: ModelFamily, config: ModelConfig, names: list[str] | None, per_token: bool
+) -> str:
     if names:
         for wanted in [_PER_TOKEN] if per_token else _CLASSIFIERS:
             if wanted in family.architectures:
@@ -183,7 +185,7 @@ def _architecture(family: Family, config: Config, names: list[str] | None, per_t
 
 
 def _renames(
-    family: Family, config: Config, stored: Mapping[str, Array], has_head: bool
+    family: ModelFamily, config: ModelConfig, stored: Mapping[str, Array], has_head: bool
 ) -> dict[str, str]:
     """Return the model's name for each tensor of the body or of a head. This settles the ties."""
     body = f"{family.body}."
@@ -207,8 +209,8 @@ def _renames(
 
 def _load(
     model: Pretrained,
-    family: Family,
-    config: Config,
+    family: ModelFamily,
+    config: ModelConfig,
     path: str,
     renames: Mapping[str, str],
     has_new_head: bool,
@@ -248,7 +250,7 @@ def _start_afresh(layer: Any, deviation: float) -> None:
 def _require_as_configured(model: Pretrained, arrays: Mapping[str, Array]) -> None:
     """A layer that the user has replaced would make a folder that nothing can load."""
     family = FAMILIES[model.config["model_type"]]
-    config = Config("the model", model.config, family.defaults)
+    config = ModelConfig("the model", model.config, family.defaults)
     config.tensors = frozenset(name.removeprefix(f"{family.body}.") for name in arrays)
     with left_blank(dtypes.default_float()), generator.keyed(0):
         blank = family.architectures[_architecture(family, config, None, False)](config)

@@ -28,7 +28,7 @@ def unsupported(what: str) -> FormatError:
     )
 
 
-class Config:
+class ModelConfig:
     """`config[option]` is the file's value, or else the default, and has the default's type.
 
     `tensors` has the names that the checkpoint gives its tensors, where that decides a layer.

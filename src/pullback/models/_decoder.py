@@ -10,7 +10,7 @@ from pullback._tensor.creation import arange, as_tensor, astype
 from pullback._tensor.elementwise import where
 from pullback._tensor.shape import broadcast_to
 from pullback._tensor.tensor import Operand, Tensor
-from pullback.models._config import Config
+from pullback.models._config import ModelConfig
 from pullback.models._parts import as_tokens, visible_keys
 from pullback.models._pretrained import Pretrained
 
@@ -25,7 +25,7 @@ class Decoder(Pretrained):
     most_tokens: int | None = None
     key_shape: tuple[int, int]  # The heads of one token's keys, and their width.
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         config.require("is_causal", True)
 
     def __call__(
@@ -65,7 +65,7 @@ class LanguageModel(Pretrained):
 
     body: Any
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         tokens, width = self.body.table.weight.shape
         is_tied = config["tie_word_embeddings"]
         self.lm_head = None if is_tied else nn.Linear(width, tokens, bias=False)
@@ -87,7 +87,7 @@ class SequenceClassifier(Pretrained):
 
     body: Any
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         self.score = nn.Linear(self.body.table.embedding_dim, config.classes, bias=False)
         self.padding = config.get("pad_token_id")
 

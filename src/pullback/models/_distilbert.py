@@ -6,7 +6,7 @@ from pullback import nn
 from pullback._tensor.creation import arange
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.models import _bert
-from pullback.models._config import Config
+from pullback.models._config import ModelConfig
 from pullback.models._parts import (
     EncoderLayer,
     Group,
@@ -18,7 +18,7 @@ from pullback.models._parts import (
     parameter,
     visible_keys,
 )
-from pullback.models._pretrained import Family, Pretrained
+from pullback.models._pretrained import ModelFamily, Pretrained
 
 DEFAULTS = {
     "vocab_size": 30522,
@@ -39,7 +39,7 @@ _EPS = 1e-12
 
 
 class Embeddings(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         width = config["dim"]
         self.word_embeddings = nn.Embedding(config["vocab_size"], width, config.get("pad_token_id"))
         self.position_embeddings = nn.Embedding(config["max_position_embeddings"], width)
@@ -51,7 +51,7 @@ class Embeddings(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         layers = [nn.Linear(config["dim"], config["dim"]) for _ in range(4)]
         self.q_lin, self.k_lin, self.v_lin, self.out_lin = layers
         self.head_width = config.head_width("dim", "n_heads")
@@ -64,7 +64,7 @@ class Attention(nn.Module):
 
 
 class FeedForward(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         width, inner = config["dim"], config["hidden_dim"]
         self.lin1, self.lin2 = nn.Linear(width, inner), nn.Linear(inner, width)
         self.activation, self.dropout = (
@@ -77,7 +77,7 @@ class FeedForward(nn.Module):
 
 
 class Layer(EncoderLayer):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         self.attention, self.sa_layer_norm = Attention(config), nn.LayerNorm(config["dim"], _EPS)
         self.ffn, self.output_layer_norm = FeedForward(config), nn.LayerNorm(config["dim"], _EPS)
 
@@ -87,7 +87,7 @@ class Layer(EncoderLayer):
 
 
 class DistilBertModel(Pretrained):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         self.embeddings = Embeddings(config)
         self.transformer = Stack(Layer(config) for _ in range(config["n_layers"]))
 
@@ -113,7 +113,7 @@ class _DistilBert(_bert.WithHead):
 class DistilBertForSequenceClassification(_DistilBert):
     first_only = True
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         self.distilbert, width = DistilBertModel(config), config["dim"]
         self.pre_classifier = nn.Linear(width, width)
         self.dropout = nn.Dropout(config["seq_classif_dropout"])
@@ -124,19 +124,19 @@ class DistilBertForSequenceClassification(_DistilBert):
 
 
 class DistilBertForTokenClassification(_DistilBert, _bert.TokenClassifier):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         self.distilbert = DistilBertModel(config)
         super().__init__(config, config["dim"], nn.Dropout(config["dropout"]))
 
 
 class DistilBertForQuestionAnswering(_DistilBert, _bert.SpanFinder):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         self.distilbert = DistilBertModel(config)
         super().__init__(config["dim"], config["qa_dropout"])
 
 
 class DistilBertForMaskedLM(_DistilBert):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         config.require("tie_word_embeddings", True)
         self.distilbert, width = DistilBertModel(config), config["dim"]
         self.vocab_transform = nn.Linear(width, width)
@@ -149,7 +149,7 @@ class DistilBertForMaskedLM(_DistilBert):
         return self.distilbert.embeddings.word_embeddings.attend(x) + self.vocab_projector.bias
 
 
-DISTILBERT = Family(
+DISTILBERT = ModelFamily(
     "DistilBert",
     "distilbert",
     {

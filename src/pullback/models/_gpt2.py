@@ -4,11 +4,11 @@ from typing import Any
 
 from pullback import nn
 from pullback._tensor.tensor import Tensor
-from pullback.models._config import Config
+from pullback.models._config import ModelConfig
 from pullback.models._decoder import Decoder, LanguageModel, SequenceClassifier
 from pullback.models._parts import attended, heads
-from pullback.models._pretrained import Family
-from pullback.nn._layouts import Stored
+from pullback.models._pretrained import ModelFamily
+from pullback.nn._layouts import TorchTensor
 
 DEFAULTS = {
     "vocab_size": 50257,
@@ -30,12 +30,12 @@ DEFAULTS = {
 class Projection(nn.Linear):
     """GPT-2's checkpoints have their matrices as `(in, out)`, as we do."""
 
-    def _torch_layout(self) -> list[Stored]:
+    def _torch_layout(self) -> list[TorchTensor]:
         return []
 
 
 class Attention(nn.Module):
-    def __init__(self, config: Config, number: int) -> None:
+    def __init__(self, config: ModelConfig, number: int) -> None:
         width = config["n_embd"]
         self.c_attn, self.c_proj = Projection(width, 3 * width), Projection(width, width)
         self.head_width, self.dropout = config.head_width("n_embd", "n_head"), config["attn_pdrop"]
@@ -54,7 +54,7 @@ class Attention(nn.Module):
 
 
 class FeedForward(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         width, inner = config["n_embd"], config.get("n_inner", 4 * config["n_embd"])
         self.c_fc, self.c_proj = Projection(width, inner), Projection(inner, width)
         self.activation = config.activation("activation_function")
@@ -64,7 +64,7 @@ class FeedForward(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, config: Config, number: int) -> None:
+    def __init__(self, config: ModelConfig, number: int) -> None:
         self.ln_1, self.attn = _norm(config), Attention(config, number)
         self.ln_2, self.mlp = _norm(config), FeedForward(config)
         self.dropout = nn.Dropout(config["resid_pdrop"])
@@ -74,7 +74,7 @@ class Block(nn.Module):
         return x + self.dropout(self.mlp(self.ln_2(x)))
 
 
-def _norm(config: Config) -> nn.LayerNorm:
+def _norm(config: ModelConfig) -> nn.LayerNorm:
     return nn.LayerNorm(config["n_embd"], config["layer_norm_epsilon"])
 
 
@@ -82,7 +82,7 @@ class GPT2Model(Decoder):
     blocks = property(lambda self: self.h)
     table = property(lambda self: self.wte)
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         self.most_tokens = config["n_positions"]
         self.key_shape = config["n_head"], config.head_width("n_embd", "n_head")
@@ -102,7 +102,7 @@ class GPT2Model(Decoder):
 class GPT2LMHeadModel(LanguageModel):
     body = property(lambda self: self.transformer)
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         self.transformer = GPT2Model(config)
         super().__init__(config)
 
@@ -110,12 +110,12 @@ class GPT2LMHeadModel(LanguageModel):
 class GPT2ForSequenceClassification(SequenceClassifier):
     body = property(lambda self: self.transformer)
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         self.transformer = GPT2Model(config)
         super().__init__(config)
 
 
-GPT2 = Family(
+GPT2 = ModelFamily(
     "GPT2",
     "transformer",
     {

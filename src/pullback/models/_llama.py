@@ -7,10 +7,10 @@ import numpy as np
 
 from pullback import nn
 from pullback._tensor.tensor import Tensor
-from pullback.models._config import Config
+from pullback.models._config import ModelConfig
 from pullback.models._decoder import Decoder, LanguageModel, SequenceClassifier
 from pullback.models._parts import attended, heads
-from pullback.models._pretrained import Family
+from pullback.models._pretrained import ModelFamily
 
 DEFAULTS = {
     "vocab_size": 32000,
@@ -29,7 +29,7 @@ DEFAULTS = {
 
 
 class Attention(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         kind, width, count = (
             config["model_type"],
             config["hidden_size"],
@@ -58,12 +58,12 @@ class Attention(nn.Module):
         return self.o_proj(attended(q, k, v, mask, causal=True, dropout=dropout, cache=cache))
 
 
-def _key_shape(config: Config) -> tuple[int, int]:
+def _key_shape(config: ModelConfig) -> tuple[int, int]:
     width = config.get("head_dim") or config.head_width("hidden_size", "num_attention_heads")
     return config.get("num_key_value_heads", config["num_attention_heads"]), width
 
 
-def _frequencies(config: Config, width: int) -> tuple[float, ...]:
+def _frequencies(config: ModelConfig, width: int) -> tuple[float, ...]:
     """Return the angle by which each pair of features turns from one position to the next."""
     rope = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
     rope |= config.get("rope_scaling") or config.get("rope_parameters", {})
@@ -92,7 +92,7 @@ def _frequencies(config: Config, width: int) -> tuple[float, ...]:
 
 
 class FeedForward(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         width, inner = config["hidden_size"], config["intermediate_size"]
         bias = config["model_type"] == "llama" and config["mlp_bias"]
         self.gate_proj, self.up_proj = nn.Linear(width, inner, bias), nn.Linear(width, inner, bias)
@@ -104,7 +104,7 @@ class FeedForward(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         self.input_layernorm, self.self_attn = _norm(config), Attention(config)
         self.post_attention_layernorm, self.mlp = _norm(config), FeedForward(config)
 
@@ -113,7 +113,7 @@ class Block(nn.Module):
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
-def _norm(config: Config, width: int | None = None) -> nn.RMSNorm:
+def _norm(config: ModelConfig, width: int | None = None) -> nn.RMSNorm:
     return nn.RMSNorm(width or config["hidden_size"], config["rms_norm_eps"])
 
 
@@ -121,7 +121,7 @@ class LlamaModel(Decoder):
     blocks = property(lambda self: self.layers)
     table = property(lambda self: self.embed_tokens)
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         config.require("use_sliding_window", False)
         config.require("layer_types", ["full_attention"] * config["num_hidden_layers"])
@@ -142,7 +142,7 @@ class LlamaModel(Decoder):
 class LlamaForCausalLM(LanguageModel):
     body = property(lambda self: self.model)
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         self.model = LlamaModel(config)
         super().__init__(config)
 
@@ -150,12 +150,12 @@ class LlamaForCausalLM(LanguageModel):
 class LlamaForSequenceClassification(SequenceClassifier):
     body = property(lambda self: self.model)
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         self.model = LlamaModel(config)
         super().__init__(config)
 
 
-LLAMA = Family(
+LLAMA = ModelFamily(
     "Llama",
     "model",
     {

@@ -6,7 +6,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from pullback import nn
-from pullback.models._config import Config
+from pullback.models._config import ModelConfig
 
 
 class Pretrained(nn.Module):
@@ -31,10 +31,10 @@ class Pretrained(nn.Module):
         return [names[number] for number in sorted(names, key=int)]
 
 
-Builder = Callable[[Config], Pretrained]
+Builder = Callable[[ModelConfig], Pretrained]
 
 
-class Family(NamedTuple):
+class ModelFamily(NamedTuple):
     """The models of one `model_type`.
 
     Attributes:

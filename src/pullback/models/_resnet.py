@@ -4,9 +4,9 @@ from typing import Any
 
 from pullback import nn
 from pullback._tensor.tensor import Operand, Tensor
-from pullback.models._config import Config
+from pullback.models._config import ModelConfig
 from pullback.models._parts import Group, as_images
-from pullback.models._pretrained import Family, Pretrained
+from pullback.models._pretrained import ModelFamily, Pretrained
 
 DEFAULTS = {
     "num_channels": 3,
@@ -30,7 +30,7 @@ class Convolution(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, config: Config, inputs: int, outputs: int, stride: int) -> None:
+    def __init__(self, config: ModelConfig, inputs: int, outputs: int, stride: int) -> None:
         is_same = inputs == outputs and stride == 1
         self.shortcut = nn.Identity() if is_same else Convolution(inputs, outputs, 1, stride)
         first, second = (stride, 1) if config["downsample_in_bottleneck"] else (1, stride)
@@ -55,7 +55,9 @@ class Block(nn.Module):
 
 
 class Stage(nn.Module):
-    def __init__(self, config: Config, inputs: int, outputs: int, stride: int, depth: int) -> None:
+    def __init__(
+        self, config: ModelConfig, inputs: int, outputs: int, stride: int, depth: int
+    ) -> None:
         rest = [Block(config, outputs, outputs, 1) for _ in range(depth - 1)]
         self.layers = nn.Sequential(Block(config, inputs, outputs, stride), *rest)
 
@@ -64,7 +66,7 @@ class Stage(nn.Module):
 
 
 class ResNetModel(Pretrained):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         widths = [config["embedding_size"], *config["hidden_sizes"]]
         stem = Convolution(config["num_channels"], widths[0], 7, stride=2)
         self.embedder: Any = Group(embedder=stem, pooler=nn.MaxPool2d(3, stride=2, padding=1))
@@ -82,7 +84,7 @@ class ResNetModel(Pretrained):
 class ResNetForImageClassification(Pretrained):
     body = property(lambda self: self.resnet)
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         self.resnet, width = ResNetModel(config), config["hidden_sizes"][-1]
         self.classifier = nn.Sequential(nn.GlobalAvgPool(), nn.Linear(width, config.classes))
 
@@ -90,7 +92,7 @@ class ResNetForImageClassification(Pretrained):
         return self.classifier(self.resnet(pixel_values))
 
 
-RESNET = Family(
+RESNET = ModelFamily(
     "ResNet",
     "resnet",
     {"Model": ResNetModel, "ForImageClassification": ResNetForImageClassification},

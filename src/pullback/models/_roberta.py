@@ -6,13 +6,13 @@ from pullback import nn
 from pullback._tensor.creation import astype
 from pullback._tensor.tensor import Tensor
 from pullback.models import _bert
-from pullback.models._config import Config
+from pullback.models._config import ModelConfig
 from pullback.models._parts import Group, parameter
-from pullback.models._pretrained import Family
+from pullback.models._pretrained import ModelFamily
 
 
 class Embeddings(_bert.Embeddings):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         self.padding = self.position_embeddings.padding_idx = config["pad_token_id"]
         self.most_tokens -= self.padding + 1
@@ -34,7 +34,7 @@ class _Roberta(_bert.WithHead):
 class RobertaForSequenceClassification(_Roberta):
     first_only = True
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         self.roberta, width = RobertaModel(config, has_pooler=False), config["hidden_size"]
         dense, out_proj = nn.Linear(width, width), nn.Linear(width, config.classes)
         self.classifier: Any = Group(dense=dense, out_proj=out_proj)
@@ -46,19 +46,19 @@ class RobertaForSequenceClassification(_Roberta):
 
 
 class RobertaForTokenClassification(_Roberta, _bert.TokenClassifier):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         self.roberta = RobertaModel(config, has_pooler=False)
         super().__init__(config, config["hidden_size"], _bert.head_dropout(config))
 
 
 class RobertaForQuestionAnswering(_Roberta, _bert.SpanFinder):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         self.roberta = RobertaModel(config, has_pooler=False)
         super().__init__(config["hidden_size"])
 
 
 class RobertaForMaskedLM(_Roberta):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         config.require("tie_word_embeddings", True)
         self.roberta, width = RobertaModel(config), config["hidden_size"]
         self.lm_head: Any = Group(
@@ -72,7 +72,7 @@ class RobertaForMaskedLM(_Roberta):
         return self.roberta.embeddings.word_embeddings.attend(x) + self.lm_head.bias
 
 
-ROBERTA = Family(
+ROBERTA = ModelFamily(
     "Roberta",
     "roberta",
     {

@@ -33,7 +33,7 @@ def extra(name: str) -> Any:
         ) from None
 
 
-class Source:
+class Repository:
     """A folder that exists, or a URL, comes before a repository of the same name."""
 
     def __init__(self, name: Location, revision: str | None) -> None:

@@ -10,7 +10,7 @@ from pullback._graph.types import Array
 from pullback._storage.container import Location, MissingFileError
 from pullback._storage.folder import Folder
 from pullback._tensor.arguments import as_integer
-from pullback.models._source import CONFIG, Source, extra
+from pullback.models._source import CONFIG, Repository, extra
 
 _MAIN, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
 _FILES = (_MAIN, _SETTINGS, "special_tokens_map.json", "chat_template.jinja")
@@ -31,7 +31,7 @@ class Tokenizer:
         *,
         revision: str | None = None,
     ) -> None:
-        source = Source(name_or_folder, revision)
+        source = Repository(name_or_folder, revision)
         self._files = {name: text for name in _FILES if (text := source.read(name)) is not None}
         if _MAIN not in self._files:
             raise MissingFileError(

@@ -6,7 +6,7 @@ from pullback import nn
 from pullback._base.errors import ShapeError
 from pullback._tensor.shape import broadcast_to, concat
 from pullback._tensor.tensor import Operand, Tensor
-from pullback.models._config import Config
+from pullback.models._config import ModelConfig
 from pullback.models._parts import (
     EncoderLayer,
     Group,
@@ -16,7 +16,7 @@ from pullback.models._parts import (
     first,
     parameter,
 )
-from pullback.models._pretrained import Family, Pretrained
+from pullback.models._pretrained import ModelFamily, Pretrained
 
 DEFAULTS = {
     "hidden_size": 768,
@@ -33,7 +33,7 @@ DEFAULTS = {
 
 
 class Embeddings(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         sides = config.get("image_size", 224), config.get("patch_size", 16)
         image, patch = (tuple(x) if isinstance(x, list) else (x, x) for x in sides)
         width, channels = config["hidden_size"], config["num_channels"]
@@ -58,7 +58,7 @@ class Embeddings(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         width, dropout = config["hidden_size"], config["attention_probs_dropout_prob"]
         head_width = config.head_width("hidden_size", "num_attention_heads")
         config.require("head_dim", head_width)
@@ -70,7 +70,7 @@ class Attention(nn.Module):
 
 
 class Layer(EncoderLayer):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         width, inner = config["hidden_size"], config["intermediate_size"]
         self.layernorm_before, self.attention = _norm(config), Attention(config)
         self.layernorm_after, self.activation = _norm(config), config.activation("hidden_act")
@@ -84,12 +84,12 @@ class Layer(EncoderLayer):
         return x + self.dropout(self.output.dense(hidden))
 
 
-def _norm(config: Config) -> nn.LayerNorm:
+def _norm(config: ModelConfig) -> nn.LayerNorm:
     return nn.LayerNorm(config["hidden_size"], config["layer_norm_eps"])
 
 
 class ViTModel(Pretrained):
-    def __init__(self, config: Config, keeps_pooler: bool = True) -> None:
+    def __init__(self, config: ModelConfig, keeps_pooler: bool = True) -> None:
         self.embeddings = Embeddings(config)
         self.encoder = Stack(Layer(config) for _ in range(config["num_hidden_layers"]))
         self.layernorm, width = _norm(config), config["hidden_size"]
@@ -104,7 +104,7 @@ class ViTModel(Pretrained):
 class ViTForImageClassification(Pretrained):
     body = property(lambda self: self.vit)
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         self.vit = ViTModel(config, keeps_pooler=False)
         self.classifier = nn.Linear(config["hidden_size"], config.classes)
 
@@ -112,7 +112,7 @@ class ViTForImageClassification(Pretrained):
         return self.classifier(self.vit(pixel_values, first_only=True)[:, 0])
 
 
-VIT = Family(
+VIT = ModelFamily(
     "ViT",
     "vit",
     {"Model": ViTModel, "ForImageClassification": ViTForImageClassification},

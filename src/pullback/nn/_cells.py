@@ -13,7 +13,7 @@ from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._activations import relu, sigmoid
 from pullback.nn._arguments import as_choice, as_size
 from pullback.nn._deferred import Deferred, sized
-from pullback.nn._layouts import TRANSPOSED, Stored
+from pullback.nn._layouts import TRANSPOSED, TorchTensor
 from pullback.nn._module import Module
 
 WEIGHTS, BIASES = ("weight_ih", "weight_hh"), ("bias_ih", "bias_hh")
@@ -106,8 +106,8 @@ class Cell(Module):
         """What a format with an op for this layer must know, besides the tensors."""
         return {}
 
-    def _torch_layout(self) -> list[Stored]:
-        return [Stored(name, (name,), TRANSPOSED) for name in WEIGHTS]
+    def _torch_layout(self) -> list[TorchTensor]:
+        return [TorchTensor(name, (name,), TRANSPOSED) for name in WEIGHTS]
 
     def _settings(self) -> str:
         details = "".join(f", {name}={value!r}" for name, value in self._details().items())

@@ -14,13 +14,13 @@ from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._arguments import as_choice, require_channels
 from pullback.nn._deferred import Deferred, sized
 from pullback.nn._initialisers import Initialiser
-from pullback.nn._layouts import Layout, Stored
+from pullback.nn._layouts import TorchLayout, TorchTensor
 from pullback.nn._module import Module
 from pullback.nn._padding import PADDING_MODES, padded
 from pullback.nn._windows import Sizes, as_padding, for_each_axis, windows_over
 
 
-class Kernel(Module):
+class ConvolutionBase(Module):
     """What plain and transposed convolutions share: their settings, weight and bias."""
 
     _rank: ClassVar[int]
@@ -83,10 +83,10 @@ def _to_torch(weight: Array) -> Array:
     return weight.transpose(-1, -2, *range(weight.ndim - 2))
 
 
-KERNEL = Layout(_from_torch, _to_torch)
+KERNEL = TorchLayout(_from_torch, _to_torch)
 
 
-class Convolution(Kernel):
+class Convolution(ConvolutionBase):
     def __init__(
         self,
         in_channels: int | None,
@@ -120,8 +120,8 @@ class Convolution(Kernel):
         y = apply(ops.convolution, *promote(x, weight), geometry=geometry)
         return y if bias is None else y + bias
 
-    def _torch_layout(self) -> list[Stored]:
-        return [Stored("weight", ("weight",), KERNEL)]
+    def _torch_layout(self) -> list[TorchTensor]:
+        return [TorchTensor("weight", ("weight",), KERNEL)]
 
 
 class Conv1d(Convolution):

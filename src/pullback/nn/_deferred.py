@@ -30,11 +30,11 @@ from pullback.nn._initialisers import Initialiser
 Pattern: TypeAlias = tuple[int | None, ...]
 
 
-class _Blanks(ThreadState):
+class _Uninitialised(ThreadState):
     dtype: Dtype | None = None
 
 
-_blanks = _Blanks()
+_blanks = _Uninitialised()
 
 
 class Deferred(trees.Unsized):

@@ -8,33 +8,35 @@ import numpy as np
 from pullback._base.errors import ArgumentError, ArgumentTypeError
 from pullback._base.trees import joined
 from pullback._graph.types import Array
-from pullback.nn._layouts import Stored
+from pullback.nn._layouts import TorchTensor
 from pullback.nn._module import Module
-from pullback.nn._places import places
+from pullback.nn._occurrences import occurrences
 
 Rename: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None] | None
 
 
-def entries_of(model: Any, layout: str) -> dict[str, Stored]:
+def entries_of(model: Any, layout: str) -> dict[str, TorchTensor]:
     """Return each tensor of the file by its name, with whole paths. A tie gives several."""
-    unclaimed, entries = dict.fromkeys(places(model)), {}
-    for path, place in places(model, Module).items() if layout == "torch" else ():
-        for name, inner_paths, arrangement in place.value._torch_layout():
+    unclaimed, entries = dict.fromkeys(occurrences(model)), {}
+    for path, occurrence in occurrences(model, Module).items() if layout == "torch" else ():
+        for name, inner_paths, arrangement in occurrence.value._torch_layout():
             paths = tuple(joined(path, each) for each in inner_paths)
             if all(each in unclaimed for each in paths):
                 if name:
-                    entries[joined(path, name)] = Stored(joined(path, name), paths, arrangement)
+                    entries[joined(path, name)] = TorchTensor(
+                        joined(path, name), paths, arrangement
+                    )
                 for each in paths:
                     del unclaimed[each]
-    return entries | {path: Stored(path, (path,)) for path in unclaimed}
+    return entries | {path: TorchTensor(path, (path,)) for path in unclaimed}
 
 
-def packed(entry: Stored, arrays: Mapping[str, Array]) -> Array:
+def packed(entry: TorchTensor, arrays: Mapping[str, Array]) -> Array:
     parts = [entry.layout.to_torch(arrays[path]) for path in entry.paths]
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-def unpacked(entry: Stored, array: Array) -> dict[str, Array]:
+def unpacked(entry: TorchTensor, array: Array) -> dict[str, Array]:
     """Raises `ValueError` if the array's shape cannot be split or arranged."""
     count = len(entry.paths)
     parts = [array] * count if count < 2 else np.split(np.atleast_1d(array), count)

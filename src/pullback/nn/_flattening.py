@@ -18,11 +18,11 @@ from pullback._tensor.elementwise import tanh
 from pullback.nn import _activations, _dropout
 from pullback.nn._adaptive_pooling import AdaptivePool
 from pullback.nn._containers import Identity, Sequential
-from pullback.nn._convolution import Kernel
+from pullback.nn._convolution import ConvolutionBase
 from pullback.nn._linear import Linear
 from pullback.nn._normalization import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
+from pullback.nn._occurrences import occurrences
 from pullback.nn._padding import Pad
-from pullback.nn._places import places
 from pullback.nn._pooling import Pool
 from pullback.nn._prelu import PReLU
 from pullback.nn._reshaping import EnsureShape, Flatten, Reshape
@@ -39,7 +39,7 @@ _KEEPING_CHANNELS = (Pool, AdaptivePool, Pad, Upsample, GroupNorm, InstanceNorm)
 
 def reorder(model: Any, arrays: dict[str, Array], flattened: Flattened, to_torch: bool) -> None:
     """Change `arrays`, which are by path and otherwise in our layout."""
-    layers = places(model, (Linear, *_FOR_EACH_FEATURE))
+    layers = occurrences(model, (Linear, *_FOR_EACH_FEATURE))
     if not isinstance(flattened, Mapping | None):
         raise ArgumentTypeError(
             f"flattened must be a dict of paths and channels, not {flattened!r}."
@@ -52,7 +52,7 @@ def reorder(model: Any, arrays: dict[str, Array], flattened: Flattened, to_torch
                 f"not {path!r}: {given!r}."
             )
         inputs, outputs = (*counts, 1)[:2]
-        for name in places(layers[path].value):
+        for name in occurrences(layers[path].value):
             if (key := joined(path, name)) in arrays and arrays[key].size > 1:
                 is_linear = isinstance(layers[path].value, Linear)
                 channels = (inputs, outputs)[-arrays[key].ndim :] if is_linear else (inputs,)
@@ -71,11 +71,17 @@ def _inferred(model: Any, arrays: Mapping[str, Array]) -> dict[str, tuple[int, i
     """Look at each convolution and `Linear` that follow one another, and differ in width."""
     found: dict[str, list[int]] = {}
     doubts: dict[str, list[int | None]] = {}
-    layers = {path: place.value for path, place in places(model, Linear | Kernel).items()}
+    layers = {
+        path: occurrence.value
+        for path, occurrence in occurrences(model, Linear | ConvolutionBase).items()
+    }
     for first, second in itertools.pairwise(layers):
-        is_flattened = isinstance(layers[first], Kernel)
+        is_flattened = isinstance(layers[first], ConvolutionBase)
         linear, side = (second, 0) if is_flattened else (first, 1)
-        if is_flattened == isinstance(layers[second], Kernel) or f"{linear}.weight" not in arrays:
+        if (
+            is_flattened == isinstance(layers[second], ConvolutionBase)
+            or f"{linear}.weight" not in arrays
+        ):
             continue
         channels = _widths(layers, first if is_flattened else second, arrays)[1 - side]
         if channels in (1, features := arrays[f"{linear}.weight"].shape[side]):
@@ -85,7 +91,7 @@ def _inferred(model: Any, arrays: Mapping[str, Array]) -> dict[str, tuple[int, i
             doubts.setdefault(linear, [1, 1])[side] = channels
             # A norm or a second head may take the same features.
             kinds = (Linear, *_FOR_EACH_FEATURE) if is_flattened else _FOR_EACH_FEATURE
-            for other in _taking(features, places(model, kinds), arrays):
+            for other in _taking(features, occurrences(model, kinds), arrays):
                 doubts.setdefault(other, [1, 1])[0] = channels
             continue
         found.setdefault(linear, [1, 1])[side] = channels
@@ -111,7 +117,9 @@ def _unexplained(
 
     Yield a `Linear`, 0 for its input or 1 for its output, and the channels that divide that.
     """
-    kernels = {p: _widths(layers, p, arrays) for p, x in layers.items() if isinstance(x, Kernel)}
+    kernels = {
+        p: _widths(layers, p, arrays) for p, x in layers.items() if isinstance(x, ConvolutionBase)
+    }
     linears = {p: arrays[key].shape for p in layers if (key := f"{p}.weight") in arrays}
     linears = {path: shape for path, shape in linears.items() if path not in kernels}
     made = [each[1] for each in reversed(kernels.values())]
@@ -148,7 +156,7 @@ def _widths(layers: Mapping[str, Any], path: str, arrays: Mapping[str, Array]) -
 
 def _flat_layers(model: Any, first: str, second: str, is_flattened: bool) -> list[str] | None:
     """The paths of the norms between two layers that see flat features, if the way is certain."""
-    chains = [dict(_steps(path, x.value)) for path, x in places(model, Sequential).items()]
+    chains = [dict(_steps(path, x.value)) for path, x in occurrences(model, Sequential).items()]
     chain = next((each for each in chains if first in each and second in each), None)
     if chain is None:
         return None

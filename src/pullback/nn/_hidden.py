@@ -8,13 +8,13 @@ import numpy as np
 
 from pullback._base import trees
 from pullback._base.errors import ArgumentTypeError
-from pullback.nn._places import places
+from pullback.nn._occurrences import occurrences
 
 
 def refuse_hidden_layers(module: trees.Struct, arguments: Any) -> None:
     """Check a new module. What its constructor was given may have another owner."""
     for name, value in vars(module).items():
-        layers = [x for x in _items(value) if isinstance(x, trees.Struct) and places(x)]
+        layers = [x for x in _items(value) if isinstance(x, trees.Struct) and occurrences(x)]
         if layers:
             given = trees.flatten(arguments, whole=True).values
             known = {id(x) for x in (*given, *trees.walk(module, trees.Struct).values())}

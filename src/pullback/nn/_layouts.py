@@ -8,18 +8,18 @@ import numpy as np
 from pullback._graph.types import Array
 
 
-class Layout(NamedTuple):
+class TorchLayout(NamedTuple):
     """A rearrangement and its inverse. Each raises `ValueError` for a shape that cannot fit."""
 
     from_torch: Callable[[Array], Array]
     to_torch: Callable[[Array], Array]
 
 
-SAME = Layout(np.asarray, np.asarray)
-TRANSPOSED = Layout(np.transpose, np.transpose)
+SAME = TorchLayout(np.asarray, np.asarray)
+TRANSPOSED = TorchLayout(np.transpose, np.transpose)
 
 
-class Stored(NamedTuple):
+class TorchTensor(NamedTuple):
     """One of PyTorch's tensors. `name` and `paths` are relative to the layer.
 
     It holds the tensors at `paths`, joined on its first axis. With no paths, loading ignores it.
@@ -28,4 +28,4 @@ class Stored(NamedTuple):
 
     name: str
     paths: tuple[str, ...]
-    layout: Layout = SAME
+    layout: TorchLayout = SAME

@@ -8,7 +8,7 @@ from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._deferred import Deferred, sized
 from pullback.nn._dropout import dropped
 from pullback.nn._initialisers import Initialiser
-from pullback.nn._layouts import TRANSPOSED, Stored
+from pullback.nn._layouts import TRANSPOSED, TorchTensor
 from pullback.nn._module import Module
 
 
@@ -79,5 +79,5 @@ class Linear(Module):
             self.bias = sized(self.bias, (self.out_features,), features)
         return self.weight, self.bias
 
-    def _torch_layout(self) -> list[Stored]:
-        return [Stored("weight", ("weight",), TRANSPOSED)]
+    def _torch_layout(self) -> list[TorchTensor]:
+        return [TorchTensor("weight", ("weight",), TRANSPOSED)]

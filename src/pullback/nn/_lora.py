@@ -21,7 +21,7 @@ from pullback.nn._buffer import Buffer
 from pullback.nn._deferred import Deferred
 from pullback.nn._linear import Linear
 from pullback.nn._module import Module, set_frozen
-from pullback.nn._places import places
+from pullback.nn._occurrences import occurrences
 
 Model = TypeVar("Model")
 
@@ -82,7 +82,7 @@ def merge_lora(model: Model) -> Model:
     if not (layers := adapted_layers(model).values()):
         raise ArgumentError("This model has no adapters to merge.")
     holders: dict[int, set[tuple[int, Any]]] = {}
-    for owner, key, value in places(model).values():
+    for owner, key, value in occurrences(model).values():
         holders.setdefault(id(value), set()).add((id(owner), key))
     for layer in layers:
         weight: Any = layer.weight
@@ -144,7 +144,7 @@ def _matching(model: Any, kind: type[Any], patterns: Any, name: str) -> Mapping[
     patterns = list(patterns) if is_list else [patterns]
     if not all(isinstance(each, str) for each in patterns):
         raise ArgumentTypeError(f'{name} takes patterns such as ["*q_proj"], not {patterns!r:.80}.')
-    every = {path: place.value for path, place in places(model, kind).items()}
+    every = {path: occurrence.value for path, occurrence in occurrences(model, kind).items()}
     found: dict[int, str] = {}
     for pattern in patterns:
         if not (paths := [path for path in every if fnmatchcase(path, pattern)]):

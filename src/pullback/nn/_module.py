@@ -23,7 +23,7 @@ from pullback.nn._buffer import Buffer
 from pullback.nn._computed import forget, note_store, noting_stores
 from pullback.nn._deferred import Deferred
 from pullback.nn._descriptions import settings_of
-from pullback.nn._layouts import Stored
+from pullback.nn._layouts import TorchTensor
 from pullback.nn._recipes import recording
 from pullback.nn._running import running, with_path
 
@@ -133,7 +133,7 @@ class Module(trees.Struct):
         """The text between the brackets of a layer's `repr`."""
         return settings_of(self)
 
-    def _torch_layout(self) -> list[Stored]:
+    def _torch_layout(self) -> list[TorchTensor]:
         """The tensors within that PyTorch names or arranges in another way."""
         return []
 

@@ -15,7 +15,7 @@ from pullback.nn._arguments import as_number, as_size, require_batch_first
 from pullback.nn._attention import attention, either_batch_or_heads
 from pullback.nn._cache import KeyValueCache
 from pullback.nn._deferred import Deferred, sized
-from pullback.nn._layouts import TRANSPOSED, Stored
+from pullback.nn._layouts import TRANSPOSED, TorchTensor
 from pullback.nn._linear import Linear
 from pullback.nn._module import Module
 
@@ -136,17 +136,19 @@ class MultiheadAttention(Module):
             getattr(self, name)._start(inputs, outputs, math.sqrt(6 / fans))
         self.out_proj._start(width, width, 1 / math.sqrt(width))
 
-    def _torch_layout(self) -> list[Stored]:
+    def _torch_layout(self) -> list[TorchTensor]:
         layers = [getattr(self, name) for name in _INPUTS]
         if not all(isinstance(x, Projection) for x in layers) or self.num_kv_heads < self.num_heads:
             return []  # PyTorch has no such layer.
         weights, biases = (tuple(f"{x}.{part}" for x in _INPUTS) for part in ("weight", "bias"))
         widths = zip(layers, (None, *self._other_widths), strict=True)
         if len({layer.in_features or given for layer, given in widths}) == 1:
-            stored = [Stored("in_proj_weight", weights, TRANSPOSED)]
+            stored = [TorchTensor("in_proj_weight", weights, TRANSPOSED)]
         else:
-            stored = [Stored(f"{path[0]}_proj_weight", (path,), TRANSPOSED) for path in weights]
-        return [*stored, Stored("in_proj_bias", biases)]
+            stored = [
+                TorchTensor(f"{path[0]}_proj_weight", (path,), TRANSPOSED) for path in weights
+            ]
+        return [*stored, TorchTensor("in_proj_bias", biases)]
 
     def _settings(self) -> str:
         groups = f", num_kv_heads={self.num_kv_heads}" * (self.num_kv_heads < self.num_heads)

@@ -20,7 +20,7 @@ from pullback.distributed._shards import batch, moments
 from pullback.nn._arguments import as_number, as_size, require_axes, require_channels
 from pullback.nn._buffer import Buffer
 from pullback.nn._deferred import Deferred, Pattern, sized
-from pullback.nn._layouts import Stored
+from pullback.nn._layouts import TorchTensor
 from pullback.nn._module import Module
 from pullback.nn._windows import Sizes
 
@@ -160,9 +160,11 @@ class BatchNorm(_Norm):
                 rebind(running, node_of(widened(running)))
             assign(running, running + share * (seen - running))
 
-    def _torch_layout(self) -> list[Stored]:
+    def _torch_layout(self) -> list[TorchTensor]:
         # Only the mean over all batches needs PyTorch's count of them.
-        return [] if "num_batches_tracked" in vars(self) else [Stored("num_batches_tracked", ())]
+        return (
+            [] if "num_batches_tracked" in vars(self) else [TorchTensor("num_batches_tracked", ())]
+        )
 
 
 class GroupNorm(_Norm):

@@ -17,7 +17,7 @@ from pullback._tensor.tensor import Tensor
 from pullback.nn._buffer import Buffer
 from pullback.nn._deferred import Deferred
 from pullback.nn._hidden import refuse_hidden_layers
-from pullback.nn._places import Place, places
+from pullback.nn._occurrences import Occurrence, occurrences
 
 Model = TypeVar("Model")
 
@@ -70,11 +70,13 @@ def fresh(model: Model) -> Model:
     drawn: dict[int, Any] = {}
     # An outer constructor comes first, because it may change what an inner one drew.
     for module in trees.walk(model, trees.Struct).values():
-        stale = {path: old for path, old in places(module).items() if id(old.value) not in drawn}
-        for path, new in places(_rebuilt(module) if stale else None).items():
+        stale = {
+            path: old for path, old in occurrences(module).items() if id(old.value) not in drawn
+        }
+        for path, new in occurrences(_rebuilt(module) if stale else None).items():
             if (old := stale.get(path)) and _is_alike(old, new):
                 drawn.setdefault(id(old.value), _kept_like(old.value, new.value))
-    for path, old in places(model).items():
+    for path, old in occurrences(model).items():
         if id(old.value) not in drawn and not isinstance(old.value, Buffer):
             raise _refusal(f"{path} anew, because no known constructor makes it")
     return copy.deepcopy(model, drawn)
@@ -84,7 +86,7 @@ def _rebuilt(module: Any) -> Any:
     """Call the constructor again, on fresh modules. None if the module has no constructor."""
     if not (recipe := getattr(module, "_recipe", None)):
         return None
-    parts = {path: place.value for path, place in places(module, object).items()}
+    parts = {path: occurrence.value for path, occurrence in occurrences(module, object).items()}
     if recipe.arguments is None or {*trees.walk(recipe.arguments, _Part).values()} - parts.keys():
         raise _refusal(f"a {type(module).__name__} anew, because its first arguments are lost")
     arguments = trees.transform(recipe.arguments, lambda x: parts[x] if type(x) is _Part else x)
@@ -101,7 +103,7 @@ def _refusal(reason: str) -> ArgumentError:
     )
 
 
-def _is_alike(old: Place, new: Place) -> bool:
+def _is_alike(old: Occurrence, new: Occurrence) -> bool:
     is_lazy = isinstance(new.value, Deferred)
     return type(old.owner) is type(new.owner) and (is_lazy or old.value.shape == new.value.shape)
 

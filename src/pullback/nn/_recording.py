@@ -10,7 +10,7 @@ from pullback._base.errors import ArgumentError, ArgumentTypeError
 from pullback._runtime.context import context
 from pullback._tensor.leaves import map_leaves
 from pullback.nn._module import Module
-from pullback.nn._places import places
+from pullback.nn._occurrences import occurrences
 from pullback.nn._running import running
 
 
@@ -25,7 +25,7 @@ def record(model: Any, *patterns: str) -> contextlib.AbstractContextManager[dict
             f"record takes a model and then patterns of paths, not {patterns!r:.200}.",
             hint='For example, nn.record(model, "body.layer2", "head.*").',
         )
-    modules, paths = places(model, Module), dict[str, None]()
+    modules, paths = occurrences(model, Module), dict[str, None]()
     for pattern in patterns:
         if not (found := [path for path in modules if fnmatchcase(path, pattern)]):
             raise ArgumentError(
@@ -33,13 +33,13 @@ def record(model: Any, *patterns: str) -> contextlib.AbstractContextManager[dict
                 hint=f"A pattern matches whole paths of model.modules(): {list(modules)!r:.300}",
             )
         paths |= dict.fromkeys(found)
-    recorder = _Recorder()
+    recorder = _OutputRecorder()
     for path in paths:
         recorder.watch(modules[path].value, [path])
     return recorder
 
 
-class _Recorder:
+class _OutputRecorder:
     def __init__(self) -> None:
         self.outputs: dict[str, Any] = {}
         self._watched: dict[int, tuple[weakref.ref[Any], list[str]]] = {}

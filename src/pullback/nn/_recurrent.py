@@ -17,7 +17,7 @@ from pullback._transforms.control.loops import scan
 from pullback.nn._arguments import as_choice, require_batch_first
 from pullback.nn._cells import BIASES, WEIGHTS, Cell, GRUCell, LSTMCell, RNNCell
 from pullback.nn._dropout import Dropout
-from pullback.nn._layouts import SAME, TRANSPOSED, Stored
+from pullback.nn._layouts import SAME, TRANSPOSED, TorchTensor
 from pullback.nn._module import Module
 
 
@@ -170,7 +170,7 @@ def _zeroed(within: Tensor | None, x: Tensor) -> Tensor:
     return x if within is None else _chosen(within, x, constant(0, x.dtype))
 
 
-class _Stack(Recurrent):
+class _CellStack(Recurrent):
     """Layers of one kind of cell. Each tensor of the state is `(cells, batch, hidden_size)`."""
 
     _cell: ClassVar[type[Cell]]
@@ -216,14 +216,16 @@ class _Stack(Recurrent):
         is_pair = isinstance(states[0], tuple)
         return tuple(map(stack, zip(*states, strict=True))) if is_pair else stack(states)
 
-    def _torch_layout(self) -> list[Stored]:
+    def _torch_layout(self) -> list[TorchTensor]:
         suffixes = [
             f"_l{layer}" + "_reverse" * way
             for layer, ways in enumerate(self.directions)
             for way in range(ways)
         ]
         return [
-            Stored(name + suffix, (f"cells.{n}.{name}",), TRANSPOSED if name in WEIGHTS else SAME)
+            TorchTensor(
+                name + suffix, (f"cells.{n}.{name}",), TRANSPOSED if name in WEIGHTS else SAME
+            )
             for n, suffix in enumerate(suffixes)
             for name in (*WEIGHTS, *BIASES)
         ]
@@ -234,7 +236,7 @@ class _Stack(Recurrent):
         return f"{self.input_size}, {self.hidden_size}{layers}{ways}"
 
 
-class LSTM(_Stack):
+class LSTM(_CellStack):
     """Layers of `LSTMCell`: `outputs, (h, c) = lstm(x, state=None, lengths=None)`.
 
     `x` is `(batch, time, input_size)`, and `outputs` `(batch, time, directions * hidden_size)`.
@@ -244,13 +246,13 @@ class LSTM(_Stack):
     _cell = LSTMCell
 
 
-class GRU(_Stack):
+class GRU(_CellStack):
     """Layers of `GRUCell`: `outputs, h = gru(x, state=None, lengths=None)`, shaped as an LSTM's."""
 
     _cell = GRUCell
 
 
-class RNN(_Stack):
+class RNN(_CellStack):
     """Layers of `RNNCell`: `outputs, h = rnn(x, state=None, lengths=None)`, shaped as an LSTM's."""
 
     _cell = RNNCell

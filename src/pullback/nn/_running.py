@@ -14,7 +14,7 @@ from pullback._runtime.context import context
 from pullback._tensor.leaves import leaves
 
 
-class _Running(ThreadState):
+class _ModuleCalls(ThreadState):
     def __init__(self) -> None:
         self.module: Struct | None = None
         self.observer: Callable[[Any, Any], None] | None = None
@@ -22,7 +22,7 @@ class _Running(ThreadState):
         self.on_copy: Callable[[Any, Any], None] | None = None
 
 
-running = _Running()
+running = _ModuleCalls()
 guard(running, "observer")
 
 # For a module and its owner's path: the attribute and the key at which it was last, and its path.
@@ -47,7 +47,7 @@ def with_path(call: Callable[..., Any]) -> Callable[..., Any]:
         state, place = running.__dict__, scope.__dict__
         owner, path = state["module"], place["module_path"]
         if owner is None and context.is_outermost:
-            _end_turn(self, args, kwargs)
+            _end_iteration(self, args, kwargs)
         try:
             if owner is not self:
                 place["module_path"] = "model" if owner is None else _path(owner, self, path)
@@ -62,8 +62,8 @@ def with_path(call: Callable[..., Any]) -> Callable[..., Any]:
     return __call__
 
 
-def _end_turn(model: Struct, args: Any, kwargs: Any) -> None:
-    """A model that is called again is in a loop, such as a sampler's. Each turn is one program."""
+def _end_iteration(model: Struct, args: Any, kwargs: Any) -> None:
+    """A model that is called again is in a loop, as in a sampler. Each call is one program."""
     if id(model) in context.called:
         pending.evaluate([tensor._node for tensor in leaves((args, kwargs)).values()])
     context.called.add(id(model))

@@ -12,7 +12,7 @@ from pullback.nn._module import Module
 from pullback.nn._running import observed_by
 
 
-class _Table(str):
+class _SummaryText(str):
     """Text that shows as itself at a prompt and in a notebook."""
 
     __repr__ = str.__str__
@@ -58,4 +58,4 @@ def summary(model: Module, /, *args: Any, **kwargs: Any) -> str:
     ]
     trained, frozen, buffered = totals.values()
     footer = f"Parameters: {trained:,} trained, {frozen:,} frozen. Buffers: {buffered:,}."
-    return _Table("\n".join([*lines, footer]))
+    return _SummaryText("\n".join([*lines, footer]))

@@ -12,16 +12,16 @@ from pullback._tensor.following import followed
 from pullback._tensor.shape import permute_dims
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._arguments import require_channels
-from pullback.nn._convolution import KERNEL, Kernel
+from pullback.nn._convolution import KERNEL, ConvolutionBase
 from pullback.nn._initialisers import Initialiser
-from pullback.nn._layouts import Layout, Stored
+from pullback.nn._layouts import TorchLayout, TorchTensor
 from pullback.nn._padding import padded
 from pullback.nn._windows import Sizes, for_each_axis, require_rank
 
 Weight = TypeVar("Weight", Tensor, Array)
 
 
-class TransposedConvolution(Kernel):
+class TransposedConvolution(ConvolutionBase):
     def __init__(
         self,
         in_channels: int | None,
@@ -83,12 +83,12 @@ class TransposedConvolution(Kernel):
     def _fan_channels(self, in_channels: int) -> int:
         return self.out_channels  # As PyTorch counts them.
 
-    def _torch_layout(self) -> list[Stored]:
-        layout = Layout(
+    def _torch_layout(self) -> list[TorchTensor]:
+        layout = TorchLayout(
             lambda weight: _reversed(KERNEL.from_torch(weight), self.groups),
             lambda weight: KERNEL.to_torch(_reversed(weight, self.groups)),
         )
-        return [Stored("weight", ("weight",), layout)]
+        return [TorchTensor("weight", ("weight",), layout)]
 
 
 def _reversed(weight: Weight, groups: int) -> Weight:

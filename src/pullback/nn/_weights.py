@@ -23,8 +23,8 @@ from pullback.nn._arguments import as_choice, fits
 from pullback.nn._deferred import Deferred, lazily_filled, may_be_sharded
 from pullback.nn._entries import Rename, entries_of, packed, renamed, unpacked
 from pullback.nn._flattening import Flattened, reorder
-from pullback.nn._layouts import Stored
-from pullback.nn._places import Place, places
+from pullback.nn._layouts import TorchTensor
+from pullback.nn._occurrences import Occurrence, occurrences
 from pullback.nn._weight_files import WEIGHTS, model_in_workspace, read_weights
 
 BEST_FILE = "best.safetensors"
@@ -61,7 +61,7 @@ def save_weights(
     parameters_of(model)  # This makes tensors of the float fields of structs.
     _check(model, layout, flattened)
     # A tie is stored once, but PyTorch wants it under each of its names.
-    every = places(model)
+    every = occurrences(model)
     paths = every if layout == "torch" else leaves(model) | trees.walk(model, Deferred)
     values = {name: every[name].value for name in paths}
     unsized = {name: x.key for name, x in values.items() if isinstance(x, Deferred)}
@@ -113,7 +113,7 @@ def load_weights(
         raise ArgumentError(f"{os.fspath(path)} has the layout {known_layout!r}, not {layout!r}.")
     chosen = layout or known_layout or "pullback"
     _check(model, chosen, flattened)
-    every, entries = places(model), entries_of(model, chosen)
+    every, entries = occurrences(model), entries_of(model, chosen)
     if content.get("is_workspace"):
         stored = model_in_workspace(
             stored, rename, list(leaves(model) | trees.walk(model, Deferred))
@@ -122,7 +122,9 @@ def load_weights(
         stored, unsized = renamed(stored, rename), renamed(unsized, rename)
     arrays, misshapen = _arranged(stored, entries, every)
     # A parameter that had no size when it was saved will draw what it would have drawn then.
-    still_lazy = {name: x.value for name, x in places(model, Deferred).items() if name in unsized}
+    still_lazy = {
+        name: x.value for name, x in occurrences(model, Deferred).items() if name in unsized
+    }
     met = {
         id(every[each].value) for name in stored.keys() & entries for each in entries[name].paths
     }
@@ -143,7 +145,9 @@ def load_weights(
     if chosen == "torch":
         reorder(model, arrays, flattened, to_torch=False)
     _put(arrays, every)
-    _loaded.update({id(x.value): x.value for path, x in places(model).items() if path in arrays})
+    _loaded.update(
+        {id(x.value): x.value for path, x in occurrences(model).items() if path in arrays}
+    )
     for name, deferred in still_lazy.items():
         deferred.key = unsized[name]
     return unmatched
@@ -169,14 +173,14 @@ def _check(model: Any, layout: str, flattened: Flattened) -> None:
             f"The first argument must be a module or a tree of tensors, not {type(model).__name__}."
         )
     # In a module an array is a setting, but elsewhere it is surely meant to be stored.
-    if not trees.walk(model, trees.Struct) and (arrays := places(model, np.ndarray)):
+    if not trees.walk(model, trees.Struct) and (arrays := occurrences(model, np.ndarray)):
         raise ArgumentTypeError(f"{next(iter(arrays))} is a NumPy array.", hint="Use pb.asarray.")
     if as_choice(layout, "layout", _LAYOUTS) != "torch" and flattened is not None:
         raise ArgumentError('flattened has a meaning only with layout="torch".')
 
 
 def _arranged(
-    stored: Mapping[str, Array], entries: Mapping[str, Stored], every: Mapping[str, Place]
+    stored: Mapping[str, Array], entries: Mapping[str, TorchTensor], every: Mapping[str, Occurrence]
 ) -> tuple[dict[str, Array], list[str]]:
     """Return the arrays that fit, by path and in our layout, and what is wrong with the others."""
     arrays: dict[str, Array] = {}
@@ -207,7 +211,7 @@ def _require_one_reading(
     path: Location, model: Any, stored: Mapping[str, Array], ours: Mapping[str, Array]
 ) -> None:
     """PyTorch also writes matrices as we do, as for GPT-2. Shapes may not tell the two apart."""
-    theirs, misshapen = _arranged(stored, entries_of(model, "torch"), places(model))
+    theirs, misshapen = _arranged(stored, entries_of(model, "torch"), occurrences(model))
     for name in () if misshapen else sorted(theirs.keys() & ours.keys()):
         if not are_identical(theirs[name], ours[name]):
             raise ArgumentError(
@@ -242,7 +246,7 @@ def _overflows(array: Array, target: Tensor | Deferred) -> bool:
         )
 
 
-def _wanted(entry: Stored, every: Mapping[str, Place]) -> str:
+def _wanted(entry: TorchTensor, every: Mapping[str, Occurrence]) -> str:
     targets = {path: every[path].value for path in entry.paths}
     first = targets[entry.paths[0]]
     if any(isinstance(x, Deferred) for x in targets.values()):
@@ -267,7 +271,7 @@ def _mismatch(
     return MismatchError("\n  ".join(lines), hint=" ".join(filter(None, hints)))
 
 
-def _put(arrays: Mapping[str, Array], every: Mapping[str, Place]) -> None:
+def _put(arrays: Mapping[str, Array], every: Mapping[str, Occurrence]) -> None:
     """Let go of all the old values, and only then read the new ones, so memory never has both.
 
     If the reading is interrupted, each tensor reads its value when it is first used.

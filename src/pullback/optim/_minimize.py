@@ -63,7 +63,7 @@ def _descend(objective: "_Objective", steps: int, tolerance: float, history: int
     point = objective.at(objective.zero, 0.0)
     if not math.isfinite(point.value + point.slope):
         raise NotFiniteError("The objective or its gradient is NaN or infinite at the start.")
-    memory, lowest, idle = _Memory(objective.zero, history), (math.inf, math.inf), 0
+    memory, lowest, idle = _History(objective.zero, history), (math.inf, math.inf), 0
     for _ in range(steps):
         direction, numbers = _downhill(memory.moves, memory.changes, memory.scale, point.gradient)
         slope, steepest = numbers.tolist()
@@ -83,7 +83,7 @@ def _descend(objective: "_Objective", steps: int, tolerance: float, history: int
         elif memory.is_empty:
             break
         else:  # What it remembers of the curvature misleads it.
-            memory = _Memory(objective.zero, history)
+            memory = _History(objective.zero, history)
     return asarray(point.value, dtype=objective.dtype)
 
 
@@ -149,7 +149,7 @@ def _evaluated(
     return value, (vector * direction).sum(), vector
 
 
-class _Memory:
+class _History:
     """The last steps and the changes of the gradient over them, newest first. Unused rows are zero.
 
     Each pair is divided by the root of its product, which then drops out of the recursion. `scale`

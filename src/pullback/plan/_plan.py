@@ -13,8 +13,8 @@ from pullback.graph import Graph
 from pullback.graph._attributes import Invalid, item
 from pullback.graph._graph import merged
 from pullback.graph._program import AMBIENT
-from pullback.graph._reader import Reader
-from pullback.graph._writer import Writer
+from pullback.graph._reader import ProgramReader
+from pullback.graph._writer import ProgramWriter
 from pullback.plan import _running
 from pullback.plan._steps import Action, Part, Queue, Step, show
 from pullback.plan._workspace import MissingNameError, Workspace
@@ -76,7 +76,7 @@ class Plan:
     def save(self, path: Location) -> None:
         """Write one file, to a path or an fsspec URL. The same plan gives the same bytes."""
         self._weights()
-        writer = Writer()
+        writer = ProgramWriter()
         programs = {graph: writer.add(graph._program, graph.weights) for graph in self._graphs}
         queues: dict[Queue, int] = {}
 
@@ -149,7 +149,7 @@ class Plan:
 
 def load(path: Location, *, allow: Collection[str] = ()) -> Plan:
     """Read a saved plan. It runs no code, except Python ops from the modules in `allow`."""
-    with Reader.opened(FORMAT, path, allow) as (reader, content):
+    with ProgramReader.opened(FORMAT, path, allow) as (reader, content):
         graphs = [Graph(program, reader.weights(weights)) for program, weights in reader.programs]
         queues = [Queue(capacity) for capacity in content["queues"]]
 

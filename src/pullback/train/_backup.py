@@ -26,7 +26,7 @@ _MOST_COMPARED, _MOST_COPIED = 2**25, 2**26
 Slot = tuple[int, Any]  # An object's position in the walk, and a key.
 
 
-class _Watch(NamedTuple):
+class _ChangeDetector(NamedTuple):
     has_changed: Callable[[], bool]
     restore: Callable[[], object] = lambda: None
     items: Collection[Any] = ()  # What a long container held.
@@ -45,11 +45,11 @@ class Backup:
         leaves = {id(flat.values[n]): n for n in reversed(flat.leaves())}
         values = {n: x for n in leaves.values() if type(x := flat.values[n]) not in trees.PLAIN}
         self.generators: dict[str, SharedGenerator] = {}
-        self._watches: dict[int, _Watch] = {}
+        self._watches: dict[int, _ChangeDetector] = {}
         for n, value in values.items():
             if generator := as_generator(value):
                 self.generators[flat.path(n)], states = generator, States([generator])
-                self._watches[n] = _Watch(states.have_moved, states.restore)
+                self._watches[n] = _ChangeDetector(states.have_moved, states.restore)
             elif (tensors or not isinstance(value, Tensor)) and (watch := _watch(value)):
                 self._watches[n] = watch
         writable = {n: x for n, x in values.items() if _is_writable_array(x)}
@@ -116,17 +116,17 @@ def _is_writable_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.flags.writeable
 
 
-def _watch_array(array: Any, sample: int, keeps_copy: bool) -> _Watch:
+def _watch_array(array: Any, sample: int, keeps_copy: bool) -> _ChangeDetector:
     watch = _watch_for(lambda: checksum(array, max(sample, 256)))
     if keeps_copy:
         return watch._replace(restore=functools.partial(np.copyto, array, array.copy()))
     return watch
 
 
-def _watch(value: Any) -> _Watch | None:
+def _watch(value: Any) -> _ChangeDetector | None:
     if isinstance(value, Tensor):
         node = value._node
-        return _Watch(lambda: value._node is not node, lambda: rebind(value, node))
+        return _ChangeDetector(lambda: value._node is not node, lambda: rebind(value, node))
     if isinstance(value, dict | list | set | bytearray | collections.deque):
         return _watch_container(value)
     if hasattr(type(value), "__next__"):
@@ -134,12 +134,12 @@ def _watch(value: Any) -> _Watch | None:
     return None
 
 
-def _watch_for(mark: Callable[[], Any]) -> _Watch:
+def _watch_for(mark: Callable[[], Any]) -> _ChangeDetector:
     first = mark()
-    return _Watch(lambda: mark() != first)
+    return _ChangeDetector(lambda: mark() != first)
 
 
-def _watch_container(value: Any) -> _Watch:
+def _watch_container(value: Any) -> _ChangeDetector:
     is_dict = isinstance(value, dict)
     before: Any = dict(value) if is_dict else list(value)
 
@@ -153,7 +153,7 @@ def _watch_container(value: Any) -> _Watch:
         value.clear()
         (value.update if isinstance(value, dict | set) else value.extend)(before)
 
-    return _Watch(has_changed, restore, before.values() if is_dict else before)
+    return _ChangeDetector(has_changed, restore, before.values() if is_dict else before)
 
 
 def _progress_of(iterator: Any) -> Any:

@@ -49,7 +49,7 @@ class CancelFit(Cancel):
 
 
 class Order(enum.IntEnum):
-    """When a callback's turn comes within an event. Equals keep the order of their list."""
+    """When a callback runs within an event. Those with the same `order` run in the order listed."""
 
     REPORTS = enum.auto()
     EDITS = enum.auto()

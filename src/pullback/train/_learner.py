@@ -21,16 +21,16 @@ from pullback.train._dispatch import Dispatcher
 from pullback.train._events import CancelBatch, CancelEpoch, CancelFit, CancelStep, Event
 from pullback.train._meter import Meter
 from pullback.train._metrics.whole_pass import as_metric
-from pullback.train._outputs import Outputs
+from pullback.train._outputs import JoinedOutputs
 from pullback.train._position import Position, Request
-from pullback.train._reader import Reader
+from pullback.train._reader import BatchReader
 from pullback.train._run import Run
 from pullback.train._step.accumulation import Window
 from pullback.train._step.calls import accepts, call_model, owner_of, with_targets
 from pullback.train._step.measuring import checked_metrics, name_of
 from pullback.train._step.numbers import settings, settings_in
 from pullback.train._stepper import Stepper
-from pullback.train._top_losses import Search, TopLosses
+from pullback.train._top_losses import TopLosses, TopLossSearch
 
 _TORCH_MODULE = "torch.nn.modules.module.Module"
 
@@ -105,7 +105,7 @@ class Learner(Run):
         self._grads: Any = None
         self.loss_grads: Any = None
         self._targets_key = targets
-        self._outputs: Outputs | None = None  # Set while predicting.
+        self._outputs: JoinedOutputs | None = None  # Set while predicting.
         self._stepper = Stepper()
         self._built_in = frozenset(vars(self))
 
@@ -172,7 +172,7 @@ class Learner(Run):
     def predict(self, loader: Iterable[Any]) -> Any:
         """Return the outputs for every sample, in the source's order. Batches need no labels."""
         loader = in_source_order(matched(loader, self.train, self._targets_key))
-        self._pass_apart(loader, outputs := Outputs())
+        self._pass_apart(loader, outputs := JoinedOutputs())
         return outputs.joined(is_sharded=self._strategy.splits(loader))
 
     @with_short_tracebacks
@@ -182,7 +182,7 @@ class Learner(Run):
         Each has its `position` in the data, `loss`, `inputs`, `outputs` and `targets`. The list
         prints as a table, and its `plot()` shows images.
         """
-        search = Search(as_integer(k, "k", least=1))
+        search = TopLossSearch(as_integer(k, "k", least=1))
         loader = in_source_order(matched(self.valid if loader is None else loader, self.train))
         self._pass_apart(loader, None, search)
         return search.found(is_sharded=self._strategy.splits(loader))
@@ -275,7 +275,7 @@ class Learner(Run):
         super()._close_epoch()
 
     def _pass_apart(
-        self, loader: Any, outputs: Outputs | None, search: Search | None = None
+        self, loader: Any, outputs: JoinedOutputs | None, search: TopLossSearch | None = None
     ) -> dict[str, Any]:
         """Validate beside the run, which may be in the middle of anything, and leave it so."""
         source, attributes = _batches.checked_source(loader, "The loader"), vars(self).copy()
@@ -284,7 +284,7 @@ class Learner(Run):
         self.callbacks = [x for x in self._own_callbacks() if x is not self._dispatcher.speaker]
         if search:
             self.callbacks, self.metrics = [*self.callbacks, search], []
-        self._dispatcher, self._reader = Dispatcher(self.callbacks, self._strategy), Reader()
+        self._dispatcher, self._reader = Dispatcher(self.callbacks, self._strategy), BatchReader()
         self._position = Position(
             self.step, self.epoch, checked_step=self.step, input_count=self._position.input_count
         )

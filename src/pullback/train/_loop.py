@@ -18,7 +18,7 @@ from pullback.train._dispatch import Dispatcher
 from pullback.train._events import Cancel, CancelBatch, CancelEpoch, CancelFit, CancelStep, Event
 from pullback.train._meter import Meter
 from pullback.train._position import Goal, Position, of_position
-from pullback.train._reader import Reader
+from pullback.train._reader import BatchReader
 
 _PASSES = {
     True: ("train/", Event.BEFORE_TRAIN, Event.AFTER_TRAIN),
@@ -72,7 +72,7 @@ class TrainingLoop(Opaque):
     def __init__(self, objects: Mapping[str, Any], callbacks: Sequence[Any]) -> None:
         self.objects, self.callbacks = dict(objects), list(callbacks)
         self.goal, self._started_at = Goal(), time.monotonic()
-        self._position, self._reader = Position(), Reader()
+        self._position, self._reader = Position(), BatchReader()
         self._strategy = self._chosen_strategy()
         self._dispatcher = Dispatcher(self.callbacks, self._strategy)
         self._meter = Meter([], self._strategy.pooled)

@@ -12,7 +12,7 @@ from pullback._tensor.tensor import Tensor
 from pullback.distributed import _messages
 
 
-class Outputs:
+class JoinedOutputs:
     def __init__(self) -> None:
         self._batches: list[Any] = []
         self._own: list[int] = []  # The numbers of the batches that were not stand-ins.

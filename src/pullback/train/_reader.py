@@ -22,7 +22,7 @@ def is_replayed(source: Any) -> bool:
     return not (is_loader(source) or isinstance(source, Sequence | None))
 
 
-class Reader:
+class BatchReader:
     def __init__(self) -> None:
         self.source: Any = None  # That of the latest pass.
         self.unfinished: Any = None  # One that was replaced during the pass that is to resume.

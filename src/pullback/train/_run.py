@@ -20,7 +20,7 @@ from pullback.train._loop import TrainingLoop
 from pullback.train._position import Request
 from pullback.train._reporters import default_reporters
 from pullback.train._resume.resumer import FolderResumer, Resumer
-from pullback.train._resume.state import Rollback, State
+from pullback.train._resume.state import Rollback, RunState
 from pullback.train._resume.values import spill
 from pullback.train._signals import Signals
 from pullback.train._step.reports import listener
@@ -199,7 +199,7 @@ class Run(TrainingLoop):
         return {"train": self._source}
 
     def _settings(self) -> dict[str, Any]:
-        return State(self, ["objects", "learner", "loaders", "callbacks"]).settings
+        return RunState(self, ["objects", "learner", "loaders", "callbacks"]).settings
 
     def _own_callbacks(self) -> list[Any]:
         return [x for x in self.callbacks if not any(x is each for each in self._reporters)]

@@ -55,7 +55,7 @@ class TopLosses(list[Sample]):
         return plots.figure_of(panels[0])
 
 
-class Search(Callback):
+class TopLossSearch(Callback):
     """Calls the loss on each sample as a batch of one, which suits any loss."""
 
     order = Order.READS

@@ -11,7 +11,7 @@ from pullback._tensor.arguments import as_integer
 from pullback.train._direction import Mode
 from pullback.train._events import Callback, Event
 from pullback.train._loop import TrainingLoop
-from pullback.train._watching import Watching
+from pullback.train._watching import ColumnMonitor
 
 Trigger: TypeAlias = Callable[[Event, Any], bool]
 
@@ -77,7 +77,7 @@ class Once(SavedTrigger):
         return is_due
 
 
-class Best(SavedTrigger, Watching):
+class Best(SavedTrigger, ColumnMonitor):
     """Fires after an epoch in which a column of the history is better than ever before."""
 
     def __init__(self, key: str, mode: Mode | None = None) -> None:

@@ -9,7 +9,7 @@ from pullback.train import _direction
 from pullback.train._direction import Mode
 
 
-class Watching:
+class ColumnMonitor:
     """Keeps `mode` in step with the watched column, unless the user has set it."""
 
     mode: Mode

@@ -10,7 +10,7 @@ from pullback import nn
 from pullback._backends import cpu, reference
 from pullback._backends.buffer import Buffer
 from pullback._backends.cpu import groups
-from pullback._backends.cpu.regions import CommitPoint
+from pullback._backends.cpu.regions import CommitStep
 from pullback._base import timeline
 from pullback._graph import checks
 from pullback._graph.graph import Graph, outline, uncomputed
@@ -66,7 +66,7 @@ def normal(*shape):
 
 def after_commit_point(executable):
     phases = executable.emitted.phases
-    return phases[[type(phase) for phase in phases].index(CommitPoint) + 1 :]
+    return phases[[type(phase) for phase in phases].index(CommitStep) + 1 :]
 
 
 def seeded(examples):

@@ -30,7 +30,7 @@ def gpu(monkeypatch):
         return real_attention(*arrays, **options)
 
     def prepared(graph, target):
-        graph = real_prepared(graph, hardware.Target("gpu", (8, 0)))
+        graph = real_prepared(graph, hardware.XlaTarget("gpu", (8, 0)))
         types = [jax.ShapeDtypeStruct(*node.type) for node in graph.parameters]
         with settings.tracing():
             traced = jax.jit(lambda *inputs: lowering.evaluate(graph, inputs)).trace(*types)

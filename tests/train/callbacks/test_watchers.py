@@ -73,10 +73,10 @@ def test_a_misspelt_name_is_an_error_that_lists_the_names():
 @pytest.mark.parametrize(("restore", "step"), [(True, 16), (False, 28)])
 def test_the_best_epoch_is_kept_and_written(tmp_path, restore, step):
     for _ in range(2):  # The second time, the run is already finished.
-        keeper = train.KeepBest("cost", restore=restore)
-        learner = learner_with(Scores(*SCORES), keeper, run_dir=tmp_path)
+        keep_best = train.KeepBest("cost", restore=restore)
+        learner = learner_with(Scores(*SCORES), keep_best, run_dir=tmp_path)
         learner.fit(epochs=7)
-        assert (keeper.epoch, keeper.best) == (4, 3)
+        assert (keep_best.epoch, keep_best.best) == (4, 3)
         np.testing.assert_allclose(learner.model.weight, descent(step)[-1], rtol=1e-5)
     written = load_file(tmp_path / "best.safetensors")
     np.testing.assert_allclose(written["weight"], descent(16)[-1], rtol=1e-5)
@@ -132,9 +132,9 @@ def test_watchers_know_which_direction_is_better(metric, is_higher_better):
 
 def test_built_in_metrics_have_a_direction_and_an_unknown_one_is_asked_for():
     def mode_of(metric, name):
-        keeper = train.KeepBest(f"valid/{name}")
-        keeper.before_fit(learner_with(metrics=[metric]))
-        return keeper.mode
+        keep_best = train.KeepBest(f"valid/{name}")
+        keep_best.before_fit(learner_with(metrics=[metric]))
+        return keep_best.mode
 
     assert mode_of(functools.partial(train.accuracy), "accuracy") == "max"
     assert mode_of(train.top_k_accuracy(2), "top_2_accuracy") == "max"
@@ -158,8 +158,8 @@ def test_a_report_whose_name_does_not_tell_its_direction_is_asked_about(name):
 )
 def test_pauses_do_not_roll_training_back_even_across_a_restart(fits, tmp_path):
     def script(*others):
-        keeper = train.KeepBest("cost")
-        learner = learner_with(Scores(*SCORES), keeper, *others, run_dir=tmp_path)
+        keep_best = train.KeepBest("cost")
+        learner = learner_with(Scores(*SCORES), keep_best, *others, run_dir=tmp_path)
         for arguments in fits:
             learner.fit(**arguments)
         return learner
@@ -174,23 +174,23 @@ def test_pauses_do_not_roll_training_back_even_across_a_restart(fits, tmp_path):
 
 @pytest.mark.parametrize("change", ["assign", "reset", "stop"])
 def test_a_fit_goes_on_from_the_best_weights_if_the_script_wants_that(change):
-    keeper, stopper = train.KeepBest("cost"), train.EarlyStopping("cost", 1 + (change != "stop"))
-    learner = learner_with(Scores(*SCORES), keeper, stopper)
+    keep_best, stopper = train.KeepBest("cost"), train.EarlyStopping("cost", 1 + (change != "stop"))
+    learner = learner_with(Scores(*SCORES), keep_best, stopper)
     learner.fit(epochs=3)
     if change == "assign":
         learner.model.weight[0] += 1e-6
     else:
-        (keeper if change == "reset" else stopper).reset()
+        (keep_best if change == "reset" else stopper).reset()
     learner.fit(epochs=4)
     np.testing.assert_allclose(learner.model.weight, descent(12)[-1], rtol=1e-5)
 
 
 def test_the_best_weights_of_a_replaced_model_do_not_come_back():
-    learner = learner_with(Scores(1, 2), keeper := train.KeepBest("cost"))
+    learner = learner_with(Scores(1, 2), keep_best := train.KeepBest("cost"))
     learner.fit(epochs=1)
     learner.model = nn.Sequential(Line())
     learner.fit(epochs=2)
-    assert (keeper.epoch, list(keeper.weights)) == (2, ["0.weight"])
+    assert (keep_best.epoch, list(keep_best.weights)) == (2, ["0.weight"])
 
 
 def test_the_rate_falls_at_each_plateau_down_to_its_floor():
@@ -264,8 +264,8 @@ def test_a_store_that_fails_for_a_while_neither_ends_the_fit_nor_loses_the_best(
 
 
 def test_weights_that_were_set_after_a_fit_are_evaluated_in_place_of_their_average():
-    keeper = train.KeepBest("valid/loss", "max")
-    learner = learner_with(train.WeightAverage(0.9), keeper)
+    keep_best = train.KeepBest("valid/loss", "max")
+    learner = learner_with(train.WeightAverage(0.9), keep_best)
     learner.fit(epochs=2)
     assert learner.evaluate()["loss"] == pytest.approx(learner.history[0]["valid/loss"])
     learner.model.weight[:] = 1

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import pullback as pb
 from pullback import nn, optim
 from pullback._backends import programs
-from pullback._backends.cpu.nests import Loop
+from pullback._backends.cpu.nests import FusedLoop
 from pullback._backends.cpu.regions import Jump
 from pullback._backends.cpu.rules import control
 from pullback._base.errors import TracingError
@@ -242,7 +242,9 @@ def test_a_turn_of_the_gradient_of_a_buffer_costs_only_its_rows(update, loop, mo
     assert_trees_close(pb.compile(gradient)(*arguments), expected)
     phases = last_program().emitted.phases
     back = [(n, x.distance) for n, x in enumerate(phases) if isinstance(x, Jump) and x.distance < 0]
-    repeated = [x for n, distance in back for x in phases[n + distance : n] if isinstance(x, Loop)]
+    repeated = [
+        x for n, distance in back for x in phases[n + distance : n] if isinstance(x, FusedLoop)
+    ]
     assert max(x.size for x in repeated) < 300
 
 

@@ -9,11 +9,12 @@ from pullback._backends.cpu.copies import copied, without_copies
 from pullback._backends.cpu.lowering import Lowering
 from pullback._backends.cpu.merging import merge_loops
 from pullback._backends.cpu.overwriting import Overwrites
-from pullback._backends.cpu.regions import CommitPoint, Phase, Step, flattened
+from pullback._backends.cpu.regions import CommitStep, Phase, Step, flattened
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage, storages
 
-_BUFFER = 1024  # Copying fewer elements at each turn costs less than the fusion that a cut loses.
+# Copying fewer elements at each iteration costs less than the fusion that a cut loses.
+_BUFFER = 1024
 
 
 def arranged(lowering: Lowering, carried: Mapping[Storage, Storage] | None = None) -> list[Phase]:
@@ -42,7 +43,7 @@ def around_commit_point(lowering: Lowering, overwrites: Overwrites) -> list[Phas
     late = overwrites.ordered(late)
     needed = overwrites.outputs + storages(term for step in late for term in step.terms)
     early = without_copies(_fused(early, needed, lowering.target), needed, {})
-    return [*flattened(early), CommitPoint(), *flattened(late)]
+    return [*flattened(early), CommitStep(), *flattened(late)]
 
 
 def _fused(

@@ -26,30 +26,30 @@ _KEYS = 72
 _ROWS_AHEAD = 12
 
 
-class Operand(NamedTuple):
+class StridedOperand(NamedTuple):
     """A term of `(head, block or part, row, column)`, whose last two axes have one stride each."""
 
     term: Term
     shape: Shape
 
 
-class Rows(NamedTuple):
+class PatchedRows(NamedTuple):
     """Keys or values. If `sources` names a row of `patches` for a key, that row stands for it."""
 
-    whole: Operand
-    patches: Operand | None = None
-    sources: Operand | None = None
+    whole: StridedOperand
+    patches: StridedOperand | None = None
+    sources: StridedOperand | None = None
 
 
-class Attention(NamedTuple):
+class AttentionOperands(NamedTuple):
     """What both passes read. An array of queries is `(head, block, width, query in the block)`."""
 
-    q: Operand
-    k: Rows
-    v: Rows
-    masks: Sequence[Operand]  # A row is a key.
-    seen: Sequence[Operand]  # With masks, a block's first key, and the one after its last.
-    draw: Sequence[Operand]  # With dropout, the generator's key and the threshold.
+    q: StridedOperand
+    k: PatchedRows
+    v: PatchedRows
+    masks: Sequence[StridedOperand]  # A row is a key.
+    seen: Sequence[StridedOperand]  # With masks, a block's first key, and the one after its last.
+    draw: Sequence[StridedOperand]  # With dropout, the generator's key and the threshold.
     queries: int
     causal: bool
     scale: float
@@ -64,9 +64,11 @@ class Attention(NamedTuple):
         return heads * max(0, queries * keys - corner)
 
 
-def forward(target: Target, given: Attention, y: Operand, totals: Operand) -> Kernel:
+def forward(
+    target: Target, given: AttentionOperands, y: StridedOperand, totals: StridedOperand
+) -> Kernel:
     """Write the result, and as two rows of `totals` each query's top score and softmax factor."""
-    kernel = _Emitter(target, given, [y, totals])
+    kernel = _AttentionEmitter(target, given, [y, totals])
     code, (heads, blocks, _, size), width = kernel.code, given.q.shape, y.shape[2]
     scores, faded = kernel.block(_KEYS, size), kernel.block(1, size)
     with code.loop(code.begin, code.end) as unit:
@@ -110,18 +112,23 @@ def forward(target: Target, given: Attention, y: Operand, totals: Operand) -> Ke
 class Cotangents(NamedTuple):
     """What the backward pass reads too. The operands `by_query` have a row for each query."""
 
-    seed: Operand
-    seed_by_query: Operand
-    q_by_query: Operand
-    totals: Operand
-    means: Operand  # The sum of `seed * y`.
+    seed: StridedOperand
+    seed_by_query: StridedOperand
+    q_by_query: StridedOperand
+    totals: StridedOperand
+    means: StridedOperand  # The sum of `seed * y`.
 
 
 def backward(
-    target: Target, given: Attention, known: Cotangents, on_q: Operand, on_k: Operand, on_v: Operand
+    target: Target,
+    given: AttentionOperands,
+    known: Cotangents,
+    on_q: StridedOperand,
+    on_k: StridedOperand,
+    on_v: StridedOperand,
 ) -> Kernel:
     """Blocks of queries are dealt out to parts, each with its own sum for the keys and values."""
-    kernel = _Emitter(target, given, [*known, on_q, on_k, on_v])
+    kernel = _AttentionEmitter(target, given, [*known, on_q, on_k, on_v])
     code, (heads, blocks, width, size) = kernel.code, given.q.shape
     _, parts, key_count, value_width = on_v.shape
     weights, on_scores = kernel.block(_KEYS, size), kernel.block(_KEYS, size)
@@ -130,8 +137,8 @@ def backward(
         to_k, to_v = (kernel.matrix(x, head, part) for x in (on_k, on_v))
         fill(code, to_k, key_count * width, 0)
         fill(code, to_v, key_count * value_width, 0)
-        with code.loop(0, (code.constant(blocks + parts - 1, int64) - part) / parts) as turn:
-            block = turn * parts + part
+        with code.loop(0, (code.constant(blocks + parts - 1, int64) - part) / parts) as iteration:
+            block = iteration * parts + part
             q, to_q, seed, seed_by_query, q_by_query, totals, means = (
                 kernel.matrix(x, head, block) for x in (given.q, on_q, *known)
             )
@@ -177,8 +184,10 @@ class _Keys(NamedTuple):
     first_query: Index
 
 
-class _Emitter:
-    def __init__(self, target: Target, given: Attention, others: Sequence[Operand]) -> None:
+class _AttentionEmitter:
+    def __init__(
+        self, target: Target, given: AttentionOperands, others: Sequence[StridedOperand]
+    ) -> None:
         self.code, self._given = Code(target), given
         self._size, self._keys = given.q.shape[3], given.k.whole.shape[2]
         operands = [given.q, *given.k, *given.v, *given.masks, *given.seen, *given.draw, *others]
@@ -196,7 +205,7 @@ class _Emitter:
         dtype = self._given.q.term.dtype
         return Matrix(self.code.scratch(rows * columns * dtype.itemsize), dtype, columns)
 
-    def matrix(self, operand: Operand, head: Index, block: Index) -> Matrix:
+    def matrix(self, operand: StridedOperand, head: Index, block: Index) -> Matrix:
         load, shape = operand
         axes = load.place[1].by_axis(shape)
         assert axes is not None
@@ -212,8 +221,8 @@ class _Emitter:
     def over_queries(self) -> Iterator[tuple[Index, int]]:
         """Several vectors at once hide the latency of a running total."""
         lanes = math.gcd(common_factor(self._size), self.code.target.vector_bytes)
-        with self.code.loop(0, self._size // lanes) as turn:
-            yield turn * lanes, lanes
+        with self.code.loop(0, self._size // lanes) as iteration:
+            yield iteration * lanes, lanes
 
     @contextlib.contextmanager
     def over_keys(self, head: Index, block: Index) -> Iterator[_Keys]:
@@ -226,8 +235,8 @@ class _Emitter:
         if given.causal:
             end = least(stop, (block + 1) * self._size + (self._keys - given.queries))
         masks = [self.matrix(x, head, block) for x in given.masks]
-        with between(code, 0, (end - start + (_KEYS - 1)) / _KEYS) as turn:
-            first = start + turn * _KEYS
+        with between(code, 0, (end - start + (_KEYS - 1)) / _KEYS) as iteration:
+            first = start + iteration * _KEYS
             count = least(end - first, _KEYS)
             k, v = (self._rows(x, head, first, count) for x in (given.k, given.v))
             yield _Keys(
@@ -263,7 +272,7 @@ class _Emitter:
         """A query that sees no key has weights of zero, and not NaN."""
         return self.code.select(peak.equals(-math.inf), 0, peak)
 
-    def _rows(self, rows: Rows, head: Index, first: Value, count: Index) -> Matrix:
+    def _rows(self, rows: PatchedRows, head: Index, first: Value, count: Index) -> Matrix:
         """Return some keys or values where they are, or else gathered into scratch memory."""
         code, (whole, patches, sources), width = self.code, rows, rows.whole.shape[3]
         found = self.matrix(whole, head, 0) if whole.term.is_load and not patches else None
@@ -283,7 +292,7 @@ class _Emitter:
                 self._copy(place, whole, head, first + row)
         return packed
 
-    def _copy(self, place: Matrix, operand: Operand, head: Index, row: Value) -> None:
+    def _copy(self, place: Matrix, operand: StridedOperand, head: Index, row: Value) -> None:
         """Compute one row of a term."""
         code, terms = self.code, members([operand.term])
         loads = {

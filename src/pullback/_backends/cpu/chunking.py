@@ -8,7 +8,7 @@ import collections
 from collections.abc import Iterable, Sequence
 
 from pullback._backends.cpu.groups import Group
-from pullback._backends.cpu.nests import Loop
+from pullback._backends.cpu.nests import FusedLoop
 from pullback._backends.cpu.regions import Step
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage, storages
@@ -61,7 +61,7 @@ def _grow(
             for each, place in missed:
                 place.append(each)
             missed.clear()
-        elif is_free and not feeds and isinstance(step, Loop | Contraction):
+        elif is_free and not feeds and isinstance(step, FusedLoop | Contraction):
             delayed |= needs
             missed.append((step, overtaken))
         else:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from pullback._backends.cpu.nests import Loop
+from pullback._backends.cpu.nests import FusedLoop
 from pullback._backends.cpu.regions import Step
 from pullback._backends.cpu.terms import Storage, storages
 
@@ -40,7 +40,7 @@ def without_copies(
 
 def copied(step: Step) -> tuple[Storage, Storage] | None:
     """Return the copy and the original, if the step only copies a whole storage."""
-    if isinstance(step, Loop) and len(step.stores) == 1 and step.serial is None:
+    if isinstance(step, FusedLoop) and len(step.stores) == 1 and step.serial is None:
         ((place, term),) = step.stores.items()
         if all(
             x.storage and x is x.storage.whole() and x.storage.size == step.size

@@ -71,8 +71,8 @@ class _Strip:
         """Return a tile's rows, less their products with `count` rows that are already solved."""
         tile = [list(map(Variable, self.load(self.own.moved(top + n)))) for n in range(self.height)]
         factors = self.factors.moved(top)
-        with between(self.code, 0, count) as turn:
-            place = known(turn)
+        with between(self.code, 0, count) as iteration:
+            place = known(iteration)
             solved, column = self.load(self.own.moved(place)), factors.moved(0, place)
             for n, totals in enumerate(tile):
                 row = self.less([x.get() for x in totals], column.moved(n).load(), solved)
@@ -87,7 +87,9 @@ class _Strip:
         code = self.code
         with between(code, done // self.height, tiles) as tile:
             stop = code.intrinsic("smin", code.constant(0, int64) + tile, solved) * self.height
-            rows = self.reduced(top := tile * self.height, stop - done, lambda turn: turn + done)
+            rows = self.reduced(
+                top := tile * self.height, stop - done, lambda iteration: iteration + done
+            )
             code.either(
                 tile < solved,
                 lambda: self._put(top, self._solved(top, rows, range(self.height), divides)),
@@ -96,9 +98,11 @@ class _Strip:
 
     def backward(self, tiles: int, divides: Value | bool) -> None:
         height = self.height
-        with self.code.loop(0, tiles) as turn:
-            top = (tiles - 1 - turn) * height
-            rows = self.reduced(top, turn * height, lambda turn: tiles * height - 1 - turn)
+        with self.code.loop(0, tiles) as iteration:
+            top = (tiles - 1 - iteration) * height
+            rows = self.reduced(
+                top, iteration * height, lambda iteration: tiles * height - 1 - iteration
+            )
             self._put(top, self._solved(top, rows, range(height)[::-1], divides))
 
     def _solved(
@@ -160,7 +164,7 @@ class Factoriser(_Strip):
         """Eliminate some columns with partial pivoting, unless the matrix is triangular already.
 
         `order` says which row of the matrix each row of the factors stands for, and each swap
-        turns the `sign`.
+        iterations the `sign`.
         """
         code, strips = self.code, (panel.start // self.width, -(-panel.stop // self.width))
         with code.when(form.equals(_BELOW | _ABOVE)), code.loop(*strips) as strip:
@@ -212,7 +216,7 @@ class Factoriser(_Strip):
                     self.factors.moved(left + column, row).store(own.moved(row, column).load())
                 with code.loop(0, tiles) as tile:
                     top = left + tile * self.height
-                    self._put(top, self.reduced(top, left, lambda turn: turn))
+                    self._put(top, self.reduced(top, left, lambda iteration: iteration))
             with code.loop(left, end := self._end(left)) as k:
                 pivot = own.moved(k, k - left).load()
                 is_definite.set(is_definite.get() & (pivot > 0))

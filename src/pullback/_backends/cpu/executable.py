@@ -287,5 +287,5 @@ class Executable:
         for (name, source, operations), share in zip(
             self._descriptions[number], shares, strict=True
         ):
-            timeline.note(timeline.Span(name, source, start, seconds * share, operations))
+            timeline.note(timeline.TimeSpan(name, source, start, seconds * share, operations))
             start += seconds * share

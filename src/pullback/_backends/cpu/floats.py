@@ -16,7 +16,7 @@ PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494459"
 LOG_2, LOG_10 = (Fraction(decimal.Context(prec=60).ln(decimal.Decimal(n))) for n in (2, 10))
 
 
-class Format(NamedTuple):
+class FloatFormat(NamedTuple):
     dtype: Dtype
     integer: Dtype
     fraction_bits: int
@@ -36,10 +36,10 @@ class Format(NamedTuple):
         return high, float(number - Fraction(high))
 
 
-def format_of(x: Value) -> Format:
+def format_of(x: Value) -> FloatFormat:
     if x.dtype == float32:
-        return Format(float32, int32, 23, 127)
-    return Format(float64, int64, 52, 1023)
+        return FloatFormat(float32, int32, 23, 127)
+    return FloatFormat(float64, int64, 52, 1023)
 
 
 def parts(number: Fraction, *places: int) -> list[float]:

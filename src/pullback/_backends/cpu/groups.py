@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeGuard
 
 from pullback._backends.cpu import loops
 from pullback._backends.cpu.copies import copied
-from pullback._backends.cpu.nests import Loop
+from pullback._backends.cpu.nests import FusedLoop
 from pullback._backends.cpu.regions import Chunks, Step
 from pullback._backends.cpu.splitting import Split, first_chunk, one_chunk_of, splits
 from pullback._backends.cpu.target import Target
@@ -22,7 +22,7 @@ _SLACK = 1.02
 _MOST_CHUNKS = 512
 
 
-class _Plan(NamedTuple):
+class _Chunking(NamedTuple):
     """A group's steps in so many `chunks`."""
 
     chunks: int
@@ -36,13 +36,13 @@ class Group:
     """Steps from the last to the first, with a plan for each count of chunks that suits them."""
 
     def __init__(self, last: Step, target: Target, threads: int) -> None:
-        self.steps, self.plans = [last], list[_Plan]()
+        self.steps, self.plans = [last], list[_Chunking]()
         self._target, self._threads = target, threads
         if _can_split(last) and (cycles := self._alone(last)) > _LEAST_WORK:
-            size = last.size if isinstance(last, Loop) else math.prod(last.sizes[:2])
+            size = last.size if isinstance(last, FusedLoop) else math.prod(last.sizes[:2])
             size = common_factor(size)
             counts = [count for count in range(2, _MOST_CHUNKS + 1) if size % count == 0]
-            empty = [_Plan(count, _WAIT * threads, (), {}, frozenset()) for count in counts]
+            empty = [_Chunking(count, _WAIT * threads, (), {}, frozenset()) for count in counts]
             self.plans, self._cycles = self._extended(empty, last), cycles
 
     def took(self, step: Step) -> bool:
@@ -66,12 +66,12 @@ class Group:
         steps = [
             first_chunk(step, count, split, small, self._target)
             for step, split in zip(self.steps, found, strict=True)
-            if isinstance(step, Loop | Contraction)
+            if isinstance(step, FusedLoop | Contraction)
         ]
         outer = {x: stride for x, stride in strides.items() if x not in small}
         return Chunks(steps[::-1], count, outer, [x for x in written if x not in small])
 
-    def _extended(self, plans: list[_Plan], step: Loop | Contraction) -> list[_Plan]:
+    def _extended(self, plans: list[_Chunking], step: FusedLoop | Contraction) -> list[_Chunking]:
         extended, written, work = [], set(step.written), _work(step)
         for plan in plans:
             for split in splits(step, plan.chunks):
@@ -83,22 +83,22 @@ class Group:
                     cycles = work * self._edges(step, plan.chunks, split) + self._traffic(plan, own)
                     cycles = plan.cycles + (cycles + _CALL * plan.chunks) * self._unevenness(plan)
                     found = (*plan.splits, split)
-                    extended.append(_Plan(plan.chunks, cycles, found, strides, shared))
+                    extended.append(_Chunking(plan.chunks, cycles, found, strides, shared))
                     break
         return extended
 
-    def _alone(self, step: Loop | Contraction) -> float:
+    def _alone(self, step: FusedLoop | Contraction) -> float:
         traffic = sum(x.typical_bytes for x in storages(step.terms)) * _CYCLES_A_FAR_BYTE
         return _work(step) + traffic + _WAIT * self._threads
 
-    def _edges(self, step: Loop | Contraction, count: int, split: Split) -> float:
+    def _edges(self, step: FusedLoop | Contraction, count: int, split: Split) -> float:
         """Return how many times as long a product takes when its rows are cut."""
-        if isinstance(step, Loop) or split.axis < len(step.batch):
+        if isinstance(step, FusedLoop) or split.axis < len(step.batch):
             return 1
         rows = (step.rows[0]._replace(size=step.rows[0].size // count), *step.rows[1:])
         return step.slowdown_with(rows, self._target)
 
-    def _traffic(self, plan: _Plan, strides: dict[Storage, int]) -> float:
+    def _traffic(self, plan: _Chunking, strides: dict[Storage, int]) -> float:
         footprint = sum(x.typical_bytes for x, stride in strides.items() if stride) / plan.chunks
         spilt, total = min(0.5, max(0.0, footprint / _CACHE - 0.5) / 2), 0.0
         spilt += min(0.5, footprint / _SHARED_CACHE)
@@ -110,16 +110,16 @@ class Group:
             total += times * storage.typical_bytes
         return total * _CYCLES_A_FAR_BYTE
 
-    def _unevenness(self, plan: _Plan) -> float:
+    def _unevenness(self, plan: _Chunking) -> float:
         """Threads wait for the last chunk."""
         turns = math.ceil(plan.chunks / self._threads) + 0.2 * (self._threads > 1)
         return turns * self._threads / plan.chunks
 
 
-def _work(step: Loop | Contraction) -> float:
+def _work(step: FusedLoop | Contraction) -> float:
     """A core does about two vector operations in a cycle."""
-    return (loops.cycles(step) if isinstance(step, Loop) else step.cycles) / 2
+    return (loops.cycles(step) if isinstance(step, FusedLoop) else step.cycles) / 2
 
 
-def _can_split(step: Step) -> TypeGuard[Loop | Contraction]:
-    return isinstance(step, Loop | Contraction) and copied(step) is None
+def _can_split(step: Step) -> TypeGuard[FusedLoop | Contraction]:
+    return isinstance(step, FusedLoop | Contraction) and copied(step) is None

@@ -36,7 +36,7 @@ class Kernel(NamedTuple):
 class Blocks(NamedTuple):
     """A nest of loops, cut into `total` blocks.
 
-    A block fixes the loops before `depth`, and takes `step` turns of the loop at `depth`.
+    A block fixes the loops before `depth`, and takes `step` iterations of the loop at `depth`.
     """
 
     sizes: Sequence[int]
@@ -44,15 +44,15 @@ class Blocks(NamedTuple):
     step: int
 
     @staticmethod
-    def of(sizes: Sequence[int], turns: float) -> Blocks:
-        """Cut into even blocks of at most about `turns` of the innermost loop."""
+    def of(sizes: Sequence[int], iterations: float) -> Blocks:
+        """Cut into even blocks of at most about `iterations` of the innermost loop."""
         depth = len(sizes) - 1
-        while depth > 0 and typical(sizes[depth]) <= turns:
-            turns /= typical(sizes[depth])
+        while depth > 0 and typical(sizes[depth]) <= iterations:
+            iterations /= typical(sizes[depth])
             depth -= 1
         if is_size(sizes[depth]):
-            return Blocks(sizes, depth, max(1, int(turns)))
-        pieces = math.ceil(sizes[depth] / max(1, int(turns)))
+            return Blocks(sizes, depth, max(1, int(iterations)))
+        pieces = math.ceil(sizes[depth] / max(1, int(iterations)))
         return Blocks(sizes, depth, math.ceil(sizes[depth] / pieces))
 
     @property
@@ -75,7 +75,7 @@ class Blocks(NamedTuple):
 
 
 def digits_of(number: Index, sizes: Sequence[int]) -> list[Index]:
-    """Return the indices of the loops of `sizes` at their n-th turn."""
+    """Return the indices of the loops of `sizes` at their n-th iteration."""
     digits: list[Index] = []
     for depth, size in reversed(list(enumerate(sizes))):
         if size == 1 or not isinstance(number, Value):

@@ -11,7 +11,7 @@ from typing import Any
 
 from pullback._backends.cpu import elementwise, views
 from pullback._backends.cpu.layout import Layout, common_sizes
-from pullback._backends.cpu.nests import Loop
+from pullback._backends.cpu.nests import FusedLoop
 from pullback._backends.cpu.regions import HostCall, Step
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage, Term, layouts, members, storages
@@ -119,8 +119,8 @@ class Lowering:
         return copy
 
     def write(self, destination: Term, term: Term, shape: Shape, **how: Any) -> None:
-        """Add a loop that stores a term. `how` is for `Loop`."""
-        loop = Loop(math.prod(shape), {destination: term}, origin=self.origin, **how)
+        """Add a loop that stores a term. `how` is for `FusedLoop`."""
+        loop = FusedLoop(math.prod(shape), {destination: term}, origin=self.origin, **how)
         if loop.size:
             if loop.sizes() is None:
                 loop.stores[destination] = self.store(term, shape)
@@ -138,7 +138,7 @@ class Lowering:
         return self.view(term, shape, views.sliced(ranges, shape))
 
     def spread(self, term: Term, shape: Shape, wider: Shape) -> Term:
-        """Broadcast a term. One that is dear to compute is stored, not computed again and again."""
+        """Broadcast a term. An expensive one is stored, and not computed for each use."""
         if math.prod(shape) == math.prod(wider):
             return term
         shape = (1,) * (len(wider) - len(shape)) + shape

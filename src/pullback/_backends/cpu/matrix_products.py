@@ -85,7 +85,7 @@ class MatrixContraction(Contraction):
         return part * height / few / whole
 
     def _kernel(self, target: Target) -> Kernel:
-        return _Emitter(self, target).kernel()
+        return _MatrixUnitEmitter(self, target).kernel()
 
 
 class _Direction(NamedTuple):
@@ -119,14 +119,14 @@ class _Direction(NamedTuple):
             self.offsets.moved(0, n).store(code.alike(offset, code.begin)[0])
 
 
-class _Operand(NamedTuple):
+class _PackedOperand(NamedTuple):
     lines: _Direction  # The rows of `left`, or the columns of `right`.
     summed: _Direction
     packed: Matrix  # Tiles, by strip, step, piece and half of the strip.
     is_left: bool
 
 
-class _Emitter:
+class _MatrixUnitEmitter:
     def __init__(self, product: MatrixContraction, target: Target) -> None:
         self.product, self.code = product, Code(target)
         self.pieces = _pieces(product.method)
@@ -168,10 +168,10 @@ class _Emitter:
 
     def _operand(
         self, lines: list[tuple[int, int]], summed: list[tuple[int, int]], is_left: bool
-    ) -> _Operand:
+    ) -> _PackedOperand:
         tiles = (1 if is_left else self.width) * self.steps * self.pieces * 2
         packed = Matrix(self.code.scratch(4 * tiles * SIDE * SIDE), uint32, SIDE)
-        return _Operand(
+        return _PackedOperand(
             self._direction(lines, _STRIP),
             self._direction(summed, self.steps * _STRIP),
             packed,
@@ -179,7 +179,7 @@ class _Emitter:
         )
 
     def _tile(
-        self, operand: _Operand, strip: Index, step: Index, piece: int, half: Index
+        self, operand: _PackedOperand, strip: Index, step: Index, piece: int, half: Index
     ) -> Matrix:
         number = ((strip * self.steps + step) * self.pieces + piece) * 2 + half
         return operand.packed.moved(number * SIDE)
@@ -218,7 +218,13 @@ class _Emitter:
         return Kernel.of(code, [], turns(units), product.cycles)
 
     def _pack(
-        self, operand: _Operand, start: Matrix, strip: Index, to: Index, first: Index, steps: Index
+        self,
+        operand: _PackedOperand,
+        start: Matrix,
+        strip: Index,
+        to: Index,
+        first: Index,
+        steps: Index,
     ) -> None:
         """Pack a strip from the `first` summed element on, which pairs with the 16th after it."""
         code, (lines, summed, _, is_left) = self.code, operand

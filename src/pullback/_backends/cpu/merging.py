@@ -4,7 +4,7 @@ import dataclasses
 from collections import defaultdict
 
 from pullback._backends.cpu.lowering import MOST_FUSED
-from pullback._backends.cpu.nests import Loop
+from pullback._backends.cpu.nests import FusedLoop
 from pullback._backends.cpu.regions import Step
 from pullback._backends.cpu.terms import Storage, layouts, members, storages
 from pullback._graph.sizes import typical
@@ -18,15 +18,15 @@ def merge_loops(steps: list[Step], outputs: list[Storage], repeats: bool) -> lis
 
     In a body that `repeats`, a call costs more than a tiny loop, so any two of those are joined.
     """
-    order = _Order()
+    order = _DefUse()
     for position, step in enumerate(steps):
-        while isinstance(step, Loop) and (found := order.partner(step, position, repeats)):
+        while isinstance(step, FusedLoop) and (found := order.partner(step, position, repeats)):
             step, position = found
         order.put(step, position)
     return _without_unread_stores([order.steps[n] for n in sorted(order.steps)], outputs)
 
 
-class _Order:
+class _DefUse:
     """Steps by position, and the positions of those that write and that use each storage."""
 
     def __init__(self) -> None:
@@ -41,7 +41,9 @@ class _Order:
         for storage in step.written:
             self._writers[storage].add(position)
 
-    def partner(self, loop: Loop, position: int, repeats: bool) -> tuple[Loop, int] | None:
+    def partner(
+        self, loop: FusedLoop, position: int, repeats: bool
+    ) -> tuple[FusedLoop, int] | None:
         """Take out an earlier loop that can join this one. Return the two as one, and its place."""
         used = storages(loop.terms)
         makers = {n for storage in used for n in self._writers[storage] if n < position}
@@ -53,7 +55,7 @@ class _Order:
             siblings = self.steps.keys() & range(position - _NEAR, position)
         for earlier in sorted(makers | siblings, reverse=True)[:_NEAR]:
             other = self.steps[earlier]
-            if not isinstance(other, Loop) or other.size != loop.size:
+            if not isinstance(other, FusedLoop) or other.size != loop.size:
                 continue
             if earlier not in makers and len(other.stores) + len(loop.stores) > _MOST_STREAMS:
                 continue
@@ -70,7 +72,7 @@ class _Order:
         return None
 
 
-def _joined(first: Loop, second: Loop) -> Loop | None:
+def _joined(first: FusedLoop, second: FusedLoop) -> FusedLoop | None:
     """Return one loop for both, if the second reads only the elements that the first just made."""
     summing = [loop for loop in (first, second) if loop.serial]
     if (
@@ -100,7 +102,7 @@ def _joined(first: Loop, second: Loop) -> Loop | None:
     return loop if len(members(loop.terms)) <= MOST_FUSED and loop.sizes() is not None else None
 
 
-def _transposes(*loops: Loop) -> bool:
+def _transposes(*loops: FusedLoop) -> bool:
     """Whether a plain loop reads across memory. Beside a reduction it could not turn squares."""
     plain, summed = (layouts(x.terms) for x in sorted(loops, key=lambda x: bool(x.serial)))
     return any(x.is_across and x not in summed for x in plain)
@@ -109,7 +111,7 @@ def _transposes(*loops: Loop) -> bool:
 def _without_unread_stores(steps: list[Step], outputs: list[Storage]) -> list[Step]:
     needed, kept = set(outputs), []
     for step in reversed(steps):
-        if isinstance(step, Loop):
+        if isinstance(step, FusedLoop):
             step.stores = {x: term for x, term in step.stores.items() if x.storage in needed}
         if step.terms:
             needed.update(storages(step.terms))

@@ -19,7 +19,7 @@ _LONG, _WIDEST = 20, 16
 
 
 @dataclasses.dataclass
-class Loop:
+class FusedLoop:
     """For each of `size` elements, store values in the places that are given as loads.
 
     Where `serial` has a stride, elements meet the same place, in order. Each is then joined by
@@ -87,7 +87,7 @@ class Level(NamedTuple):
         return [Level(self.size // size, strides, self.is_serial), self._replace(size=size)]
 
 
-def nest(loop: Loop, target: Target) -> list[Level]:
+def nest(loop: FusedLoop, target: Target) -> list[Level]:
     """Return the loops from the outermost in: at least one parallel one, then the serial ones."""
     sizes = loop.sizes()
     assert sizes is not None
@@ -109,7 +109,7 @@ def nest(loop: Loop, target: Target) -> list[Level]:
 
 
 def _unrolled(
-    parallel: list[Level], serial: list[Level], loop: Loop, target: Target
+    parallel: list[Level], serial: list[Level], loop: FusedLoop, target: Target
 ) -> tuple[list[Level], list[Level]]:
     """Write out the loops over a window's taps, whose few turns would cost more than their work."""
     terms = members(loop.terms)
@@ -141,7 +141,7 @@ def _size(levels: list[Level]) -> int:
     return math.prod(level.size for level in levels)
 
 
-def _vectorised(levels: list[Level], loop: Loop, lanes: int) -> list[Level]:
+def _vectorised(levels: list[Level], loop: FusedLoop, lanes: int) -> list[Level]:
     terms = members(loop.terms)
     # A scattered store costs about two gathered loads.
     accesses = [(x.place[1], 2 if x in loop.stores else 1) for x in terms if x.storage]
@@ -180,7 +180,7 @@ def _vectorised(levels: list[Level], loop: Loop, lanes: int) -> list[Level]:
     return [*others, vector, *inner]
 
 
-def transposed(loop: Loop, vector: Level, inner: Level) -> list[Term]:
+def transposed(loop: FusedLoop, vector: Level, inner: Level) -> list[Term]:
     """Return the loads that are contiguous along the inner loop, but not along the vector."""
     loads = [term for term in members(loop.stores.values()) if term.is_load]
     return [

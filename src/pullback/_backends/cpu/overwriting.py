@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from pullback._backends.cpu.copies import copied
-from pullback._backends.cpu.nests import Loop
+from pullback._backends.cpu.nests import FusedLoop
 from pullback._backends.cpu.regions import Chunks, Jump, Region, Step
 from pullback._backends.cpu.terms import Storage, Term, members, storages
 from pullback._backends.cpu.tiles import Contraction
@@ -117,7 +117,7 @@ class Overwrites:
             value, patches = self.outputs[position], list[Step]()
             while writers[value] and (pair := copied(writers[value][0])):
                 value, patches = pair[1], writers[value][1:] + patches
-            scatters = [step for step in patches if isinstance(step, Loop)]
+            scatters = [step for step in patches if isinstance(step, FusedLoop)]
             if value is old and len(scatters) == len(patches):
                 self.outputs[position] = new = Storage(old.size, old.dtype)
                 self._patched.add(new)
@@ -132,7 +132,7 @@ class Overwrites:
         """Return the steps that must run before the commit point, and the storages they use."""
         early, needed = set[int](), set(results)
         for number, step in reversed(list(enumerate(steps))):
-            if isinstance(step, Loop | Contraction):
+            if isinstance(step, FusedLoop | Contraction):
                 # A small result, such as a convolution's gradient, must not keep its operands.
                 reduces = isinstance(step, Contraction) or bool(step.totals)
                 is_early = reduces and step.written[0] in in_place and not self._frees(step, ())
@@ -155,7 +155,7 @@ class Overwrites:
             if number not in late and number not in early and needed.isdisjoint(step.written):
                 if kept.keys().isdisjoint(step.written):
                     continue  # Dead code.
-                if isinstance(step, Loop):
+                if isinstance(step, FusedLoop):
                     may_sink = not step.totals and copied(step) is None
                 else:
                     may_sink = olds.isdisjoint(used)
@@ -175,11 +175,11 @@ class Overwrites:
         return size <= sum(x.typical_bytes for x in step.written)
 
 
-def _copy(copy: Storage, original: Storage) -> Loop:
-    return Loop(copy.size, {copy.whole(): original.whole()})
+def _copy(copy: Storage, original: Storage) -> FusedLoop:
+    return FusedLoop(copy.size, {copy.whole(): original.whole()})
 
 
-def _redirected(loop: Loop, storage: Storage) -> Loop:
+def _redirected(loop: FusedLoop, storage: Storage) -> FusedLoop:
     stores = {
         Term.of(x.op, x.dtype, x.inputs, storage, x.layout, x.detail): value
         for x, value in loop.stores.items()
@@ -204,13 +204,13 @@ def _reads_before_it_writes(
     if isinstance(step, Chunks) and step.strides[old] != step.strides[new]:
         return False
     last, writer = next((n, part) for n, part in parts[new] if new in part.written)
-    if not isinstance(writer, Loop) or writer.written.count(new) > 1:
+    if not isinstance(writer, FusedLoop) or writer.written.count(new) > 1:
         return False
     (place,) = (x for x in writer.stores if x.storage is new)
     if not place.is_load or place in writer.totals:
         return False
     return all(
-        number <= last and isinstance(part, Loop) and x.is_load and x.layout == place.layout
+        number <= last and isinstance(part, FusedLoop) and x.is_load and x.layout == place.layout
         for number, part in parts[old]
         for x in members(part.terms)
         if x.storage is old

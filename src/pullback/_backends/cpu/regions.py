@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from pullback._backends.cpu.code import Code, Value
 from pullback._backends.cpu.kernel import Kernel
-from pullback._backends.cpu.nests import Loop
+from pullback._backends.cpu.nests import FusedLoop
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage, Term, members
 from pullback._backends.cpu.tiles import Contraction, Method
@@ -73,7 +73,7 @@ class Routine:
         return self.kernel
 
 
-class CommitPoint:
+class CommitStep:
     """Nothing after it can fail, and nothing before it writes over an input."""
 
     def emit(self, target: Target) -> Kernel:
@@ -87,7 +87,7 @@ class Chunks:
     Their other storages are the thread's own.
     """
 
-    steps: list[Loop | Contraction]
+    steps: list[FusedLoop | Contraction]
     count: int
     strides: dict[Storage, int]
     written: list[Storage]
@@ -110,8 +110,8 @@ class Region:
         return [storage.whole() for storage in self.held]
 
 
-Step: TypeAlias = Loop | Contraction | Chunks | HostCall | Routine | Region
-Phase: TypeAlias = Loop | Contraction | Chunks | HostCall | Routine | Jump | CommitPoint
+Step: TypeAlias = FusedLoop | Contraction | Chunks | HostCall | Routine | Region
+Phase: TypeAlias = FusedLoop | Contraction | Chunks | HostCall | Routine | Jump | CommitStep
 
 
 def flattened(steps: Iterable[Step]) -> list[Phase]:
@@ -126,7 +126,7 @@ def described(
     """Return what a profile says of each kernel: a name, a line, and its products' operations."""
     if isinstance(phase, Chunks):
         return [each for step in phase.steps for each in described(step, value, phase.count)]
-    if isinstance(phase, Jump | CommitPoint):
+    if isinstance(phase, Jump | CommitStep):
         return [("(branches and loops)", None, 0)]
     if isinstance(phase, HostCall):
         op = dict(phase.node.attributes).get("of", phase.node.op)  # A complex op is wrapped.

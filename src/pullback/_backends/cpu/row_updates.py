@@ -1,4 +1,5 @@
-"""Rewriting a loop's body so that a turn which touches a few rows of a buffer costs only those.
+"""Rewriting a loop's body so that an iteration which touches a few rows of a buffer costs only
+those.
 
 The gradient of such a loop both reads and clears rows of the buffer's cotangent, and adds to it
 arrays that are zero but for a row. As written, each would pass over the whole buffer.

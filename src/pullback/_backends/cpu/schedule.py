@@ -8,8 +8,8 @@ from typing import NamedTuple
 from pullback._backends.cpu import loops
 from pullback._backends.cpu.kernel import Kernel
 from pullback._backends.cpu.machine_code import name_of
-from pullback._backends.cpu.nests import Loop
-from pullback._backends.cpu.regions import Chunks, CommitPoint, HostCall, Jump, Phase
+from pullback._backends.cpu.nests import FusedLoop
+from pullback._backends.cpu.regions import Chunks, CommitStep, HostCall, Jump, Phase
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Cursor, Storage
 from pullback._backends.cpu.tiles import Contraction
@@ -17,7 +17,7 @@ from pullback._graph.node import Node
 from pullback._graph.sizes import typical
 
 
-class Entry(NamedTuple):
+class ScheduledPhase(NamedTuple):
     """A phase. Each of its `arguments` is the number of a storage, and an offset in bytes."""
 
     kernel: str  # The name of its machine code, if it has any.
@@ -35,7 +35,7 @@ class Entry(NamedTuple):
 class Schedule(NamedTuple):
     """The first `bases` storages lie outside the arena. The last `cursors` of those move."""
 
-    entries: list[Entry]
+    entries: list[ScheduledPhase]
     storage_bytes: list[int]
     bases: int
     cursors: int
@@ -67,7 +67,7 @@ class Emitted:
         for entry, kernel in zip(entries, kernels, strict=True):
             places = [(numbers[homes[x]], n * x.dtype.itemsize) for x, n in kernel.arguments]
             entry.arguments.extend(places)
-        points = (n for n, phase in enumerate(phases) if isinstance(phase, CommitPoint))
+        points = (n for n, phase in enumerate(phases) if isinstance(phase, CommitStep))
         return Schedule(
             list(entries),
             [storage.nbytes for storage in numbers],
@@ -76,13 +76,13 @@ class Emitted:
             next(points, len(phases)),
         )
 
-    def _entry(self, phase: Phase) -> tuple[Entry, Kernel]:
+    def _entry(self, phase: Phase) -> tuple[ScheduledPhase, Kernel]:
         if isinstance(phase, Chunks):
             chunk = self._schedule(phase.steps, list(phase.strides), is_chunk=True)
             strides = [stride * x.dtype.itemsize for x, stride in phase.strides.items()]
-            entry = Entry("", [], (), phase.count, 0, 0, chunk=chunk, strides=strides)
+            entry = ScheduledPhase("", [], (), phase.count, 0, 0, chunk=chunk, strides=strides)
             return entry, Kernel("", [(storage, 0) for storage in phase.strides], phase.count, 0)
-        if isinstance(phase, Loop):
+        if isinstance(phase, FusedLoop):
             kernel = loops.emit(phase, self._target, self._known)
         elif isinstance(phase, Contraction):
             kernel = phase.emit(self._target, self._known)
@@ -91,7 +91,7 @@ class Emitted:
         if (name := self._names.get(kernel.text)) is None:
             name = self._names[kernel.text] = name_of(kernel.text, self._target)
             self.kernels[name] = kernel
-        entry = Entry(
+        entry = ScheduledPhase(
             name,
             [],
             kernel.sizes,

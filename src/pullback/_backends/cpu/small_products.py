@@ -51,7 +51,7 @@ class Matrix(NamedTuple):
 
 @contextlib.contextmanager
 def between(code: Code, start: Index, stop: Index) -> Iterator[Index]:
-    """A loop that may have no turns."""
+    """A loop that may have no iterations."""
     with code.when(start < stop), code.loop(start, stop) as index:
         yield index
 
@@ -107,8 +107,8 @@ def multiply(
         zero = code.constant(0, out.dtype, tile.lanes)
         totals = {(y, x): Variable(zero) for y in range(height) for x in counts}
         first_left, first_right = left.moved(row), right.moved(0, column)
-        with code.loop(0, length) as turn:
-            numbers, line = first_left.moved(0, turn), first_right.moved(turn)
+        with code.loop(0, length) as iteration:
+            numbers, line = first_left.moved(0, iteration), first_right.moved(iteration)
             vectors = {x: line.moved(0, x).load(tile.lanes, count) for x, count in counts.items()}
             for y in range(height):
                 number = code.splat(numbers.moved(y).load(), tile.lanes)

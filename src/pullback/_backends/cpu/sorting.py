@@ -19,7 +19,7 @@ _MOST_RANKED = 10
 _BUCKETS = 256
 
 
-class _Items(NamedTuple):
+class _KeysAndPositions(NamedTuple):
     """Keys, and the positions that they came from."""
 
     keys: Matrix
@@ -46,7 +46,9 @@ class Sorter:
         self.position = int32 if length < 2**30 else int64
         self.lanes = max(4, code.target.vector_bytes // self.key.itemsize)
         self.items, self.spare = (
-            _Items(*(self._scratch(length + self.lanes, x) for x in (self.key, self.position)))
+            _KeysAndPositions(
+                *(self._scratch(length + self.lanes, x) for x in (self.key, self.position))
+            )
             for _ in range(2)
         )
 
@@ -76,9 +78,12 @@ class Sorter:
         with code.loop(0, groups // lanes) as vector:
             start = vector * lanes
             self.items.put(start, self._keys(row, start, lanes), self._from(start), lanes)
-        with code.loop(1, self.length // groups) as turn, code.loop(0, groups // lanes) as vector:
+        with (
+            code.loop(1, self.length // groups) as iteration,
+            code.loop(0, groups // lanes) as vector,
+        ):
             place = least.moved(0, vector * lanes)
-            keys = self._keys(row, turn * groups + vector * lanes, lanes)
+            keys = self._keys(row, iteration * groups + vector * lanes, lanes)
             place.store(code.intrinsic("smin", place.load(lanes), keys))
         return self._sorted(groups).get(count - 1)[0]
 
@@ -105,7 +110,7 @@ class Sorter:
         in_pieces(code, self.length, self.lanes, search)
         return found.get()
 
-    def _sorted(self, length: Index) -> _Items:
+    def _sorted(self, length: Index) -> _KeysAndPositions:
         """Sort the first of `items`. The result is there or in `spare`."""
         starts = [Variable(x.pointer) for x in self.spare]
 
@@ -132,33 +137,33 @@ class Sorter:
         with code.loop(0, length) as item:
             self.spare.put(ranks.moved(0, item).load(), *self.items.get(item))
 
-    def _by_radix(self, length: Index) -> _Items:
+    def _by_radix(self, length: Index) -> _KeysAndPositions:
         code, passes = self.code, self.key.itemsize
         counts = self._scratch(passes * _BUCKETS, self.position)._replace(down=_BUCKETS)
 
-        def bucket(key: Value, turn: Index) -> Matrix:
+        def bucket(key: Value, iteration: Index) -> Matrix:
             unsigned = code.convert(key ^ int(np.iinfo(self.key).min), int64)
-            return counts.moved(turn, unsigned >> 8 * turn & (_BUCKETS - 1))
+            return counts.moved(iteration, unsigned >> 8 * iteration & (_BUCKETS - 1))
 
         with code.loop(0, passes * _BUCKETS // 16) as piece:
             counts.moved(0, 16 * piece).store(code.constant(0, self.position, 16))
         with code.loop(0, length) as item:
             key = self.items.get(item)[0]
-            for count in [bucket(key, turn) for turn in range(passes)]:
+            for count in [bucket(key, iteration) for iteration in range(passes)]:
                 count.store(count.load() + 1)
         here, there = ([Variable(x.pointer) for x in each] for each in (self.items, self.spare))
-        with code.loop(0, passes) as turn:
+        with code.loop(0, passes) as iteration:
             source, destination = self._at(here), self._at(there)
             # A byte that all keys share needs no pass.
-            with code.when(bucket(source.get(0)[0], turn).load() < self._number(length)):
+            with code.when(bucket(source.get(0)[0], iteration).load() < self._number(length)):
                 total = Variable(code.constant(0, self.position))
                 with code.loop(0, _BUCKETS) as digit:
-                    size = counts.moved(turn, digit).load()
-                    counts.moved(turn, digit).store(total.get())
+                    size = counts.moved(iteration, digit).load()
+                    counts.moved(iteration, digit).store(total.get())
                     total.set(total.get() + size)
                 with code.loop(0, length) as item:
                     key, position = source.get(item)
-                    place = (count := bucket(key, turn)).load()
+                    place = (count := bucket(key, iteration)).load()
                     count.store(place + 1)
                     destination.put(place, key, position)
                 for start, new in zip(here + there, destination + source, strict=True):
@@ -186,8 +191,8 @@ class Sorter:
     def _number(self, index: Index) -> Value:
         return self.code.convert(self.code.alike(index, self.code.begin)[0], self.position)
 
-    def _at(self, starts: list[Variable]) -> _Items:
-        return _Items(
+    def _at(self, starts: list[Variable]) -> _KeysAndPositions:
+        return _KeysAndPositions(
             *(x._replace(pointer=y.get()) for x, y in zip(self.items, starts, strict=True))
         )
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from pullback._backends.cpu.layout import Digit, Layout
-from pullback._backends.cpu.nests import Loop
+from pullback._backends.cpu.nests import FusedLoop
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage, Term, members
 from pullback._backends.cpu.tiles import Axis, Contraction, best_tile
@@ -28,8 +28,8 @@ class Split(NamedTuple):
     axis: int = 0
 
 
-def splits(step: Loop | Contraction, count: int) -> Iterator[Split]:
-    if isinstance(step, Loop):
+def splits(step: FusedLoop | Contraction, count: int) -> Iterator[Split]:
+    if isinstance(step, FusedLoop):
         yield from _loop_splits(step, count)
         return
     axes = [*step.batch, *step.rows, *step.summed]
@@ -44,7 +44,7 @@ def splits(step: Loop | Contraction, count: int) -> Iterator[Split]:
             yield Split(accesses, number)
 
 
-def _loop_splits(loop: Loop, count: int) -> Iterator[Split]:
+def _loop_splits(loop: FusedLoop, count: int) -> Iterator[Split]:
     if common_factor(loop.size) % count or (
         loop.serial and (_cut(loop.serial, loop.size, count) or (1,))[0]
     ):
@@ -92,12 +92,12 @@ def _apart(stride: int) -> int:
 
 
 def first_chunk(
-    step: Loop | Contraction,
+    step: FusedLoop | Contraction,
     count: int,
     split: Split,
     small: Mapping[Storage, Storage],
     target: Target,
-) -> Loop | Contraction:
+) -> FusedLoop | Contraction:
     """Return the step for one chunk. Storages in `small` give way to ones that hold only that."""
     periods = {x.storage: x.stride * count for x in split.accesses if x.storage in small}
 
@@ -122,7 +122,7 @@ def first_chunk(
             detail = Digit(detail.size, packed(term.storage, detail.stride))
         return Term.of(term.op, term.dtype, inputs, storage, layout, detail)
 
-    if isinstance(step, Loop):
+    if isinstance(step, FusedLoop):
         new: dict[Term, Term] = {}
         for term in members(step.terms):
             new[term] = moved(term, tuple(new[each] for each in term.inputs))

@@ -44,7 +44,7 @@ class Storage:
 
 
 class Cursor(Storage):
-    """Memory that a loop points at anew for each turn."""
+    """Memory that a loop points at anew for each iteration."""
 
 
 class Term:

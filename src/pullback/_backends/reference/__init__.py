@@ -59,11 +59,11 @@ _UNCHANGED = contextlib.nullcontext()
 _Observer = Callable[[Node, Sequence[Array], Any], None]
 
 
-class _Running(ThreadState):
+class _Observing(ThreadState):
     observer: _Observer | None = None
 
 
-_running = _Running()
+_running = _Observing()
 
 
 def observed_by(observer: _Observer) -> contextlib.AbstractContextManager[None]:

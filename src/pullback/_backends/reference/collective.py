@@ -8,5 +8,5 @@ rules = RuleTable()
 
 
 @rules.of(ops.all_reduce)
-def _all_reduce(turn: Array, *values: Array, kind: str) -> list[Array]:
-    return [turn, *(meetings.reduce(kind, values) if _cluster.size > 1 else values)]
+def _all_reduce(token: Array, *values: Array, kind: str) -> list[Array]:
+    return [token, *(meetings.reduce(kind, values) if _cluster.size > 1 else values)]

@@ -30,12 +30,12 @@ def _scan(
 ) -> list[Any]:
     state, inputs = list(operands[:carries]), operands[carries : carries + sliced]
     stacked = [np.empty((length, *y.shape), y.dtype) for y in body.outputs[carries:]]
-    for turn in reversed(range(length)) if reverse else range(length):
-        rows = [x[turn, ...] for x in inputs]
+    for iteration in reversed(range(length)) if reverse else range(length):
+        rows = [x[iteration, ...] for x in inputs]
         results = run(body, [*state, *rows, *operands[carries + sliced :]])
         state = results[:carries]
         for whole, row in zip(stacked, results[carries:], strict=True):
-            whole[turn] = row
+            whole[iteration] = row
     return state + stacked
 
 

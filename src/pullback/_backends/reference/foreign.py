@@ -43,10 +43,10 @@ def _python_gradient(
 
 
 @rules.of(ops.print)
-def _print(turn: Array, *values: Array, texts: tuple[str, ...]) -> list[Array]:
+def _print(token: Array, *values: Array, texts: tuple[str, ...]) -> list[Array]:
     shown = [str(x.astype(float32) if x.dtype == bfloat16 else x) for x in values]
     print(*map(operator.add, texts, [*shown, ""]), sep="", end="", flush=True)
-    return [turn]
+    return [token]
 
 
 def _copies(arrays: Sequence[Array]) -> list[Array]:

@@ -30,7 +30,7 @@ def run(graph: Graph, device: str, inputs: Sequence[Value], has_met: bool) -> li
 
     def reduce(node: Node, arrays: list[Any]) -> list[Any]:
         nonlocal has_met
-        turn, *values = arrays
+        token, *values = arrays
         if _cluster.size == 1:
             return arrays
         kind, types = node["kind"], node.result_types[1:]
@@ -39,7 +39,7 @@ def run(graph: Graph, device: str, inputs: Sequence[Value], has_met: bool) -> li
         has_met = False
         pack, unpack = _packing(kind, types)
         flat = [meetings.link().on_device(kind, x) if len(x) else x for x in pack(values)]
-        return [turn, *unpack(flat)]
+        return [token, *unpack(flat)]
 
     arrays = [x.array for x in on(device, inputs)]
     with settings.wide_types():

@@ -25,7 +25,7 @@ class Executable:
     """`successors` maps the position of an input to that of the output that may take its memory."""
 
     def __init__(self, graph: Graph, device: str, successors: Mapping[int, int]) -> None:
-        graph, target = self.prepare(graph, device, successors), hardware.Target.of(device)
+        graph, target = self.prepare(graph, device, successors), hardware.XlaTarget.of(device)
 
         def function(*inputs: Any) -> list[Any]:
             outputs = lowering.evaluate(graph, inputs)
@@ -43,7 +43,7 @@ class Executable:
     def prepare(self, graph: Graph, device: str, successors: Mapping[int, int]) -> Graph:
         """Note what a launch needs to know, and return the graph to lower."""
         self.device, self.types = device, [node.type for node in graph.outputs]
-        graph = lowering.prepared(graph, hardware.Target.of(device))
+        graph = lowering.prepared(graph, hardware.XlaTarget.of(device))
         self.calls_python = lowering.calls_python(graph)
         self.donated = [] if self.calls_python else _donated(graph, successors)
         # JAX gives each donated input to the first free output of its type, so successors go first.

@@ -65,8 +65,8 @@ class Fused(Joint):
         def lowered(node: Node, operands: list[Any]) -> Any:
             if node.op is not collective.all_reduce:
                 return lowering.lowered(node, operands)
-            (turn, *values), reduce = operands, meetings.link().COLLECTIVES[node["kind"]]
-            return [turn, *(reduce(x, hardware.RANKS) if x.size else x for x in values)]
+            (token, *values), reduce = operands, meetings.link().COLLECTIVES[node["kind"]]
+            return [token, *(reduce(x, hardware.RANKS) if x.size else x for x in values)]
 
         outputs = self.graph.evaluate(inputs, lowered)
         return [outputs[position] for position in self.order]

@@ -38,15 +38,15 @@ def _local(kind: str) -> list[Any]:
         return []
 
 
-class Target(NamedTuple):
+class XlaTarget(NamedTuple):
     """What lowering needs to know of a device. `capability` is CUDA's, and (0, 0) without it."""
 
     kind: str
     capability: tuple[int, ...] = (0, 0)
 
     @staticmethod
-    def of(name: str) -> "Target":
+    def of(name: str) -> "XlaTarget":
         kind, device = name.partition(":")[0], named(name)
         if "cuda" not in device.client.platform_version:
-            return Target(kind)
-        return Target(kind, tuple(map(int, device.compute_capability.split("."))))
+            return XlaTarget(kind)
+        return XlaTarget(kind, tuple(map(int, device.compute_capability.split("."))))

@@ -40,7 +40,7 @@ class Joint(Executable):
         """Compile it, the first time."""
         if hasattr(self, "compiled"):
             return
-        kind = hardware.Target.of(self.device).kind
+        kind = hardware.XlaTarget.of(self.device).kind
         # With the tuning shared out, a rank would wait for ever for one that has a cached copy.
         options = {"xla_gpu_shard_autotuning": False} if kind == "gpu" else {}
         with (

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from pullback._backends import reference
 from pullback._backends.xla import callbacks, tensor_cores
-from pullback._backends.xla.hardware import Target
+from pullback._backends.xla.hardware import XlaTarget
 from pullback._backends.xla.joins import joined
 from pullback._backends.xla.rules import RULES, control
 from pullback._graph import ops
@@ -27,7 +27,7 @@ def needs_host(node: Node) -> bool:
     return node.op.on_host and node.op not in RULES
 
 
-def prepared(graph: Graph, target: Target) -> Graph:
+def prepared(graph: Graph, target: XlaTarget) -> Graph:
     """Return the graph in ops that have rules, or that need the host."""
     expansions: dict[Op, Callable[..., Any]] = dict.fromkeys(RULES, lambda *_, **__: None)
     expansions |= tensor_cores.expansions(target) | {ops.scatter_add: scatter_add_in_float64}

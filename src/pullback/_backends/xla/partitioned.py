@@ -60,7 +60,9 @@ class Partitioned(Joint):
         purpose = f"{meetings.SHARDED} program {self.digest}, on tensors {serials}"
         _require_common(purpose, [x for x in inputs if not isinstance(x, Sharded)])
         self.compile()
-        return _Launch(Launch(self, list(map(self._part, inputs, self._inputs))), self._outputs)
+        return _PartitionedLaunch(
+            Launch(self, list(map(self._part, inputs, self._inputs))), self._outputs
+        )
 
     def _part(self, value: Value, partition: Partition | None) -> Value:
         if isinstance(value, Sharded):
@@ -104,7 +106,7 @@ class Partitioned(Joint):
         return [_padded(outputs[n], self._outputs[n]) for n in self.order]
 
 
-class _Launch:
+class _PartitionedLaunch:
     """A launch on this rank's parts."""
 
     def __init__(self, launch: Launch, partitions: list[Partition | None]) -> None:

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from pullback._backends.xla.hardware import Target
+from pullback._backends.xla.hardware import XlaTarget
 from pullback._backends.xla.rules.attention import needs_bias
 from pullback._graph import ops
 from pullback._graph.graph import Graph
@@ -25,7 +25,7 @@ PRODUCTS = {
 _ATTENTION = (attention.attention, attention.attention_gradients)
 
 
-def expansions(target: Target) -> dict[Op, Callable[..., Any]]:
+def expansions(target: XlaTarget) -> dict[Op, Callable[..., Any]]:
     """Attention is left whole where cuDNN can take it."""
 
     def expand(op: Op, *inputs: Node, **attributes: Any) -> Any:
@@ -62,7 +62,7 @@ def narrowed(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
-def _fits_cudnn(target: Target, q: Node, v: Node, has_bias: bool) -> bool:
+def _fits_cudnn(target: XlaTarget, q: Node, v: Node, has_bias: bool) -> bool:
     width, queries = q.shape[-1], q.shape[-2]
     return (
         target.capability >= (8, 0)

@@ -5,13 +5,13 @@ from pullback._graph.node import Op
 from pullback._graph.types import TensorType
 
 
-def _all_reduce(turn: TensorType, *values: TensorType, kind: str) -> tuple[TensorType, ...]:
+def _all_reduce(token: TensorType, *values: TensorType, kind: str) -> tuple[TensorType, ...]:
     if kind not in ("sum", "min", "max"):
         raise ArgumentError(f"all_reduce cannot take the {kind!r}.")
-    return turn, *values
+    return token, *values
 
 
-# Each value's sum, minimum or maximum over the ranks. `turn` passes through unchanged. Handing it
+# Each value's sum, minimum or maximum over the ranks. `token` passes through unchanged. Handing it
 # from one such op to the next keeps them in order, and keeps any from being merged or dropped.
 all_reduce = Op(
     "all_reduce", _all_reduce, on_host=True, has_several_results=True, takes_halves=True

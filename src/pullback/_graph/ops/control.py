@@ -61,8 +61,8 @@ def scan(
 ) -> Types:
     """Runs `body` `length` times, which is at least once.
 
-    The operands are `carries` first values, then `sliced` ones, of which each turn sees one row,
-    then constants. The body gives the next carries, then a row of each stacked result. With
+    The operands are `carries` first values, then `sliced` ones, of which each iteration sees one
+    row, then constants. The body gives the next carries, then a row of each stacked result. With
     `reverse`, rows are both read and written from the last to the first.
     """
     if min(carries, sliced) < 0 or length < 1 or carries + sliced > len(operands):

@@ -53,13 +53,15 @@ python_gradient = Op(
 )
 
 
-def _print(turn: TensorType, *values: TensorType, texts: tuple[str, ...]) -> tuple[TensorType, ...]:
+def _print(
+    token: TensorType, *values: TensorType, texts: tuple[str, ...]
+) -> tuple[TensorType, ...]:
     if len(texts) != len(values) + 1:
         raise ShapeError(f"print needs {len(values) + 1} texts around its values.")
-    return (turn,)
+    return (token,)
 
 
-# Writes the values between the texts. `turn` passes through unchanged, and orders the prints.
+# Writes the values between the texts. `token` passes through unchanged, and orders the prints.
 print = Op("print", _print, on_host=True, has_several_results=True, takes_halves=True)
 
 

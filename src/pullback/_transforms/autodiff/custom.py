@@ -230,11 +230,11 @@ def _in_a_graph(
 
     def cotangents(*tensors: Tensor) -> dict[int, Tensor]:
         results, seeds = tensors[:count], tensors[count:]
-        everything, turn = range(len(inputs)), printing.turn._node
+        everything, token = range(len(inputs)), printing.token._node
         with free_reads():  # NumPy gives a rule arrays, here as on a tape.
             pullback = derivative.pullback(_replaced(value, values, results), results, everything)
             found = pullback(seeds)
-        if printing.turn._node is not turn:
+        if printing.token._node is not token:
             found = {n: printing.after_prints(x) for n, x in found.items()}
         if code:  # Its graph takes every input, so the rule must answer for each.
             return {n: +found[n] if n in found else zeros_like(inputs[n]) for n in everything}

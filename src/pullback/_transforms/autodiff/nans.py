@@ -108,7 +108,7 @@ class Finder:
 
 
 def _first_maker(graph: Graph, arrays: list[Array], level: int) -> tuple[Node, Sequence[Array]]:
-    """Run a graph that was traced earlier, such as a loop, and look at each op of each turn."""
+    """Run a graph that was traced earlier, such as a loop, and look at each op that it runs."""
     makers: list[tuple[Node, Sequence[Array]]] = []
 
     def observe(node: Node, inputs: Sequence[Array], value: Any) -> None:

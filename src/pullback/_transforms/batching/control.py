@@ -1,8 +1,8 @@
 """The batching rules of the ops that hold graphs.
 
-Where members disagree about a branch or another turn of a loop, all of them run it, and only the
-`active` ones keep the result. The others run on the operands of an active member. So they fail no
-check, enter no endless loop, and put no NaN in a gradient.
+Where members disagree about a branch or another iteration of a loop, all of them run it, and only
+the `active` ones keep the result. The others run on the operands of an active member. So they fail
+no check, enter no endless loop, and put no NaN in a gradient.
 """
 
 import operator

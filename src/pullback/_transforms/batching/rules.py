@@ -62,9 +62,11 @@ def _with_leading_axis(op: Op, size: int, *inputs: Value, **attributes: Any) -> 
 
 
 @RULES.of(collective.all_reduce)
-def _all_reduce(size: int, turn: Value, *values: Value, kind: str) -> list[Value]:
-    node = collective.all_reduce(turn.node, *(x.node for x in values), kind=kind)
-    return [Value(y, x.is_batched) for x, y in zip((turn, *values), ops.results(node), strict=True)]
+def _all_reduce(size: int, token: Value, *values: Value, kind: str) -> list[Value]:
+    node = collective.all_reduce(token.node, *(x.node for x in values), kind=kind)
+    return [
+        Value(y, x.is_batched) for x, y in zip((token, *values), ops.results(node), strict=True)
+    ]
 
 
 @RULES.of(ops.reshape)

@@ -91,19 +91,19 @@ def _applied(body: Capture, stacks: Sequence[Tensor]) -> list[Output]:
     size, count = stacks[0].shape[0], len(body.graph.outputs) - len(body.writes)
     for tensor, node in zip(body.writes, body.graph.outputs[count:], strict=True):
         _require_allowed(tensor, None if node.op is ops.parameter else node.source)
-    # Each member takes its own turn to print, even what all of them share.
-    inputs = [Output(x, x is printing.turn) for x in body.inputs]
-    shared = [broadcast_to(x, (size,)) if is_turn else x for x, is_turn in inputs]
+    # Each member has its own print token, so it prints even what all of them share.
+    inputs = [Output(x, x is printing.token) for x in body.inputs]
+    shared = [broadcast_to(x, (size,)) if is_token else x for x, is_token in inputs]
     graph, flags = batched(body.graph, size, [True] * len(stacks) + [x for _, x in inputs])
     outputs = list(map(Output, call(graph, list(map(node_of, [*stacks, *shared]))), flags))
-    for tensor, (turn, is_batched) in zip(body.writes, outputs[count:], strict=True):
-        rebind(tensor, node_of(apply(ops.sum, turn, axes=(0,)) if is_batched else turn))
+    for tensor, (token, is_batched) in zip(body.writes, outputs[count:], strict=True):
+        rebind(tensor, node_of(apply(ops.sum, token, axes=(0,)) if is_batched else token))
     printing.flush()
     return outputs[:count]
 
 
 def _require_allowed(changed: Tensor, source: Source | None) -> None:
-    if changed is not printing.turn and not collective.is_turn(changed):
+    if changed is not printing.token and not collective.is_token(changed):
         raise TracingError(
             f"{_SUBJECT} changes a tensor of {changed._node.type} that all the members share.",
             source=source,

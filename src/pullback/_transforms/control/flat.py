@@ -68,8 +68,8 @@ def _bisection(graphs: Sequence[Graph], first: int = 0) -> Graph:
     return Graph.between([index, *parameters], ops.results(chosen))
 
 
-class Loop:
-    """One turn of a loop, traced. `step(carries, rows)` returns the next carries, then rows."""
+class TracedLoop:
+    """The traced body of a loop. `step(carries, rows)` returns the next carries, then rows."""
 
     def __init__(
         self,

@@ -41,7 +41,7 @@ def scan(
 
     Returns the last state, and the `y`s stacked along a new first axis. All three may be trees.
     With no inputs, `length` says how often. `unroll=True` repeats the step's ops instead of
-    looping, and `unroll=4` takes four steps in each turn of the loop.
+    looping, and `unroll=4` takes four steps in each iteration of the loop.
     """
     require_functions("scan", step)
     first, sequences = State(state), State(inputs)
@@ -50,20 +50,22 @@ def scan(
         unroll = as_integer(unroll, "unroll", least=1)
         unroll = 1 if is_free(length) else unroll  # It is only a matter of speed.
     if length and (unroll is True or context.eager or (unroll > 1 and 1 < length <= unroll)):
-        turns = range(length)[:: -1 if reverse else 1]
-        return _unrolled(step, first, sequences, turns)
+        iterations = range(length)[:: -1 if reverse else 1]
+        return _unrolled(step, first, sequences, iterations)
     if 1 < unroll < length:
         return _partly_unrolled(step, state, sequences, length, unroll, reverse)
     body, outputs = Body(_STEP, step=step), State(None)
 
-    def turn(carries: list[Tensor], rows: list[Tensor]) -> list[Tensor]:
+    def iteration(carries: list[Tensor], rows: list[Tensor]) -> list[Tensor]:
         nonlocal outputs
         following, y = _pair(body.call(step, first.holding(carries), sequences.holding(rows)))
         outputs = State(y).as_rows(first.is_wide or sequences.is_wide)
         return [*first.advanced(following, _STEP), *outputs.tensors.values()]
 
     sliced = list(sequences.tensors.values())
-    loop = settled(lambda: flat.Loop(turn, list(first.tensors.values()), sliced, _STEP), _STEP)
+    loop = settled(
+        lambda: flat.TracedLoop(iteration, list(first.tensors.values()), sliced, _STEP), _STEP
+    )
     count = len(loop.carries)
     if length:
         results = loop.scan(length, bool(reverse))
@@ -78,17 +80,17 @@ def scan(
 
 
 def _unrolled(
-    step: Callable[..., Any], first: State, sequences: State, turns: range
+    step: Callable[..., Any], first: State, sequences: State, iterations: range
 ) -> tuple[Any, Any]:
     state, outputs = first.holding(), {}
-    for turn in turns:
+    for iteration in iterations:
         state, y = _pair(
-            step(state, sequences.holding([x[turn] for x in sequences.tensors.values()]))
+            step(state, sequences.holding([x[iteration] for x in sequences.tensors.values()]))
         )
         is_wide = sequences.is_wide or State(state).is_wide
-        outputs[turn] = State(y).as_rows(is_wide)
+        outputs[iteration] = State(y).as_rows(is_wide)
     stacked = [
-        stack([outputs[turn].tensors[path] for turn in sorted(turns)])
+        stack([outputs[iteration].tensors[path] for iteration in sorted(iterations)])
         for path in outputs[0].tensors
     ]
     return State(state).holding(is_wide=is_wide), outputs[0].holding(stacked)
@@ -171,12 +173,14 @@ def while_loop(
     traced = Body(_BODY, condition=condition, body=body)
     counters = [goes_on(state), *([constant(0, int64)] if max_steps else [])]
 
-    def turn(carries: list[Tensor], _: list[Tensor]) -> list[Tensor]:
+    def iteration(carries: list[Tensor], _: list[Tensor]) -> list[Tensor]:
         following = traced.call(body, first.holding(carries[len(counters) :]))
         tensors = first.advanced(following, _BODY)
         steps = [counted(carries[1]) + constant(1, int64)] if max_steps else []
         return [traced.call(goes_on, first.holding(tensors)), *steps, *tensors]
 
-    loop = settled(lambda: flat.Loop(turn, [*counters, *first.tensors.values()], (), _BODY), _BODY)
+    loop = settled(
+        lambda: flat.TracedLoop(iteration, [*counters, *first.tensors.values()], (), _BODY), _BODY
+    )
     last: Tree = first.holding(loop.while_true()[len(counters) :], first.is_wide)
     return last

@@ -60,14 +60,14 @@ def value_of(name: str, shape: Sequence[int], dtype: Dtype) -> Value:
     return Value(name, tuple(shape), dtype, tuple(range(len(shape))))
 
 
-class Laid(NamedTuple):
+class Permuted(NamedTuple):
     """A rule's result that is not in the usual order of axes."""
 
     name: str
     layout: Sequence[int]
 
 
-class Step(NamedTuple):
+class OnnxNode(NamedTuple):
     op: str
     inputs: list[str]
     outputs: list[str]
@@ -75,9 +75,9 @@ class Step(NamedTuple):
     metadata: dict[str, str]
 
 
-class Body(NamedTuple):
+class OnnxBody(NamedTuple):
     inputs: list[Value]
-    steps: list[Step]
+    steps: list[OnnxNode]
     outputs: list[Value]
 
 
@@ -85,7 +85,7 @@ class Builder:
     """Collects the steps of one model. Equal steps are written once."""
 
     def __init__(self) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[OnnxNode] = []
         self.arrays: dict[str, Array] = {}
         self.trained: dict[str, bool] = {}  # For each weight, whether it is a parameter.
         self.axes: dict[Any, tuple[str, int]] = {}  # An input and an axis for each free size.
@@ -112,7 +112,7 @@ class Builder:
             key: list(map(decided, x)) if isinstance(x, list) else decided(x)
             for key, x in attributes.items()
         }
-        settings = [id(x) if isinstance(x, Body) else repr(x) for x in attributes.values()]
+        settings = [id(x) if isinstance(x, OnnxBody) else repr(x) for x in attributes.values()]
         key = op, count, *names, *attributes, *settings
         if key not in self._written:
             source = here()
@@ -121,7 +121,7 @@ class Builder:
             metadata = {"source": line} if source.line else {}
             outputs = [self.unique(f"{path}/{op}" if path else op) for _ in range(count)]
             metadata |= {"module": path} if path else {}
-            self.steps.append(Step(op, names, outputs, attributes, metadata))
+            self.steps.append(OnnxNode(op, names, outputs, attributes, metadata))
             self._written[key] = outputs
         return self._written[key]
 
@@ -130,11 +130,11 @@ class Builder:
         return self.named("result", "Identity", self.laid(x, range(x.rank)))
 
     def named(self, name: str, op: str, *inputs: str) -> str:
-        self.steps.append(Step(op, list(inputs), [name := self.unique(name)], {}, {}))
+        self.steps.append(OnnxNode(op, list(inputs), [name := self.unique(name)], {}, {}))
         return name
 
     @contextlib.contextmanager
-    def nested(self) -> Iterator[list[Step]]:
+    def nested(self) -> Iterator[list[OnnxNode]]:
         """Write the block's steps into a body, which sees what is written around it."""
         outer = self.steps, self._written
         self.steps, self._written = [], self._written.new_child()

@@ -13,7 +13,7 @@ from pullback._graph.pairs import packed_array
 from pullback._graph.sizes import is_size
 from pullback._graph.types import Array, is_float
 from pullback._storage.folder import Folder
-from pullback.onnx._export.builder import Body, Builder, Step, Value
+from pullback.onnx._export.builder import Builder, OnnxBody, OnnxNode, Value
 from pullback.onnx._types import CODES, TRAINED, UnsupportedError
 
 OPSET, IR_VERSION = 21, 10
@@ -42,12 +42,12 @@ class Assembly:
                 held = builder.copied(x)
             self._renamed[held] = name
             results.append(Value(held, x.shape, x.dtype, x.layout))
-        body = _pruned(Body(inputs, builder.steps, results))
+        body = _pruned(OnnxBody(inputs, builder.steps, results))
         self._body = _pruned(body._replace(steps=self._with_weights_rearranged(body)))
         read = set(_reads(self._body))
         self._arrays = {name: x for name, x in builder.arrays.items() if name in read}
 
-    def _with_weights_rearranged(self, body: Body) -> list[Step]:
+    def _with_weights_rearranged(self, body: OnnxBody) -> list[OnnxNode]:
         """Store each weight in the layout that its one reader wants. A tied one is stored once."""
         arrays, trained = self._builder.arrays, self._builder.trained
         readers, steps = collections.Counter(_reads(body)), []
@@ -133,13 +133,13 @@ class Assembly:
     def _name(self, name: str) -> str:
         return self._renamed.get(name, name)
 
-    def _graph(self, body: Body, name: str) -> onnx.GraphProto:
+    def _graph(self, body: OnnxBody, name: str) -> onnx.GraphProto:
         inputs, outputs = (list(map(self._declared, each)) for each in (body.inputs, body.outputs))
         return helper.make_graph(list(map(self._node, body.steps)), name, inputs, outputs)
 
-    def _node(self, step: Step) -> onnx.NodeProto:
+    def _node(self, step: OnnxNode) -> onnx.NodeProto:
         attributes: dict[str, Any] = {
-            key: self._graph(x, key) if isinstance(x, Body) else x
+            key: self._graph(x, key) if isinstance(x, OnnxBody) else x
             for key, x in step.attributes.items()
         }
         inputs, outputs = (list(map(self._name, each)) for each in (step.inputs, step.outputs))
@@ -158,26 +158,26 @@ def write_test_data(folder: Folder, kind: str, names: Sequence[str], values: Seq
         folder.write(f"test_data_set_0/{kind}_{number}.pb", tensor.SerializeToString())
 
 
-def _reads(body: Body) -> Iterator[str]:
+def _reads(body: OnnxBody) -> Iterator[str]:
     yield from (x.name for x in body.outputs)
     for step in body.steps:
         yield from _reads_of(step)
 
 
-def _reads_of(step: Step) -> Iterator[str]:
+def _reads_of(step: OnnxNode) -> Iterator[str]:
     yield from step.inputs
     for attribute in step.attributes.values():
-        if isinstance(attribute, Body):
+        if isinstance(attribute, OnnxBody):
             yield from _reads(attribute)
 
 
-def _pruned(body: Body) -> Body:
+def _pruned(body: OnnxBody) -> OnnxBody:
     """Drop the steps that a fusion has left without a reader."""
     needed, steps = {x.name for x in body.outputs}, []
     for step in reversed(body.steps):
         if not needed.isdisjoint(step.outputs):
             attributes = {
-                k: _pruned(x) if isinstance(x, Body) else x for k, x in step.attributes.items()
+                k: _pruned(x) if isinstance(x, OnnxBody) else x for k, x in step.attributes.items()
             }
             steps.append(step._replace(attributes=attributes))
             needed.update(_reads_of(steps[-1]))

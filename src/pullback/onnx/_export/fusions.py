@@ -8,7 +8,7 @@ from pullback._graph.node import Op
 from pullback._graph.ops import Window, composite
 from pullback._graph.sizes import same
 from pullback._graph.types import Shape, float16, float32
-from pullback.onnx._export.builder import Builder, Laid, Value
+from pullback.onnx._export.builder import Builder, Permuted, Value
 from pullback.onnx._export.layers import (
     are_fixed,
     channels_first,
@@ -25,7 +25,7 @@ _USUAL = (float16, float32)
 
 def fused(
     builder: Builder, op: Op, inputs: list[Value], attributes: dict[str, Any]
-) -> str | Laid | None:
+) -> str | Permuted | None:
     if not inputs or inputs[-1].dtype not in _USUAL:
         return None
     match op:
@@ -44,15 +44,15 @@ def fused(
     return None
 
 
-def _activation(builder: Builder, condition: Value, yes: Value, no: Value) -> Laid | None:
+def _activation(builder: Builder, condition: Value, yes: Value, no: Value) -> Permuted | None:
     match condition, no:
         case Value(ops.less_equal, [x, Value(number=0, shape=())]), _ if x is no and _is(yes, 0):
-            return Laid(builder("Relu", x.name), x.layout)
+            return Permuted(builder("Relu", x.name), x.layout)
         case (
             Value(ops.less, [Value(number=0, shape=()), x]),
             Value(ops.multiply, [y, Value(number=float() as alpha, shape=())]),
         ) if x is yes is y:
-            return Laid(builder("LeakyRelu", x.name, alpha=alpha), x.layout)
+            return Permuted(builder("LeakyRelu", x.name, alpha=alpha), x.layout)
     return None
 
 
@@ -60,7 +60,7 @@ def _is(x: Value, number: Any) -> bool:
     return not x.shape and x.number is not None and x.number == number
 
 
-def _with_bias(builder: Builder, y: Value, bias: Value) -> str | Laid | None:
+def _with_bias(builder: Builder, y: Value, bias: Value) -> str | Permuted | None:
     if y.is_shared or not bias.shape or not same(y.shape[-bias.rank :], bias.shape):
         return None
     match y, bias.rank:
@@ -83,7 +83,7 @@ def _with_scale(builder: Builder, y: Value, scale: Value, *bias: Value) -> str |
     return None
 
 
-def _batch_norm(builder: Builder, centred: Value, factor: Value, bias: Value) -> Laid | None:
+def _batch_norm(builder: Builder, centred: Value, factor: Value, bias: Value) -> Permuted | None:
     match centred, factor:
         case (
             Value(ops.subtract, [x, mean]),
@@ -91,11 +91,11 @@ def _batch_norm(builder: Builder, centred: Value, factor: Value, bias: Value) ->
         ) if x.rank > 1 and not eps.shape and eps.number is not None:
             if all(same(each.shape, x.shape[-1:]) for each in (mean, variance, scale)):
                 inputs = builder.laid(x, layout := channels_first(x)), scale, bias, mean, variance
-                return Laid(builder("BatchNormalization", *inputs, epsilon=eps.number), layout)
+                return Permuted(builder("BatchNormalization", *inputs, epsilon=eps.number), layout)
     return None
 
 
-def _mean(builder: Builder, total: Value, count: Value) -> Laid | None:
+def _mean(builder: Builder, total: Value, count: Value) -> Permuted | None:
     if total.op is not ops.sum:
         return None
     [x], axes = total.inputs, total.attributes["axes"]
@@ -105,14 +105,14 @@ def _mean(builder: Builder, total: Value, count: Value) -> Laid | None:
     return _average_pool(builder, x, axes) or reduced(builder, "ReduceMean", x, axes)
 
 
-def _sum_pool(builder: Builder, patches: Value, *, axes: Shape) -> Laid | None:
+def _sum_pool(builder: Builder, patches: Value, *, axes: Shape) -> Permuted | None:
     if (means := _average_pool(builder, patches, axes)) is None:
         return None
     count = builder.constant(math.prod(patches.shape[axis] for axis in axes), patches.dtype)
-    return Laid(builder("Mul", means.name, count), means.layout)
+    return Permuted(builder("Mul", means.name, count), means.layout)
 
 
-def _average_pool(builder: Builder, patches: Value, axes: Shape) -> Laid | None:
+def _average_pool(builder: Builder, patches: Value, axes: Shape) -> Permuted | None:
     x, windows = patches, list[Window]()
     for axis in reversed(axes):
         if x.op is ops.windows and x.attributes["axis"] == axis - 1:
@@ -124,7 +124,7 @@ def _average_pool(builder: Builder, patches: Value, axes: Shape) -> Laid | None:
     ):
         return None
     image = builder.laid(x, layout := channels_first(x))
-    return Laid(builder("AveragePool", image, **window_attributes(windows)), layout)
+    return Permuted(builder("AveragePool", image, **window_attributes(windows)), layout)
 
 
 def _product_of_rows(builder: Builder, y: Value, *, shape: Any) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any
 from pullback._graph.ops import Geometry, Window
 from pullback._graph.sizes import vary
 from pullback._graph.types import Shape
-from pullback.onnx._export.builder import Builder, Laid, Value
+from pullback.onnx._export.builder import Builder, Permuted, Value
 
 
 def channels_first(x: Value) -> Shape:
@@ -30,10 +30,10 @@ def _operands(builder: Builder, x: Value, weight: Value) -> tuple[str, str]:
 
 def convolution(
     builder: Builder, x: Value, weight: Value, *bias: Value, geometry: Geometry
-) -> Laid:
+) -> Permuted:
     settings = window_attributes(geometry.windows)
     y = builder("Conv", *_operands(builder, x, weight), *bias, group=geometry.groups, **settings)
-    return Laid(y, channels_first(x))
+    return Permuted(y, channels_first(x))
 
 
 def unreached(windows: Sequence[Window], counts: Shape, shape: Shape) -> list[int]:
@@ -51,11 +51,11 @@ def are_fixed(windows: Sequence[Window]) -> bool:
 
 def transposed_convolution(
     builder: Builder, x: Value, weight: Value, *bias: Value, geometry: Geometry, shape: Shape
-) -> Laid:
+) -> Permuted:
     extra = unreached(geometry.windows, x.shape, shape)
     settings = window_attributes(geometry.windows) | {"output_padding": extra}
     inputs: list[str | Value] = [*_operands(builder, x, weight), *bias]
-    return Laid(
+    return Permuted(
         builder("ConvTranspose", *inputs, group=geometry.groups, **settings), channels_first(x)
     )
 
@@ -70,8 +70,8 @@ def without(layout: Shape, axes: Shape) -> list[int]:
     return [sorted(kept).index(axis) for axis in kept]
 
 
-def reduced(builder: Builder, op: str, x: Value, axes: Shape) -> Laid:
+def reduced(builder: Builder, op: str, x: Value, axes: Shape) -> Permuted:
     if not axes:
-        return Laid(x.name, x.layout)
+        return Permuted(x.name, x.layout)
     held = builder.integers(sorted(map(x.layout.index, axes)))
-    return Laid(builder(op, x.name, held, keepdims=0), without(x.layout, axes))
+    return Permuted(builder(op, x.name, held, keepdims=0), without(x.layout, axes))

@@ -15,7 +15,7 @@ from pullback._graph.types import Dtype, float64, int64
 from pullback.graph._sizes import Condition, atom_of
 
 
-class Builder(Protocol):
+class SizeBuilder(Protocol):
     """What these functions need of the builder, which calls them."""
 
     axes: dict[Any, tuple[str, int]]
@@ -46,7 +46,7 @@ _NAMES: dict[Any, str] = {
 _RELATIONS = {">=": "GreaterOrEqual", ">": "Greater", "==": "Equal", "!=": "Equal"}
 
 
-def computed(builder: Builder, size: Any) -> str:
+def computed(builder: SizeBuilder, size: Any) -> str:
     """Return a vector of int64, or of float64 for a number such as `1 / size`."""
     if not is_size(size):
         return builder.constant([size], _dtype_of(size))
@@ -60,7 +60,7 @@ def computed(builder: Builder, size: Any) -> str:
     return _joined(builder, "Add", terms)
 
 
-def guard(builder: Builder, condition: Condition) -> str:
+def guard(builder: SizeBuilder, condition: Condition) -> str:
     """Return an empty shape. ONNX cannot assert, so a broken condition indexes out of range."""
     zero = builder.constant([0], _dtype_of(condition.size))
     answer = builder(_RELATIONS[condition.relation], builder.size(condition.size), zero)
@@ -71,7 +71,7 @@ def guard(builder: Builder, condition: Condition) -> str:
 
 
 def _of_atom(
-    builder: Builder, size: Any, function: Callable[..., Any] | None, arguments: tuple[Any, ...]
+    builder: SizeBuilder, size: Any, function: Callable[..., Any] | None, arguments: tuple[Any, ...]
 ) -> str:
     if function is None:
         input, axis = builder.axes[size]
@@ -85,7 +85,7 @@ def _of_atom(
     return _as(builder, builder(_NAMES[function], *operands), dtype, _dtype_of(size))
 
 
-def _quotient(builder: Builder, dividend: Any, divisor: Any) -> str:
+def _quotient(builder: SizeBuilder, dividend: Any, divisor: Any) -> str:
     """`Div` rounds towards zero, and may crash at a divisor of zero."""
     top, bottom = builder.size(dividend), builder.size(divisor)
     if lower_bound(divisor) < 1 and lower_bound(-divisor) < 1:
@@ -96,11 +96,11 @@ def _quotient(builder: Builder, dividend: Any, divisor: Any) -> str:
     return builder("Div", top, bottom)
 
 
-def _joined(builder: Builder, op: str, names: list[str]) -> str:
+def _joined(builder: SizeBuilder, op: str, names: list[str]) -> str:
     return functools.reduce(functools.partial(builder, op), names)
 
 
-def _as(builder: Builder, name: str, dtype: Dtype, wanted: Dtype) -> str:
+def _as(builder: SizeBuilder, name: str, dtype: Dtype, wanted: Dtype) -> str:
     return name if dtype == wanted else builder.cast(name, wanted)
 
 

@@ -22,7 +22,7 @@ from pullback._graph.types import (
     uint16,
     uint32,
 )
-from pullback.onnx._export.builder import Builder, Laid, Value, is_empty, value_of
+from pullback.onnx._export.builder import Builder, Permuted, Value, is_empty, value_of
 from pullback.onnx._export.fusions import fused
 from pullback.onnx._export.table import EXPANSIONS, REFUSED, RULES, WIDENED
 from pullback.onnx._types import UnsupportedError
@@ -104,7 +104,7 @@ def _apply(builder: Builder, node: Node, inputs: list[Value], is_shared: bool) -
     ):
         if isinstance(result, str):
             result = value_of(result, *type)
-        elif isinstance(result, Laid):
+        elif isinstance(result, Permuted):
             result = Value(result.name, *type, tuple(result.layout))
         if type.dtype in narrow:
             result = _as(builder, result, type.dtype)

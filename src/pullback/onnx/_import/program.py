@@ -61,7 +61,7 @@ class Definition:
         if not text:
             raise ValueError("ONNX does not define it for these inputs and attributes.")
         defaults = {name: x.default_value for name, x in schema.attributes.items()}
-        parser, scope = Parser(None, []), _Scope(self.opsets, collections.ChainMap(), {}, 0)
+        parser, scope = Parser(None, []), _ParseScope(self.opsets, collections.ChainMap(), {}, 0)
         program = parser.function(onnx.FunctionProto.FromString(text), self.node, defaults, scope)
         parser.refuse_the_unsupported()
         return program
@@ -76,7 +76,7 @@ class Step(NamedTuple):
     attributes: dict[str, Any]
 
 
-class _Scope(NamedTuple):
+class _ParseScope(NamedTuple):
     opsets: dict[str, int]
     names: collections.ChainMap[str, None]
     arguments: Mapping[str, AttributeProto]  # The attributes of the function being called.
@@ -94,7 +94,7 @@ class Parser:
         self._bodies: dict[Hashable, tuple[Program, int]] = {}
 
     def model(self, model: onnx.ModelProto) -> Program:
-        scope = _Scope(_opsets(model.opset_import), collections.ChainMap(), {}, 0)
+        scope = _ParseScope(_opsets(model.opset_import), collections.ChainMap(), {}, 0)
         return self._graph(model.graph, scope)
 
     def function(
@@ -102,11 +102,11 @@ class Parser:
         function: onnx.FunctionProto,
         call: onnx.NodeProto,
         defaults: Mapping[str, AttributeProto],
-        outer: _Scope,
+        outer: _ParseScope,
     ) -> Program:
         arguments = {**defaults, **{each.name: each for each in call.attribute}}
         opsets = outer.opsets | _opsets(function.opset_import)
-        scope = _Scope(opsets, collections.ChainMap(), arguments, outer.depth + 1)
+        scope = _ParseScope(opsets, collections.ChainMap(), arguments, outer.depth + 1)
         # A body need not define the optional outputs that the call leaves out.
         outputs = [wanted and x for x, wanted in zip(function.output, call.output, strict=False)]
         return self._fill(Program(function.input, outputs), function.node, scope)
@@ -118,7 +118,7 @@ class Parser:
                 f"This ONNX model needs what Pullback does not support: {found}."
             )
 
-    def _graph(self, graph: onnx.GraphProto, scope: _Scope) -> Program:
+    def _graph(self, graph: onnx.GraphProto, scope: _ParseScope) -> Program:
         stored = {tensor.name for tensor in graph.initializer}
         inputs = [each.name for each in graph.input if each.name not in stored]
         program = Program(inputs, [each.name for each in graph.output])
@@ -135,7 +135,7 @@ class Parser:
             scope.names[sparse.values.name] = None
         return self._fill(program, graph.node, scope._replace(names=scope.names.new_child()))
 
-    def _count(self, nodes: int, scope: _Scope) -> None:
+    def _count(self, nodes: int, scope: _ParseScope) -> None:
         self._nodes += nodes
         if self._nodes > MOST_NODES or scope.depth > MOST_DEPTH:
             raise FormatError(
@@ -143,7 +143,9 @@ class Parser:
                 f"nested {MOST_DEPTH} deep. This one has more."
             )
 
-    def _fill(self, program: Program, nodes: Sequence[onnx.NodeProto], scope: _Scope) -> Program:
+    def _fill(
+        self, program: Program, nodes: Sequence[onnx.NodeProto], scope: _ParseScope
+    ) -> Program:
         self._count(len(nodes) + 1, scope)
         scope.names.update(dict.fromkeys(["", *program.inputs, *program.constants]))
         for node in nodes:
@@ -162,7 +164,7 @@ class Parser:
         except UnsupportedError as error:
             self._unsupported.add(error.args[0])
 
-    def _step(self, node: onnx.NodeProto, scope: _Scope) -> Step:
+    def _step(self, node: onnx.NodeProto, scope: _ParseScope) -> Step:
         op, attributes = node.op_type, {}
         action: Rule | Definition | Program
         if function := self._functions.get((node.domain, op, node.overload)):
@@ -181,7 +183,9 @@ class Parser:
                 action = Definition(node, scope.opsets)
         return Step(node.name or op, op, action, list(node.input), list(node.output), attributes)
 
-    def _called(self, function: onnx.FunctionProto, call: onnx.NodeProto, scope: _Scope) -> Program:
+    def _called(
+        self, function: onnx.FunctionProto, call: onnx.NodeProto, scope: _ParseScope
+    ) -> Program:
         """Equal calls share a body, so that functions which multiply are quick to count."""
         settings = [each.SerializeToString() for each in call.attribute]
         key = (
@@ -199,7 +203,7 @@ class Parser:
             self._bodies[key] = self.function(function, call, defaults, scope), self._nodes - before
         return self._bodies[key][0]
 
-    def _attributes(self, node: onnx.NodeProto, rule: Rule, scope: _Scope) -> dict[str, Any]:
+    def _attributes(self, node: onnx.NodeProto, rule: Rule, scope: _ParseScope) -> dict[str, Any]:
         if any(name and not rule.input(place) for place, name in enumerate(node.input)):
             raise UnsupportedError(f"{node.op_type} with {len(node.input)} inputs")
         values = {}
@@ -217,7 +221,7 @@ class Parser:
             raise UnsupportedError(f"{node.op_type} with {' and '.join(tests)} together")
         return values
 
-    def _value(self, value: Any, scope: _Scope) -> Any:
+    def _value(self, value: Any, scope: _ParseScope) -> Any:
         if isinstance(value, list):
             return [self._value(each, scope) for each in value]
         if isinstance(value, onnx.GraphProto):
@@ -289,13 +293,13 @@ def _full_name(node: onnx.NodeProto) -> str:
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
 
-def _require_defined(names: Iterable[str], scope: _Scope, subject: str) -> None:
+def _require_defined(names: Iterable[str], scope: _ParseScope, subject: str) -> None:
     for name in names:
         if name not in scope.names:
             raise DamagedFileError(f"{subject} {name!r}, which nothing before it defines.")
 
 
-def _bound(node: onnx.NodeProto, scope: _Scope) -> onnx.NodeProto:
+def _bound(node: onnx.NodeProto, scope: _ParseScope) -> onnx.NodeProto:
     """Replace references to the attributes of the enclosing function by their values."""
     if not any(each.ref_attr_name for each in node.attribute):
         return node

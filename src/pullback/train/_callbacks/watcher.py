@@ -7,10 +7,10 @@ from pullback._base.errors import ArgumentError, ArgumentTypeError
 from pullback.train._callbacks.arguments import as_number
 from pullback.train._direction import Mode
 from pullback.train._events import Callback
-from pullback.train._watching import Watching
+from pullback.train._watching import ColumnMonitor
 
 
-class Watcher(Callback, Watching):
+class Watcher(Callback, ColumnMonitor):
     """Checks a value after each epoch. It is a new best if it beats the old one by `min_delta`."""
 
     def __init__(self, name: str, mode: Mode | None, min_delta: float) -> None:

@@ -18,7 +18,6 @@ from pullback.train._loop import TrainingLoop
 from pullback.train._reader import is_replayed
 from pullback.train._resume import containers
 from pullback.train._resume.baseline import Baseline
-from pullback.train._resume.capture import SCALARS, Capture
 from pullback.train._resume.restore import ABSENT, Restoration
 from pullback.train._resume.roots import (
     CALLBACKS,
@@ -28,6 +27,7 @@ from pullback.train._resume.roots import (
     readable,
     step_roots,
 )
+from pullback.train._resume.serializer import SCALARS, Serializer
 
 
 class Changes:
@@ -36,7 +36,7 @@ class Changes:
     def __init__(
         self,
         run: TrainingLoop,
-        start: Capture,
+        start: Serializer,
         scratch: set[Slot],
         earlier: Mapping[tuple[str, Any], Any],
         originals: containers.Originals,
@@ -66,25 +66,28 @@ class Changes:
         added = self.callbacks_now().keys() - self.callbacks.keys()
         self._remade = added - self._restored
 
-    def describe(self, capture: Capture) -> dict[str, Any]:
+    def describe(self, serializer: Serializer) -> dict[str, Any]:
         run, reader = self._run, self._run._reader
         now = self.callbacks_now()
         added = [name for name in now if name not in self.callbacks and name not in self._remade]
         described: dict[str, Any] = {}
         if reader.pass_start and reader.pass_start.changed():
-            earlier, ids = Capture(run, self.baseline), set(map(id, reader.pass_start.flat.values))
+            earlier, ids = (
+                Serializer(run, self.baseline),
+                set(map(id, reader.pass_start.flat.values)),
+            )
             with reader.pass_start.borrowed():
                 slots = {
                     k: x for k, x in self._slots().items() if id(self._flat.values[k[0]]) in ids
                 }
                 described["pass start"] = self._entries(earlier, slots, "pass start.")
-            capture.values |= earlier.values
+            serializer.values |= earlier.values
         if run._position.is_in_training and reader.source is not run._sources()["train"]:
             described["unfinished pass"] = self.baseline.path_of(reader.source)
         return described | {
-            "entries": self._entries(capture, self._slots()),
+            "entries": self._entries(serializer, self._slots()),
             "removed": [name for name in self.callbacks if name not in now],
-            "added": {name: capture.refer(now[name], CALLBACKS + name) for name in added},
+            "added": {name: serializer.refer(now[name], CALLBACKS + name) for name in added},
         }
 
     def settings(self, described: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -172,24 +175,32 @@ class Changes:
         name = key.removeprefix(LEARNER)
         return key.startswith(LEARNER) and name not in self._run._saved_attributes
 
-    def _entries(self, capture: Capture, slots: dict[Slot, bool], prefix: str = "") -> list[Any]:
+    def _entries(
+        self, serializer: Serializer, slots: dict[Slot, bool], prefix: str = ""
+    ) -> list[Any]:
         flat, entries = self._flat, []
         # What a callback keeps to itself is state only if the step reads it.
         hidden = [(n, k) for n, k in slots if isinstance(flat.values[n], Callback) and k[0] == "_"]
-        rest = [(n, key) for n, key in slots if not capture.has_described(flat.values[n])]
+        rest = [(n, key) for n, key in slots if not serializer.has_described(flat.values[n])]
         for n, key in dict.fromkeys(hidden + rest):
             entry: dict[str, Any] = {"in": (owner := flat.path(n))}
             path, value = prefix + _path(owner, key), self._value_at(owner, key)
             if key is not WHOLE:
                 is_text = type(key) is str
-                entry["key"] = key if is_text else capture.describe_change(key, path, False, False)
+                entry["key"] = (
+                    key if is_text else serializer.describe_change(key, path, False, False)
+                )
                 if type(key) in SCALARS and type(was := flat.contents[n].get(key, ...)) in SCALARS:
                     entry["was"] = withheld(was, path)
             if key is WHOLE and containers.holds_objects(value):
                 original = self._original(n)
-                entry["items"] = containers.describe(value, original, capture, path, slots[n, key])
+                entry["items"] = containers.describe(
+                    value, original, serializer, path, slots[n, key]
+                )
             elif value is not ABSENT:
-                entry["value"] = capture.describe_change(value, path, key is WHOLE, slots[n, key])
+                entry["value"] = serializer.describe_change(
+                    value, path, key is WHOLE, slots[n, key]
+                )
             entries.append(entry)
         return entries
 

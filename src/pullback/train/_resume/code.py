@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pullback.train._resume.capture import name_of_code, qualified_name
+from pullback.train._resume.serializer import name_of_code, qualified_name
 
 _LIBRARY = ("pullback", "pullback.nn")
 

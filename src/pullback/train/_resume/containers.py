@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from pullback._base import trees
-from pullback.train._resume.capture import Capture
 from pullback.train._resume.restore import ABSENT, Restoration
+from pullback.train._resume.serializer import Serializer
 
 # By a container's id: the container, and its items before any fit changed it.
 Originals = dict[int, tuple[Any, list[Any]]]
@@ -23,16 +23,16 @@ def holds_objects(value: Any) -> bool:
 
 
 def describe(
-    container: Any, original: list[Any], capture: Capture, path: str, is_lenient: bool
+    container: Any, original: list[Any], serializer: Serializer, path: str, is_lenient: bool
 ) -> dict[str, Any]:
     known = {id(x): n for n, x in enumerate(original) if type(x) not in trees.PLAIN}
     origins = [known.get(id(x), -1) for x in _items(container)]
     keys = list(container) if isinstance(container, dict) else None
     return {
-        "origins": capture.describe(np.array(origins, np.int64), f"{path}.__origins__", False),
-        "keys": capture.describe(keys, f"{path}.__keys__", False),
+        "origins": serializer.describe(np.array(origins, np.int64), f"{path}.__origins__", False),
+        "keys": serializer.describe(keys, f"{path}.__keys__", False),
         "new": [
-            capture.describe_change(x, f"{path}.{n}", False, is_lenient)
+            serializer.describe_change(x, f"{path}.{n}", False, is_lenient)
             for n, x in enumerate(_items(container))
             if origins[n] < 0
         ],

@@ -28,7 +28,7 @@ _SAMPLES, _PROBED_SAMPLES = 16, 4
 _EXACT, _LOADED = 1e-3, 2e-2
 
 
-class Sampled:
+class SourceSample:
     """A source's `fingerprint`, a fixed `batch` or None, and the `scratch` that loading changes."""
 
     def __init__(self, source: Any) -> None:

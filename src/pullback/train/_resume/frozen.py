@@ -15,7 +15,7 @@ from pullback._storage.folder import Folder
 from pullback._storage.mapping import are_identical
 from pullback._storage.reading import StoredFile
 from pullback._tensor.tensor import Tensor
-from pullback.train._resume.parts import Parts, is_part_file
+from pullback.train._resume.parts import ShardReader, is_part_file
 from pullback.train._resume.values import lazy, size_of, values_of
 
 FROZEN = Format("file of frozen weights", version=1)
@@ -79,7 +79,7 @@ class SnapshotFile:
                 if not is_frozen_file(self.frozen_name):
                     raise ValueError("it names no file of frozen weights.")
         with format.reading(self.url):
-            self._parts = Parts(folder, self._subfolder, self.content.get("parts"), self.url)
+            self._parts = ShardReader(folder, self._subfolder, self.content.get("parts"), self.url)
         if verify:
             self._open_frozen(verify=True)
             self._parts.open(verify=True)

@@ -29,10 +29,10 @@ from pullback.train._backup import Backup
 from pullback.train._events import Callback
 from pullback.train._loop import TrainingLoop
 from pullback.train._resume import fingerprints, synthetic
-from pullback.train._resume.fingerprints import Sampled
+from pullback.train._resume.fingerprints import SourceSample
 from pullback.train._resume.roots import acting_roots, editing_callbacks, readable
 from pullback.train._resume.settings import is_incidental
-from pullback.train._resume.state import State
+from pullback.train._resume.state import RunState
 from pullback.train._resume.summaries import agree, summary
 from pullback.train._resume.traceless import without_a_trace
 from pullback.train._step.measuring import name_of
@@ -48,14 +48,14 @@ _MOST_CONSTANTS = 256
 _UPDATES = (0, 1, 10, 100, 1000, 10_000, 100_000)
 
 
-class Identity:
+class RunIdentity:
     """It is taken when a fit starts, before the run changes anything."""
 
     def __init__(self, run: TrainingLoop) -> None:
         self._run = run
         self.sources = {name: x for name, x in run._sources().items() if x is not None}
         with context.changed(always_compile=True):  # As the run would compute a pending tensor.
-            self._sampled = {name: Sampled(source) for name, source in self.sources.items()}
+            self._sampled = {name: SourceSample(source) for name, source in self.sources.items()}
         self.scratch = set().union(*(each.scratch for each in self._sampled.values()))
         batches = (each.batch for each in self._sampled.values() if each.batch is not None)
         self._batch = next(batches, None)
@@ -72,7 +72,7 @@ class Identity:
         for name, source in self.sources.items():
             found = [self._sampled[name].lasting()]
             if may_differ and not self._sampled[name].is_stream:
-                found.append(Sampled(source).fingerprint)
+                found.append(SourceSample(source).fingerprint)
             data[name] = {"is_common": self._is_common(source), "fingerprints": found}
         if self._batch is None and self._outline is None and self._run._probed():
             self._outline = synthetic.outline_of(self._run._split())
@@ -167,7 +167,7 @@ class Identity:
         run, made = self._run, set[str]()
 
         def paths() -> set[str]:
-            return set(State(run, ["objects", "learner"]).code)
+            return set(RunState(run, ["objects", "learner"]).code)
 
         before = paths()
         self._call(lambda outputs, loss: made.update(paths() - before))

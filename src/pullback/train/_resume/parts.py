@@ -34,7 +34,7 @@ def files_in(listing: Any) -> list[str]:
     return [name for group in listing["files"].values() for name in group] if listing else []
 
 
-class Parts:
+class ShardReader:
     """Reads the sharded tensors of the snapshot at `url`, whole or in other parts."""
 
     def __init__(self, folder: Folder, subfolder: str, listing: Any, url: str) -> None:

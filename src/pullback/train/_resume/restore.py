@@ -31,8 +31,8 @@ from pullback.nn._deferred import Deferred
 from pullback.optim import Optimizer
 from pullback.train import _dependencies
 from pullback.train._resume.baseline import Baseline, class_name
-from pullback.train._resume.capture import COLLECTIONS, RECIPES, attributes_of
 from pullback.train._resume.code import find_code, fits
+from pullback.train._resume.serializer import COLLECTIONS, RECIPES, attributes_of
 
 ABSENT: Any = trees.MISSING  # There is no value at this place.
 KEEP: Any = object()  # As a pin: the live value stays.

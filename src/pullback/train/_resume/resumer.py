@@ -14,15 +14,15 @@ from pullback.train._reporters.table import print_once
 from pullback.train._resume import endings, values
 from pullback.train._resume.changes import Changes
 from pullback.train._resume.containers import Originals
-from pullback.train._resume.identity import Identity
+from pullback.train._resume.identity import RunIdentity
 from pullback.train._resume.resumption import Resumption, refuse, require_found
 from pullback.train._resume.retention import Retention
 from pullback.train._resume.sharded import store_for
 from pullback.train._resume.snapshots import Series, Snapshots
-from pullback.train._resume.stages import End, Stages
-from pullback.train._resume.state import Lost, State
+from pullback.train._resume.stages import FitEnd, Stages
+from pullback.train._resume.state import Lost, RunState
 from pullback.train._resume.store import WHOLE, Header
-from pullback.train._resume.torn import Watch
+from pullback.train._resume.torn import TornStateCheck
 from pullback.train._resume.untrained import Untrained
 
 _WHAT_IS_SAVED = (
@@ -90,14 +90,14 @@ class Resumer:
 class _Fit:
     """What is known of the present call."""
 
-    identity: Identity
+    identity: RunIdentity
     changes: Changes
     strict: bool
-    saved: End | None = None  # Its latest snapshot. Without one, it has nothing to restore.
+    saved: FitEnd | None = None  # Its latest snapshot. Without one, it has nothing to restore.
     saved_at: Any = None
     lost: Lost = dataclasses.field(default_factory=dict)
     remade: set[str] | None = None  # What cannot be saved, but is there before the first batch.
-    watch: Watch | None = None  # Since the last snapshot.
+    watch: TornStateCheck | None = None  # Since the last snapshot.
     was_finished: bool = False
     unapplied: list[str] = dataclasses.field(default_factory=list)  # Edits that need a step.
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # When it was interrupted.
@@ -129,7 +129,7 @@ class FolderResumer(Resumer):
             finally:
                 self._series.due.clear()
                 if self._fit:
-                    self._fit.settings = State(self._run, changes=self._fit.changes).settings
+                    self._fit.settings = RunState(self._run, changes=self._fit.changes).settings
                 self._store.wait()
 
     def request(self, snapshots: Snapshots) -> None:
@@ -138,12 +138,12 @@ class FolderResumer(Resumer):
     def before_batches(self) -> None:
         if (fit := self._fit) and fit.remade is None:
             fit.changes.note_start()
-            now = State(self._run, changes=fit.changes)
+            now = RunState(self._run, changes=fit.changes)
             made = fit.identity.made_by_a_call()
             lost = {path: each for path, each in fit.lost.items() if path not in made}
             require_found(lost, now.code, fit.changes, fit.strict)
             fit.lost, fit.remade = {}, made | now.unsaved.keys()
-            fit.watch = Watch(self._run, fit.identity.scratch)
+            fit.watch = TornStateCheck(self._run, fit.identity.scratch)
             self._untrained.note_start()
 
     def before_evaluating(self) -> None:
@@ -177,7 +177,7 @@ class FolderResumer(Resumer):
         if fit.was_finished and self._run._position.key == fit.saved_at:  # A callback stopped it.
             self._close()
             return refuse(fit.unapplied, self._store.folder.url, fit.strict)
-        self._stages.close(State(self._run, changes=fit.changes).settings, fit.saved)
+        self._stages.close(RunState(self._run, changes=fit.changes).settings, fit.saved)
         try:
             self._series.request_whole()
             self.rest(is_last=True)
@@ -190,7 +190,7 @@ class FolderResumer(Resumer):
         is_retry, unfinished = stages.is_retry(request), self._fit
         if unfinished and not is_retry:
             self._close(unfinished.settings)
-        live = State(run)
+        live = RunState(run)
         _require_savable(live.unsaved, "is a {}, which cannot be saved")
         store.prepare(self._resume if resume is None else resume)
         self._resume = True
@@ -223,18 +223,20 @@ class FolderResumer(Resumer):
             values.read_all()
         return has_work
 
-    def _fit_for(self, live: State, strict: bool, retried: _Fit | None) -> _Fit:
+    def _fit_for(self, live: RunState, strict: bool, retried: _Fit | None) -> _Fit:
         if retried:
             sources = self._run._sources()
             if all(sources[name] is each for name, each in retried.identity.sources.items()):
                 return dataclasses.replace(retried, strict=strict, remade=None)
             self._changed = retried.changes.so_far()
-        identity = Identity(self._run)
-        changes = Changes(self._run, live.capture, identity.scratch, self._changed, self._originals)
+        identity = RunIdentity(self._run)
+        changes = Changes(
+            self._run, live.serializer, identity.scratch, self._changed, self._originals
+        )
         return _Fit(identity, changes, strict, lost=self._lost)
 
     def _resume_from(
-        self, header: Header, live: State, number: int, request: Request, fit: _Fit
+        self, header: Header, live: RunState, number: int, request: Request, fit: _Fit
     ) -> bool:
         run, url = self._run, self._store.url_of(header.name)
         resumption = Resumption(run, self._store, header, number, request)
@@ -251,8 +253,8 @@ class FolderResumer(Resumer):
         fit = self._fit
         assert fit
         run = self._run
-        end = fit.saved if run._position.key == fit.saved_at else End(None, run.epoch, run.step)
-        self._stages.close(settings or State(run, changes=fit.changes).settings, end)
+        end = fit.saved if run._position.key == fit.saved_at else FitEnd(None, run.epoch, run.step)
+        self._stages.close(settings or RunState(run, changes=fit.changes).settings, end)
         self._leave(fit)
 
     def _leave(self, fit: _Fit) -> None:
@@ -266,11 +268,11 @@ class FolderResumer(Resumer):
         name = retention.next_name(snapshots._prefix, run.step)
         content: dict[str, Any] = {"epoch": run.epoch, "step": run.step}
         if snapshots._prefix != WHOLE:
-            now, stale = State(run, ["objects"], snapshots._only), retention.add(name, keeps)
+            now, stale = RunState(run, ["objects"], snapshots._only), retention.add(name, keeps)
             self._store.write(name, content | {"state": now.description}, now.values, stale)
             return
-        now = State(run, changes=fit.changes)
-        fit.saved, fit.saved_at = End(name, run.epoch, run.step), run._position.key
+        now = RunState(run, changes=fit.changes)
+        fit.saved, fit.saved_at = FitEnd(name, run.epoch, run.step), run._position.key
         content |= self._stages.describe(now.settings, fit.saved, values.size_of(now.values))
         is_relative = self._stages.calls[-1].request.more_epochs
         if content["finished"] and is_relative and run._strategy.is_writer:
@@ -287,7 +289,7 @@ class FolderResumer(Resumer):
             "job": self._store.job,
         }
         self._store.write(name, content, now.values, stale)
-        fit.watch = Watch(run, fit.identity.scratch)
+        fit.watch = TornStateCheck(run, fit.identity.scratch)
         # The snapshot stands, and a resume will miss these too.
         if fit.remade is not None:
             unsaved = {path: x for path, x in now.unsaved.items() if path not in fit.remade}

@@ -8,10 +8,10 @@ from pullback.train._loop import TrainingLoop
 from pullback.train._position import Goal, Position, Request
 from pullback.train._resume import state, values
 from pullback.train._resume.changes import Changes
-from pullback.train._resume.identity import Identity
+from pullback.train._resume.identity import RunIdentity
 from pullback.train._resume.restore import KEEP
 from pullback.train._resume.settings import Edits, Timeline, differences, listed
-from pullback.train._resume.stages import End
+from pullback.train._resume.stages import FitEnd
 from pullback.train._resume.store import Header, Snapshot, Store
 from pullback.train._step.reports import Sums
 
@@ -40,18 +40,23 @@ class Resumption:
         is_overshot = any(end and now > end for end, now in standing)
         self._is_passed = not is_last and (is_same or is_overshot)
         self._asks_for_less = is_last and is_overshot and not is_same
-        self.end: End | None = End(header.name, content["epoch"], content["step"])
+        self.end: FitEnd | None = FitEnd(header.name, content["epoch"], content["step"])
         if self._is_passed and "ends" in content:  # Version 1 has none, and gives the newest.
-            self.end = content["ends"][number] and End(*content["ends"][number])
+            self.end = content["ends"][number] and FitEnd(*content["ends"][number])
             if not is_same:
-                self.end = End(None, *(self.end or (None, run.epoch, run.step))[1:])
+                self.end = FitEnd(None, *(self.end or (None, run.epoch, run.step))[1:])
         self.has_work = False
         self.settings: dict[str, Any] = {}  # As if the script had always had its edits.
         self.lost: state.Lost = {}
         self.unapplied: list[str] = []
 
     def restore(
-        self, live: state.State, identity: Identity, changes: Changes, strict: bool, known: set[str]
+        self,
+        live: state.RunState,
+        identity: RunIdentity,
+        changes: Changes,
+        strict: bool,
+        known: set[str],
     ) -> None:
         """Leave the run as the call left it, or has got it so far. A refusal changes nothing."""
         run, newest, url = self._run, self._header.content, self._store.url_of(self._header.name)
@@ -133,7 +138,7 @@ class Resumption:
     def _check(
         self,
         content: Mapping[str, Any],
-        identity: Identity,
+        identity: RunIdentity,
         changes: Changes,
         edits: list[Edits],
         has_pins: bool,

@@ -84,7 +84,7 @@ class SharedStore(Store):
         own_sums, meter.sums = meter.sums, meter.pooled(with_rows=True)
         try:
             position.window = own_window.pooled()
-            whole = state.State(self._run, ["progress"])
+            whole = state.RunState(self._run, ["progress"])
         finally:
             meter.sums, position.window = own_sums, own_window
         digests = _messages.digests(values)

@@ -10,7 +10,7 @@ from pullback.train._resume.settings import Timeline
 _FEWEST_ENDS, _SPACE_FOR_ENDS = 8, 2**31
 
 
-class End(NamedTuple):
+class FitEnd(NamedTuple):
     """Where a call left the run, and the snapshot of that if there is one."""
 
     snapshot: str | None
@@ -19,15 +19,15 @@ class End(NamedTuple):
 
 
 @dataclasses.dataclass
-class Call:
+class FitCall:
     request: Request
     goal: Goal
-    end: End | None = None  # None if it changed nothing.
+    end: FitEnd | None = None  # None if it changed nothing.
 
 
 class Stages:
     def __init__(self) -> None:
-        self.calls: list[Call] = []
+        self.calls: list[FitCall] = []
         self.was_retried = False
         self._timeline = Timeline()  # Two moments for each call: its start and its end.
         self._is_open = False  # Whether the last call is unfinished.
@@ -39,11 +39,11 @@ class Stages:
     def open(self, request: Request, goal: Goal, settings: dict[str, Any]) -> None:
         if self._is_open:
             self.close({}, None)
-        self.calls.append(Call(request, goal))
+        self.calls.append(FitCall(request, goal))
         self._timeline.append(settings)
         self._is_open = True
 
-    def close(self, settings: dict[str, Any], end: End | None) -> None:
+    def close(self, settings: dict[str, Any], end: FitEnd | None) -> None:
         self._timeline.append(settings)
         self.calls[-1].end, self._is_open = end, False
 
@@ -53,7 +53,7 @@ class Stages:
             del self.calls[count:]
             self._timeline, self._is_open = Timeline(self._timeline.changes[: 2 * count]), False
 
-    def describe(self, settings: dict[str, Any], end: End, size: int) -> dict[str, Any]:
+    def describe(self, settings: dict[str, Any], end: FitEnd, size: int) -> dict[str, Any]:
         """Describe the calls for a snapshot of `size` bytes, the last one's `end` so far."""
         self.calls[-1].end = end
         kept = [call for call in self.calls if call.end and call.end.snapshot]

@@ -11,10 +11,10 @@ from pullback.train._backup import Backup
 from pullback.train._batches import is_loader
 from pullback.train._loop import TrainingLoop
 from pullback.train._position import Batching, Position
-from pullback.train._resume.capture import Capture, attributes_of
 from pullback.train._resume.changes import Changes
 from pullback.train._resume.restore import ABSENT, Restoration
 from pullback.train._resume.roots import named_callbacks, step_roots
+from pullback.train._resume.serializer import Serializer, attributes_of
 from pullback.train._step.accumulation import Window
 from pullback.train._step.reports import Sums
 
@@ -25,7 +25,7 @@ PARTS = (*_FROM_THE_SCRIPT, "seeds", "progress")
 Lost = dict[str, tuple[str, Any]]
 
 
-class State:
+class RunState:
     """A run as it is now. Tensors are immutable values, so this copies none, but holds them."""
 
     def __init__(
@@ -35,26 +35,30 @@ class State:
         only: Sequence[str] | None = None,
         changes: Changes | None = None,
     ) -> None:
-        self.capture = capture = Capture(run, changes.baseline if changes else None)
-        self.unsaved = capture.unsaved
-        self.values, self.settings, self.code = capture.values, capture.settings, capture.code
+        self.serializer = serializer = Serializer(run, changes.baseline if changes else None)
+        self.unsaved = serializer.unsaved
+        self.values, self.settings, self.code = (
+            serializer.values,
+            serializer.settings,
+            serializer.code,
+        )
         self.description = {
             part: {
-                name: capture.describe(value, _path(part, name), watch=part in _FROM_THE_SCRIPT)
+                name: serializer.describe(value, _path(part, name), watch=part in _FROM_THE_SCRIPT)
                 for name, value in _live(run, part, changes).items()
                 if only is None or name in only
             }
             for part in parts
         }
         if changes:
-            self.description["changes"] = changes.describe(capture)
+            self.description["changes"] = changes.describe(serializer)
 
 
 class Rollback:
     """Puts some parts of a run back as they are now, with the plain objects that they reach."""
 
     def __init__(self, run: TrainingLoop, parts: Collection[str], tensors: bool) -> None:
-        self.state, self._run = State(run, parts), run
+        self.state, self._run = RunState(run, parts), run
         self._backup = Backup(step_roots(run), _dependencies.DEPENDENCIES, tensors=tensors)
         self._attributes, self._objects = vars(run).copy(), dict(run.objects)
         self._callbacks, self._reader = list(run.callbacks), vars(run._reader).copy()

@@ -22,7 +22,7 @@ _UNDONE = (Tensor, trees.Struct, Optimizer, Callback)
 _UNDONE_EVENTS = list(itertools.takewhile(lambda x: x != Event.AFTER_BATCH, Event))[1:]
 
 
-class Watch:
+class TornStateCheck:
     """It looks only now and after an error, so it cannot tell which batch made a change."""
 
     def __init__(self, run: TrainingLoop, scratch: set[Slot]) -> None:

@@ -6,7 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from pullback._backends.cpu import attending, elementwise
-from pullback._backends.cpu.attending import Attention, Cotangents, Operand, Rows
+from pullback._backends.cpu.attending import (
+    AttentionOperands,
+    Cotangents,
+    PatchedRows,
+    StridedOperand,
+)
 from pullback._backends.cpu.kernel import Kernel
 from pullback._backends.cpu.lowering import Lowering
 from pullback._backends.cpu.regions import Routine
@@ -187,14 +192,14 @@ def _patched(x: Node, axis: int) -> tuple[Node, Node, Node] | None:
     return x.with_inputs((old,)), x.op(new, **attributes), sources
 
 
-def _stored(lowering: Lowering, x: Node, shape: Shape | None = None) -> Operand:
+def _stored(lowering: Lowering, x: Node, shape: Shape | None = None) -> StridedOperand:
     """Return a node of `(*batch, blocks, rows, columns)` as a load, broadcast to `shape`."""
     shape = shape or x.shape
     load = lowering.spread(lowering.store(lowering.term(x), x.shape), x.shape, shape)
-    return Operand(load, (math.prod(shape[:-3]), *shape[-3:]))
+    return StridedOperand(load, (math.prod(shape[:-3]), *shape[-3:]))
 
 
-def _rows(lowering: Lowering, x: Node, is_reused: bool = False) -> Operand:
+def _rows(lowering: Lowering, x: Node, is_reused: bool = False) -> StridedOperand:
     """Return keys or values as a term that the kernel computes, if it can and that is cheaper."""
     term, shape = lowering.term(x), (math.prod(x.shape[:-2]), 1, *x.shape[-2:])
 
@@ -208,12 +213,12 @@ def _rows(lowering: Lowering, x: Node, is_reused: bool = False) -> Operand:
 
     if is_reused or not all(map(suits, members([term]))):
         term = lowering.store(term, x.shape)
-    return Operand(term, shape)
+    return StridedOperand(term, shape)
 
 
 def _given(
     lowering: Lowering, node: Node, *, counts: Shape, **attributes: Any
-) -> tuple[Attention, list[Node]]:
+) -> tuple[AttentionOperands, list[Node]]:
     """Return what both passes read, and the other inputs."""
     q, k, v, *rest = node.inputs
     (*outer, _, size), found = q.shape, []
@@ -222,13 +227,15 @@ def _given(
         found.append([_stored(lowering, rest.pop(0), shape) for _ in range(count)])
     masks, seen, draw = found
     is_reused = typical(outer[-1]) > _MANY_BLOCKS
-    keys, values = (Rows(_rows(lowering, x, is_reused)) for x in (k, v))
-    return Attention(_stored(lowering, q), keys, values, masks, seen, draw, **attributes), rest
+    keys, values = (PatchedRows(_rows(lowering, x, is_reused)) for x in (k, v))
+    return AttentionOperands(
+        _stored(lowering, q), keys, values, masks, seen, draw, **attributes
+    ), rest
 
 
-def _results(node: Node) -> list[Operand]:
+def _results(node: Node) -> list[StridedOperand]:
     return [
-        Operand(Storage(x.size, x.dtype).whole(), (math.prod(x.shape[:-3]), *x.shape[-3:]))
+        StridedOperand(Storage(x.size, x.dtype).whole(), (math.prod(x.shape[:-3]), *x.shape[-3:]))
         for x in node.result_types
     ]
 
@@ -238,10 +245,10 @@ def _forward_rule(lowering: Lowering, node: Node, **attributes: Any) -> list[Ter
     (given, patches), results = _given(lowering, node, **attributes), _results(node)
     if patches:
         k, v = (
-            Rows(
+            PatchedRows(
                 x.whole,
                 _rows(lowering, new),
-                Operand(lowering.load(sources), (1, 1, *sources.shape, 1)),
+                StridedOperand(lowering.load(sources), (1, 1, *sources.shape, 1)),
             )
             for x, (new, sources) in [(given.k, patches[:2]), (given.v, patches[2:])]
         )
@@ -262,8 +269,8 @@ def _added(
     lowering: Lowering,
     name: str,
     kernel: Kernel,
-    given: Attention,
-    results: list[Operand],
+    given: AttentionOperands,
+    results: list[StridedOperand],
     products: Shape,
 ) -> list[Term]:
     """Each score takes part in so many `products` of the keys' width, and of the values'."""

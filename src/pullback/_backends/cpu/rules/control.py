@@ -1,7 +1,7 @@
 """Branches and loops, as regions between jumps.
 
-A loop's body sees its carries and rows through cursors. Between turns the two buffers of each carry
-change places and the other cursors move on, so nothing is copied.
+A loop's body sees its carries and rows through cursors. Between iterations the two buffers of each
+carry change places and the other cursors move on, so nothing is copied.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +13,7 @@ from pullback._backends.cpu.code import Code, Value, Variable
 from pullback._backends.cpu.kernel import Kernel
 from pullback._backends.cpu.layout import Digit, Layout
 from pullback._backends.cpu.lowering import Lowering
-from pullback._backends.cpu.nests import Loop
+from pullback._backends.cpu.nests import FusedLoop
 from pullback._backends.cpu.regions import Jump, Phase, Region, Routine, Step
 from pullback._backends.cpu.row_updates import with_rows_in_place
 from pullback._backends.cpu.terms import Cursor, Storage, Term, storages
@@ -79,8 +79,8 @@ def _cond(lowering: Lowering, node: Node, *, if_true: Graph, if_false: Graph) ->
     return [result.whole() for result in results]
 
 
-class _Walk(NamedTuple):
-    """A cursor, where it starts, and how many elements it moves in a turn."""
+class _Induction(NamedTuple):
+    """A cursor, where it starts, and how many elements it moves in an iteration."""
 
     cursor: Cursor
     storage: Storage
@@ -88,10 +88,10 @@ class _Walk(NamedTuple):
     stride: int = 0
 
 
-def _rows(cursor: Cursor, storage: Storage, offset: int, rows: Digit, reverse: bool) -> _Walk:
+def _rows(cursor: Cursor, storage: Storage, offset: int, rows: Digit, reverse: bool) -> _Induction:
     if reverse:
-        return _Walk(cursor, storage, offset + (rows.size - 1) * rows.stride, -rows.stride)
-    return _Walk(cursor, storage, offset, rows.stride)
+        return _Induction(cursor, storage, offset + (rows.size - 1) * rows.stride, -rows.stride)
+    return _Induction(cursor, storage, offset, rows.stride)
 
 
 @rules.of(ops.scan)
@@ -105,7 +105,7 @@ def _scan(
     length: int,
     reverse: bool,
 ) -> list[Term]:
-    loop, inputs = _Loop(lowering, node.inputs[:carries]), []
+    loop, inputs = _LoopLowering(lowering, node.inputs[:carries]), []
     for x in node.inputs[carries : carries + sliced]:
         load, shape = _operand(lowering, x), (length, x.type.size // length)
         if load.is_load:
@@ -132,24 +132,24 @@ def _scan(
 
 @rules.of(ops.while_loop)
 def _while_loop(lowering: Lowering, node: Node, *, body: Graph) -> list[Term]:
-    loop = _Loop(lowering, node.inputs[: len(body.outputs)])
+    loop = _LoopLowering(lowering, node.inputs[: len(body.outputs)])
     loop.lower(body, [], node.inputs[len(body.outputs) :])
     results, copies = loop.last_carries()
     loop.finish(None, copies, results)
     return [result.whole() for result in results]
 
 
-class _Loop:
+class _LoopLowering:
     def __init__(self, lowering: Lowering, first_values: Sequence[Node]) -> None:
         self._lowering = lowering
         self.carries = [Cursor(x.type.size, x.dtype) for x in first_values]
         self.buffers: list[tuple[Storage, Storage]] = []
-        self.walks: list[_Walk] = []
+        self.walks: list[_Induction] = []
         self._swapped: list[tuple[Cursor, Cursor]] = []
         self._body: list[Phase] = []
         self._held: list[Storage] = []
         for cursor, x in zip(self.carries, first_values, strict=True):
-            self.walks.append(_Walk(cursor, Storage(x.type.size, x.dtype)))
+            self.walks.append(_Induction(cursor, Storage(x.type.size, x.dtype)))
             lowering.write(self.walks[-1].storage.whole(), lowering.term(x), x.shape)
 
     def lower(self, body: Graph, rows: list[Term], constants: Sequence[Node]) -> list[Storage]:
@@ -175,22 +175,22 @@ class _Loop:
             if output.home is not cursor:
                 second = Storage(first.size, first.dtype)
                 output.shares = following = Cursor(first.size, first.dtype)
-                self.walks.append(_Walk(following, second))
+                self.walks.append(_Induction(following, second))
                 self._swapped.append((cursor, following))
             self.buffers.append((first, second))
         return inner.outputs[len(carried) :]
 
-    def last_carries(self) -> tuple[list[Storage], list[Loop]]:
-        """Return where they go, and the copies: which buffer holds one depends on the turns."""
+    def last_carries(self) -> tuple[list[Storage], list[FusedLoop]]:
+        """Return where they go, and the copies: the buffer of each depends on the trip count."""
         results, copies = [], []
         for cursor, (first, second) in zip(self.carries, self.buffers, strict=True):
             results.append(first if first is second else Storage(first.size, first.dtype))
             if first is not second and first.size:
-                copies.append(Loop(first.size, {results[-1].whole(): cursor.whole()}))
+                copies.append(FusedLoop(first.size, {results[-1].whole(): cursor.whole()}))
         return results, copies
 
     def finish(self, length: int | None, after: Sequence[Phase], results: list[Storage]) -> None:
-        """Add the region. Without a `length` it turns while the first carry is true."""
+        """Add the region. Without a `length` it repeats while the first carry is true."""
         held = [*(walk.storage for walk in self.walks), *self._held, *results]
         if length is not None and _is_small(self._body, length):
             phases: list[Phase] = [self._as_one_kernel(length, held, results)]
@@ -200,8 +200,8 @@ class _Loop:
         self._lowering.steps.append(Region(phases, held, written))
 
     def _as_one_kernel(self, length: int, held: list[Storage], results: list[Storage]) -> Routine:
-        """The cursors are then registers, and a turn calls nothing."""
-        code, steps = Code(self._lowering.target), cast(list[Loop], self._body)
+        """The cursors are then registers, and an iteration calls nothing."""
+        code, steps = Code(self._lowering.target), cast(list[FusedLoop], self._body)
         walks = {walk.cursor: walk for walk in self.walks}
         used = storages(term for step in steps for term in step.terms)
         arguments = list(dict.fromkeys([*held, *(x for x in used if x.home not in walks)]))
@@ -218,10 +218,10 @@ class _Loop:
                 cursors[cursor].set(pointer)
         cycles = length * sum(map(loops.cycles, steps))
         kernel = Kernel.of(code, [(storage, 0) for storage in arguments], 1, cycles)
-        return Routine(f"scan ({length} turns)", kernel, results, self._lowering.origin)
+        return Routine(f"scan ({length} iterations)", kernel, results, self._lowering.origin)
 
     def _following(self, code: Code, now: Mapping[Storage, Value]) -> dict[Storage, Value]:
-        """Return where the cursors that move are in the next turn."""
+        """Return where the cursors that move are in the next iteration."""
         following: dict[Storage, Value] = {
             x: code.at(now[x], stride, x.dtype) for x, _, _, stride in self.walks if stride
         }
@@ -230,8 +230,8 @@ class _Loop:
         return following
 
     def _with_jumps(self, length: int | None) -> list[Phase]:
-        turns, walks = Storage(1, int64), self.walks
-        arguments = [turns, *(x for walk in walks for x in (walk.cursor, walk.storage))]
+        iterations, walks = Storage(1, int64), self.walks
+        arguments = [iterations, *(x for walk in walks for x in (walk.cursor, walk.storage))]
         number: dict[Storage, int] = {walk.cursor: 1 + 2 * n for n, walk in enumerate(walks)}
 
         def enter(code: Code) -> Value:
@@ -241,7 +241,7 @@ class _Loop:
             code.store(code.constant(0, int64), code.argument(0))
             return ~code.load(code.argument(2), boolean) if length is None else _always(False)(code)
 
-        def turn(code: Code) -> Value:
+        def iteration(code: Code) -> Value:
             now = {cursor: code.argument(n) for cursor, n in number.items()}
             following = self._following(code, now)
             for cursor, pointer in following.items():
@@ -252,12 +252,16 @@ class _Loop:
             return done < length
 
         body = self._body
-        return [Jump(arguments, len(body) + 2, enter), *body, Jump(arguments, -len(body), turn)]
+        return [
+            Jump(arguments, len(body) + 2, enter),
+            *body,
+            Jump(arguments, -len(body), iteration),
+        ]
 
 
 def _is_small(body: Sequence[Phase], length: int) -> bool:
     """Whether calling a body's kernels would cost as much as their work, and all soon ends."""
-    steps = [step for step in body if isinstance(step, Loop)]
+    steps = [step for step in body if isinstance(step, FusedLoop)]
     if len(steps) < len(body) or len(steps) > _MOST_STEPS or vary(length, *(x.size for x in steps)):
         return False
     cycles = sum(map(loops.cycles, steps))
@@ -265,13 +269,13 @@ def _is_small(body: Sequence[Phase], length: int) -> bool:
 
 
 def _hoisted(steps: list[Step], varying: set[Storage]) -> tuple[list[Step], list[Step]]:
-    """Split off the steps that do the same in every turn, such as the packing of a weight."""
+    """Split off the steps that do the same in every iteration, such as the packing of a weight."""
     staying: set[int] = set()
     count = -1
     while count != len(staying):  # A later step may change what an earlier one wrote.
         count = len(staying)
         for number, step in enumerate(steps):
-            if not isinstance(step, Loop | Contraction) or not varying.isdisjoint(
+            if not isinstance(step, FusedLoop | Contraction) or not varying.isdisjoint(
                 storages(step.terms)
             ):
                 staying.add(number)

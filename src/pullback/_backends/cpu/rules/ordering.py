@@ -88,8 +88,8 @@ def _running(lowering: Lowering, node: Node, *, axis: int) -> Term:
             totals = [
                 Variable(code.constant(-0.0 if is_sum else 1, wide, lanes)) for _ in range(rows)
             ]
-            with code.loop(0, length) as turn:
-                places = [(turn, row * length * inner) for row in range(rows)]
+            with code.loop(0, length) as iteration:
+                places = [(iteration, row * length * inner) for row in range(rows)]
                 values = [elements.moved(*place).load(lanes, count) for place in places]
                 for total, value, place in zip(totals, values, places, strict=True):
                     total.set(

@@ -82,10 +82,10 @@ def _segment_sums(lowering: Lowering, node: Node) -> Term:
 
         def add(column: Index, count: int) -> None:
             total = Variable(code.convert(filling, float64))
-            with code.loop(first, stop) as turn:
+            with code.loop(first, stop) as iteration:
                 update, later = (
                     updates.moved(0, order.moved(0, n).load() * width + column)
-                    for n in (turn, least(turn + _AHEAD, last))
+                    for n in (iteration, least(iteration + _AHEAD, last))
                 )
                 for lane in range(0, count, ALIGNMENT // updates.dtype.itemsize):
                     code.prefetch(later.moved(0, lane).pointer)

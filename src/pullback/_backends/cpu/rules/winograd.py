@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from pullback._backends.cpu.lowering import Lowering
-from pullback._backends.cpu.nests import Loop
+from pullback._backends.cpu.nests import FusedLoop
 from pullback._backends.cpu.rules import convolution
 from pullback._backends.cpu.rules.contraction import product
 from pullback._backends.cpu.rules.reduction import (
@@ -152,7 +152,7 @@ def _transform(
             [at(row, column) for column in range(shape[axes[1]])] for row in range(shape[axes[0]])
         ]
 
-    def loop(load: Term) -> Loop:
+    def loop(load: Term) -> FusedLoop:
         values = square(load, x.shape, axes)
         for _ in axes:
             values = [[_weighted(row, each) for each in values] for row in matrix]
@@ -160,7 +160,7 @@ def _transform(
         stores = {
             p: v for pair in zip(places, values, strict=True) for p, v in zip(*pair, strict=True)
         }
-        return Loop(node.type.size // len(stores), stores, origin=node)
+        return FusedLoop(node.type.size // len(stores), stores, origin=node)
 
     step = loop(load := lowering.load(x))
     step = loop(lowering.store(load, x.shape)) if step.sizes() is None else step

@@ -29,12 +29,12 @@ def _cond(run: _Run, predicate: Array, *operands: Array, if_true: Graph, if_fals
 def _scan(
     run: _Run, *operands: Array, body: Graph, carries: int, sliced: int, length: int, reverse: bool
 ) -> list[Array]:
-    def turn(state: list[Array], rows: list[Array]) -> tuple[list[Array], list[Array]]:
+    def iteration(state: list[Array], rows: list[Array]) -> tuple[list[Array], list[Array]]:
         results = run(body, [*state, *rows, *operands[carries + sliced :]])
         return results[:carries], results[carries:]
 
     inputs = list(operands[carries : carries + sliced])
-    state, stacked = lax.scan(turn, list(operands[:carries]), inputs, length, reverse)
+    state, stacked = lax.scan(iteration, list(operands[:carries]), inputs, length, reverse)
     return state + stacked
 
 

@@ -23,9 +23,9 @@ def _scatter(x: Array, indices: Array, updates: Array) -> Array:
     if len(rows) == 1:
         return lax.dynamic_update_slice_in_dim(x, updates, rows[0], axis=0)
     # XLA lets any of several updates of one row win, so all but the last are dropped first.
-    turns = jnp.arange(len(rows))
-    last = jnp.zeros(len(x), turns.dtype).at[rows].max(turns)
-    return x.at[jnp.where(last[rows] == turns, rows, len(x))].set(updates, mode="drop")
+    order = jnp.arange(len(rows))
+    last = jnp.zeros(len(x), order.dtype).at[rows].max(order)
+    return x.at[jnp.where(last[rows] == order, rows, len(x))].set(updates, mode="drop")
 
 
 @rules.of(ops.scatter_add)

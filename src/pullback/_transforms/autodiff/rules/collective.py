@@ -4,7 +4,7 @@ from pullback._base.errors import ArgumentError
 from pullback._capture.tracer import is_symbolic
 from pullback._graph.ops import collective as ops
 from pullback._tensor.applying import apply_several
-from pullback._tensor.collective import reduced_in_turn
+from pullback._tensor.collective import reduced_in_order
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.table import joint_vjp_of
 
@@ -23,7 +23,7 @@ def _all_reduce(
         raise ArgumentError(f"The {kind} over the ranks has no gradient.")
     seeded = {n: seed for n in wanted if (seed := seeds[n]) is not None}
     if not is_symbolic():
-        sums = reduced_in_turn(list(seeded.values()), kind)
-    else:  # The derivative of a whole graph changes no state, so it follows the forward op's turn.
+        sums = reduced_in_order(list(seeded.values()), kind)
+    else:  # The derivative of a whole graph changes no state, so it follows the forward op's token.
         _, *sums = apply_several(ops.all_reduce, results[0], *seeded.values(), kind=kind)
     return dict(zip(seeded, sums, strict=True))

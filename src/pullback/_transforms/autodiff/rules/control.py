@@ -114,13 +114,13 @@ def _while_loop(
         def goes_on(step: Tensor, state: list[Tensor]) -> Tensor:
             return state[0] if stop is None else step < stop
 
-        def turn(carries: list[Tensor], _: Any) -> list[Tensor]:
+        def iteration(carries: list[Tensor], _: Any) -> list[Tensor]:
             step, state = carries[1] + 1, replay(body, carries[2 : 2 + count] + constants)
             return [goes_on(step, state), step, *state, *keep(carries[2 + count :], step, state)]
 
         state = kept(stacks, start)
-        _, step, *rest = flat.Loop(
-            turn, [goes_on(start, state), start, *state, *stacks]
+        _, step, *rest = flat.TracedLoop(
+            iteration, [goes_on(start, state), start, *state, *stacks]
         ).while_true()
         return step, rest[count:]
 
@@ -142,4 +142,4 @@ def _while_loop(
     stacks = [zeros((7 * _DIGITS + 1, *x.shape), dtype=x.dtype) for x in first]
     steps, stacks = advance(keep(stacks, zero, first), zero, None)
     carries = [steps > 0, steps, *stacks, *or_zeros(by_position(seeds), inputs, moving)]
-    return dict(zip(moving, flat.Loop(back, carries).while_true()[2 + count :], strict=True))
+    return dict(zip(moving, flat.TracedLoop(back, carries).while_true()[2 + count :], strict=True))

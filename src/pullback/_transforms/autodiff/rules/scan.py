@@ -1,4 +1,4 @@
-"""The VJP of `scan`: the same scan, keeping what is dear to compute, and then one in reverse.
+"""The VJP of `scan`: the same scan, keeping what is expensive to compute, and then one in reverse.
 
 The first merges with the original when the two are in one program.
 """
@@ -56,15 +56,15 @@ def _scan(
 
     tracer, values = Tracer("A derivative rule"), dict[Node, Any]()
     arguments = [symbol(node.type) for node in body.parameters[:varying]]
-    turn_seeds = {n: symbol(body.outputs[n].type) for n in floats + seeded_rows}
+    iteration_seeds = {n: symbol(body.outputs[n].type) for n in floats + seeded_rows}
 
-    def turn() -> dict[int, Node]:
-        seeds = list(map(turn_seeds.get, range(len(body.outputs))))
+    def iteration() -> dict[int, Node]:
+        seeds = list(map(iteration_seeds.get, range(len(body.outputs))))
         found = pulled_back(body, arguments + inputs[varying:], seeds, {*floats, *wanted}, values)
         found |= dict(zip(floats, or_zeros(found, arguments, floats), strict=True))
         return {position: node_of(cotangent) for position, cotangent in found.items()}
 
-    found: dict[int, Node] = tracer.run(turn)[0]
+    found: dict[int, Node] = tracer.run(iteration)[0]
     values |= zip(body.parameters, arguments, strict=False)
     originals = {values[node]._node: node for node in _varying(body, varying)}
     rows = [n for n in found if carries <= n < varying]
@@ -89,8 +89,8 @@ def _scan(
         length=length,
         reverse=reverse,
     )[len(body.outputs) :]
-    parameters = [turn_seeds[n]._node for n in floats] + totals
-    parameters += [turn_seeds[n]._node for n in seeded_rows] + kept
+    parameters = [iteration_seeds[n]._node for n in floats] + totals
+    parameters += [iteration_seeds[n]._node for n in seeded_rows] + kept
     (backward,), constants = tracer.graphs(parameters, outputs)
     starts = or_zeros(given, inputs, floats) + [zeros_like(inputs[n]) for n in summed]
     sequences = [given[n] for n in seeded_rows] + history
@@ -107,7 +107,7 @@ def _scan(
 
 
 def _varying(body: Graph, count: int) -> list[Node]:
-    """Return the values that differ from turn to turn."""
+    """Return the values that differ from iteration to iteration."""
     found = dict.fromkeys(body.parameters[:count])
     for node in body.nodes:
         if any(operand in found for operand in node.inputs):
@@ -130,7 +130,7 @@ def _worth_keeping(outputs: Sequence[Node], originals: dict[Node, Node]) -> list
 def _factors(cotangent: Node) -> tuple[Node, Node] | None:
     """Return `a` and `b` if this is a thin `a.T @ b`, as a weight's cotangent is.
 
-    Summed over the turns, that is one product of the stacked factors, which is far faster.
+    Summed over the iterations, that is one product of the stacked factors, which is far faster.
     """
     while cotangent.op in (ops.identity, ops.convert):  # Mixed precision converts it.
         (cotangent,) = cotangent.inputs

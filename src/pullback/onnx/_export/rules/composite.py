@@ -13,7 +13,7 @@ from pullback._tensor.applying import apply
 from pullback._tensor.creation import arange
 from pullback._tensor.elementwise import where
 from pullback._tensor.tensor import Tensor
-from pullback.onnx._export.builder import Builder, Laid, Value
+from pullback.onnx._export.builder import Builder, Permuted, Value
 from pullback.onnx._export.layers import layer_norm
 from pullback.onnx._export.rules.elementwise import each
 from pullback.onnx._export.table import EXPANSIONS, RULES, WIDENED, expands
@@ -24,7 +24,7 @@ WIDENED.update([composite.sigmoid, composite.softplus, composite.gelu, composite
 
 
 @RULES.of(composite.gelu)
-def _gelu(builder: Builder, x: Value, *, approximate: bool) -> Laid:
+def _gelu(builder: Builder, x: Value, *, approximate: bool) -> Permuted:
     return each("Gelu", builder, x, approximate="tanh" if approximate else "none")
 
 

@@ -8,7 +8,7 @@ from pullback._graph.graph import Graph
 from pullback._graph.node import Node
 from pullback._graph.ops import collective, foreign
 from pullback._graph.types import boolean, int64
-from pullback.onnx._export.builder import Body, Builder, Value, value_of
+from pullback.onnx._export.builder import Builder, OnnxBody, Value, value_of
 from pullback.onnx._export.table import EXPANSIONS, REFUSED, RULES
 from pullback.onnx._export.walk import write
 
@@ -28,12 +28,12 @@ REFUSED[collective.all_reduce] = "it needs the other processes"
 
 def _body(
     builder: Builder, like: Sequence[Value], run: Callable[[list[Value]], Sequence[Value]]
-) -> Body:
+) -> OnnxBody:
     inputs = [value_of(builder.unique("carried"), x.shape, x.dtype) for x in like]
     with builder.nested() as steps:
         # A body must make each of its outputs itself, and once.
         outputs = [value_of(builder.copied(x), x.shape, x.dtype) for x in run(inputs)]
-    return Body(inputs, steps, outputs)
+    return OnnxBody(inputs, steps, outputs)
 
 
 @RULES.of(ops.cond)
@@ -56,25 +56,25 @@ def _scan(
     reverse: bool,
 ) -> list[str]:
     first, constants = operands[:carries], operands[carries + sliced :]
-    # ONNX counts the turns by the rows of an input, so it needs one.
+    # ONNX counts the iterations by the rows of an input, so it needs one.
     inputs = operands[carries:][:sliced] or [value_of(builder.count(length), [length], int64)]
     rows = [value_of("", x.shape[1:], x.dtype) for x in inputs]
-    turn = _body(
+    iteration = _body(
         builder,
         [*first, *rows],
         lambda xs: write(builder, body, [*xs[: carries + sliced], *constants]),
     )
     counts = {
         "scan_input_directions": len(rows),
-        "scan_output_directions": len(turn.outputs) - carries,
+        "scan_output_directions": len(iteration.outputs) - carries,
     }
     directions = {name: [1] * count for name, count in counts.items() if reverse and count}
     return builder.several(
         "Scan",
-        len(turn.outputs),
+        len(iteration.outputs),
         *first,
         *inputs,
-        body=turn,
+        body=iteration,
         num_scan_inputs=len(rows),
         **directions,
     )
@@ -89,5 +89,5 @@ def _while_loop(builder: Builder, *operands: Value, body: Graph) -> list[str]:
         following = write(builder, body, [*inputs[2:], *constants])
         return [following[0], *following]
 
-    turn = _body(builder, [value_of("", (), int64), value_of("", (), boolean), *first], run)
-    return builder.several("Loop", count, "", first[0], *first, body=turn)
+    iteration = _body(builder, [value_of("", (), int64), value_of("", (), boolean), *first], run)
+    return builder.several("Loop", count, "", first[0], *first, body=iteration)

@@ -21,7 +21,7 @@ from pullback._graph.types import (
 )
 from pullback._tensor.elementwise import atan, ceil, exp, floor, isinf, log, tanh, where
 from pullback._tensor.tensor import Tensor
-from pullback.onnx._export.builder import Builder, Laid, Value
+from pullback.onnx._export.builder import Builder, Permuted, Value
 from pullback.onnx._export.table import EXPANSIONS, REFUSED, RULES, WIDENED, expands
 
 _SAME_NAME = """
@@ -48,13 +48,15 @@ _ON_BITS = {
 }
 
 
-def each(name: str, builder: Builder, *operands: Value, **attributes: Any) -> Laid:
+def each(name: str, builder: Builder, *operands: Value, **attributes: Any) -> Permuted:
     """Write a node in the layout of its largest operand."""
     layout = max(operands, key=lambda x: (x.rank, x.weight)).layout
-    return Laid(builder(name, *[builder.laid(x, layout) for x in operands], **attributes), layout)
+    return Permuted(
+        builder(name, *[builder.laid(x, layout) for x in operands], **attributes), layout
+    )
 
 
-def _on_bits(name: str, builder: Builder, *operands: Value) -> Laid:
+def _on_bits(name: str, builder: Builder, *operands: Value) -> Permuted:
     return each(name if operands[0].dtype == boolean else f"Bitwise{name}", builder, *operands)
 
 
@@ -76,9 +78,9 @@ def _unless_unchanged(x: Node, *, dtype: Dtype) -> Node | None:
 
 
 @RULES.of(ops.convert)
-def _convert(builder: Builder, x: Value, *, dtype: Dtype) -> Laid:
+def _convert(builder: Builder, x: Value, *, dtype: Dtype) -> Permuted:
     if not is_float(x.dtype) or kind_of(dtype) not in "iu":
-        return Laid(builder.cast(x.name, dtype), x.layout)
+        return Permuted(builder.cast(x.name, dtype), x.layout)
     # We saturate, where ONNX leaves the result open.
     wide = float32 if x.dtype in HALVES else x.dtype
     name = x.name if wide == x.dtype else builder.cast(x.name, wide)
@@ -87,7 +89,7 @@ def _convert(builder: Builder, x: Value, *, dtype: Dtype) -> Laid:
     limits = lowest, limit if int(limit) == highest else np.nextafter(limit, wide.type(0))
     name = builder("Where", builder("IsNaN", name), builder.constant(0, wide), name)
     name = builder("Clip", name, *[builder.constant(each, wide) for each in limits])
-    return Laid(builder.cast(name, dtype), x.layout)
+    return Permuted(builder.cast(name, dtype), x.layout)
 
 
 @expands(ops.negative)
@@ -157,16 +159,16 @@ def _right_shift(x: Tensor, y: Tensor) -> Tensor | None:
 
 
 @RULES.of(ops.remainder)
-def _remainder(builder: Builder, x: Value, y: Value) -> Laid:
+def _remainder(builder: Builder, x: Value, y: Value) -> Permuted:
     if not is_float(x.dtype):
         return each("Mod", builder, x, _harmless(builder, y))
     (rest, layout), differ = _truncated_remainder(builder, x, y)
-    return Laid(
+    return Permuted(
         builder("Where", differ, builder("Add", rest, builder.laid(y, layout)), rest), layout
     )
 
 
-def _truncated_remainder(builder: Builder, x: Value, y: Value) -> tuple[Laid, str]:
+def _truncated_remainder(builder: Builder, x: Value, y: Value) -> tuple[Permuted, str]:
     """Return the remainder that has the sign of `x`, and where `y` has the other sign."""
     rest = each("Mod", builder, x, y, fmod=1)
     signs = builder(
@@ -176,7 +178,7 @@ def _truncated_remainder(builder: Builder, x: Value, y: Value) -> tuple[Laid, st
 
 
 @RULES.of(ops.floor_divide)
-def _floor_divide(builder: Builder, x: Value, y: Value) -> Laid:
+def _floor_divide(builder: Builder, x: Value, y: Value) -> Permuted:
     """A quotient that is rounded towards zero is one too high where the two remainders differ."""
     rest, layout = _remainder(builder, x, y)
     dividend, divisor = builder.laid(x, layout), builder.laid(y, layout)
@@ -185,12 +187,12 @@ def _floor_divide(builder: Builder, x: Value, y: Value) -> Laid:
         by_zero = builder("Equal", divisor, builder.constant(0, x.dtype))
         whole = builder("Where", by_zero, dividend, builder("Sub", dividend, rest))
         quotient = builder("Round", builder("Div", whole, divisor))
-        return Laid(builder("Sub", quotient, builder.cast(differ, x.dtype)), layout)
+        return Permuted(builder("Sub", quotient, builder.cast(differ, x.dtype)), layout)
     harmless = builder.laid(_harmless(builder, y), layout)
     quotient = builder("Div", dividend, harmless)
     agree = builder("Equal", builder("Sub", dividend, builder("Mul", quotient, harmless)), rest)
     quotient = builder("Sub", quotient, builder.cast(builder("Not", agree), x.dtype))
-    return Laid(builder("Mul", quotient, builder("Div", divisor, harmless)), layout)
+    return Permuted(builder("Mul", quotient, builder("Div", divisor, harmless)), layout)
 
 
 def _harmless(builder: Builder, y: Value) -> Value:

@@ -7,21 +7,23 @@ from pullback._tensor.cumulative import shifted
 from pullback._tensor.shape import moveaxis
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.control.loops import scan
-from pullback.onnx._export.builder import Builder, Laid, Value
+from pullback.onnx._export.builder import Builder, Permuted, Value
 from pullback.onnx._export.table import RULES, WIDENED, expands
 
 WIDENED.update([ordering.argsort, ordering.cumulative_sum])
 
 
 @RULES.of(ordering.argsort)
-def _argsort(builder: Builder, x: Value, *, axis: int) -> Laid:
+def _argsort(builder: Builder, x: Value, *, axis: int) -> Permuted:
     everything, held = builder.integers([x.shape[axis]]), x.layout.index(axis)
-    return Laid(builder.several("TopK", 2, x.name, everything, axis=held, largest=0)[1], x.layout)
+    return Permuted(
+        builder.several("TopK", 2, x.name, everything, axis=held, largest=0)[1], x.layout
+    )
 
 
 @RULES.of(ordering.cumulative_sum)
-def _cumulative_sum(builder: Builder, x: Value, *, axis: int) -> Laid:
-    return Laid(builder("CumSum", x.name, builder.integer(x.layout.index(axis))), x.layout)
+def _cumulative_sum(builder: Builder, x: Value, *, axis: int) -> Permuted:
+    return Permuted(builder("CumSum", x.name, builder.integer(x.layout.index(axis))), x.layout)
 
 
 @expands(ordering.cumulative_prod)

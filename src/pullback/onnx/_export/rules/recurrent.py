@@ -9,7 +9,7 @@ from pullback._graph.graph import Graph
 from pullback._graph.node import Node
 from pullback._graph.ops.control import Label
 from pullback._graph.types import float16, float32, int32, int64
-from pullback.onnx._export.builder import Builder, Laid, Value, is_empty
+from pullback.onnx._export.builder import Builder, Permuted, Value, is_empty
 from pullback.onnx._export.rules.control import inlined
 from pullback.onnx._export.table import EXPANSIONS, RULES
 
@@ -29,7 +29,7 @@ def _unless_a_layer(*inputs: Node, graph: Graph, label: Label | None = None) -> 
 @RULES.of(ops.call)
 def _layer(
     builder: Builder, x: Value, *operands: Value, graph: Graph, label: Label
-) -> list[str | Laid]:
+) -> list[str | Permuted]:
     kind, details = label[0], dict(label[1])
     count, parts = 4 if details["bias"] else 2, 2 if kind == "lstm" else 1
     weights, starts = operands[:count], operands[count : count + parts]
@@ -61,4 +61,4 @@ def _layer(
             "Equal", builder("Unsqueeze", lengths, builder.integers([1])), builder.integer(0)
         )
         states = [builder("Where", has_none, *pair) for pair in zip(starts, states, strict=True)]
-    return [Laid(builder("Squeeze", outputs, builder.integers([1])), (1, 0, 2)), *states]
+    return [Permuted(builder("Squeeze", outputs, builder.integers([1])), (1, 0, 2)), *states]

@@ -10,7 +10,7 @@ import numpy as np
 from pullback._graph import ops
 from pullback._graph.sizes import Span, larger, length_of, same, smaller
 from pullback._graph.types import Dtype, Shape
-from pullback.onnx._export.builder import Builder, Laid, Value, is_empty, value_of
+from pullback.onnx._export.builder import Builder, Permuted, Value, is_empty, value_of
 from pullback.onnx._export.table import RULES, WIDENED
 
 WIDENED.add(ops.pad)
@@ -45,8 +45,8 @@ def _reshape(builder: Builder, x: Value, *, shape: Shape) -> str:
 
 
 @RULES.of(ops.transpose)
-def _transpose(builder: Builder, x: Value, *, axes: Shape) -> Laid:
-    return Laid(x.name, [axes.index(axis) for axis in x.layout])
+def _transpose(builder: Builder, x: Value, *, axes: Shape) -> Permuted:
+    return Permuted(x.name, [axes.index(axis) for axis in x.layout])
 
 
 @RULES.of(ops.broadcast)
@@ -55,10 +55,10 @@ def _broadcast(builder: Builder, x: Value, *, shape: Shape) -> str:
 
 
 @RULES.of(ops.slice)
-def _slice(builder: Builder, x: Value, *, ranges: tuple[range, ...]) -> Laid:
+def _slice(builder: Builder, x: Value, *, ranges: tuple[range, ...]) -> Permuted:
     spans = x.held(list(map(_span, ranges)))
     name = _sliced(builder, x.name, list(map(_ascending, spans)), x.held(x.shape))
-    return Laid(_reversed(builder, name, spans), x.layout)
+    return Permuted(_reversed(builder, name, spans), x.layout)
 
 
 def _span(positions: range) -> Span:
@@ -87,11 +87,11 @@ def _reversed(builder: Builder, x: str, spans: Sequence[Span]) -> str:
 @RULES.of(ops.pad)
 def _pad(
     builder: Builder, x: Value, fill: Value, *, ranges: tuple[range, ...], shape: Shape
-) -> Laid:
+) -> Permuted:
     if x.rank == 0:
-        return Laid(x.name, ())
+        return Permuted(x.name, ())
     if is_empty(x.shape):
-        return Laid(builder("Expand", fill, builder.integers(x.held(shape))), x.layout)
+        return Permuted(builder("Expand", fill, builder.integers(x.held(shape))), x.layout)
     spans, sizes = x.held(list(map(_span, ranges))), x.held(shape)
     name, spans = _reversed(builder, x.name, spans), list(map(_ascending, spans))
     starts = [smaller(span.start, size) for span, size in zip(spans, sizes, strict=True)]
@@ -106,11 +106,11 @@ def _pad(
         kept = [Span(0, length, 1) for length in lengths]
         name = _sliced(builder, builder.reshaped(apart, spread), kept, spread)
     after = [size - start - n for size, start, n in zip(sizes, starts, lengths, strict=True)]
-    return Laid(builder("Pad", name, builder.integers(starts + after), fill), x.layout)
+    return Permuted(builder("Pad", name, builder.integers(starts + after), fill), x.layout)
 
 
 @RULES.of(ops.concatenate)
-def _concatenate(builder: Builder, *parts: Value, axis: int) -> Laid:
+def _concatenate(builder: Builder, *parts: Value, axis: int) -> Permuted:
     layout = max(parts, key=lambda x: x.weight).layout
     held = [builder.laid(x, layout) for x in parts]
-    return Laid(builder("Concat", *held, axis=layout.index(axis)), layout)
+    return Permuted(builder("Concat", *held, axis=layout.index(axis)), layout)

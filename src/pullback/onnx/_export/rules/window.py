@@ -10,7 +10,7 @@ from pullback._tensor.applying import apply
 from pullback._tensor.creation import arange, zeros
 from pullback._tensor.shape import moveaxis
 from pullback._tensor.tensor import Tensor
-from pullback.onnx._export.builder import Builder, Laid, Value
+from pullback.onnx._export.builder import Builder, Permuted, Value
 from pullback.onnx._export.layers import are_fixed, channels_first, window_attributes
 from pullback.onnx._export.table import EXPANSIONS, RULES, WIDENED, expands
 
@@ -18,14 +18,14 @@ WIDENED.add(ops.max_pool)
 
 
 @RULES.of(ops.windows)
-def _windows(builder: Builder, x: Value, *, axis: int, window: Window) -> Laid:
+def _windows(builder: Builder, x: Value, *, axis: int, window: Window) -> Permuted:
     length = x.shape[axis]
     starts = builder("Mul", builder.count(window.count(length)), builder.integer(window.stride))
     within = builder("Mul", builder.count(window.size), builder.integer(window.dilation))
     places = builder("Add", builder("Unsqueeze", starts, builder.integers([1])), within)
     layout = [each + (each > axis) for each in x.layout]
     layout.insert(layout.index(axis) + 1, axis + 1)
-    return Laid(builder("Gather", x.name, places, axis=x.layout.index(axis)), layout)
+    return Permuted(builder("Gather", x.name, places, axis=x.layout.index(axis)), layout)
 
 
 @expands(ops.overlap_add)
@@ -55,6 +55,8 @@ def _unless_runtimes_have_it(x: Node, *, windows: tuple[Window, ...]) -> Node | 
 
 
 @RULES.of(ops.max_pool)
-def _max_pool(builder: Builder, x: Value, *, windows: tuple[Window, ...]) -> Laid:
+def _max_pool(builder: Builder, x: Value, *, windows: tuple[Window, ...]) -> Permuted:
     layout = channels_first(x)
-    return Laid(builder("MaxPool", builder.laid(x, layout), **window_attributes(windows)), layout)
+    return Permuted(
+        builder("MaxPool", builder.laid(x, layout), **window_attributes(windows)), layout
+    )

@@ -1,7 +1,7 @@
 """Branches and loops.
 
-Each becomes one op of the graph if it can. Where its shapes change from turn to turn or between
-the branches, or follow values that it computes, it runs as plain Python instead.
+Each becomes one op of the graph if it can. Where its shapes change from iteration to iteration or
+between the branches, or follow values that it computes, it runs as plain Python instead.
 """
 
 import contextlib
@@ -80,14 +80,16 @@ def _scan(
     [length] = {len(x) for x in inputs}
 
     def in_graph() -> Values:
-        loop = flat.Loop(lambda state, rows: _traced(frame, body, state + rows), first, inputs)
+        loop = flat.TracedLoop(
+            lambda state, rows: _traced(frame, body, state + rows), first, inputs
+        )
         return loop.scan(length)
 
     def plainly() -> Values:
         state: Values = first
         rows = []
-        for turn in range(length):
-            results = frame.run(body, [*state, *[x[turn] for x in inputs]])
+        for iteration in range(length):
+            results = frame.run(body, [*state, *[x[iteration] for x in inputs]])
             state = results[:count]
             rows.append(results[count:])
         sample = [*first, *[zeros(x.shape[1:], dtype=x.dtype) for x in inputs]]
@@ -120,7 +122,7 @@ def _loop(
     def counted() -> Values:
         unknown = Frame(frame.values, frame.training, symbolic=True)
 
-        def turn(carries: list[Tensor], _: list[Tensor]) -> list[Tensor]:
+        def iteration(carries: list[Tensor], _: list[Tensor]) -> list[Tensor]:
             number, *state = carries
             again, *results = unknown.run(body, [number, yes, *state])
             if goes_on is not None and not unknown.read(again):
@@ -130,14 +132,16 @@ def _loop(
         if most is None or not unknown.read(starts):
             raise NotKnownError
         length = unknown.read(most).item()
-        return flat.Loop(turn, [constant(0, int64), *map(tensor_of, first)]).scan(length)[1:]
+        return flat.TracedLoop(iteration, [constant(0, int64), *map(tensor_of, first)]).scan(
+            length
+        )[1:]
 
     def conditional() -> Values:
         def within(again: Value, number: Tensor) -> Tensor:
             truth = tensor_of(yes if goes_on is None else again).reshape(())
             return truth if most is None else truth & (number < tensor_of(most).reshape(()))
 
-        def turn(carries: list[Tensor], _: list[Tensor]) -> list[Tensor]:
+        def iteration(carries: list[Tensor], _: list[Tensor]) -> list[Tensor]:
             number, *state = carries[1:]
             again, *state = _traced(frame, body, [number, yes, *state])
             return [within(again, number + 1), number + 1, *state]
@@ -145,9 +149,9 @@ def _loop(
         if len(body.outputs) > 1 + count:  # How many rows there are depends on the data.
             raise NotKnownError
         zero = constant(0, int64)
-        return flat.Loop(turn, [within(starts, zero), zero, *map(tensor_of, first)]).while_true()[
-            2:
-        ]
+        return flat.TracedLoop(
+            iteration, [within(starts, zero), zero, *map(tensor_of, first)]
+        ).while_true()[2:]
 
     def plainly() -> Values:
         again, state, rows = starts, list(first), []

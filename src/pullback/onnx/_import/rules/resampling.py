@@ -30,7 +30,7 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-class _Axis(NamedTuple):
+class _ResampledAxis(NamedTuple):
     length: int
     outputs: int
     scale: float
@@ -90,7 +90,7 @@ def _resize(
     held = [0, y.ndim - 1, *range(1, y.ndim - 1)] if isinstance(x, ChannelsLast) else range(y.ndim)
     y = y if mode == "nearest" or is_float(y.dtype) else y.astype(float32)
     for number, *fields in zip(chosen, lengths, counts, factors, *region, strict=True):
-        axis, along = _Axis(*fields), held[number]
+        axis, along = _ResampledAxis(*fields), held[number]
         places = axis.places(coordinate_transformation_mode)
         if np.array_equal(places, np.arange(axis.length)):
             continue

@@ -9,17 +9,17 @@ from pullback.nn._deferred import Deferred
 _TENSORS = Tensor | Deferred
 
 
-class Place(NamedTuple):
+class Occurrence(NamedTuple):
     owner: Any
     key: Any
     value: Any
 
 
-def places(tree: Any, wanted: Any = _TENSORS) -> dict[str, Place]:
-    """Return the places that hold a `wanted` value by their paths, with outer ones first."""
+def occurrences(tree: Any, wanted: Any = _TENSORS) -> dict[str, Occurrence]:
+    """Return the occurrences of a `wanted` value by their paths, with outer ones first."""
     flat = trees.flatten(tree, trees.own_readers, whole=wanted is not _TENSORS, ties_in=())
     return {
-        flat.path(n): Place(flat.values[flat.owners[n]] if n else None, flat.keys[n], value)
+        flat.path(n): Occurrence(flat.values[flat.owners[n]] if n else None, flat.keys[n], value)
         for n, value in enumerate(flat.values)
         if isinstance(value, wanted) and n not in flat.repeats
     }

@@ -73,7 +73,7 @@ def qualified_name(value: Any) -> str:
     return str(getattr(value, "__qualname__", type(value).__qualname__))
 
 
-class Capture:
+class Serializer:
     """`values` are the tensors and arrays that the descriptions name, as they were when met.
 
     `settings` has, by path, all that an edit of the script could change: each plain value itself,
