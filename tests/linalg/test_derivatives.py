@@ -155,12 +155,12 @@ def test_close_values_beside_a_large_one_still_turn_their_vectors(vectors):
     np.testing.assert_allclose(slope[0, 1] + slope[1, 0], 1 / (1e-7 - 3e-7), rtol=1e-4)
 
 
-def test_a_matrix_root_at_a_tie_has_no_plausible_wrong_gradient():
+def test_a_matrix_root_at_a_tie_has_its_gradient():
     def root(x):
         values, vectors = linalg.eigh(x)
         return vectors * pb.sqrt(values) @ vectors.mT
 
-    assert pb.isnan(pb.gradient(lambda x: root(x)[0, 1], pb.eye(2))[0, 1])
+    assert_close(pb.gradient(lambda x: root(x)[0, 1], pb.eye(2)), [[0, 0.25], [0.25, 0]])
     slope = pb.gradient(lambda x: linalg.trace(root(x)), pb.eye(2))
     np.testing.assert_allclose(slope, np.eye(2) / 2, atol=1e-6)
 

@@ -18,6 +18,10 @@ for op, attributes in [
         _add(op, ordinary((3, 11), dtype, -5, 5), smooth=True, **attributes)
     _add(op, _EXTREMES, **attributes)
 
+for dtype in FLOATS:
+    _add(composite.safe_sqrt, ordinary((3, 11), dtype, 1, 5), smooth=True)
+_add(composite.safe_sqrt, _EXTREMES)
+
 for (shape, axes), centred in itertools.product(
     [((3, 17), (1,)), ((4, 3, 5), (0, 1)), ((2, 3, 2, 4), (1, 3))], (True, False)
 ):

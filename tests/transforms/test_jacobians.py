@@ -127,7 +127,7 @@ def test_close_eigenvalues_give_no_plausible_wrong_slope():
         return pb.jvp(lambda a: function(*pb.linalg.eigh(a)), (a,), (np.ones_like(a),))[1]
 
     root = slope(lambda values, vectors: vectors * pb.sqrt(values) @ vectors.T, np.eye(2))
-    assert pb.isnan(root[0, 1])
+    assert float(root[0, 1]) == pytest.approx(0.5)
     first = slope(lambda _, vectors: vectors[:, 0], np.diag(np.float32([1e-7, 3e-7, 1])))
     assert_close(abs(first[1]), 1 / 2e-7, 1e-3)
     basis = np.linalg.qr(normal(3, 3))[0]

@@ -5,11 +5,12 @@ from typing import Any
 
 from pullback._graph import ops
 from pullback._graph.node import Op
+from pullback._graph.ops import composite
 from pullback._graph.types import boolean, int64, is_inexact, kind_of, real_dtype, uint64
 from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_axes, as_axis, as_number
 from pullback._tensor.creation import as_float, as_tensor, astype, constant, widened
-from pullback._tensor.elementwise import sqrt, squared_size, where
+from pullback._tensor.elementwise import squared_size
 from pullback._tensor.following import followed
 from pullback._tensor.shape import expand_dims, reshape
 from pullback._tensor.tensor import Axes, Operand, Tensor
@@ -65,8 +66,7 @@ def std(
     """Return the root of `var`. Where that is zero, so is the gradient."""
     x = as_float(x)
     variance = var(widened(x), axis=axis, correction=correction, keepdims=keepdims)
-    zero = constant(0, variance.dtype)
-    return astype(where(variance == zero, zero, sqrt(variance)), real_dtype(x.dtype), copy=False)
+    return astype(apply(composite.safe_sqrt, variance), real_dtype(x.dtype), copy=False)
 
 
 @followed

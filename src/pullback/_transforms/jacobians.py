@@ -22,18 +22,19 @@ from pullback._base.tracebacks import with_short_tracebacks
 from pullback._graph import ops
 from pullback._graph.sizes import same
 from pullback._graph.traced_sizes import for_choice
-from pullback._graph.types import float32, is_complex, is_inexact
-from pullback._tensor.applying import apply, beside, wrap
+from pullback._graph.types import is_complex, is_inexact
+from pullback._tensor.applying import apply, wrap
 from pullback._tensor.creation import asarray, astype, constant, promote, zeros_like
-from pullback._tensor.elementwise import isnan, sin
+from pullback._tensor.elementwise import isnan
 from pullback._tensor.leaves import aligned, leaves, map_leaves
 from pullback._tensor.shape import moveaxis, stack
 from pullback._tensor.sparse import dense
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.derivatives import linearised, require_call
+from pullback._transforms.autodiff.limits import generic
 from pullback._transforms.autodiff.structs import INEXACT
 from pullback._transforms.autodiff.tangent import tangent_of
-from pullback._transforms.autodiff.tape import SeedTape
+from pullback._transforms.autodiff.tape import Tape
 from pullback._transforms.batching.vmap import over_rows
 
 _LinearMap = Callable[[Sequence[Tensor]], list[Tensor]]
@@ -148,8 +149,10 @@ class _Derivative:
 
     def transposed(self) -> tuple[Any, _LinearMap]:
         """Return a tangent of the arguments, and the map from the leaves of such to the value's."""
-        tape, zeros = SeedTape(), list(leaves(self.seed).values())
-        seeds = [tape.watch(_generic(x, n)) for n, x in enumerate(zeros)]
+        tape, zeros = Tape(is_of_seeds=True), list(leaves(self.seed).values())
+        # A few rules are not quite linear: that of `eigh` tells by its seed whether a tie matters,
+        # and a custom one may clip it.
+        seeds = [tape.watch(generic(x, n)) for n, x in enumerate(zeros)]
         with tape.recording():
             gradients = self.pullback(_holding(self.seed, list(map(wrap, seeds))))
         nodes = [x._node for x in leaves(gradients).values()]
@@ -159,16 +162,6 @@ class _Derivative:
             return [+found.get(node, zero) for node, zero in zip(seeds, zeros, strict=True)]
 
         return map_leaves(zeros_like, gradients), forward
-
-
-def _generic(like: Tensor, number: int) -> Tensor:
-    """Return a small seed with no pattern, for the few rules that are not quite linear.
-
-    That of `eigh` tells by its seed whether a tie matters, and a custom one may clip it.
-    """
-    places = astype(apply(ops.iota, shape=like.shape), float32)
-    waves = sin(constant(2.4, float32) * places + constant(number + 1, float32))
-    return beside(astype(constant(2**-12, float32) * waves, like.dtype), like)
 
 
 def _by_columns(

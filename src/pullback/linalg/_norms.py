@@ -7,12 +7,13 @@ from typing import Literal
 from pullback._base.errors import ArgumentError
 from pullback._base.habits import checks_keywords
 from pullback._graph import ops
+from pullback._graph.ops import composite
 from pullback._graph.ops.linalg import require_matrices
 from pullback._graph.types import Shape, float64, is_complex
 from pullback._tensor.applying import apply
 from pullback._tensor.arguments import as_axes
 from pullback._tensor.creation import as_float, astype, constant, widened
-from pullback._tensor.elementwise import abs, isfinite, sqrt, where
+from pullback._tensor.elementwise import abs, isfinite, where
 from pullback._tensor.reduction import max, min, sum
 from pullback._tensor.shape import expand_dims
 from pullback._tensor.tensor import Axes, Operand, Tensor
@@ -81,7 +82,7 @@ def _norm(x: Tensor, axes: Shape, ord: float) -> Tensor:
         unit = _unit_for_squares(x, axes)
         scaled = x * expand_dims(1 / unit, axes)
         total = sum(scaled * scaled, axis=axes)
-        return where(total == 0, 0, unit * sqrt(total))
+        return unit * apply(composite.safe_sqrt, total)
     # A high power of even modest elements would overflow. No derivative depends on the unit.
     unit = apply(ops.without_derivative, _norm(x, axes, ord * math.inf))
     unit = where(isfinite(unit) & (unit != 0), unit, 1)
@@ -97,4 +98,4 @@ def _unit_for_squares(x: Tensor, axes: Shape) -> Tensor:
     limit, unit = (2.0**400, 2.0**608) if x.dtype == float64 else (2.0**50, 2.0**76)
     largest = max(abs(apply(ops.without_derivative, x)), axis=axes)
     large, small, one = (constant(each, x.dtype) for each in (unit, 1 / unit, 1))
-    return where(largest > limit, large, where(largest < 1 / limit, small, one))
+    return where(largest > limit, large, where((largest < 1 / limit) & (largest > 0), small, one))

@@ -11,6 +11,7 @@ from pullback._graph.types import Array, Shape
 rules = RuleTable(
     {
         composite.sigmoid: lambda x: 1 / (1 + np.exp(-x.astype(np.float64))),
+        composite.safe_sqrt: np.sqrt,
         composite.softplus: lambda x: np.logaddexp(x.astype(np.float64), 0),
     }
 )

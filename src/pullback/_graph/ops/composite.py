@@ -41,6 +41,13 @@ def softplus(x: TensorType) -> TensorType:
 
 
 @op
+def safe_sqrt(x: TensorType) -> TensorType:
+    """The square root, with a slope of zero at zero, as a norm needs."""
+    require_dtype("safe_sqrt", FLOATS, x)
+    return x
+
+
+@op
 def gelu(x: TensorType, *, approximate: bool) -> TensorType:
     """`x` times the normal distribution function of `x`, or the usual estimate of it by tanh."""
     require_dtype("gelu", FLOATS, x)
@@ -62,6 +69,11 @@ def _normalize(x: Node, *, axes: Shape, centred: bool, eps: float) -> list[Node]
 def _sigmoid(x: Node) -> Node:
     one = filled(1, x.dtype)
     return divide(one, add(one, elementwise.exp(negative(x))))
+
+
+@safe_sqrt.decomposes
+def _safe_sqrt(x: Node) -> Node:
+    return elementwise.sqrt(x)
 
 
 @softplus.decomposes

@@ -31,7 +31,7 @@ from pullback._transforms.autodiff.custom_rules import Derivative, Rule, Rules, 
 from pullback._transforms.autodiff.mirror import Mirror
 from pullback._transforms.autodiff.rules.custom import TRACED_ORDERS, filled
 from pullback._transforms.autodiff.structs import INEXACT, parameters_of
-from pullback._transforms.autodiff.tape import SeedTape, Tape
+from pullback._transforms.autodiff.tape import Tape
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -125,6 +125,8 @@ def _constant_value(
         for tensor in private:
             tensor._node = apply(ops.without_derivative, tensor)._node
         constants = [tensor._node for tensor in private]
+        for tape in _tapes_of_seeds():
+            tape.tracked.difference_update(constants)
         *positional, named = mirror.entered()
         value = function(*positional, **named)
         return trees.transform(value, _own_tensor), constants
@@ -174,10 +176,14 @@ def _on_the_tapes(derivative: Derivative, value: Any, values: list[Tensor]) -> l
     return results
 
 
+def _tapes_of_seeds() -> list[Tape]:
+    return [x for x in context.tapes if isinstance(x, Tape) and x.is_of_seeds]
+
+
 def _require_linear(name: str, seeds: list[Tensor | None], found: dict[int, Tensor]) -> None:
     """Forward mode would take a gradient that was made from the seed's bare values for zero."""
     nodes = [x._node for x in seeds if x is not None]
-    tapes = [x for x in context.tapes if isinstance(x, SeedTape) and x.tracked.intersection(nodes)]
+    tapes = [x for x in _tapes_of_seeds() if x.tracked.intersection(nodes)]
     if any(x._node not in tape.tracked and x.any() for tape in tapes for x in found.values()):
         raise LostGradientError(
             f"Forward mode cannot follow the seed through the rule for {name}.",

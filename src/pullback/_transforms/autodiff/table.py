@@ -17,6 +17,9 @@ from pullback._graph.node import Op, Rule
 # For each op, the rules by input. An input without one, such as an index, has no derivative.
 RULES: dict[Op, dict[int | str | None, Callable[..., Any]]] = {}
 JOINT = "joint"
+# For an op whose rule can be 0 / 0: `limit(region, seeds, results, inputs, plain, **attributes)`,
+# which replaces the rule. `plain(seeds)` applies that. See `regions.py`.
+LIMITS: dict[Op, Callable[..., dict[int, Any]]] = {}
 
 
 def vjp_of(op: Op, input: int | str | None = 0) -> Callable[[Rule], Rule]:

@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
+from pullback._base.thread_state import ThreadState
 from pullback._capture.bodies import replay
 from pullback._capture.tracer import capture
 from pullback._graph import ops
@@ -18,17 +19,8 @@ from pullback._tensor.applying import apply, call, wrap
 from pullback._tensor.reduction import sum as sum_of
 from pullback._tensor.shape import reshape
 from pullback._tensor.tensor import Tensor
-from pullback._transforms.autodiff.table import JOINT, RULES
-
-# From the results' seeds and the wanted inputs' positions, to cotangents by position.
-Rule = Callable[[list[Tensor | None], list[int]], dict[int, Tensor]]
-
-
-class _Entry(NamedTuple):
-    node: Node
-    inputs: tuple[Node, ...]  # A node forgets these when it is read, but its derivative needs them.
-    results: Sequence[Node]
-    rule: Rule | None = None
+from pullback._transforms.autodiff.regions import Entry, Region, Rule, hides_a_region, regions_in
+from pullback._transforms.autodiff.table import JOINT, LIMITS, RULES
 
 
 class _Backward(NamedTuple):
@@ -46,11 +38,24 @@ _FLOATS = frozenset(filter(is_inexact, DTYPES))
 _backward_passes: dict[Hashable, _Backward] = {}
 
 
+class _Walking(ThreadState):
+    is_of_seeds = False  # Of the tape being walked. Those of its calls and loops inherit it.
+
+
+_walking = _Walking()
+
+
 class Tape:
-    def __init__(self) -> None:
+    """One that `is_of_seeds` records a backward pass, which forward mode then transposes.
+
+    That needs the pass as the linear map that it is, so `without_derivative` does not stop it.
+    """
+
+    def __init__(self, is_of_seeds: bool = False) -> None:
+        self.is_of_seeds = is_of_seeds
         self.tracked: set[Node] = set()
         self.adopted: set[Node] = set()
-        self._entries: list[_Entry] = []
+        self._entries: list[Entry] = []
         self._has_only_graph_rules = True  # The others run Python, or take a collective's turn.
 
     def recording(self) -> contextlib.AbstractContextManager[None]:
@@ -75,7 +80,9 @@ class Tape:
             self.adopted.add(node)
 
     def record(self, node: Node, results: Sequence[Node]) -> None:
-        if not self.tracked.isdisjoint(node.inputs) and (node.op is ops.call or RULES[node.op]):
+        if not self.tracked.isdisjoint(node.inputs) and (
+            node.op is ops.call or RULES[node.op] or self._passes(node)
+        ):
             is_differentiable = False
             for result in results:
                 if result.type.dtype in _FLOATS:
@@ -84,13 +91,16 @@ class Tape:
             if node.op is all_reduce:
                 self._has_only_graph_rules = False
             if is_differentiable:
-                self._entries.append(tuple.__new__(_Entry, (node, node.inputs, results, None)))
+                self._entries.append(tuple.__new__(Entry, (node, node.inputs, results, None)))
+
+    def _passes(self, node: Node) -> bool:
+        return self.is_of_seeds and node.op is ops.without_derivative
 
     def record_rule(self, inputs: Sequence[Node], results: Sequence[Node], rule: Rule) -> None:
         """Record that `results` depend on `inputs` in a way that only `rule` knows."""
         self.tracked.update(results)
         self._has_only_graph_rules = False
-        self._entries.append(_Entry(results[0], tuple(inputs), results, rule))
+        self._entries.append(Entry(results[0], tuple(inputs), results, rule))
 
     def backward(self, seeds: Sequence[tuple[Node, Tensor]]) -> dict[Node, Tensor]:
         """Return a new tensor for the cotangent of each input that the seeded nodes depend on.
@@ -135,17 +145,17 @@ class Tape:
             for x in results:
                 numbers[x] = len(numbers)
         key += [(numbers.setdefault(x, len(numbers)), x.type) for x, _ in seeds]
-        return tuple(key), list(numbers)
+        return (self.is_of_seeds, *key), list(numbers)
 
     def _traced(self, given: list[Node], seeded: list[Node]) -> _Backward:
         count = len(given) - len(seeded)
 
         def walk(*symbols: Tensor) -> dict[int, Tensor]:
             twins = {node: x._node for node, x in zip(given[:count], symbols, strict=False)}
-            twin = Tape()
+            twin = Tape(self.is_of_seeds)
             twin.tracked = {twins[node] for node in self.tracked if node in twins}
             twin._entries = [
-                _Entry(node, tuple(map(twins.__getitem__, inputs)), [twins[x] for x in results])
+                Entry(node, tuple(map(twins.__getitem__, inputs)), [twins[x] for x in results])
                 for node, inputs, results, _ in self._entries
             ]
             found = twin._walk(
@@ -153,7 +163,7 @@ class Tape:
             )
             return {n: +found[node] for n, node in enumerate(twins.values()) if node in found}
 
-        body = capture(walk, list(map(_unlisted, given)), "A derivative rule")
+        body = capture(walk, list(map(unlisted, given)), "A derivative rule")
         graph = body.graph
         read = {*graph.outputs, *[x for node in graph.nodes for x in node.inputs]}
         operands = [n for n, node in enumerate(graph.parameters) if node in read]
@@ -161,26 +171,57 @@ class Tape:
         return _Backward(graph, operands, [x._node for x in body.inputs], list(body.result))
 
     def _walk(self, seeds: Sequence[tuple[Node, Tensor]]) -> dict[Node, Tensor]:
-        cotangents: dict[Node, Tensor] = {}
+        cotangents, regions_of = dict[Node, Tensor](), dict[Node, list[Region]]()
 
-        def add(node: Node, cotangent: Tensor) -> None:
+        def add(node: Node, cotangent: Tensor, place: int | None = None) -> None:
             cotangents[node] = cotangents[node] + cotangent if node in cotangents else cotangent
+            for region in regions_of.get(node, ()):
+                region.receive(node, cotangent, place)
 
-        for node, seed in seeds:
-            add(node, seed)
-        with context.changed(numbers_are_constants=True):
-            for entry in reversed(self._entries):
+        with (
+            context.changed(numbers_are_constants=True),
+            _walking.changed(is_of_seeds=self.is_of_seeds),
+        ):
+            entries, tracked = self._inlined()
+            regions = regions_in(entries)
+            for region in regions.values():
+                for node in region.nodes:
+                    regions_of.setdefault(node, []).append(region)
+            for node, seed in seeds:
+                add(node, seed)
+            for place, entry in reversed(list(enumerate(entries))):
                 found = [cotangents.pop(result, None) for result in entry.results]
                 if any(seed is not None for seed in found):
-                    wanted = [n for n, node in enumerate(entry.inputs) if node in self.tracked]
+                    wanted = [n for n, node in enumerate(entry.inputs) if node in tracked]
                     with derived_from(entry.node):
-                        for position, cotangent in _through(entry, found, wanted).items():
-                            add(entry.inputs[position], cotangent)
+                        for n, x in _through(entry, regions.get(place), found, wanted).items():
+                            add(entry.inputs[n], x, place)
         return cotangents
 
-
-class SeedTape(Tape):
-    """Records a backward pass as a function of its seeds, which forward mode then transposes."""
+    def _inlined(self) -> tuple[list[Entry], set[Node]]:
+        """Return the entries and the tracked nodes, with the ops of calls that hide a region."""
+        entries, inner = list[Entry](), set[Node]()
+        for entry in self._entries:
+            if (
+                entry.rule
+                or entry.node.op is not ops.call
+                or not hides_a_region(entry.node["graph"])
+            ):
+                entries.append(entry)
+                continue
+            tape, inputs = Tape(self.is_of_seeds), list(map(unlisted, entry.inputs))
+            for n, node in enumerate(entry.inputs):
+                if node in self.tracked:
+                    inputs[n] = unlisted(watched := tape.watch(inputs[n]))
+                    entries.append(Entry(watched, (node,), [watched]))
+            with tape.recording():
+                outputs = replay(entry.node["graph"], inputs)
+            theirs, tracked = tape._inlined()
+            entries += theirs
+            inner |= tracked
+            for y, result in zip(outputs, entry.results, strict=True):
+                entries.append(Entry(ops.identity(y._node), (y._node,), [result]))
+        return entries, self.tracked | inner if inner else self.tracked
 
 
 def pulled_back(
@@ -191,7 +232,7 @@ def pulled_back(
     values: dict[Node, Any] | None = None,
 ) -> dict[int, Tensor]:
     """Apply a graph, and return the cotangent of each wanted input. Zeros are absent."""
-    tape = Tape()
+    tape = Tape(_walking.is_of_seeds)
     inputs = [wrap(tape.watch(x)) if n in wanted else x for n, x in enumerate(inputs)]
     with tape.recording():
         outputs = replay(graph, inputs, values)
@@ -204,9 +245,13 @@ def by_position(seeds: Sequence[Tensor | None]) -> dict[int, Tensor]:
     return {position: seed for position, seed in enumerate(seeds) if seed is not None}
 
 
-def _through(entry: _Entry, seeds: list[Any], wanted: list[int]) -> dict[int, Tensor]:
+def _through(
+    entry: Entry, region: Region | None, seeds: list[Any], wanted: list[int]
+) -> dict[int, Tensor]:
     if entry.rule is not None:
         rule: Rule = entry.rule
+    elif region is not None:
+        rule = functools.partial(_through_limit, entry, region)
     else:
         rule = functools.partial(_through_call if entry.node.op is ops.call else _through_op, entry)
     if context.inspector is None:
@@ -216,13 +261,23 @@ def _through(entry: _Entry, seeds: list[Any], wanted: list[int]) -> dict[int, Te
     return found
 
 
-def _through_op(entry: _Entry, seeds: list[Any], wanted: list[int]) -> dict[int, Tensor]:
+def _through_limit(
+    entry: Entry, region: Region, seeds: list[Any], wanted: list[int]
+) -> dict[int, Tensor]:
+    results, inputs = (list(map(unlisted, nodes)) for nodes in (entry.results, entry.inputs))
+    plain, limit = functools.partial(_through_op, entry, wanted=wanted), LIMITS[entry.node.op]
+    return limit(region, seeds, results, inputs, plain, **dict(entry.node.attributes))
+
+
+def _through_op(entry: Entry, seeds: list[Any], wanted: list[int]) -> dict[int, Tensor]:
+    if entry.node.op is ops.without_derivative:  # Only a tape of seeds has it.
+        return {0: seeds[0]}
     rules, attributes = RULES[entry.node.op], dict(entry.node.attributes)
     if JOINT in rules:
-        results, inputs = (list(map(_unlisted, nodes)) for nodes in (entry.results, entry.inputs))
+        results, inputs = (list(map(unlisted, nodes)) for nodes in (entry.results, entry.inputs))
         found = rules[JOINT](seeds, results, inputs, wanted, **attributes)
-        return {n: _summed_to(found[n], inputs[n].shape) for n in wanted if n in found}
-    values = [seeds[0], *map(_unlisted, (entry.results[0], *entry.inputs))]
+        return {n: summed_to(found[n], inputs[n].shape) for n in wanted if n in found}
+    values = [seeds[0], *map(unlisted, (entry.results[0], *entry.inputs))]
     cotangents = {}
     for position in wanted:
         if None in rules:
@@ -231,18 +286,18 @@ def _through_op(entry: _Entry, seeds: list[Any], wanted: list[int]) -> dict[int,
             cotangent = rules[position](*values, **attributes)
         else:
             continue
-        cotangents[position] = _summed_to(cotangent, entry.inputs[position].shape)
+        cotangents[position] = summed_to(cotangent, entry.inputs[position].shape)
     return cotangents
 
 
-def _through_call(entry: _Entry, seeds: list[Any], wanted: list[int]) -> dict[int, Tensor]:
+def _through_call(entry: Entry, seeds: list[Any], wanted: list[int]) -> dict[int, Tensor]:
     """The VJP of a call is another call.
 
     It repeats the forward pass, and that copy goes when the two are inlined into one program.
     """
     graph: Graph = entry.node["graph"]
     given = by_position(seeds)
-    operands = [*map(_unlisted, entry.inputs), *given.values()]
+    operands = [*map(unlisted, entry.inputs), *given.values()]
 
     def cotangents(*tensors: Tensor) -> dict[int, Tensor]:
         inputs = tensors[: len(entry.inputs)]
@@ -250,21 +305,21 @@ def _through_call(entry: _Entry, seeds: list[Any], wanted: list[int]) -> dict[in
         found = pulled_back(graph, inputs, list(map(symbols.get, range(len(seeds)))), set(wanted))
         return {position: +found[position] for position in sorted(found)}
 
-    if (key := ("vjp", tuple(given), tuple(wanted))) not in graph.derived:
+    if (key := ("vjp", tuple(given), tuple(wanted), _walking.is_of_seeds)) not in graph.derived:
         body = capture(cotangents, operands, "A derivative rule")
         graph.derived[key] = body.graph, body.inputs, list(body.result)
     backward, captured, reached = graph.derived[key]
     return dict(zip(reached, call(backward, [*map(node_of, operands + captured)]), strict=True))
 
 
-def _unlisted(node: Node) -> Tensor:
+def unlisted(node: Node) -> Tensor:
     """Wrap a recorded node without asking the next barrier to keep its value."""
     tensor = Tensor.__new__(Tensor)
     tensor._node, tensor._frozen = node, False
     return tensor
 
 
-def _summed_to(cotangent: Tensor, shape: tuple[int, ...]) -> Tensor:
+def summed_to(cotangent: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Undo broadcasting."""
     if same(cotangent.shape, shape):
         return cotangent

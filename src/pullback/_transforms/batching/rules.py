@@ -17,7 +17,8 @@ from pullback._graph.types import Shape, boolean, int64, uint64
 from pullback._transforms.batching.graphs import RULES, Value, merged, moved, split
 
 ELEMENTWISE = {x for x in vars(ops.elementwise).values() if isinstance(x, Op)}
-ELEMENTWISE |= {composite.sigmoid, composite.softplus, composite.gelu, *ops.special.FUNCTIONS}
+ELEMENTWISE |= {composite.sigmoid, composite.softplus, composite.gelu, composite.safe_sqrt}
+ELEMENTWISE |= {*ops.special.FUNCTIONS}
 
 
 def _shared_by(*family: Op) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from pullback._graph import ops
+from pullback._graph.ops import composite
 from pullback._graph.sizes import call, decided, is_size
 from pullback._graph.types import float64
 from pullback._tensor.applying import apply, from_array
@@ -314,8 +315,8 @@ def _degree(x: Value, is_under_a_root: bool, depth: int) -> float:
         return math.nan
     if _pools(made):  # Against overflow, a norm divides by the greatest element, and multiplies.
         return 0 if op is ops.max else 1 if op is ops.sum and is_under_a_root else math.nan
-    if op in (ops.sqrt, ops.power):
-        exponent = 0.5 if op is ops.sqrt else inputs[1].number() or math.nan
+    if op in (ops.sqrt, composite.safe_sqrt, ops.power):
+        exponent = (inputs[1].number() or math.nan) if op is ops.power else 0.5
         return exponent * _degree(inputs[0], is_under_a_root or exponent < 1, depth - 1)
     if op in (ops.multiply, ops.where, *_LINEAR):
         return sum(_degree(y, is_under_a_root, depth - 1) for y in inputs[op is ops.where :])

@@ -15,8 +15,10 @@ from pullback._transforms.autodiff.rules import (
     ordering,
     placement,
     reduction,
+    roots,
     scan,
     shape,
+    spectral,
     window,
 )
 from pullback._transforms.autodiff.table import RULES

@@ -6,12 +6,13 @@ from pullback._graph.sizes import larger
 from pullback._graph.types import Shape
 from pullback._tensor.applying import apply
 from pullback._tensor.creation import zeros_like
-from pullback._tensor.elementwise import erf, exp, sqrt
+from pullback._tensor.elementwise import erf, exp, sqrt, where
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.rules.elementwise import chain, slopes
 from pullback._transforms.autodiff.table import joint_vjp_of, vjp_of
 
 slopes(composite.sigmoid, lambda y, x: y * (1 - y))
+slopes(composite.safe_sqrt, lambda y, x: where(y == 0, 0, 0.5 / y))
 slopes(composite.softplus, lambda y, x: apply(composite.sigmoid, x))
 
 

@@ -38,7 +38,7 @@ def _with_derivative(
     own = range(len(results), len(results) + len(rule.outputs))
     # The rule answers for the arguments, and the function's own code for what it captures.
     read = {x for node in graph.nodes for x in node.inputs}.union(graph.outputs)
-    captured = [n for n in wanted if n not in own and graph.parameters[n] in read]
+    captured = [n for n in wanted if n >= own.stop and graph.parameters[n] in read]
     found = pulled_back(graph, inputs, seeds, captured) if captured else {}
     if any(n in own for n in wanted):
         operands = [*results, *filled(seeds, results), *inputs[own.stop :]]
