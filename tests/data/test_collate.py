@@ -16,6 +16,7 @@ def test_fields_nest_and_text_stays_text():
     assert [np.asarray(x).tolist() for x in batch["pair"]] == [[0, 1], [[0, 0.5], [1, 0.5]]]
 
 
+@pytest.mark.usefixtures("start_method")
 def test_padding_gives_few_sizes_even_where_a_batch_is_not_ragged():
     source = [([1] * length, length) for length in (3, 32, 33, 0, 5, 5)]
     batches = list(data.Loader(source, 2, collate=data.pad(multiple=32), workers=1))
@@ -36,6 +37,7 @@ def test_each_field_may_have_its_own_filling_or_none():
     }
 
 
+@pytest.mark.usefixtures("start_method")
 def test_a_collate_function_may_return_tensors_from_a_worker():
     batch = only_batch(np.arange(3.0), collate=lambda x: {"sum": pb.sum(pb.asarray(x))}, workers=1)
     assert float(batch["sum"]) == 3

@@ -46,6 +46,7 @@ def test_every_mode_gives_the_same_shape_and_range(tmp_path, image, options, col
     np.testing.assert_allclose(grey, luma, atol=1 / 255, strict=True)
 
 
+@pytest.mark.usefixtures("start_method")
 def test_stray_files_are_ignored_and_extensions_have_any_case(tmp_path):
     for name in ["dog/b.JPG", "dog/more/a.png", "cat/c.Jfif", ".cache/d.png", "cover.png"]:
         save(Image.new("RGB", (2, 2)), tmp_path / name)
@@ -138,6 +139,7 @@ def test_random_resized_crop_takes_the_share_and_shape_that_it_is_told():
     assert len(np.unique(crops[:, 0, 0])) == 3 * 4
 
 
+@pytest.mark.usefixtures("start_method")
 def test_flips_are_independent_and_the_same_in_any_worker():
     def flip(image):
         return data.RandomVerticalFlip()(data.RandomHorizontalFlip()(image))

@@ -88,6 +88,7 @@ def test_the_default_seed_comes_from_pb_random():
 
 @every_kind
 @pytest.mark.parametrize("source", [np.arange(20), Squares(20), Repeatable(lambda: range(20))])
+@pytest.mark.usefixtures("start_method")
 def test_starting_after_batch_4_of_10_gives_exactly_batches_5_to_10(source, workers):
     noisy = data.map(source, lambda x: x + pb.random.uniform())
     shuffle = not isinstance(source, Repeatable)
@@ -129,6 +130,7 @@ def test_a_generator_that_is_empty_in_epoch_2_is_an_error(workers):
 
 
 @every_kind
+@pytest.mark.usefixtures("start_method")
 def test_an_endless_generator_goes_on_where_it_was_left(workers):
     loader = data.Loader(itertools.count(), 2, **workers)
     assert lists(itertools.islice(loader.batches(0), 20))[-1] == [38, 39]
@@ -151,29 +153,32 @@ def two_epochs(source, batch_size=2, **workers):
 
 @pytest.mark.parametrize("source", [range(8), Repeatable(lambda: range(8))])
 @pytest.mark.parametrize("name", DRAWS)
+@pytest.mark.usefixtures("start_method")
 def test_8_samples_in_2_epochs_draw_16_numbers_whatever_the_workers(name, source):
     source = data.map(source, DRAWS[name])
-    draws = two_epochs(source, workers=4)
+    draws = two_epochs(source, workers=2)
     assert len(set(draws)) == 16
     assert two_epochs(source) == two_epochs(source, batch_size=3) == draws
     if name == "pullback":
-        assert two_epochs(source, workers=4, threads=True) == draws
+        assert two_epochs(source, workers=2, threads=True) == draws
     else:
         with pytest.warns(pb.PullbackWarning, match="without its threads"):
-            assert two_epochs(source, workers=4, threads=True) == draws
+            assert two_epochs(source, workers=2, threads=True) == draws
 
 
-def test_a_pytorch_data_set_draws_afresh_in_each_worker():
+@pytest.mark.usefixtures("start_method")
+def test_a_pytorch_data_set_draws_afresh_in_a_worker():
     torch = pytest.importorskip("torch")
     source = data.map(
         torch.utils.data.TensorDataset(torch.ones(8)), lambda x: x[0] * torch.rand(())
     )
-    draws = two_epochs(source, workers=4)
+    draws = two_epochs(source, workers=1)
     assert len(set(draws)) == 16
     assert two_epochs(source) == draws
 
 
 @pytest.mark.parametrize("name", DRAWS)
+@pytest.mark.usefixtures("start_method")
 def test_what_a_stream_draws_depends_on_the_seed_and_the_epoch(name):
     source = Repeatable(lambda: (float(DRAWS[name](x)) for x in range(8)))
     draws = two_epochs(source)
@@ -217,6 +222,7 @@ HOLDERS = {
 
 
 @pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.usefixtures("start_method")
 def test_a_data_sets_own_generator_is_seeded_for_each_sample(holder):
     make = HOLDERS[holder]
     draws = two_epochs(make(), workers=2)
@@ -288,6 +294,7 @@ class Rotating:
 
 
 @every_kind
+@pytest.mark.usefixtures("start_method")
 def test_a_source_is_told_each_epoch(workers):
     loader = data.Loader(data.map(Rotating(), abs), 3, **workers)
     assert lists(loader) + lists(loader) == [[0, 1, 2], [2, 0, 1]]

@@ -106,6 +106,7 @@ def test_a_loader_of_float64_gets_a_tables_numbers_unrounded():
     assert np.asarray(inputs).tolist() == [[0.1]]
 
 
+@pytest.mark.usefixtures("start_method")
 def test_a_table_is_a_source_of_dicts_or_one_field_of_a_tuple():
     (batch,) = data.Loader(people.drop("town"), 4)
     assert np.asarray(batch["age"]).tolist() == PEOPLE["age"]

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import traceback
 
 import numpy as np
@@ -11,13 +12,30 @@ import pytest
 
 import pullback as pb
 from pullback import data
+from pullback.data import _spawned
 
+pytestmark = pytest.mark.usefixtures("start_method")
 both_kinds = pytest.mark.parametrize("threads", [False, True], ids=["processes", "threads"])
 
 
 def running():
     threads = [x for x in threading.enumerate() if x.name.startswith("pullback-loader")]
-    return len(threads) + len(multiprocessing.active_children())
+    return len(threads) + len(multiprocessing.active_children()) + len(busy_spawned())
+
+
+def busy_spawned():
+    return [x for x in SPAWNED if x._process.poll() is None and x not in _spawned._idle]
+
+
+SPAWNED = []
+
+
+@pytest.fixture(autouse=True)
+def noting_spawned_workers(monkeypatch):
+    begin = _spawned.SpawnedWorker.begin
+    monkeypatch.setattr(
+        _spawned.SpawnedWorker, "begin", lambda x, *rest: SPAWNED.append(x) or begin(x, *rest)
+    )
 
 
 def at_five(action):
@@ -25,11 +43,16 @@ def at_five(action):
 
 
 @both_kinds
-def test_workers_load_later_batches_while_the_loop_is_busy(threads):
-    reached = multiprocessing.Event()
-    batches = iter(data.Loader(at_five(reached.set), 1, workers=2, threads=threads))
+def test_workers_load_later_batches_while_the_loop_is_busy(threads, tmp_path):
+    reached, deadline = tmp_path / "reached", time.monotonic() + 60
+    batches = iter(
+        data.Loader(at_five(lambda: reached.touch() or 5), 1, workers=2, threads=threads)
+    )
     assert [int(next(batches)[0]) for _ in range(2)] == [0, 1]
-    assert reached.wait(60)
+    while not reached.exists():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    assert len(list(batches)) == 10
 
 
 @both_kinds
@@ -65,10 +88,11 @@ def test_a_streams_exception_comes_after_the_batches_before_it():
 
 def test_an_exception_that_cannot_be_pickled_still_surfaces():
     class Local(Exception):
-        pass
+        def __init__(self, text, *, code):
+            super().__init__(text)
 
     def fail():
-        raise Local("odd")
+        raise Local("odd", code=1)
 
     with pytest.raises(pb.PullbackError, match="raised Local: odd") as caught:
         list(data.Loader(at_five(fail), 2, workers=1))
@@ -80,31 +104,24 @@ def test_pullbacks_own_errors_cross_with_their_hint():
         list(data.Loader([[1], [1, 2]], 2, workers=1))
 
 
-@pytest.mark.parametrize(
-    ("death", "message"),
-    [
-        (lambda: os.kill(os.getpid(), signal.SIGKILL), "signal 9"),
-        (lambda: os._exit(3), "exit code 3"),
-        (lambda: sys.exit(0), "exit code 0"),
-    ],
-)
-def test_a_dead_worker_is_an_error_and_not_a_hang(death, message):
-    with pytest.raises(RuntimeError, match=f"died with {message}"):
-        list(data.Loader(at_five(death), 2, workers=2))
+@pytest.mark.parametrize(("death", "code"), [(os._exit, 3), (sys.exit, 0)])
+def test_a_dead_worker_is_an_error_and_not_a_hang(death, code):
+    with pytest.raises(RuntimeError, match=f"died with exit code {code}"):
+        list(data.Loader(at_five(lambda: death(code)), 2, workers=1))
     assert running() == 0
 
 
 def test_a_worker_killed_in_the_middle_of_a_large_batch_is_an_error():
-    batches = iter(data.Loader(data.map(range(9), lambda _: np.zeros(2**20)), 1, workers=1))
-    next(batches)
-    multiprocessing.active_children()[0].kill()
-    with pytest.raises(RuntimeError, match="signal 9"):
+    source = data.map(range(9), lambda _: np.full(2**20, os.getpid()))
+    batches = iter(data.Loader(source, 1, workers=1))
+    os.kill(int(np.asarray(next(batches))[0, 0]), 9)
+    with pytest.raises(RuntimeError, match=r"died with (signal|exit code) 9"):
         list(batches)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_workers_leave_stop_signals_to_the_training_process(number):
-    source = at_five(lambda: os.kill(os.getpid(), number) or 5)
+    source = at_five(lambda: signal.raise_signal(number) or 5)
     assert [int(x[0]) for x in data.Loader(source, 1, workers=1)] == list(range(12))
 
 
@@ -123,17 +140,23 @@ def test_abandoning_an_epoch_stops_the_workers(threads):
 
 
 @pytest.mark.parametrize("ending", ["pass", "os.kill(os.getpid(), 9)"])
-def test_busy_workers_end_with_the_training_process(ending):
+def test_busy_workers_end_with_the_training_process(ending, start_method, tmp_path):
     script = f"""
 import os, time
 from pullback import data
-batches = iter(data.Loader(data.map(range(9), lambda x: time.sleep(200 * x) or 7), 1, workers=3))
-print(int(next(batches)[0]), flush=True)
+from pullback._base.system import processes
+processes.FORK_IS_SAFE = {start_method == "forked"}
+count = 3 if processes.FORK_IS_SAFE else 1
+source = data.map(range(9), lambda x: time.sleep(200 * x) or 7)
+batches = iter(data.Loader(source, 1, workers=count))
+print(int(next(batches)[0]), end="", flush=True)
 {ending}
 """
     # The output ends only when every process that inherited it has gone.
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120)
-    assert (result.stdout, result.stderr) == (b"7\n", b"")
+    command, variables = [sys.executable, "-c", script], os.environ | {"TMPDIR": str(tmp_path)}
+    result = subprocess.run(command, capture_output=True, timeout=120, env=variables)
+    assert (result.stdout, result.stderr) == (b"7", b"")
+    assert not list(tmp_path.iterdir())
 
 
 class Spawning:

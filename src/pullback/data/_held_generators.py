@@ -26,27 +26,37 @@ _CHILDREN, _MOST_CHILDREN = "n_children_spawned", 2**32 - 2**24  # The count has
 _ATOMS = (str, bytes, int, float, type(None), np.ndarray, np.generic, Leaf, ModuleType)
 
 
+def global_generators() -> list[Any]:
+    torchs = getattr(sys.modules.get("torch"), "default_generator", None)
+    return [vars(random)["_inst"], np.random.mtrand._rand, *filter(None, [torchs])]
+
+
 def held_generators(roots: dict[str, Any]) -> dict[str, SharedGenerator]:
     """Return those within reach of `roots`, each under the shortest path to it."""
-    torch = sys.modules.get("torch")
-    global_ones = [
-        vars(random)["_inst"],
-        np.random.mtrand._rand,
-        getattr(torch, "default_generator", None),
-    ]
-    seen = {id(each): each for each in global_ones}
-    found, waiting = {}, collections.deque(roots.items())
+    return {path: found for path, value in reachable(roots) if (found := _seedable(value))}
+
+
+def reachable(roots: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield objects with the shortest path to each, which no order of attributes changes."""
+    seen, waiting = (
+        {id(each): each for each in global_generators()},
+        collections.deque(roots.items()),
+    )
     while waiting and len(seen) < _MOST_OBJECTS:
         path, value = waiting.popleft()
         if id(value) in seen:
             continue
         seen[id(value)] = value
-        if (generator := as_generator(value) or _as_spawner(value)) is not None:
-            found[path] = generator
-        else:
-            parts = ((key, x) for key, x in _parts(value) if not issubclass(type(x), _ATOMS))
-            waiting += ((f"{path}.{key}", x) for key, x in parts)
-    return found
+        yield path, value
+        if not _seedable(value):
+            parts = [
+                (f"{path}.{key}", x) for key, x in _parts(value) if not issubclass(type(x), _ATOMS)
+            ]
+            waiting += sorted(parts, key=lambda part: part[0])
+
+
+def _seedable(value: Any) -> SharedGenerator | None:
+    return as_generator(value) or _as_spawner(value)
 
 
 def as_generator(value: Any) -> SharedGenerator | None:
@@ -153,7 +163,7 @@ def _named_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
             yield name, cell.cell_contents
     if not _is_unknown(function):
         return
-    names, modules = _names_in(function.__code__), set()
+    names, modules = names_in(function.__code__), set()
     waiting = [("", function.__globals__)]
     for prefix, scope in waiting:
         for name in filter(scope.__contains__, names):
@@ -165,8 +175,8 @@ def _named_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
                 waiting.append((f"{prefix}{name}.", vars(value)))
 
 
-def _names_in(code: CodeType) -> list[str]:
-    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+def names_in(code: CodeType) -> list[str]:
+    inner = (names_in(each) for each in code.co_consts if isinstance(each, CodeType))
     return list(dict.fromkeys(itertools.chain(code.co_names, *inner)))
 
 

@@ -1,11 +1,12 @@
 """Loading one batch, with every draw a function of the epoch's key and the sample's index."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from pullback._base.shared_generators import States, preserved
+from pullback._base.shared_generators import States, preserved, shared_generators
 from pullback._runtime.context import eager
 from pullback.data import _randomness
 from pullback.data._collate import Collate, stack
@@ -22,21 +23,32 @@ class JobLoader:
 
     def __init__(self, source: Any, collate: Collate | None, key: int) -> None:
         is_stream = isinstance(source, Stream)
-        self._fetch = source.transformed if is_stream else source.__getitem__
-        self._roots = {"source": source.transforms if is_stream else source, "collate": collate}
+        # A stream's items come with the jobs, so a worker needs only its transforms.
+        self._source = Stream((), source.transforms) if is_stream else source
+        self.roots = {"source": source.transforms if is_stream else source, "collate": collate}
         self._collate, self._key = collate, key
-        self._generators = _randomness.generators_of(self._roots)
         self._is_first = True
         self._has_items_ready = is_stream and not source.transforms  # No code to seed for each.
+
+    @functools.cached_property
+    def _generators(self) -> Generators:
+        """They are found in the process that loads."""
+        return _randomness.generators_of(self.roots)
+
+    def _fetch(self, item: Any) -> Any:
+        source = self._source
+        return source.transformed(item) if isinstance(source, Stream) else source[item]
 
     def states(self) -> States:
         return States(list(self._generators.values()))
 
     def load(self, job: Job, draws: list[bool] | None = None) -> Any:
+        libraries = len(shared_generators())
         batch = self._load(job, self._generators, draws)
-        if self._is_first:  # A data set may make its generator when it first needs one.
+        # A data set may make its generator, or import PyTorch, when it first needs to.
+        if self._is_first or len(shared_generators()) > libraries:
             self._is_first, known = False, self._generators
-            self._generators = _randomness.generators_of(self._roots)
+            self._generators = _randomness.generators_of(self.roots)
             if self._generators.keys() - known.keys():
                 return self._load(job, self._generators, draws)
         return batch

@@ -42,6 +42,8 @@ class Loader:
         seed: Drawn from `pb.random` if None.
         drop_last: Leave out a last batch that is short.
         workers: How many processes load batches ahead of their use. Arrays need none, and get none.
+            Each epoch they get the data set as it then is: by a fork on Linux, and pickled on
+            Windows and macOS, where lambdas and a notebook's classes work too.
         weights: A number for each sample. An epoch then draws as many samples as the source has,
             with replacement, each with a chance in proportion to its weight.
         group_by: A function that gives a sample's length, such as `len`, or the lengths
@@ -238,7 +240,7 @@ class Loader:
             is_stream = isinstance(self._source, Stream)
             yield from load_in_threads(loader, jobs, self.workers, ahead, is_stream)
         else:
-            yield from _workers.in_processes(loader.load, jobs, self.workers, ahead)
+            yield from _workers.in_processes(loader, jobs, self.workers, ahead, self)
 
     def _no_batches(self, count: str) -> DataError:
         dropped = f" of {self.batch_size} with drop_last=True" if self.drop_last else ""
