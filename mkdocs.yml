@@ -2,7 +2,39 @@ site_name: Pullback
 site_dir: build/docs
 use_directory_urls: false  # So that the pages can be read from a disk.
 theme: readthedocs
+nav:
+  - Home: index.md
+  - tutorial.md
+  - Tasks:
+      - training.md
+      - evaluation.md
+      - pretrained.md
+      - pytorch.md
+      - resume.md
+      - debugging.md
+      - speed.md
+      - scaling.md
+      - deployment.md
+  - Topics:
+      - tensors.md
+      - derivatives.md
+      - layers.md
+      - data.md
+      - callbacks.md
+      - command_line.md
+      - coming_from.md
+  - Reference:
+      - glossary.md
+      - formats.md
+      - platforms.md
+      - compatibility.md
+      - CHANGELOG.md
+  - The project:
+      - performance.md
+      - architecture.md
+      - CONTRIBUTING.md
 validation:
+  omitted_files: warn
   anchors: warn
 hooks: [docs/tools/pages.py]
 exclude_docs: /tools/

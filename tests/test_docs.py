@@ -19,48 +19,13 @@ def code_of(page):
     return "".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 
 
-# Each of these makes what a page leaves to its reader.
-
-
-def training():
-    images, labels = np.random.default_rng(0).random((128, 8, 8, 1)), np.arange(128) % 2
-    loader = data.Loader((images, labels), batch_size=32)
-    model = nn.Sequential(nn.Linear(1, 2), nn.Flatten(), nn.Linear(128, 2))
-    names = {"pb": pb, "data": data, "nn": nn, "optim": optim, "train": train, "os": os}
-    names |= {"images": images, "labels": labels, "test_images": images, "test_labels": labels}
-    names |= dict.fromkeys(["loader", "train_loader", "valid_loader"], loader)
-    return names | {"model": model, "loss": 1.0}
-
-
-def hand_written_loop():
-    models = {"g": nn.Linear(1, 1), "c": nn.Linear(1, 1), "og": optim.SGD(), "oc": optim.SGD()}
-    return training() | models
-
-
-def stages():
-    names = training()
-    names["model"].body = names["model"][0]
-    learner = train.Learner(names["model"], optim.SGD(), nn.cross_entropy, names["loader"])
-    return names | {"learner": learner}
-
-
-def files():
+def make_the_files_that_the_page_on_data_reads():
     Path("photos/train/cat").mkdir(parents=True)
     Image.new("RGB", (8, 8)).save("photos/train/cat/first.jpg")
     Path("houses.csv").write_text("town,width,depth,price\nBath,4,5,100\n")
     duckdb.sql("SELECT 'Bath' AS town, 94000 AS people").write_parquet("towns.parquet")
-    return {"inputs": np.ones((10, 2)), "labels": np.arange(10), "sentences": [[1, 2, 3]]}
 
 
-GIVEN = {
-    "README.md": training,
-    "callbacks.md": training,
-    "evaluation.md": training,
-    "tracking.md": training,
-    "data.md": files,
-    "learner.md": hand_written_loop,
-    "resume.md": stages,
-}
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if code_of(page)]
 PAGES.remove(ROOT / "docs/pretrained.md")  # It downloads models: see tests/peers/real_models.py.
 PAGES.remove(ROOT / "docs/pytorch.md")  # It needs PyTorch: see tests/peers/from_torch.
@@ -69,9 +34,9 @@ PAGES.remove(ROOT / "docs/pytorch.md")  # It needs PyTorch: see tests/peers/from
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_on_a_page_runs_and_its_claims_hold(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("SLACK_WEBHOOK", "http://127.0.0.1/never-posted-to")
-    given = GIVEN.get(page.name, dict)()
-    exec(compile(code_of(page), page.name, "exec"), {"__name__": "page", **given})
+    if page.name == "data.md":
+        make_the_files_that_the_page_on_data_reads()
+    exec(compile(code_of(page), page.name, "exec"), {"__name__": "page"})
 
 
 def test_the_readme_lists_every_page():

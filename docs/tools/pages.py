@@ -6,8 +6,23 @@ from pathlib import Path
 from mkdocs.structure.files import File
 
 ROOT = Path(__file__).parents[2]
-LINKED = ("CONTRIBUTING.md", "LICENSE", "benchmarks/*.py", "configs/*", "examples/*.*")
-CONSTANTS = "\nThe dtypes and constants are in [the page on arrays](../arrays.md).\n"
+LINKED = (
+    "CHANGELOG.md",
+    "CONTRIBUTING.md",
+    "LICENSE",
+    "benchmarks/*.py",
+    "configs/*",
+    "examples/*.*",
+)
+MODULES = ["pullback"] + [
+    module.name
+    for module in pkgutil.iter_modules([str(ROOT / "src/pullback")], "pullback.")
+    if "._" not in module.name
+]
+
+
+def on_config(config):
+    config.nav.append({"API reference": [f"reference/{module}.md" for module in MODULES]})
 
 
 def on_files(files, config):
@@ -16,11 +31,9 @@ def on_files(files, config):
 
     add("index.md", abs_src_path=str(ROOT / "README.md"))
     for path in (path for pattern in LINKED for path in ROOT.glob(pattern)):
-        add(str(path.relative_to(ROOT)), abs_src_path=str(path))
-    add("reference/pullback.md", content=_reference("pullback") + CONSTANTS)
-    for module in pkgutil.iter_modules([str(ROOT / "src/pullback")], "pullback."):
-        if "._" not in module.name:
-            add(f"reference/{module.name}.md", content=_reference(module.name))
+        add(path.relative_to(ROOT).as_posix(), abs_src_path=str(path))
+    for module in MODULES:
+        add(f"reference/{module}.md", content=f"---\ntitle: {module}\n---\n::: {module}\n")
     return files
 
 
@@ -29,7 +42,3 @@ def on_page_markdown(markdown, page, **_):
     if page.file.src_uri.startswith("reference/"):
         return markdown
     return markdown.replace("](../", "](").replace("](docs/", "](")
-
-
-def _reference(module):
-    return f"---\ntitle: {module}\n---\n::: {module}\n"

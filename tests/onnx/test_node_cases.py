@@ -12,7 +12,7 @@ from onnx.backend.test.loader import load_model_tests
 import pullback as pb
 from pullback._graph.types import is_float
 
-PAGE = Path(__file__).parents[2] / "docs" / "onnx.md"
+PAGE = Path(__file__).parents[2] / "docs" / "deployment.md"
 
 
 @pytest.fixture(scope="module")
