@@ -1,6 +1,6 @@
 import json
-import os
 import re
+import textwrap
 from pathlib import Path
 
 import duckdb
@@ -10,13 +10,14 @@ from jupyter_client.manager import run_kernel
 from PIL import Image
 
 import pullback as pb
-from pullback import data, nn, optim, train
+from pullback import nn
 
 ROOT = Path(__file__).parent.parent
 
 
 def code_of(page):
-    return "".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    return "".join(map(textwrap.dedent, blocks))
 
 
 def make_the_files_that_the_page_on_data_reads():
@@ -37,6 +38,13 @@ def test_the_code_on_a_page_runs_and_its_claims_hold(page, tmp_path, monkeypatch
     if page.name == "data.md":
         make_the_files_that_the_page_on_data_reads()
     exec(compile(code_of(page), page.name, "exec"), {"__name__": "page"})
+
+
+def test_the_code_in_docstrings_runs_and_its_claims_hold():
+    examples = {path: code for path in ROOT.glob("src/**/*.py") if (code := code_of(path))}
+    assert examples
+    for path, code in examples.items():
+        exec(compile(code, path.name, "exec"), {"__name__": "page", "np": np, "pb": pb, "nn": nn})
 
 
 def test_the_readme_lists_every_page():

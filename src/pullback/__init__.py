@@ -1,4 +1,36 @@
-"""Pullback: ordinary, mutable Python, run as one compiled program for each training step."""
+"""Pullback: ordinary, mutable Python, run as one compiled program for each training step.
+
+This module is a namespace of the Array API standard, version 2025.12. A function that has no
+description here does what the standard says. `Tensor` describes when work runs and how tensors
+differ from NumPy's arrays, `result_type` describes the dtypes, and `device` describes devices.
+
+Write `import pullback as pb`. A star import would hide built-ins such as `print` and `sum`.
+
+## Special functions
+
+These are formulas that fuse with the ops around them, and are the same on every device. Their
+errors are given in epsilons of the dtype, as tested against mpmath in float32 and float64.
+
+- `lgamma` is within 8 of its value. For negative `x`, it is within 16 of its value or of 1, and at
+  a pole it is infinite.
+- `digamma` is within 16 of its value or of 1. It is `-inf` at 0, and NaN at the other poles.
+- `erfc` and `erfinv` are within 6 of their value, in the tails too.
+
+## Complex numbers
+
+Make complex tensors with `x + 1j * y` or `astype`. A Python complex number takes the precision of
+the float tensor that it meets, or else that of the default float. Branch cuts are NumPy's. `vecdot`
+conjugates its first operand, while `@`, `einsum` and `.mT` do not conjugate. Where an input or a
+result is infinite, a part may be NaN where it would not be in C.
+
+Converting a complex tensor to a real dtype is an error, and so is anything that needs an order,
+such as `<`, `max`, `sort` or `relu`. The special functions take only real numbers. Of the losses,
+only `mse_loss` and `l1_loss` take complex ones.
+
+The gradient of a complex argument has the gradients of its real and imaginary parts as its own two
+parts. A Python complex number that is differentiated becomes `complex128`. Optimizers treat the
+parts as two real parameters, and `Muon` takes them only with `orthogonalize=False`.
+"""
 
 import importlib.util
 from math import e, inf, nan, pi

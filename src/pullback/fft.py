@@ -3,6 +3,12 @@
 `n`, or `s` for several axes, is the length of the signal. A longer input is cut, and a shorter one
 is padded with zeros. `norm` names the direction that divides by the length: "backward", "forward",
 or "ortho" for its square root in both.
+
+Every transform is differentiable to any order, and half-precision inputs give `complex64`.
+
+On `cpu`, a transform is compiled into the step if its length has no prime factor above 23 and is at
+most 2,048, or at most 8,192 for four or more rows. Other lengths call NumPy's FFT on one thread.
+Other devices use XLA's FFT.
 """
 
 from collections.abc import Sequence

@@ -17,5 +17,5 @@ totals = Counters()
 
 
 def counters() -> Counters:
-    """Return this process's counts as they stand now."""
+    """Return this process's `traces`, `compilations`, `compiled_runs` and `interpreted_runs`."""
     return dataclasses.replace(totals)

@@ -15,6 +15,40 @@ def from_torch(module: Any, example: tuple[Any, ...] | Mapping[str, Any]) -> "Co
     Inputs, outputs and weights keep PyTorch's layouts, and the weights its names, ties and frozen
     flags. All the operators that Pullback does not support are listed in one error.
 
+    **Inputs and outputs.** Only the shapes and dtypes of the example's tensors matter. The model
+    takes tensors of either framework, or arrays, and converts an input to the example's dtype if
+    both are floats or both are integers. A dict or a dataclass of outputs can be read by attribute,
+    key or position. Other objects, such as a key-value cache, are left out. A `Learner` withholds
+    the targets from the model, so compute the loss from the outputs. In your own loop,
+    `model(**batch).loss` works as in transformers.
+
+    **Parts.** Each PyTorch module has a part at the same path. `torch.nn.Linear` and GPT-2's
+    `Conv1D` become `nn.Linear` layers, which can be called alone, replaced or given adapters. The
+    other parts hold only tensors and a mode, so to change one, change the PyTorch module and
+    convert it again. `copy_to(module)` copies the weights back, with any adapters merged.
+
+    **Exports.** `torch.export` runs again for a new mode of any part, a new set of arguments, a new
+    value of an argument that is not a tensor, or a new height or width of floats with four or more
+    axes. It also does for a size that the module's code treats differently, such as a length past a
+    sliding window, or an axis on which the example had one element. `len(x)` fixes a size, so write
+    `x.shape[0]`. A module that PyTorch cannot trace with dynamic sizes, or only very slowly, is
+    exported for each shape. `PULLBACK_LOG_LEVEL=INFO` reports each export. In a graph with free
+    axes, a branch on a size becomes a condition of the graph. Attention in transformers has one
+    that needs a length of 2 or more.
+
+    **What is preserved.** Attention, norms, convolutions, pooling and recurrent layers run on
+    Pullback's own kernels. `detach`, `no_grad`, `.data`, an `autograd.Function`, in-place changes,
+    buffers, a custom `train` method and `torch.cond` behave as in PyTorch. Buffers that are not
+    persistent are left out of files with the layout "torch". Random numbers come from `pb.random`.
+
+    **What differs.** `torch.utils.checkpoint` becomes a plain call, so use `pb.checkpoint` to save
+    memory. A shape that depends on data splits the step into several programs. In the
+    mixture-of-experts layers of transformers, every expert processes every token. Prints and
+    forward hooks that store something run only during an export.
+
+    These are errors too: `BatchNorm` with `momentum=None` in training mode, two parameters in the
+    same memory, as after `Parameter(weight.T)`, and a `train` method that changes weights.
+
     Args:
         example: The arguments of one call, as a tuple or as a dict by name. Later calls may have
             other shapes and other arguments. Its values that are not tensors become defaults.

@@ -95,7 +95,12 @@ class Profile:
 def profile() -> Iterator[Profile]:
     """Time each kernel that the block runs, its compilations, and its waits for data.
 
-    Kernels then run one at a time, for a few microseconds more each. The results are the same.
+    The result's `table(by)` and `rows(by)` group the time by "layer", "line" or "kernel". A
+    derivative counts towards its forward op, and a fused kernel towards one of its ops. Profiling
+    adds a few microseconds to each kernel, and changes no result.
+
+    An XLA device has a single row, and every launch is waited for. To see its kernels, use
+    `jax.profiler`, in which ops carry the path of their layer.
     """
     barrier()
     taken = Profile()

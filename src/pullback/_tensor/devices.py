@@ -28,9 +28,40 @@ class _DeviceOf(str):
 
 
 def device(name: str) -> contextlib.AbstractContextManager[None]:
-    """Inside this block, make new tensors on a device: "cpu", "gpu:N", "tpu:N" or "xla-cpu:N".
+    """Inside this block, create new tensors on a device: "cpu", "gpu:N", "tpu:N" or "xla-cpu:N".
 
-    An op runs where its inputs were placed, and on this device if none of them was.
+    "gpu" means "gpu:0". The block applies only to the thread that enters it. JAX is not imported
+    until an XLA device is named, unless its GPU plugin is installed.
+
+    **Placement.** An op runs where its inputs were placed, and on this block's device if none of
+    them was. A tensor that was never placed belongs to the default device, and follows any placed
+    tensor that it meets. If inputs are on different devices, indices, masks and scalars are moved
+    first, and after that the last input decides, so `x @ weight + bias` runs where the layer is. A
+    value is copied once to each device that needs it, and the copy lives as long as the value. A
+    tensor keeps its device when it is changed in place, loaded or resumed.
+
+    **A step on XLA** is one executable for each stretch of work on one device. The host runs up to
+    two steps ahead. It checks labels, tokens and other integer inputs before the launch, but a
+    check of something that the device computes, as in `StopOnNaN`, makes each step wait. Buffers
+    are donated, unless the step waits for a check or ends on several devices. Python ops, `pinv`,
+    `eig` and the gradient of `det` run on the host. Executables are cached in `PULLBACK_CACHE_DIR`,
+    unless JAX has a cache folder of its own.
+
+    Pullback leaves JAX's settings as it finds them, and turns on 64-bit types only during its own
+    calls. The "xla-cpu" devices therefore share JAX's one CPU device, unless you set
+    `JAX_NUM_CPU_DEVICES`.
+
+    **Differences from "cpu".**
+
+    - Results agree up to rounding, and uniform and integer random numbers agree exactly. XLA
+      reorders arithmetic, so reading a value in the middle of a step can change the last bits.
+    - "xla-cpu" treats subnormal numbers as zero, and `maximum` and `minimum` may return a zero of
+      the other sign. Eigenvectors, singular vectors and the columns of `Q` may have other signs.
+    - A loop or a branch runs entirely on one device, and `to_device` inside it copies nothing.
+    - Ctrl-C cannot stop an endless `while_loop`, so give it `max_steps`.
+    - A loader's worker processes cannot read from a device, so keep data sets in NumPy arrays.
+    - If a device fails after it has accepted a launch, the error comes at a later step or read, and
+      the weights are lost. Resume from a snapshot.
     """
     return placed(devices.checked(name))
 

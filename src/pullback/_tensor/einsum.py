@@ -38,6 +38,9 @@ def einsum(subscripts: str, /, *operands: Operand) -> Tensor:
     A letter that repeats in one operand takes its diagonal, and `...` stands for any other axes.
     Axes of size 1 broadcast. Without `->`, the output is `...` and then the letters that occur
     once, in alphabetical order.
+
+    Operands are contracted in pairs, each as one matrix product. The pair that adds least to memory
+    goes first. This is a greedy choice, so nest two calls to force an order.
     """
     if not isinstance(subscripts, str):
         raise ArgumentTypeError(

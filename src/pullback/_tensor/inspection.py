@@ -119,7 +119,25 @@ def isdtype(dtype: Any, kind: Any) -> bool:
 
 
 def result_type(*arrays_and_dtypes: Any) -> Dtype:
-    """Return the dtype that these tensors, dtypes and Python numbers are promoted to."""
+    """Return the dtype that these tensors, dtypes and Python numbers are promoted to.
+
+    The dtypes are NumPy's dtype objects, and that of ml_dtypes for `bfloat16`. Promotion follows
+    the Array API standard, and these rules where the standard has none:
+
+    - A float tensor with an integer or boolean one gives the float's dtype. A boolean tensor with
+      an integer one gives the integer's.
+    - `float16` with `bfloat16` gives `float32`, and `uint64` with a signed integer is an error.
+    - A complex tensor with an integer or half-precision one gives the complex dtype.
+    - An integer tensor with a Python float gives the default float, as do `/`, `mean` and `exp` of
+      integers.
+    - An integer tensor with a Python integer that it cannot hold is an error, except in `/`, `clip`
+      and comparisons.
+    - A NumPy scalar is treated as a Python number.
+
+    An op on `float16` or `bfloat16`, including a whole sum, matrix product, convolution or softmax,
+    computes in `float32` and rounds its result once. A Python number is first rounded to the
+    tensor's dtype, unless it is a factor or a divisor outside the range of `float16`.
+    """
     if not arrays_and_dtypes:
         raise ArgumentError("result_type needs a tensor or a dtype.")
     values = [x.item() if isinstance(x, np.generic) else x for x in arrays_and_dtypes]

@@ -47,7 +47,10 @@ def allclose(
 def nan_to_num(
     x: Operand, /, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor:
-    """Replace NaN and the infinities, which by default become the dtype's finite limits."""
+    """Replace NaN and the infinities, which by default become the dtype's finite limits.
+
+    The replaced elements get no gradient.
+    """
     x = as_tensor(x)
     if is_complex(x.dtype):
         return complex(*(nan_to_num(part, nan, posinf, neginf) for part in (x.real, x.imag)))
@@ -69,6 +72,8 @@ def interp(
     """Interpolate linearly at `x` between the values `fp` at the ascending points `xp`.
 
     Beyond the ends it gives `left` and `right`, or the values there. All have gradients.
+
+    It is an error if `xp` does not ascend.
     """
     fp = as_float(fp)
     dtype = promote(x, xp, fp)[0].dtype
@@ -104,6 +109,8 @@ def quantile(
     """Return the values below which the fractions `q` of the elements lie. The axes of `q` lead.
 
     `method` says what to take between two elements. Any NaN among them gives NaN.
+
+    The methods are "linear", "lower", "higher", "nearest" and "midpoint".
     """
     require_choice("method", method, "linear", "lower", "higher", "nearest", "midpoint")
     x, q = as_float(x), asarray(q, dtype=float64)

@@ -36,7 +36,10 @@ def argsort(
 
 @checks_keywords
 def sort(x: Operand, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
-    """Return `x` sorted along an axis. Each element's gradient goes back to where it came from."""
+    """Return `x` sorted along an axis. Each element's gradient goes back to where it came from.
+
+    The sort is stable in both directions. NaN sorts as the greatest value, and -0 equals 0.
+    """
     x = as_tensor(x)
     return take_along_axis(x, argsort(x, axis=axis, descending=descending), axis=axis)
 
@@ -45,7 +48,10 @@ def sort(x: Operand, /, *, axis: int = -1, descending: bool = False, stable: boo
 def top_k(
     x: Operand, /, k: int, *, axis: int = -1, mode: Literal["largest", "smallest"] = "largest"
 ) -> TopKResult:
-    """Return the `k` largest or smallest elements along an axis, in order, and their positions."""
+    """Return the `k` largest or smallest elements along an axis, in order, and their positions.
+
+    The result is `(values, indices)`. Of equal elements, the first is taken.
+    """
     x, k = as_tensor(x), as_integer(k, "k", least=0)
     axis = as_axis(axis, x.shape)
     require_choice("mode", mode, "largest", "smallest")

@@ -42,6 +42,8 @@ def pad(
 
     `pad_width` is one width, one `(before, after)`, or one such pair for each axis. `mode` is
     "constant", "edge", "reflect", "symmetric" or "wrap". `constant_values` is one number.
+
+    The pairs start with the first axis, and a margin may be wider than its axis.
     """
     x = as_tensor(x)
     widths = _widths(pad_width, x)

@@ -39,6 +39,10 @@ def print(*values: Any, sep: str | None = " ", end: str | None = "\n") -> None:
 
     Tensors may be in lists, tuples, dicts and structs. The order among these prints is kept, and a
     compiled function that has them is still one program.
+
+    It takes `sep` and `end` as Python's `print` does. A derivative does not repeat it. Strings are
+    part of the program, so pass a changing number as an argument and not in an f-string. A graph
+    that prints cannot be exported to ONNX.
     """
     flat, tensors = trees.flatten(tuple(map(_as_operand, values)), _readers), list[Tensor]()
     parts = [asarray(x, dtype=_DTYPES[x.__class__]) if is_size(x) else x for x in flat.values]

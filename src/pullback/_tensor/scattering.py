@@ -20,6 +20,10 @@ def segment_sum(values: Operand, segments: Operand, count: int) -> Tensor:
     """Return `count` rows, of which row `k` is the sum of the `values[i]` with `segments[i] == k`.
 
     The segments may come in any order, and an empty one gives zeros. Booleans are counted.
+
+    On `cpu`, this and `scatter_add` add in the order of the indices, so the result does not depend
+    on the threads. More than 1,024 float32 updates are added in float64. A segment or an index out
+    of range raises an `IndexError`.
     """
     values, segments = as_tensor(values), as_tensor(segments)
     count = as_integer(count, "count", least=0)

@@ -26,9 +26,14 @@ SPARE = -1
 class SparseGradient(trees.Struct):
     """The gradient of a sparse `Embedding`: row `rows[i]` is `values[i]`, and the others are zero.
 
-    `rows` ascends and has no repeats. Its length follows from shapes alone, so it may begin with
-    spare places, which hold -1. To `pb.leaves` and `pb.map_leaves`, `values` is the one tensor.
-    Scaling and sums of such gradients stay sparse, and other arithmetic gives a tensor.
+    `rows` ascends and has no repeats. Shapes are static, so it has one entry for each lookup, and
+    the unused entries come first and hold -1. With at least as many lookups as rows, it lists every
+    row. Inside another transform, the gradient is an ordinary tensor.
+
+    `pb.leaves` and `pb.map_leaves` see only `values`, so a mapped function should work element by
+    element. Scaling, adding two such gradients and `all_reduce` keep it sparse, while other
+    arithmetic gives a tensor. On several ranks, each step first exchanges the gradients' sizes, so
+    its Python runs every time.
     """
 
     _computed = ("rows",)  # So no walk over a gradient's tensors meets them.

@@ -48,8 +48,39 @@ if TYPE_CHECKING:
 class Tensor(Handle):
     """An n-dimensional array, computed when its value is first needed.
 
-    `x[i] = v` and `x += v` change this one object, and are differentiable. A slice is a value of
-    its own, never a view. Make tensors with `pb.asarray`, `pb.zeros` and the like.
+    Make tensors with `pb.asarray`, `pb.zeros` and the like. `x[i] = v` and `x += v` change this one
+    object, and are differentiable. A slice is an independent value, never a view. Methods such as
+    `sum`, `reshape` and `swapaxes` have NumPy's meaning. Tensors work with `pickle`, `copy` and
+    libraries that are written for the Array API, such as `einops.array_api`.
+
+    **When work runs.** Reading a value runs the ops that it depends on. Everything pending runs at
+    `pb.barrier()`, at the end of a training step, and when 8,192 ops are waiting. Outside of a
+    step, calling a compiled function or `optimizer.update` runs what its results depend on, and
+    calling a model again runs what its arguments depend on. Work that nothing needs never runs.
+    Small amounts of work outside of `compile` and of a run are interpreted with NumPy.
+
+    An index out of range raises an `IndexError` when the work runs, and in-place changes that
+    depended on it are undone. A tensor that is larger than the machine's memory raises a
+    `MemoryError` at the line that creates it. If several writes go to one element, the last one
+    wins and only it gets a gradient.
+
+    **Differences from NumPy.**
+
+    - A write that nothing could read is an error, as in `x[0][1] = 5` or `for row in x: row *= 2`.
+      So are NumPy's writes into a tensor, such as `np.copyto(x, 1)` and `out=x`.
+    - `x.transpose(0, 1)` is an error, because in PyTorch it means `x.swapaxes(0, 1)`.
+    - `copy=False` raises if memory would have to be shared with another library.
+    - Storing floats in an integer tensor is an error. `astype` saturates, and turns NaN into 0.
+    - An integer raised to a negative power in a tensor is truncated towards zero, and `x ** -1` of
+      integers is an error.
+    - A tensor has at most 32 axes.
+
+    **With NumPy.** NumPy's functions read a tensor and return arrays, and `array + x` is a tensor.
+    For a value that is being differentiated, and in the body of a loop, a NumPy function that
+    Pullback also has runs Pullback's version. Functions that return no floats, such as `np.argmax`,
+    still work on a differentiated value, as do `item`, `tolist`, `bool`, `int`, `math.isnan` and
+    printing. `float(x)`, `math.sin(x)`, `np.asarray(x)`, DLPack and the rest of NumPy and SciPy
+    raise an error for it, except in a callback.
     """
 
     __slots__ = ("_frozen", "_origin")

@@ -26,10 +26,37 @@ def compile(
 ) -> Callable[Parameters, Result]:
     """Return `function` as one compiled program, with the same results and effects at every call.
 
-    Its Python runs at each call, unless that provably makes no difference. NumPy arrays among its
-    arguments arrive as tensors. With `assume_pure=True` you promise that it changes nothing but
-    tensors, and reads only its arguments and the variables and attributes that it names. Its
-    Python then runs only when one of those, or a shape, has changed.
+    The function's Python runs at each call, unless that provably makes no difference. NumPy arrays
+    among its arguments arrive as tensors. Reading a tensor's value splits the program in two, as do
+    boolean masks, `nonzero`, `unique_*` and a tensor of counts in `repeat`.
+
+    With `assume_pure=True`, you promise that the function changes nothing but tensors, and reads
+    only its arguments and the variables and attributes that it names. Its Python then runs only
+    when one of those or a shape has changed, or if it reads a tensor's value.
+
+    **Sizes that vary.** On `cpu`, the first one to three sizes are compiled individually, and the
+    next gets code for any size. A size that keeps recurring gets its own slightly faster code. The
+    bits of a result depend only on its shapes, never on the sizes that ran before. A new program is
+    still needed for a size of 0 or 1, for one about eight times smaller or larger than those
+    before, and past a length at which a long sum changes its method. Matrix factorisations and FFTs
+    are compiled for each size. `len(x)`, `range(n)` and `math.sqrt(n)` need a plain integer, so
+    they cause a new trace for each size, but no compilation. On XLA every shape is compiled, and a
+    warning tells you if a line keeps compiling.
+
+    **Updates in place.** A step overwrites the old weights and optimizer state only after all of
+    its checks have passed, so a step that fails or is interrupted changes nothing. If you still
+    hold an old value, in a copy, a pullback or a snapshot in progress, the step writes elsewhere.
+    Likewise, `buffer[i] = row` on a large tensor costs one row.
+
+    **Rounding.** Compiled code adds in another order than NumPy and has its own `exp` and `tanh`,
+    so its last digits differ from those under `pb.eager()`. They do not depend on the number of
+    threads. Wide 3x3 convolutions in float32 use Winograd's method, in which an infinite input may
+    give NaN. Attention skips the keys that a block of queries cannot see, so a NaN there may not
+    spread, and it treats a weight below 2e-35 of its query's largest as zero.
+
+    **The cache.** `PULLBACK_CACHE_DIR` keeps the most recently used code: about 256 MiB of `cpu`
+    kernels, 64 MiB of large steps and 2 GiB of XLA executables. `PULLBACK_THREADS`, from 1 to
+    1,024, also limits the processes that compile, of which there are at most 8.
     """
     if not callable(function):
         raise ArgumentTypeError(f"compile takes a function, not {function!r}.")

@@ -59,6 +59,12 @@ def fixed_point(
     In a tensor with elements above 1, that is relative to its largest. It raises if `max_steps` are
     not enough. What the function captures gets the gradient of the exact solution, in constant
     memory. Every step draws the same random numbers, and changes in place are made once.
+
+    The state is any tree of floats. The tolerance is at least four rounding errors of the dtype.
+    The gradient comes from a second iteration of the same kind, which can also fail to converge.
+    `start` gets a gradient of zero, and a seed that is not finite gives NaN. In a graph,
+    derivatives reach the third order. `pb.print` prints once, at the solution. Reading a value is
+    an error even under `pb.eager()`, because the gradient needs the function's graph.
     """
     require_functions("fixed_point", function)
     max_steps = as_integer(max_steps, "max_steps", least=1)

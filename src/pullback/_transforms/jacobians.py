@@ -48,6 +48,11 @@ def jvp(
 
     Each tangent has the structure of its argument or of that argument's gradient, and None is zero.
     The slope has the structure of a gradient of the value.
+
+    A tensor that one argument holds twice is one variable, with one tangent. Forward mode is
+    computed as the pullback of the pullback, so it uses custom rules, and it stores the values of
+    the forward pass. It is not available for a Python op, or for a rule that computes with its seed
+    in NumPy or as a Python number. Their Jacobians are always computed in reverse mode.
     """
     if not all(isinstance(each, tuple | list) for each in (arguments, tangents)):
         raise ArgumentTypeError(
@@ -92,8 +97,12 @@ def _tangents_by_leaf(gradients: Any, tangents: Any) -> dict[Tensor, Tensor]:
 def jacobian(function: Callable[..., Any], *arguments: Any) -> Any:
     """Return the derivative of every element of `function(*arguments)`.
 
-    Each tensor of the value is replaced by its gradient, whose tensors have that tensor's axes
-    first. It takes one batched pass, backwards or forwards, whichever has fewer elements to seed.
+    The result has the structure of the value, with a gradient in place of each tensor, or a tuple
+    of gradients for several arguments. The axes of the output come first, and then those of the
+    argument. The function runs once, followed by one batched pass, which is in forward mode if the
+    arguments have fewer elements than the value and otherwise in reverse mode.
+
+    Either the value or the arguments must be real, and `hessian` needs real arguments.
     """
     derivative = _Derivative(function, arguments)
     outputs = list(leaves(derivative.seed).values())

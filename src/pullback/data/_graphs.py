@@ -24,6 +24,8 @@ def join_graphs(
     `(source, target)` for each edge. In the batch, edges refer to the joined nodes, and other
     arrays are joined along their first axis. Numbers, and the fields named in `per_graph`, are
     stacked. The batch gains `graph_ids`, each node's graph, and `node_counts`, each graph's size.
+
+    An edge that refers to a node that its graph lacks is an error.
     """
     return _GraphJoiner(nodes, edges, (per_graph,) if isinstance(per_graph, str) else (*per_graph,))
 

@@ -25,6 +25,9 @@ class ImageFolder:
     An image is float32 from 0 to 1, of shape `(height, width, channels)`. It is turned upright, and
     whatever is transparent is laid on white. A label is a position in `classes`, which by default
     are the sorted names of the folders that hold images. Other files, and hidden ones, are ignored.
+
+    Grey, 16-bit grey, palette and RGBA files are all converted, and extensions may have any case.
+    An image that cannot be read is an error that names the file.
     """
 
     def __init__(

@@ -41,6 +41,8 @@ class Resize(Geometric):
     A picture is interpolated bilinearly. A mask of classes takes the `nearest` pixel. By default
     masks are booleans, palettes, integers other than uint8 and uint16, and a single channel of
     those two that has only flat regions with sharp edges.
+
+    A plain black-and-white image is not taken for a mask. Pass `nearest` to decide for yourself.
     """
 
     def __init__(self, size: Size, *, nearest: bool | None = None) -> None:

@@ -36,6 +36,33 @@ class Loader:
     Each pass is the next epoch. Its shuffle, and whatever each sample draws at random, are
     functions of `seed`, the epoch and the sample's index.
 
+    A loader over a stream has a `len` only if the stream has one. A source with a `set_epoch`
+    method is told each epoch. A callback may change `weights`, which the next epoch then uses.
+
+    **Grouping by length.** With `group_by`, each epoch is shuffled, sorted within pools of up to 50
+    batches, and cut into batches that come in random order. Without `shuffle`, the whole source is
+    sorted, shortest first. `len` of a tuple or a dict adds up the lengths of its fields. The
+    function is called on every sample when the loader is created, so pass an array of lengths if
+    samples are slow to load.
+
+    **Workers.** Changes that a data set makes to itself stay in the worker process. A worker's
+    exception is raised in the training loop with its traceback and the sample's index, and a worker
+    that dies is an error too. Workers stop when the iterator is closed or dropped, and when the
+    training process ends or is killed. A thread first finishes its current batch.
+
+    **Randomness.** For each sample, the loader seeds `pb.random` and the global generators of
+    Python, NumPy and PyTorch. It also seeds any generator of those libraries that the data set, a
+    transform or `collate` keeps in an attribute, a closure or a global, and the children that such
+    a generator or a `SeedSequence` spawns. A stream's own code is seeded once for each epoch.
+    Loading leaves all these generators as they were. A thread of your own must not draw from them
+    while the training process is loading a batch.
+
+    Threads can seed only `pb.random` and the image transforms, so with `threads` the loader watches
+    the other generators. If a sample in the epoch's first batch draws from one, you get a warning
+    and the epoch is loaded without threads. If the training loop draws from one, or the source is a
+    stream, the threads load only while the loop waits. If only a later sample draws from one, the
+    epoch continues without threads if the loop was waiting, and otherwise it is an error.
+
     Args:
         source: An array or a tuple or dict of arrays, with one sample in each row; anything with
             `__len__` and `__getitem__`; or any other iterable, which is a stream.

@@ -214,6 +214,10 @@ def map(
     A transform takes a sample and returns one; the items of a tuple or dict are its fields. With
     `field`, a position or a key, it takes and returns only that field. `mask` names one or more
     other fields that the image transforms move together with it.
+
+    Masks are resampled by nearest pixel, and `ColorJitter`, `RandomErasing` and `Normalize` leave
+    them alone. Two separate calls of `map` would draw different random numbers for the two fields.
+    A function of your own needs a `map` without `mask`.
     """
     source, masks = as_source(source), (mask,) if isinstance(mask, int | str) else tuple(mask)
     if masks and (field is None or len({field, *masks}) <= len(masks)):
@@ -269,6 +273,8 @@ def split(source: Any, sizes: Sequence[float], *, seed: int = 0) -> list[Any]:
     """Deal the samples at random into parts, whose `sizes` are counts or fractions that sum to 1.
 
     The parts depend on nothing but `seed` and the length, so a restarted script gets the same ones.
+
+    Arrays and tables are copied, any other data set gives views, and a stream is an error.
     """
     source = _indexable(source)
     total, given = len(source), np.asarray(sizes)

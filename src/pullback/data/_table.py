@@ -41,6 +41,26 @@ class Table:
 
     The options are for CSV files. All but the encoding are found out if they are None.
 
+    A cell is a number or a string, and dates and lists count as strings. Cells keep their original
+    text, so `text`, `categories`, `encode` and `join` tell 007 from 7 and 1.10 from 1.1. Categories
+    that look alike, such as "red" and "RED", give a warning. A number too large for the default
+    float is a `DataError`. As a loader's whole source, a table gives dicts of columns.
+
+    A CSV file may be compressed as `.gz`, `.bz2`, `.xz`, or a `.zip` of one file. A cell holds at
+    most 131,072 characters. The file is read as follows:
+
+    - The delimiter is the comma, semicolon, tab or bar that splits the rows evenly. If two do, the
+      file's suffix decides. A single column may contain commas, and a stray quote in a
+      tab-separated file is part of the text.
+    - A byte order mark, title rows, empty rows and spaces around cells are skipped. A first row
+      that looks like data is refused, unless you pass `header` or `names`.
+    - `52,000.5`, `52.000,5`, `52 000,5`, `1'250`, `1.250.000` and a Unicode minus are read as
+      numbers, and `true` and `false` as 1 and 0. Cells with units or currency signs are text.
+    - A column's decimal mark is that of its unambiguous cells, or else that of the other columns.
+      If nothing shows what `1.250` means, you must pass `decimal`. A column with three decimals in
+      every cell needs no option, unless the delimiter is a semicolon or the mark is a comma.
+    - Among numbers, `NA`, `N/A`, `#N/A`, `NaN`, `null`, `None`, `?` and a dash are missing values.
+
     Args:
         delimiter: The character between cells.
         decimal: "." or ",".

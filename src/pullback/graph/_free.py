@@ -46,6 +46,31 @@ def free(example: Any, /, **axes: int | Sequence[int]) -> Any:
 
     Pass it to `trace` or to `pb.onnx.export`. Axes of one name have one size, in this example and
     in the others. In a dict, a tuple or any other tree, every tensor and array is marked.
+
+    For a square mask, write `free(mask, time=(0, 1))`. A free axis accepts any size from 1 up for
+    which the ops are valid. For example, a convolution's window must fit. A call that breaks such a
+    condition raises a `ShapeError` that names the condition and the line that caused it.
+
+    The function is called once on the example, and once with a symbol for each free size. With
+    `n = x.shape[1]` or `n = len(x)`, it can do the following:
+
+    - Compute other sizes with arithmetic, `round`, `math.floor`, `math.ceil` and `math.prod`.
+    - Use `n` in a shape, a slice, an index or an operand, as in `pb.arange(n)` or `x / n`.
+    - Make a test that holds at every size, such as `n > 0` or `x.shape == mask.shape`.
+
+    Anything that needs the actual number is an error:
+
+    - For `if n > 4`, `assert n <= 512` or `max(n, 4)`, use `pb.cond(pb.asarray(n) > 4, ...)`, or a
+      slice such as `x[:, -512:]`.
+    - For `range(n)`, `for row in x` or `unroll=True`, use `pb.scan`.
+    - For `int(n)`, `math.sqrt(n)`, `np.ones(n)` or `np.prod(x.shape)`, use `n ** 0.5`, `pb.ones(n)`
+      and `x.size`. A list or a dict cannot be indexed by `n`.
+    - Before `Flatten` and `Linear` on a free height, pool to a fixed size.
+
+    A `PythonOp` with `like`, and a tensor of counts in `pb.repeat`, need fixed sizes. A matrix that
+    is factorised must stay wide or stay tall. `x.squeeze()` requires every free size to differ from
+    1, so name the axis. State keeps its shape, so a value with a free axis that a module only
+    stores is left out of the graph.
     """
     if not axes or not all(name.isidentifier() for name in axes):
         raise ArgumentError(

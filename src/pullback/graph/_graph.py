@@ -33,6 +33,9 @@ class Graph(Module):
     """A traced function, with the tensors that it captured in `weights`. It needs no source.
 
     It is called, differentiated and trained like any module. Make one with `trace` or `load`.
+
+    It can also be pickled. A notebook draws a graph of up to 400 values. `cut`, `rename` and
+    `append` each return a new graph with its own copy of the weights.
     """
 
     def __init__(self, program: Program, weights: Mapping[str, Tensor]) -> None:
@@ -82,12 +85,21 @@ class Graph(Module):
 
         Inputs and weights that the part does not need are left behind. Several outputs come as a
         dict. A value is named as in `names`, or as printed: "v12".
+
+        The output of a module's second call is named with `#2`. A cut can reach inside a
+        checkpoint, but not inside a loop or a branch. A change of state is kept only if the part
+        reads that state. Free axes stay free, and one whose size was a formula is named after its
+        new input.
         """
         ends = None if outputs is None else _listed(outputs)
         return Graph(_surgery.cut(self._program, _listed(inputs), ends), self.weights)
 
     def rename(self, names: Mapping[str, str] | Callable[[str], str]) -> "Graph":
-        """Return the graph with other names. A key also renames what is below it: "key.weight"."""
+        """Return the graph with other names. A key also renames what is below it: "key.weight".
+
+        This applies to inputs, outputs, weights and inner values. A function of the name works in
+        place of a dict.
+        """
         change = names if callable(names) else self._renaming(names)
 
         def new_name(name: str) -> str:
@@ -102,6 +114,9 @@ class Graph(Module):
         """Return a graph that runs this one, and then `other` on the outputs of the same names.
 
         If no name matches, a single output feeds the first input of `other`.
+
+        Outputs that `other` does not take are kept. Weights with the same name are shared, and must
+        be equal.
         """
         if not isinstance(other, Graph):
             raise ArgumentTypeError(f"Only a graph can be appended, not a {type(other).__name__}.")
@@ -157,12 +172,48 @@ def trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
     The tensors that it captures are copied into the graph's weights, and what it does to them is
     done to those at each call. Tracing itself changes no tensor. The graph takes the examples'
     shapes, except on axes that are marked with `free`.
+
+    **Inputs and outputs.** Each tensor, array or number among the examples becomes an input, named
+    by its parameter and path, such as `x` or `batch.image`. To fix a number or a flag, bind it with
+    a lambda. A Python float is a float64 input if the graph has float64 tensors. Strings and None
+    are fixed, and a call must pass the same ones. A module among the examples gives an input for
+    each of its tensors. A call's arguments are converted to the graph's dtypes, unless an integer
+    dtype could lose their values. Outputs are named by their keys or fields, or else `output`,
+    `output.0` and so on. Tuples, lists, dicts, named tuples and gradients keep their types, but a
+    dataclass or a module comes back as a plain record with the same attributes.
+
+    **Weights.** A captured tensor is named by the way the code reaches it: `head.bias` in a model,
+    and `model.head.bias` in a function that uses `model`. Buffers, frozen parameters and ties are
+    preserved. A captured NumPy array becomes a buffer named `constant.` plus a hash.
+
+    **Effects.** Random numbers come from the caller's generator, and `pb.print` prints at each
+    call. If the first call creates state, as a lazy layer or an optimizer does, the function is
+    called a second time. Other Python state is read once, and changing it gives a warning. An
+    optimizer's settings are fixed unless they are tensors. A schedule is an error, so compute the
+    rate from a tensor that counts steps and assign it to `optimizer.lr`.
+
+    A saved graph keeps calls of `pb.to_device`, and then needs that device. It does not keep
+    `pb.device` blocks or the placement of the weights. Once a process has named a device, its
+    graphs also hold ops that keep state on its device.
     """
     return Graph(*record(function, args, kwargs))
 
 
 def load(path: Location, *, allow: Collection[str] = ()) -> Graph:
-    """Read a saved graph. It runs no code, except Python ops from the modules in `allow`."""
+    """Read a saved graph. It runs no code, except Python ops from the modules in `allow`.
+
+    Loading verifies the checksum, checks each attribute against its op, and infers every type again
+    from those of the parameters. With free axes, the graph is checked again at each new size. A
+    file that is truncated, corrupt, foreign, too new or over a limit raises a `ValueError` before
+    any machine code is generated. A valid file can still contain a loop that never ends.
+
+    These are the limits:
+
+    - Bodies may nest 32 deep, and there may be 1,000,000 ops once every call is inlined.
+    - A value may have 32 axes and 1 TiB, and must fit in memory when the graph is called.
+    - Free sizes may have 10,000 atoms in all, and each may have 256 terms and 63 bits.
+    - The JSON may have 100 MB and 128 levels.
+    """
     with ProgramReader.opened(FORMAT, path, allow) as (reader, _):
         require(len(reader.programs) == 1, "it must hold one program")
         program, weights = reader.programs[0]

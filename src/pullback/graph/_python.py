@@ -28,6 +28,18 @@ class PythonOp:
 
     `gradient(seed, result, *inputs)` returns a cotangent for each input, or None for a zero one.
     With several results, `seed` and `result` are tuples, and an integer result's seed is None.
+
+    The function receives copies, and must be pure: equal calls in one step may be merged, an unused
+    call is dropped, and a derivative may repeat one. `like=function` often works. Without
+    `gradient`, differentiating the op is an error, and there is never a second derivative. To be
+    saved, an op must come from a `builder`.
+
+    ```python
+    sinc = pb.graph.PythonOp(
+        np.sinc, gradient=lambda seed, y, x: seed * (np.cos(np.pi * x) - y) / x
+    )
+    assert np.isclose(pb.gradient(sinc, pb.asarray(1.0)), -1)
+    ```
     """
 
     def __init__(
@@ -67,6 +79,9 @@ def builder(function: Callable[..., PythonOp]) -> Callable[..., PythonOp]:
     """Mark a top-level function that makes a `PythonOp` from JSON arguments.
 
     A graph that uses such an op can be saved. The function runs once for each set of arguments.
+
+    The file holds the builder's name and arguments. Loading imports its module only if exactly that
+    module is listed in `allow`, and a file can call nothing that is not marked as a builder.
     """
     if not inspect.isfunction(function):
         raise ArgumentTypeError(f"A builder is a function, not {function!r}.")

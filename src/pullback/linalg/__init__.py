@@ -1,4 +1,60 @@
-"""The Array API's linear algebra. Matrices lie in the last two axes, and the others are a batch."""
+"""The Array API's linear algebra. Matrices lie in the last two axes, and the others are a batch.
+
+Integers are converted to the default float where the answer is a float. Every function also takes
+complex matrices, for which "symmetric" means Hermitian. The largest element of each complex
+eigenvector or singular vector is made real and positive, so that functions of the vectors have a
+true gradient.
+
+`cholesky` and `eigh` read `(x + x.mT) / 2`, as JAX does, while NumPy and PyTorch read one triangle.
+Their gradients are therefore symmetric, and agree with finite differences. `solve` treats its right
+side as a vector only if it has one axis, so pass a batch of vectors as `b[..., None]`.
+
+## Matrices that have no answer
+
+A singular matrix raises a `ValueError` in the solvers, `inv` and a negative `matrix_power`. The
+error is raised when the work runs, and in-place changes that depended on the result are undone.
+Singular means that elimination met an exact zero or that the answer overflowed. Rounding can hide a
+zero, so use `matrix_rank` or `pinv` for a matrix that may be nearly singular. With `check=False`,
+the result is NaN for that matrix, or infinite if it overflowed.
+
+A matrix that contains NaN or an infinity gives NaN for that matrix alone, and has rank 0. In a
+triangular solve, such values spread as they do in a product.
+
+## Derivatives at special points
+
+- The derivatives of `det` at a singular matrix are exact at every order, as are those of `pb.prod`
+  and `pb.cumulative_prod` at zeros. The gradient of a norm at zero is zero.
+- `slogdet` has no derivative at a singular matrix, and `qr` has none if the first `min(m, n)`
+  columns are dependent. You get NaN, or huge values if rounding hides the dependence.
+- `pinv` and `lstsq` are differentiated at constant rank, with the dropped singular values taken as
+  zero.
+- Where the eigenvalues of `eig` are tied, the gradient is right for a symmetric function of the
+  values, if the vectors are independent. Its second derivative is NaN, as is the gradient of a
+  function of both values and vectors.
+- In `eigh` and `svd`, the gradient leaves out the rotation of tied vectors among themselves. The
+  same goes for the extra vectors of `qr(mode="complete")` and `svd(full_matrices=True)`.
+
+Values are tied if they differ by at most 8 epsilons times the largest, using float32's epsilon for
+half precision. At a tie, the gradient is right for a function of the values, of the space that the
+tied vectors span, or of `U @ Vh`. For a function that weights the vectors by their values, such as
+a matrix square root, it is NaN where it cannot be known. If the values or the weights are zero, as
+for a logarithm at the identity, this cannot be detected and the gradient is incomplete, as are
+second derivatives. Give such a function a `pb.custom_derivative`.
+
+## Cost
+
+- On `cpu`, solvers and factorisations work in float64. Threads share a batch of matrices and the
+  right sides of `solve`, but each matrix is factorised by one thread. `solve` notices a triangular
+  matrix and only substitutes.
+- `qr`, `eig`, `eigh`, `svd`, `pinv` and `lstsq` call LAPACK from outside the compiled code, which
+  is slow inside a long loop. So do complex factorisations and solvers other than `solve` and `inv`.
+  LAPACK gets one thread, so that results do not depend on the number of cores.
+- `eigvals`, `eigvalsh` and `svdvals` compute the vectors too.
+- The gradient of `det` costs an inverse on `cpu`, and an SVD at a singular matrix or on another
+  device. Its second derivative costs `n` times that. `slogdet` needs only an inverse.
+- `expm` uses a Padé approximant with scaling and squaring, and `lstsq` uses the SVD. Both work in
+  float64.
+"""
 
 import typing as _typing
 

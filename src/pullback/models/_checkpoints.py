@@ -61,6 +61,16 @@ def from_pretrained(
 
     It returns the logits of the checkpoint's head, or the hidden states if it has none.
 
+    It reads safetensors, whole or in shards, and needs little more memory than the weights.
+    Downloads use `huggingface_hub`, with its cache, token and `HF_` variables. A new head is
+    initialised from `pb.random`. Encoders also take `token_type_ids`, and a question-answering head
+    returns `(batch, time, 2)`.
+
+    Sliding windows, relative positions, cross-attention, decoders that are not causal,
+    quantisation, custom code, and rotary scaling other than "linear" and "llama3" are errors.
+    Convert such a model with `pb.from_torch`. A tensor that the checkpoint lacks is an error too,
+    unless it belongs to a new head.
+
     Args:
         classes: How many outputs a new classifier has, or a list of their names. 0 gives no head.
         per_token: Have the new head classify each token, and not the whole text.
@@ -110,6 +120,9 @@ def save_pretrained(model: Pretrained, folder: Location) -> None:
 
     Adapters are added into the weights that are written, and the model stays as it is. If it is
     sharded, all ranks must call this, and they wait while rank 0 writes.
+
+    The folder gets `model.safetensors` and `config.json`. Saving needs memory for a second copy of
+    the matrices.
     """
     if not isinstance(model, Pretrained) or "model_type" not in model.config:
         raise ArgumentTypeError(

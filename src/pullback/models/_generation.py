@@ -53,6 +53,10 @@ def generate(
     Lists give lists. An array or a tensor gives a tensor, in which a row that has stopped early is
     filled with the model's padding token, or else with its stop token.
 
+    The model runs in evaluation mode. Two programs serve all prompts of one batch size: one reads
+    32 tokens at a time, and the other generates one token. They are compiled again only when the
+    text outgrows the cache, whose capacity doubles from 256 tokens.
+
     Args:
         model: One from `from_pretrained`, or any causal model from `(batch, time)` to logits. Such
             a one has no cache, and reads the whole text again for each token.

@@ -1,4 +1,28 @@
-"""Modules, layers, activations and losses."""
+"""Modules, layers, activations and losses.
+
+Layers take PyTorch's arguments in the same order, and initialise their weights from the same
+distributions. Channels are last, and the batch axis is required. A size is one integer, or one for
+each spatial axis. There is no `inplace`, no `return_indices`, no `output_size` in the call of a
+transposed convolution, no negative padding, no `proj_size`, and no running statistics in
+`InstanceNorm`. `batch_first` is always true. Norms of float16 or bfloat16 compute in float32 and
+return the input's dtype.
+
+`padding` may be "valid" or "same" at any stride, in pooling too. "same" turns a length `n` into
+`ceil(n / stride)`, and puts an odd element of padding at the end.
+
+**Lazy layers.** An input size of None is taken from the first input or from loaded weights, and
+gives the same weights as the explicit size would. Before that, the layer can be copied, frozen and
+saved, but its parameters cannot be tied.
+
+**Initialisers** take a shape `(*kernel, in, out)`. `fan_in` is `in` times the size of the kernel,
+and `fan_out` is `out` times that size. `Linear` and the plain, transposed and depthwise
+convolutions accept any function of a shape as `weight_init` and `bias_init`. To initialise an
+existing tensor, write `layer.weight[...] = nn.orthogonal(layer.weight.shape)`.
+
+**Losses** return the mean of their terms. `reduction="sum"` adds them up, and "none" returns them
+all. Unlike in PyTorch, integer and boolean targets are converted, the loss of 16-bit predictions is
+float32, and predictions of shape `(n, 1)` with targets of shape `(n,)` are an error.
+"""
 
 import typing as _typing
 

@@ -158,7 +158,10 @@ def log_softmax(x: Operand, axis: int = -1) -> Tensor:
 @followed
 @_with_constants
 def logsumexp(x: Operand, axis: Axes = -1, *, keepdims: bool = False) -> Tensor:
-    """`log(sum(exp(x)))` over some axes, without overflow. Of no elements it is `-inf`."""
+    """`log(sum(exp(x)))` over some axes, without overflow. Of no elements it is `-inf`.
+
+    A row of `-inf` has a gradient of zero, where PyTorch gives NaN.
+    """
     x = as_float(x)
     axes = as_axes(axis, x.shape)
     shift = constant(0, x.dtype)

@@ -40,6 +40,18 @@ def attention(
 
     A `cache` stores `k` and `v` after those that it already holds, and the queries see all of them.
     The last axis of a mask then has the cache's `capacity`.
+
+    A mask with three axes that starts with the batch size is ambiguous, and is an error. Pass
+    `mask[:, None]` for the batch, or `mask[None]` for the heads.
+
+    On a GPU, this is cuDNN's fused kernel if the GPU has compute capability 8.0 or more, the inputs
+    are in half precision, there is more than one query, and the width is a multiple of 8 up to 128.
+    Otherwise the attention weights are stored. A mask, an odd number of keys, or `causal` with
+    unequal lengths is passed to cuDNN as a bias of 2 bytes for each query and key, times the mask's
+    batch and heads. Dropout needs 4 bytes for each query, key, head and sample, doubles the matrix
+    products, and drops the same weights as on `cpu`. One layer at a time holds its bias and a
+    gradient of that size. From compute capability 10.0 on, attention that needs a bias stores its
+    weights instead.
     """
     q, k, v = map(as_float, promote(q, k, v))
     if min(q.ndim, k.ndim, v.ndim) < 2:

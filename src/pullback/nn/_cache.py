@@ -25,6 +25,10 @@ class KeyValueCache(Module):
 
     Its other sizes come from its first use. Its shapes never change after that, and `length` is a
     tensor, so one compiled program serves every token.
+
+    Each call appends to the cache, and attends to all that it holds. Exceeding the capacity raises
+    an `IndexError` and changes nothing. The cost of a step depends on the capacity and not on the
+    length, so make it no larger than you need.
     """
 
     def __init__(self, capacity: int) -> None:

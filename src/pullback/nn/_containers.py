@@ -75,6 +75,12 @@ class Sequential(Module):
 
         Each copy has new weights, drawn by calling the layers' constructors again. With `share`,
         every round uses these very layers.
+
+        Constructors are called with their original arguments, so they should have no other side
+        effects. Copies keep their device, dtype and frozen state, but a lazy layer becomes lazy
+        again and takes the default float. A parameter that no constructor creates is an error. So
+        is an unpickled layer that was built from an array or a lambda, because pickling drops those
+        arguments. In these cases, build the list yourself.
         """
         layers = list(self) if type(self) is Sequential else [self]  # A subclass may add to them.
         rounds = range(count := as_integer(count, "count", least=0))

@@ -37,6 +37,9 @@ def ctc_loss(
     `logits` is `(batch, time, classes)`, and `labels` is `(batch, length)`. What lies beyond a
     sample's lengths is ignored. "mean" first divides each loss by its label's length. Labels that
     do not fit in their frames cost infinity, or 0 with `zero_infinity`, and have no gradient.
+
+    Unlike PyTorch's, it is batch-first, and takes either logits or log-probabilities. A label equal
+    to `blank` is an error.
     """
     logits, labels = widened(as_float(logits)), as_tensor(labels)
     lengths = as_tensor(input_lengths), as_tensor(label_lengths)

@@ -15,7 +15,10 @@ from pullback.nn._windows import require_rank
 
 
 class Dropout(Module):
-    """In training, zero each element with probability `p`, and divide the rest by `1 - p`."""
+    """In training, zero each element with probability `p`, and divide the rest by `1 - p`.
+
+    Changing `p` compiles nothing, except to or from 0, where the layer is left out of the program.
+    """
 
     def __init__(self, p: float = 0.5) -> None:
         self.p = as_number(p, "The probability p", 0, 1)

@@ -20,6 +20,21 @@ class Embedding(Module):
 
     The row `padding_idx` starts as zeros, and looking it up gives it no gradient. If the table
     is `sparse`, its gradient is a `pb.SparseGradient`, and optimizers touch only the rows used.
+
+    A token that is negative or too large raises an `IndexError`.
+
+    In a sparse table, a row whose gradient is all zeros keeps its value and its optimizer state,
+    and does not decay. The other rows take the optimizer's usual step. Plain `SGD` and `Adagrad`
+    therefore give the same weights as with a dense table. `Adam` follows PyTorch's `SparseAdam`,
+    apart from where `eps` is added, and counts steps for the table as a whole. Unlike `SparseAdam`,
+    it leaves alone a row that was looked up but has a zero gradient. `LARS` and `Muon` need the
+    whole matrix, so put the table in a group with `adapt` or `orthogonalize` set to False.
+
+    A step costs as much as with a dense table, though it gives the same weights, in these cases:
+
+    - The whole table is also used, as by `attend` or a penalty on all its weights.
+    - The lookup or the gradient is inside `scan`, `cond`, `while_loop`, `vmap` or `pb.eager()`.
+    - Something holds the old table, as `train.WeightAverage` or a copy of the model does.
     """
 
     sparse = False

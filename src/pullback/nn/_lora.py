@@ -42,6 +42,9 @@ def add_lora(
     Such a layer adds `x @ lora_A @ lora_B * alpha / rank` to its result, where `lora_A` is
     `(in_features, rank)`. `lora_B` starts as zeros, so the model computes what it did before.
 
+    A pattern that matches nothing is an error that lists the layers. Code that reads a layer's
+    `weight` without calling the layer does not see its adapter.
+
     Args:
         layers: Patterns for the paths of the layers, such as `["*q_proj", "*v_proj"]`.
         alpha: It is `rank` unless given.

@@ -49,6 +49,9 @@ def cross_entropy(
     `ignore_index` are left out of the mean, which is 0 if all are. `weight` has a number for each
     class, and the mean over class numbers is weighted by it. `label_smoothing` is the share of
     each label that is spread over all classes.
+
+    A label out of range raises an `IndexError`. Unlike in PyTorch, a logit of `-inf` for a class of
+    probability 0 costs nothing, and labels whose weights are all 0 give a loss of 0.
     """
     logits, labels = widened(as_float(logits)), as_tensor(labels)
     label_smoothing = as_number(label_smoothing, "label_smoothing", 0, 1)

@@ -31,8 +31,15 @@ from pullback.nn._running import running, with_path
 class Module(trees.Struct):
     """A layer or a model. Set attributes in `__init__`, and compute in `__call__`.
 
-    Every float tensor among the attributes, at any depth, is trained unless it is a `Buffer`,
-    or a call has computed it and stored it there.
+    Every float tensor among the attributes, at any depth, is a parameter unless it is a `Buffer`.
+    Modules and tensors may be kept in lists, tuples, dicts and dataclasses, but not in sets, deques
+    or other objects. A NumPy array that is assigned in place of a parameter becomes a parameter.
+    Anywhere else it is a setting, which is neither trained nor saved with the weights.
+
+    A value that a call computes and stores on the module is not a parameter, and is in neither
+    `pb.leaves(model)` nor a weights file. Snapshots do hold it, so state that one step leaves for
+    the next survives a resume. The exception is a tensor that the first call creates from numbers,
+    arrays and random draws alone, which is a parameter.
     """
 
     __slots__ = ("_recipe",)  # Outside of `vars`, so that it is no part of the tree.

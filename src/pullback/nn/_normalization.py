@@ -82,6 +82,9 @@ class BatchNorm(_Norm):
     Training uses the batch's statistics, and moves `running_mean` and `running_var` towards them
     by `momentum`; with None they are the mean over all batches. Evaluation uses the running ones.
     With `shared`, the batch is that of all processes together, and not this one's part of it.
+
+    `running_var` uses the unbiased variance. Training on a single value for each channel is an
+    error, which leaves the statistics unchanged.
     """
 
     def __init__(

@@ -19,6 +19,11 @@ def record(model: Any, *patterns: str) -> contextlib.AbstractContextManager[dict
 
     It yields a dict of each one's latest output by its path in `model.modules()`. The outputs are
     differentiable, and part of any compiled function that the block is in.
+
+    Patterns are those of an optimizer's `groups`, and one that matches no module is an error. A
+    compiled function that is called inside the block runs its Python at every call. For a module
+    that is called in the body of a `scan`, a `cond` or a `checkpoint`, put the block inside that
+    body.
     """
     if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
         raise ArgumentTypeError(

@@ -27,6 +27,24 @@ class Recurrent(Module):
     A cell is `cell(x, state) -> state`, and its output is the first tensor of that state. Unless
     it is given a state, it starts from `cell.initial_state(batch_size)`. `dropout` acts between
     the layers.
+
+    A state is any tree of tensors with the batch axis first. The loop is a `pb.scan`, so a long
+    sequence takes no longer to compile.
+
+    ```python
+    class Leaky(nn.Module):
+        def __init__(self, width):
+            self.linear = nn.Linear(None, width)
+
+        def initial_state(self, batch_size):
+            return pb.zeros((batch_size, self.linear.out_features))
+
+        def __call__(self, x, state):
+            return 0.9 * state + 0.1 * pb.tanh(self.linear(x))
+
+    outputs, state = nn.Recurrent(Leaky(4))(pb.ones((2, 5, 3)), lengths=[5, 2])
+    assert outputs.shape == (2, 5, 4)
+    ```
     """
 
     def __init__(self, *layers: Any, dropout: float = 0.0) -> None:

@@ -24,6 +24,8 @@ class SpectralNorm(Module):
 
     The weight counts as a matrix of `(all the rest, out)`. Each call in training mode improves the
     estimate by `n_power_iterations`, whose vectors are the buffers `u` and `v`.
+
+    The layer must know its input size, and the paths of its tensors gain the prefix `layer.`.
     """
 
     def __init__(

@@ -22,6 +22,9 @@ def summary(model: Module, /, *args: Any, **kwargs: Any) -> str:
     """Return a table of each layer's output shape and count of parameters, for an example input.
 
     It calls a copy of the model in evaluation mode, so the model itself does not change.
+
+    Each row counts the parameters that belong to none of its inner modules, and a tied parameter is
+    counted once. A module that was not called shows `-` as its output.
     """
     if not isinstance(model, Module):
         raise ArgumentTypeError(f"summary needs a Module, not {type(model).__name__}.")

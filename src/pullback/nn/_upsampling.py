@@ -31,6 +31,8 @@ class Upsample(Module):
 
     `mode` is "nearest", "linear" (also called "bilinear" or "trilinear") or "bicubic", at any rank.
     With `align_corners`, the centres of the end elements stay in place, and not their outer edges.
+
+    Shrinking does not antialias.
     """
 
     def __init__(

@@ -104,6 +104,31 @@ def load_weights(
     - Unless `strict`, names that only one side has are returned, and are no error.
     - `flattened` gives, by path, the channels of the flattened image that a `Linear` takes, or a
       pair for what it takes and makes. Only the layout "torch" needs it, and says when.
+
+    In a `rename` dict, the longest matching prefix is replaced, and "" matches every name. If a
+    workspace holds the model under several names, choose one with `rename={"average": ""}`.
+
+    Floats are converted to the model's dtype, and a value outside its range is an error. Integers
+    and floats are never converted to each other, and float8 is not read. A wrong shape is always an
+    error. A tied tensor loads by any of its names, but two different values for it are an error. A
+    layer that was saved before it had a size stays lazy, and will draw the weights that the saved
+    one would have drawn. Frozen flags are kept, and a compiled model stays compiled.
+
+    The whole file is checked first, including its checksum if Pullback wrote it. It is then read in
+    pieces, so loading needs little memory beyond the model's. A remote file passes through a
+    temporary one.
+
+    **PyTorch's layout.** The weights of linear layers and convolutions are transposed, and those of
+    recurrent layers and attention are also renamed and split. `num_batches_tracked` is skipped
+    unless `momentum` is None. Without `layout`, a file from elsewhere that fits both layouts is an
+    error, except that a `best.safetensors` with no metadata is read in Pullback's layout.
+
+    `flattened={"fc": 16}` says that `fc`, a `Linear` or a norm, takes a flattened image with 16
+    channels. `{"expand": (1, 64)}` says that the output of the `Linear` at `expand` becomes an
+    image with 64 channels. Only what you name is reordered, so `{}` reorders nothing. Loading asks
+    for this option when a `Linear` is next to a convolution among the attributes and differs in
+    width, or has a unique width that is a multiple of a convolution's channels. To feed a flattened
+    image to any other layer, first move its channels with `pb.moveaxis(x, -1, 1)`.
     """
     parameters_of(model)  # This makes tensors of the float fields of structs.
     _check(model, layout or "pullback", None)

@@ -1,4 +1,9 @@
-"""Optimizers, schedules for their settings, and clipping."""
+"""Optimizers, schedules for their settings, and clipping.
+
+A schedule holds its last value when it ends. Each takes `start`, the update at which it begins,
+which is useful for a later stage of training. The built-in schedules are plain data, so a snapshot
+stores them and warns if the script's have changed.
+"""
 
 import typing as _typing
 

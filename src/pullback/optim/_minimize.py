@@ -49,6 +49,12 @@ def minimize(
     stops after `steps`, or once no element of the gradient is above `tolerance`, or when rounding
     allows no more progress. Every evaluation draws the same random numbers, and only the first
     changes the tree's buffers.
+
+    The history takes two copies of the parameters for each step. The line search backs away from
+    NaN and infinities, and if the function raises, the tree stays at the last accepted step. Each
+    evaluation is compiled, but the search reads their values, so it cannot run inside `vmap` or a
+    loop's body. The result cannot be differentiated. To differentiate a minimum, apply
+    `pb.fixed_point` to a step of gradient descent.
     """
     require_call(function, (tree,))
     steps, history = as_integer(steps, "steps", least=0), as_integer(history, "history", least=1)

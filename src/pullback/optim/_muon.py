@@ -27,6 +27,10 @@ class Muon(AdamW):
 
     A convolution's weight is a matrix of `(all the rest, out)`. Vectors and scalars follow AdamW,
     with `betas` and `eps`, and so does a group that sets `orthogonalize` to False.
+
+    Turning it off suits embeddings and output heads. With `adjust_lr_fn="match_rms_adamw"`, one
+    rate suits both kinds of parameter. Orthogonalisation uses at least float32, where PyTorch uses
+    bfloat16.
     """
 
     _switches = ("amsgrad", "nesterov", "ns_steps", "adjust_lr_fn", "orthogonalize")

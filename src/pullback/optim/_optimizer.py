@@ -44,10 +44,27 @@ from pullback.optim._sheet import Place, Sheet, Sheets
 
 
 class Optimizer:
-    """The base of optimizers. It binds to no model in advance, and keeps its state by path.
+    """The base of optimizers. It is not bound to a model, and keeps its state by parameter path.
 
-    Settings are attributes, and inputs of the compiled update, so changing one costs nothing.
-    `groups` maps patterns of paths to other settings. For each setting the first match wins.
+    To update several models with one optimizer, pass them as one tree:
+    `optimizer.update([a, b], [grads_a, grads_b])`. A new layer at an old layer's path inherits its
+    state, or is refused if the shapes differ. To prevent that, delete the paths from the dict
+    `state`. The update rules are PyTorch's, without `dampening` or `maximize`.
+
+    **Settings** are attributes. A numeric one may be a number, a scalar tensor, or a function of
+    the number of updates so far. Changing it compiles nothing, except for the first momentum other
+    than 0 and for flags such as `nesterov`. Assigning a setting that does not exist gives a
+    warning.
+
+    **Groups** map patterns to other settings, and you can change them later in `groups`. A pattern
+    matches whole paths with the shell's `*`, `?` and `[0-3]`, and `*` matches dots too. For each
+    setting the first match wins. A pattern that matches nothing is an error, and so is an unknown
+    setting.
+
+    Steps are counted for each parameter, so Adam starts afresh on one that is unfrozen late.
+    float16 and bfloat16 parameters have float32 state and a float32 master copy, which is replaced
+    if you assign to the parameter. State that decays to a subnormal number becomes zero, because
+    such numbers are very slow on Intel processors.
     """
 
     lr: Setting
@@ -107,6 +124,10 @@ class Optimizer:
 
         So do those that the loss did not reach, with their state.
         A struct with a `move` of its own is moved by that, along a step of its own tangent type.
+
+        The gradient of a parameter that the loss did not reach reads as zeros. It stays marked as
+        unreached through `map_leaves`, clipping, scaling, sums and `all_reduce`, until you give it
+        another value. Both sides of a `pb.cond` or a `pb.where` count as reached.
         """
         arguments = self, model, grads
         if context.is_outermost:

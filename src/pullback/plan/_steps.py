@@ -15,7 +15,23 @@ Part: TypeAlias = "Graph | Step | Action"
 
 
 class Queue:
-    """Carries tensors between steps that run side by side. Each run starts with an empty one."""
+    """Carries tensors between steps that run in parallel, so that a reader can work ahead.
+
+    Each run starts with an empty queue, and a wait that can never end is an error. To read from
+    files, make the reader a `PythonOp` that takes its position from the workspace.
+
+    ```python
+    batches = pb.plan.Queue(capacity=4)
+    read = pb.graph.trace(lambda: {"next_x": pb.ones(2)})
+    add = pb.graph.trace(lambda total, x: {"total": total + x.sum()}, 0.0, pb.ones(2))
+
+    filling = pb.plan.Step([read, batches.put("next_x")], repeat=5)
+    reader = pb.plan.Step([filling, batches.close()])
+    adder = pb.plan.Step([batches.get("x"), add], until=batches)
+    job = pb.plan.Plan([pb.plan.Step([reader, adder], parallel=True)])
+    assert job.run(pb.plan.Workspace(total=0.0))["total"] == 10
+    ```
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = as_integer(capacity, "A queue's capacity", least=1)
@@ -54,12 +70,21 @@ def show(*names: str) -> Action:
 
 
 class Step:
-    """Runs graphs, actions and other steps, in order or, if `parallel`, side by side.
+    """Runs graphs, actions and other steps in order, or concurrently if `parallel` is set.
 
-    It does so once, or `repeat` times. `until` ends it early, or else repeats it without limit:
-    the name of a value that is checked before each part, or a queue that it finds closed.
-    `copies` runs that many of the whole step side by side. Each has a child workspace, in which
-    "copy" is its number.
+    Each concurrent branch is a thread with its own random generator, derived from the caller's. A
+    seeded run is therefore repeatable, unless branches race for one name or one end of a queue. If
+    a part fails, the others stop after their current graph, and the error names the lines of the op
+    and of the step.
+
+    Args:
+        repeat: How often to run the parts. The default is once, or without limit under `until`.
+        until: The name of a value that stops the step as soon as it is true. It is checked before
+            each part, or before each round of parallel parts, and is false until it is written.
+            Reset it before the step is entered again. It can also be a queue, which stops the step
+            when a `get` finds it closed and empty, or a `put` finds it closed.
+        copies: Run this many copies of the whole step concurrently. Each has a child workspace, in
+            which "copy" is its number.
     """
 
     def __init__(

@@ -25,6 +25,10 @@ class Workspace(MutableMapping[str, Tensor]):
 
     A child sees what its parent holds, but keeps what it writes to itself. After a step with
     copies, `children` holds the workspace of each.
+
+    A list of numbers becomes one tensor. `copy.copy` gives a workspace with all that this one sees,
+    and shares no tensor with it. To put what a plan has trained back into a model, pass a saved
+    workspace to `nn.load_weights`.
     """
 
     def __init__(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:

@@ -2,6 +2,19 @@
 
 Each draw is a pure function of a key and a count of the draws before it. Both are tensors, so
 random code compiles and replays like any other, and gives the same integers on every back end.
+
+`shape` is broadcast with the shapes of the parameters, and every element is an independent draw.
+Until `seed` is called, each process draws its own numbers, even a forked one.
+
+`gamma`, `beta` and `dirichlet` return the dtype of their parameters by default. They work with
+logarithms in float64, so tiny concentrations keep their distribution, and a draw that would
+underflow becomes the dtype's smallest normal number. Their gradients use the implicit
+reparameterisation of Figurnov, Mohamed and Mnih (2018), and can be taken to any order. A
+concentration that is not positive, or a negative rate, raises a `ValueError` when the draw is
+computed. `poisson` returns int64, for rates up to `2**53`.
+
+Counts and classes have no gradient. For a relaxed choice, use
+`nn.softmax((logits + random.gumbel(logits.shape)) / temperature)`.
 """
 
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,85 @@
-"""The training loop, its callbacks and its metrics."""
+"""The training loop, its callbacks and its metrics.
+
+## How the losses of several batches are combined
+
+Gradient accumulation, data-parallel ranks and validation all give the loss and the gradient of one
+large batch. To do so, the learner splits the loss into terms, including those that callbacks add,
+and combines each term according to its own count.
+
+- A mean, such as `mse_loss(x, y)`, becomes the mean over all samples.
+- A sum, such as `reduction="sum"`, a loop that adds up the samples, or `norm(x) ** 2`, becomes the
+  total. `valid/loss` is then the sum over the whole pass.
+- A sum divided by a count, such as `cross_entropy`, `total / mask.sum()`, `total / len(x)` or
+  `losses[mask].mean()`, becomes the total of the sums divided by the total of the counts.
+- A term that does not depend on the batch, such as a weight penalty, is counted once.
+- A term that is not a sum over samples, such as a contrastive loss or the root of a mean, cannot be
+  computed from parts. It is averaged over the batches.
+
+The learner takes the samples to be on the first axis of the batch, and tracks that axis through
+transposes and reshapes. For time-major `losses`, `losses.mean(0).sum()` is therefore a sum. The
+batch itself is treated as time-major only if the model carries a state of shape `(samples, ...)`
+along its first axis, in a recurrent layer, a `scan` or a loop. Give any other model its samples
+first, and transpose inside it.
+
+A Python number that divides a term may be a count or a constant factor. Which it is depends on how
+you wrote it, and a local variable is treated like the expression that was assigned to it.
+
+- A literal, as in `total / 1000`, is never a count.
+- A global, an attribute, a default, a closure variable or the size of a later axis, as in
+  `total / args.batch_size`, is a count if it equals the size of every batch or differs between
+  batches.
+- Any other number, as in `total / (2 * len(x))`, is a count if it is a multiple of the batch size
+  or differs between batches.
+
+Multiplying by `1 / len(x)`, or by half of that, also makes a mean, and `mean * len(x)` is a sum.
+
+Under `accumulate`, each distinct count costs one backward pass and one copy of the gradient. Means
+over samples share a count, as do terms with the same labels. Beyond eight counts, terms are
+weighted by their number of samples.
+
+## What the metrics expect
+
+Outputs are logits with the classes on the last axis. One logit for each sample, of shape `(n,)` or
+`(n, 1)`, means two classes. Targets are class numbers, or probabilities in the shape of the logits.
+In a learner, outputs that come from a sigmoid or a softmax are treated as probabilities.
+
+`Precision`, `Recall`, `F1` and `IoU` follow scikit-learn, and give 0 for 0/0. Their `average` is
+"binary" (the default for two classes), "macro" (the default for more), "micro" or "weighted".
+`F1("micro")` writes the column `micro_f1`.
+
+Under `nn.binary_cross_entropy_with_logits`, targets are multi-hot. If a loss of your own expects
+such targets, say so with `F1(multilabel=True)` or
+`functools.partial(train.accuracy, multilabel=True)`.
+
+The built-in metrics skip padding, which means a label of -100, a row of probabilities that are all
+zero, and any position that the loss leaves out in one of these ways:
+
+- It ignores the label, as in `nn.cross_entropy(x, y, ignore_index=0)`.
+- It multiplies by zero, as in `(losses * mask).sum()` or `nn.mse_loss(x * mask, y * mask)`.
+- It selects positions, as in `pb.where(mask, losses, 0)` or `losses[mask].mean()`.
+
+A mask that depends on the outputs, as in hard-example mining, is not padding. Neither are the
+positions that a slice such as `x[i, :length]` cuts off, so give those the label -100.
+
+A metric function of your own receives the outputs and targets unfiltered, and its values are
+combined over batches like a loss. A metric object with `sums` and `result` methods may return an
+array, which the history and the log keep whole.
+
+## Events and errors
+
+Triggers are checked after each training batch and after each epoch. Any function of
+`(event, learner)` that returns a boolean can be a trigger. Raising a `Cancel...` exception outside
+of its scope is an error, and work that was done before a cancel stays done. Every callback receives
+`after_batch`, `after_train`, `after_validate`, `after_epoch` and `after_fit`, even if an earlier
+callback raises.
+
+Any other exception rolls the batch back. This restores tensors, counters and running sums, a
+replaced model, optimizer or loss function, and reassigned attributes of modules, of the optimizer
+and of other callbacks. It does not restore the attributes of the callback that raised, new
+attributes, lists and dicts that were changed in place, plain objects, frozen flags, or Python's and
+NumPy's random generators. If one of those may have changed, no snapshot is saved, the error says
+so, and a restart continues from the previous snapshot.
+"""
 
 from pullback.train._callbacks.clipping import ClipGradients
 from pullback.train._callbacks.early_stopping import EarlyStopping

@@ -10,6 +10,8 @@ _ONE_SLIP = 0.92  # How alike a name and an event are when one letter is missing
 
 
 class Event(enum.StrEnum):
+    """The events of the training loop. A callback's methods have these names in lower case."""
+
     BEFORE_FIT = enum.auto()
     BEFORE_EPOCH = enum.auto()
     BEFORE_TRAIN = enum.auto()
@@ -33,7 +35,10 @@ class Cancel(Exception):
 
 
 class CancelStep(Cancel):
-    """Skip this update."""
+    """Skip this update and discard its gradients. `step` does not count it.
+
+    If it is raised before the event `before_step`, it acts like `CancelBatch`.
+    """
 
 
 class CancelBatch(Cancel):
@@ -41,15 +46,18 @@ class CancelBatch(Cancel):
 
 
 class CancelEpoch(Cancel):
-    """Skip the rest of this epoch."""
+    """Skip the rest of this epoch. It still counts, and its row has the means so far."""
 
 
 class CancelFit(Cancel):
-    """Stop training."""
+    """Stop training. A later `fit` continues from this point."""
 
 
 class Order(enum.IntEnum):
-    """When a callback runs within an event. Those with the same `order` run in the order listed."""
+    """Values for a callback's `order` attribute, from first to last. The default is `EDITS`.
+
+    Callbacks with the same `order` run in the order you list them.
+    """
 
     REPORTS = enum.auto()
     EDITS = enum.auto()
@@ -58,9 +66,15 @@ class Order(enum.IntEnum):
 
 
 class Callback:
-    """Define methods named after events, such as `after_loss(self, learner)`.
+    """The base of callbacks. Define methods named after events, such as `after_loss`.
 
-    Attributes go into snapshots, unless their names start with an underscore.
+    Each method takes the learner. Besides the values of the batch, it has `batch`, the number of
+    finished batches in this pass, `batch_count`, the length of the pass or None, and `goal`, this
+    fit's `epochs` and `steps`. A misspelt event name is an error. Attributes are saved in
+    snapshots, unless their names start with an underscore.
+
+    A step needs less Python if no callback acts between `after_forward` and `after_step`. A
+    function callback that starts by comparing `event` with constants costs nothing at other events.
     """
 
     order: int = Order.EDITS

@@ -44,12 +44,29 @@ def _object(name: str) -> Any:
 class Learner(Run):
     """Trains a model. Each batch, with whatever callbacks add to it, is one compiled program.
 
-    The last item of a tuple batch is the targets, as is the item `targets` of a dict. The rest goes
-    to the model. With `loss=None` the model returns the loss. An update is made after every
-    `accumulate` batches. With `precision="bfloat16"` the model's products and convolutions round
-    their operands and results to that, and all else stays float32. With `shard`, each of a job's
-    ranks holds only its share of the weights, the gradients and the optimizer's state. The other
-    arguments are those of `Run`.
+    Validation, `evaluate` and `predict` put the model in evaluation mode and then restore each
+    module's mode, so a part that you put in `eval()` stays so while the rest trains. A model that
+    is in evaluation mode as a whole is switched to training mode. Epoch `n` always uses the
+    loader's epoch `n`, whatever else has iterated over the loader.
+
+    Validation and prediction data are matched to the training data by name, as `pullback.data`
+    describes. `run_dir`, `callbacks`, `progress`, `resume` and `strict` are explained under `Run`.
+
+    Args:
+        loss: A function of `(outputs, targets)`. With None, the model returns the loss, and
+            receives the targets too if it takes them. If the loss is a module, the optimizer
+            trains its parameters too. Groups match them as "loss_function.*", and callbacks find
+            their gradient in `loss_grads`.
+        train: A `Loader` or any other iterable of batches, as is `valid`. The last item of a tuple
+            holds the targets, and the other items are the model's arguments.
+        metrics: Functions of `(outputs, targets)` that return a batch's mean, or metric objects.
+        accumulate: The number of batches for each update. An epoch's last update may have fewer.
+        precision: With "bfloat16", the model's matrix multiplications, convolutions and attention
+            round their operands and results to bfloat16, forward and backward, and accumulate in
+            float32. Outer products and all other work stay in float32. A callback may change it.
+        shard: Give each rank only its share of the weights, gradients and optimizer state. See
+            `pullback.distributed`.
+        targets: The key of the targets in a dict batch. The other items go to the model by name.
     """
 
     model: Any = _object("model")
@@ -149,7 +166,29 @@ class Learner(Run):
         resume: bool | None = None,
         strict: bool | None = None,
     ) -> None:
-        """Train until epoch `epochs` or update `steps`, or for `more_epochs` from here."""
+        """Train until `epochs` epochs or `steps` updates are done, or for `more_epochs` more.
+
+        `epochs` and `steps` include the work of earlier calls, and if both are given, the first to
+        be reached ends the fit. Reaching `steps` within an epoch pauses it, with no validation and
+        no row in the history. A fit whose goal is already reached trains nothing, and prints a line
+        to say so. `resume` and `strict` override the learner's own.
+
+        With a run folder, `fit` restores the latest snapshot if that comes from the same call of
+        `fit` or a later one. A call that had finished leaves the model and the history as it left
+        them before. For this, the final snapshot of each fit is kept in addition to those that
+        `Snapshots` keeps: at least the first four and the last four, and more while they fit in 2
+        GiB. Their weights are loaded only if something reads them, which is an error if the
+        snapshot is gone.
+
+        An interrupted `fit(more_epochs=2)` keeps its goal when it is called again. So does a
+        finished one, if the script was later killed or failed. Only if the script had ended does
+        its last such call add two more epochs. A fit that was ended by `CancelFit` continues,
+        unless the callback remembers to stop, as `EarlyStopping` does.
+
+        `fit(epochs=0)` only restores the run, and needs none of its settings or callbacks. Without
+        it, `evaluate` and `predict` raise an error on a folder that holds a trained run, unless you
+        have loaded weights or the original script evaluated at the same point.
+        """
         if self.train is None:
             raise ArgumentError("There is no data to train on.", hint="Pass train= to the Learner.")
         matched(self.valid, self.train)  # Fails now, and not after an epoch.
@@ -163,7 +202,11 @@ class Learner(Run):
 
     @with_short_tracebacks
     def evaluate(self, loader: Iterable[Any] | None = None) -> dict[str, Any]:
-        """Return the mean loss, metrics and reports over a loader, by default `valid`."""
+        """Return the mean loss, metrics and reports over a loader, by default `valid`.
+
+        The result is a dict such as `{"loss": ..., "accuracy": ...}`. Like `predict`, this fires
+        the validation events for every callback but the one that calls it.
+        """
         loader = matched(self.valid if loader is None else loader, self.train)
         means = self._pass_apart(loader, None)
         return {name.removeprefix("valid/"): mean for name, mean in means.items()}
@@ -179,8 +222,9 @@ class Learner(Run):
     def top_losses(self, loader: Iterable[Any] | None = None, k: int = 10) -> TopLosses:
         """Return the `k` samples of a loader, by default `valid`, that have the highest losses.
 
-        Each has its `position` in the data, `loss`, `inputs`, `outputs` and `targets`. The list
-        prints as a table, and its `plot()` shows images.
+        The loss is called on each sample as a batch of one, and NaN counts as the highest. Each
+        item has its `position` in the unshuffled data, its `loss`, and its `inputs`, `outputs` and
+        `targets` as NumPy arrays. The list prints as a table, and its `plot(classes)` shows images.
         """
         search = TopLossSearch(as_integer(k, "k", least=1))
         loader = in_source_order(matched(self.valid if loader is None else loader, self.train))

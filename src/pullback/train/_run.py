@@ -29,9 +29,53 @@ from pullback.train._step.reports import listener
 class Run(TrainingLoop):
     """Gives a hand-written loop callbacks, triggers, reports, snapshots and resume.
 
-    `objects` names all that is to be saved: models, optimizers and other trees. `run_dir` is a
-    path or an fsspec URL. With `resume=False` an old run there is moved aside, and with
-    `strict=False` another experiment goes on from the saved values that fit it.
+    `step` counts batches, and callbacks receive the events of the fit, the epoch, the training pass
+    and the batch. Progress goes to standard output, as one updating line in a terminal or a
+    notebook, and as a plain line every 30 seconds in a pipe.
+
+    **Changes between starts.** A folder is resumed only by the experiment that made it. Different
+    data, different code in the model or the loss, different parameters, and another class of layer
+    or optimizer are always errors. Edited initial values are ignored in favour of the snapshot's,
+    and replacing NaN or infinities in the data is allowed. Other edits depend on whether the run
+    has anything left to train:
+
+    - An edited setting, such as `lr`, a dropout rate or a callback's argument, applies with a
+      warning. So does a new `batch_size`, and the epoch still gives each sample once. An edited
+      schedule, or an edited float in a callback's code, applies too. In a finished run, all are
+      errors.
+    - If callbacks were added or removed, the others are matched by class and then by order. In a
+      finished run this is an error if the callback affects batches, rates or the validated weights.
+    - A new metric, watcher such as `KeepBest`, `Statistics` or step `Log` applies from then on. In
+      a finished run it is an error. To compute a new metric, call `fit(epochs=0)` and `evaluate()`.
+    - Another random seed gives a warning, and the snapshot's random state is used, so seeding from
+      the clock does no harm. A goal below what has been done ends the run. In a finished run, both
+      are errors.
+
+    **How an experiment is recognised.** A snapshot holds a fingerprint of the data, and the outputs
+    and loss of one fixed batch, which a resume computes again. Both tolerate rounding and neither
+    affects the run. Arrays and tables are represented by their length and up to 1 MiB of evenly
+    spaced rows from each field. A data set or a list of batches is represented by its length, the
+    rows that a split chose, and 16 items. A stream is not read: the arrays, long lists and files
+    that it holds represent it, and its fixed batch is synthetic. Only the data is compared in a
+    hand-written loop, on another number of ranks, and where the loss is not repeatable or the model
+    refers to a queue, an iterator or an open file.
+
+    **Remote folders.** A store needs only put, get, list and delete, and credentials come from its
+    usual places or from fsspec's configuration. Snapshots pass through a temporary file. The end of
+    a fit waits two minutes for an unreachable store, and then raises an error that says where the
+    snapshot is. The folder is locked by a lease that is renewed every 4 seconds. Another host takes
+    over after 20 seconds without a renewal, and a process that has lost its lease stops. Two hosts
+    that start at the same moment are reliably told apart only if the store has conditional writes.
+
+    Args:
+        objects: Everything to be saved, by name: models, optimizers and other trees.
+        run_dir: A path or an fsspec URL for the logs and snapshots.
+        callbacks: `Callback` objects, and functions of `(event, run)`.
+        resume: With False, an old run is moved to `earlier-1/`, or the next free number. A restart
+            by a launcher still resumes the new run. A folder whose `snapshots/` was deleted is
+            treated in the same way.
+        strict: With False, the errors above become warnings. Whatever fits is restored, and the
+            rest starts afresh, along with its optimizer state and the callbacks.
     """
 
     def __init__(
@@ -76,10 +120,11 @@ class Run(TrainingLoop):
         steps: int | None = None,
         more_epochs: int | None = None,
     ) -> Iterator[Any]:
-        """Yield batches until epoch `epochs` or step `steps`, from where the run stands.
+        """Yield batches until `epochs` epochs or `steps` batches are done, or for `more_epochs`.
 
-        The body of the loop runs as one program. After a `break` or an exception there, the batch
-        counts as not done, and no snapshot is taken of it.
+        The body of the loop runs as one program. After a `break` or an exception in the body,
+        tensors keep their changes and `after_fit` fires, but the batch counts as not done and no
+        snapshot is saved. To stop with a snapshot, raise `CancelFit` from a callback.
         """
         request = Request(epochs, steps, more_epochs).checked()
         earlier = self._open_loop and self._open_loop()
@@ -91,9 +136,10 @@ class Run(TrainingLoop):
 
     @contextlib.contextmanager
     def isolated(self) -> Iterator[None]:
-        """Train inside this block for a trial. Nothing is written, and afterwards all is as before.
+        """Inside this block, train without writing any file, and then undo the training.
 
-        The exception is the attributes of callbacks, which may hold what the trial found.
+        The model, optimizer, position, history and random state are restored. The attributes of
+        callbacks are not, so they can hold what the trial found.
         """
         rollback = Rollback(self, ["objects", "learner", "progress"], tensors=False)
         spill(rollback.state.values)

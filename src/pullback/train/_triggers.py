@@ -78,7 +78,10 @@ class Once(SavedTrigger):
 
 
 class Best(SavedTrigger, ColumnMonitor):
-    """Fires after an epoch in which a column of the history is better than ever before."""
+    """Fires after an epoch in which a column of the history is better than ever before.
+
+    `mode` is as for `EarlyStopping`.
+    """
 
     def __init__(self, key: str, mode: Mode | None = None) -> None:
         self.key = key

@@ -37,6 +37,10 @@ def check_gradient(
 
     The function may return any tree. It runs eagerly on float64 copies of the arguments, with the
     same random numbers at every call. `tolerance` is relative. Returns True.
+
+    A tensor of up to 32 elements is checked element by element, and a larger one along four random
+    directions. A value that is not a scalar is reduced with random weights. If the function
+    converts to float32, raise `step` and `tolerance` to about 1e-2.
     """
     require_call(function, arguments)
     if not (0 < step < np.inf and 0 < tolerance < np.inf):

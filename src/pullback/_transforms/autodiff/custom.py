@@ -61,9 +61,25 @@ def derivative_of(
 ) -> Callable[[Function], Function]:
     """Register a rule, which takes the function's arguments and returns `(value, pullback)`.
 
-    The pullback takes a seed and returns a gradient for each positional argument, or for those that
-    `wrt` names or numbers. None is zero. An argument that no rule is for is differentiated through
-    the function's own code.
+    The pullback takes the gradient of the result. It returns a gradient for each positional
+    argument, or for those that `wrt` gives by name or position. None means zero, trailing settings
+    may be omitted, and a method's first argument is `self`. A gradient of the wrong shape is an
+    error. A function may have several rules. Arguments that have no rule, and captured tensors, are
+    differentiated through the function's own code.
+
+    - If the rule calls the function with the same arguments, it gets the value that was already
+      computed. The caller always gets the function's value, not the rule's.
+    - Higher derivatives differentiate the rule. In a graph, rules that call each other reach the
+      third order.
+    - The rule draws the same random numbers as the function.
+    - If the function changes a float argument in place, the caller does not see it. Buffers change
+      as usual.
+    - NumPy or SciPy in the function or the rule works, but it splits a compiled program, and cannot
+      be used in the body of a loop.
+    - Under `compile`, in loops and in saved graphs, the rule is traced with the function even if no
+      derivative is taken. A rule that calls `pb.print` or changes a tensor prevents a compiled
+      function from being replayed. In a loop, under `vmap` and in a saved graph, it prints but
+      changes nothing.
     """
     rules = getattr(function, "_rules", None)
     if not isinstance(rules, Rules):

@@ -90,12 +90,27 @@ def value_with_gradient(
 
 @with_short_tracebacks
 def gradient(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Return the gradient of the scalar `function(*arguments)`. It nests to any order."""
+    """Return the gradient of the scalar `function(*arguments)`. It nests to any order.
+
+    An argument may be a tensor, a float, an array, a module, a struct, or a nesting of those up to
+    256 levels deep. The Python floats in a module are settings, and have no gradient. An object of
+    any other class has none either, and gives a warning if it holds float tensors.
+
+    A Python float that any transform turns into a tensor is weakly typed. It keeps double precision
+    in arithmetic with other numbers, and takes the dtype of a tensor that it meets. Its gradient is
+    float64 if the value is, and otherwise the default float.
+
+    A value that depends on no argument gives zeros and a warning. The gradient of `0 ** y` with
+    respect to `y` is zero.
+    """
     return value_with_gradient(function, *arguments)[1]
 
 
 def without_derivative(tree: Tree) -> Tree:
-    """Return the same values, as constants for every derivative. `tree` itself is unchanged."""
+    """Return the same values, as constants for every derivative. `tree` itself is unchanged.
+
+    Calling it without using the result gives a warning.
+    """
     if is_discarded("without_derivative"):
         warn("This does nothing: without_derivative returns its result, which is thrown away here.")
     return map_leaves(lambda tensor: apply(ops.without_derivative, tensor), tree)

@@ -28,6 +28,11 @@ def find_nans() -> Iterator[None]:
     """Inside this block, the first op that makes a NaN raises a `FloatingPointError`.
 
     It names the op, its line and its module, in the backward pass too. Everything runs eagerly.
+
+    An infinity raises nothing, but is named if it leads to a NaN. A NaN in the unselected branch of
+    a `where` raises too, although it is harmless. A NaN that was in the data may be indexed and
+    masked, and the first op that computes with it raises. A graph that was traced before the block
+    is searched if a NaN comes out of it.
     """
     with Finder(raises_at_once=True).watching():
         yield

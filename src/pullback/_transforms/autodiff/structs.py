@@ -29,17 +29,53 @@ class Differentiable(abc.ABC):  # noqa: B024
 
 
 def no_derivative(**options: Any) -> Any:
-    """Declare a struct's field that has no gradient. It takes `dataclasses.field`'s arguments."""
+    """Declare a struct's field that has no gradient. It takes `dataclasses.field`'s arguments.
+
+    `pb.move` and optimizers leave the field alone, and a float in it stays a Python float.
+    """
     metadata = {**(options.pop("metadata", None) or {}), no_derivative: True}
     return _field(**options, metadata=metadata)
 
 
 @dataclass_transform(eq_default=False, field_specifiers=(no_derivative, dataclasses.field))
 def differentiable(kind: Class) -> Class:
-    """Make a class a dataclass whose gradient is a `Tangent`, with the same fields and arithmetic.
+    """Make a class a dataclass whose gradient is a `Tangent` with the same fields.
 
-    A class may define its own `move(self, by)`, which `pb.move` and optimizers then call. If it
-    also defines `Tangent`, its gradient is that with respect to `by`, at `self.zero_tangent()`.
+    A `Tangent` supports `+`, `-`, `*` and `/` with another tangent or a scalar, and a field that is
+    None or omitted is zero. The struct's methods and properties are differentiable like any other
+    code. A struct can be an argument of `compile`, the state of a loop, part of a module or the
+    model of a `Learner`, and it is saved in snapshots.
+
+    For a value that cannot be updated by addition, define `move(self, by)` and a `Tangent`.
+    `pb.move` and optimizers then call that method. A rotation, for example, is stored as nine
+    numbers but can turn in only three ways:
+
+    ```python
+    @pb.differentiable
+    class Rotation:
+        matrix: pb.Tensor = pb.eye(3)
+
+        class Tangent:
+            omega: pb.Tensor = pb.zeros(3)  # The axis, times the angle.
+
+        def move(self, by):
+            x, y, z = half = by.omega / 2
+            k = pb.asarray([[0, -z, y], [z, 0, -x], [-y, x, 0]])
+            self.matrix = (pb.eye(3) + 2 * (k + k @ k) / (1 + half @ half)) @ self.matrix
+
+    grad = pb.gradient(lambda rotation: rotation.matrix[2, 0], Rotation())
+    assert grad.omega.tolist() == [0, -1, 0]
+    ```
+
+    - The gradient is taken through `move` at a `by` of zero, so `move` must use tensor ops and be
+      smooth there. Dividing by the angle, as Rodrigues' formula does, gives NaN.
+    - That zero gets its shape from the defaults of `Tangent`, or from the struct's fields of the
+      same names. If the shape varies, or `Tangent = pb.Tensor`, define `zero_tangent(self)`.
+    - `Tangent` becomes a dataclass, and is given any arithmetic that it does not define. With a
+      `move` but no `Tangent`, the gradient is the usual one, field by field.
+    - An optimizer keeps its state in the shape of the tangent, and applies no weight decay.
+    - A seed for such a struct, or a custom rule's gradient for it, is a `Tangent` too. If the
+      struct stores more than 256 numbers, give a dict with a gradient for each stored field.
     """
     if not isinstance(kind, type) or issubclass(kind, tuple | list | dict | Tensor):
         raise ArgumentTypeError(

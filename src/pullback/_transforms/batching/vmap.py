@@ -40,6 +40,23 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
     for each argument. An entry is an axis, None for what the members share, or a tree of those.
     `out_axes` says the same of the result. Keyword arguments are shared. Each member draws its own
     random numbers, and may change its own tensors but no shared ones.
+
+    Numbers, strings and other settings are passed through. The function is traced once, and under
+    `pb.eager()` it runs as a Python loop with the same random numbers.
+
+    - A tensor from outside is shared and has a gradient. To share random numbers, draw them
+      outside.
+    - Changes to a mapped tensor, module or container reach the caller's argument, so an ensemble
+      keeps its running statistics. A shared `BatchNorm` in training mode is an error.
+    - With `cond` or `switch` on a member's own value, each branch that any member takes runs for
+      the whole batch. A member gets no errors or NaN gradients from a branch that it does not take.
+      A `while_loop` runs until the last member is done.
+    - Custom derivatives are mapped too, and `pb.print` prints for each member. Python ops, and
+      attention with dropout, run member by member in a compiled loop.
+    - Reading a value, changing other Python state and creating an optimizer are errors.
+
+    To make an ensemble from existing models, use
+    `pb.map_leaves(lambda *xs: pb.stack(xs), *models)`. Its layers must know their input sizes.
     """
     require_functions("vmap", function)
     return _Mapped(function, in_axes, out_axes)

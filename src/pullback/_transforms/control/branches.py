@@ -43,6 +43,11 @@ def cond(
     """Return `if_true(*operands)` or `if_false(*operands)`, without reading the predicate.
 
     Both are traced, and only the chosen one runs. They must return the same shapes and dtypes.
+
+    The branches follow the rules for the body of a `scan`. The derivative runs the chosen branch
+    again. An index out of range has no effect in a branch that is not taken. If the chosen branch
+    changes a NumPy operand in place, the caller's array changes. A function that calls itself
+    through `cond` raises a `RecursionError`, so use `while_loop` or Python's `if`.
     """
     require_functions("cond", if_true, if_false)
     if not isinstance(predicate, bool):

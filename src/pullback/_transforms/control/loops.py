@@ -42,6 +42,25 @@ def scan(
     Returns the last state, and the `y`s stacked along a new first axis. All three may be trees.
     With no inputs, `length` says how often. `unroll=True` repeats the step's ops instead of
     looping, and `unroll=4` takes four steps in each iteration of the loop.
+
+    `reverse=True` starts at the last row. The tensors and arrays that start the loop are left
+    unchanged. A Python number in the state becomes a tensor of the type that the body gives it. A
+    float that meets only other numbers keeps Python's precision, and is float64 in the result if
+    the state has float64 tensors. The numbers in a struct or a module stay Python numbers unless
+    the body changes them.
+
+    **The body** is traced once, or again if it sizes a lazy layer or fills a cache with a tensor.
+    It may use tensors from outside, which get gradients. It may change them, or assign other
+    tensors to their variables and attributes, and they are then carried between iterations.
+    `buffer[i] = v` on part of the state is done in place if the old value is not read afterwards.
+    Python's `print` and logging happen only during tracing. It is an error to read a value, to keep
+    a tensor in a new place as in `rows.append(x)`, to change other Python state, or to draw NumPy's
+    random numbers.
+
+    **The derivative** stores, for each iteration, the values that it needs and that are expensive
+    to compute. A weight's gradient is one matrix product after the loop. If the step is wrapped in
+    `pb.checkpoint`, only the state is stored, and each step runs again. An iteration that touches a
+    few rows of a buffer costs only those rows in the derivative too.
     """
     require_functions("scan", step)
     first, sequences = State(state), State(inputs)
@@ -151,6 +170,13 @@ def while_loop(
 
     It raises if the condition still holds after `max_steps` steps. It is differentiable with or
     without that bound.
+
+    The body follows the rules given under `scan`. An index out of range ends the loop with an
+    `IndexError`, and on `cpu` Ctrl-C stops an endless loop.
+
+    The derivative stores 78 states, for any number of steps `n` up to `8**11`, and costs about
+    `1 + log(n) / log(8)` more forward passes. If it needs values that the body read from a buffer,
+    it copies the buffer at each step.
     """
     require_functions("while_loop", condition, body)
     max_steps = None if max_steps is None else as_integer(max_steps, "max_steps", least=1)

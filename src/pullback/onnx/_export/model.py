@@ -50,6 +50,38 @@ def export(
     else, unless a first axis is marked, of each in which it is as long as in the first input.
     Weights go into `path + ".data"` with `external_data`, or if they exceed 2 GB.
     `test_data` writes the example and its results into `test_data_set_0`, beside the file.
+
+    `model` may also be a traced graph, which keeps just the free axes that it was traced with.
+    Modes are restored afterwards. The file has opset 21, passes `onnx.checker` and is written
+    atomically, and the same model always gives the same bytes. By default, inputs and outputs are
+    named as in `pb.graph.trace`.
+
+    **Free axes** follow the rules of `pb.graph.free`, the default batch axis included. Pass
+    `free_batch=False` for code that branches or loops on the batch size. For a size that the model
+    cannot take, the runtime fails at a node with a name like "This model needs time <= 512".
+    Padding that depends on a free size becomes a `Pad` before its layer.
+
+    **In the file,** layers become ONNX's own ops, such as `Gemm`, `Conv`, `BatchNormalization`,
+    `LayerNormalization`, `LSTM` and `Gelu`. Attention becomes two `MatMul`s around a `Softmax`, and
+    `cond`, `scan` and `while_loop` become `If`, `Scan` and `Loop`. Images stay in ONNX's layout
+    from the first convolution to the last. Weights are named by their paths, and a tied weight is
+    stored once. Each node is named after its module, and its metadata has the file name and line of
+    your code.
+
+    **Limits.**
+
+    - Python ops, random numbers, solvers and factorisations other than `det`, `signbit`, `copysign`
+      and `nextafter` are refused.
+    - A complex input, output or weight becomes a real tensor with the two parts on a last axis, and
+      `pb.fft` becomes `DFT`.
+    - A file has no state, so you get a warning if the outputs depend on a buffer that the model
+      changes.
+    - The runtime decides the result of NaN in a maximum, a pool or a sort, of several writes to one
+      index, and of integer sums and powers that overflow.
+    - An index out of range and a loop past `max_steps` fail with the runtime's own error, but a
+      negative token counts from the end.
+    - onnxruntime's CPU kernels lack float64 convolutions and several float64 functions. bfloat16
+      arithmetic is written as float32 between casts.
     """
     if not isinstance(example, tuple | dict):
         raise ArgumentTypeError(

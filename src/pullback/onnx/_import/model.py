@@ -38,6 +38,41 @@ def load(source: "str | os.PathLike[str] | onnx.ModelProto", /) -> "Model":
     """Return an ONNX model, from a file or in memory, as a module that can be trained.
 
     Everything in it that Pullback does not support is listed in one error.
+
+    The module takes its inputs by position or by name, and converts them to their declared dtypes.
+    It returns a tensor, or a tuple in the order of `output_names`. For inference, wrap it in
+    `pb.compile`.
+
+    **Weights.** `weights` holds the float initializers by name. Batch-norm statistics and
+    quantization scales become buffers. Scalars, tensors that hold an infinity, settings such as
+    `Resize`'s scales, `Constant` nodes and the initializers of nested graphs become constants. The
+    rest are parameters. A file that Pullback exported marks its own parameters and buffers.
+
+    **Behaviour.** The module starts in training mode, which matters only to a `Dropout` that was
+    exported in that mode. Random ops draw from `pb.random`. Whatever depends only on shapes and
+    constants is computed while tracing. `If`, `Loop` and `Scan` become `cond`, `while_loop` and
+    `scan`, or run as Python if their shapes vary. A shape that depends on data, as after `NonZero`,
+    splits the model into several programs. `Log(ReduceSum(Exp(x)))` is computed as one log-sum-exp,
+    and `Atan(Div(y, x))` is 0 where both are zero.
+
+    **Support.** It reads opsets from 7 on, functions defined in the model, and every op that ONNX
+    defines in terms of supported ones. These raise a `NotImplementedError`:
+
+    - Strings, sequences, optionals, sparse and complex tensors, floats of 8 bits or fewer, and
+      integers of 4 bits or fewer.
+    - Random ops that have a `seed`, since they ask for another generator's numbers.
+    - `DeformConv`, `RoiAlign`, `MaxRoiPool`, `MaxUnpool`, `NonMaxSuppression`, `ImageDecoder`,
+      `MelWeightMatrix`, `TfIdfVectorizer`, `QLinearConv` and `DequantizePacked`.
+    - The domains `ai.onnx.ml` and `com.microsoft`, and the training ops.
+    - `AveragePool` with `ceil_mode`, `count_include_pad` and dilations all at once, where ONNX's
+      reference and onnxruntime disagree.
+
+    **Bad files.** Loading runs no code. A file that is truncated, foreign or newer than the
+    installed `onnx` is an error, as is a node that breaks its schema or a tensor whose size does
+    not match its data. ONNX has no checksum, so a flipped bit in a weight goes unnoticed. With its
+    functions expanded, a model may have 1,000,000 nodes nested 24 deep. External data must lie
+    inside the model's folder after links are followed, so download such a model from Hugging Face
+    with `local_dir=`.
     """
     if isinstance(source, onnx.ModelProto):
         model, folder = source, None

@@ -8,7 +8,10 @@ from pullback.train._events import Callback
 
 
 class ClipGradients(Callback):
-    """Before each update, scale the gradients down to a joint norm of at most `max_norm`."""
+    """Before each update, scale the gradients down to a joint norm of at most `max_norm`.
+
+    In a hand-written loop, call `optim.clip_by_norm` instead.
+    """
 
     _changes_results = True
 

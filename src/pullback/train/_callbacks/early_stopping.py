@@ -8,9 +8,14 @@ from pullback.train._reporters.table import say
 
 
 class EarlyStopping(Watcher):
-    """Stop at the `patience`-th check of `name` without a new best.
+    """Stop training after `patience` epochs in which the column `name` has not improved.
 
-    Later fits, and restarts, stay stopped until `reset()` is called or a setting changes.
+    Later fits and restarts stay stopped until you call `reset()` or change a setting.
+
+    A value is an improvement if it beats `best` by more than `min_delta`, and NaN never is. `mode`
+    is "min" or "max". By default it is the metric's own `mode` attribute, or else it follows from
+    the name: accuracy, F1, IoU and the like should rise, and losses and errors should fall. A name
+    that says neither is an error, and so is one that says both, such as `neg_mse`.
     """
 
     order = Order.READS

@@ -20,11 +20,16 @@ from pullback.train._events import Order
 
 
 class KeepBest(Watcher):
-    """Keep the weights and buffers of the epoch with the best `name`, in `weights`.
+    """Keep the weights and buffers of the epoch with the best value of `name`, in `weights`.
 
-    With a run folder, they are written to `best.safetensors`. With `restore`, the model gets them
-    back when a fit ends, and a later fit goes on from the latest ones. In a plain `Run`, pass the
+    With a run folder, they are also written to `best.safetensors`. With `restore`, the model gets
+    them back whenever a fit ends. If a `WeightAverage` was validated, the averaged weights are the
+    ones kept. `mode` and `min_delta` are as for `EarlyStopping`. In a hand-written loop, pass the
     `model`.
+
+    A later fit continues from the latest weights and not from the best, so that pausing changes
+    nothing. It starts from the model as it is only if you have changed a weight or called
+    `reset()`, or if `EarlyStopping` ended the last fit.
     """
 
     order = Order.READS

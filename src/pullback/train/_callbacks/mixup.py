@@ -21,6 +21,9 @@ class MixUp(Callback):
 
     Each batch is blended with a shuffled copy of itself, by one weight from `Beta(alpha, alpha)`.
     Only float inputs are blended. Any loss will do, since the targets stay as they are.
+
+    Training metrics compare with the target of the sample that has the larger share. Like `CutMix`,
+    it needs a `Learner`.
     """
 
     _changes_results = True

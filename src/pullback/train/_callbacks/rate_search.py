@@ -63,6 +63,10 @@ def find_learning_rate(
 
     The rates of groups keep their ratios to the optimizer's own, which is the one reported.
     Afterwards the learner and its callbacks are as they were, and nothing has been written.
+
+    The result has the `rates`, the smoothed `losses`, a `plot()`, and a `suggestion`, which is a
+    tenth of the rate with the lowest loss. Callbacks that edit the batch, the loss or the gradients
+    take part in the search.
     """
     start, steps = as_number(start, "start"), as_integer(steps, "steps", least=2)
     sweep = _Sweep(np.geomspace(start, as_number(end, "end", low=start), steps).tolist())

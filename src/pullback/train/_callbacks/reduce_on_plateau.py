@@ -10,9 +10,11 @@ from pullback.train._direction import Mode
 
 
 class ReduceOnPlateau(Watcher):
-    """Multiply the learning rate by `factor` at every `patience`-th check without a new best.
+    """Multiply the learning rate by `factor` after every `patience` epochs without improvement.
 
-    Each group's rate falls too, and none below `min_lr`. In a plain `Run`, pass the `optimizer`.
+    PyTorch's version waits one epoch longer. The rate of each group is lowered too, and none goes
+    below `min_lr`. The rate must be a number, not a schedule. `mode` and `min_delta` are as for
+    `EarlyStopping`. In a hand-written loop, pass the `optimizer`.
     """
 
     _changes_results = True

@@ -34,6 +34,10 @@ class Statistics(HistoryFile, When):
     `series["gradients"]["0.weight"]` holds the lists "step", "mean", "std" and "zeros". With a
     run folder, they are drawn in `statistics.png`. A sample is an extra forward pass, on a copy
     of the model, so training itself is unchanged.
+
+    The other series are "activations" and "parameters". Activations are the outputs of modules that
+    contain no other modules, so a function such as `nn.relu` has no entry. At 256 samples, every
+    other one is dropped and the interval doubles.
     """
 
     _needs_folder = False

@@ -21,6 +21,11 @@ class StopOnNaN(Callback):
     The check is part of the step's program, so that step changes nothing and the weights stay
     good. The batch is then replayed op by op, and the error names the op at fault. In a plain `Run`
     it checks the reported values after each batch instead.
+
+    In a `Run`, the weights have already changed by then. In a learner, the repeated batch draws the
+    same random numbers, and harmless NaNs are passed over. Callbacks receive `after_forward`,
+    `after_loss` and `after_backward` again, since one of them may be the cause, and what they
+    change in the learner is undone.
     """
 
     order = Order.READS

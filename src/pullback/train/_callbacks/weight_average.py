@@ -19,8 +19,12 @@ Tree = TypeVar("Tree")
 class WeightAverage(Callback):
     """Keep an exponential moving average (EMA) of the weights, and validate with it.
 
-    The weights of `k` updates ago count `decay ** k`, and those from before the first update do
-    not count. Buffers are not averaged. In a plain `Run`, call `update` yourself.
+    The weights of `k` updates ago have the weight `decay ** k`, and the sum is normalised, so no
+    warm-up is needed. Buffers are not averaged. In a hand-written loop, call `update` yourself.
+
+    With `validate`, validation, `evaluate` and `predict` use the average, while `learner.model`
+    keeps the trained weights. Weights that you load after a fit, or that `KeepBest` restores, are
+    used as they are.
     """
 
     _changes_results = True

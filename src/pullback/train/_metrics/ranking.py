@@ -94,6 +94,10 @@ class AUROC(_Ranking):
     """The area under the ROC curve: the chance that a positive sample outscores a negative one.
 
     It is exact, and a tie counts half.
+
+    With two classes it scores the second. With more, it scores each against the rest, and `average`
+    is "macro", "micro" or "weighted". A class that does not occur is left out, and if none remains
+    the value is NaN. Like `WholePass`, it keeps the outputs of a whole pass in memory.
     """
 
     _title = "auroc"
@@ -104,7 +108,10 @@ class AUROC(_Ranking):
 
 
 class AveragePrecision(_Ranking):
-    """The mean, over the positive samples, of the precision at each one's score."""
+    """The mean, over the positive samples, of the precision at each one's score.
+
+    There is no interpolation. Classes are treated as in `AUROC`.
+    """
 
     _title = "average_precision"
 

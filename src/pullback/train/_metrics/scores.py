@@ -177,8 +177,12 @@ class F1(_ClassScore):
 
 
 class IoU(_ClassScore):
-    """Intersection over union: of the samples or pixels that have a class or are predicted to, the
-    share that are both."""
+    """Intersection over union, or the Jaccard index, over samples or pixels.
+
+    Binary targets with three axes are taken to be masks of shape `(batch, height, width)`, unless
+    `average` is given. For such masks, `Precision`, `Recall` and `F1` need `average="micro"`. With
+    one logit for each pixel, use the shape `(batch, height, width, 1)` or `IoU("binary")`.
+    """
 
     _title = "iou"
 

@@ -25,11 +25,20 @@ _OF_PROBABILITIES = "log_loss", "d2_log_loss_score"  # Earlier releases call tho
 
 
 class WholePass:
-    """A metric that calls `function(outputs, targets)` once a pass, with NumPy arrays of them all.
+    """A metric that calls `function(outputs, targets)` on all the samples of a pass at once.
 
-    A function whose first parameter is `y_true`, as scikit-learn's are, gets the targets first.
-    For a classifier it then gets classes as `y_pred`, and otherwise probabilities, with no padding.
-    `name` is the column's, and `mode` says whether "min" or "max" is better.
+    The function receives NumPy arrays in the order of the samples, and dicts and tuples keep their
+    structure. `name` names the column, and `mode` says whether "min" or "max" is better.
+
+    A function whose first parameter is `y_true`, as in scikit-learn, needs no wrapping. It gets the
+    targets first, with the padding removed. For a classifier, the second argument depends on its
+    name. `y_pred` gets the predicted classes, except in `log_loss`. `pred_decision` gets the
+    logits, or their difference for two classes. Any other name gets probabilities, which for two
+    classes are those of the second. For other models it gets the outputs.
+
+    The outputs are kept in memory, and in any snapshot that is saved during the pass. Like `AUROC`,
+    `AveragePrecision` and `R2`, this metric has a value only when the pass ends, so `recent()`, the
+    progress line and `steps.jsonl` leave it out.
     """
 
     def __init__(

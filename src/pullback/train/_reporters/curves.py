@@ -30,6 +30,9 @@ class Curves(HistoryFile):
     """Draw `curves.png` in the run folder, with "train/x" and "valid/x" in one panel.
 
     `names` are the values to draw. The default is all of them.
+
+    An empty list draws nothing. With a step `Log`, the horizontal axis shows steps. Above 400 rows,
+    a line shows the means of groups of rows, inside a band from their minimum to their maximum.
     """
 
     def __init__(self, names: Sequence[str] | None = None) -> None:

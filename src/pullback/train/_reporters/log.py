@@ -24,10 +24,19 @@ Row = dict[str, Any]
 
 
 class Log(HistoryFile):
-    """Write `log.jsonl`, and each time `trigger` fires a row of `steps.jsonl`.
+    """Write `log.jsonl`, and add a row to `steps.jsonl` each time `trigger` fires after an update.
 
-    Such a row has the `step`, the `lr` of the last update, and the means of training since the row
-    before. Curves, TensorBoard and trackers show these rows too.
+    Such a row has the `step`, the `lr` of the last update, and the means of the training values
+    since the previous row. A group with its own rate has the key `lr/PATTERN`, and each of a
+    `Run`'s several optimizers has `lr/NAME`. Arrays are left out, and NaN and infinity are written
+    as null. TensorBoard and trackers show these rows as `train/loss`, and the means of epochs as
+    `train_epoch/loss`.
+
+    Rows are appended about once a second. An object store cannot append, so there the file is
+    rewritten, less often as it grows. A file that is slow to write may skip epochs, but is brought
+    up to date when a fit ends or fails. If the store is unreachable, training continues and a later
+    write catches up. After 30 seconds you get a warning, and the end of a fit waits no longer than
+    that.
     """
 
     trigger: Trigger | None = None

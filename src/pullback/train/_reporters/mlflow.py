@@ -24,6 +24,10 @@ class MLflow(Tracker):
 
     `tracking_uri` and `experiment` default to MLflow's own, and `name` to the run folder's.
     MLflow's telemetry is off, unless its variable `MLFLOW_DISABLE_TELEMETRY` says otherwise.
+
+    The attribute `run_id` lets you log anything else. Only the steps that the server lacks are
+    sent, and `resume=False` starts a new MLflow run. Characters that MLflow refuses in a name
+    become `_`. Telemetry is also left alone if you imported `mlflow` earlier.
     """
 
     def __init__(

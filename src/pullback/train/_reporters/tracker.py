@@ -21,6 +21,10 @@ class Tracker(HistoryFile):
     Only the first rank calls them. The run folder notes which rows have been sent, so a resumed run
     goes on with the next. If a method raises an `OSError`, training goes on and the call is made
     again later. Attributes do not go into snapshots.
+
+    `start` receives up to 200 settings, without secrets. `log` is called once for each row, in the
+    order of the steps. `finish` is told whether an error or a signal ended the fit. Only a kill in
+    the middle of sending can repeat rows, at most 200 of them and with the same values.
     """
 
     _needs_folder = False

@@ -30,6 +30,10 @@ class Webhook(Callback):
 
     The default is after each epoch. Each message starts with `title`. Posts go out in the
     background, and a failure is a warning. The URL is a secret, so it is never saved or shown.
+
+    The body of a post is `{"text": ...}`. The end of a fit waits for up to two posts of `timeout`
+    seconds each. A post that gets the status 429 is sent again after `Retry-After`, for which the
+    end of a fit waits up to a minute.
     """
 
     order = Order.READS

@@ -12,12 +12,49 @@ from pullback.train._triggers import At, Every, Trigger, When
 
 
 class Snapshots(When):
-    """Takes a snapshot each time the trigger fires, and keeps the newest `keep`, or all for None.
+    """Saves a snapshot each time the trigger fires, and keeps the latest `keep`, or all for None.
 
-    It replaces the default of `run_dir`, which is after each epoch and every ten minutes. One is
-    also taken when `fit` ends, fails or is interrupted. Each such callback deletes only its own
-    files. With `only`, such as `["model"]`, it writes just those objects, beside the snapshots that
-    a run resumes from.
+    It replaces the default, which is to save after each epoch and every ten minutes. With `only`,
+    such as `["model"]`, it writes just those objects, in addition to the snapshots that a run
+    resumes from. Each such callback deletes only its own files, and a file that two of them want
+    stays until neither does.
+
+    A snapshot is also saved when `fit` ends, fails or is interrupted. A signal waits for the end of
+    the batch, and then raises `KeyboardInterrupt` or `SystemExit(143)`, or calls your own handler.
+    A background thread writes the file while training continues. Above 128 MiB, training waits
+    instead, so that memory holds no second copy of the weights. An error such as a full disk is
+    raised in the training thread. If every snapshot in a folder is damaged, resuming is an error.
+
+    **What is saved.** Besides the weights, the optimizer, the position and the random state, a
+    snapshot holds modes, frozen flags, the plain attributes of modules, `accumulate`, `precision`,
+    partial metrics and each loader's settings. It also holds whatever else the run has changed that
+    can be reached from the model, the loss, the optimizer, the data, or the code of a callback that
+    acts on the run. A callback acts if it uses the learner's model, optimizer, loss function, data
+    or callbacks, assigns to a value of the batch, reports, cancels, or shares an object with the
+    step. The variables of a callback that only observes are not saved. Nor is a list that is only
+    appended to, or a cache that loading a sample fills.
+
+    State may consist of numbers, strings, bytes, None, paths, enums, arrays, tensors, random
+    generators, lists, tuples, sets, deques, dicts, dataclasses, modules, optimizers, triggers and
+    plain objects of your own classes. Anything else is an error at the first snapshot after it
+    changes, or at the start of `fit` if it is a callback's attribute. Changes go unnoticed in
+    environment variables, in other libraries' objects that are neither data sets nor callable, and
+    between the sampled rows of a NumPy array of over 4 MiB.
+
+    **What is restored.** If a callback has swapped in another model, optimizer, function or loader
+    from the script, that is restored. A loader or a callback that was created during the run cannot
+    be, and resuming raises an error that names it. Create it again in `before_fit`, the only event
+    that fires again on resume. A `Loader` seeks to its position. Any other iterable is iterated up
+    to it, starting from the state and the global generators that it had at the start of the pass.
+
+    Loading imports nothing. It creates objects only of the script's classes, and functions only
+    from the script's code. The only constructor that it runs is that of an optimizer that replaced
+    the script's.
+
+    **Secrets.** Snapshots leave out webhook URLs, the passwords, tokens and signatures in other
+    URLs, and text under names such as `password`, `api_key` or `access_token`. A resume takes them
+    from the script, so renewing one is not an edit. A URL that the run created and the script lacks
+    comes back with `REDACTED` in place of the secret.
     """
 
     order = Order.SNAPSHOTS

@@ -32,8 +32,14 @@ listener = _Listener()
 def report(**values: Any) -> None:
     """Add values to this epoch's row of the history, as means over samples.
 
-    Call it from anywhere, inside a compiled model too. An array counts as its mean. Outside a run
-    it does nothing.
+    You can call it from anywhere, including a compiled model, and outside a run it does nothing. A
+    tensor or an array counts as its mean. Tensors are summed inside the step's program, and read
+    only at the end of the epoch.
+
+    Within a pass, `report(kl=x)` writes the column `train/kl` or `valid/kl`. A report from a batch
+    is weighted by the batch's size, and any other report by one. In `before_epoch` and
+    `after_epoch` the column is `kl`. A name that contains a slash is used as it is. A report with
+    the name of a learner's loss or of one of its metrics is dropped with a warning.
     """
     for name, value in values.items():
         if not isinstance(value, Tensor | numbers.Real | np.bool_ | np.ndarray):
