@@ -224,6 +224,12 @@ def test_a_file_of_version_1_still_runs_and_saves_to_its_own_bytes(tmp_path):
     assert (tmp_path / "job").read_bytes() == VERSION_1.read_bytes()
 
 
+def test_a_file_of_version_2_still_runs_at_any_size():
+    # Three times, it appends to `x` the sum of its last two elements.
+    job = plan.load(Path(__file__).with_name("version-2.plan"))
+    assert job.run(Workspace(x=[1, 1, 2]))["x"].tolist() == [1, 1, 2, 3, 5, 8]
+
+
 def test_an_edited_plan_is_refused_or_is_a_plan(tmp_path):
     content, arrays = Format("plan", 1).load(VERSION_1)
     generator, refused = random.Random(0), 0
