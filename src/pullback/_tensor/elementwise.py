@@ -113,7 +113,7 @@ acosh = _unary("acosh", ops.acosh, "the inverse hyperbolic cosine")
 atanh = _unary("atanh", ops.atanh, "the inverse hyperbolic tangent")
 erfc = _unary("erfc", ops.special.erfc, "`1 - erf(x)`, accurate for large `x`")
 erfinv = _unary("erfinv", ops.special.erfinv, "the inverse of `erf`")
-lgamma = _unary("lgamma", ops.special.lgamma, "the logarithm of the gamma function's size")
+lgamma = _unary("lgamma", ops.special.lgamma, "`log(abs(gamma(x)))`")
 bitwise_invert = _unary("bitwise_invert", ops.bitwise_invert, "`~x`", as_tensor)
 logical_not = _unary("logical_not", ops.bitwise_invert, "`not x`", _as_boolean)
 
@@ -287,7 +287,10 @@ def isfinite(x: Operand, /) -> Tensor:
 
 @followed
 def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor:
-    """Return `x1` where `condition` holds, else `x2`. The side not taken spoils no gradient."""
+    """Return `x1` where `condition` is true, and `x2` elsewhere.
+
+    The operand that is not selected gets a gradient of zero, even if its slope is infinite or NaN.
+    """
     return apply(ops.where, as_tensor(condition), *promote(x1, x2))
 
 

@@ -18,7 +18,7 @@ def signbit(x: Operand, /) -> Tensor:
 
 
 def copysign(x1: Operand, x2: Operand, /) -> Tensor:
-    """Return the size of `x1` with the sign of `x2`, element by element."""
+    """Return the magnitude of `x1` with the sign of `x2`, element by element."""
     x1, x2 = map(as_float, promote(x1, x2))
     return where(signbit(x1) == signbit(x2), x1, -x1)
 

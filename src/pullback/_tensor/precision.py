@@ -10,9 +10,9 @@ _NARROWED = {"float32": None, "bfloat16": bfloat16}
 
 
 def precision(name: str) -> contextlib.AbstractContextManager[None]:
-    """Inside this block, float32 products, convolutions and attention are done in this precision.
+    """Inside this block, run float32 products, convolutions and attention in this precision.
 
-    "float32" exempts part of a model from a learner's mixed precision. "bfloat16" turns it on.
+    "bfloat16" turns mixed precision on, and "float32" exempts part of a model from it.
 
     On a CPU with bfloat16 instructions, all but small or thin matrix products and convolutions use
     them, while attention stays on ordinary vector instructions. These instructions treat subnormal

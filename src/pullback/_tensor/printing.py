@@ -35,10 +35,10 @@ class _Slot:
 
 
 def print(*values: Any, sep: str | None = " ", end: str | None = "\n") -> None:
-    """Print when the program runs: at each iteration of a loop, and only in a branch that is taken.
+    """Print from inside a compiled program, without splitting it.
 
-    Tensors may be in lists, tuples, dicts and structs. The order among these prints is kept, and a
-    compiled function that has them is still one program.
+    It prints at each iteration of a loop, and only in a branch that is taken. Tensors may be inside
+    lists, tuples, dicts and structs. These prints keep their order among themselves.
 
     It takes `sep` and `end` as Python's `print` does. A derivative does not repeat it. Strings are
     part of the program, so pass a changing number as an argument and not in an f-string. A graph

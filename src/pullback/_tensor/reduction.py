@@ -48,7 +48,7 @@ def mean(x: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
 def var(
     x: Operand, /, *, axis: Axes = None, correction: float = 0, keepdims: bool = False
 ) -> Tensor:
-    """Return the squared deviations' sum, divided by their count less `correction`."""
+    """Return the variance: the sum of squared deviations, divided by `n - correction`."""
     x = as_float(x)
     wide = widened(x)
     total = sum(
@@ -63,7 +63,7 @@ def var(
 def std(
     x: Operand, /, *, axis: Axes = None, correction: float = 0, keepdims: bool = False
 ) -> Tensor:
-    """Return the root of `var`. Where that is zero, so is the gradient."""
+    """Return the standard deviation. Where it is zero, so is its gradient."""
     x = as_float(x)
     variance = var(widened(x), axis=axis, correction=correction, keepdims=keepdims)
     return astype(apply(composite.safe_sqrt, variance), real_dtype(x.dtype), copy=False)

@@ -22,9 +22,9 @@ from pullback._tensor.tensor import Axes, Operand, Tensor
 
 @followed
 def reshape(x: Operand, /, shape: Any, *, copy: bool | None = None) -> Tensor:
-    """Return the same elements in another shape. One size may be -1, for whatever is left.
+    """Return the same elements in another shape. One size may be -1, and is then inferred.
 
-    `copy` changes nothing: no element need move, and the result is always a value of its own.
+    `copy` has no effect, because the result is always an independent value.
     """
     x, shape = as_tensor(x), as_shape(shape)
     if -1 in shape:

@@ -90,7 +90,7 @@ def _with_hue_turned(x: Array, turn: float) -> Any:
 
 
 class RandomRotation(Geometric):
-    """Turn the image about its centre by up to `degrees` either way, keeping its size.
+    """Rotate the image about its centre by up to `degrees` either way, keeping its size.
 
     `degrees` may be `(low, high)`, anticlockwise. The corners that this uncovers get `fill`, or in
     a mask `mask_fill`. `nearest` is as for `Resize`.

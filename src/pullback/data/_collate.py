@@ -21,11 +21,11 @@ def stack(samples: list[Any]) -> Any:
 
 
 def pad(multiple: int = 1, value: Any = 0) -> Collate:
-    """Return a `collate` function that pads the first axis of each sample's fields at its end.
+    """Return a `collate` function that pads each field at the end of its first axis.
 
-    A field's length becomes the batch's longest, rounded up to `multiple`, so that few shapes are
-    compiled. `value` is the filling, or a tuple or dict with one for each field. A field that
-    it leaves out is filled with 0, and one whose value is None is stacked without padding.
+    Each field is padded to the longest in the batch, rounded up to a multiple of `multiple`.
+    `value` is the padding value, or a tuple or dict with one for each field. A field that it omits
+    is padded with 0. Give None for a field of fixed size, such as an image, to leave it unpadded.
     """
     multiple = as_integer(multiple, "multiple", least=1)
     return functools.partial(_joined, multiple=multiple, value=value)

@@ -62,7 +62,7 @@ class Resize(Geometric):
 
 
 class CenterCrop(Geometric):
-    """Cut out the middle."""
+    """Crop the centre of the image."""
 
     def __init__(self, size: Size) -> None:
         self.size = _as_size(size)
@@ -74,7 +74,7 @@ class CenterCrop(Geometric):
 
 
 class RandomCrop(Geometric):
-    """Cut out a random part, after adding `padding` zeros on each side: `mask_fill` in a mask."""
+    """Crop a random part, after padding each side with zeros, or a mask with `mask_fill`."""
 
     mask_fill: float = 0
     _fill: float = 0
@@ -99,7 +99,7 @@ class RandomCrop(Geometric):
 
 
 class RandomResizedCrop(Geometric):
-    """Cut out a random part and resize it to `size`.
+    """Crop a random part and resize it to `size`.
 
     The part's share of the area lies within `scale`, and its width over its height within `ratio`,
     as far as the image's own sides allow. `nearest` is as for `Resize`.

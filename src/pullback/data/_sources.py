@@ -270,11 +270,10 @@ def subset(source: Any, rows: Any) -> Any:
 
 
 def split(source: Any, sizes: Sequence[float], *, seed: int = 0) -> list[Any]:
-    """Deal the samples at random into parts, whose `sizes` are counts or fractions that sum to 1.
+    """Split the samples at random. `sizes` are counts, or fractions that sum to 1.
 
-    The parts depend on nothing but `seed` and the length, so a restarted script gets the same ones.
-
-    Arrays and tables are copied, any other data set gives views, and a stream is an error.
+    The parts depend only on `seed` and the length, so a restarted script gets the same ones. Arrays
+    and tables are copied, any other data set gives views, and a stream is an error.
     """
     source = _indexable(source)
     total, given = len(source), np.asarray(sizes)

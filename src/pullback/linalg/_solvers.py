@@ -129,7 +129,7 @@ def det(x: Operand, /) -> Tensor:
 
 
 def slogdet(x: Operand, /) -> SlogdetResult:
-    """Return the determinant's sign and the logarithm of its size: 0 and -inf if it is zero."""
+    """Return the determinant's sign and the log of its magnitude, or 0 and -inf if it is zero."""
     return SlogdetResult(*apply_several(linalg.slogdet, as_float(x)))
 
 

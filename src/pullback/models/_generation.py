@@ -48,7 +48,7 @@ def generate(
     stop: int | Sequence[int] | None = None,
     attention_mask: Any = None,
 ) -> Any:
-    """Return each prompt and the tokens that a language model writes after it.
+    """Generate text with a language model, and return each prompt with its continuation.
 
     Lists give lists. An array or a tensor gives a tensor, in which a row that has stopped early is
     filled with the model's padding token, or else with its stop token.

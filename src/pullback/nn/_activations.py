@@ -78,7 +78,7 @@ def selu(x: Operand) -> Tensor:
 
 @followed
 def gelu(x: Operand, approximate: Literal["none", "tanh"] = "none") -> Tensor:
-    """`x * P(N < x)` for a standard normal `N`. "tanh" takes GPT-2's estimate of that chance."""
+    """`x * P(N < x)` for a standard normal `N`. With "tanh", it uses GPT-2's approximation."""
     is_estimate = as_choice(approximate, "approximate", ("none", "tanh")) == "tanh"
     return apply(composite.gelu, as_float(x), approximate=is_estimate)
 

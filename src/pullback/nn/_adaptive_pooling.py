@@ -128,7 +128,7 @@ class AdaptiveAvgPool3d(_AdaptiveAvgPool):
 
 
 class GlobalAvgPool(Module):
-    """The mean over all of space: `(batch, *space, channels)` becomes `(batch, channels)`."""
+    """Average over all spatial axes: `(batch, *space, channels)` becomes `(batch, channels)`."""
 
     @followed
     def __call__(self, x: Operand) -> Tensor:
@@ -137,7 +137,7 @@ class GlobalAvgPool(Module):
 
 
 class GlobalMaxPool(Module):
-    """The maximum over all of space: `(batch, *space, channels)` becomes `(batch, channels)`.
+    """Maximum over all spatial axes: `(batch, *space, channels)` becomes `(batch, channels)`.
 
     Equal elements share the gradient.
     """

@@ -21,10 +21,10 @@ from pullback.nn._module import Module
 
 
 class KeyValueCache(Module):
-    """Room for the keys and values of `capacity` places, for one attention layer.
+    """Stores the keys and values of up to `capacity` tokens, for one attention layer.
 
-    Its other sizes come from its first use. Its shapes never change after that, and `length` is a
-    tensor, so one compiled program serves every token.
+    It takes its other sizes from its first use. After that its shapes never change, and `length` is
+    a tensor, so one compiled program serves every token.
 
     Each call appends to the cache, and attends to all that it holds. Exceeding the capacity raises
     an `IndexError` and changes nothing. The cost of a step depends on the capacity and not on the
@@ -39,7 +39,7 @@ class KeyValueCache(Module):
         self.values: Tensor | None = None
 
     def positions(self, count: int) -> Tensor:
-        """Return the positions that the next `count` places will have."""
+        """Return the positions that the next `count` tokens will have."""
         return self.length + arange(count)
 
     def _room(self, shape: Shape, dtype: Dtype) -> Tensor:
@@ -78,7 +78,7 @@ class KeyValueCache(Module):
             rebind(tensor, node_of(beside(value, keys)))  # The cache goes where the model is.
 
     def reset(self) -> None:
-        """Forget everything, to start another sequence."""
+        """Empty the cache, to start another sequence."""
         for tensor in (self.length, self.keys, self.values):
             if tensor is not None:
                 assign(tensor, zeros_like(tensor))

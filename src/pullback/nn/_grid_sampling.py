@@ -25,11 +25,12 @@ def grid_sample(
     padding_mode: str = "zeros",
     align_corners: bool = False,
 ) -> Tensor:
-    """Read `(batch, *space, channels)` at the places `(batch, *new space, axes)` of `grid`.
+    """Sample `(batch, *space, channels)` at the coordinates in `grid`, with gradients for both.
 
-    A place runs from -1 to 1 along each axis, with the last spatial axis first: `(x, y)`. `mode` is
-    "bilinear", "nearest" or "bicubic". Outside lie "zeros", the "border" or a "reflection". With
-    `align_corners`, -1 and 1 are the centres of the end pixels, and not their outer edges.
+    `grid` has the shape `(batch, *new space, axes)`. Coordinates run from -1 to 1, and list the
+    last spatial axis first, as in `(x, y)`. `mode` is "bilinear", "nearest" or "bicubic".
+    `padding_mode` says what lies outside: "zeros", "border" or "reflection". With `align_corners`,
+    -1 and 1 are the centres of the outermost pixels, and not their outer edges.
     """
     x, grid = as_tensor(x), widened(as_float(grid))
     as_choice(mode, "mode", ("bilinear", "nearest", "bicubic"))

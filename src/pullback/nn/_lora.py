@@ -101,10 +101,11 @@ def merge_lora(model: Model) -> Model:
 
 
 def adapters(model: Any) -> dict[str, Tensor]:
-    """Return by path what sets an adapted model apart from the one that it started as.
+    """Return, by path, the tensors of a LoRA model that its base checkpoint does not provide.
 
-    That is the adapters, the buffers, a new head, and whatever else is not frozen. They are the
-    model's own tensors, so `save_weights` and `load_weights` take the result in its place.
+    These are the adapters, the buffers, a new head, and anything else that is not frozen. They are
+    the model's own tensors, so you can pass the result to `save_weights` and `load_weights` in
+    place of the model.
     """
     if not (layers := adapted_layers(model).values()):
         raise ArgumentError("This model has no adapters.", hint="Call nn.add_lora first.")

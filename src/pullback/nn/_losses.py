@@ -116,7 +116,7 @@ def binary_cross_entropy_with_logits(
 
 @followed
 def mse_loss(predictions: Operand, targets: Operand, *, reduction: Reduction = "mean") -> Tensor:
-    """The mean of the squared differences, or for complex numbers of their squared sizes."""
+    """The mean squared error. For complex numbers, it uses the magnitude of each difference."""
     x, y = _paired("mse_loss", predictions, targets)
     return reduced(squared_size(x - y), reduction)
 

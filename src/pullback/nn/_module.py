@@ -121,7 +121,7 @@ class Module(trees.Struct):
         return self.train(False)
 
     def freeze(self) -> Self:
-        """Stop training these parameters. Running statistics go on until `eval()`."""
+        """Stop training these parameters. Running statistics keep updating until `eval()`."""
         set_frozen(self, True)
         return self
 

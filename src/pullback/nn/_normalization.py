@@ -202,7 +202,7 @@ class GroupNorm(_Norm):
 
 
 class InstanceNorm(_Norm):
-    """Standardise each channel of each sample of `(batch, *space, channels)` over its space."""
+    """Normalise `(batch, *space, channels)` over its spatial axes, for each sample and channel."""
 
     def __init__(
         self, num_features: int | None = None, eps: float = 1e-5, *, affine: bool = False

@@ -28,7 +28,7 @@ def padded(
 
 
 class Pad(Module):
-    """Add margins to the space of `(batch, *space, channels)`.
+    """Pad the spatial axes of `(batch, *space, channels)`.
 
     `padding` is one width for every side, or pairs that start from the last spatial axis, as in
     PyTorch: `(left, right, top, bottom)`. `mode` is "constant", "reflect", "replicate" or

@@ -21,12 +21,12 @@ def rotary(
     interleaved: bool = False,
     frequencies: "Operand | None" = None,
 ) -> Tensor:
-    """Turn each pair of features of `(..., time, width)` by an angle that grows with its position.
+    """Apply rotary position embeddings (RoPE) to `(..., time, width)`.
 
-    Pair `i` turns by `position * base ** (-2 * i / width)`. It is the features `i` and
-    `i + width / 2`, or `2 * i` and `2 * i + 1` if `interleaved`. `positions` broadcasts to
-    `(..., time)`, and is 0, 1, 2 and so on unless given. `frequencies` has a factor of the position
-    for each pair, in the place of the powers of `base`.
+    Pair `i` of the features is rotated by the angle `position * base ** (-2 * i / width)`. The pair
+    consists of features `i` and `i + width / 2`, as in Llama's Hugging Face weights, or of `2 * i`
+    and `2 * i + 1` if `interleaved`. `positions` broadcasts to `(..., time)`, and defaults to 0, 1,
+    2 and so on. `frequencies` replaces the powers of `base`, as scaled variants need.
     """
     x = as_float(x)
     if x.ndim < 2 or x.shape[-1] % 2:

@@ -70,7 +70,7 @@ class TransformerBlock(Module):
         cache: KeyValueCache | None = None,
         memory_mask: "Operand | None" = None,
     ) -> Tensor:
-        """Map `(batch, time, features)` to that shape. The options go to the self-attention."""
+        """Transform `(batch, time, features)`. Self-attention gets `mask`, `causal`, `cache`."""
         if (memory is None) != (self.multihead_attn is None):
             raise ArgumentError(
                 "A TransformerBlock takes a memory if, and only if, it has cross_attention=True.",

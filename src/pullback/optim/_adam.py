@@ -50,9 +50,9 @@ class _Moments(Optimizer):
 
 
 class Adam(_Moments):
-    """Steps along the gradient's running mean, divided by its running root mean square.
+    """Adam: divides the gradient's moving average by its moving root mean square.
 
-    With `amsgrad` (Reddi, Kale and Kumar, 2018) the divisor is the greatest so far.
+    With `amsgrad` (Reddi, Kale and Kumar, 2018), it divides by the largest such value so far.
     """
 
     _switches: ClassVar[tuple[str, ...]] = ("amsgrad",)
@@ -85,7 +85,7 @@ class Adam(_Moments):
 
 
 class AdamW(Adam):
-    """Adam, with decay that shrinks the weights directly (Loshchilov and Hutter, 2019)."""
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019)."""
 
     _decouples_decay = True
 
@@ -103,7 +103,7 @@ class AdamW(Adam):
 
 
 class Adamax(_Moments):
-    """Adam, with a fading maximum of the gradient's size in place of its root mean square."""
+    """Adam with a decaying maximum of the gradient's magnitude in place of its root mean square."""
 
     def __init__(
         self,
@@ -125,7 +125,7 @@ class Adamax(_Moments):
 
 
 class RAdam(_Moments):
-    """Adam, with short steps while its mean square rests on few gradients (Liu et al., 2020)."""
+    """Rectified Adam, which limits early steps, while its variance is high (Liu et al., 2020)."""
 
     def __init__(
         self,

@@ -23,14 +23,14 @@ _ADJUSTMENTS: dict[str, Callable[[int, int], float]] = {
 
 
 class Muon(AdamW):
-    """Steps along the running mean of a matrix's gradient, with its singular values made near 1.
+    """Momentum in which each matrix's update is orthogonalised by Newton-Schulz iteration.
 
-    A convolution's weight is a matrix of `(all the rest, out)`. Vectors and scalars follow AdamW,
-    with `betas` and `eps`, and so does a group that sets `orthogonalize` to False.
+    Give it the whole model. A convolution's weight is treated as a matrix of shape
+    `(all other axes, out)`. Vectors and scalars are updated by AdamW, with `betas` and `eps`. So is
+    a group that sets `orthogonalize` to False, which suits embeddings and output heads.
 
-    Turning it off suits embeddings and output heads. With `adjust_lr_fn="match_rms_adamw"`, one
-    rate suits both kinds of parameter. Orthogonalisation uses at least float32, where PyTorch uses
-    bfloat16.
+    With `adjust_lr_fn="match_rms_adamw"`, one rate suits both kinds of parameter. Orthogonalisation
+    uses at least float32, where PyTorch uses bfloat16.
     """
 
     _switches = ("amsgrad", "nesterov", "ns_steps", "adjust_lr_fn", "orthogonalize")

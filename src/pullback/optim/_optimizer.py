@@ -120,10 +120,10 @@ class Optimizer:
         return int(self._updates)
 
     def update(self, model: Any, grads: Any) -> None:
-        """Move the parameters of any tree, in place. Those without a gradient stay as they are.
+        """Update the parameters of a model, or of any other tree, in place.
 
-        So do those that the loss did not reach, with their state.
-        A struct with a `move` of its own is moved by that, along a step of its own tangent type.
+        A parameter that has no gradient, or that the loss did not reach, keeps its value and its
+        optimizer state. A struct that defines `move` is updated through that method.
 
         The gradient of a parameter that the loss did not reach reads as zeros. It stays marked as
         unreached through `map_leaves`, clipping, scaling, sums and `all_reduce`, until you give it

@@ -34,12 +34,12 @@ def linear(first: float, last: float, steps: int, *, start: int = 0) -> Schedule
 
 
 def warm_up(peak: float, steps: int, *, start: int = 0) -> Schedule:
-    """Rise in equal steps from `peak / steps`, so that the last of `steps` updates has `peak`."""
+    """Linear warm-up from `peak / steps`, so that the last of `steps` updates uses `peak`."""
     return _schedule("warm_up", steps, start, peak=peak)
 
 
 def cosine(first: float, steps: int, *, last: float = 0.0, start: int = 0) -> Schedule:
-    """Go along half a cosine from `first`, and reach `last` after `steps` updates."""
+    """Cosine annealing from `first`, which reaches `last` after `steps` updates."""
     return _schedule("cosine", steps, start, first=first, last=last)
 
 
@@ -52,9 +52,11 @@ def one_cycle(
     final_div_factor: float = 1e4,
     start: int = 0,
 ) -> Schedule:
-    """Rise from `peak / div_factor` over the share `pct_start` of `steps` updates, and then fall.
+    """The one-cycle schedule, with the same learning rates as PyTorch's `OneCycleLR`.
 
-    Both parts are half a cosine. The last value is the first divided by `final_div_factor`.
+    It rises from `peak / div_factor` to `peak` over the fraction `pct_start` of `steps` updates,
+    and then falls to its first value divided by `final_div_factor`. Both parts are half a cosine.
+    It does not cycle the momentum.
     """
     divisors = _number("div_factor", div_factor), _number("final_div_factor", final_div_factor)
     if _number("pct_start", pct_start) >= 1 or 0 in divisors:

@@ -29,10 +29,10 @@ Tree = TypeVar("Tree")
 def value_with_pullback(
     function: Callable[..., Any], *arguments: Any
 ) -> tuple[Any, Callable[[Any], Any]]:
-    """Return `function(*arguments)` and its pullback.
+    """Return `function(*arguments)` and its pullback, which computes vector-Jacobian products.
 
-    The pullback takes a seed in the shape of the value, and returns the gradient: one for one
-    argument, or a tuple for several. It may be called any number of times.
+    The pullback takes a seed, which is a gradient with the structure of the value. It returns the
+    gradient of the argument, or a tuple if there are several. You can call it any number of times.
     """
     value, pullback = linearised(function, arguments)
     return value, lambda seed: pullback(seed) if len(arguments) > 1 else pullback(seed)[0]

@@ -193,9 +193,10 @@ class _Branch:
 
 
 def checkpoint(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Return a function whose values are computed again in the backward pass, instead of kept.
+    """Apply activation checkpointing to a function, a method or a layer.
 
-    It draws the same random numbers both times, and changes state only once.
+    Its intermediate values are not stored, and are computed again in the backward pass. It draws
+    the same random numbers both times, and changes state only once.
     """
     require_functions("checkpoint", function)
     return _Checkpointed(function)

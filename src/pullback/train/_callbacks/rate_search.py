@@ -59,14 +59,14 @@ class RateSearch:
 def find_learning_rate(
     learner: "Learner", start: float = 1e-6, end: float = 10.0, steps: int = 100
 ) -> RateSearch:
-    """Train for a trial, raising the rate from `start` to `end` until the loss diverges.
-
-    The rates of groups keep their ratios to the optimizer's own, which is the one reported.
-    Afterwards the learner and its callbacks are as they were, and nothing has been written.
+    """Run a learning-rate range test, from `start` towards `end`, until the loss diverges.
 
     The result has the `rates`, the smoothed `losses`, a `plot()`, and a `suggestion`, which is a
-    tenth of the rate with the lowest loss. Callbacks that edit the batch, the loss or the gradients
-    take part in the search.
+    tenth of the rate with the lowest loss. The rates of groups keep their ratios to the optimizer's
+    own, which is the one reported.
+
+    Callbacks that edit the batch, the loss or the gradients take part in the test. Afterwards the
+    learner and its callbacks are restored, and no file has been written.
     """
     start, steps = as_number(start, "start"), as_integer(steps, "steps", least=2)
     sweep = _Sweep(np.geomspace(start, as_number(end, "end", low=start), steps).tolist())

@@ -18,14 +18,14 @@ from pullback.train._events import Callback, Order
 class StopOnNaN(Callback):
     """Raise a `FloatingPointError` at the first loss or gradient that is NaN or infinite.
 
-    The check is part of the step's program, so that step changes nothing and the weights stay
-    good. The batch is then replayed op by op, and the error names the op at fault. In a plain `Run`
-    it checks the reported values after each batch instead.
-
-    In a `Run`, the weights have already changed by then. In a learner, the repeated batch draws the
-    same random numbers, and harmless NaNs are passed over. Callbacks receive `after_forward`,
+    The check is part of the compiled step, so that step changes nothing and the weights stay
+    intact. The batch is then repeated eagerly with the same random numbers, and the error names the
+    op whose NaN or infinity reached the loss or the gradient. Callbacks receive `after_forward`,
     `after_loss` and `after_backward` again, since one of them may be the cause, and what they
     change in the learner is undone.
+
+    In a hand-written loop, it checks the reported values after each batch, by which time the
+    weights have already changed.
     """
 
     order = Order.READS

@@ -42,7 +42,7 @@ class WeightAverage(Callback):
         self._set_aside: list[tuple[Tensor, Tensor, Tensor]] = []
 
     def update(self, model: Any) -> None:
-        """Count the present weights into the average."""
+        """Add the current weights to the average."""
         with pending.own_step():
             self._advance(self._pairs(model), self.updates, asarray(self.decay, dtype=float64))
 

@@ -23,7 +23,7 @@ _MOST_COUNTED, _MOST_NAMED = 20, 40  # With more classes, the counts or the name
 
 
 class ConfusionMatrix:
-    """How many samples of each actual class (row) were taken for each class (column).
+    """Counts of samples, with a row for each actual class and a column for each predicted one.
 
     With a run folder, the latest one is drawn in `confusion_matrix.png`, under the names `classes`.
     """
@@ -49,7 +49,7 @@ class ConfusionMatrix:
         return sums["counts"]
 
     def plot(self, matrix: Any, title: str = "confusion matrix") -> "Figure":
-        """Draw a value of this column. A colour is a share of its row, so rare classes show too."""
+        """Draw a matrix from the history. Colours are scaled by row, so rare classes show too."""
         counts = np.asarray(matrix)
         size, shares = len(counts), counts / np.maximum(counts.sum(1, keepdims=True), 1)
         (axes,) = plots.panels([title], "predicted")

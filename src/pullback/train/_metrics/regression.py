@@ -16,7 +16,7 @@ def mean_absolute_error(outputs: Operand, targets: Operand) -> Tensor:
 
 
 class R2:
-    """The coefficient of determination: 1 less the squared errors over those of the targets' mean.
+    """The coefficient of determination, `1 - squared error / squared deviation from the mean`.
 
     With several outputs on the last axis, it is the mean of their scores, as in scikit-learn.
     """

@@ -27,10 +27,10 @@ from pullback.train._step.targets import as_logits
 
 
 def accuracy(outputs: Operand, targets: Operand, *, multilabel: bool | None = None) -> Tensor:
-    """The share of samples whose greatest output is that of their label.
+    """The fraction of samples whose label has the highest output.
 
-    With `multilabel`, which by default follows the loss, it is the share of outputs that are
-    positive just where their yes-or-no targets are set.
+    With `multilabel`, it is the fraction of outputs whose sign agrees with their binary target. By
+    default, `multilabel` is inferred from the loss.
     """
     if is_multilabel(outputs, targets, multilabel):
         predicted, actual, counted = _yes_or_no(outputs, targets, "accuracy")
@@ -45,9 +45,9 @@ def _accuracy(outputs: Operand, targets: Operand, ignored: Tensor | None) -> Ten
 
 
 def top_k_accuracy(k: int) -> Callable[[Operand, Operand], Tensor]:
-    """Return the metric "top_5_accuracy", for a `k` of 5: the share of labels in the top `k`.
+    """Return a metric: the fraction of samples whose label is among the `k` highest outputs.
 
-    Of equal outputs, the earlier class comes first.
+    For a `k` of 5, its column is "top_5_accuracy". Ties go to the earlier class.
     """
     k = as_integer(k, "k", least=1)
 
@@ -150,7 +150,7 @@ class _ClassScore:
 
 
 class Precision(_ClassScore):
-    """Of the samples predicted to have a class, the share that have it."""
+    """The fraction of the samples predicted to be in a class that really are in it."""
 
     _title = "precision"
 
@@ -159,7 +159,7 @@ class Precision(_ClassScore):
 
 
 class Recall(_ClassScore):
-    """Of the samples that have a class, the share predicted to have it."""
+    """The fraction of the samples in a class that are predicted to be in it."""
 
     _title = "recall"
 
