@@ -34,7 +34,7 @@ def download() -> Path:
         import pooch
     except ImportError:
         raise data.DataError(
-            "Downloading Fashion-MNIST needs pooch.", hint='Run: pip install "pullback[data]"'
+            "Downloading Fashion-MNIST needs pooch.", hint="Run: pip install pooch"
         ) from None
     folder = pooch.os_cache("pullback") / "fashion-mnist"
     for name, checksum in SHA256.items():

@@ -1,4 +1,5 @@
 import gc
+import getpass
 import math
 import os
 import sys
@@ -14,11 +15,23 @@ from pullback._runtime.context import context
 
 # Tests share compiled kernels with each other, but leave the user's own cache alone.
 os.environ.setdefault(
-    "PULLBACK_CACHE_DIR", str(Path(tempfile.gettempdir()) / f"pullback-tests-{os.getuid()}")
+    "PULLBACK_CACHE_DIR", str(Path(tempfile.gettempdir()) / f"pullback-tests-{getpass.getuser()}")
 )
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 # Copies between xla-cpu:0 and xla-cpu:1 are then between two of JAX's devices.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+# A test with one of these marks is skipped on other systems.
+SYSTEMS = {
+    "linux": (sys.platform == "linux", "It needs /proc, or another part of Linux."),
+    "posix": (os.name == "posix", "It needs fork, or the signals, limits or links of POSIX."),
+    "windows": (os.name == "nt", "Only Windows behaves so."),
+}
+
+
+def pytest_runtest_setup(item):
+    for name, (is_here, reason) in SYSTEMS.items():
+        if not is_here and item.get_closest_marker(name):
+            pytest.skip(reason)
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import sys
 
 import numpy as np
@@ -28,7 +29,7 @@ def values_of(tree):
 def place(lines_below=0):
     """The caller's file and line, as errors and warnings write them."""
     frame = sys._getframe(1)
-    return f"{frame.f_code.co_filename.rpartition('/')[2]}:{frame.f_lineno + lines_below}"
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno + lines_below}"
 
 
 @contextlib.contextmanager

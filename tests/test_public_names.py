@@ -86,7 +86,7 @@ def test_completion_offers_every_module_but_importing_loads_no_heavy_library():
 def test_a_missing_extra_names_the_command_and_the_users_line():
     script = "import sys\nsys.modules['onnx'] = None\nimport pullback.onnx"
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
-    assert "at <string>:3" in printed and 'pip install "pullback[onnx]"' in printed
+    assert "at <string>:3" in printed and 'pip install "onnx>=' in printed
 
 
 if __name__ == "__main__":

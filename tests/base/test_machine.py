@@ -4,6 +4,8 @@ import pytest
 
 from pullback._base.system import machine
 
+pytestmark = pytest.mark.linux
+
 
 @pytest.mark.parametrize(
     ("allowed", "quota", "cores"),

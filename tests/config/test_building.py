@@ -148,7 +148,7 @@ def test_a_misspelt_override_is_an_error(written, overrides, said):
 def test_a_missing_extra_names_its_install_command(written, monkeypatch):
     loaded = written('digits = { type = "sklearn.datasets.load_digits" }')
     monkeypatch.setitem(sys.modules, "sklearn", None)
-    with pytest.raises(ImportError, match=r'pip install "pullback\[data\]"'):
+    with pytest.raises(ImportError, match=r'pip install .*"scikit-learn>'):
         loaded["digits"]
 
 

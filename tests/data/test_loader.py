@@ -358,7 +358,7 @@ def test_importing_pullback_loads_no_library_of_the_extra():
 )
 def test_a_missing_extra_names_the_install_command(module, reader, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ImportError, match=r'pip install "pullback\[data\]"'):
+    with pytest.raises(ImportError, match=r'pip install "duckdb>[^"]*" "pillow>'):
         reader(__file__)
 
 

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 import pullback as pb
 from pullback._base.system import machine
 from pullback._cli import app
-from pullback._cluster import gpus, launchers, waiting
+from pullback._cluster import gpus, waiting
 from pullback._cluster.errors import RankError
 from pullback._cluster.launchers import Address, Membership, membership
 from tests.distributed.jobs import LAUNCH, finished, start
@@ -115,7 +115,7 @@ def test_four_ranks_share_16_of_128_cores(monkeypatch, tmp_path, binding, allowe
     ids=["shell", "no terminal", "the script is the task"],
 )
 def test_a_script_in_sruns_interactive_shell_works_alone(monkeypatch, has_terminal, task, size):
-    monkeypatch.setattr(launchers, "_has_terminal", lambda: has_terminal)
+    monkeypatch.setattr("pullback._base.system.terminal.is_attached", lambda: has_terminal)
     job = f"SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=4 SLURM_PTY_PORT=40000 SLURM_TASK_PID={task}"
     assert membership(variables(job)).size == size
 
@@ -135,7 +135,7 @@ def test_a_script_in_sruns_interactive_shell_works_alone(monkeypatch, has_termin
 def test_each_rank_has_its_own_gpu_or_an_error(monkeypatch, tmp_path, text, number):
     for name in ("nvidia0", "nvidia1", "nvidiactl"):
         (tmp_path / name).touch()
-    monkeypatch.setattr(gpus, "_DEVICES", tmp_path)
+    monkeypatch.setattr("pullback._base.system.machine._DEVICES", tmp_path)
     own = membership(job := variables(f"{SLURM} RANK=3 WORLD_SIZE=6 MASTER_ADDR=a {text}"))
     if number is None:
         with pytest.raises(RankError, match="each rank needs its own"):

@@ -208,7 +208,7 @@ def test_a_device_that_does_not_exist_is_refused_at_once(name, error, text):
 
 @pytest.mark.skipif(devices.default() != "cpu", reason="This machine has a GPU.")
 def test_a_missing_gpu_says_what_to_install():
-    with pytest.raises(pb.PullbackError, match=r"pip install 'pullback\[cuda\]'"):
+    with pytest.raises(pb.PullbackError, match=r'pip install "jax\[cuda13\]'):
         pb.device("gpu:0")
 
 
@@ -231,7 +231,7 @@ sys.modules["jax"] = None
 pb.device("gpu:0")"""
     lines = output_of(code).splitlines()
     assert lines[0] == "cpu False"
-    assert lines[-1].strip() == "Run: pip install 'pullback[cuda]'"
+    assert lines[-1].strip().startswith('Run: pip install "jax[cuda13]')
 
 
 def test_the_environment_names_the_default_device():

@@ -1,4 +1,4 @@
-"""A training script that kills itself with SIGKILL: `killed_script.py RUN_DIR [HOW COUNT]`.
+"""A training script that kills itself: `killed_script.py RUN_DIR [HOW COUNT]`.
 
 It dies at its COUNT-th event, or in its COUNT-th snapshot: with the file half written, just before
 the rename, or just before the old file is deleted. With "timer", it dies COUNT ms into its work.
@@ -7,7 +7,6 @@ the rename, or just before the old file is deleted. With "timer", it dies COUNT 
 import itertools
 import os
 import random
-import signal
 import sys
 import threading
 
@@ -23,7 +22,7 @@ calls = itertools.count(1)
 
 
 def die():
-    os.kill(os.getpid(), signal.SIGKILL)
+    os.kill(os.getpid(), 9)  # SIGKILL. Windows ends it as abruptly, with this exit code.
 
 
 def is_time(kind):

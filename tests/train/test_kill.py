@@ -1,5 +1,5 @@
+import os
 import random
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -47,7 +47,7 @@ def test_a_run_killed_24_times_ends_where_the_unbroken_run_ends(tmp_path):
     steps = set()
     for how, count in kills:
         result = run(killed, how, count)
-        assert result.returncode == -signal.SIGKILL, result.stderr
+        assert result.returncode == (9 if os.name == "nt" else -9), result.stderr
         if how in ("half written", "before rename"):
             assert list(killed.glob("snapshots/.*/*"))
         steps.add(newest_step(killed))

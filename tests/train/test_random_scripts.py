@@ -5,6 +5,8 @@ import pytest
 import pullback as pb
 from tests.train.random_scripts import GENTLER, KILLS, files_of, interrupt_until_done, run_script
 
+pytestmark = pytest.mark.posix
+
 
 @pytest.mark.parametrize("seed", range(8))
 def test_an_interrupted_script_ends_at_the_unbroken_weights_history_and_files(tmp_path, seed):

@@ -2,6 +2,7 @@ import multiprocessing
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -50,6 +51,7 @@ def test_a_second_ctrl_c_stops_at_once(tmp_path):
     assert (learner.step, snapshots_in(tmp_path)) == (3, [])
 
 
+@pytest.mark.posix
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_process_forked_during_a_fit_can_be_terminated():
     def fork(_):
@@ -73,3 +75,27 @@ def test_a_fit_outside_the_main_thread_works():
     thread.start()
     thread.join()
     assert learner.step == 2
+
+
+@pytest.mark.windows
+@pytest.mark.parametrize("how", ["Ctrl-Break", "closed window"])
+def test_the_ways_that_windows_stops_a_program_take_a_snapshot(tmp_path, how, monkeypatch):
+    from pullback._base.system import win32
+
+    def stop(learner):
+        if how == "Ctrl-Break":
+            return signal.raise_signal(signal.SIGBREAK)
+        # As Windows does: the process would end when this thread has.
+        kept.append(pool.submit(lambda: reactions[0]() or snapshots_in(tmp_path)))
+        while not learner._signals.waiting:
+            time.sleep(0.01)
+
+    reactions, kept, register = [], [], win32.before_console_closes
+    monkeypatch.setattr(
+        win32, "before_console_closes", lambda x: reactions.append(x) or register(x)
+    )
+    with ThreadPoolExecutor(1) as pool, pytest.raises(SystemExit):
+        classifier(tmp_path, at("after_forward", stop, at_step(6))).fit(epochs=1)
+    assert (kept[0].result() if kept else snapshots_in(tmp_path))[-1].name.endswith(
+        "step-7.safetensors"
+    )

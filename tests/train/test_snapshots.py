@@ -1,6 +1,5 @@
 import contextlib
 import errno
-import resource
 import shutil
 import signal
 import subprocess
@@ -157,7 +156,10 @@ def test_a_damaged_snapshot_gives_a_warning_and_the_one_before(tmp_path, damage)
         resumed_step(tmp_path)
 
 
+@pytest.mark.posix
 def test_a_full_disk_surfaces_from_the_writer_and_the_old_snapshot_loads(tmp_path):
+    import resource
+
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     classifier().fit(epochs=1)  # Compile first, so that only the snapshot meets the limit.
     classifier(tmp_path, train.Snapshots(keep=1)).fit(epochs=1)

@@ -24,11 +24,7 @@ ALIGNMENT = 64
 
 # Held while the links between nodes are walked or cut, and while a step fills its new values.
 launching = threading.RLock()
-processes.at_fork(
-    before=launching.acquire,
-    after_in_parent=launching.release,
-    after_in_child=launching._at_fork_reinit,  # type: ignore[attr-defined]
-)
+processes.hold_over_forks(launching)
 
 
 class Block(NamedTuple):

@@ -11,16 +11,12 @@ from types import ModuleType
 from pullback import _cluster
 from pullback._base import settings
 from pullback._base.errors import ArgumentError, ArgumentTypeError, MissingExtraError, PullbackError
+from pullback._base.extras import install_command
 from pullback._base.thread_state import guard
 from pullback._cluster import gpus, meetings
 from pullback._graph.places import HOST
 
 _NAME = re.compile(r"(gpu|tpu|xla-cpu)(?::([0-9]{1,9}))?")
-_EXTRAS = {
-    "gpu": "'pullback[cuda]'",
-    "tpu": "'pullback[xla]' 'jax[tpu]'",
-    "xla-cpu": "'pullback[xla]'",
-}
 _NAMES = "'cpu', 'gpu:N', 'tpu:N' or 'xla-cpu:N'"
 
 
@@ -77,7 +73,7 @@ def _full_name(name: str) -> str:
     if not (count := _xla(kind).count(kind)):
         raise DeviceError(
             f"There is no device {name!r}: JAX finds no {kind.upper()}.",
-            hint=f"If this machine has one and its driver, run: pip install {_EXTRAS[kind]}",
+            hint=f"If this machine has one and its driver, run: {_install_command(kind)}",
         )
     if number >= count:
         raise DeviceError(f"There is no device {name!r}: the last is '{kind}:{count - 1}'.")
@@ -88,10 +84,14 @@ class DeviceError(PullbackError, RuntimeError):
     """A device that this machine or this installation does not have."""
 
 
+def _install_command(kind: str) -> str:
+    return install_command("cuda" if kind == "gpu" else "xla") + ' "jax[tpu]"' * (kind == "tpu")
+
+
 def _xla(kind: str) -> ModuleType:
     if not importlib.util.find_spec("jax"):
         raise MissingExtraError(
-            f"The device {kind!r} needs JAX.", hint=f"Run: pip install {_EXTRAS[kind]}"
+            f"The device {kind!r} needs JAX.", hint=f"Run: {_install_command(kind)}"
         )
     if _cluster.size > 1:
         if kind == "gpu":

@@ -5,6 +5,7 @@ from importlib import metadata
 
 from pullback._backends import devices
 from pullback._base import settings
+from pullback._base.extras import install_command
 from pullback._base.system import machine
 from pullback._cli.text import print_fields, size
 
@@ -44,4 +45,4 @@ def _version(package: str) -> str | None:
 
 def _state_of(extra: str, package: str) -> str:
     version = _version(package)
-    return f"{package} {version}" if version else f'missing: pip install "pullback[{extra}]"'
+    return f"{package} {version}" if version else f"missing: {install_command(extra)}"

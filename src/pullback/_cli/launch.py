@@ -1,6 +1,5 @@
 """`pullback launch`: run a script as several processes."""
 
-import ctypes
 import os
 import secrets
 import signal
@@ -8,18 +7,19 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import typer
 
-from pullback._cluster.errors import BYSTANDER
+from pullback._base.system.processes import apart_from_terminal, cause_of_death, dying_with_parent
+from pullback._base.system.signals import STOPS
+from pullback._cluster.errors import BYSTANDER, require_ranks
 from pullback._cluster.launchers import JOINED, LOOPBACK, Address
 
 MOST_PROCESSES = 1024
 # Once a rank has failed, the others get so long to end by themselves, and again after SIGTERM.
 _GRACE_SECONDS = 5
-_PR_SET_PDEATHSIG = 1
 
 Process = subprocess.Popen[bytes]
 
@@ -43,6 +43,7 @@ def launch(
     module: Annotated[bool, typer.Option("--module", "-m", help="As python -m.")] = False,
 ) -> None:
     """Run a script as several processes that train together."""
+    require_ranks()
     if hosts > 1 and (host_rank is None or coordinator is None):
         raise typer.BadParameter("several hosts need --host-rank and --coordinator.")
     if (host_rank := host_rank or 0) >= hosts:
@@ -66,7 +67,7 @@ class _Job:
         self._arguments, self._ranks, self._size = arguments, ranks, hosts * len(ranks)
         self._running: dict[int, Process] = {}
         self._name, self.was_stopped = secrets.token_hex(8), False
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in STOPS:
             signal.signal(number, self._pass_on)
 
     def run(self, coordinator: Address, restarts: int) -> int:
@@ -77,7 +78,7 @@ class _Job:
                     self._running[rank] = self._start(rank, coordinator, restarts)
             failures = self._watch()
         finally:
-            self._send(signal.SIGKILL)
+            self._each(Process.kill)
         if not failures:
             return int(self.was_stopped)
         rank, code = min(failures, key=lambda failure: failure[1] == BYSTANDER)
@@ -98,19 +99,19 @@ class _Job:
         variables = {name: value for name, value in os.environ.items() if name != JOINED}
         variables |= {f"PULLBACK_{name}": str(value) for name, value in place.items()}
         variables.setdefault("PYTHONUNBUFFERED", "1")  # A rank that is killed loses no output.
-        # In a session of its own, a rank gets Ctrl-C once: from here, not from the terminal too.
+        # A rank gets Ctrl-C once: from here, not from the terminal too.
         return subprocess.Popen(
             self._arguments,
             env=variables,
             stdin=subprocess.DEVNULL if rank else None,
-            start_new_session=True,
-            preexec_fn=_die_with_parent if sys.platform == "linux" else None,
+            **apart_from_terminal(),
+            **dying_with_parent(),
         )
 
     def _watch(self) -> list[tuple[int, int]]:
         """Return the ranks that failed with their codes, the earliest first."""
         failures: list[tuple[int, int]] = []
-        measures, due = [signal.SIGTERM, signal.SIGKILL], float("inf")
+        measures, due = [Process.terminate, Process.kill], float("inf")
         while self._running:
             time.sleep(0.05)
             for rank, process in list(self._running.items()):
@@ -120,21 +121,17 @@ class _Job:
             if failures and measures:
                 due = min(due, time.monotonic() + _GRACE_SECONDS)
                 if time.monotonic() >= due:
-                    self._send(measures.pop(0))
+                    self._each(measures.pop(0))
                     due = float("inf")
         return failures
 
     def _pass_on(self, number: int, frame: Any) -> None:
         self.was_stopped = True
-        self._send(number)
+        self._each(lambda process: process.send_signal(number))
 
-    def _send(self, number: int) -> None:
+    def _each(self, act: Callable[[Process], None]) -> None:
         for process in list(self._running.values()):
-            process.send_signal(number)
-
-
-def _die_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            act(process)
 
 
 def _free_address() -> Address:
@@ -146,9 +143,7 @@ def _free_address() -> Address:
 def _fate(code: int) -> str:
     if code == BYSTANDER:
         return "stopped because of another rank"
-    if code < 0:
-        return f"was ended by signal {-code} ({signal.strsignal(-code)})"
-    return f"failed with exit code {code}"
+    return f"{'was ended by' if code < 0 else 'failed with'} {cause_of_death(code)}"
 
 
 def _say(text: str) -> None:

@@ -1,11 +1,9 @@
 """Which of a host's GPUs is a rank's own."""
 
-from pathlib import Path
-
+from pullback._base.system import machine
 from pullback._cluster.errors import RankError
 from pullback._cluster.launchers import Membership, Variables
 
-_DEVICES = Path("/dev")
 # With one of these, Slurm shows each task only its own GPUs.
 _BOUND = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND")
 
@@ -27,7 +25,7 @@ def require_one(own: Membership, variables: Variables) -> None:
 
 def _visible(variables: Variables) -> list[str]:
     if (listed := variables.get("CUDA_VISIBLE_DEVICES")) is None:
-        return [path.name for path in _DEVICES.glob("nvidia[0-9]*")]
+        return machine.nvidia_gpus()
     return [name for name in listed.split(",") if name not in ("", "-1", "NoDevFiles")]
 
 

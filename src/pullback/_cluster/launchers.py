@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from pullback._base.errors import ArgumentError
-from pullback._base.system import machine
+from pullback._base.system import machine, terminal
 
 LOOPBACK = "127.0.0.1"
 # Set by a rank that has joined, so that the programs that it starts do not take its place.
@@ -120,15 +120,7 @@ def _is_typed_into_a_shell(variables: Variables) -> bool:
     An `srun` from that shell may pass its variables on, but its tasks have no terminal.
     """
     is_the_task = variables.get("SLURM_TASK_PID") == str(os.getpid())
-    return "SLURM_PTY_PORT" in variables and not is_the_task and _has_terminal()
-
-
-def _has_terminal() -> bool:
-    try:
-        os.close(os.open("/dev/tty", os.O_RDONLY))
-    except OSError:
-        return False
-    return True
+    return "SLURM_PTY_PORT" in variables and not is_the_task and terminal.is_attached()
 
 
 # A batch script has SLURM_NTASKS too, though it is one process. Only `srun` makes a step.

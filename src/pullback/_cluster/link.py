@@ -13,6 +13,7 @@ import jax
 import jax.extend.backend
 import numpy as np
 
+from pullback._base.system import processes
 from pullback._cluster import gpus
 from pullback._cluster.errors import LostRankError, RankError
 from pullback._cluster.launchers import Address, Membership
@@ -130,7 +131,8 @@ def _start(own: Membership) -> None:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
     def cpu_client() -> Any:
-        with _making_patient_threads():
+        # Gloo's threads would spin, for a tick of the scheduler, on a lock that another holds.
+        with processes.starting_batch_threads():
             gloo = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=here)
         return xla_bridge.make_cpu_client(gloo)
 
@@ -160,22 +162,6 @@ def _addresses(own: Membership) -> tuple[Address, str]:
     if is_misnamed and own.local_size < own.size:
         raise RankError(f"Here {host} means {address}, which no other host can reach.", hint=hint)
     return Address(address, port), here
-
-
-@contextlib.contextmanager
-def _making_patient_threads() -> Iterator[None]:
-    """Threads that start in this block do not take the core from another when they wake.
-
-    Gloo's would spin, for a whole tick of the scheduler, on a lock that the other one holds.
-    """
-    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
-        yield
-        return
-    with contextlib.ExitStack() as undo:
-        with contextlib.suppress(OSError):  # A sandbox may refuse.
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-            undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
-        yield
 
 
 @contextlib.contextmanager

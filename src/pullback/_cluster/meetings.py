@@ -20,7 +20,8 @@ import numpy as np
 
 from pullback import _cluster
 from pullback._base.errors import MissingExtraError
-from pullback._cluster.errors import BYSTANDER, LostRankError, RankError
+from pullback._base.extras import install_command
+from pullback._cluster.errors import BYSTANDER, LostRankError, RankError, require_ranks
 from pullback._cluster.launchers import JOINED
 from pullback._cluster.waiting import Wait
 from pullback._graph.types import Array, TensorType
@@ -43,9 +44,10 @@ _has_parted = False  # Whether a rank has come to leave, which all the others th
 @functools.cache
 def link() -> ModuleType:
     """Join the other ranks, the first time."""
+    require_ranks()
     if not importlib.util.find_spec("jax"):
         raise MissingExtraError(
-            "Several processes need JAX.", hint="Run: pip install 'pullback[xla]'"
+            "Several processes need JAX.", hint=f"Run: {install_command('xla')}"
         )
     from pullback._cluster import link
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from pullback._base.errors import ArgumentTypeError, MissingExtraError
+from pullback._base.extras import install_command
 
 if TYPE_CHECKING:
     from pullback._pytorch.model import Converted
@@ -58,7 +59,7 @@ def from_torch(module: Any, example: tuple[Any, ...] | Mapping[str, Any]) -> "Co
     except ModuleNotFoundError as error:
         raise MissingExtraError(
             f"from_torch needs PyTorch, which cannot be imported: {error}.",
-            hint='Run: pip install "pullback[torch]"',
+            hint=f"Run: {install_command('torch')}",
         ) from None
     tensors.require_module(module, "from_torch")
     if not isinstance(example, tuple | Mapping):

@@ -22,6 +22,7 @@ from pullback._base.errors import (
     FormatError,
     StorageError,
 )
+from pullback._base.system import files, paths
 from pullback._storage.folder import Folder
 from pullback._storage.mapping import MappedFile, pieces
 
@@ -158,22 +159,26 @@ class MissingFileError(StorageError, FileNotFoundError):
 
 
 def write_safetensors(path: Path, arrays: Arrays, metadata: dict[str, str]) -> None:
-    import safetensors.numpy
-
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     if wide := sorted(name for name, x in arrays.items() if x.dtype == np.complex128):
         metadata = {**metadata, _COMPLEX128: json.dumps(wide)}
         arrays = {**arrays, **{name: arrays[name][..., None].view(np.float64) for name in wide}}
     path.touch()
     mode = path.stat().st_mode  # safetensors would leave a file that only its owner can read.
+    files.patiently(lambda: _save_file(path, arrays, metadata))
+    files.patiently(lambda: _put_in_order(path, metadata))
+    path.chmod(mode)
+
+
+def _save_file(path: Path, arrays: Arrays, metadata: dict[str, str]) -> None:
+    import safetensors.numpy
+
     try:
-        safetensors.numpy.save_file(arrays, path, metadata)
+        safetensors.numpy.save_file(dict(arrays), path, metadata)
     except safetensors.SafetensorError as error:
         if not (found := re.search(r"os error (\d+)", str(error))):
             raise FormatError(f"Cannot write these tensors: {error}") from error
-        raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
-    _put_in_order(path, metadata)
-    path.chmod(mode)
+        raise files.error_of(int(found[1])) from error
 
 
 def kind_of_file(url: Location) -> str | None:
@@ -202,10 +207,12 @@ def require_writable(url: Location) -> None:
 def split_url(url: Location) -> tuple[Folder, str]:
     if not isinstance(url, str | os.PathLike) or not os.path.basename(url):
         raise ArgumentTypeError(f"A file is named by a path or a URL, not {url!r}.")
-    folder, slash, name = os.fspath(url).rpartition("/")
-    if folder.endswith(":/"):
+    folder, name = paths.split(os.fspath(url))
+    if folder.endswith("://") and len(folder) > len("C://"):
         raise ArgumentError(f"{url} needs a bucket or a folder before the file's name.")
-    return Folder(folder + slash or "."), name
+    if not paths.is_remote(folder):
+        paths.require_valid(name)
+    return Folder(folder or "."), name
 
 
 def _views(file: mmap.mmap, name: str) -> tuple[dict[str, str], Arrays]:

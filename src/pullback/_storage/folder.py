@@ -17,9 +17,10 @@ from pullback._base.errors import (
     StorageError,
 )
 from pullback._base.redaction import MARK, raise_from, redacted
+from pullback._base.system import files, paths
+from pullback._base.system.files import UNFINISHED
 from pullback._storage.lease import Lease, in_use
 
-_UNFINISHED = ".unfinished"
 _LOCK = ".lock"
 
 
@@ -29,12 +30,13 @@ class Folder:
     def __init__(self, url: str | os.PathLike[str]) -> None:
         if not isinstance(url, str | os.PathLike) or not os.fspath(url):
             raise ArgumentTypeError(f"A folder is a path or a URL, not {url!r}.")
-        self._whole_url = os.fspath(url).rstrip("/") or "/"
+        location = paths.with_slashes(os.fspath(url))
+        self._whole_url = location.rstrip("/") or "/"
         self.url = redacted(self._whole_url)  # To show or save.
         self.local_path: Path | None = None
         self._lease: Lease | None = None
-        if "://" not in self._whole_url or self._whole_url.startswith(("file://", "local://")):
-            self.local_path = Path(self._whole_url.rpartition("://")[2]).expanduser().absolute()
+        if not paths.is_remote(location):
+            self.local_path = paths.local_folder(location)
         elif MARK in self._whole_url:
             raise ArgumentError(
                 f"{self.url} has its secret left out, as in a saved config.",
@@ -59,10 +61,10 @@ class Folder:
             return self.write(name, ((offset and self.read(name, offset)) or b"") + data)
         with self._doing("write", name, OSError):
             (path := self.local_path / name).parent.mkdir(parents=True, exist_ok=True)
-            with path.open("ab") as file:
+            with files.patiently(lambda: path.open("ab")) as file:
                 file.truncate(min(offset, file.tell()))
                 file.write(data)
-            _sync(path, os.O_RDWR)
+            files.sync(path)
 
     def create(self, name: str, data: bytes) -> bool:
         """Write a file unless it exists, which a store without conditional writes cannot tell."""
@@ -99,11 +101,11 @@ class Folder:
 
         with self._doing("read", name), contextlib.suppress(FileNotFoundError):
             if self.local_path:
-                return (self.local_path / name).open("rb")
+                return files.open_to_read(self.local_path / name)
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
                 self._store.invalidate_cache()
                 self._store.get_file(self._path(name), str(path := Path(scratch) / "file"))
-                return path.open("rb")
+                return files.open_to_read(path)
         return None
 
     def read_range(self, name: str, start: int, size: int) -> bytes | None:
@@ -124,10 +126,10 @@ class Folder:
         """List the whole files directly in a subfolder."""
         with self._doing("list", inside), contextlib.suppress(FileNotFoundError):
             self._store.invalidate_cache()
-            paths = self._store.ls(self._path(inside), detail=False)
-            names = [path.rstrip("/").rpartition("/")[2] for path in paths]
+            listed = self._store.ls(self._path(inside), detail=False)
+            names = [path.rstrip("/").rpartition("/")[2] for path in listed]
             return sorted(
-                name for name in names if hidden or not name.endswith((_UNFINISHED, _LOCK))
+                name for name in names if hidden or not name.endswith((UNFINISHED, _LOCK))
             )
         return []
 
@@ -141,6 +143,16 @@ class Folder:
         with self._doing("remove", name), contextlib.suppress(FileNotFoundError):
             self._store.rm_file(self._path(name))
 
+    def remove_unless_held(self, name: str) -> bool:
+        """Return False, and leave the file, if Windows keeps it for another program."""
+        try:
+            self.remove(name)
+        except StorageError as error:
+            if not isinstance(error.__cause__, files.HeldError):
+                raise
+            return False
+        return True
+
     def move_aside(self, names: list[str], aside: str) -> None:
         """Move files and subfolders into a new subfolder: `aside-1`, or `aside-2` and so on."""
         taken = self.names()
@@ -149,13 +161,13 @@ class Folder:
             with self._doing("move", name):
                 if self.local_path:
                     (self.local_path / target).mkdir(exist_ok=True)
-                    (self.local_path / name).rename(self.local_path / target / name)
+                    files.move(self.local_path / name, self.local_path / target / name)
                     continue
-                paths = self._store.find(self._path(name))
-                files = [path.removeprefix(self._path("")).lstrip("/") for path in paths]
-                for file in files:
+                found = self._store.find(self._path(name))
+                inside = [path.removeprefix(self._path("")).lstrip("/") for path in found]
+                for file in inside:
                     self.write(f"{target}/{file}", self.read(file) or b"")
-                for file in sorted(files):  # Oldest first, so that a crash leaves the newest.
+                for file in sorted(inside):  # Oldest first, so that a crash leaves the newest.
                     self.remove(file)
 
     @contextlib.contextmanager
@@ -181,7 +193,7 @@ class Folder:
             except filelock.Timeout:
                 raise in_use(self.url) from None
         try:
-            for pattern in (f".*{_UNFINISHED}", f"*/.*{_UNFINISHED}") if self.local_path else ():
+            for pattern in (f".*{UNFINISHED}", f"*/.*{UNFINISHED}") if self.local_path else ():
                 for leftover in self.local_path.glob(pattern) if self.local_path else ():
                     _discard(leftover)
             if not self.local_path:
@@ -201,11 +213,11 @@ class Folder:
 
     @functools.cached_property
     def _location(self) -> tuple[Any, str]:
+        if self.local_path:
+            return _Disk(self.local_path), "."
         import fsspec
 
         try:
-            if self.local_path:
-                return fsspec.filesystem("file"), self.local_path.as_posix()
             store, root = fsspec.url_to_fs(self._whole_url)
         except (ImportError, ValueError) as error:
             message = redacted(f"Cannot open {self.url}: {error}", self._whole_url)
@@ -235,38 +247,53 @@ class Folder:
             raise_from(failure, error, url)
 
 
+class _Disk:
+    """The part of fsspec's interface that a folder uses, for names within a local one."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def cat_file(self, name: str, start: int = 0, end: int | None = None) -> bytes:
+        with files.open_to_read(self._root / name) as file:
+            file.seek(start)
+            return file.read(-1 if end is None else end - start)
+
+    def ls(self, name: str, detail: bool) -> list[str]:
+        return os.listdir(self._root / name)
+
+    def isdir(self, name: str) -> bool:
+        return (self._root / name).is_dir()
+
+    def rm_file(self, name: str) -> None:
+        files.remove(self._root / name)
+
+    def invalidate_cache(self) -> None:
+        """It has none."""
+
+
 def _token_in(path: Path) -> str:
     """Host names repeat, as in containers, and so may the files of a cloned machine."""
     import socket
 
-    if not (path.exists() and path.read_text()):
-        path.write_text(secrets.token_hex(16))
-    return f"{socket.gethostname()} {path.read_text()}"
+    if not (path.exists() and path.read_text("ascii")):
+        path.write_text(secrets.token_hex(16), "ascii")
+    return f"{socket.gethostname()} {path.read_text('ascii')}"
 
 
 def _replace(path: Path, fill: Callable[[Path], object]) -> None:
     """Write, sync and rename. A folder holds the draft, with any drafts that `fill` makes of it."""
-    scratch = path.with_name(f".{secrets.token_hex(6)}{_UNFINISHED}")
+    scratch = files.scratch_beside(path)
     scratch.mkdir(parents=True)
     try:
         fill(draft := scratch / "draft")
-        _sync(draft, os.O_RDWR)
-        os.replace(draft, path)
+        files.replace(draft, path)
     finally:
         _discard(scratch)
-    with contextlib.suppress(OSError):  # Not every system can sync a folder.
-        _sync(path.parent, os.O_RDONLY)
-
-
-def _sync(path: Path, mode: int) -> None:
-    descriptor = os.open(path, mode)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _discard(scratch: Path) -> None:
     import shutil
 
     shutil.rmtree(scratch, ignore_errors=True)
+    with contextlib.suppress(OSError):  # It may be a file that could not be deleted in its time.
+        scratch.unlink()

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pullback._base.errors import StorageError
+from pullback._base.system.files import release_pages
 
 _PIECE = 2**20
 
@@ -52,8 +53,8 @@ def pieces(*arrays: NDArray[Any]) -> Iterator[tuple[NDArray[Any], ...]]:
         keys = [(*[slice(None)] * axis, slice(start, start + step)) for start in starts]
     for key in keys:
         yield tuple(array[key] for array in arrays)
-        for file in files if hasattr(mmap, "MADV_DONTNEED") else ():  # Windows trims by itself.
-            file.madvise(mmap.MADV_DONTNEED)
+        for file in files:
+            release_pages(file)
 
 
 def mapped(file: IO[bytes], types: Iterable[tuple[Any, Any]]) -> Iterator[NDArray[Any]]:

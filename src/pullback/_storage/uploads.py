@@ -1,5 +1,6 @@
 """Sending files to a remote folder in the background, for as long as it takes."""
 
+import shutil
 import threading
 import time
 from pathlib import Path
@@ -91,5 +92,4 @@ class Uploads:
 
 
 def _discard(path: Path) -> None:
-    path.unlink()
-    path.parent.rmdir()
+    shutil.rmtree(path.parent, ignore_errors=True)

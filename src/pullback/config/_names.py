@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from pullback._base.errors import MissingExtraError
+from pullback._base.extras import install_command
 from pullback.config._errors import ConfigError, nearest
 
 # Names start as they do in a script that has the usual imports.
@@ -32,7 +33,7 @@ def find(name: str, folders: Sequence[str]) -> Any:
             return find(f"pb.{name}", folders)
         if not sys.modules.get(first) and not importlib.util.find_spec(first):
             if first in _EXTRAS:
-                hint = f'Run: pip install "pullback[{_EXTRAS[first]}]"'
+                hint = f"Run: {install_command(_EXTRAS[first])}"
                 raise MissingExtraError(f"{name} needs {first}, which is missing.", hint=hint)
             lack = f"There is no module {first!r}." if rest else f"There is no {name!r}."
             raise ConfigError(lack, hint=_suggestion(name, []))

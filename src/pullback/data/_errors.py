@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 from pullback._base.errors import MissingExtraError, PullbackError
+from pullback._base.extras import install_command
 
 
 class DataError(PullbackError, ValueError):
@@ -29,5 +30,5 @@ def import_extra(name: str, purpose: str) -> Any:
     except ImportError as error:
         raise MissingExtraError(
             f"{purpose} needs {name.partition('.')[0]}, which cannot be imported: {error}.",
-            hint='Run: pip install "pullback[data]"',
+            hint=f"Run: {install_command('data')}",
         ) from None

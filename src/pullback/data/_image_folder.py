@@ -77,7 +77,7 @@ class ImageFolder:
 
 def _visible(folder: Path) -> list[Path]:
     try:
-        paths = sorted(folder.iterdir())
+        paths = sorted(folder.iterdir(), key=str)  # On Windows, paths sort without case.
     except OSError as error:
         raise DataError(f"Cannot list {folder}: {error.strerror}.") from None
     return [path for path in paths if not path.name.startswith((".", "__MACOSX"))]

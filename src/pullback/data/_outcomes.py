@@ -1,11 +1,11 @@
 """How a worker process reports a batch or an exception, and how its death is reported."""
 
-import signal
 import sys
 import traceback
 from collections.abc import Callable
 from typing import Any
 
+from pullback._base.system import processes
 from pullback.data._errors import DataError, WorkerError
 
 Work = Callable[[Any], Any]
@@ -54,7 +54,7 @@ def pickled(value: Any, dumps: Dumps, what: str) -> bytes:
 
 
 def death(process: int | None, code: int) -> WorkerError:
-    cause = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"
+    cause = processes.cause_of_death(code)
     return WorkerError(
         f"A loader's worker (process {process}) died with {cause}.",
         hint="The system kills a process when memory runs out. To debug, use workers=0.",

@@ -5,12 +5,13 @@ import os
 import pickle
 import tempfile
 import weakref
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from pullback._base.system import processes
+from pullback._base.system import files
 from pullback._graph.types import Array
 from pullback.data._errors import DataError
 
@@ -119,6 +120,6 @@ def mapped_buffers(path: str, spans: list[Span]) -> list[Any]:
     """Map a `BufferFile` copy-on-write, so that a worker's changes stay its own."""
     if not any(end for _, end in spans):
         return [bytearray() for _ in spans]
-    with processes.open_temporary(path) as file:
+    with files.open_to_read(Path(path)) as file:
         whole = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
     return [whole[start:end] for start, end in spans]

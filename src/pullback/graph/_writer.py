@@ -3,6 +3,7 @@
 import copyreg
 import hashlib
 import json
+import os
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -67,7 +68,7 @@ class ProgramWriter:
 
     def place(self, source: Any) -> int:
         """A file is named without its folder, which would tie the bytes to one machine."""
-        file = source.code.co_filename.rpartition("/")[2]
+        file = os.path.basename(source.code.co_filename)
         return self._places.add([file, source.line, source.module_path])
 
     def finished(self, **more: Any) -> tuple[dict[str, Any], dict[str, Array]]:

@@ -14,6 +14,7 @@ from pullback._base.errors import (
     MissingExtraError,
     StorageError,
 )
+from pullback._base.extras import install_command
 from pullback._storage.container import Location, MissingFileError
 from pullback._storage.folder import Folder
 from pullback.nn._weight_files import shards_in
@@ -29,7 +30,7 @@ def extra(name: str) -> Any:
     except ImportError as error:
         raise MissingExtraError(
             f"This needs {name}, which cannot be imported: {error}.",
-            hint='Run: pip install "pullback[pretrained]"',
+            hint=f"Run: {install_command('pretrained')}",
         ) from None
 
 

@@ -1,4 +1,4 @@
-"""Putting off Ctrl-C and SIGTERM until the run is between two steps."""
+"""Putting off Ctrl-C, SIGTERM and their like until the run is between two steps."""
 
 import contextlib
 import os
@@ -7,6 +7,8 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
+
+from pullback._base.system import signals
 
 
 class Signals:
@@ -21,11 +23,12 @@ class Signals:
         self.waiting, self.was_forced, self._previous = None, False, {}
         self._process = os.getpid()
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in signals.STOPS:
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._previous[number] = signal.signal(number, self._receive)
         try:
-            yield
+            with signals.closing_as_a_signal() if self._previous else contextlib.nullcontext():
+                yield
         finally:
             for taken, handler in self._previous.items():
                 if signal.getsignal(taken) == self._receive:

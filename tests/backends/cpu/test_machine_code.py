@@ -45,6 +45,7 @@ def test_a_kernel_is_shared_and_lives_until_its_last_user_goes():
     assert library() is None
 
 
+@pytest.mark.linux
 def test_mappings_grow_neither_with_dead_programs_nor_with_the_kernels_of_one():
     load([returning(0)], host())
     gc.collect()

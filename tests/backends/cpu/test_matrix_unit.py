@@ -14,7 +14,7 @@ from pullback._backends.cpu import amx, matrix_products, matrix_unit, object_fil
 from pullback._backends.cpu.machine_code import Function
 from pullback._backends.cpu.target import Target, host
 from pullback._backends.cpu.tiles import Method
-from pullback._base.system import machine
+from pullback._base.system import native
 from tests.backends.cpu.test_products import converted, with_gradients
 from tests.backends.cpu.test_targets import AVX512, graph_of_product
 
@@ -35,7 +35,7 @@ def unchecked(monkeypatch):
 
 @pytest.fixture(params=UNITS)
 def unit(request):
-    if request.param == "real" and not machine.request_matrix_tiles():
+    if request.param == "real" and not native.request_matrix_tiles():
         pytest.skip("The system does not lend the tiles.")
     return UNITS[request.param]
 
@@ -172,7 +172,7 @@ def assert_on_vectors(target):
 
 def test_vectors_are_used_if_the_system_refuses_the_tiles(monkeypatch):
     monkeypatch.setattr(Target, "has_matrix_unit", True)
-    monkeypatch.setattr(machine, "request_matrix_tiles", lambda: False)
+    monkeypatch.setattr(native, "request_matrix_tiles", lambda: False)
     assert_on_vectors(host())
 
 

@@ -85,6 +85,7 @@ def test_an_impossible_thread_count_is_named(threads):
     )
 
 
+@pytest.mark.posix
 def test_a_forked_child_has_workers_of_its_own():
     script = """
 import os, threading

@@ -186,7 +186,7 @@ def test_a_misspelt_name_gives_a_warning(kind, tmp_path):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboardX", None)
-    with pytest.raises(ImportError, match=r"pullback\[tensorboard\]"):
+    with pytest.raises(ImportError, match='pip install "tensorboardx>'):
         train.TensorBoard()
 
 

@@ -36,7 +36,7 @@ from pullback._backends.cpu.rules import (
 )
 from pullback._backends.cpu.rules.bfloat16 import with_products_of_bfloat16
 from pullback._backends.cpu.schedule import Emitted, Schedule
-from pullback._backends.cpu.table import CLOCK, NANOSECONDS, NOT_TIMED, TASKS, Table
+from pullback._backends.cpu.table import NOT_TIMED, TASKS, TICKS, TIMED, TIMING, Table
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage
 from pullback._base import timeline
@@ -277,12 +277,12 @@ class Executable:
             self._descriptions = [described(x, self._resized.values) for x in self.emitted.phases]
         inner = self.table.inner.get(number := bases[-1])
         if inner:
-            inner.rows[:, CLOCK], inner.rows[:, NANOSECONDS] = time.CLOCK_MONOTONIC, 1
+            inner.rows[:, TIMING], inner.rows[:, TICKS] = TIMED, 1
         start = time.perf_counter()
         self._run(bases, thread_count, 1)
         seconds, shares = time.perf_counter() - start, [1.0]
         if inner:
-            inner.rows[:, CLOCK], spent = NOT_TIMED, inner.rows[:-1, NANOSECONDS]
+            inner.rows[:, TIMING], spent = NOT_TIMED, inner.rows[:-1, TICKS]
             shares = (spent / spent.sum()).tolist()
         for (name, source, operations), share in zip(
             self._descriptions[number], shares, strict=True

@@ -1,6 +1,7 @@
 """From LLVM's text to a function's address, with other processes to help when there is much."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import pickle
@@ -21,7 +22,7 @@ from pullback._backends.cpu import object_files
 from pullback._backends.cpu.code import ENTRY_POINT
 from pullback._backends.cpu.target import Target, host
 from pullback._base import settings
-from pullback._base.system import processes
+from pullback._base.system import native, processes
 
 # LLVM takes about twice as long over so much text as a helper takes to start.
 _CHARACTERS_A_PROCESS, _MOST_PROCESSES = 120_000, 8
@@ -43,6 +44,7 @@ class _Library:
     """
 
     def __init__(self, objects: Mapping[str, bytes]) -> None:
+        _bind_symbols()
         empty = binding.parse_assembly("")
         engine = binding.create_mcjit_compiler(empty, object_files.new_emitter(host().machine))
         engine.remove_module(empty)  # Compiling it would take longer than all the rest.
@@ -55,10 +57,16 @@ class _Library:
         self.addresses = {name: engine.get_function_address(name) for name in objects}
 
 
+@functools.cache
+def _bind_symbols() -> None:
+    for name, address in native.symbols().items():
+        binding.add_symbol(name, address)
+
+
 _libraries: weakref.WeakValueDictionary[str, _Library] = weakref.WeakValueDictionary()
 _unused_engines: list[Any] = []
 _lock = threading.Lock()
-processes.at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+processes.hold_over_forks(_lock)
 
 
 def load(texts: Iterable[str], target: Target, cores: int = 1) -> dict[str, Function]:

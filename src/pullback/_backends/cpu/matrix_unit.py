@@ -1,4 +1,4 @@
-"""Whether the matrix unit may be used: Linux must lend its tiles, and it must be right."""
+"""Whether the matrix unit may be used: the system must lend its tiles, and it must be right."""
 
 import ctypes
 import functools
@@ -12,7 +12,7 @@ from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage
 from pullback._backends.cpu.tiles import Axis, Method, best_tile
 from pullback._base import settings
-from pullback._base.system import machine
+from pullback._base.system import native
 from pullback._graph.sizes import call, decided
 from pullback._graph.types import Shape, bfloat16, float32
 
@@ -31,7 +31,7 @@ def suits(method: Method, left: Shape, right: Shape, target: Target) -> bool:
 def is_usable(target: Target) -> bool:
     if not settings.uses_matrix_unit():
         return False
-    if not (target.models_matrix_unit or machine.request_matrix_tiles()):
+    if not (target.models_matrix_unit or native.request_matrix_tiles()):
         settings.logger.info("The system does not lend AMX's tiles, so products use vectors.")
         return False
     if not all(_is_right(x, target) for x in (Method.ONE_PIECE, Method.THREE_PIECES)):

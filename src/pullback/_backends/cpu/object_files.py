@@ -62,13 +62,15 @@ def read(path: Path) -> bytes | None:
 
 
 def write(path: Path, compiled: bytes) -> None:
+    partial = path.with_suffix(f".{uuid.uuid4().hex}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        partial = path.with_suffix(f".{uuid.uuid4().hex}")
         partial.write_bytes(_checksum(path, compiled) + compiled)
         partial.replace(path)
     except OSError as error:
         logging.getLogger("pullback").info("Could not cache a kernel: %s", error)
+        with contextlib.suppress(OSError):
+            partial.unlink()
 
 
 def _checksum(path: Path, compiled: bytes) -> bytes:

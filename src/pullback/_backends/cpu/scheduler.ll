@@ -13,17 +13,15 @@
 ;
 ; A jump has -1 tasks, and goes its distance if its kernel says so. Any other phase with a distance
 ; is a run of chunks. Its kernel is a table of the phases for one chunk, and it has that many %Moving
-; places, which are their bases. In that table, a phase has a clock or -1 where its tasks would be,
-; and adds the nanoseconds that it took to its distance.
+; places, which are their bases. In that table, a phase has -1 where its tasks would be, unless
+; it is timed. Then it adds the ticks that it took to its distance.
 %Phase = type { ptr, ptr, i64, i64, i64, i64, i64, i64 }
 %Moving = type { i64, i64, i64, i64 }  ; base, offset, and the bytes from chunk to chunk and from thread to thread
 %Counter = type { i64, [15 x i64] }   ; alone in its cache lines
 ; size, offered, the phase's first task, phase, bases, running; then done, and each queue's claims
 %Team = type { i64, i64, i64, ptr, ptr, i64, [10 x i64], %Counter, [0 x %Counter] }
 
-; threads.py adds @pause, which depends on the processor.
-declare i32 @sched_yield()
-declare i32 @clock_gettime(i32, ptr)
+; threads.py adds @pause, which depends on the processor, and the system's @yield and @ticks.
 
 ; With no phases, worker `number` serves the team until it has been idle for a while. Otherwise
 ; this runs from the phase that `bases[number]` names, until a phase has no kernel or `cycles` are
@@ -205,7 +203,7 @@ idle:
   %yields = icmp eq i64 %within, 0
   br i1 %yields, label %yield, label %waited
 yield:
-  call i32 @sched_yield()
+  call void @yield()
   br label %waited
 waited:
   ret i64 %next_turn
@@ -285,23 +283,23 @@ next:
 choose:
   %places.at = getelementptr %Phase, ptr %phase, i64 0, i32 1
   %units.at = getelementptr %Phase, ptr %phase, i64 0, i32 2
-  %clock.at = getelementptr %Phase, ptr %phase, i64 0, i32 3
+  %timing.at = getelementptr %Phase, ptr %phase, i64 0, i32 3
   %places = load ptr, ptr %places.at
   %units = load i64, ptr %units.at
-  %clock = load i64, ptr %clock.at
+  %timing = load i64, ptr %timing.at
   %scratch = call ptr @scratch(ptr %phase, ptr %bases, i64 0)
   %any = icmp ne i64 %units, 0
   br i1 %any, label %work, label %next
 work:
-  %is_plain = icmp slt i64 %clock, 0
+  %is_plain = icmp slt i64 %timing, 0
   br i1 %is_plain, label %plain, label %timed
 plain:
   call void %kernel(ptr %bases, ptr %places, i64 0, i64 %units, ptr %scratch)
   br label %next
 timed:
-  %before = call i64 @now(i64 %clock)
+  %before = call i64 @ticks()
   call void %kernel(ptr %bases, ptr %places, i64 0, i64 %units, ptr %scratch)
-  %after = call i64 @now(i64 %clock)
+  %after = call i64 @ticks()
   %spent = sub i64 %after, %before
   %spent.at = getelementptr %Phase, ptr %phase, i64 0, i32 4
   atomicrmw add ptr %spent.at, i64 %spent monotonic
@@ -320,16 +318,4 @@ define private ptr @scratch(ptr %phase, ptr %bases, i64 %thread) nounwind {
   %offset = add i64 %first, %further
   %own = getelementptr i8, ptr %arena, i64 %offset
   ret ptr %own
-}
-
-define private i64 @now(i64 %clock) nounwind {
-  %time = alloca { i64, i64 }
-  %identity = trunc i64 %clock to i32
-  call i32 @clock_gettime(i32 %identity, ptr %time)
-  %fraction.at = getelementptr { i64, i64 }, ptr %time, i64 0, i32 1
-  %seconds = load i64, ptr %time
-  %fraction = load i64, ptr %fraction.at
-  %whole = mul i64 %seconds, 1000000000
-  %nanoseconds = add i64 %whole, %fraction
-  ret i64 %nanoseconds
 }

@@ -11,8 +11,8 @@ from pullback._backends.cpu.schedule import Schedule
 
 # The fields of a `%Phase`, and what two of them mean in the table of a chunk.
 CODE, PLACES, UNITS, TASKS, DISTANCE, CYCLES, SCRATCH, SCRATCH_APART = range(8)
-CLOCK, NANOSECONDS = TASKS, DISTANCE
-NOT_TIMED = -1
+TIMING, TICKS = TASKS, DISTANCE
+TIMED, NOT_TIMED = 0, -1
 _CYCLES_A_PHASE = 32
 
 

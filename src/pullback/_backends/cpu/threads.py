@@ -13,7 +13,7 @@ from pullback._backends.buffer import Block
 from pullback._backends.cpu.machine_code import Function, load
 from pullback._backends.cpu.target import Target, host
 from pullback._base import settings
-from pullback._base.system import processes
+from pullback._base.system import native, processes
 
 # The size of a `%Counter` in scheduler.ll.
 _COUNTER_BYTES = 128
@@ -32,6 +32,7 @@ def scheduler_text(target: Target) -> str:
     """A pause lends a spinning thread's share of its core to the other thread on that core."""
     declaration, call = _PAUSES.get(target.triple.partition("-")[0], ("", ""))
     text = resources.files(__package__).joinpath("scheduler.ll").read_text(encoding="utf-8")
+    text += native.scheduler_functions(target.triple)
     return f"{text}{declaration}\ndefine private void @pause() nounwind {{\n{call}\nret void\n}}"
 
 

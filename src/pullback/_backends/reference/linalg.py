@@ -13,9 +13,7 @@ from pullback._graph.types import Array, double_dtype
 
 # The limit on threads is the whole process's, so one caller at a time may set and restore it.
 _limiting = threading.Lock()
-processes.at_fork(
-    before=_limiting.acquire, after_in_parent=_limiting.release, after_in_child=_limiting.release
-)
+processes.hold_over_forks(_limiting)
 
 
 @functools.cache

@@ -1,23 +1,28 @@
-"""The cores and memory that this process may use, under its affinity and its cgroup."""
+"""The cores, memory and GPUs that this process may use, under its affinity and its cgroup."""
 
 import ctypes
 import functools
 import math
 import os
-import platform
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from pullback._base.errors import OutOfMemoryError
 
+if sys.platform == "win32":
+    from pullback._base.system import win32
+
 _CGROUP, _PROCESSORS = Path("/sys/fs/cgroup"), Path("/sys/devices/system/cpu")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
+_DEVICES = Path("/dev")
 
 
 def host_cores() -> int:
     """Count the physical cores that a job's cgroup has on this host, whatever is pinned where."""
+    if sys.platform != "linux":
+        return cores()
     every = range(os.cpu_count() or 1)
     sets = [_listed(text) for text in _settings("cpuset", "cpuset.cpus.effective", "cpuset.cpus")]
     return min([_physical(set(every).intersection(*filter(None, sets)) or every), *_quotas()])
@@ -25,10 +30,35 @@ def host_cores() -> int:
 
 def cores() -> int:
     """Count physical cores: two threads on one share its vector units and its cache."""
-    allowed = (
-        _physical(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else host_cores()
-    )
-    return min([allowed, *_quotas()])
+    if sys.platform == "win32":
+        return _windows_cores(win32.cores(), *win32.affinity(), win32.spans_groups())
+    if sys.platform == "darwin":
+        return _apple_cores(_sysctl)
+    return min([_physical(os.sched_getaffinity(0)), *_quotas()])
+
+
+def _windows_cores(every: list[tuple[int, int]], group: int, mask: int, spans_groups: bool) -> int:
+    """An affinity is a mask within one group of up to 64 processors."""
+    allowed = [bool(threads & mask) for number, threads in every if number == group]
+    return len(every) if spans_groups and all(allowed) else sum(allowed)
+
+
+def _apple_cores(sysctl: Callable[[str], bytes]) -> int:
+    """Leave out the efficiency cores, for whose tasks all the others would wait."""
+
+    def number(name: str) -> int:
+        return int.from_bytes(sysctl(name), "little")
+
+    levels = [f"hw.perflevel{level}" for level in range(number("hw.nperflevels"))]
+    fast = [level for level in levels if not sysctl(f"{level}.name").startswith(b"Efficiency")]
+    return sum(number(f"{level}.physicalcpu") for level in fast) or number("hw.physicalcpu")
+
+
+def _sysctl(name: str) -> bytes:
+    """Return nothing for a name that this version of macOS lacks."""
+    value, size = ctypes.create_string_buffer(64), ctypes.c_size_t(64)
+    arguments = name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0)
+    return b"" if ctypes.CDLL(None).sysctlbyname(*arguments) else value.raw[: size.value]
 
 
 def _quotas() -> list[int]:
@@ -45,16 +75,15 @@ def _listed(text: str) -> set[int]:
 
 def _physical(processors: Iterable[int]) -> int:
     def siblings(number: int) -> str:
-        try:
-            return (_PROCESSORS / f"cpu{number}/topology/thread_siblings_list").read_text()
-        except OSError:
-            return str(number)
+        return _text_of(_PROCESSORS / f"cpu{number}/topology/thread_siblings_list") or str(number)
 
     return len(set(map(siblings, processors)))
 
 
 @functools.cache
 def memory() -> int:
+    if sys.platform == "win32":
+        return win32.memory()
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     limits = _settings("memory", "memory.max", "memory.limit_in_bytes")
     return min([physical, *(int(text) for text in limits if text.isdecimal())])
@@ -69,11 +98,9 @@ def require_memory(size: int, what: str) -> None:
         )
 
 
-def request_matrix_tiles() -> bool:
-    """Ask for AMX's registers, for all threads. Without leave, Linux ends one that uses them."""
-    arch_prctl, request_state, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
-    is_possible = sys.platform == "linux" and platform.machine() == "x86_64"
-    return is_possible and ctypes.CDLL(None).syscall(arch_prctl, request_state, tile_data) == 0
+def nvidia_gpus() -> list[str]:
+    """Name the GPUs of this host without starting their driver. Only Linux lists them."""
+    return [path.name for path in _DEVICES.glob("nvidia[0-9]*")]
 
 
 def _settings(controller: str, *names: str) -> list[str]:
@@ -90,6 +117,6 @@ def _settings(controller: str, *names: str) -> list[str]:
 
 def _text_of(path: Path) -> str:
     try:
-        return path.read_text().strip()
+        return path.read_text("utf-8", "surrogateescape").strip()
     except OSError:
         return ""

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pullback._base.errors import ArgumentError, MissingExtraError, StorageError
+from pullback._base.extras import install_command
 from pullback._base.redaction import raise_from, redacted
 from pullback.train._reporters.scalars import Cursor, Scalars
 from pullback.train._reporters.tracker import Tracker
@@ -38,7 +39,7 @@ class MLflow(Tracker):
     ) -> None:
         if importlib.util.find_spec("mlflow") is None:
             raise MissingExtraError(
-                "MLflow is not installed.", hint='Run: pip install "pullback[mlflow]"'
+                "MLflow is not installed.", hint=f"Run: {install_command('mlflow')}"
             )
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         self._uri, self._name = tracking_uri, name

@@ -10,6 +10,7 @@ import time
 from typing import Any
 
 from pullback._base.errors import MissingExtraError
+from pullback._base.extras import install_command
 from pullback.train._reporters.history import LONGEST_LAG, HistoryFile
 from pullback.train._reporters.log import step_log
 from pullback.train._reporters.scalars import Cursor, Scalars
@@ -26,7 +27,7 @@ class TensorBoard(HistoryFile):
         if importlib.util.find_spec("tensorboardX") is None:
             raise MissingExtraError(
                 "TensorBoard events need the package tensorboardX.",
-                hint='Run: pip install "pullback[tensorboard]"',
+                hint=f"Run: {install_command('tensorboard')}",
             )
         self._written: tuple[Any, Cursor, int] = None, Cursor(), 0  # A folder, and the file's size.
 

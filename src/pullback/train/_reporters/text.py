@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pullback._base.redaction import redacted
+from pullback._base.system import terminal
 from pullback.train._reporters.history import plain
 
 
@@ -23,7 +24,8 @@ def duration(seconds: float) -> str:
 
 def printable(text: str) -> str:
     """Leave out secrets, and spell out control characters, which a terminal would obey."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in redacted(text))
+    shown = (each if each.isprintable() else repr(each)[1:-1] for each in redacted(text))
+    return terminal.encodable("".join(shown))
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:

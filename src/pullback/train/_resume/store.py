@@ -53,6 +53,7 @@ class Store:
         self._newest: tuple[str, SnapshotFile] | None = None
         self._is_marked = self._has_warned = False
         self._frozen = FrozenFiles()
+        self._held: list[str] = []  # Stale files that another program had open.
         self._writer = concurrent.futures.ThreadPoolExecutor(1, "pullback-snapshots")
         self._writing: concurrent.futures.Future[None] | None = None
         self._uploads = None if folder.local_path else Uploads(folder)
@@ -145,7 +146,7 @@ class Store:
 
     def remove(self, names: list[str]) -> None:
         for name in [*names, *self._frozen.unneeded({}, names)]:
-            self.folder.remove(f"{SUBFOLDER}/{name}")
+            self.folder.remove_unless_held(f"{SUBFOLDER}/{name}")
 
     def poll(self) -> None:
         """Raise the writer's error if it has failed by now, or say that the store is away."""
@@ -186,9 +187,9 @@ class Store:
                 raise StorageError(message, hint="TMPDIR chooses another.") from error
             self._uploads.add(f"{SUBFOLDER}/{name}", path, removals())
         else:
-            self.folder.write_with(f"{SUBFOLDER}/{name}", fill)
-            for each in removals():
-                self.folder.remove(each)
+            self.folder.write_with(written := f"{SUBFOLDER}/{name}", fill)
+            stale = [x for x in self._held if x != written] + removals()
+            self._held = [x for x in stale if not self.folder.remove_unless_held(x)]
 
     def _file(self, name: str, verify: bool) -> SnapshotFile:
         return SnapshotFile(self.folder, f"{SUBFOLDER}/{name}", FORMAT, verify)

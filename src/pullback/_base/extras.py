@@ -1,0 +1,14 @@
+"""Saying how to install an extra. The name `pullback` on PyPI is another project's."""
+
+import re
+
+
+def install_command(extra: str) -> str:
+    """Return a command that names the extra's own packages."""
+    from importlib import metadata
+
+    found = next(iter(metadata.distributions(name="pullback")), None)
+    parts = [line.partition(";") for line in (found and found.requires) or ()]
+    packages = [name for name, _, marker in parts if re.search(f"extra == .{extra}.$", marker)]
+    # Without metadata, this is a checkout that was never installed.
+    return "pip install " + " ".join(f'"{name.strip()}"' for name in packages or [f".[{extra}]"])
