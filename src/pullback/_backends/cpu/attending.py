@@ -12,10 +12,10 @@ from typing import NamedTuple
 from pullback._backends.buffer import ALIGNMENT
 from pullback._backends.cpu import elementwise
 from pullback._backends.cpu.code import Code, Index, Value, Variable
-from pullback._backends.cpu.kernel import Kernel, advance, digits_of, least
+from pullback._backends.cpu.kernel import Kernel, advance, between, digits_of, least
 from pullback._backends.cpu.layout import Digit
 from pullback._backends.cpu.polynomials import exp_of_negative
-from pullback._backends.cpu.small_products import Matrix, between, fill, in_pieces, multiply
+from pullback._backends.cpu.small_products import Matrix, fill, in_pieces, multiply
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Term, members
 from pullback._graph import ops

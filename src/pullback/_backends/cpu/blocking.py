@@ -43,6 +43,8 @@ _FEW_ROWS, _FEW_ROWS_BYTES = 16, 16 * 1024
 _GROUP_ROWS = 48
 # What fetching an element from afar costs, in multiplications of one element.
 _FETCH = 24
+# A tile with fewer rows waits for its block of `right` to come from the second-level cache.
+_SQUAT_ROWS, _SQUAT_SLOWDOWN = 6, 1.05
 
 
 class BlockedContraction(Contraction):
@@ -57,12 +59,12 @@ class BlockedContraction(Contraction):
     def _kernel(self, target: Target) -> Kernel:
         if few_rows.suits(self):
             return few_rows.kernel(self, target)
-        # A narrower tile is a little slower, but its panels may be shared more evenly.
+        # A narrower tile reads less of `right`, and its panels may be shared more evenly.
         emitters = [_Emitter(self, target)]
-        if self.threads > 1 and (vectors := self.tile.vectors - 1):
+        if (self.threads > 1 or emitters[0].is_squat) and (vectors := self.tile.vectors - 1):
             tile = best_tile(tuple(self.rows), self.columns, self.out.dtype, target, vectors)
             emitters.append(_Emitter(dataclasses.replace(self, tile=tile), target))
-        return min(emitters, key=lambda x: x.cost(*map(typical, x.unit)) * x.tile.cycles).kernel()
+        return min(emitters, key=_Emitter.total_cost).kernel()
 
 
 class _Block(NamedTuple):
@@ -108,6 +110,14 @@ class _Emitter:
         if count > product.threads and turns([*product.batch, *product.rows]) == size:
             count += -count % product.threads  # Nothing else evens out the threads' shares.
         return size / count
+
+    @property
+    def is_squat(self) -> bool:
+        return self.packs_right and self.tile.rows < _SQUAT_ROWS
+
+    def total_cost(self) -> float:
+        slowdown = _SQUAT_SLOWDOWN if self.is_squat else 1
+        return self.cost(*map(typical, self.unit)) * self.tile.cycles * slowdown
 
     def cost(self, groups: int, panels: int) -> float:
         product, total = self.product, typical(turns(self.groups))
@@ -213,7 +223,9 @@ class _Emitter:
         count = least(tiles - first, self.group // tile.rows)
         with code.loop(0, count) as number, code.loop(*span) as panel:
             corner = moved(code, [left, right, out], steps, [number, panel], [dtype] * 3)
-            emit = functools.partial(inner.one_tile, code, corner, ranges, block.resumes)
+            emit = functools.partial(
+                inner.one_tile, code, corner, ranges, block.resumes, is_packed=self.packs_right
+            )
             with_edge(code, first + number, along.size, tile.rows, lambda rows: with_edge(
                 code, panel, self.product.columns, tile.width, lambda columns: emit(rows, columns)
             ))  # fmt: skip

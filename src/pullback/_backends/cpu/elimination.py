@@ -10,7 +10,8 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from pullback._backends.cpu.code import Code, Index, Value, Variable
-from pullback._backends.cpu.small_products import Matrix, between, in_pieces
+from pullback._backends.cpu.kernel import between
+from pullback._backends.cpu.small_products import Matrix, in_pieces
 from pullback._backends.cpu.target import Target
 from pullback._graph.types import boolean, float64, int64
 

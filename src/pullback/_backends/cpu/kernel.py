@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from pullback._backends.cpu.code import Code, Index, Value
@@ -124,6 +125,13 @@ def in_vectors(size: int, most: int, lanes: int) -> dict[int, int]:
     """
     starts = range(0, most if is_size(size) else size, lanes)
     return {start: smaller(lanes, size - start) for start in starts}
+
+
+@contextlib.contextmanager
+def between(code: Code, start: Index, stop: Index) -> Iterator[Index]:
+    """A loop that may have no iterations."""
+    with code.when(start < stop), code.loop(start, stop) as index:
+        yield index
 
 
 def with_edge(code: Code, index: Index, size: int, step: int, body: Callable[[int], None]) -> None:

@@ -1,14 +1,13 @@
 """Products of blocks that fit in the cache, for kernels that do other work between them."""
 
-import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from pullback._backends.cpu.code import Code, Index, Value, Variable
 from pullback._backends.cpu.halves import converted
-from pullback._backends.cpu.kernel import advance, in_vectors, with_edge
+from pullback._backends.cpu.kernel import advance, between, in_vectors, with_edge
 from pullback._backends.cpu.tiles import Axis, best_tile
 from pullback._graph.sizes import ceiling, common_factor, is_size
 from pullback._graph.types import Dtype, int64
@@ -47,13 +46,6 @@ class Matrix(NamedTuple):
 
     def store(self, value: Value, count: int | None = None) -> None:
         self.pointer.code.store(value, self.pointer, count or value.lanes)
-
-
-@contextlib.contextmanager
-def between(code: Code, start: Index, stop: Index) -> Iterator[Index]:
-    """A loop that may have no iterations."""
-    with code.when(start < stop), code.loop(start, stop) as index:
-        yield index
 
 
 def in_pieces(code: Code, size: int, step: int, body: Callable[[Index, int], None]) -> None:

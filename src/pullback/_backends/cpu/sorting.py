@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pullback._backends.cpu.code import Code, Index, Value, Variable
-from pullback._backends.cpu.small_products import Matrix, between, in_pieces
+from pullback._backends.cpu.kernel import between
+from pullback._backends.cpu.small_products import Matrix, in_pieces
 from pullback._graph.types import Dtype, int32, int64
 
 # Ranking takes the square of the length, so it pays up to about so many vectors.

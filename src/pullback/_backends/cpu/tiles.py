@@ -10,8 +10,9 @@ import contextlib
 import dataclasses
 import enum
 import functools
+import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import ClassVar, NamedTuple
 
 from pullback._backends.buffer import ALIGNMENT
@@ -20,6 +21,7 @@ from pullback._backends.cpu.kernel import (
     Blocks,
     Kernel,
     advance,
+    between,
     digits_of,
     in_vectors,
     lanes_for,
@@ -39,6 +41,8 @@ _ENOUGH_UNITS = 32
 # Every tile's sides divide this.
 _EVEN = 20_160
 TURNS_AHEAD = 8
+# The multiplications in the unrolled loop of a tile whose `right` is packed.
+_UNROLLED = 48
 
 
 class Method(enum.Enum):
@@ -242,8 +246,12 @@ class Contraction:
         resumes: Value | bool,
         rows: int,
         columns: int,
+        is_packed: bool = False,
     ) -> None:
-        """Sum over `ranges` of the summed axes, starting from what `out` holds if it `resumes`."""
+        """Sum over `ranges` of the summed axes, starting from what `out` holds if it `resumes`.
+
+        If `right` `is_packed`, its turns lie end to end, and the next tile is to the right.
+        """
         dtype, lanes, along = self.out.dtype, self.tile.lanes, self.along
         counts, lines = in_vectors(columns, self.tile.width, lanes), up_to(rows, self.tile.rows)
         cells = [(row, start) for row in lines for start in counts]
@@ -256,15 +264,7 @@ class Contraction:
             for (row, start), total in sums.items():
                 total.set(code.load(output(row, start), dtype, lanes, counts[start]))
 
-        in_pairs = self.method is Method.PAIRS
-        multiply_add = code.multiply_add_pairs if in_pairs else code.multiply_add
-        code.either(resumes, resume, lambda: None)
-        with contextlib.ExitStack() as nest:
-            left, right, _ = pointers
-            for axis, (first, stop) in zip(self.summed, ranges, strict=True):
-                index = first if stop is None else nest.enter_context(code.loop(first, stop))
-                left, right = moved(code, [left, right], [axis], [index], [dtype] * 2)
-            self._prefetch(code, left, right, len(lines), lanes * len(counts))
+        def add_turn(left: Value, right: Value) -> None:
             vectors = {
                 start: code.load(code.at(right, start, dtype), dtype, lanes, count)
                 for start, count in counts.items()
@@ -274,6 +274,29 @@ class Contraction:
                 for start, vector in vectors.items():
                     total = sums[row, start]
                     total.set(multiply_add(number, vector, total.get()))
+
+        in_pairs = self.method is Method.PAIRS
+        multiply_add = code.multiply_add_pairs if in_pairs else code.multiply_add
+        code.either(resumes, resume, lambda: None)
+        is_hot = is_packed and (rows, columns) == (self.tile.rows, self.tile.width)
+        if is_hot:  # The next panel's results have left the cache since the last block.
+            for row, start in itertools.product(
+                lines, range(0, columns, ALIGNMENT // dtype.itemsize)
+            ):
+                code.prefetch(output(row, columns + start))
+        inner, (first, stop) = self.summed[-1], ranges[-1]
+        assert stop is not None
+        with contextlib.ExitStack() as nest:
+            operands = pointers[:2]
+            for axis, (start, end) in zip(self.summed[:-1], ranges, strict=False):
+                index = start if end is None else nest.enter_context(code.loop(start, end))
+                operands = moved(code, operands, [axis], [index], [dtype] * 2)
+            unrolled = max(1, _UNROLLED // len(cells)) if is_hot else 1
+            for index, count in _unrolled_loop(code, first, stop, unrolled):
+                left, right = moved(code, operands, [inner], [index], [dtype] * 2)
+                self._prefetch(code, left, right, len(lines), count * lanes * len(counts))
+                for turn in range(count):
+                    add_turn(*moved(code, [left, right], [inner], [turn], [dtype] * 2))
         for (row, start), total in sums.items():
             code.store(total.get(), output(row, start), counts[start])
 
@@ -288,6 +311,20 @@ class Contraction:
             code.prefetch(code.at(left, TURNS_AHEAD * inner.left + last_row, dtype))
         for start in range(0, columns, line):
             code.prefetch(code.at(right, TURNS_AHEAD * inner.right + start, dtype))
+
+
+def _unrolled_loop(code: Code, start: Index, stop: Index, most: int) -> Iterator[tuple[Index, int]]:
+    """Yield, within each loop, an index and a count of turns: `most` while so many are left."""
+    if most == 1:
+        with code.loop(start, stop) as index:
+            yield index, 1
+        return
+    start, stop = code.alike(start, stop, code.begin)[:2]  # Comparing a size sets a condition.
+    rounds = (stop - start) / most
+    with between(code, 0, rounds) as number:
+        yield start + number * most, most
+    with between(code, start + rounds * most, stop) as index:
+        yield index, 1
 
 
 def turns(axes: Sequence[Axis]) -> int:
