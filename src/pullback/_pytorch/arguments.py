@@ -24,7 +24,7 @@ class Call:
     """
 
     def __init__(
-        self, signature: inspect.Signature, args: Any, kwargs: Any, example: "Example | None"
+        self, signature: inspect.Signature, args: Any, kwargs: Any, example: "ExampleCall | None"
     ) -> None:
         self._signature, dtypes = signature, example.dtypes if example else {}
         try:
@@ -73,7 +73,7 @@ class Call:
         return ", ".join(f"{path} of {x.dtype} {x.shape}" for path, x in pairs) or "no tensors"
 
 
-class Example:
+class ExampleCall:
     """What later calls take from the first. It holds no tensors."""
 
     def __init__(self, call: Call, signature: inspect.Signature) -> None:

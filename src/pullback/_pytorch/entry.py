@@ -37,6 +37,11 @@ def from_torch(module: Any, example: tuple[Any, ...] | Mapping[str, Any]) -> "Co
     axes, a branch on a size becomes a condition of the graph. Attention in transformers has one
     that needs a length of 2 or more.
 
+    **State.** The modules and their attributes are copied. Globals, closures, classes and other
+    objects, such as a config or a schedule, stay shared. When you change a value there that
+    `forward` may read, the module is exported again, so keep one that changes often in a buffer. It
+    is an error for `forward` to keep state in them, or to use a random number of Python or NumPy.
+
     **What is preserved.** Attention, norms, convolutions, pooling and recurrent layers run on
     Pullback's own kernels. `detach`, `no_grad`, `.data`, an `autograd.Function`, in-place changes,
     buffers, a custom `train` method and `torch.cond` behave as in PyTorch. Buffers that are not
@@ -44,8 +49,8 @@ def from_torch(module: Any, example: tuple[Any, ...] | Mapping[str, Any]) -> "Co
 
     **What differs.** `torch.utils.checkpoint` becomes a plain call, so use `pb.checkpoint` to save
     memory. A shape that depends on data splits the step into several programs. In the
-    mixture-of-experts layers of transformers, every expert processes every token. Prints and
-    forward hooks that store something run only during an export.
+    mixture-of-experts layers of transformers, every expert processes every token. Prints run only
+    during an export.
 
     These are errors too: `BatchNorm` with `momentum=None` in training mode, two parameters in the
     same memory, as after `Parameter(weight.T)`, and a `train` method that changes weights.

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from pullback._base.errors import ArgumentTypeError, IndexRangeError
+from pullback._base.errors import ArgumentError, ArgumentTypeError, IndexRangeError
 from pullback._tensor.tensor import Tensor
 from pullback.nn._layouts import TorchTensor
 from pullback.nn._linear import Linear
@@ -17,12 +17,22 @@ class Part(Module):
     # The paths within that its class's `train` leaves in the other mode, by the mode asked for.
     _exceptions: tuple[tuple[str, ...], ...] = ((), ())
     _unsaved: tuple[str, ...] = ()  # The buffers that are not persistent.
+    _exported = ""  # The names of its other attributes, which its exports hold as constants.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise ArgumentTypeError(
             f"This {self._kind} is a part of a converted model, which runs only as a whole.",
             hint="Pass that part of the PyTorch module to pb.from_torch.",
         )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._exported.split():
+            raise ArgumentError(
+                f"The attribute {name} of this {self._kind} was fixed when it was converted.",
+                hint="Set it on the PyTorch module, and then call pb.from_torch. A value that "
+                "changes during training can be a buffer, or an attribute of a config.",
+            )
+        super().__setattr__(name, value)
 
     def __getitem__(self, key: int | str) -> Any:
         """Return an item of what was a `Sequential`, a `ModuleList` or a `ModuleDict`."""
@@ -50,7 +60,7 @@ def _items(part: Part) -> list[Any]:
     return [x for x in vars(part).values() if isinstance(x, Module | Tensor)]
 
 
-class Parts(Part):
+class Container(Part):
     """What was a list or a dict of modules."""
 
     def __len__(self) -> int:

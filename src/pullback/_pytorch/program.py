@@ -10,7 +10,7 @@ from pullback._base.source import scope
 from pullback._graph.types import Dtype
 from pullback._importing.pushdown import Pushdown, last_readers
 from pullback._importing.values import VALUES, ChannelsLast, tensor_of, with_channels_last
-from pullback._pytorch.table import RULES, Rule
+from pullback._pytorch.table import RULES, AtenRule
 from pullback._tensor.tensor import Tensor
 
 
@@ -18,20 +18,20 @@ class Name(str):
     """Stands for the value of an input or a step."""
 
 
-class Weight(str):
+class WeightPath(str):
     """Stands for the model's tensor at this path."""
 
 
-class Layer(str):
+class LinearPath(str):
     """Stands for the model's `Linear` at this path."""
 
 
 @dataclasses.dataclass
-class Step:
+class AtenCall:
     """`dtypes` has the result's, or a list for several. That of a Python number is None."""
 
     name: str
-    rule: Rule
+    rule: AtenRule
     args: list[Any]
     kwargs: dict[str, Any]
     dtypes: Any
@@ -39,12 +39,12 @@ class Step:
 
 
 @dataclasses.dataclass
-class Program:
+class AtenGraph:
     """A module's graph, a branch or a backward pass. Its steps may read the names around it."""
 
     inputs: list[str]
     constants: dict[str, Any]
-    steps: list[Step]
+    steps: list[AtenCall]
     outputs: list[Any]
 
     @functools.cached_property
@@ -61,19 +61,19 @@ class Exported(NamedTuple):
     `result`, which has a `Name` with the number of each.
     """
 
-    program: Program
-    changed: list[Name | Weight]
+    program: AtenGraph
+    changed: list[Name | WeightPath]
     result: Any
     accepts: Callable[[Sequence[Sequence[int]]], bool]
 
 
 def names_in(argument: Any) -> Iterator[str]:
     """Yield all that an argument reads: names, weights and layers."""
-    if isinstance(argument, Name | Weight | Layer):
+    if isinstance(argument, Name | WeightPath | LinearPath):
         yield argument
-    elif isinstance(argument, Step):
+    elif isinstance(argument, AtenCall):
         yield from names_in([*argument.args, *argument.kwargs.values()])
-    elif isinstance(argument, Program):
+    elif isinstance(argument, AtenGraph):
         own = {*argument.inputs, *argument.constants, *(step.name for step in argument.steps)}
         inner = names_in([*argument.steps, *argument.outputs])
         yield from (name for name in inner if not (type(name) is Name and name in own))
@@ -82,15 +82,15 @@ def names_in(argument: Any) -> Iterator[str]:
             yield from names_in(each)
 
 
-class Frame:
-    """The values of one run of a program. `find` gives what a `Weight` or a `Layer` stands for."""
+class Interpreter:
+    """The values of one run of a program. `find` gives the weight or the layer at a path."""
 
     def __init__(
         self, values: MutableMapping[str, Any], find: Callable[[Any], Any], path: str
     ) -> None:
         self._values, self._find, self._path = values, find, path
 
-    def run(self, program: Program, arguments: Sequence[Any]) -> list[Any]:
+    def run(self, program: AtenGraph, arguments: Sequence[Any]) -> list[Any]:
         self._values.update(program.constants)
         self._values.update(zip(program.inputs, arguments, strict=True))
         pushdown = Pushdown()
@@ -101,7 +101,7 @@ class Frame:
                 self._values[step.name] = pushdown.result(self.result_of(step), number, last)
         return _each(tensor_of, self._resolved(program.outputs))  # type: ignore[no-any-return]
 
-    def result_of(self, step: Step) -> Any:
+    def result_of(self, step: AtenCall) -> Any:
         rule, dtypes = step.rule, step.dtypes
         args = self._resolved(step.args)
         kwargs = {name: self._resolved(x) for name, x in step.kwargs.items()}
@@ -121,12 +121,12 @@ class Frame:
             return self._values[argument]
         if kind is list:
             return list(map(self._resolved, argument))
-        if kind is Program:
+        if kind is AtenGraph:
             return lambda *inputs: self._inner().run(argument, inputs)
-        return self._find(argument) if kind is Weight or kind is Layer else argument
+        return self._find(argument) if kind is WeightPath or kind is LinearPath else argument
 
-    def _inner(self) -> "Frame":
-        return Frame(collections.ChainMap({}, self._values), self._find, self._path)
+    def _inner(self) -> "Interpreter":
+        return Interpreter(collections.ChainMap({}, self._values), self._find, self._path)
 
 
 def _each(function: Callable[[Any], Any], value: Any) -> Any:

@@ -22,7 +22,7 @@ Number = Tensor | float
 
 
 @dataclasses.dataclass(frozen=True)
-class Rule:
+class AtenRule:
     """`takes` says in what form the function gets tensors:
 
     - "tensors": in PyTorch's layout.
@@ -40,7 +40,7 @@ class Rule:
     wants_dtype: bool = False
 
 
-RULES: dict[str, Rule] = {}
+RULES: dict[str, AtenRule] = {}
 
 
 def converts(names: str, takes: Any = "tensors", **options: Any) -> Callable[[Function], Function]:
@@ -51,7 +51,7 @@ def converts(names: str, takes: Any = "tensors", **options: Any) -> Callable[[Fu
         wants_dtype = dtype is not None and dtype.kind is dtype.KEYWORD_ONLY
         for name in names.split():
             assert name not in RULES, name
-            RULES[name] = Rule(function, takes, wants_dtype=wants_dtype, **options)
+            RULES[name] = AtenRule(function, takes, wants_dtype=wants_dtype, **options)
         return function
 
     return register

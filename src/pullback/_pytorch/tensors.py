@@ -8,7 +8,7 @@ import torch
 
 from pullback._base.errors import ArgumentError, ArgumentTypeError, DtypeError, UnsupportedError
 from pullback._graph.types import DTYPES, Array, Dtype, bfloat16, kind_of
-from pullback._pytorch.parts import Conv1D, Part, Parts, TorchLinear
+from pullback._pytorch.parts import Container, Conv1D, Part, TorchLinear
 from pullback._pytorch.table import layer_with
 from pullback._tensor.applying import from_array
 from pullback._tensor.tensor import Tensor
@@ -87,12 +87,14 @@ def mirrored(root: torch.nn.Module, root_class: type[Root]) -> Root:
         own: dict[str, Any] = {name: copy(x) for name, x in tensors_of(module, recurse=False)}
         own |= {name: mirror(x) for name, x in module._modules.items() if x is not None}
         own["training"] = module.training
-        kind: Any = Parts if isinstance(module, _CONTAINERS) else Part
+        kind: Any = Container if isinstance(module, _CONTAINERS) else Part
         if module is not root and (linear := linear_class(module)):
             features = own["weight"].shape[linear is Conv1D]
             kind, own = linear, own | {"out_features": features, "bias": own.get("bias")}
         else:
             own["_kind"] = type(module).__name__
+            if others := [x for x in vars(module) if x not in own and not x.startswith("_")]:
+                own["_exported"] = " ".join(others)
             if unsaved := module._non_persistent_buffers_set & own.keys():
                 own["_unsaved"] = tuple(sorted(unsaved))
         made[id(module)] = layer_with(root_class if module is root else kind)

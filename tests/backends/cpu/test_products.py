@@ -192,7 +192,7 @@ def test_few_rows_do_not_pack_a_transpose(dtype, target, monkeypatch):
 
     arguments = [pb.asarray(random.normal(size=x), dtype=dtype) for x in [(2, 3, 134), (203, 134)]]
     (plain,), _ = run_blocked(False, product, *arguments)
-    monkeypatch.delattr(blocking, "_Emitter")
+    monkeypatch.delattr(blocking, "_BlockedEmitter")
     (found,), count = run_blocked(True, product, *arguments)
     assert count == 1
     expected = product(*(np.asarray(x).astype("f8") for x in arguments))

@@ -30,6 +30,21 @@ def every_tenth_call(self, x):
     return x if self.state % 10 else -x
 
 
+def at_one_call(self, x):
+    self.state["calls"] += 1
+    return -x if self.state["calls"] == 777 else x
+
+
+def after_many_samples(self, x):
+    self.state += x.shape[0]
+    return x if self.state < 5000 else -x
+
+
+def beside_a_cache(self, x):
+    self.state, self.table = self.state + 1, torch.ones(2)
+    return x * self.table * self.state
+
+
 def cooling(self, x):
     self.state = self.state * 0.9
     return x * self.state
@@ -54,6 +69,7 @@ def counting_in_a_dict(self, x):
     ("forward", "state"),
     [
         *[(each, 0) for each in (counting_calls, warming_up, every_tenth_call)],
+        *[(after_many_samples, 0), (beside_a_cache, 0), (at_one_call, {"calls": 0})],
         *[(remembering, None), (remembering, floats(2)), (cooling, floats(2))],
         *[(drawing_once, None), (queueing, []), (counting_in_a_dict, {"calls": 0})],
     ],

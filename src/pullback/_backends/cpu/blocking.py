@@ -60,11 +60,11 @@ class BlockedContraction(Contraction):
         if few_rows.suits(self):
             return few_rows.kernel(self, target)
         # A narrower tile reads less of `right`, and its panels may be shared more evenly.
-        emitters = [_Emitter(self, target)]
+        emitters = [_BlockedEmitter(self, target)]
         if (self.threads > 1 or emitters[0].is_squat) and (vectors := self.tile.vectors - 1):
             tile = best_tile(tuple(self.rows), self.columns, self.out.dtype, target, vectors)
-            emitters.append(_Emitter(dataclasses.replace(self, tile=tile), target))
-        return min(emitters, key=_Emitter.total_cost).kernel()
+            emitters.append(_BlockedEmitter(dataclasses.replace(self, tile=tile), target))
+        return min(emitters, key=_BlockedEmitter.total_cost).kernel()
 
 
 class _Block(NamedTuple):
@@ -76,7 +76,7 @@ class _Block(NamedTuple):
     resumes: Value | bool
 
 
-class _Emitter:
+class _BlockedEmitter:
     def __init__(self, product: BlockedContraction, target: Target) -> None:
         self.product, self.code, self.dtype = product, Code(target), product.out.dtype
         self.tile, self.summed, self.along = product.tile, product.summed, product.along

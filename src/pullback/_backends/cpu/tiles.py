@@ -288,8 +288,8 @@ class Contraction:
         assert stop is not None
         with contextlib.ExitStack() as nest:
             operands = pointers[:2]
-            for axis, (start, end) in zip(self.summed[:-1], ranges, strict=False):
-                index = start if end is None else nest.enter_context(code.loop(start, end))
+            for axis, (begin, end) in zip(self.summed[:-1], ranges, strict=False):
+                index = begin if end is None else nest.enter_context(code.loop(begin, end))
                 operands = moved(code, operands, [axis], [index], [dtype] * 2)
             unrolled = max(1, _UNROLLED // len(cells)) if is_hot else 1
             for index, count in _unrolled_loop(code, first, stop, unrolled):

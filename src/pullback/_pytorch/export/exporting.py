@@ -7,15 +7,12 @@ import functools
 import io
 import logging
 import os
-import pickle
-import random
 import threading
 import traceback
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch._decomp import decomposition_table
 from torch.export import Dim, ExportedProgram
@@ -23,19 +20,26 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from pullback._base.errors import PullbackError, ShapeError, TracingError, UnsupportedError
 from pullback._base.settings import logger
-from pullback._base.source import PACKAGE
+from pullback._base.source import PACKAGE, here, scope
 from pullback._capture.proof import is_immutable
 from pullback._graph.sizes import hint_of, is_size
 from pullback._graph.types import Shape, is_inexact
 from pullback._pytorch.arguments import Call
 from pullback._pytorch.export.conditions import Conditions
+from pullback._pytorch.export.draws import without_draws
+from pullback._pytorch.export.environment import Environment, preserved
 from pullback._pytorch.export.gradients import keeping_gradients
-from pullback._pytorch.export.skeleton import Skeleton
-from pullback._pytorch.export.state import Assignments, much_later, with_state
+from pullback._pytorch.export.meta_module import MetaModule
+from pullback._pytorch.export.state import (
+    Assignments,
+    refuse_state,
+    with_state,
+    with_unknown_counts,
+)
 from pullback._pytorch.export.substitutes import Substitutes
 from pullback._pytorch.export.translating import Translation, module_of, name_of, unsupported_in
 from pullback._pytorch.outputs import Outputs
-from pullback._pytorch.program import Exported, Name, Weight
+from pullback._pytorch.program import Exported, Name, WeightPath
 from pullback._pytorch.table import RULES
 from pullback._pytorch.tensors import TORCH_DTYPES, array_of
 from pullback._tensor.tensor import Tensor
@@ -47,7 +51,7 @@ _MOST_MODULES = 3
 
 
 def exported(
-    skeleton: Skeleton, call: Call, modes: tuple[bool, ...], shapes: Shapes, has_run: bool
+    meta: MetaModule, call: Call, modes: tuple[bool, ...], shapes: Shapes, has_run: bool
 ) -> Exported:
     """If this form of call `has_run` with other shapes, a failure is the fault of these."""
     logger.info("Exporting a PyTorch module for %s", str(call))
@@ -56,18 +60,18 @@ def exported(
     with _lock, _quietly(), from_one, torch.inference_mode(False), torch.enable_grad():
         try:
             try:
-                program, seen = _exported(skeleton, call, modes, shapes, may_vary=True)
+                program, seen = _exported(meta, call, modes, shapes, may_vary=True)
             except (PullbackError, GuardOnDataDependentSymNode):
                 raise
             except Exception:  # Some code needs Python's own integers, or is too slow without.
-                program, seen = _exported(skeleton, call, modes, shapes, may_vary=False)
+                program, seen = _exported(meta, call, modes, shapes, may_vary=False)
         except PullbackError:
             raise
         except Exception as error:
             raise _explained(error, call, has_run) from error
-        translation = Translation(program, skeleton)
+        translation = Translation(program, meta)
         accepts = Conditions(translation.inputs, shapes)
-        changed = [*translation.changed, *map(Weight, seen.buffers)]
+        changed = [*translation.changed, *map(WeightPath, seen.buffers)]
         return Exported(translation.program, changed, seen.result, accepts)
 
 
@@ -84,19 +88,27 @@ def _quietly() -> Iterator[None]:
 
 
 @dataclasses.dataclass
-class _Seen:
+class _Observed:
     """What a trace learns besides its graph. See `Exported` and `Assignments`."""
 
+    environment: Environment
+    assignments: Assignments | None = None
     result: Any = None
     buffers: list[str] = dataclasses.field(default_factory=list)
     state: dict[str, Any] = dataclasses.field(default_factory=dict)
+    set_up: list[str] = dataclasses.field(default_factory=list)
 
 
-class _Flat(torch.nn.Module):
+class _FlatModule(torch.nn.Module):
     """Takes and returns lists of tensors, so that PyTorch need not know the classes around them."""
 
     def __init__(
-        self, module: torch.nn.Module, trained: list[str], call: Call, seen: _Seen, may_vary: bool
+        self,
+        module: torch.nn.Module,
+        trained: list[str],
+        call: Call,
+        seen: _Observed,
+        may_vary: bool,
     ) -> None:
         super().__init__()
         self._trained = trained
@@ -104,9 +116,10 @@ class _Flat(torch.nn.Module):
 
     def forward(self, tensors: list[torch.Tensor]) -> list[Any]:
         bound, outputs, seen = self._call.with_tensors(tensors), list[Any](), self._seen
-        assignments = Assignments(self.module, tensors)
+        seen.assignments = assignments = Assignments(self.module, tensors, seen.environment)
         trained = [x for path, x in self.module.named_parameters() if path in self._trained]
-        with Substitutes(is_timed=self._may_vary), assignments, keeping_gradients(trained):
+        substitutes = Substitutes(is_timed=self._may_vary)
+        with without_draws(), substitutes, assignments, keeping_gradients(trained):
             result = self.module(*bound.args, **bound.kwargs)
         buffers, seen.state = assignments.undone()
         seen.result, seen.buffers = _form_of(result, outputs), list(buffers)
@@ -145,44 +158,46 @@ def _free_axes(x: Tensor, call: Call) -> list[int]:
 
 
 def _exported(
-    skeleton: Skeleton, call: Call, modes: tuple[bool, ...], shapes: Shapes, may_vary: bool
-) -> tuple[ExportedProgram, _Seen]:
+    meta: MetaModule, call: Call, modes: tuple[bool, ...], shapes: Shapes, may_vary: bool
+) -> tuple[ExportedProgram, _Observed]:
     types = [(shape, x.dtype) for shape, x in zip(shapes, call.tensors, strict=True)]
     free = [dict.fromkeys(_free_axes(x, call) if may_vary else (), Dim.AUTO) for x in call.tensors]
 
-    def export(state: dict[str, Any]) -> tuple[ExportedProgram, _Seen]:
+    def export(state: dict[str, Any]) -> tuple[ExportedProgram, _Observed]:
         blanks = [torch.empty(shape, dtype=TORCH_DTYPES[dtype]) for shape, dtype in types]
-        module = with_state(skeleton.instance(modes), state)
-        flat = _Flat(module, skeleton.trained, call, seen := _Seen(), may_vary)
+        module = with_state(meta.instance(modes), state)
+        flat = _FlatModule(
+            module, meta.trained, call, seen := _Observed(Environment(module)), may_vary
+        )
         dims = (free,) if any(free) else None
-        return torch.export.export(flat, (blanks,), dynamic_shapes=dims, strict=False), seen
+        with scope.changed(source=here()):  # Or our errors would name a line of PyTorch's.
+            program = torch.export.export(flat, (blanks,), dynamic_shapes=dims, strict=False)
+        assert seen.assignments is not None
+        seen.set_up = seen.assignments.set_up()
+        return program, seen
 
-    def later(state: dict[str, Any]) -> Iterator[ExportedProgram]:
-        second, seen = export(state)
-        yield second
-        yield from (export(each)[0] for each in much_later(state, seen.state))
-
-    before = random.getstate(), np.random.get_state()
-    try:
+    with preserved(meta.module):
         program, seen = export({})
-        has_drawn = pickle.dumps(before) != pickle.dumps((random.getstate(), np.random.get_state()))
-        # Either may be harmless. It is, if the next call would do just the same.
-        if has_drawn and _fingerprint(program) != _fingerprint(export({})[0]):
-            raise TracingError(
-                "The module draws random numbers with Python or NumPy, and an export would repeat "
-                "one draw for ever.",
-                hint="Draw with torch. In transformers, set apply_spec_augment=False.",
-            )
-        if seen.state and any(_fingerprint(x) != _fingerprint(program) for x in later(seen.state)):
-            raise TracingError(
-                f"The module keeps state between calls in {', '.join(seen.state):.200}, and an "
-                "export would repeat its first call for ever.",
-                hint="Keep it in a buffer of a fixed shape, or pass it in and out.",
-            )
-    finally:
-        random.setstate(before[0])
-        np.random.set_state(before[1])
+        if seen.state or seen.set_up:
+            _require_repeatable(export, program, seen)
     return _supported(program), seen
+
+
+def _require_repeatable(
+    export: Callable[[dict[str, Any]], tuple[ExportedProgram, _Observed]],
+    program: ExportedProgram,
+    first: _Observed,
+) -> None:
+    """What a call has changed is harmless if later calls would do just the same."""
+    again, second = export(first.state)
+    refuse_state(second.set_up)
+    if _fingerprint(again) != _fingerprint(program):
+        refuse_state([*first.state, *first.set_up])
+    if counts := with_unknown_counts(first.state, second.state):
+        try:
+            export(first.state | counts)
+        except Exception:
+            refuse_state(counts)
 
 
 def _fingerprint(program: ExportedProgram) -> Any:

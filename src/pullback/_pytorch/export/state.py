@@ -1,18 +1,20 @@
-"""What a call assigns to the attributes of its modules, which `torch.export` forgets."""
+"""What a call assigns to its modules and its environment, which `torch.export` forgets."""
 
 import collections
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 
+from pullback._base.errors import TracingError
+from pullback._pytorch.export.draws import drawing_error
+from pullback._pytorch.export.environment import INTERNAL, Environment
+
 _NUMBERS = (bool, int, float)
-_MANY_CALLS = 2**12 * 5**6 * 9 * 7 * 11 * 13
 _CONTAINERS = (list, dict, collections.deque)
-_INTERNAL = {x for x in vars(torch.nn.Module()) if not x.startswith(("training", "_forward"))}
 _MOVES = {"to", "type", "type_as", "float", "cpu", "detach", "clone", "contiguous", "__get__"}
 _DRAWS = ("rand", "bernoulli", "normal", "uniform", "multinomial", "dropout", "exponential")
 
@@ -22,14 +24,18 @@ class Assignments(TorchFunctionMode):
     and which are computed from a tensor in a plain attribute.
     """
 
-    def __init__(self, module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> None:
+    def __init__(
+        self, module: torch.nn.Module, inputs: Sequence[torch.Tensor], environment: Environment
+    ) -> None:
         super().__init__()
         self._varying = {id(x): x for x in inputs}
         self._before = {
             path: (part, dict(part._buffers), _contents(part))
             for path, part in module.named_modules()
         }
+        self._environment = environment
         self._kept = by_id([list(x.values()) for _, _, x in self._before.values()])
+        self._kept |= by_id(self._environment.values())
         self._derived: dict[int, torch.Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -69,18 +75,64 @@ class Assignments(TorchFunctionMode):
                     state[prefix + name] = _pytree.tree_map(_after_the_trace, new)
                 elif any(isinstance(x, torch.Tensor) for x, _ in pairs):
                     has_cache = True
-                elif any(type(x) in _NUMBERS for x, _ in pairs):
+                elif any(type(x) in (*_NUMBERS, torch.SymInt) for x, _ in pairs):
                     numbers[prefix + name] = _pytree.tree_map(_after_the_trace, new)
                 elif not by_id(new):
                     others[prefix + name] = _pytree.tree_map(_after_the_trace, new)
-            state |= {} if has_cache else numbers
+            for name, new in numbers.items():
+                if not has_cache or _has_counted(new, old.get(name.removeprefix(prefix))):
+                    state[name] = new
             part._buffers.clear()
             part._buffers.update(old_buffers)
         # A flag may say that something is set up, such as hooks, and the next call needs that too.
         return buffers, state and state | others
 
+    def set_up(self) -> list[str]:
+        """Return the names of what the call has changed in its environment, and leave only that.
+
+        It may be a flag that is set once. Caches are undone, and what is surely state is an error.
+        Ask after the trace, which would record a look at a tensor.
+        """
+        environment = self._environment
+        refuse_state(environment.iterators)
+        changes = []
+        for change in environment.changes():
+            if change.place.is_generator:
+                raise drawing_error(change.name)
+            if id(change.place.holder) in environment.own_containers:  # `undone` has judged it.
+                change.place.assign(environment.before(change.place))
+            elif any(self._is_state(*pair) for pair in _changes(change.new, change.old)):
+                refuse_state([change.name])
+            else:
+                changes.append(change)
+        if any(by_id(x.new) for x in changes):
+            refuse_state([x.name for x in changes if _has_counted(x.new, x.old)])
+            environment.restore()
+            return []
+        for place, key, _, new in changes:
+            if any(isinstance(x, torch.SymInt) for x in _pytree.tree_leaves(new)):
+                place.assign(place.contents() | {key: _pytree.tree_map(_after_the_trace, new)})
+        return [x.name for x in environment.changes()]
+
     def _is_state(self, new: Any, old: Any) -> bool:
         return id(new) in self._varying or (id(new) in self._derived and _fits(new, old))
+
+
+def refuse_state(names: Collection[str]) -> None:
+    if names:
+        raise TracingError(
+            f"The module keeps state between calls in {', '.join(names):.200}, and an export "
+            "would repeat its first call for ever.",
+            hint="Keep it in a buffer of a fixed shape, or pass it in and out.",
+        )
+
+
+def _has_counted(new: Any, old: Any) -> bool:
+    """Whether a number that changed beside a cache has taken a step, as its length would not."""
+    return any(
+        {type(x), type(y)} <= {int, float} and (type(x) is float or abs(x - y) == 1)
+        for x, y in _changes(new, old)
+    )
 
 
 def _contents(part: torch.nn.Module) -> dict[str, Any]:
@@ -88,7 +140,7 @@ def _contents(part: torch.nn.Module) -> dict[str, Any]:
     return {
         name: _pytree.tree_map(lambda leaf: leaf, x) if isinstance(x, _CONTAINERS) else x
         for name, x in vars(part).items()
-        if name not in _INTERNAL
+        if name not in INTERNAL
     }
 
 
@@ -107,10 +159,10 @@ def _changes(new: Any, old: Any) -> list[tuple[Any, Any]]:
 def _after_the_trace(leaf: Any) -> Any:
     if isinstance(leaf, torch.SymInt):
         return leaf.node.hint or 1
-    return _Type(leaf) if isinstance(leaf, torch.Tensor) else leaf
+    return _TensorSpec(leaf) if isinstance(leaf, torch.Tensor) else leaf
 
 
-class _Type:
+class _TensorSpec:
     """Stands for a tensor of a trace, after that trace."""
 
     def __init__(self, like: torch.Tensor) -> None:
@@ -122,17 +174,43 @@ class _Type:
         return torch.full(self.shape, 7).to(self.dtype)
 
 
-def much_later(first: dict[str, Any], second: dict[str, Any]) -> list[dict[str, Any]]:
-    """Return states in which each count of calls is past any warm-up, and at any period's end."""
-    counts = [path for path, x in first.items() if type(x) is int and second.get(path, x) != x]
-    return [first | dict.fromkeys(counts, n) for n in (_MANY_CALLS - 1, _MANY_CALLS) if counts]
+class _Count:
+    """Stands for a number that each call changes. It can be advanced or printed, and no more."""
+
+    def _advance(self, _: Any) -> "_Count":
+        return self
+
+    def _read(self, *_: Any) -> NoReturn:
+        raise TypeError("The result may depend on a count.")
+
+    __add__ = __radd__ = __sub__ = __mul__ = __rmul__ = __truediv__ = _advance
+    __bool__ = __eq__ = __ne__ = _read
+    __hash__ = object.__hash__
+
+    def __format__(self, _: str) -> str:
+        return "?"
+
+
+def with_unknown_counts(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
+    """Return the parts of a state that hold counts, in a form that no call can depend on.
+
+    No few trials could find the one call at which a count makes a difference.
+    """
+    found = {}
+    for path in first.keys() & second.keys():
+        leaves, structure = _pytree.tree_flatten(first[path])
+        pairs = list(zip(leaves, _pytree.tree_leaves(second[path]), strict=False))
+        if counts := [n for n, (x, y) in enumerate(pairs) if type(x) in (int, float) and x != y]:
+            hidden = [_Count() if n in counts else x for n, x in enumerate(leaves)]
+            found[path] = structure.unflatten(hidden)
+    return found
 
 
 def with_state(module: torch.nn.Module, state: dict[str, Any]) -> torch.nn.Module:
     """Make a module as its first call left it, but for the values of the tensors."""
     for path, value in state.items():
         owner, _, name = path.rpartition(".")
-        value = _pytree.tree_map_only(_Type, _Type.filled, value)
+        value = _pytree.tree_map_only(_TensorSpec, _TensorSpec.filled, value)
         setattr(module.get_submodule(owner), name, value)
     return module
 

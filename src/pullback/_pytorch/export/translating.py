@@ -11,10 +11,18 @@ from torch.fx import GraphModule, Node
 from pullback._base.errors import UnsupportedError
 from pullback._graph.types import is_inexact
 from pullback._importing.values import folded
-from pullback._pytorch.export.skeleton import Skeleton
+from pullback._pytorch.export.meta_module import MetaModule
 from pullback._pytorch.parts import Conv1D, TorchLinear
-from pullback._pytorch.program import Frame, Layer, Name, Program, Step, Weight, names_in
-from pullback._pytorch.table import RULES, Rule
+from pullback._pytorch.program import (
+    AtenCall,
+    AtenGraph,
+    Interpreter,
+    LinearPath,
+    Name,
+    WeightPath,
+    names_in,
+)
+from pullback._pytorch.table import RULES, AtenRule
 from pullback._pytorch.tensors import OUR_DTYPES, array_of
 from pullback._runtime.context import context
 
@@ -77,15 +85,15 @@ def _dtypes(value: Any) -> Any:
 class Translation:
     """`inputs` are PyTorch's fake tensors, whose sizes are symbols."""
 
-    def __init__(self, exported: ExportedProgram, skeleton: Skeleton) -> None:
-        self._skeleton, signature = skeleton, exported.graph_signature
+    def __init__(self, exported: ExportedProgram, meta: MetaModule) -> None:
+        self._meta, signature = meta, exported.graph_signature
         self._weights: dict[Node, str] = {}
         nodes, constants, inputs = {x.name: x for x in exported.graph.nodes}, {}, []
         for spec in signature.input_specs:
             node, target = nodes[spec.arg.name], spec.target or ""
             if spec.kind is InputKind.USER_INPUT:
                 inputs.append(node)
-            elif _path(target) in skeleton.weights:
+            elif _path(target) in meta.weights:
                 self._weights[node] = _path(target)
             elif isinstance(value := exported.constants.get(target), torch.Tensor):
                 constants[node.name] = array_of(value).copy()
@@ -94,12 +102,12 @@ class Translation:
         self.inputs = [node.meta["val"] for node in inputs]
         # After `len(x)` the batch size is a number. As ops, what is made of it can still follow it.
         self._folds = not any(type(n) is int and n > 1 for x in self.inputs for n in x.shape[:1])
-        self.changed: list[Name | Weight] = []
+        self.changed: list[Name | WeightPath] = []
         for spec in signature.output_specs:
             if spec.kind is OutputKind.USER_INPUT_MUTATION:
                 self.changed.append(Name(spec.target))
-            elif (path := _path(spec.target or "")) in skeleton.weights:
-                self.changed.append(Weight(path))
+            elif (path := _path(spec.target or "")) in meta.weights:
+                self.changed.append(WeightPath(path))
             elif spec.kind is not OutputKind.USER_OUTPUT:
                 raise UnsupportedError(
                     f"The module changes {path}, which is no parameter or buffer.",
@@ -107,8 +115,8 @@ class Translation:
                 )
         self.program = self._program(exported.graph_module, inputs, constants)
 
-    def _program(self, module: GraphModule, inputs: list[Node], known: dict[str, Any]) -> Program:
-        steps: list[Step] = []
+    def _program(self, module: GraphModule, inputs: list[Node], known: dict[str, Any]) -> AtenGraph:
+        steps: list[AtenCall] = []
         for node in _needed(module):
             step = self._step(node, steps)
             if self._folds and (results := _folded(step, known)):
@@ -120,9 +128,9 @@ class Translation:
         )
         read = set(names_in([*steps, *outputs]))
         constants = {name: value for name, value in known.items() if name in read}
-        return Program([node.name for node in inputs], constants, steps, outputs)
+        return AtenGraph([node.name for node in inputs], constants, steps, outputs)
 
-    def _step(self, node: Node, earlier: list[Step]) -> Step:
+    def _step(self, node: Node, earlier: list[AtenCall]) -> AtenCall:
         name, dtypes = name_of(node.target), _dtypes(node.meta.get("val"))
         rule, args = RULES[name], self._argument(node.args, node)
         kwargs = {k: self._argument(x, node) for k, x in node.kwargs.items() if k not in _PLACEMENT}
@@ -131,20 +139,20 @@ class Translation:
         if name == "pullback.with_backward":
             args[2:] = [_backward(earlier, *args[2:])]
         elif not kwargs and (call := self._layer_call(name, args)):
-            rule, args = Rule(operator.call), call
-        return Step(node.name, rule, args, kwargs, dtypes, module_of(node)[0])
+            rule, args = AtenRule(operator.call), call
+        return AtenCall(node.name, rule, args, kwargs, dtypes, module_of(node)[0])
 
     def _layer_call(self, name: str, args: list[Any]) -> list[Any] | None:
         """Call a `Linear` itself where its own weight and bias are applied, for its adapter."""
         if name not in ("linear", "addmm"):
             return None
         x, weight, bias = [*args, None][:3] if name == "linear" else [*args[1:], args[0]]
-        owner, _, field = weight.rpartition(".") if type(weight) is Weight else ("", "", "")
-        is_layer = self._skeleton.linears.get(owner) is (
-            TorchLinear if name == "linear" else Conv1D
+        owner, _, field = weight.rpartition(".") if type(weight) is WeightPath else ("", "", "")
+        is_layer = self._meta.linears.get(owner) is (TorchLinear if name == "linear" else Conv1D)
+        own_bias = f"{owner}.bias" if f"{owner}.bias" in self._meta.weights else None
+        return (
+            [LinearPath(owner), x] if is_layer and field == "weight" and bias == own_bias else None
         )
-        own_bias = f"{owner}.bias" if f"{owner}.bias" in self._skeleton.weights else None
-        return [Layer(owner), x] if is_layer and field == "weight" and bias == own_bias else None
 
     def _argument(self, value: Any, user: Node) -> Any:
         if isinstance(value, list | tuple):
@@ -160,11 +168,11 @@ class Translation:
         if value not in self._weights:
             return Name(value.name)
         # PyTorch uses one name for a tied tensor. The user's own still holds once they are untied.
-        paths, module = self._skeleton.weights[self._weights[value]], module_of(user)[0]
-        return Weight(next((x for x in paths if x.rpartition(".")[0] == module), paths[0]))
+        paths, module = self._meta.weights[self._weights[value]], module_of(user)[0]
+        return WeightPath(next((x for x in paths if x.rpartition(".")[0] == module), paths[0]))
 
 
-def _folded(step: Step, known: dict[str, Any]) -> list[Any]:
+def _folded(step: AtenCall, known: dict[str, Any]) -> list[Any]:
     """Return a step's results, if they depend on no input, weight or free size.
 
     Floats are left to the kernels, so that their bits are the same whichever sizes are free.
@@ -176,19 +184,19 @@ def _folded(step: Step, known: dict[str, Any]) -> list[Any]:
         return []
 
     def compute() -> list[Any]:
-        result = Frame(known, lambda _: None, "").result_of(step)
+        result = Interpreter(known, lambda _: None, "").result_of(step)
         return result if isinstance(step.dtypes, list) else [result]
 
     with context.changed(numbers_are_constants=True, products_in=None, inspector=None):
         return folded(compute)
 
 
-def _backward(steps: list[Step], seeds: list[Name], gradients: list[Any]) -> Program:
+def _backward(steps: list[AtenCall], seeds: list[Name], gradients: list[Any]) -> AtenGraph:
     """Take the steps that depend on some seeds out of a list, as a program of their own."""
-    later, inner = set[str](seeds), list[Step]()
+    later, inner = set[str](seeds), list[AtenCall]()
     for step in steps:
         if not later.isdisjoint(names_in(step)):
             later.add(step.name)
             inner.append(step)
     steps[:] = [step for step in steps if step.name not in later]
-    return Program(list(seeds), {}, inner, gradients)
+    return AtenGraph(list(seeds), {}, inner, gradients)

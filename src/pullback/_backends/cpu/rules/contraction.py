@@ -132,7 +132,7 @@ def _is_read_transposed(lowering: Lowering, node: Node) -> bool:
     )
 
 
-class _Placed(NamedTuple):
+class _RightOperand(NamedTuple):
     """A right operand as its kernel finds it, with the layouts of its batch and its summed axis."""
 
     load: Term
@@ -184,7 +184,7 @@ def _on_matrix_unit(lowering: Lowering, left: Matrices, right: Matrices, method:
     if len(right.columns.digits) > 1 or not _share_loops(left, right):
         right = right.stored()
     stride = right.columns.digits[0].stride if right.columns.digits else 1
-    placed = _Placed(right.load, right.batch, right.rows, stride, right.conversions)
+    placed = _RightOperand(right.load, right.batch, right.rows, stride, right.conversions)
     return _contract(MatrixContraction, left, placed, right.shape[2], method)
 
 
@@ -199,7 +199,7 @@ def _multiply(lowering: Lowering, left: Matrices, right: Matrices, method: Metho
     left = left if is_packed else left.converted()
     if _suits_blocks(left, right):
         stride = right.columns.digits[0].stride
-        placed = _Placed(right.load, right.batch, right.rows, stride, right.conversions)
+        placed = _RightOperand(right.load, right.batch, right.rows, stride, right.conversions)
         return _contract(BlockedContraction, left, placed, columns, method)
     # Rows that lie far apart crowd into few sets of the cache, which matters if they are reused.
     far_apart = (typical(rows) >= 64 or right.is_free_to_pack) and any(
@@ -209,15 +209,15 @@ def _multiply(lowering: Lowering, left: Matrices, right: Matrices, method: Metho
     if far_apart or not _share_loops(left, right) or not right.has_contiguous_rows:
         load = _packed(lowering, right, width)
         batches = Layout.of([Digit(batch, load.place[0].size // batch)])
-        placed = _Placed(load, batches, Layout.of([Digit(length, width)]), length * width)
+        placed = _RightOperand(load, batches, Layout.of([Digit(length, width)]), length * width)
     else:
         right = right.converted()
-        placed = _Placed(right.load, right.batch, right.rows, width)
+        placed = _RightOperand(right.load, right.batch, right.rows, width)
     return _contract(Contraction, left, placed, columns, method)
 
 
 def _contract(
-    kind: type[Contraction], left: Matrices, right: _Placed, columns: int, method: Method
+    kind: type[Contraction], left: Matrices, right: _RightOperand, columns: int, method: Method
 ) -> Term:
     (batch, rows, _), lowering = left.shape, left.lowering
     out = Storage(batch * rows * columns, left.dtype).whole()

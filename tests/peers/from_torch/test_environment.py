@@ -1,0 +1,182 @@
+"""What a module reads and changes in globals, closures, classes and objects that are no modules."""
+
+import dataclasses
+import itertools
+import random
+import types
+
+import numpy as np
+import pytest
+import torch
+
+import pullback as pb
+from tests.peers.from_torch.comparing import Applying, assert_near, floats
+from tests.peers.from_torch.test_architectures import small, text
+
+GAIN, CALLS, TOTAL, IS_READY = 1.0, 0, torch.zeros(2), False
+TABLES, FEATURES, TENSOR = {}, {}, torch.ones(2)
+
+
+@dataclasses.dataclass
+class Schedule:
+    rate: float = 1.0
+    owner: object = None
+    seen: int = 0
+
+    def value(self):
+        return self.rate
+
+    def after(self, samples):
+        self.seen += samples
+        return self.rate
+
+    def advanced(self):
+        self.rate *= 0.5
+        return self.rate
+
+
+class Scaling(torch.nn.Module):
+    """It reads a number in each kind of place."""
+
+    factor = 1.0
+
+    def __init__(self, schedule, settings, function):
+        super().__init__()
+        self.schedule, self.settings, self.function = schedule, settings, function
+        self.helper = Schedule(owner=self)
+
+    def forward(self, x):
+        numbers = self.schedule.value() * self.helper.value() * self.settings["inner"].rate
+        return self.function(x) * numbers * self.factor * GAIN * TENSOR
+
+
+def test_a_change_by_the_user_reaches_a_replayed_call(monkeypatch, followed_calls):
+    captured, schedule, inner = 1.0, Schedule(), types.SimpleNamespace(rate=1.0, unread=0)
+    module, x = Scaling(schedule, {"inner": inner}, lambda x: x * captured), floats(2)
+    model, ours = pb.compile(pb.from_torch(module, (x,))), pb.asarray(x.numpy())
+
+    def check(calls=1):
+        for _ in range(calls):
+            followed_calls.clear()
+            assert_near(model(ours), module(x))
+
+    check(4)
+    inner.unread = 1
+    check()
+    assert not followed_calls
+    schedule.rate = 2.0
+    check(4)
+    captured = 3.0
+    check()
+    monkeypatch.setattr(Scaling, "factor", 5.0)
+    check()
+    monkeypatch.setitem(globals(), "GAIN", 7.0)
+    with pytest.warns(pb.PullbackWarning, match="again at each change of GAIN"):
+        check()
+    inner.rate = 11.0
+    check()
+    module.helper.rate = 13.0
+    check()
+    TENSOR.data.mul_(-1)
+    check()
+
+
+@pytest.mark.usefixtures("eagerly")
+def test_the_config_of_a_transformer_may_change():
+    module, example = small("DistilBertModel").eval(), text()
+    model = pb.from_torch(module, example)
+    module.config.return_dict = False
+    assert type(model(**example)) is type(module(**example)) is tuple
+
+
+def test_an_attribute_of_a_part_cannot_be_set():
+    model = pb.from_torch(torch.nn.Sequential(torch.nn.Dropout(0.5)), (floats(2),))
+    with pytest.raises(ValueError, match="attribute p of this Dropout was fixed"):
+        model[0].p = 0.1
+
+
+def counting(_, x):
+    global CALLS
+    CALLS += 1
+    return x if CALLS != 1000 else -x
+
+
+def summing(_, x):
+    global TOTAL
+    TOTAL = TOTAL + x
+    return TOTAL
+
+
+def keeping(_, x):
+    FEATURES["last"] = x
+    return x
+
+
+def in_a_class(self, x):
+    Scaling.factor *= 0.9
+    return x
+
+
+def in_a_closure():
+    flip = False
+
+    def forward(_, x):
+        nonlocal flip
+        flip = not flip
+        return x
+
+    return forward
+
+
+@pytest.mark.parametrize(
+    ("forward", "state", "message"),
+    [
+        (counting, None, "state between calls in CALLS,"),
+        (summing, None, "state between calls in TOTAL,"),
+        (keeping, None, "state between calls in FEATURES.last,"),
+        (lambda _, x: TOTAL.add_(x), None, "state between calls in TOTAL,"),
+        (lambda self, x: x * self.state.after(x.shape[0]), Schedule(), "calls in state.seen,"),
+        (in_a_class, None, "state between calls in Scaling.factor,"),
+        (in_a_closure(), None, "state between calls in flip,"),
+        (lambda self, x: x * self.state.advanced(), Schedule(), "calls in state.rate,"),
+        (lambda self, x: x * next(self.state), itertools.cycle([1, 1, 2]), "calls in state,"),
+        (lambda _, x: -x if random.random() < 1e-9 else x, None, "numbers from Python's random"),
+        (lambda _, x: -x if np.random.rand() < 1e-9 else x, None, "numbers from numpy.random"),
+        (lambda _, x: x * random.randint(1, 2), None, "numbers from Python's random"),
+        (lambda _, x: x * torch.tensor(random.random()), None, "numbers from Python's random"),
+        (lambda self, x: x * self.state.random(), np.random.default_rng(0), "numbers from state"),
+        (lambda self, x: x * self.state.random(), random.Random(0), "numbers from state"),
+    ],
+)
+def test_state_and_draws_are_errors_that_name_them(forward, state, message):
+    with pytest.raises(pb.PullbackError, match=message):
+        pb.from_torch(Applying(forward, state=state), (floats(2),))
+    assert (CALLS, Scaling.factor, FEATURES, TOTAL.tolist()) == (0, 1.0, {}, [0, 0])
+
+
+def caching(_, x):
+    if "table" not in TABLES:
+        TABLES["table"] = torch.arange(2.0)
+    return x * TABLES["table"]
+
+
+def setting_up(_, x):
+    global IS_READY
+    IS_READY = True
+    return 2 * x
+
+
+@pytest.mark.parametrize(("forward", "factor"), [(caching, [0, 1]), (setting_up, [2, 2])])
+def test_a_cache_and_a_flag_are_not_state_and_are_left_as_they_were(forward, factor):
+    model = pb.from_torch(Applying(forward), (x := floats(2),))
+    assert_near(model(x), x * torch.tensor(factor))
+    assert not (TABLES or IS_READY)
+
+
+def test_a_draw_that_is_seeded_or_cannot_matter_is_allowed():
+    def forward(_, x):
+        np.random.seed(3)
+        return -x if random.uniform(0, 1) < 0.0 else x * np.random.rand()
+
+    model = pb.from_torch(Applying(forward), (x := floats(2),))
+    assert_near(model(x), forward(None, x))
