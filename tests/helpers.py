@@ -9,6 +9,13 @@ import numpy as np
 
 import pullback as pb
 
+# With these XLA compiles in a fifth of the time. Tests of what an op computes do not use them.
+QUICK_XLA = {
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_llvm_disable_expensive_passes": True,
+}
+
 
 def assert_equal(actual, expected):
     """The same shape, dtype and values."""

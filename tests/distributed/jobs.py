@@ -9,15 +9,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.helpers import QUICK_XLA
+
 SCRIPT = Path(__file__).with_name("scenarios.py")
 LAUNCH = [sys.executable, "-m", "pullback", "launch"]
 QUIET = {"PULLBACK_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONWARNINGS": "error"}
+QUICK = {"XLA_FLAGS": " ".join(f"--{name}={x}".lower() for name, x in QUICK_XLA.items())}
 
 
 def start(*command, **variables):
     return subprocess.Popen(
         list(map(str, command)),
-        env=os.environ | QUIET | variables,
+        env=os.environ | QUIET | QUICK | variables,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
