@@ -12,7 +12,7 @@ from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError
 from pullback._graph import ops
 from pullback._graph.types import HALVES, boolean, float32, float64, int64, is_inexact, uint8
 from pullback._runtime.context import context
-from pullback._tensor.applying import apply
+from pullback._tensor.applying import apply, from_array
 from pullback._tensor.collective import reduced_in_order
 from pullback._tensor.creation import as_tensor, asarray, astype, constant
 from pullback._tensor.elementwise import where
@@ -102,6 +102,12 @@ def _like(old: Tensor, new: Tensor) -> Tensor:
     result = Tensor(new) if isinstance(old, Unreached) else type(old)(new)
     result._frozen = old._frozen
     return result
+
+
+def all_gather(x: Tensor) -> Tensor:
+    """Return every rank's `x`, along a new first axis."""
+    is_own = np.arange(_cluster.size).reshape(-1, *[1] * x.ndim) == _cluster.rank
+    return reduced([apply(ops.chain, from_array(is_own, x.dtype), x)])[0]
 
 
 def reduced(values: Sequence[Tensor], kind: str = "sum") -> list[Tensor]:

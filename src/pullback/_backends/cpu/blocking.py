@@ -33,6 +33,7 @@ from pullback._backends.cpu.kernel import (
 from pullback._backends.cpu.small_products import Matrix
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.tiles import TURNS_AHEAD, Axis, Contraction, best_tile, moved, turns
+from pullback._backends.cpu.transposes import transpose
 from pullback._graph.sizes import ceiling, is_size, typical
 
 # A block of `right` is at most so deep, and so large, which fills part of a second-level cache.
@@ -274,7 +275,7 @@ class _BlockedEmitter:
                 for line in lines:
                     code.prefetch(line.moved(0, 2 * ALIGNMENT // line.dtype.itemsize).pointer)
                 place = packed.moved((panel - span[0]) * apart + turn, vector * lanes)
-                for number, value in enumerate(code.transposed([x.load(lanes) for x in lines])):
+                for number, value in enumerate(transpose([x.load(lanes) for x in lines])):
                     place.moved(number).store(value)
         return packed.pointer
 

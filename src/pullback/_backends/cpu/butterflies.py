@@ -13,6 +13,7 @@ import numpy as np
 
 from pullback._backends.cpu.code import Code, Index, Number, Value
 from pullback._backends.cpu.small_products import Matrix, in_pieces
+from pullback._backends.cpu.transposes import transpose
 from pullback._graph.types import Dtype
 
 _RADICES = (4, 2, 3, 5, 7, 11, 13, 17, 19, 23)
@@ -109,7 +110,7 @@ class Transformer:
     def take(self, rows: Sequence[Matrix], length: int, into: Matrix) -> None:
         def block(start: Index, count: int) -> None:
             vectors = [row.moved(0, start).load(self.lanes, count) for row in rows]
-            for n, column in enumerate(self.code.transposed(vectors)[:count]):
+            for n, column in enumerate(transpose(vectors)[:count]):
                 into.moved(start + n).store(column)
 
         in_pieces(self.code, length, self.lanes, block)
@@ -117,7 +118,7 @@ class Transformer:
     def give(self, rows: Sequence[Matrix], length: int, source: Matrix) -> None:
         def block(start: Index, count: int) -> None:
             columns = [source.moved(start + n).load(self.lanes) for n in range(count)]
-            for row, vector in zip(rows, self.code.transposed(columns), strict=False):
+            for row, vector in zip(rows, transpose(columns), strict=False):
                 row.moved(0, start).store(vector, count)
 
         in_pieces(self.code, length, self.lanes, block)

@@ -8,13 +8,13 @@ reorder nor contract arithmetic.
 from __future__ import annotations
 
 import contextlib
-import functools
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from pullback._backends.cpu.llvm_names import POINTER, cast, opcode, suffix, type_name
 from pullback._backends.cpu.target import Target
 from pullback._graph.sizes import is_size
 from pullback._graph.types import HALVES, Array, Dtype, boolean, int32, int64, uint8
@@ -23,36 +23,6 @@ Number: TypeAlias = "Value | float"
 Index: TypeAlias = "Value | int"
 
 ENTRY_POINT = "ENTRY_POINT"
-_POINTER = np.dtype(object)
-# For floats, for signed integers, and for unsigned integers and booleans.
-_INSTRUCTIONS = {
-    "+": ("fadd", "add", "add"),
-    "-": ("fsub", "sub", "sub"),
-    "*": ("fmul", "mul", "mul"),
-    "/": ("fdiv", "sdiv", "udiv"),
-    "%": ("", "srem", "urem"),
-    "&": ("", "and", "and"),
-    "|": ("", "or", "or"),
-    "^": ("", "xor", "xor"),
-    "<<": ("", "shl", "shl"),
-    ">>": ("", "ashr", "lshr"),
-    "==": ("fcmp oeq", "icmp eq", "icmp eq"),
-    "!=": ("fcmp une", "icmp ne", "icmp ne"),
-    "<": ("fcmp olt", "icmp slt", "icmp ult"),
-    "<=": ("fcmp ole", "icmp sle", "icmp ule"),
-}
-
-
-@functools.cache
-def _type(dtype: Dtype, lanes: int = 1) -> str:
-    special = {"b1": "i1", "f4": "float", "f8": "double", f"O{_POINTER.itemsize}": "ptr"}
-    element = special.get(f"{dtype.kind}{dtype.itemsize}", f"i{8 * dtype.itemsize}")
-    return element if lanes == 1 else f"<{lanes} x {element}>"
-
-
-def _suffix(value: Value) -> str:
-    element = {"float": "f32", "double": "f64"}.get(_type(value.dtype), _type(value.dtype))
-    return element if value.lanes == 1 else f"v{value.lanes}{element}"
 
 
 def _operator(symbol: str) -> tuple[Callable[[Value, Number], Value], ...]:
@@ -95,7 +65,11 @@ class Value:
 
     @property
     def type(self) -> str:
-        return _type(self.dtype, self.lanes)
+        return type_name(self.dtype, self.lanes)
+
+    @property
+    def suffix(self) -> str:
+        return suffix(self.dtype, self.lanes)
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -139,7 +113,7 @@ class Code:
     def scratch(self, size: int) -> Value:
         """Return so many bytes of aligned memory, which each thread has to itself."""
         start, self.scratch_bytes = self.scratch_bytes, self.scratch_bytes + size + -size % 64
-        return self.at(Value(self, "%scratch", _POINTER, 1), start, uint8)
+        return self.at(Value(self, "%scratch", POINTER, 1), start, uint8)
 
     def function(self, result: Value | None = None) -> str:
         width = 8 * self.target.vector_bytes
@@ -167,11 +141,11 @@ class Code:
         name, text = f"@table{len(self._declarations)}", numbers.tobytes().hex("\\")
         type = f"[{numbers.nbytes} x i8]"
         self._declarations[f'{name} = private constant {type} c"\\{text}", align 64'] = None
-        return Value(self, name, _POINTER, 1)
+        return Value(self, name, POINTER, 1)
 
     def reserve(self, type: str) -> Value:
         self._slots.append(f"%s{len(self._slots)} = alloca {type}")
-        return Value(self, f"%s{len(self._slots) - 1}", _POINTER, 1)
+        return Value(self, f"%s{len(self._slots) - 1}", POINTER, 1)
 
     # Arithmetic
 
@@ -184,7 +158,9 @@ class Code:
             text = "0x" + struct.pack(">d", float(dtype.type(number))).hex()
         else:
             text = ("true" if number else "false") if dtype == boolean else str(int(number))
-        return Value(self, text if lanes == 1 else f"splat ({_type(dtype)} {text})", dtype, lanes)
+        return Value(
+            self, text if lanes == 1 else f"splat ({type_name(dtype)} {text})", dtype, lanes
+        )
 
     def _size(self, size: int) -> Value:
         """Sizes lie before the places, from the last to the first."""
@@ -204,7 +180,7 @@ class Code:
 
     def sequence(self, numbers: Sequence[int], dtype: Dtype) -> Value:
         if dtype.kind == "i":  # Shuffles have thousands of these.
-            type = _type(dtype)
+            type = type_name(dtype)
             elements = ", ".join([f"{type} {int(number)}" for number in numbers])
         else:
             elements = ", ".join(str(self.constant(number, dtype)) for number in numbers)
@@ -215,7 +191,7 @@ class Code:
             return value
         if not value.name.startswith("%"):
             return Value(self, f"splat ({value})", value.dtype, lanes)
-        empty = f"{_type(value.dtype, lanes)} poison"
+        empty = f"{type_name(value.dtype, lanes)} poison"
         first = self.instruction(f"insertelement {empty}, {value}, i64 0", value.dtype, lanes)
         return self.shuffle(first, [0] * lanes)
 
@@ -236,36 +212,6 @@ class Code:
             return packed
         return self.instruction(f"zext i{flags.lanes} {packed.name} to i64", int64)
 
-    def transposed(self, rows: list[Value]) -> list[Value]:
-        """Return the columns of a square of vectors, whose missing rows repeat the last.
-
-        x86 is slow to move single lanes between pieces of 16 bytes. So the small squares within
-        the pieces are turned first, and then the pieces move whole.
-        """
-        lanes = rows[0].lanes
-        rows, piece = (
-            rows + rows[-1:] * (lanes - len(rows)),
-            min(lanes, 16 // rows[0].dtype.itemsize),
-        )
-        squares = [self._woven(rows[n : n + piece], 1) for n in range(0, lanes, piece)]
-        columns = [self._woven(list(each), piece) for each in zip(*squares, strict=True)]
-        return [column for each in zip(*columns, strict=True) for column in each]
-
-    def _woven(self, rows: list[Value], unit: int) -> list[Value]:
-        """Transpose each square of `len(rows)` by as many units, which are so many lanes each."""
-        lanes, count, half = rows[0].lanes, len(rows), len(rows) // 2
-
-        def source(lane: int, start: int) -> int:
-            n = lane // unit % count
-            return lane + (start + n // 2 - n) * unit + n % 2 * lanes
-
-        woven = [[source(lane, start) for lane in range(lanes)] for start in (0, half)]
-        for _ in range(count.bit_length() - 1):
-            rows = [
-                self.shuffle(rows[n], each, rows[n + half]) for n in range(half) for each in woven
-            ]
-        return rows
-
     def alike(self, *numbers: Number, lanes: int = 1) -> list[Value]:
         """Give Python numbers the dtype of the values, and all the same count of lanes."""
         values = [each for each in numbers if isinstance(each, Value)]
@@ -277,7 +223,7 @@ class Code:
 
     def binary(self, symbol: str, a: Number, b: Number) -> Value:
         a, b = self.alike(a, b)
-        name = _INSTRUCTIONS[symbol][{"f": 0, "i": 1}.get(a.dtype.kind, 2)]
+        name = opcode(symbol, a.dtype)
         return self.instruction(
             f"{name} {a}, {b.name}", boolean if "cmp" in name else a.dtype, a.lanes
         )
@@ -312,7 +258,7 @@ class Code:
 
     def intrinsic(self, name: str, *numbers: Number) -> Value:
         values = self.alike(*numbers)
-        return self._call(f"llvm.{name}.{_suffix(values[0])}", values[0], values)
+        return self._call(f"llvm.{name}.{values[0].suffix}", values[0], values)
 
     def library(self, name: str, *numbers: Number) -> Value:
         """Call a function of the C maths library on each lane."""
@@ -335,28 +281,14 @@ class Code:
         if dtype == boolean:
             return x.differs(0)
         if source.kind == "f" and dtype.kind != "f":
-            name = (
-                f"llvm.fpto{'si' if dtype.kind == 'i' else 'ui'}.sat.{_suffix(like)}.{_suffix(x)}"
-            )
+            name = f"llvm.fpto{'si' if dtype.kind == 'i' else 'ui'}.sat.{like.suffix}.{x.suffix}"
             return self._call(name, like, [x])
         if like.type == x.type:
             return Value(self, x.name, dtype, x.lanes)
-        if source.kind == "f":
-            name = "fpext" if dtype.itemsize > source.itemsize else "fptrunc"
-        elif dtype.kind == "f":
-            name = "sitofp" if source.kind == "i" else "uitofp"
-        else:
-            name = (
-                "trunc"
-                if dtype.itemsize < source.itemsize
-                else "sext"
-                if source.kind == "i"
-                else "zext"
-            )
-        return self.instruction(f"{name} {x} to {like.type}", dtype, x.lanes)
+        return self.instruction(f"{cast(source, dtype)} {x} to {like.type}", dtype, x.lanes)
 
     def reinterpret(self, x: Value, dtype: Dtype) -> Value:
-        return self.instruction(f"bitcast {x} to {_type(dtype, x.lanes)}", dtype, x.lanes)
+        return self.instruction(f"bitcast {x} to {type_name(dtype, x.lanes)}", dtype, x.lanes)
 
     def effect(self, name: str, arguments: Sequence[Value]) -> None:
         """Call an intrinsic that has no result."""
@@ -375,7 +307,7 @@ class Code:
 
     def argument(self, number: int) -> Value:
         """Return the kernel's n-th pointer. Its place is the number of a base, and an offset."""
-        start = self.instruction(f"load ptr, {self._base(number)}", _POINTER)
+        start = self.instruction(f"load ptr, {self._base(number)}", POINTER)
         return self.at(start, self._place(2 * number + 1), uint8)
 
     def move_base(self, number: int, pointer: Value) -> None:
@@ -383,10 +315,10 @@ class Code:
         self.statement(f"store {pointer}, {self._base(number)}")
 
     def _place(self, field: int) -> Value:
-        return self.load(self.at(Value(self, "%places", _POINTER, 1), field, int64), int64)
+        return self.load(self.at(Value(self, "%places", POINTER, 1), field, int64), int64)
 
     def _base(self, number: int) -> Value:
-        return self.at(Value(self, "%bases", _POINTER, 1), self._place(2 * number), int64)
+        return self.at(Value(self, "%bases", POINTER, 1), self._place(2 * number), int64)
 
     def at(self, pointer: Value, index: Index, dtype: Dtype) -> Value:
         """Return the address of an element, or a vector of addresses for a vector of indices."""
@@ -395,14 +327,14 @@ class Code:
                 return pointer
             index = self.constant(index, int64)
         text = f"getelementptr i{8 * dtype.itemsize}, {pointer}, {index}"
-        return self.instruction(text, _POINTER, max(pointer.lanes, index.lanes))
+        return self.instruction(text, POINTER, max(pointer.lanes, index.lanes))
 
     def load(self, pointer: Value, dtype: Dtype, lanes: int = 1, count: int = 1) -> Value:
         if dtype == boolean:
             return self.load(pointer, uint8, lanes, count).differs(0)
         if self._needs_mask(pointer, lanes, count):
             return self.load_where(pointer, dtype, self.mask(lanes, count))
-        text = f"load {_type(dtype, count)}, {pointer}, align {dtype.itemsize}"
+        text = f"load {type_name(dtype, count)}, {pointer}, align {dtype.itemsize}"
         value = self.instruction(text, dtype, count)
         if count in (1, lanes):
             return self.splat(value, lanes)
@@ -442,8 +374,8 @@ class Code:
     @staticmethod
     def _masked(scattered: str, contiguous: str, value: Value, pointer: Value) -> str:
         if pointer.lanes > 1:
-            return f"llvm.masked.{scattered}.{_suffix(value)}.v{pointer.lanes}p0"
-        return f"llvm.masked.{contiguous}.{_suffix(value)}.p0"
+            return f"llvm.masked.{scattered}.{value.suffix}.v{pointer.lanes}p0"
+        return f"llvm.masked.{contiguous}.{value.suffix}.p0"
 
     # Control
 

@@ -11,6 +11,7 @@ from pullback._backends.cpu.kernel import Kernel, digits_of, least, with_edge
 from pullback._backends.cpu.small_products import Matrix
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.tiles import Axis, Contraction, Method, moved, turns
+from pullback._backends.cpu.transposes import transpose
 from pullback._graph.sizes import ceiling, vary
 
 _MOST_ROWS = 6  # With more, the sums and a square no longer fit in the registers.
@@ -54,7 +55,7 @@ def kernel(product: Contraction, target: Target) -> Kernel:
             lines = [x.moved(0, first) for x in sources]
             for line in lines:
                 code.prefetch(line.moved(lanes).pointer)  # For the next unit.
-            square = code.transposed([line.load(lanes) for line in lines])
+            square = transpose([line.load(lanes) for line in lines])
             lefts = [Matrix(left, dtype, summed.left).moved(first) for left, _, _ in rows]
             for turn in range(skipped, lanes):
                 for numbers, total in zip(lefts, sums, strict=True):

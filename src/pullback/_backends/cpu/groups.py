@@ -112,8 +112,8 @@ class Group:
 
     def _unevenness(self, plan: _Chunking) -> float:
         """Threads wait for the last chunk."""
-        turns = math.ceil(plan.chunks / self._threads) + 0.2 * (self._threads > 1)
-        return turns * self._threads / plan.chunks
+        iterations = math.ceil(plan.chunks / self._threads) + 0.2 * (self._threads > 1)
+        return iterations * self._threads / plan.chunks
 
 
 def _work(step: FusedLoop | Contraction) -> float:

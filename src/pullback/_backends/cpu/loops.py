@@ -16,6 +16,7 @@ from pullback._backends.cpu.layout import Layout
 from pullback._backends.cpu.nests import FusedLoop, Level, nest, transposed
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage, Term, members
+from pullback._backends.cpu.transposes import transpose
 from pullback._graph import ops
 from pullback._graph.sizes import smaller, typical
 from pullback._graph.types import extremes, int64
@@ -184,7 +185,7 @@ class _LoopEmitter:
             squares[term] = square = code.reserve(
                 f"[{lanes * lanes * dtype.itemsize} x i8], align 64"
             )
-            for number, column in enumerate(code.transposed(rows)[: len(up_to(count, lanes))]):
+            for number, column in enumerate(transpose(rows)[: len(up_to(count, lanes))]):
                 code.store(column, code.at(square, number * lanes, dtype), lanes)
         with code.loop(0, count) as turn:
             values = state.values | {

@@ -20,6 +20,7 @@ from pullback._backends.cpu.layout import Digit, Layout
 from pullback._backends.cpu.small_products import Matrix
 from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.tiles import Axis, Contraction, Method, moved, turns
+from pullback._backends.cpu.transposes import transpose
 from pullback._graph.sizes import ceiling, typical
 from pullback._graph.types import float32, int64, uint32
 
@@ -258,7 +259,7 @@ class _MatrixUnitEmitter:
             if along_lines == is_left:
                 with code.loop(0, self.pieces) as piece:
                     rows = [tiles[0].moved(piece * 2 * SIDE + n) for n in range(SIDE)]
-                    columns = code.transposed([x.load(SIDE) for x in rows])
+                    columns = transpose([x.load(SIDE) for x in rows])
                     for place, column in zip(rows, columns, strict=True):
                         place.store(column)
 

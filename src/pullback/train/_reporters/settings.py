@@ -16,7 +16,7 @@ _FIRST = ("optimizer", "loaders", "learner", "callbacks")  # A model may have th
 def plain_settings(noted: Mapping[str, Any]) -> dict[str, Any]:
     """Return numbers and texts by short names. An object or a function stands for its name."""
     found = {}
-    for path in sorted(noted, key=_rank):
+    for path in sorted(noted, key=_sort_key):
         value = noted[path]
         if isinstance(value, dict):
             value = value.get("object", value.get("script"))
@@ -26,6 +26,6 @@ def plain_settings(noted: Mapping[str, Any]) -> dict[str, Any]:
     return dict(redacted_urls(found))
 
 
-def _rank(path: str) -> int:
+def _sort_key(path: str) -> int:
     part = path.partition(".")[0]
     return _FIRST.index(part) if part in _FIRST else len(_FIRST)

@@ -8,7 +8,6 @@ import contextlib
 import secrets
 from typing import Any
 
-from pullback import _cluster
 from pullback._backends.buffer import Value
 from pullback._backends.sharded import Sharded
 from pullback._backends.sharding import shard
@@ -76,12 +75,12 @@ class ShardedStore(SharedStore):
         is_large = isinstance(value, Value) and key not in snapshot.content.get("arrays", ())
         # What differs between the ranks is not one tensor, and stays whole.
         is_common = not key.startswith("rank ") and not any(
-            f"rank {rank}/{key}" in snapshot.values for rank in range(_cluster.size)
+            f"rank {rank}/{key}" in snapshot.values for rank in range(self._strategy.ranks)
         )
         return shard(value, self._device) if is_large and is_common else value
 
     def _write_parts(self, groups: dict[str, dict[str, Any]]) -> list[str]:
-        names, content = [], {"rank": _cluster.rank, "of": _cluster.size}
+        names, content = [], {"rank": self._strategy.rank, "of": self._strategy.ranks}
         for group in groups.values():
             arrays = {key: part.view() for key, part in group.items()}
             names.append(name := parts.name_for(parts.PART.checksum(content, arrays)))
@@ -93,13 +92,13 @@ class ShardedStore(SharedStore):
 
     def _require_shared(self) -> None:
         purpose, folder = "the check of the run folder", self.folder
-        if not _cluster.rank:
+        if self._strategy.is_writer:
             folder.write(name := f".shared-{secrets.token_hex(8)}", b"1")
-        name = _messages.broadcast(purpose, None if _cluster.rank else name).content
+        name = _messages.broadcast(purpose, name if self._strategy.is_writer else None).content
         try:
             seen = _messages.on_all(purpose, lambda: folder.read(name) is not None)
         finally:
-            if not _cluster.rank:
+            if self._strategy.is_writer:
                 folder.remove(name)
         if not all(seen):
             raise StorageError(

@@ -9,7 +9,6 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from pullback import _cluster
 from pullback._base.errors import DamagedFileError
 from pullback._storage.folder import Folder
 from pullback.distributed import _messages
@@ -21,21 +20,21 @@ from pullback.train._resume.store import WHOLE, Header, Snapshot, Store
 class SharedStore(Store):
     def __init__(self, folder: Folder, run: TrainingLoop) -> None:
         super().__init__(folder)
-        self._run = run
+        self._run, self._strategy = run, run._strategy
 
     def locked(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if _cluster.rank else super().locked()
+        return super().locked() if self._strategy.is_writer else contextlib.nullcontext()
 
     def prepare(self, resume: bool) -> None:
-        if not _cluster.rank:
+        if self._strategy.is_writer:
             super().prepare(resume)
 
     def names(self) -> list[str]:
-        names = None if _cluster.rank else super().names()
+        names = super().names() if self._strategy.is_writer else None
         return list(_messages.broadcast("the search for a snapshot", names).content)
 
     def newest(self, verify: bool = True) -> Header | None:
-        found = None if _cluster.rank else super().newest(verify)
+        found = super().newest(verify) if self._strategy.is_writer else None
         sent = _messages.broadcast("the search for a snapshot", found).content
         return sent and Header(sent[0], self._own(sent[1]), sent[2])
 
@@ -43,7 +42,7 @@ class SharedStore(Store):
         """Send the values now, since a later read may be one rank's alone."""
         sent: Any = ()
         with contextlib.suppress(DamagedFileError):
-            if found := None if _cluster.rank else super().open(name):
+            if found := super().open(name) if self._strategy.is_writer else None:
                 values = found.values.items()
                 sent = found.content, {k: x.view() for k, x in values}
         content, arrays = _messages.broadcast("the reading of a snapshot", *sent)
@@ -54,29 +53,29 @@ class SharedStore(Store):
             content, joined = self._joined(content, values)
             values |= joined
             joined.clear()
-        if not _cluster.rank:
+        if self._strategy.is_writer:
             super().write(name, content, values, stale)
 
     def remove(self, names: list[str]) -> None:
-        if not _cluster.rank:
+        if self._strategy.is_writer:
             super().remove(names)
 
     def _as_own(self, content: Any, values: Mapping[str, Any]) -> Snapshot:
         if not self._has_own(content):
-            has_own_sums = not _cluster.rank or self._run._strategy.parts == 1
+            has_own_sums = self._strategy.is_writer or self._strategy.parts == 1
             return Snapshot(content, values, has_own_sums)
-        prefix = _prefix(_cluster.rank)
+        prefix = _prefix(self._strategy.rank)
         own = {key.removeprefix(prefix): x for key, x in values.items() if key.startswith(prefix)}
         return Snapshot(self._own(content), {**values, **own})
 
     def _has_own(self, content: Any) -> bool:
         """Whether as many ranks wrote it, and had their batches split in the same way."""
         count, was_sharded = len(content.get("ranks", ())), "parts" in content
-        return count == _cluster.size and was_sharded == bool(self._run._strategy.shards_on)
+        return count == self._strategy.ranks and was_sharded == bool(self._strategy.shards_on)
 
     def _own(self, content: Any) -> Any:
         has_own = self._has_own(content)
-        return _changed(content, content["ranks"][_cluster.rank]) if has_own else content
+        return _changed(content, content["ranks"][self._strategy.rank]) if has_own else content
 
     def _joined(self, content: Any, values: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         meter, purpose = self._run._meter, "a snapshot"

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from pullback import _cluster
 from pullback._graph import ops
 from pullback._graph.node import Node
 from pullback._graph.types import float64
@@ -16,7 +15,7 @@ from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.moves import by_path, from_paths
 from pullback._transforms.autodiff.unreached import Unreached
 from pullback.distributed import _messages
-from pullback.distributed._reduction import combined_tree, reduced
+from pullback.distributed._reduction import all_gather, combined_tree, reduced
 from pullback.distributed._shards import batch
 from pullback.train._step.accumulation import Share
 from pullback.train._step.terms import SAMPLES, Term, divisor_of
@@ -121,9 +120,7 @@ class Backward:
         own = stack([term.tally() for term in self._terms.values()]) * float(self._samples > 0)
         own = concat([from_array(np.array(labels, np.float64)), own], axis=1)
         rows = concat([own, zeros((-len(own) % _TABLE_ROWS, 5), dtype=float64)])
-        place = from_array(np.arange(_cluster.size)[:, None, None] == _cluster.rank, float64)
-        (table,) = reduced([apply(ops.chain, place, rows)])
-        table = table.reshape(-1, 5)
+        table = all_gather(rows).reshape(-1, 5)
         for name in dict.fromkeys([*self._terms, *self._varying]):
             self._tallies[name] = (table[:, 1:] * (table[:, :1] == int(name))).sum(0)
         # The share goes into the seed, since gradients may cross between ranks on their way back.

@@ -54,7 +54,7 @@ def end_equal(objects: Any) -> None:
 
 def agreeing(callback: Any, handlers: dict[Event, Handler]) -> dict[Event, Handler]:
     """Return a callback's handlers, made to cancel on all ranks if they do on one."""
-    if type(callback).__module__.startswith(__package__):  # Ours go by what all ranks know.
+    if type(callback).__module__.startswith("pullback.train"):  # Ours go by what all ranks know.
         return handlers
     name = getattr(callback, "__name__", type(callback).__name__)
     return {

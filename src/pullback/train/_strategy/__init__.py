@@ -9,14 +9,15 @@ from pullback._graph.types import Array
 from pullback._tensor.tensor import Tensor
 from pullback.distributed import _messages, _shards
 from pullback.distributed._whole import arrays_to_write
-from pullback.train import _ranks, _sharding
 from pullback.train._events import Event
-from pullback.train._ranks import Handler
 from pullback.train._step.reports import Sums
+from pullback.train._strategy import agreement, sharding
+from pullback.train._strategy.agreement import Handler
 
 
 class OneProcess:
     is_alone = True
+    rank, ranks = 0, 1
     is_writer = True  # Whether this process prints, and touches the run folder.
     can_save_after_an_error = True
     parts = 1  # How many ranks each run their Python on a part of a batch.
@@ -72,25 +73,26 @@ class DataParallel(OneProcess):
     can_save_after_an_error = False  # The other ranks may be gone, or a step ahead.
 
     def __init__(self) -> None:
-        self.is_writer, self.parts = not _cluster.rank, _cluster.size
+        self.rank, self.ranks = _cluster.rank, _cluster.size
+        self.is_writer, self.parts = not self.rank, self.ranks
 
     def agreeing(self, callback: Any, handlers: dict[Event, Handler]) -> dict[Event, Handler]:
-        return _ranks.agreeing(callback, handlers)
+        return agreement.agreeing(callback, handlers)
 
     def with_agreed_cancels(self, handler: Handler, purpose: str) -> Handler:
-        return _ranks.with_agreed_cancels(handler, purpose)
+        return agreement.with_agreed_cancels(handler, purpose)
 
     def start(self, objects: Any) -> None:
-        _ranks.start_equal(objects)
+        agreement.start_equal(objects)
 
     def before_validation(self, objects: Any) -> None:
-        _ranks.share_buffers(objects)
+        agreement.share_buffers(objects)
 
     def end(self, objects: Any) -> None:
-        _ranks.end_equal(objects)
+        agreement.end_equal(objects)
 
     def pooled(self, sums: Sums) -> Sums:
-        return _ranks.pooled(sums)
+        return agreement.pooled(sums)
 
     def highest(self, purpose: str, number: int) -> int:
         return _messages.highest(purpose, number)
@@ -103,15 +105,15 @@ class FullySharded(DataParallel):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.parts, self.shards_on = 1, _sharding.device_for(model)
+        self.parts, self.shards_on = 1, sharding.device_for(model)
 
     def taken(self, batch: Any, source: Any = None) -> Any:
         if source is not None and not getattr(source, "_is_sharded", False):
-            _sharding.require_common(batch)
-        return _sharding.as_rows(batch)
+            sharding.require_common(batch)
+        return sharding.as_rows(batch)
 
     def after_batch(self, sums: Sums) -> None:
-        _sharding.make_whole(sums.tensors)
+        sharding.make_whole(sums.tensors)
 
     def to_write(self, tensors: Mapping[str, Tensor], is_due: bool) -> dict[str, Array] | None:
         is_due = bool(self.highest("the writing of weights", is_due))
@@ -119,11 +121,11 @@ class FullySharded(DataParallel):
         return arrays if self.is_writer else None
 
     def start(self, objects: Any) -> None:
-        _sharding.spread(objects, self.shards_on)
+        sharding.spread(objects, self.shards_on)
         super().start(objects)
 
     def before_validation(self, objects: Any) -> None:
-        _sharding.spread(objects, self.shards_on)
+        sharding.spread(objects, self.shards_on)
         super().before_validation(objects)
 
     def pooled(self, sums: Sums) -> Sums:

@@ -17,7 +17,8 @@ from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
 from pullback.distributed import _messages
 from pullback.nn._deferred import Deferred
-from pullback.train import _batches, _ranks
+from pullback.train import _batches
+from pullback.train._strategy import agreement
 
 
 def device_for(model: Any) -> str:
@@ -42,12 +43,12 @@ def spread(objects: Any, device: str) -> None:
     pending.barrier()
     tensors = leaves(objects)
     types = {path: f"{x.dtype}{list(x.shape)}" for path, x in tensors.items()}
-    _ranks.differing_digests("the sharding of a model", types)
+    agreement.differing_digests("the sharding of a model", types)
     for path, tensor in tensors.items():
         value, node = pending.read(tensor), tensor._node
         if not isinstance(value, Sharded) and Partition.of(node.type, _cluster.size):
             whole = wrap(pending.data(Buffer.copy_of(value.peek(())), node.source, None))
-            _ranks.copy_from_rank_0("the sharding of a model", {path: whole})
+            agreement.copy_from_rank_0("the sharding of a model", {path: whole})
             # The node stays, so that whatever else holds it lets go of the whole value too.
             node.value = shard(pending.read(whole), device)
 
