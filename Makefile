@@ -4,7 +4,7 @@ BIN := .venv/bin
 JAX_VERSION := $(shell sed -n 's/^jaxlib==//p' constraints.txt)
 CUDA_COMPILER ?= build/cuda-compiler-$(JAX_VERSION)
 
-.PHONY: demo fashion test test-peers test-gpu-offline soak lint docs lock bytecode bench bench-layers bench-sizes bench-sparse bench-capture bench-transforms bench-gpu bench-step-log bench-training bench-pretrained test-pretrained
+.PHONY: demo fashion test test-install test-released test-peers test-gpu-offline soak lint docs lock bytecode bench bench-layers bench-sizes bench-sparse bench-capture bench-transforms bench-gpu bench-step-log bench-training bench-pretrained test-pretrained
 
 demo: .venv/with-data
 	$(BIN)/python examples/digits.py
@@ -13,7 +13,7 @@ fashion: .venv/with-data
 	$(BIN)/python examples/fashion_mnist.py $(DATA)
 
 test: .venv/with-dev bytecode
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto --dist worksteal
 
 test-peers: .venv/with-peers bytecode
 	$(BIN)/pytest -n auto tests/peers
@@ -21,6 +21,14 @@ test-peers: .venv/with-peers bytecode
 # It compiles for an H100, and needs no GPU.
 test-gpu-offline: .venv/with-dev bytecode $(CUDA_COMPILER)/installed
 	PYTHONPATH="$(CUDA_COMPILER)" $(BIN)/pytest -n auto tests/gpu_offline
+
+# It runs the manual and the examples of the last release, and downloads two models for them.
+test-released: .venv/with-dev .venv/with-pretrained bytecode
+	$(BIN)/pytest tests/release/test_released_manual.py
+
+# It installs a wheel and the last commit's git URL, each into a fresh environment.
+test-install: .venv/with-dev
+	$(BIN)/pytest tests/release/test_install.py
 
 # XLA's CUDA plugin, ptxas and libdevice: 650 MB. In .venv they would make JAX look for a GPU.
 $(CUDA_COMPILER)/installed: | $(BIN)/python
