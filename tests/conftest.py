@@ -12,6 +12,7 @@ import pullback as pb
 from pullback._backends import devices
 from pullback._capture import cache
 from pullback._runtime.context import context
+from tests.helpers import QUICK_XLA
 
 # Tests share compiled kernels with each other, but leave the user's own cache alone.
 os.environ.setdefault(
@@ -20,6 +21,7 @@ os.environ.setdefault(
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 # Copies between xla-cpu:0 and xla-cpu:1 are then between two of JAX's devices.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+gc.set_threshold(20_000)  # Imports and traces make many objects and little garbage.
 # A test with one of these marks is skipped on other systems.
 SYSTEMS = {
     "linux": (sys.platform == "linux", "It needs /proc, or another part of Linux."),
@@ -53,6 +55,20 @@ def no_plots_unless_asked(request, monkeypatch):
     if not request.node.get_closest_marker("draws"):
         for reporter in (pb.train.Curves, pb.train.Statistics):
             monkeypatch.setattr(reporter, "_write", lambda self, run: None)
+
+
+@pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(monkeypatch):
+    """Only a loss of power could tell. The tests of storage, and all other processes, do wait."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
+@pytest.fixture
+def quick_xla(monkeypatch):
+    """For tests of what happens around XLA's kernels."""
+    from pullback._backends.xla.settings import _OPTIONS
+
+    monkeypatch.setitem(_OPTIONS, "xla-cpu", _OPTIONS["xla-cpu"] | QUICK_XLA)
 
 
 @pytest.fixture(autouse=True, scope="module")

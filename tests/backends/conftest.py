@@ -7,10 +7,10 @@ from pullback._backends.cpu.target import Target, host
 def targets():
     """The host, and the host made to use the vectors of other processors."""
     found = {"host": host()}
-    if {"+avx2", "+fma"} <= set(host().features.split(",")):
-        found["avx2"] = Target.describe(host().triple, "haswell", "+avx,+avx2,+fma")
-    else:
+    if not {"+avx2", "+fma"} <= set(host().features.split(",")):
         found["avx2-shaped"] = host()._replace(vector_bytes=32, registers=16)
+    elif host().vector_bytes != 32:  # Otherwise its kernels are the host's, to the letter.
+        found["avx2"] = Target.describe(host().triple, "haswell", "+avx,+avx2,+fma")
     if host().vector_bytes != 64:
         found["avx512-shaped"] = host()._replace(vector_bytes=64, registers=32, has_masks=True)
     if host().vector_bytes != 16:

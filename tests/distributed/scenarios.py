@@ -3,6 +3,7 @@
 `python scenarios.py FOLDER NAME...` runs some, and saves each rank's results in the folder.
 """
 
+import gc
 import json
 import os
 import pickle
@@ -414,6 +415,7 @@ def leaves_early(folder):
 
 
 if __name__ == "__main__":
+    gc.set_threshold(20_000)  # JAX makes many objects and little garbage.
     _folder, *_names = sys.argv[1:]
     _results = {name: globals()[name](Path(_folder)) for name in _names}
     Path(_folder, f"rank-{RANK}.pickle").write_bytes(pickle.dumps(_results))

@@ -242,6 +242,7 @@ def data_parallel(folder):
 
 if __name__ == "__main__":
     assert os.environ["PULLBACK_DEVICE"] == "xla-cpu"
+    gc.set_threshold(20_000)  # JAX makes many objects and little garbage.
     _folder, *_names = sys.argv[1:]
     _results = {name: globals()[name](Path(_folder)) for name in _names}
     Path(_folder, f"rank-{RANK}.pickle").write_bytes(pickle.dumps(_results))

@@ -248,6 +248,8 @@ def test_an_installed_gpu_is_the_default_and_a_plugin_without_one_is_not(tmp_pat
 print("jax" in sys.modules, pb.ones(1).device)
 from pullback._backends import devices
 from pullback._backends.xla import hardware
+
+pytestmark = pytest.mark.usefixtures("quick_xla")
 hardware.count = lambda kind: 1
 devices.default.cache_clear()
 print(pb.ones(1).device)"""

@@ -5,6 +5,8 @@ import pullback as pb
 from pullback import train
 from tests.train.toy import at, classifier, fitted, lose_snapshots_after, network, outcome
 
+pytestmark = pytest.mark.usefixtures("quick_xla")
+
 
 def in_a_scope(device, run_dir, *callbacks):
     with pb.device(device):

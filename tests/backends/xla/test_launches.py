@@ -15,6 +15,8 @@ from pullback._backends import programs
 from pullback._backends.xla import executable, memory, settings
 from tests.helpers import assert_close, assert_equal, place, values_of
 
+pytestmark = pytest.mark.usefixtures("quick_xla")
+
 
 def array_of(tensor):
     return tensor._node.value.array

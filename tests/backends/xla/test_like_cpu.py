@@ -41,6 +41,12 @@ def mode():
     return "xla"
 
 
+@pytest.fixture(autouse=True)
+def quick_xla_for_training(request):
+    if request.function.__module__.startswith("tests.train."):
+        request.getfixturevalue("quick_xla")
+
+
 @pytest.mark.filterwarnings("ignore:This line has compiled")
 @settings(
     max_examples=60,
