@@ -11,6 +11,7 @@ import pytest
 
 import pullback as pb
 from pullback import data, nn, optim, train
+from pullback._base.system import processes
 
 WORKERS = [{}, {"workers": 2}, {"workers": 2, "threads": True}]
 every_kind = pytest.mark.parametrize("workers", WORKERS, ids=["none", "processes", "threads"])
@@ -231,6 +232,34 @@ def test_a_data_sets_own_generator_is_seeded_for_each_sample(holder):
     assert lists(data.Loader(make(), 2, seed=7, dtype=pb.float64).batches(1, 3)) == [draws[-2:]]
     with pytest.warns(pb.PullbackWarning, match="without its threads"):
         assert two_epochs(make(), workers=2, threads=True) == draws
+
+
+def endless_noise(own=None):
+    own = own or np.random.default_rng(5)
+    while True:
+        yield own.random()
+
+
+ITERATORS = {
+    "argument": lambda: endless_noise(random.Random(5)),
+    "local": endless_noise,
+    "expression": lambda: (MODULE_LEVEL.random() for _ in itertools.count()),
+    "nested": lambda: (x for x in endless_noise()),
+    "map": lambda: map(abs, iter(np.random.default_rng(5).random, None)),
+}
+
+
+@pytest.mark.parametrize("kind", ITERATORS)
+def test_so_is_one_inside_an_iterator_that_a_data_set_draws_from(kind):
+    def source():
+        noise = ITERATORS[kind]()
+        return data.map(range(8), lambda _: next(noise))
+
+    draws = two_epochs(source(), batch_size=3)
+    assert len(set(draws)) == 16
+    assert lists(data.Loader(source(), 2, seed=7, dtype=pb.float64).batches(1, 3)) == [draws[-2:]]
+    if processes.FORK_IS_SAFE:  # A running generator cannot be pickled.
+        assert two_epochs(source(), workers=2) == draws
 
 
 def test_a_streams_own_generator_is_seeded_for_each_epoch_and_left_as_it_was():

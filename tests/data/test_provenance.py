@@ -1,105 +1,121 @@
-"""Arrays that NumPy has made of a table's are matched by name too, or else refused."""
+"""Arrays that were computed from tables are refused if they disagree, and only then."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
+import pullback as pb
 from pullback import data
-from pullback.data import _provenance
 from pullback.data._matching import matched
-from tests.helpers import assert_close
 
 random = np.random.default_rng(0)
-COLUMNS = {name: random.normal(size=100) for name in ("age", "pay", "height")}
-COLUMNS["kind"] = random.choice(["ant", "bee", "cat"], 100)
-TRAINING = data.Table(COLUMNS).encode("kind")
-WITHOUT_BEES = data.Table(COLUMNS)[COLUMNS["kind"] != "bee"]
-ORDER = ["pay", "height", "age"]
+COLUMNS = {name: random.normal(size=300) for name in ("age", "pay", "height")}
+COLUMNS["kind"] = random.choice(["ant", "bee", "cat"], 300)
+TRAINING = data.Table(COLUMNS)[:200].encode("kind")
+WITHOUT_BEES = data.Table(COLUMNS)[200:][COLUMNS["kind"][200:] != "bee"]
+RIGHT, WRONG = ["age", "pay", "height"], ["pay", "height", "age"]
+OWN_CODES, SAME_CODES = WITHOUT_BEES.encode("kind"), WITHOUT_BEES.encode("kind", ["ant", "bee", "cat"])
 
-EXACT = {
-    "astype": lambda x: x.astype(np.float64),
-    "copy": np.array,
-    "slice": lambda x: x[5:40],
+
+def pair(table, names):
+    return np.asarray(table[names]), table["kind"]
+
+
+def picked(table, names, rows):
+    return tuple(x[rows] for x in pair(table, names))
+
+
+def stacked(table, names):
+    return np.stack([table[name] for name in names], axis=1), np.array(table["kind"])
+
+
+def through_pandas(table, names):
+    frame = pd.DataFrame({name: table[name] for name in table.columns})
+    return frame[names].to_numpy(), frame["kind"]
+
+
+def scaled(table, names):
+    x, y = stacked(table, names)
+    return (x - x.mean(0)) / x.std(0), y
+
+
+def from_one_matrix(table, names):
+    whole = np.asarray(table[[*names, "kind"]])
+    return whole[:, :-1], whole[:, -1].astype(int)
+
+
+WAYS = {
+    "converted": lambda *given: tuple(x.astype(np.float64) for x in pair(*given)),
+    "tensors": lambda *given: tuple(map(pb.asarray, pair(*given))),
+    "sliced": lambda *given: picked(*given, slice(5, 40)),
+    "shuffled": lambda table, names: picked(table, names, random.permutation(len(table))),
+    "negated": lambda *given: (-pair(*given)[0][..., None], pair(*given)[1][:, None]),
+    **{x.__name__: x for x in (stacked, through_pandas, scaled, from_one_matrix)},
 }
-CHANGED = {
-    "scaled": lambda x: (x - x.mean(0)) / x.std(0),
-    "scaled slice": lambda x: 2 * x[-30:].astype(np.float64) + 1,
-    "negated": lambda x: -x,
-    "few rows": lambda x: x[:3],
-    "shuffled and scaled": lambda x: random.permutation(x)[:50] / 3,
-    "new axis": lambda x: x[..., None, None],
-}
 
 
-@pytest.fixture(autouse=True)
-def no_earlier_tables(monkeypatch):
-    monkeypatch.setattr(_provenance, "_sketches", {})
+def check(valid, training):
+    loader = data.Loader(valid, 100)
+    assert matched(loader, data.Loader(training, 100)) is loader
 
 
-def batch_of(valid, training):
-    (batch,) = matched(data.Loader(valid, 100), data.Loader(training, 100))
-    return batch
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("computed", ["valid", "training", "both"])
+def test_another_order_or_other_codes_are_refused_until_they_are_mended(way, computed):
+    ours, theirs = (WAYS[way] if computed in (x, "both") else pair for x in ("valid", "training"))
+    training = theirs(TRAINING, RIGHT)
+    with pytest.raises(data.DataError, match=r"0 holds 'pay' in this data, but 'age' in the"):
+        check(ours(SAME_CODES, WRONG), training)
+    with pytest.raises(data.DataError, match=r"1 stands for 'cat' in this data, but for 'bee'"):
+        check(ours(OWN_CODES, RIGHT), training)
+    check(ours(SAME_CODES, RIGHT), training)
 
 
-@pytest.mark.parametrize("name", EXACT)
-def test_unchanged_values_get_the_training_datas_order_and_codes(name):
-    change, valid = EXACT[name], WITHOUT_BEES.encode("kind")
-    x, y = batch_of(
-        (change(np.asarray(valid[ORDER])), change(valid["kind"])),
-        (change(np.asarray(TRAINING.drop("kind"))), change(TRAINING["kind"])),
-    )
-    assert_close(x, change(np.asarray(valid.drop("kind"))))
-    assert y.tolist() == change(np.where(WITHOUT_BEES.text("kind") == "cat", 2, 0)).tolist()
+def test_arrays_that_were_mended_by_hand_are_not_refused():
+    x, y = pair(OWN_CODES, WRONG)
+    check((x[:, [2, 0, 1]], np.array([0, 2])[y]), pair(TRAINING, RIGHT))
 
 
-@pytest.mark.parametrize("name", CHANGED)
-@pytest.mark.parametrize("changed", ["valid", "training"])
-def test_changed_values_in_another_order_or_with_other_codes_are_refused(name, changed):
-    def both(valid, training):
-        arrays = {"valid": valid, "training": training}
-        return [CHANGED[name](x) if changed == key else x for key, x in arrays.items()]
+def test_the_codes_of_a_scaled_column_are_checked():
+    def inputs(table):
+        return (np.asarray(table) - 1) / 4
 
-    with pytest.raises(data.DataError, match=r"table\[training.columns\]"):
-        batch_of(*both(np.asarray(WITHOUT_BEES[ORDER]), np.asarray(TRAINING.drop("kind"))))
-    with pytest.raises(data.DataError, match=r"training.categories"):
-        batch_of(*both(WITHOUT_BEES.encode("kind")["kind"], TRAINING["kind"]))
+    with pytest.raises(data.DataError, match="0 stands for 'cat' in this data, but for 'bee'"):
+        check(inputs(OWN_CODES), inputs(TRAINING))
+    check(inputs(SAME_CODES), inputs(TRAINING))
 
 
-@pytest.mark.parametrize("name", CHANGED)
-def test_so_are_two_changed_arrays_of_which_one_is_recognised(name):
-    valid, training = np.asarray(WITHOUT_BEES[ORDER]), np.asarray(TRAINING.drop("kind"))
-    with pytest.raises(data.DataError, match=r"table\[training.columns\]"):
-        batch_of(CHANGED["scaled"](valid), CHANGED[name](training))
+def test_sorted_labels_and_a_late_slice_of_a_long_table_are_recognised():
+    def table(kinds):
+        columns = {name: random.normal(size=6000) for name in RIGHT}
+        return data.Table(columns | {"kind": np.repeat(kinds, 6000 // len(kinds))}).encode("kind")
+
+    with pytest.raises(data.DataError, match="1 stands for 'cat'"):
+        valid = picked(table(["ant", "cat"]), RIGHT, slice(5500, None))
+        check(valid, stacked(table(["ant", "bee", "cat"]), RIGHT))
 
 
-@pytest.mark.parametrize("name", ["scaled", "shuffled and scaled"])
-@pytest.mark.parametrize("other", [["pay", "height", "kind"], ORDER], ids=["features", "order"])
-def test_two_parts_of_one_table_are_not_refused_for_another_that_was_read(name, other):
-    x, _ = np.asarray(TRAINING.drop("kind")), np.asarray(TRAINING[other])
-    valid, training = CHANGED[name](x[:30]), CHANGED["shuffled and scaled"](x[30:])
-    assert_close(batch_of(valid, training), valid)
+def test_a_table_of_two_rows_is_recognised_by_its_values():
+    with pytest.raises(data.DataError, match="0 holds 'pay' in this data"):
+        check(stacked(SAME_CODES[:2], WRONG), stacked(TRAINING, RIGHT))
 
 
-def test_a_test_set_that_is_loaded_after_the_fit_is_still_traced():
-    x, test = np.asarray(TRAINING.drop("kind")), np.asarray(WITHOUT_BEES[ORDER])[::3]
-    training = data.Loader(x[::2], 100)
-    matched(None, training)
-    with pytest.raises(data.DataError, match="two tables that differ"):
-        matched(data.Loader(test, 100), training)
+def test_values_that_agree_by_chance_prove_nothing():
+    grid = np.indices((6, 6, 6)).reshape(3, -1)
+    columns = dict(zip(RIGHT, grid, strict=True))
+    x, other = np.asarray(data.Table(columns)), np.asarray(data.Table(columns)[WRONG])
+    with pytest.warns(pb.PullbackWarning, match="in another order"):
+        check(random.permutation(other[:, [2, 0, 1]])[:100], x)
 
 
-def test_columns_that_are_sliced_from_one_matrix():
-    valid, training = (
-        np.asarray(WITHOUT_BEES.encode("kind")[[*ORDER, "kind"]]),
-        np.asarray(TRAINING),
-    )
-    x, y = batch_of(*[(x[:, :-1], x[:, -1].astype(int)) for x in (valid, training)])
-    assert_close(x, valid[:, [2, 0, 1]])
-    assert y.tolist() == (2 * valid[:, -1]).tolist()
+def test_arrays_that_cannot_be_recognised_get_a_warning_only_beside_tables_that_differ():
+    def disguised(table, names):
+        return random.permutation(np.asarray(table[names])) / 3
 
-
-def test_arrays_that_agree_or_come_from_elsewhere_are_left_alone():
-    training, valid = np.asarray(TRAINING.drop("kind")) * 2, np.asarray(WITHOUT_BEES[ORDER])
-    for agreeing in (valid[:, [2, 0, 1]] * 2, np.asarray(WITHOUT_BEES.drop("kind")) * 2):
-        assert_close(batch_of(agreeing, training), agreeing)
-    unrelated = random.normal(size=(20, 3))
-    assert_close(batch_of(unrelated, random.normal(size=(20, 3))), unrelated)
+    training = disguised(TRAINING, RIGHT)
+    check(disguised(OWN_CODES, RIGHT), training)
+    with pytest.warns(pb.PullbackWarning, match=r"in another order.*table\[training.columns\]"):
+        check(disguised(OWN_CODES, WRONG), training)
+    with pytest.warns(pb.PullbackWarning, match=r"with other codes.*training.categories"):
+        check(*(random.permutation(x["kind"]) for x in (OWN_CODES, TRAINING)))
+    check(random.normal(size=(20, 2)), random.normal(size=(20, 2)))

@@ -4,11 +4,12 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import gc
 import itertools
 import random
 import sys
-from collections.abc import Iterator
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType, GeneratorType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -31,13 +32,19 @@ def global_generators() -> list[Any]:
     return [vars(random)["_inst"], np.random.mtrand._rand, *filter(None, [torchs])]
 
 
-def held_generators(roots: dict[str, Any]) -> dict[str, SharedGenerator]:
+def held_generators(roots: dict[str, Any], in_iterators: bool) -> dict[str, SharedGenerator]:
     """Return those within reach of `roots`, each under the shortest path to it."""
-    return {path: found for path, value in reachable(roots) if (found := _seedable(value))}
+    objects = reachable(roots, in_iterators)
+    return {path: found for path, value in objects if (found := _seedable(value))}
 
 
-def reachable(roots: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Yield objects with the shortest path to each, which no order of attributes changes."""
+def reachable(roots: dict[str, Any], in_iterators: bool = True) -> Iterator[tuple[str, Any]]:
+    """Yield objects with the shortest path to each, which no order of attributes changes.
+
+    Unlike `trees.flatten` this goes breadth first, so that a large index of samples cannot use up
+    the budget before a generator that lies beside it is found.
+    """
+    slots = functools.cache(_slots)  # A lasting cache would keep a worker's old classes alive.
     seen, waiting = (
         {id(each): each for each in global_generators()},
         collections.deque(roots.items()),
@@ -48,9 +55,9 @@ def reachable(roots: dict[str, Any]) -> Iterator[tuple[str, Any]]:
             continue
         seen[id(value)] = value
         yield path, value
-        if not _seedable(value):
+        if not _seedable(value) and (in_iterators or not _is_opaque_iterator(type(value))):
             parts = [
-                (f"{path}.{key}", x) for key, x in _parts(value) if not issubclass(type(x), _ATOMS)
+                (f"{path}.{key}", x) for key, x in _parts(value, slots) if not issubclass(type(x), _ATOMS)
             ]
             waiting += sorted(parts, key=lambda part: part[0])
 
@@ -121,11 +128,11 @@ def _as_spawner(value: Any) -> SharedGenerator | None:
     )
 
 
-def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
+def _parts(value: Any, slots: Callable[[Any], list[tuple[str, Any]]]) -> Iterator[tuple[Any, Any]]:
     """Yield what a value refers to, without running any code of its own."""
     kind = type(value)
     if issubclass(kind, type):
-        for base in filter(_is_unknown, value.__mro__):
+        for base in (x for x in value.__mro__ if not _is_known(x.__module__)):
             yield from list(vars(base).items())
         return
     if issubclass(kind, dict):
@@ -136,19 +143,30 @@ def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
             yield from enumerate(list(itertools.islice(sequence.__iter__(value), _MOST_ITEMS)))
     if kind is FunctionType:
         yield from _named_by(value)
+    elif kind is GeneratorType:
+        if frame := value.gi_frame:
+            yield from list(frame.f_locals.items())
+            yield "delegate", value.gi_yieldfrom
+            yield from _globals_named(frame.f_code, frame.f_globals)
+    elif _is_opaque_iterator(kind):
+        yield from enumerate(gc.get_referents(value))
     elif kind in (dict, list, tuple):
         return
     elif issubclass(kind, MethodType | type(len)) or kind.__name__.startswith("cython_function"):
         yield "self", getattr(value, "__self__", None)
     with contextlib.suppress(AttributeError):
         yield from list(object.__getattribute__(value, "__dict__").items())
-    for name, slot in _slots(kind):  # type: ignore[arg-type]
+    for name, slot in slots(kind):
         with contextlib.suppress(AttributeError):
             yield name, slot.__get__(value)
     yield "class", kind
 
 
-@functools.lru_cache(maxsize=1024)
+def _is_opaque_iterator(kind: type) -> bool:
+    """Python's own, such as a `yield` function's or `map`'s, hold things in no attribute."""
+    return kind.__module__ in ("builtins", "itertools") and hasattr(kind, "__next__")
+
+
 def _slots(kind: type) -> list[tuple[str, Any]]:
     """These also hold the parts of a partial, a method and a property."""
     members = [item for base in kind.__mro__ for item in vars(base).items()]
@@ -161,16 +179,19 @@ def _named_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # It is not yet assigned.
             yield name, cell.cell_contents
-    if not _is_unknown(function):
+    yield from _globals_named(function.__code__, function.__globals__)
+
+
+def _globals_named(code: CodeType, home: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    if _is_known(home.get("__name__")):
         return
-    names, modules = names_in(function.__code__), set()
-    waiting = [("", function.__globals__)]
+    names, modules, waiting = names_in(code), set(), [("", home)]
     for prefix, scope in waiting:
         for name in filter(scope.__contains__, names):
             value = scope[name]
             if type(value) is not ModuleType:
                 yield prefix + name, value
-            elif value.__name__ not in modules and value.__name__.partition(".")[0] not in _KNOWN:
+            elif value.__name__ not in modules and not _is_known(value.__name__):
                 modules.add(value.__name__)
                 waiting.append((f"{prefix}{name}.", vars(value)))
 
@@ -180,5 +201,5 @@ def names_in(code: CodeType) -> list[str]:
     return list(dict.fromkeys(itertools.chain(code.co_names, *inner)))
 
 
-def _is_unknown(code: Any) -> bool:
-    return str(code.__module__).partition(".")[0] not in _KNOWN
+def _is_known(module: Any) -> bool:
+    return str(module).partition(".")[0] in _KNOWN

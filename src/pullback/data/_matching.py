@@ -2,7 +2,8 @@
 
 import copy
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+import weakref
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from pullback.data._errors import DataError
 from pullback.data._image_folder import ImageFolder
 from pullback.data._loader import Loader
 from pullback.data._names import Categories, Names, names_of, positions
-from pullback.data._provenance import trace
+from pullback.data._provenance import require_agreement
 from pullback.data._sources import Arrays, OnField, layers_of, transforms_of, with_base
 from pullback.data._table import Table
 
@@ -23,6 +24,8 @@ _SAME_NUMBERS = (
     "table.encode(name, training.categories(name))."
 )
 _MOST_PARTS, _MOST_LEVELS = 32, 6
+
+_checked: weakref.WeakKeyDictionary[Arrays, Any] = weakref.WeakKeyDictionary()
 
 
 def matched(batches: Any, training: Any, targets: str | None = None) -> Any:
@@ -92,9 +95,12 @@ class _Matcher:
             wanted.pop(
                 self._targets if isinstance(next(iter(wanted)), str) else len(wanted) - 1, None
             )
+        # A learner asks before each validation, and this may take longer than a short epoch.
+        if _checked.get(ours) != (weakref.ref(theirs), list(wanted)):
+            require_agreement(fields, wanted)
+            _checked[ours] = weakref.ref(theirs), list(wanted)
         changed = {}
         for key, array in fields.items():
-            trace(array, wanted.get(key))
             own, other = names_of(array), names_of(wanted.get(key))
             if own and other and (new := self._array(array, own, other, key)) is not array:
                 changed[key] = new
@@ -108,7 +114,7 @@ class _Matcher:
 
     def _array(self, array: Array, own: Names, other: Names, key: Any) -> Array:
         matrix, names = array.reshape(len(array), -1), list(own.columns)
-        wanted: Mapping[str, Categories | None] = other.columns
+        wanted = other.columns
         if len(names) == len(wanted) == 1:  # One column cannot be out of order.
             wanted = dict(zip(names, wanted.values(), strict=True))
         elif array.ndim == 1:
@@ -119,7 +125,7 @@ class _Matcher:
                 f"{names!r:.300}.",
                 hint="Columns are matched by name. If only the names differ, use table.rename.",
             )
-        if not (is_intact := own.still_fit(array) and other.checksum is not None):
+        if not (is_intact := own.still_fit(array)):
             self._edited.add(key)
         changed = None
         if list(wanted) != names:

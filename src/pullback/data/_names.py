@@ -14,19 +14,15 @@ import numpy as np
 from pullback._graph.types import Array
 
 Categories = tuple[Any, ...]
+# The columns of a matrix or the one of a vector, each with its categories if it is encoded.
+Columns = Mapping[str, Categories | None]
 
 _ROWS_CHECKED = 256
 
 
 class Names(NamedTuple):
-    """The columns of a matrix or the one of a vector, each with its categories if it is encoded."""
-
-    columns: Mapping[str, Categories | None]
-    checksum: int | None  # None if the array was computed from such columns, or may have been.
-
-    @staticmethod
-    def of(array: Array, columns: Mapping[str, Categories | None]) -> "Names":
-        return Names(columns, _checksum(array))
+    columns: Columns
+    checksum: int
 
     def still_fit(self, array: Array) -> bool:
         """Say whether the array seems to be as it was when it got these names."""
@@ -36,14 +32,10 @@ class Names(NamedTuple):
 _known: dict[int, Names] = {}
 
 
-def named(array: Array, columns: Mapping[str, Categories | None]) -> Array:
-    name(array, Names.of(array, columns))
-    return array
-
-
-def name(array: Array, names: Names) -> None:
-    _known[id(array)] = names
+def named(array: Array, columns: Columns) -> Array:
+    _known[id(array)] = Names(columns, _checksum(array))
     weakref.finalize(array, _known.pop, id(array), None).atexit = False
+    return array
 
 
 def names_of(array: Any) -> Names | None:

@@ -1,200 +1,264 @@
-"""Finding the table that an array was computed from.
+"""Checking arrays that were computed from tables, and so have lost the names of their columns.
 
-`np.asarray(table)` has to be a plain array, so whatever NumPy makes of it has no names. A sketch of
-each one that a table hands out is therefore kept. Where two sketches have the same columns in
-another order or with other codes, arrays without names are traced back to them by their contents.
+A sample of each array that a table hands out is kept. A column of another array is recognised only
+if it agrees with one of those row for row, by more than chance. Data is refused only for what its
+recognised columns prove, and is never changed.
 """
 
-import collections
-import dataclasses
 import itertools
-from collections.abc import Mapping
-from typing import Any
+import math
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from pullback._base.errors import warn
 from pullback._graph.types import Array
 from pullback.data._errors import DataError
 from pullback.data._fields import holds_numbers
-from pullback.data._names import Categories, Names, name, named, names_of, positions
+from pullback.data._names import Categories, Columns, named, names_of, positions
 
-_MOST_CELLS, _MOST_LAYOUTS, _MOST_ALIKE = 2**18, 32, 4
-# So many rows in a row identify a slice, and so many are compared at most.
-_FEWEST_ROWS, _MOST_ROWS = 16, 256
+_SAMPLED_ROWS, _SEARCHED_CELLS = 1024, 2**19
+_MOST_SAMPLES, _MOST_CELLS = 1024, 2**22
+_EVIDENCE = 16  # So many rows, or so many turns of a column, do not agree by chance.
+_RARE_VALUES = 4
 
-_count = itertools.count()
+_ORDER_HINT = "Before you make arrays, choose the columns in one order: table[training.columns]."
+_CODES_HINT = "Give both the same codes: table.encode(name, training.categories(name))."
 
 
-@dataclasses.dataclass(eq=False)
-class _Sketch:
-    columns: Mapping[str, Categories | None]
+class _Sample(NamedTuple):
+    columns: Columns
     length: int
-    head: Array  # The first rows.
-    age: int
-
-    def may_give(self, matrix: Array) -> bool:
-        if len(matrix) > self.length or matrix.shape[1] != len(self.columns):
-            return False
-        pairs = zip(matrix[:_MOST_ROWS].T, self.columns.values(), strict=True)
-        return all(
-            not categories or len(set(x.tolist())) <= len(categories) for x, categories in pairs
-        )
-
-    def has_rows_of(self, matrix: Array) -> bool:
-        """Whether rows were picked from it. Those of one column would be found anywhere."""
-        if len(self.columns) < 2 or not self.may_give(matrix):
-            return False
-        ours = {row.tobytes() for row in _rounded(matrix[:_MOST_ROWS])}
-        needed = len(ours) if len(self.head) == self.length else min(len(ours), _FEWEST_ROWS)
-        return len(ours.intersection(row.tobytes() for row in self.head)) >= needed
+    rows: Array  # Those at `_sampled(length)`.
 
 
-_Origin = tuple[Mapping[str, Any], Names]  # A table's columns, and the names that an array gets.
+class _Alignment(NamedTuple):
+    """These rows of a source are those rows of the samples of tables with `length` rows."""
 
-# By the names and categories, in order, and oldest first.
-_sketches: dict[Any, collections.deque[_Sketch]] = {}
+    length: int
+    source_rows: Array
+    sample_rows: Array
+    is_proven: bool = True
 
 
-def handed_out(array: Array, columns: Mapping[str, Categories | None]) -> Array:
-    """Name an array that a table has made, and keep its sketch."""
-    matrix, layout = array.reshape(len(array), len(columns)), _layout(columns)
-    head = _rounded(matrix[: max(_MOST_CELLS // len(columns), _FEWEST_ROWS)])
-    alike = _sketches[layout] = _sketches.pop(layout, collections.deque(maxlen=_MOST_ALIKE))
-    alike.append(_Sketch(columns, len(array), head, next(_count)))
-    if len(_sketches) > _MOST_LAYOUTS:
-        del _sketches[next(iter(_sketches))]
+class _Column(NamedTuple):
+    """A table's column that an array's may be, with the category that each value stands for."""
+
+    name: str
+    meanings: dict[float, Any]
+
+
+class _Match(NamedTuple):
+    place: int
+    column: _Column
+    is_telling: bool  # Whether it turns so often that it alone shows the alignment to be right.
+    rare_values: int
+
+
+_samples: dict[Any, _Sample] = {}  # Oldest first.
+
+
+def handed_out(array: Array, columns: Columns) -> Array:
+    """Name an array that a table has made, and keep a sample of it."""
+    rows = _matrix(array, _sampled(len(array)))
+    key = tuple(columns.items()), len(array), zlib.crc32(rows.tobytes())
+    is_new = _samples.pop(key, None) is None
+    _samples[key] = _Sample(columns, len(array), rows)
+    if is_new:
+        cells = sum(each.rows.size for each in _samples.values())
+        while len(_samples) > _MOST_SAMPLES or (cells > _MOST_CELLS and len(_samples) > 2):
+            cells -= _samples.pop(next(iter(_samples))).rows.size
     return named(array, columns)
 
 
-def trace(array: Any, training: Any) -> None:
-    """If two arrays come from tables that differ, name them if their values are still the tables'.
-
-    Otherwise they cannot be put right, and it is an error. Both are left alone unless one is
-    recognised, and every table that the other may come from differs from its table.
-    """
-    pair = array, training
-    if all(map(names_of, pair)) or not all(holds_numbers(x) and x.size for x in pair):
-        return
-    layouts = [each[-1].columns for each in _sketches.values()]
-    if not any(itertools.starmap(_conflict, itertools.combinations(layouts, 2))):
-        return
-    sketches = sorted(itertools.chain(*_sketches.values()), key=lambda sketch: -sketch.age)
-    first, second = (_origins(x, sketches) for x in pair)
-    options = list(
-        itertools.product(
-            first or _suspects(array, training, second, sketches),
-            second or _suspects(training, array, first, sketches),
-        )
+def require_agreement(fields: Mapping[Any, Any], training: Mapping[Any, Any]) -> None:
+    """Check the fields that both sources have, unless they have names to be matched by."""
+    ours, theirs = (
+        {key: x for key, x in each.items() if holds_numbers(x) and x.size} for each in (fields, training)
     )
-    if not options or not all(
-        _conflict(ours, theirs) and _conflict(own.columns, other.columns, any_width=True)
-        for (ours, own), (theirs, other) in options
-    ):
+    keys = [
+        key
+        for key in ours
+        if key in theirs and ours[key][0].size == theirs[key][0].size
+        if not (names_of(ours[key]) and names_of(theirs[key]))
+    ]
+    if not keys or not _samples:
         return
-    (ours, own), (theirs, other) = options[0]
-    if own.checksum is None or other.checksum is None:
-        raise DataError(
-            "This data and the training data seem to be computed from two tables that differ: "
-            f"one has {_described(ours)!s:.300}, and the other {_described(theirs)!s:.300}.",
-            hint="Before you make arrays of them, choose the columns in one order, with "
-            "table[training.columns], and give them the same codes, with "
-            "table.encode(name, training.categories(name)).",
-        )
-    name(array, own)
-    name(training, other)
+    own, other = _recognised(ours, keys), _recognised(theirs, keys)
+    for key in keys:
+        if any(own[key]) and any(other[key]):
+            _require_one_order(own[key], other[key])
+            _require_same_codes(ours[key], own[key], other[key])
+        else:
+            _warn_of_tables_that_differ(ours[key], theirs[key])
 
 
-def _described(columns: Mapping[str, Categories | None]) -> str:
-    return ", ".join(repr(x) + (f" of {list(y)}" if y else "") for x, y in columns.items())
+def _require_one_order(ours: list[list[_Column]], theirs: list[list[_Column]]) -> None:
+    own, other = ([{x.name for x in column} for column in each] for each in (ours, theirs))
+    in_both = set().union(*own) & set().union(*other)
+    for place, (first, second) in enumerate(zip(own, other, strict=True)):
+        if first and second and not first & second and (first <= in_both or second <= in_both):
+            raise DataError(
+                f"Column {place} holds {min(first)!r} in this data, but {min(second)!r} in the "
+                "training data.",
+                hint=_ORDER_HINT,
+            )
 
 
-def _origins(array: Array, sketches: list[_Sketch]) -> list[_Origin]:
-    """Return the tables in which an array is recognised."""
-    if names := names_of(array):
-        return [(names.columns, names)]
-    matrix = array.reshape(len(array), -1)
-    if not (found := [(x, match) for x in sketches if (match := _match(matrix, x))]):
-        return [(x.columns, Names(x.columns, None)) for x in sketches if x.has_rows_of(matrix)]
-    # Of equally good ones, `max` takes the first, which is the latest.
-    sketch, (columns, is_exact) = max(found, key=lambda x: (x[1][1], x[0].may_give(matrix)))
-    chosen = {each: sketch.columns.get(each) for each in columns}
-    names = Names.of(array, chosen) if is_exact and array.ndim <= 2 else Names(chosen, None)
-    return [(sketch.columns, names)]
+def _require_same_codes(
+    array: Array, ours: list[list[_Column]], theirs: list[list[_Column]]
+) -> None:
+    for place, (own, other) in enumerate(zip(ours, theirs, strict=True)):
+        if not (own and other and all(x.meanings for x in own + other)):
+            continue
+        used = np.unique(_rounded(array.reshape(len(array), -1)[:, place])).tolist()
+        clashes = [_clash(used, *pair) for pair in itertools.product(own, other)]
+        if all(clashes):
+            raise DataError(clashes[0], hint=_CODES_HINT)
 
 
-def _suspects(
-    array: Array, other: Array, origins: list[_Origin], sketches: list[_Sketch]
-) -> list[_Origin]:
-    """Return the tables with the columns of a recognised array that may have given another."""
-    matrix, others = (x.reshape(len(x), -1) for x in (array, other))
+def _clash(values: list[float], ours: _Column, theirs: _Column) -> str:
+    for value in values if ours.name == theirs.name else ():
+        own, other = ours.meanings.get(value), theirs.meanings.get(value)
+        if own is not None and other is not None and positions((own,), (other,)) != [0]:
+            return (
+                f"In column {ours.name!r}, {value:g} stands for {own!r} in this data, but for "
+                f"{other!r} in the training data."
+            )
+    return ""
+
+
+def _warn_of_tables_that_differ(array: Array, training: Array) -> None:
+    """Nothing is known of these arrays, so tables that could have given them prove nothing."""
+    layouts = (
+        {tuple(x.columns.items()) for x in _samples.values() if _could_give(x, each)}
+        for each in (array, training)
+    )
+    for ours, theirs in itertools.product(*([dict(x) for x in each] for each in layouts)):
+        if ours.keys() == theirs.keys():
+            is_in_order = list(ours) == list(theirs)
+            if not is_in_order or any(_codes_differ(ours[x], theirs[x]) for x in ours):
+                warn(
+                    f"Two tables have the columns {list(ours)!r:.200} "
+                    f"{'with other codes' if is_in_order else 'in another order'}. If this data "
+                    "and the training data were computed from them, they do not agree. "
+                    + (_CODES_HINT if is_in_order else _ORDER_HINT)
+                )
+                return
+
+
+def _could_give(sample: _Sample, array: Array) -> bool:
+    if len(array) > sample.length or array[0].size != len(sample.columns):
+        return False
+    pairs = zip(_matrix(array, _sampled(len(array))).T, sample.columns.values(), strict=True)
+    return all(not categories or len(np.unique(x)) <= len(categories) for x, categories in pairs)
+
+
+def _codes_differ(ours: Categories | None, theirs: Categories | None) -> bool:
+    places = enumerate(positions(ours, theirs)) if ours and theirs else ()
+    return any(place not in (None, code) for code, place in places)
+
+
+def _recognised(fields: dict[Any, Array], keys: list[Any]) -> dict[Any, list[list[_Column]]]:
+    """Return what each column of some fields may be. All fields help, as they share their rows."""
+    found: dict[Any, list[list[_Column]]] = {key: [[] for _ in range(fields[key][0].size)] for key in keys}
+    for key in keys:
+        if (names := names_of(fields[key])) and names.still_fit(fields[key]):
+            found[key] = [[_Column(x, _codes(y))] for x, y in names.columns.items()]
+    unnamed = [key for key in keys if not any(found[key])]
+    for alignment in _alignments(list(fields.values())) if unnamed else ():
+        matches = {key: list(_matches(array, alignment)) for key, array in fields.items()}
+        if alignment.is_proven or _is_beyond_chance(matches):
+            for key in unnamed:
+                for match in matches[key]:
+                    found[key][match.place].append(match.column)
+    return found
+
+
+def _is_beyond_chance(matches: dict[Any, list[_Match]]) -> bool:
+    """A few rows are enough if they have the same values, and those are not just small counts."""
+    every = {(key, x.place): x for key, each in matches.items() for x in each}.values()
+    is_telling = any(x.is_telling for each in matches.values() for x in each)
+    return is_telling or sum(x.rare_values for x in every) >= _RARE_VALUES
+
+
+def _alignments(arrays: list[Array]) -> Iterator[_Alignment]:
+    """The rows are a whole table's, in order, or else are found by their values in a matrix."""
+    count = len(arrays[0])
+    if any(each.length == count for each in _samples.values()):
+        yield _Alignment(count, _sampled(count), np.arange(len(_sampled(count))), False)
+    for array in arrays:
+        width = array[0].size
+        alike = [x for x in _samples.values() if x.rows.shape[1] == width > 1 and x.length >= count]
+        if not alike:
+            continue
+        rows = _matrix(array, np.arange(min(count, _SEARCHED_CELLS // width + 1)))
+        # With the columns shifted against each other, any row that is found is found by chance.
+        shifted = np.stack([np.roll(x, place) for place, x in enumerate(rows.T)], axis=1)
+        ours, by_chance = _places(rows), _places(shifted)
+        for sample in alike:
+            theirs = _places(sample.rows)
+            shared = [row for row in theirs if row in ours]
+            if len(shared) >= 2 * len(theirs.keys() & by_chance) + _EVIDENCE:
+                places = (np.array([each[row] for row in shared]) for each in (ours, theirs))
+                yield _Alignment(sample.length, *places)
+
+
+def _matches(array: Array, alignment: _Alignment) -> Iterator[_Match]:
+    """Yield each place at which the array has a table's column, as it is or scaled."""
+    samples = [x for x in _samples.values() if x.length == alignment.length]
+    if array[0].size * len(alignment.source_rows) > _MOST_CELLS:  # Such as images.
+        return
+    ours, places = _matrix(array, alignment.source_rows), dict[bytes, list[int]]()
+    for place, (trend, _) in enumerate(_trends(ours)):
+        places.setdefault(trend, []).append(place)
+    for sample in samples:
+        theirs = sample.rows[alignment.sample_rows]
+        columns = zip(sample.columns.items(), theirs.T, _trends(theirs), strict=True)
+        for (name, categories), values, (trend, is_telling) in columns:
+            for place in places.get(trend, ()):
+                meanings = _codes(categories)
+                if np.array_equal(ours[:, place], values):
+                    rare = np.setdiff1d(values, np.arange(-1, max(sample.length, _EVIDENCE) + 1))
+                    yield _Match(place, _Column(name, meanings), is_telling, len(rare))
+                elif is_telling:
+                    pairs = zip(ours[:, place].tolist(), values.tolist(), strict=True)
+                    meanings = {x: meanings[code] for x, code in pairs if code in meanings}
+                    yield _Match(place, _Column(name, meanings), True, 0)
+
+
+def _trends(matrix: Array) -> list[tuple[bytes, bool]]:
+    """Return where each column rises and falls, which no scale changes, and if it often turns."""
+    signs = (matrix[1:] > matrix[:-1]).astype(np.int8) - (matrix[1:] < matrix[:-1])
+    turns = np.count_nonzero(signs[1:] != signs[:-1], axis=0)
     return [
-        (x.columns, Names(x.columns, None))
-        for x in sketches
-        if any(x.columns.keys() == columns.keys() for columns, _ in origins) and x.may_give(matrix)
-        if len(matrix) + len(others) <= x.length or not (x.has_rows_of(others) or _match(others, x))
+        (min(column.tobytes(), (-column).tobytes()), count >= _EVIDENCE)
+        for column, count in zip(signs.T, turns.tolist(), strict=True)
     ]
 
 
-def _match(matrix: Array, sketch: _Sketch) -> tuple[list[str], bool] | None:
-    """Find rows in a row, by where each column rises and falls, which scaling does not change.
-
-    Return the name of each column, and whether all the values are still the table's.
-    """
-    if len(matrix) > sketch.length or len(matrix) < min(_FEWEST_ROWS, sketch.length):
-        return None
-    ours, names = _rounded(matrix[: min(_MOST_ROWS, len(sketch.head))]), list(sketch.columns)
-    own, theirs = _slopes(ours), _slopes(sketch.head)
-    # A constant column would be found anywhere.
-    telling = sorted((x for x in own if any(x)), key=lambda x: x.count(0))
-    starts = {column.find(x) for x in telling[:3] for column in theirs} - {-1}
-    best = None
-    for start in sorted(starts | {0})[:_FEWEST_ROWS]:
-        part = sketch.head[start : start + len(ours)]
-        places = _places([x.tobytes() for x in ours.T], [x.tobytes() for x in part.T])
-        if None not in places:
-            return [names[n] for n in places if n is not None], True
-        places = _places(own, [x[start : start + len(ours) - 1] for x in theirs])
-        known = [n for n, x in zip(places, own, strict=True) if n is not None and any(x)]
-        if best is None and 2 * len(known) > min(len(telling), len(names)):
-            best = [f"(column {k})" if n is None else names[n] for k, n in enumerate(places)]
-    # A few numbers rise and fall alike by chance.
-    return (best, False) if best and ours.size >= _FEWEST_ROWS else None
+def _codes(categories: Categories | None) -> dict[float, Any]:
+    return dict(enumerate(categories or ()))
 
 
-def _places(ours: list[bytes], theirs: list[bytes]) -> list[int | None]:
-    """Find each column. Equal ones are taken in their order."""
-    free = collections.defaultdict(list)
-    for place, column in reversed(list(enumerate(theirs))):
-        free[column].append(place)
-    return [free[column].pop() if free[column] else None for column in ours]
+def _places(matrix: Array) -> dict[bytes, int]:
+    """Return the place of each row that occurs once."""
+    places: dict[bytes, int] = {}
+    for place, row in enumerate(map(np.ndarray.tobytes, matrix)):
+        places[row] = -1 if row in places else place
+    return {row: place for row, place in places.items() if place >= 0}
 
 
-def _slopes(matrix: Array) -> list[bytes]:
-    signs = (matrix[1:] > matrix[:-1]).astype(np.int8) - (matrix[1:] < matrix[:-1])
-    return [column.tobytes() for column in signs.T]
+def _sampled(length: int) -> Array:
+    return np.arange(0, length, length // _SAMPLED_ROWS + 1)
 
 
-def _rounded(matrix: Array) -> Array:
+def _matrix(array: Array, rows: Array) -> Array:
+    return _rounded(array[rows].reshape(len(rows), math.prod(array.shape[1:])))
+
+
+def _rounded(array: Array) -> Array:
     with np.errstate(over="ignore"):
-        return matrix.astype(np.float32)
-
-
-def _layout(columns: Mapping[str, Categories | None]) -> Any:
-    return tuple(columns.items())
-
-
-def _conflict(ours: Mapping[str, Any], theirs: Mapping[str, Any], any_width: bool = False) -> bool:
-    """Whether a column that both have is in another place, or has other codes."""
-    places = {each: place for place, each in enumerate(theirs)}
-    for place, (each, categories) in enumerate(ours.items()):
-        if each not in places:
-            continue
-        if places[each] != place and (any_width or len(ours) == len(theirs)):
-            return True
-        if (
-            categories
-            and theirs[each]
-            and positions(categories, theirs[each]) != [*range(len(categories))]
-        ):
-            return True
-    return False
+        return array.astype(np.float32)

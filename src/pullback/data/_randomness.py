@@ -21,9 +21,10 @@ def key_of(*parts: object) -> int:
     )
 
 
-def generators_of(roots: dict[str, Any]) -> Generators:
+def generators_of(roots: dict[str, Any], in_iterators: bool = True) -> Generators:
     """Return the global generators, and those that `roots` hold."""
-    return {str(n): each for n, each in enumerate(shared_generators())} | held_generators(roots)
+    shared = {str(n): each for n, each in enumerate(shared_generators())}
+    return shared | held_generators(roots, in_iterators)
 
 
 def seed_all(generators: Generators, key: int) -> None:

@@ -26,7 +26,8 @@ class StreamPass:
         self._size, self._count = size, 0
         self._latest: collections.deque[list[Any]] = collections.deque(maxlen=kept)
         self._own = generator.Generator(key)
-        generators = _randomness.generators_of({"stream": items})
+        # An iterator is read once, in this process, so what it holds cannot repeat a draw.
+        generators = _randomness.generators_of({"stream": items}, in_iterators=False)
         self._shared = list(generators.values())
         with preserved(self._shared):
             _randomness.seed_all(generators, key)

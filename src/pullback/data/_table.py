@@ -126,7 +126,7 @@ class Table:
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str):
             numbers, categories = self._column(key).as_numbers(key), self._columns[key].categories
-            return numbers if categories is None else handed_out(numbers, {key: categories})
+            return handed_out(numbers, {key: categories})
         if isinstance(key, int | np.integer):
             row = int(as_rows([key], len(self))[0]) % len(self)
             one = slice(row, row + 1)
