@@ -41,7 +41,7 @@ def fresh_state(monkeypatch):
     monkeypatch.setattr(devices, "in_use", devices.in_use)  # Naming a device sets it for good.
     # Tests count compilations and change the compiler, so none may find another's step on disk.
     monkeypatch.setattr("pullback._backends.cpu.stored._LEAST_NODES", math.inf)
-    monkeypatch.setattr("pullback.data._provenance._samples", {})
+    monkeypatch.setattr("pullback.data._provenance._excerpts", {})
     # One test's unfinished work and count of compilations must not reach the next.
     with context.changed(pending=[], journal=[], compilations={}):
         pb.random.seed(0)

@@ -33,6 +33,7 @@ SAVED_AS = {
     "empty columns": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
     "spaces": CLEAN.replace(",", " , "),
     "quotes": "".join('"' + line.replace(",", '","') + '"\n' for line in CLEAN.splitlines()),
+    "null padding": CLEAN.replace("oak", "oak\0"),
     "exponents": CLEAN.replace("2.5", "+2.5E+00"),
 }
 
@@ -61,6 +62,8 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, form):
         (CLEAN.encode("utf-16"), "not utf-8 text", {"encoding": "utf-16"}),
         (CLEAN.partition("\n")[2], "no header: row 1", {"names": list(ROWS[0])}),
         (CLEAN.replace("weight", "size"), "two columns", {"names": list(ROWS[0]), "header": 1}),
+        (CLEAN + "6,-23.75,Total:\n", "row 5 .* is the total of the rows above", {"footer": 1}),
+        (CLEAN + "\nSource\nSeen, on, a, Monday\n\n", "Row 7 .* 4 cells", {"footer": 2}),
         ("Trees,2,3\n" + CLEAN, "no header: row 1", {"header": 2}),
     ],
 )
@@ -238,6 +241,7 @@ def test_a_zip_file_must_hold_one_table(tmp_path):
         ("", "is empty"),
         ("NA", "holds 'NA', a missing value,"),
         ("nan", "holds 'nan', a missing value,"),
+        ("#DIV/0!", "holds '#DIV/0!', a missing value,"),
         ("inf", "holds 'inf', which is not a number,"),
         ("3 kg", "holds '3 kg', which is not a number,"),
         ("1_0", "holds '1_0', which is not a number,"),
@@ -263,6 +267,16 @@ def test_quotes_hold_delimiters_and_lines_and_names_are_only_text(read):
         {'x"; --': 1, "column 2": 1, "a,b": 'two\nlines, "quoted"'},
         {'x"; --': 2, "column 2": 0, "a,b": "NA"},
     ]
+
+
+def test_a_last_row_is_kept_unless_it_is_both_called_a_total_and_one(read):
+    assert len(read(CLEAN + "6,-23.75,oak\n")) == len(read(CLEAN + "7,1,total\n")) == 4
+    assert len(read(CLEAN + "6,-23.75,total\n", footer=0)) == 4
+
+
+def test_a_curly_apostrophe_makes_a_category_that_looks_like_another(read):
+    with pytest.warns(pb.PullbackWarning, match="count as two categories"):
+        read("name,n\nO'Neil,1\nO\u2019Neil,2\n").encode("name")
 
 
 def test_one_column(read):

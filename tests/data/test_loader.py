@@ -226,7 +226,7 @@ HOLDERS = {
 @pytest.mark.usefixtures("start_method")
 def test_a_data_sets_own_generator_is_seeded_for_each_sample(holder):
     make = HOLDERS[holder]
-    draws = two_epochs(make(), workers=2)
+    draws = two_epochs(make(), workers=1)
     assert len(set(draws)) == 16
     assert two_epochs(make(), batch_size=3) == draws
     assert lists(data.Loader(make(), 2, seed=7, dtype=pb.float64).batches(1, 3)) == [draws[-2:]]

@@ -14,7 +14,10 @@ COLUMNS["kind"] = random.choice(["ant", "bee", "cat"], 300)
 TRAINING = data.Table(COLUMNS)[:200].encode("kind")
 WITHOUT_BEES = data.Table(COLUMNS)[200:][COLUMNS["kind"][200:] != "bee"]
 RIGHT, WRONG = ["age", "pay", "height"], ["pay", "height", "age"]
-OWN_CODES, SAME_CODES = WITHOUT_BEES.encode("kind"), WITHOUT_BEES.encode("kind", ["ant", "bee", "cat"])
+OWN_CODES, SAME_CODES = (
+    WITHOUT_BEES.encode("kind"),
+    WITHOUT_BEES.encode("kind", ["ant", "bee", "cat"]),
+)
 
 
 def pair(table, names):

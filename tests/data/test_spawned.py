@@ -14,11 +14,11 @@ import pytest
 import pullback as pb
 from pullback import data
 from pullback._base.system import processes
-from pullback.data import _spawned
+from pullback.data._workers import spawned
 
 
 @pytest.fixture(autouse=True)
-def spawned(monkeypatch):
+def without_fork(monkeypatch):
     monkeypatch.setattr(processes, "FORK_IS_SAFE", False)
 
 
@@ -117,7 +117,8 @@ def test_changes_between_epochs_reach_the_workers_and_theirs_do_not_last(module,
     text = """
         import sqlite3, own_settings
         SHIFT, CALLS, UNSET, DATABASE = 0, [], object(), sqlite3.connect(":memory:")
-        def helper(x, y=UNSET): return SHIFT if y is UNSET and DATABASE else -1
+        EMPTY = {}
+        def helper(x, y=EMPTY): return SHIFT if x is UNSET and y is EMPTY and DATABASE else -1
         class Samples:
             scale = 1
             def __len__(self): return 1
@@ -126,11 +127,11 @@ def test_changes_between_epochs_reach_the_workers_and_theirs_do_not_last(module,
             def __getitem__(self, n):
                 CALLS.append(n)
                 self.array[1] += 1
-                return [self.size, helper(n), self.scale, len(CALLS), *self.array[:2]]
+                return [self.size, helper(self.unset), self.scale, len(CALLS), *self.array[:2]]
     """
     own = module("own_samples", text)
     source = own.Samples()
-    source.array = np.zeros(1000)
+    source.array, source.unset = np.zeros(1000), own.UNSET
     loader = data.Loader(source, 1, workers=1)
     assert values(loader) == values(loader) == [[1, 0, 1, 1, 0, 1]]
     settings.SIZE, own.SHIFT, own.Samples.scale, source.array[0] = 2, 3, 4, 5
@@ -179,7 +180,7 @@ def test_arrays_are_written_once_and_mapped_ones_not_at_all(tmp_path):
     source = data.map(range(6), lambda n: views[n][-1, :3])
     loader = data.Loader(source, 2, workers=1)
     assert values(loader) == [x[-1, :3].tolist() for x in views]
-    path = _spawned._files[loader].path
+    path = spawned._files[loader].path
     assert os.path.getsize(path) == whole.nbytes
     written = os.stat(path).st_mtime_ns
     assert values(loader) and os.stat(path).st_mtime_ns == written

@@ -12,7 +12,7 @@ import pytest
 
 import pullback as pb
 from pullback import data
-from pullback.data import _spawned
+from pullback.data._workers import spawned
 
 pytestmark = pytest.mark.usefixtures("start_method")
 both_kinds = pytest.mark.parametrize("threads", [False, True], ids=["processes", "threads"])
@@ -24,7 +24,7 @@ def running():
 
 
 def busy_spawned():
-    return [x for x in SPAWNED if x._process.poll() is None and x not in _spawned._idle]
+    return [x for x in SPAWNED if x._process.poll() is None and x not in spawned._idle]
 
 
 SPAWNED = []
@@ -32,9 +32,9 @@ SPAWNED = []
 
 @pytest.fixture(autouse=True)
 def noting_spawned_workers(monkeypatch):
-    begin = _spawned.SpawnedWorker.begin
+    begin = spawned.SpawnedWorker.begin
     monkeypatch.setattr(
-        _spawned.SpawnedWorker, "begin", lambda x, *rest: SPAWNED.append(x) or begin(x, *rest)
+        spawned.SpawnedWorker, "begin", lambda x, *rest: SPAWNED.append(x) or begin(x, *rest)
     )
 
 

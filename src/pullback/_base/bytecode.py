@@ -201,6 +201,11 @@ def _steps_of(instruction: dis.Instruction) -> list[_Instruction]:
     return [_Instruction(name, argument, effect, instruction)]
 
 
+def names_in(code: CodeType) -> set[str]:
+    """Return the globals and attributes that some code, or the code within it, names."""
+    return {*code.co_names, *_names_within(code)}
+
+
 def _names_within(code: CodeType) -> set[str]:
     inner = [each for each in code.co_consts if isinstance(each, CodeType)]
-    return {name for each in inner for name in (*each.co_names, *_names_within(each))}
+    return {name for each in inner for name in names_in(each)}

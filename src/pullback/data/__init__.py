@@ -15,17 +15,17 @@ come from image folders, tables and data frames. They survive `np.asarray(table)
   data lacks, in another library's loader or data set that has `.classes`, or in a data set of your
   own that wraps one. Give both sources the same `classes` or `categories`.
 
-An array that you compute from a table has no names. If two tables have the same columns in another
-order or with other codes, the learner traces such arrays back to them by their contents. Arrays
-that were converted or sliced, as by `x.astype(np.float32)` or `x[:, :-1]`, are then matched as
-usual. Arrays that were scaled, or whose rows were picked or shuffled, give an error that names both
-tables' columns. So does a slice of under 16 rows, or one beyond a table's first 262,144 cells.
+An array that you compute from a table has no names, and is never changed. The learner recognises
+its columns by their values, and raises an error if they prove that the two sources differ in their
+order or codes. It recognises:
 
-For this to work, one of the two arrays must be recognisable by its names, by its rows, or by where
-its columns rise and fall. The other must be recognisable too, unless every other table with the
-same columns differs from the first. Nothing is traced if both arrays are shuffled and then scaled,
-if both are shuffled labels, or if an array was assembled from separate columns or by another
-library.
+- whole columns, even if they were converted, scaled, stacked or passed through pandas;
+- rows that were sliced, picked or shuffled from `np.asarray(table)` with their values intact, and
+  the labels beside them. That takes at least 16 distinct rows, and a few percent of a long table.
+
+If it recognises nothing, as when rows were both picked and scaled, it warns of any two tables that
+differ and could have given the arrays. Arrays that never came from a table cannot be checked, so
+give the loader a data frame itself, and not its `to_numpy()`.
 """
 
 import typing as _typing
@@ -34,6 +34,7 @@ from pullback._base import habits as _habits
 from pullback.data._augmentation import ColorJitter, RandomErasing, RandomRotation
 from pullback.data._collate import pad
 from pullback.data._concat import concat
+from pullback.data._derived import map, split, subset
 from pullback.data._errors import DataError
 from pullback.data._graphs import join_graphs
 from pullback.data._image_folder import ImageFolder
@@ -47,7 +48,6 @@ from pullback.data._image_transforms import (
     Resize,
 )
 from pullback.data._loader import Loader
-from pullback.data._sources import map, split, subset
 from pullback.data._table import Table
 
 __all__ = [

@@ -10,15 +10,8 @@ import numpy as np
 from pullback._base.errors import ArgumentError, ShapeError
 from pullback._graph.types import Array, is_float
 from pullback.data._errors import DataError, import_extra
-from pullback.data._image_transforms import (
-    Geometric,
-    Photometric,
-    as_chance,
-    as_fill,
-    as_image,
-    as_proportions,
-    is_mask,
-)
+from pullback.data._image_transforms import Geometric, Photometric, as_chance, as_proportions
+from pullback.data._pixels import as_fill, as_image, by_channel, takes_nearest
 from pullback.data._randomness import transform_generator
 
 Range = float | tuple[float, float]
@@ -104,24 +97,16 @@ class RandomRotation(Geometric):
 
     def __call__(self, image: Any) -> Array:
         pixels, angle = as_image(image), transform_generator().uniform(*self.degrees)
-        pillow, planes = import_extra("PIL.Image", "Rotating images"), np.atleast_3d(pixels)
-        fill = as_fill(self.fill, pixels)
-
-        def turned(plane: Array, method: Any, outside: float) -> Array:
-            return np.asarray(pillow.fromarray(plane).rotate(angle, method, fillcolor=outside))
-
-        if is_mask(image) if self.nearest is None else self.nearest:
-            numbers = np.arange(math.prod(planes.shape[:2]), dtype=np.int32).reshape(
-                planes.shape[:2]
+        fill, purpose = as_fill(self.fill, pixels), "Rotating images"
+        if not takes_nearest(image, self.nearest):
+            return by_channel(
+                pixels, lambda x, method: x.rotate(angle, method, fillcolor=self.fill), purpose
             )
-            sources = turned(numbers, pillow.Resampling.NEAREST, -1)
-            taken = planes.reshape(numbers.size, -1)[sources]
-            result = np.where(sources[..., None] < 0, fill, taken)
-        else:
-            wide = np.moveaxis(planes, -1, 0).astype(np.float32, order="C")
-            result = np.stack([turned(x, pillow.Resampling.BILINEAR, self.fill) for x in wide], -1)
-            result = result if is_float(pixels.dtype) else np.rint(result)
-        return result.astype(pixels.dtype).reshape(pixels.shape)
+        pillow, (rows, columns) = import_extra("PIL.Image", purpose), pixels.shape[:2]
+        numbers = pillow.fromarray(np.arange(rows * columns, dtype=np.int32).reshape(rows, columns))
+        sources = np.asarray(numbers.rotate(angle, pillow.Resampling.NEAREST, fillcolor=-1))
+        taken = pixels.reshape(rows * columns, -1)[sources]
+        return np.where(sources[..., None] < 0, fill, taken).reshape(pixels.shape)
 
     def _for_masks(self) -> Geometric:
         return RandomRotation(self.degrees, fill=self.mask_fill, nearest=True)
@@ -148,10 +133,8 @@ class RandomErasing(Photometric):
 
     def __call__(self, image: Any) -> Array:
         pixels, generator = as_image(image), transform_generator()
-        (rows, columns, channels), is_noise = (
-            np.atleast_3d(pixels).shape,
-            isinstance(self.value, str),
-        )
+        rows, columns, channels = np.atleast_3d(pixels).shape
+        is_noise = isinstance(self.value, str)
         if np.size(self.value) not in (1, channels) or (is_noise and not is_float(pixels.dtype)):
             raise ArgumentError(
                 f"An image of {pixels.dtype} and shape {pixels.shape} cannot be erased with "
@@ -162,10 +145,8 @@ class RandomErasing(Photometric):
             ratio = math.exp(generator.uniform(*map(math.log, self.ratio)))
             height, width = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
             if height <= rows and width <= columns:
-                top, left = (
-                    generator.randint(0, rows - height),
-                    generator.randint(0, columns - width),
-                )
+                top = generator.randint(0, rows - height)
+                left = generator.randint(0, columns - width)
                 erased = pixels.copy()
                 part = erased[top : top + height, left : left + width]
                 noise = np.random.default_rng(generator.getrandbits(64))

@@ -16,7 +16,11 @@ from pullback.data._errors import DataError
 from pullback.data._names import Categories, positions
 
 # How a missing number is written, in lower case. Among text, these are words like any other.
-MISSING_MARKS = ("na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\u2013", "\u2014")
+MISSING_MARKS = (
+    *("na", "n/a", "nan", "null", "none", "?", "-", "\u2013", "\u2014"),
+    *("#n/a", "#div/0!", "#value!", "#num!", "#ref!", "#name?", "#null!"),
+)
+_STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
 # Short texts take 16 bytes each in this, and about 60 as Python's strings.
 _TEXT = np.dtypes.StringDType(na_object=None)
 
@@ -213,6 +217,11 @@ class Column:
                     "In a CSV file, it must have the decimal mark of its column. If it is stored "
                     f"as text, convert it with table.text({name!r}).astype(float)."
                 )
+            elif not self.is_text:
+                mend = (
+                    "Write it as a plain number, such as -1.5. If the row is a note or gives "
+                    f"units, leave it out. {mend}"
+                )
         others = np.count_nonzero(~good) - 1
         raise DataError(
             f"Column {name!r} {fault} in {self.origin.place(row)}."
@@ -241,7 +250,7 @@ def warn_of_lookalikes(name: str, categories: Sequence[Any]) -> None:
     """Single letters of another case, as in a set of handwriting, are meant to differ."""
     seen: dict[str, str] = {}
     for text in (each for each in categories if isinstance(each, str)):
-        plain = unicodedata.normalize("NFKC", text).rstrip(".")
+        plain = unicodedata.normalize("NFKC", text).translate(_STRAIGHT).rstrip(".")
         other = seen.setdefault(plain.casefold() if len(plain) > 1 else plain or text, text)
         if other != text:
             warn(

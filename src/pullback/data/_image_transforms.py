@@ -7,16 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError
-from pullback._graph.types import Array, is_float
+from pullback._base.errors import ArgumentError, ShapeError
+from pullback._graph.types import Array
 from pullback._tensor.arguments import as_integer, as_integers
-from pullback.data._errors import import_extra
-from pullback.data._fields import has_fields, holds_numbers
+from pullback.data._pixels import as_fill, as_image, resized, takes_nearest
 from pullback.data._randomness import transform_generator, transforms_keyed
 
 Size = int | tuple[int, int]
-
-_FEWEST_EDGES = 4
 
 
 class Geometric:
@@ -50,15 +47,12 @@ class Resize(Geometric):
         self.keeps_ratio = not isinstance(size, Sequence)
 
     def __call__(self, image: Any) -> Array:
-        pixels, nearest = (
-            as_image(image),
-            is_mask(image) if self.nearest is None else self.nearest,
-        )
+        pixels, nearest = as_image(image), takes_nearest(image, self.nearest)
         height, width = pixels.shape[:2]
         if not self.keeps_ratio:
-            return _resized(pixels, *self.size, nearest)
+            return resized(pixels, *self.size, nearest)
         side, shorter = self.size[0], min(height, width)
-        return _resized(pixels, height * side // shorter, width * side // shorter, nearest)
+        return resized(pixels, height * side // shorter, width * side // shorter, nearest)
 
 
 class CenterCrop(Geometric):
@@ -122,8 +116,8 @@ class RandomResizedCrop(Geometric):
         ratio = math.exp(generator.uniform(math.log(self.ratio[0]), math.log(self.ratio[1])))
         height = min(math.sqrt(area / ratio), pixels.shape[0], pixels.shape[1] / ratio)
         part = max(1, round(height)), max(1, round(height * ratio))
-        nearest = is_mask(image) if self.nearest is None else self.nearest
-        return _resized(_cut_at_random(pixels, part), *self.size, nearest)
+        nearest = takes_nearest(image, self.nearest)
+        return resized(_cut_at_random(pixels, part), *self.size, nearest)
 
 
 class _RandomFlip(Geometric):
@@ -183,13 +177,6 @@ def with_masks(transform: Geometric, image: Any, masks: list[Any]) -> list[Array
     return moved
 
 
-def as_fill(value: float, pixels: Array) -> Array:
-    fill = np.asarray(value).astype(pixels.dtype)
-    if not is_float(pixels.dtype) and fill != np.asarray(value):
-        raise ArgumentError(f"An image of {pixels.dtype} cannot be filled with {value}.")
-    return fill
-
-
 def as_chance(p: float) -> float:
     if not 0 <= p <= 1:
         raise ArgumentError(f"p must be from 0 to 1, not {p}.")
@@ -211,22 +198,6 @@ def _as_size(size: Size) -> tuple[int, int]:
     return sides[0], sides[-1]
 
 
-def as_image(image: Any) -> Array:
-    if has_fields(image):
-        raise ArgumentTypeError(
-            "An image transform takes an image, but was given a sample with several fields.",
-            hint="Say which one is the image: data.map(source, transform, field=0). For a mask "
-            "that must move with it, add mask=1.",
-        )
-    pixels = np.asarray(image)
-    if pixels.ndim not in (2, 3) or not pixels.size or not holds_numbers(pixels):
-        raise ShapeError(
-            f"An image is numbers of shape (height, width, channels), not {pixels.dtype} of shape "
-            f"{pixels.shape}."
-        )
-    return pixels
-
-
 def _spare(pixels: Array, size: tuple[int, int]) -> tuple[int, int]:
     rows, columns = pixels.shape[0] - size[0], pixels.shape[1] - size[1]
     if min(rows, columns) < 0:
@@ -244,37 +215,3 @@ def _cut(pixels: Array, top: int, left: int, size: tuple[int, int]) -> Array:
 def _cut_at_random(pixels: Array, size: tuple[int, int]) -> Array:
     (rows, columns), generator = _spare(pixels, size), transform_generator()
     return _cut(pixels, generator.randint(0, rows), generator.randint(0, columns), size)
-
-
-def is_mask(image: Any) -> bool:
-    pixels = np.asarray(image)
-    if getattr(image, "mode", None) == "P":
-        return True
-    if pixels.dtype in (np.uint8, np.uint16):
-        return np.atleast_3d(pixels).shape[2] == 1 and _has_flat_regions(pixels)
-    return pixels.dtype.kind in "biu"
-
-
-def _has_flat_regions(pixels: Array) -> bool:
-    """A picture's edges pass through other shades. Plain black and white has no class between."""
-    edges = [x[1:] != x[:-1] for x in (pixels, pixels.swapaxes(0, 1))]
-    count = sum(map(np.count_nonzero, edges))
-    adjacent = sum(np.count_nonzero(x[1:] & x[:-1]) for x in edges)
-    if count < _FEWEST_EDGES or 5 * adjacent > count:
-        return False
-    return bool(((pixels > 0) & (pixels < np.iinfo(pixels.dtype).max)).any())
-
-
-def _resized(pixels: Array, height: int, width: int, nearest: bool) -> Array:
-    if nearest:
-        rows = (2 * np.arange(height) + 1) * pixels.shape[0] // (2 * height)
-        columns = (2 * np.arange(width) + 1) * pixels.shape[1] // (2 * width)
-        return np.asarray(pixels[rows[:, None], columns])
-    pillow = import_extra("PIL.Image", "Resizing images")
-    # Pillow holds floats only in images of one channel.
-    planes = [
-        pillow.fromarray(plane).resize((width, height), pillow.Resampling.BILINEAR)
-        for plane in np.moveaxis(np.atleast_3d(pixels), -1, 0).astype(np.float32, order="C")
-    ]
-    resized = np.stack(planes, axis=-1).reshape(height, width, *pixels.shape[2:])
-    return (np.rint(resized) if pixels.dtype.kind in "biu" else resized).astype(pixels.dtype)

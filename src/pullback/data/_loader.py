@@ -14,7 +14,7 @@ from pullback._graph.types import Array, Dtype, is_float
 from pullback._tensor import dtypes, generator
 from pullback._tensor.applying import from_array, row_taker
 from pullback._tensor.arguments import as_integer
-from pullback.data import _sampling, _sharding, _workers
+from pullback.data import _sampling, _sharding
 from pullback.data._collate import Collate
 from pullback.data._errors import DataError
 from pullback.data._fields import map_arrays
@@ -23,7 +23,8 @@ from pullback.data._randomness import key_of
 from pullback.data._sources import Arrays, Stream, announce_epoch, as_source
 from pullback.data._stream import StreamPass
 from pullback.data._table import Table
-from pullback.data._threads import load_in_threads
+from pullback.data._workers.ahead import in_processes
+from pullback.data._workers.threads import load_in_threads
 from pullback.distributed._shards import batch as current_batch
 from pullback.distributed._shards import own_rows
 
@@ -45,17 +46,25 @@ class Loader:
     function is called on every sample when the loader is created, so pass an array of lengths if
     samples are slow to load.
 
-    **Workers.** Changes that a data set makes to itself stay in the worker process. A worker's
-    exception is raised in the training loop with its traceback and the sample's index, and a worker
-    that dies is an error too. Workers stop when the iterator is closed or dropped, and when the
-    training process ends or is killed. A thread first finishes its current batch.
+    **Workers.** Each epoch's workers get the data set as it then is, and what they change in it
+    stays with them. A worker's exception is raised in the training loop with its traceback and the
+    sample's index, and a worker that dies is an error too. Workers stop when the iterator is closed
+    or dropped, and when the training process ends or is killed. A thread first finishes its batch.
+
+    On Linux, workers are forked. On Windows and macOS they are new interpreters, which stay idle
+    between epochs and never run your script, so it needs no `__main__` guard. They get the data set
+    pickled, with its lambdas, a notebook's classes and the globals that your own code names. Arrays
+    are shared through one temporary file, and memory-mapped ones through their own. An attribute
+    that cannot be pickled, such as a database connection, is an error that names it. Installed
+    libraries are imported afresh, without what your script has set in them. Python's `hash` of a
+    string differs from the training process's, unless `PYTHONHASHSEED` is set.
 
     **Randomness.** For each sample, the loader seeds `pb.random` and the global generators of
     Python, NumPy and PyTorch. It also seeds any generator of those libraries that the data set, a
-    transform or `collate` keeps in an attribute, a closure or a global, and the children that such
-    a generator or a `SeedSequence` spawns. A stream's own code is seeded once for each epoch.
-    Loading leaves all these generators as they were. A thread of your own must not draw from them
-    while the training process is loading a batch.
+    transform or `collate` keeps in an attribute, a closure, an iterator or a global, and the
+    children that such a generator or a `SeedSequence` spawns. A stream's own code is seeded once
+    for each epoch. Loading leaves all these generators as they were. A thread of your own must not
+    draw from them while the training process is loading a batch.
 
     Threads can seed only `pb.random` and the image transforms, so with `threads` the loader watches
     the other generators. If a sample in the epoch's first batch draws from one, you get a warning
@@ -69,8 +78,6 @@ class Loader:
         seed: Drawn from `pb.random` if None.
         drop_last: Leave out a last batch that is short.
         workers: How many processes load batches ahead of their use. Arrays need none, and get none.
-            Each epoch they get the data set as it then is: by a fork on Linux, and pickled on
-            Windows and macOS, where lambdas and a notebook's classes work too.
         weights: A number for each sample. An epoch then draws as many samples as the source has,
             with replacement, each with a chance in proportion to its weight.
         group_by: A function that gives a sample's length, such as `len`, or the lengths
@@ -267,7 +274,7 @@ class Loader:
             is_stream = isinstance(self._source, Stream)
             yield from load_in_threads(loader, jobs, self.workers, ahead, is_stream)
         else:
-            yield from _workers.in_processes(loader, jobs, self.workers, ahead, self)
+            yield from in_processes(loader, jobs, self.workers, ahead, self)
 
     def _no_batches(self, count: str) -> DataError:
         dropped = f" of {self.batch_size} with drop_last=True" if self.drop_last else ""

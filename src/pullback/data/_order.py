@@ -15,13 +15,15 @@ def in_source_order(batches: Any) -> Any:
         loader.shuffle = loader.drop_last = False
         loader._lengths = None
         return loader
-    cutter = getattr(batches, "batch_sampler", None)
-    if type(cutter).__name__ != "BatchSampler":  # The one that PyTorch's DataLoader makes.
+    batch_sampler = getattr(batches, "batch_sampler", None)
+    if type(batch_sampler).__name__ != "BatchSampler":  # The one that PyTorch's DataLoader makes.
         return batches
-    loader, cutter = copy.copy(batches), copy.copy(batches.batch_sampler)
-    if type(cutter.sampler).__name__ in _SHUFFLERS:
-        cutter.sampler = getattr(cutter.sampler, "indices", None)
-        cutter.sampler = range(len(batches.dataset)) if cutter.sampler is None else cutter.sampler
-    cutter.drop_last = False
-    vars(loader).update(batch_sampler=cutter, drop_last=False, _iterator=None)
+    loader, batch_sampler = copy.copy(batches), copy.copy(batches.batch_sampler)
+    if type(batch_sampler.sampler).__name__ in _SHUFFLERS:
+        batch_sampler.sampler = getattr(batch_sampler.sampler, "indices", None)
+        batch_sampler.sampler = (
+            range(len(batches.dataset)) if batch_sampler.sampler is None else batch_sampler.sampler
+        )
+    batch_sampler.drop_last = False
+    vars(loader).update(batch_sampler=batch_sampler, drop_last=False, _iterator=None)
     return loader

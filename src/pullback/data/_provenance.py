@@ -1,8 +1,8 @@
 """Checking arrays that were computed from tables, and so have lost the names of their columns.
 
-A sample of each array that a table hands out is kept. A column of another array is recognised only
-if it agrees with one of those row for row, by more than chance. Data is refused only for what its
-recognised columns prove, and is never changed.
+An excerpt of each array that a table hands out is kept. A column of another array is recognised
+only if it agrees with one of those row for row, by more than chance. Data is refused only for what
+its recognised columns prove, and is never changed.
 """
 
 import itertools
@@ -19,8 +19,8 @@ from pullback.data._errors import DataError
 from pullback.data._fields import holds_numbers
 from pullback.data._names import Categories, Columns, named, names_of, positions
 
-_SAMPLED_ROWS, _SEARCHED_CELLS = 1024, 2**19
-_MOST_SAMPLES, _MOST_CELLS = 1024, 2**22
+_KEPT_ROWS, _SEARCHED_CELLS = 1024, 2**19
+_MOST_EXCERPTS, _MOST_CELLS = 1024, 2**22
 _EVIDENCE = 16  # So many rows, or so many turns of a column, do not agree by chance.
 _RARE_VALUES = 4
 
@@ -28,22 +28,22 @@ _ORDER_HINT = "Before you make arrays, choose the columns in one order: table[tr
 _CODES_HINT = "Give both the same codes: table.encode(name, training.categories(name))."
 
 
-class _Sample(NamedTuple):
+class _Excerpt(NamedTuple):
     columns: Columns
     length: int
-    rows: Array  # Those at `_sampled(length)`.
+    rows: Array  # Those at `_kept_rows(length)`.
 
 
 class _Alignment(NamedTuple):
-    """These rows of a source are those rows of the samples of tables with `length` rows."""
+    """These rows of a source are those rows of the excerpts of tables with `length` rows."""
 
     length: int
     source_rows: Array
-    sample_rows: Array
-    is_proven: bool = True
+    excerpt_rows: Array
+    is_proven: bool
 
 
-class _Column(NamedTuple):
+class _Candidate(NamedTuple):
     """A table's column that an array's may be, with the category that each value stands for."""
 
     name: str
@@ -52,31 +52,32 @@ class _Column(NamedTuple):
 
 class _Match(NamedTuple):
     place: int
-    column: _Column
+    column: _Candidate
     is_telling: bool  # Whether it turns so often that it alone shows the alignment to be right.
     rare_values: int
 
 
-_samples: dict[Any, _Sample] = {}  # Oldest first.
+_excerpts: dict[Any, _Excerpt] = {}  # Oldest first.
 
 
 def handed_out(array: Array, columns: Columns) -> Array:
-    """Name an array that a table has made, and keep a sample of it."""
-    rows = _matrix(array, _sampled(len(array)))
+    """Name an array that a table has made, and keep an excerpt of it."""
+    rows = _matrix(array, _kept_rows(len(array)))
     key = tuple(columns.items()), len(array), zlib.crc32(rows.tobytes())
-    is_new = _samples.pop(key, None) is None
-    _samples[key] = _Sample(columns, len(array), rows)
+    is_new = _excerpts.pop(key, None) is None
+    _excerpts[key] = _Excerpt(columns, len(array), rows)
     if is_new:
-        cells = sum(each.rows.size for each in _samples.values())
-        while len(_samples) > _MOST_SAMPLES or (cells > _MOST_CELLS and len(_samples) > 2):
-            cells -= _samples.pop(next(iter(_samples))).rows.size
+        cells = sum(each.rows.size for each in _excerpts.values())
+        while len(_excerpts) > _MOST_EXCERPTS or (cells > _MOST_CELLS and len(_excerpts) > 2):
+            cells -= _excerpts.pop(next(iter(_excerpts))).rows.size
     return named(array, columns)
 
 
 def require_agreement(fields: Mapping[Any, Any], training: Mapping[Any, Any]) -> None:
     """Check the fields that both sources have, unless they have names to be matched by."""
     ours, theirs = (
-        {key: x for key, x in each.items() if holds_numbers(x) and x.size} for each in (fields, training)
+        {key: x for key, x in each.items() if holds_numbers(x) and x.size}
+        for each in (fields, training)
     )
     keys = [
         key
@@ -84,7 +85,7 @@ def require_agreement(fields: Mapping[Any, Any], training: Mapping[Any, Any]) ->
         if key in theirs and ours[key][0].size == theirs[key][0].size
         if not (names_of(ours[key]) and names_of(theirs[key]))
     ]
-    if not keys or not _samples:
+    if not keys or not _excerpts:
         return
     own, other = _recognised(ours, keys), _recognised(theirs, keys)
     for key in keys:
@@ -95,7 +96,7 @@ def require_agreement(fields: Mapping[Any, Any], training: Mapping[Any, Any]) ->
             _warn_of_tables_that_differ(ours[key], theirs[key])
 
 
-def _require_one_order(ours: list[list[_Column]], theirs: list[list[_Column]]) -> None:
+def _require_one_order(ours: list[list[_Candidate]], theirs: list[list[_Candidate]]) -> None:
     own, other = ([{x.name for x in column} for column in each] for each in (ours, theirs))
     in_both = set().union(*own) & set().union(*other)
     for place, (first, second) in enumerate(zip(own, other, strict=True)):
@@ -108,7 +109,7 @@ def _require_one_order(ours: list[list[_Column]], theirs: list[list[_Column]]) -
 
 
 def _require_same_codes(
-    array: Array, ours: list[list[_Column]], theirs: list[list[_Column]]
+    array: Array, ours: list[list[_Candidate]], theirs: list[list[_Candidate]]
 ) -> None:
     for place, (own, other) in enumerate(zip(ours, theirs, strict=True)):
         if not (own and other and all(x.meanings for x in own + other)):
@@ -119,7 +120,7 @@ def _require_same_codes(
             raise DataError(clashes[0], hint=_CODES_HINT)
 
 
-def _clash(values: list[float], ours: _Column, theirs: _Column) -> str:
+def _clash(values: list[float], ours: _Candidate, theirs: _Candidate) -> str:
     for value in values if ours.name == theirs.name else ():
         own, other = ours.meanings.get(value), theirs.meanings.get(value)
         if own is not None and other is not None and positions((own,), (other,)) != [0]:
@@ -133,7 +134,7 @@ def _clash(values: list[float], ours: _Column, theirs: _Column) -> str:
 def _warn_of_tables_that_differ(array: Array, training: Array) -> None:
     """Nothing is known of these arrays, so tables that could have given them prove nothing."""
     layouts = (
-        {tuple(x.columns.items()) for x in _samples.values() if _could_give(x, each)}
+        {tuple(x.columns.items()) for x in _excerpts.values() if _could_give(x, each)}
         for each in (array, training)
     )
     for ours, theirs in itertools.product(*([dict(x) for x in each] for each in layouts)):
@@ -149,10 +150,10 @@ def _warn_of_tables_that_differ(array: Array, training: Array) -> None:
                 return
 
 
-def _could_give(sample: _Sample, array: Array) -> bool:
-    if len(array) > sample.length or array[0].size != len(sample.columns):
+def _could_give(excerpt: _Excerpt, array: Array) -> bool:
+    if len(array) > excerpt.length or array[0].size != len(excerpt.columns):
         return False
-    pairs = zip(_matrix(array, _sampled(len(array))).T, sample.columns.values(), strict=True)
+    pairs = zip(_matrix(array, _kept_rows(len(array))).T, excerpt.columns.values(), strict=True)
     return all(not categories or len(np.unique(x)) <= len(categories) for x, categories in pairs)
 
 
@@ -161,12 +162,14 @@ def _codes_differ(ours: Categories | None, theirs: Categories | None) -> bool:
     return any(place not in (None, code) for code, place in places)
 
 
-def _recognised(fields: dict[Any, Array], keys: list[Any]) -> dict[Any, list[list[_Column]]]:
+def _recognised(fields: dict[Any, Array], keys: list[Any]) -> dict[Any, list[list[_Candidate]]]:
     """Return what each column of some fields may be. All fields help, as they share their rows."""
-    found: dict[Any, list[list[_Column]]] = {key: [[] for _ in range(fields[key][0].size)] for key in keys}
+    found: dict[Any, list[list[_Candidate]]] = {
+        key: [[] for _ in range(fields[key][0].size)] for key in keys
+    }
     for key in keys:
         if (names := names_of(fields[key])) and names.still_fit(fields[key]):
-            found[key] = [[_Column(x, _codes(y))] for x, y in names.columns.items()]
+            found[key] = [[_Candidate(x, _codes(y))] for x, y in names.columns.items()]
     unnamed = [key for key in keys if not any(found[key])]
     for alignment in _alignments(list(fields.values())) if unnamed else ():
         matches = {key: list(_matches(array, alignment)) for key, array in fields.items()}
@@ -187,46 +190,48 @@ def _is_beyond_chance(matches: dict[Any, list[_Match]]) -> bool:
 def _alignments(arrays: list[Array]) -> Iterator[_Alignment]:
     """The rows are a whole table's, in order, or else are found by their values in a matrix."""
     count = len(arrays[0])
-    if any(each.length == count for each in _samples.values()):
-        yield _Alignment(count, _sampled(count), np.arange(len(_sampled(count))), False)
+    if any(each.length == count for each in _excerpts.values()):
+        yield _Alignment(count, _kept_rows(count), np.arange(len(_kept_rows(count))), False)
     for array in arrays:
         width = array[0].size
-        alike = [x for x in _samples.values() if x.rows.shape[1] == width > 1 and x.length >= count]
+        alike = [
+            x for x in _excerpts.values() if x.rows.shape[1] == width > 1 and x.length >= count
+        ]
         if not alike:
             continue
         rows = _matrix(array, np.arange(min(count, _SEARCHED_CELLS // width + 1)))
         # With the columns shifted against each other, any row that is found is found by chance.
         shifted = np.stack([np.roll(x, place) for place, x in enumerate(rows.T)], axis=1)
         ours, by_chance = _places(rows), _places(shifted)
-        for sample in alike:
-            theirs = _places(sample.rows)
+        for excerpt in alike:
+            theirs = _places(excerpt.rows)
             shared = [row for row in theirs if row in ours]
             if len(shared) >= 2 * len(theirs.keys() & by_chance) + _EVIDENCE:
-                places = (np.array([each[row] for row in shared]) for each in (ours, theirs))
-                yield _Alignment(sample.length, *places)
+                own, other = (np.array([each[row] for row in shared]) for each in (ours, theirs))
+                yield _Alignment(excerpt.length, own, other, True)
 
 
 def _matches(array: Array, alignment: _Alignment) -> Iterator[_Match]:
     """Yield each place at which the array has a table's column, as it is or scaled."""
-    samples = [x for x in _samples.values() if x.length == alignment.length]
+    excerpts = [x for x in _excerpts.values() if x.length == alignment.length]
     if array[0].size * len(alignment.source_rows) > _MOST_CELLS:  # Such as images.
         return
     ours, places = _matrix(array, alignment.source_rows), dict[bytes, list[int]]()
     for place, (trend, _) in enumerate(_trends(ours)):
         places.setdefault(trend, []).append(place)
-    for sample in samples:
-        theirs = sample.rows[alignment.sample_rows]
-        columns = zip(sample.columns.items(), theirs.T, _trends(theirs), strict=True)
+    for excerpt in excerpts:
+        theirs = excerpt.rows[alignment.excerpt_rows]
+        columns = zip(excerpt.columns.items(), theirs.T, _trends(theirs), strict=True)
         for (name, categories), values, (trend, is_telling) in columns:
             for place in places.get(trend, ()):
                 meanings = _codes(categories)
                 if np.array_equal(ours[:, place], values):
-                    rare = np.setdiff1d(values, np.arange(-1, max(sample.length, _EVIDENCE) + 1))
-                    yield _Match(place, _Column(name, meanings), is_telling, len(rare))
+                    rare = np.setdiff1d(values, np.arange(-1, max(excerpt.length, _EVIDENCE) + 1))
+                    yield _Match(place, _Candidate(name, meanings), is_telling, len(rare))
                 elif is_telling:
                     pairs = zip(ours[:, place].tolist(), values.tolist(), strict=True)
                     meanings = {x: meanings[code] for x, code in pairs if code in meanings}
-                    yield _Match(place, _Column(name, meanings), True, 0)
+                    yield _Match(place, _Candidate(name, meanings), True, 0)
 
 
 def _trends(matrix: Array) -> list[tuple[bytes, bool]]:
@@ -251,8 +256,8 @@ def _places(matrix: Array) -> dict[bytes, int]:
     return {row: place for row, place in places.items() if place >= 0}
 
 
-def _sampled(length: int) -> Array:
-    return np.arange(0, length, length // _SAMPLED_ROWS + 1)
+def _kept_rows(length: int) -> Array:
+    return np.arange(0, length, length // _KEPT_ROWS + 1)
 
 
 def _matrix(array: Array, rows: Array) -> Array:

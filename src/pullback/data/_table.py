@@ -19,7 +19,7 @@ from pullback._tensor import dtypes
 from pullback._tensor.arguments import as_integer
 from pullback.data import _column
 from pullback.data._column import Column, Origin
-from pullback.data._csv import read_csv
+from pullback.data._csv.reader import read_csv
 from pullback.data._database import read_frame, read_parquet
 from pullback.data._errors import ColumnError, DataError, MissingFileError
 from pullback.data._names import names_of
@@ -53,18 +53,21 @@ class Table:
       file's suffix decides. A single column may contain commas, and a stray quote in a
       tab-separated file is part of the text.
     - A byte order mark, title rows, empty rows and spaces around cells are skipped. A first row
-      that looks like data is refused, unless you pass `header` or `names`.
+      that looks like data is refused, unless you pass `header` or `names`. So is a last row of
+      totals, unless you pass `footer`.
     - `52,000.5`, `52.000,5`, `52 000,5`, `1'250`, `1.250.000` and a Unicode minus are read as
       numbers, and `true` and `false` as 1 and 0. Cells with units or currency signs are text.
     - A column's decimal mark is that of its unambiguous cells, or else that of the other columns.
       If nothing shows what `1.250` means, you must pass `decimal`. A column with three decimals in
       every cell needs no option, unless the delimiter is a semicolon or the mark is a comma.
-    - Among numbers, `NA`, `N/A`, `#N/A`, `NaN`, `null`, `None`, `?` and a dash are missing values.
+    - Among numbers, `NA`, `N/A`, `#N/A`, `NaN`, `null`, `None`, `?`, a dash and a spreadsheet's
+      errors, such as `#DIV/0!`, are missing values.
 
     Args:
         delimiter: The character between cells.
         decimal: "." or ",".
         header: The number of the row that names the columns, from 1.
+        footer: How many rows at the end to leave out, not counting empty ones.
         names: Names for the columns. Unless `header` is given too, the first row is data.
         encoding: Any that Python knows. By default it is UTF-8.
     """
@@ -78,6 +81,7 @@ class Table:
         delimiter: str | None = None,
         decimal: str | None = None,
         header: int | None = None,
+        footer: int | None = None,
         names: Sequence[str] | None = None,
         encoding: str | None = None,
     ) -> None:
@@ -85,6 +89,7 @@ class Table:
             "delimiter": delimiter,
             "decimal": decimal,
             "header": None if header is None else as_integer(header, "header", least=1),
+            "footer": None if footer is None else as_integer(footer, "footer", least=0),
             "names": None if names is None else _as_names(names),
             "encoding": encoding,
         }

@@ -9,7 +9,7 @@ from typing import Any
 
 from pullback._base.system import processes
 from pullback.data._jobs import Job, JobLoader
-from pullback.data._outcomes import Work
+from pullback.data._workers.outcomes import Work
 
 # Starts a job, and returns the function that waits for its result.
 Submit = Callable[[Any], Callable[[], Any]]
@@ -31,11 +31,11 @@ def in_processes(
     """What spawned workers can use again in the next epoch is kept for as long as `owner` lives."""
     started: Any
     if processes.FORK_IS_SAFE:
-        from pullback.data._forked import forked_workers
+        from pullback.data._workers.forked import forked_workers
 
         started = forked_workers(loader.load, count)
     else:
-        from pullback.data._spawned import spawned_workers
+        from pullback.data._workers.spawned import spawned_workers
 
         started = spawned_workers(loader, count, owner)
     with started as workers:

@@ -14,9 +14,9 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from pullback.data import _outcomes, _pickling
 from pullback.data._errors import DataError
-from pullback.data._shared_arrays import mapped_buffers
+from pullback.data._workers import outcomes, pickling
+from pullback.data._workers.shared_arrays import mapped_buffers
 
 GREETING = b"pullback worker\n"
 _HEADER = struct.Struct("<BQ")
@@ -102,25 +102,23 @@ class _Output(io.FileIO):
 class _Worker:
     def __init__(self) -> None:
         self.files: set[str] = set()
-        self._classes: _pickling.Classes = {}
+        self._classes: pickling.Classes = {}
         self._loader: Any = None
 
     def outcome_of(self, kind: Kind, content: bytes) -> bytes:
-        dumps = functools.partial(_pickling.dumps, classes=self._classes)
-        loads = functools.partial(_pickling.loads, classes=self._classes)
+        dumps = functools.partial(pickling.dumps, classes=self._classes)
+        loads = functools.partial(pickling.loads, classes=self._classes)
         if kind is Kind.JOB:
-            return _outcomes.outcome_of(
-                lambda x: self._loader.load(loads(x)), content, dumps, loads
-            )
+            return outcomes.outcome_of(lambda x: self._loader.load(loads(x)), content, dumps, loads)
         work = self._begin if kind is Kind.BEGIN else self._end
-        return _outcomes.outcome_of(work, content, dumps, loads)
+        return outcomes.outcome_of(work, content, dumps, loads)
 
     def _begin(self, message: bytes) -> None:
         state, path, spans, data_set = pickle.loads(message)
         self.files.add(path)
         state.adopt()
         try:
-            self._loader = _pickling.loads(data_set, self._classes, mapped_buffers(path, spans))
+            self._loader = pickling.loads(data_set, self._classes, mapped_buffers(path, spans))
         except Exception as error:
             raise DataError(
                 f"A worker process cannot unpickle the data set: {type(error).__name__}: {error}",
@@ -128,7 +126,7 @@ class _Worker:
                 "that it uses. Mend what the traceback above names, or use threads=True.",
             ) from error
         state.adopt_for_libraries()
-        _outcomes.limit_threads()
+        outcomes.limit_threads()
 
     def _end(self, _: bytes) -> None:
         """Let go of the data set's files and of the folder, which Windows could not remove."""

@@ -11,9 +11,9 @@ from typing import Any
 
 from pullback._base.errors import warn
 from pullback._base.shared_generators import States
-from pullback.data import _workers
 from pullback.data._errors import DataError
 from pullback.data._jobs import Job, JobLoader
+from pullback.data._workers.ahead import in_threads
 
 # Yields batches, and returns whether threads may load the remaining jobs.
 Phase = Generator[Any, None, bool]
@@ -56,7 +56,7 @@ def _beside_the_loop(
                 moves.append(states)
 
     noted = (started.append(job) or job for job in jobs)  # type: ignore[func-returns-value]
-    with contextlib.closing(_workers.in_threads(watched, noted, count, ahead)) as batches:
+    with contextlib.closing(in_threads(watched, noted, count, ahead)) as batches:
         for batch in batches:
             if moves:
                 break
@@ -78,9 +78,7 @@ def _in_turns(loader: JobLoader, jobs: Iterator[Job], count: int, ahead: int) ->
     while True:
         turn, failure = _until_failure(itertools.islice(jobs, ahead + 1))
         states = loader.states()
-        batches, early = _until_failure(
-            _workers.in_threads(loader.load_unseeded, iter(turn), count, ahead)
-        )
+        batches, early = _until_failure(in_threads(loader.load_unseeded, iter(turn), count, ahead))
         if drew := states.have_moved():
             states.restore()
         yield from map(loader.load, turn) if drew else batches

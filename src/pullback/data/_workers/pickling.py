@@ -20,9 +20,10 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from pullback.data._held_generators import global_generators, names_in
-from pullback.data._process_state import is_users_module, library_settings
-from pullback.data._shared_arrays import Memory, reduce_array
+from pullback._base.bytecode import names_in
+from pullback.data._reachable import global_generators
+from pullback.data._workers.process_state import is_users_module, library_settings
+from pullback.data._workers.shared_arrays import Memory, reduce_array
 
 # The classes that were sent by value, by their ids in the training process. Afterwards only the id
 # travels, either way, because cloudpickle would overwrite a class with each copy that arrived.
@@ -120,6 +121,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if len(entry) > 1 and entry[1] is None:  # No file has these lines.
                 self.sources[value.co_filename] = entry
             return marshal.loads, (marshal.dumps(value),)
+        if kind is object and (home := _home_of(value)):  # A sentinel keeps its identity.
+            return getattr, home
         if kind in _LOCKS:
             return _LOCKS[kind], ()
         if kind is functools.cached_property:
@@ -169,13 +172,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self._follow(cell.cell_contents)
         if not is_users and home is not sys.modules["__main__"]:
             return
-        self._names |= (names := set(names_in(function.__code__)))
+        self._names |= (names := names_in(function.__code__))
         for module in list(self._modules.values()):
             self._bring(module, names)
         if is_users:
             self._bring(home, names)
-            if _is_importable(function, home):  # Its file may have been edited since.
-                self.waiting.append((function, "__code__", function.__code__))
+            if _is_importable(function, home):
+                # Its file may have been edited, and a default may be the same object as a global.
+                parts = "__code__", "__defaults__", "__kwdefaults__"
+                self.waiting += [(function, x, getattr(function, x)) for x in parts]
 
     def _bring(self, owner: Any, names: set[str]) -> None:
         for name in sorted(names & vars(owner).keys()):
@@ -194,12 +199,15 @@ _WRAPPED: dict[type, tuple[str, ...]] = {
 
 
 def _is_state(value: Any, owner: Any) -> bool:
-    """A sentinel must keep its identity, and a descriptor or an enum's member is its class's."""
-    if type(value) is object:
-        return False
+    """A descriptor or an enum's member belongs to the class that importing makes."""
     if not isinstance(owner, type) or type(value) is FunctionType:
         return True
     return not hasattr(type(value), "__get__") and type(value) is not owner
+
+
+def _home_of(value: Any) -> tuple[ModuleType, str] | None:
+    modules = filter(is_users_module, list(sys.modules.values()))
+    return next(((x, name) for x in modules for name in vars(x) if vars(x)[name] is value), None)
 
 
 def _is_importable(function: FunctionType, home: Any) -> bool:

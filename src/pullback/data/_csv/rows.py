@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pullback.data._errors import DataError
 
-SPACE = " \t\u00a0"
+SPACE = " \t\u00a0\0"  # Exports of fixed width pad with the last.
 _QUOTED = re.compile(r' *"((?:[^"]|"")*)" *')
 
 

@@ -20,13 +20,14 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from pullback._base.system import processes
-from pullback.data import _outcomes, _pickling, _spawned_main
 from pullback.data._errors import DataError, WorkerError
-from pullback.data._held_generators import reachable
 from pullback.data._jobs import JobLoader
-from pullback.data._process_state import ProcessState, worker_environment
-from pullback.data._shared_arrays import BufferFile
-from pullback.data._spawned_main import Kind
+from pullback.data._reachable import reachable
+from pullback.data._workers import pickling, spawned_main
+from pullback.data._workers.outcomes import death, pickled_job, result_of
+from pullback.data._workers.process_state import ProcessState, worker_environment
+from pullback.data._workers.shared_arrays import BufferFile
+from pullback.data._workers.spawned_main import Kind
 
 # The training process answers a stop signal by finishing its step, for which it may need a batch.
 _PROGRAM = f"""
@@ -34,7 +35,7 @@ import signal, sys
 for name in {{"SIGINT", "SIGTERM", "SIGBREAK"}} & vars(signal).keys():
     signal.signal(getattr(signal, name), signal.SIG_IGN)
 sys.path[:] = sys.argv[1:]
-from {_spawned_main.__name__} import main
+from {spawned_main.__name__} import main
 main()
 """
 
@@ -81,12 +82,12 @@ def _idle_worker() -> "SpawnedWorker | None":
         return None
 
 
-def _epoch_message(loader: JobLoader, file: BufferFile) -> tuple[bytes, _pickling.Classes]:
-    classes: _pickling.Classes = {}
+def _epoch_message(loader: JobLoader, file: BufferFile) -> tuple[bytes, pickling.Classes]:
+    classes: pickling.Classes = {}
     buffers: list[pickle.PickleBuffer] = []
     try:
-        data_set = _pickling.dumps(loader, classes, buffers)
-    except _pickling.Unpicklable as error:
+        data_set = pickling.dumps(loader, classes, buffers)
+    except pickling.Unpicklable as error:
         paths = (path for path, value in reachable(loader.roots) if value is error.culprit)
         path = next(paths, "a part of the data set").replace("._source", "")
         raise DataError(
@@ -114,20 +115,20 @@ class SpawnedWorker:
         assert self._process.stdin and self._process.stdout
         self._input, self._parent = self._process.stdin, os.getpid()
         self.epochs = self._unanswered = 0
-        self._classes: _pickling.Classes = {}
+        self._classes: pickling.Classes = {}
         self._outcomes: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         listen = functools.partial(_listen, self._process.stdout, self._outcomes)
         self._listener = threading.Thread(target=listen, name="pullback-listener", daemon=True)
         self._listener.start()
         atexit.register(self.close)
 
-    def begin(self, epoch: bytes, classes: _pickling.Classes) -> None:
+    def begin(self, epoch: bytes, classes: pickling.Classes) -> None:
         self.epochs, self._classes = self.epochs + 1, dict(classes)
         self._send(Kind.BEGIN, epoch)
 
     def submit(self, job: Any) -> Callable[[], Any]:
-        dumps = functools.partial(_pickling.dumps, classes=self._classes)
-        self._send(Kind.JOB, _outcomes.pickled_job(job, dumps))
+        dumps = functools.partial(pickling.dumps, classes=self._classes)
+        self._send(Kind.JOB, pickled_job(job, dumps))
         return self.receive
 
     def receive(self) -> Any:
@@ -135,8 +136,8 @@ class SpawnedWorker:
             with contextlib.suppress(subprocess.TimeoutExpired):  # Its pipe closes before it ends.
                 self._process.wait(5)
             self.close()
-            raise _outcomes.death(self._process.pid, self._process.returncode)
-        return _outcomes.result_of(outcome, lambda x: _pickling.loads(x, self._classes))
+            raise death(self._process.pid, self._process.returncode)
+        return result_of(outcome, lambda x: pickling.loads(x, self._classes))
 
     def release(self) -> None:
         """Keep it for another epoch, unless a batch that nobody wants keeps it busy."""
@@ -178,16 +179,16 @@ class SpawnedWorker:
     def _send(self, kind: Kind, content: bytes) -> None:
         self._unanswered += 1
         with contextlib.suppress(OSError, ValueError):  # A death is reported when a result is due.
-            _spawned_main.send(self._input, kind, content)
+            spawned_main.send(self._input, kind, content)
 
 
 def _listen(pipe: IO[bytes], outcomes: queue.SimpleQueue[bytes | None]) -> None:
     """Collect a worker's outcomes, and print what it prints where this process does."""
     try:
         with pipe:
-            while not (line := pipe.readline()).endswith(_spawned_main.GREETING) and line:
+            while not (line := pipe.readline()).endswith(spawned_main.GREETING) and line:
                 _show(Kind.STDOUT, line)  # Python may print as it starts.
-            for kind, content in _spawned_main.messages(pipe):
+            for kind, content in spawned_main.messages(pipe):
                 if kind is Kind.OUTCOME:
                     outcomes.put(content)
                 else:

@@ -14,8 +14,14 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from pullback.data import _outcomes
-from pullback.data._outcomes import Work
+from pullback.data._workers.outcomes import (
+    Work,
+    death,
+    limit_threads,
+    outcome_of,
+    pickled_job,
+    result_of,
+)
 
 _dumps = functools.partial(pickle.dumps, protocol=pickle.HIGHEST_PROTOCOL)
 
@@ -41,7 +47,7 @@ class ForkedWorker:
         atexit.register(self.close)
 
     def submit(self, job: Any) -> Callable[[], Any]:
-        message = _outcomes.pickled_job(job, _dumps)
+        message = pickled_job(job, _dumps)
         with contextlib.suppress(OSError):  # A death is reported when the result is due.
             self._pipe.send_bytes(message)
         return self._receive
@@ -61,8 +67,8 @@ class ForkedWorker:
             outcome = self._pipe.recv_bytes()
         except (EOFError, OSError):
             self.close()
-            raise _outcomes.death(self._process.pid, self._process.exitcode or 0) from None
-        return _outcomes.result_of(outcome, pickle.loads)
+            raise death(self._process.pid, self._process.exitcode or 0) from None
+        return result_of(outcome, pickle.loads)
 
 
 def _serve(work: Work, pipe: Any) -> None:
@@ -71,15 +77,13 @@ def _serve(work: Work, pipe: Any) -> None:
     # them by finishing its step, for which it may still need a batch.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    _outcomes.limit_threads()
+    limit_threads()
     outcomes: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_send, args=(outcomes, pipe), daemon=True).start()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     while True:
         job = pipe.recv_bytes()
-        outcomes.put(
-            _outcomes.outcome_of(lambda x: work(pickle.loads(x)), job, _dumps, pickle.loads)
-        )
+        outcomes.put(outcome_of(lambda x: work(pickle.loads(x)), job, _dumps, pickle.loads))
 
 
 def _send(outcomes: queue.SimpleQueue[bytes], pipe: Any) -> None:

@@ -1,4 +1,4 @@
-"""Reading CSV files as people save them.
+"""Turning a CSV file into columns.
 
 DuckDB's own detection loses rows: it takes all that precedes a long row for a title, and a file
 with a short row for one column. So the rows are evened out and numbered here, and DuckDB turns
@@ -9,15 +9,16 @@ import csv
 import itertools
 import tempfile
 import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pullback._base.errors import ArgumentError
-from pullback.data import _csv_layout, _csv_numbers
 from pullback.data._column import Column, Origin
-from pullback.data._csv_rows import SPACE, Row, rows_of
+from pullback.data._csv import layout
+from pullback.data._csv.numbers import decimal_marks, parsed_column
+from pullback.data._csv.rows import SPACE, Row, rows_of
 from pullback.data._database import connection
 from pullback.data._errors import DataError
 
@@ -30,6 +31,7 @@ def read_csv(
     delimiter: str | None = None,
     decimal: str | None = None,
     header: int | None = None,
+    footer: int | None = None,
     names: Sequence[str] | None = None,
     encoding: str = "utf-8",
 ) -> dict[str, Column]:
@@ -41,19 +43,24 @@ def read_csv(
         lines, count = _lines(path, encoding), _HEAD + (header or 0)
         if delimiter is None:
             head = list(itertools.islice(filter(str.strip, lines), count))
-            delimiter = _csv_layout.delimiter_of(head, path)
+            delimiter = layout.delimiter_of(head, path)
             first = list(itertools.islice(rows_of(lines, delimiter, path, strict=False), count))
-            if _csv_layout.is_one_column(lines, first, delimiter, header, names):
-                delimiter = _csv_layout.NO_DELIMITER
+            if layout.is_one_column(lines, first, delimiter, header, names):
+                delimiter = layout.NO_DELIMITER
         if names is None:
             first = list(itertools.islice(rows_of(lines, delimiter, path), count))
-            header, names = _csv_layout.header_of(first, header, path)
+            header, names = layout.header_of(first, header, path)
         below = (row for row in rows_of(lines, delimiter, path) if row.number > (header or 0))
-        _write_evenly(below, len(names), body := Path(folder, "body.csv"), path)
+        _write_evenly(
+            _without_last(below, footer or 0), len(names), body := Path(folder, "body.csv"), path
+        )
         del lines
         _load(database, body, len(names))
-        marks = _csv_numbers.decimal_marks(database, names, delimiter, decimal, path)
-        return _columns(database, names, marks, path)
+        marks = decimal_marks(database, names, delimiter, decimal, path)
+        columns = _columns(database, names, marks, path)
+    if footer is None:
+        layout.require_no_totals(columns)
+    return columns
 
 
 def _lines(path: Path, encoding: str) -> list[str]:
@@ -84,6 +91,11 @@ def _require_one_member(path: Path) -> None:
         members = [name for name in archive.namelist() if not name.startswith("__MACOSX")]
     if len(members) != 1:
         raise ValueError(f"it holds {members!r:.200} and not one file, so unpack it first")
+
+
+def _without_last(rows: Iterable[Row], count: int) -> Iterator[Row]:
+    behind, ahead = itertools.tee(rows)
+    return (row for _, row in zip(itertools.islice(ahead, count, None), behind, strict=False))
 
 
 def _write_evenly(rows: Iterable[Row], width: int, body: Path, path: Path) -> None:
@@ -122,7 +134,7 @@ def _columns(
     origin = replace(Origin.of(str(path), len(numbers)), rows=numbers)
     columns = {}
     for place, (given, mark) in enumerate(zip(names, marks, strict=True)):
-        column = _csv_numbers.column(database, f"c{place}", mark, origin)
+        column = parsed_column(database, f"c{place}", mark, origin)
         if (name := given or f"column {place + 1}") in columns:
             raise DataError(
                 f"{path} has two columns named {name!r}.",

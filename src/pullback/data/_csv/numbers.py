@@ -95,7 +95,7 @@ def _counted(database: Any, width: int) -> list[_Counts]:
     return [found.get(f"c{place}", _Counts(0, 0, 0, 0, 0, "")) for place in range(width)]
 
 
-def column(database: Any, cell: str, mark: str, origin: Origin) -> Column:
+def parsed_column(database: Any, cell: str, mark: str, origin: Origin) -> Column:
     written = mark + _MINUS + _OTHER[mark] + _GAPS
     # A whole number that is too long for 64 bits is an identifier, which a float would round.
     parsed = database.execute(

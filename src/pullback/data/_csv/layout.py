@@ -1,24 +1,28 @@
-"""Finding the delimiter and the header of a CSV file from its first rows.
+"""Finding the delimiter, the header and the footer of a CSV file.
 
 A row is skipped as a title, or taken for the header, only if nothing suggests that it is data.
 """
 
 import collections
 import itertools
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from pullback.data._column import MISSING_MARKS
-from pullback.data._csv_numbers import is_number
-from pullback.data._csv_rows import SPACE, Row, rows_of
+import numpy as np
+
+from pullback.data._column import MISSING_MARKS, Column
+from pullback.data._csv.numbers import is_number
+from pullback.data._csv.rows import SPACE, Row, rows_of
 from pullback.data._errors import DataError
 
 NO_DELIMITER = "\0"
 _BY_SUFFIX = {".csv": ",", ".tsv": "\t", ".tab": "\t", ".psv": "|"}
 _BARE_COMMA = re.compile(r"(?<!\d),(?! )|,(?![ \d])")  # Neither in a number nor in a sentence.
 _FILE_NAME = re.compile(r".+(\.[a-zA-Z][a-zA-Z0-9]{2,3})")
-_MOST_CATEGORIES = 20
+_TOTAL = re.compile(r"(grand )?(totals?|totale|totaal|sum|summe|gesamt)\W*", re.IGNORECASE)
+_MOST_CATEGORIES, _ROUNDING = 20, 5e-3
 
 
 def delimiter_of(lines: list[str], path: Path) -> str:
@@ -157,3 +161,18 @@ def _form(cell: str) -> str:
     if file := _FILE_NAME.fullmatch(cell):
         return file[1].lower()
     return "0" if is_number(cell) else re.sub(r"\d+", "0", cell)
+
+
+def require_no_totals(columns: dict[str, Column]) -> None:
+    """Refuse a last row that is labelled as a total, and has the sum of a column."""
+    last = [str(x.text[-1]) for x in columns.values() if x.text is not None]
+    if not any(map(_TOTAL.fullmatch, last)):
+        return
+    for name, column in columns.items():
+        above = column.numbers[:-1][column.is_number[:-1]]
+        is_sum = math.isclose(above.sum(dtype=float), column.numbers[-1], rel_tol=_ROUNDING)
+        if column.is_number[-1] and is_sum and np.count_nonzero(above) > 1:
+            raise DataError(
+                f"In {column.origin.place(-1)}, column {name!r} is the total of the rows above.",
+                hint="Pass footer=1 to leave that row out, or footer=0 if it is a sample.",
+            )
