@@ -31,15 +31,16 @@ triangular solve, such values spread as they do in a product.
 - Where the eigenvalues of `eig` are tied, the gradient is right for a symmetric function of the
   values, if the vectors are independent. Its second derivative is NaN, as is the gradient of a
   function of both values and vectors.
-- In `eigh` and `svd`, the gradient leaves out the rotation of tied vectors among themselves. The
-  same goes for the extra vectors of `qr(mode="complete")` and `svd(full_matrices=True)`.
+- Tied vectors of `eigh` and `svd` can rotate among themselves, so a function that tells them apart
+  has no true gradient, and that rotation is left out. The same goes for the extra vectors of
+  `qr(mode="complete")` and `svd(full_matrices=True)`.
 
 Values are tied if they differ by at most 8 epsilons times the largest, using float32's epsilon for
 half precision. At a tie, the gradient is right for a function of the values, of the space that the
-tied vectors span, or of `U @ Vh`. For a function that weights the vectors by their values, such as
-a matrix square root, it is NaN where it cannot be known. If the values or the weights are zero, as
-for a logarithm at the identity, this cannot be detected and the gradient is incomplete, as are
-second derivatives. Give such a function a `pb.custom_derivative`.
+tied vectors span, or of `U @ Vh`. It is also right for a matrix function, such as a square root or
+a logarithm, because the rule takes the limit from the ops that follow the decomposition. If it
+cannot see those ops, as when they lie outside a `pb.checkpoint` around it, the gradient is NaN. So
+is the derivative of such a limit. In those cases, give the function a `pb.custom_derivative`.
 
 ## Cost
 
