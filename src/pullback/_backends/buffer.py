@@ -9,17 +9,17 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import math
-import sys
+import struct
 import threading
 from collections import defaultdict
-from typing import NamedTuple
 
 import numpy as np
 
 from pullback._base.system import machine, processes
-from pullback._graph.types import Array, TensorType
+from pullback._graph.types import Array, TensorType, int64
 
 ALIGNMENT = 64
+_INTEGER = TensorType((), int64)
 
 
 # Held while the links between nodes are walked or cut, and while a step fills its new values.
@@ -27,11 +27,15 @@ launching = threading.RLock()
 processes.hold_over_forks(launching)
 
 
-class Block(NamedTuple):
+class Block:
     """Memory that starts on a cache line, so that no vector straddles two."""
 
-    memory: Array
-    address: int
+    __slots__ = ("address", "memory", "raw", "view", "view_type")
+    view: Array
+
+    def __init__(self, memory: Array, address: int) -> None:
+        self.memory, self.address, self.raw = memory, address, memory.data
+        self.view_type: TensorType | None = None
 
     @staticmethod
     def allocate(size: int) -> Block:
@@ -128,7 +132,7 @@ class Buffer(Value):
             _pool.make_room(size)
             self.block = block = Block.allocate(size)
             _pool.total += size
-        self.type, self._size, self.address = type, size, block[1]
+        self.type, self._size, self.address = type, size, block.address
 
     @classmethod
     def copy_of(cls, array: Array) -> Buffer:
@@ -136,12 +140,24 @@ class Buffer(Value):
         buffer.view()[...] = array
         return buffer
 
+    @staticmethod
+    def of_integer(number: int) -> Buffer:
+        buffer = Buffer(_INTEGER, 8)
+        struct.pack_into("q", buffer.block.raw, 0, number)
+        return buffer
+
     def view(self) -> Array:
         return np.ndarray(self.type.shape, self.type.dtype, self.block.memory)
 
+    def own_view(self) -> Array:
+        """Return a view that is kept with the memory, for the next batch. Hand it to nobody."""
+        if (block := self.block).view_type is not self.type:
+            block.view, block.view_type = self.view(), self.type
+        return block.view
+
     def integer(self) -> int:
-        is_signed = self.type.dtype.kind == "i"
-        return int.from_bytes(self.block.memory.data, sys.byteorder, signed=is_signed)
+        number: int = struct.unpack_from(self.type.dtype.char, self.block.raw)[0]
+        return number
 
     def __del__(self, pool: _Pool = _pool) -> None:  # Globals may go before the last buffers do.
         try:

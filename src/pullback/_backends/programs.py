@@ -142,7 +142,7 @@ class _Native(Program):
     def _take(self, types: list[TensorType]) -> None:
         self._types = [(type, hint_of(type.nbytes)) for type in types]
         self._large = [n for n, (_, size) in enumerate(self._types) if size > _LARGEST_SPARE]
-        self._spares: list[list[Any]] = []  # The last run's small outputs. A thread takes the list.
+        self._spares: list[list[Any]] = []  # The small outputs of the last two runs.
         self._tables: dict[tuple[int, ...], Any] = {}  # A steady loop takes turns among a few.
 
     def start(self, inputs: list[Any]) -> tuple[Sequence[Value], Commit | None]:
@@ -175,17 +175,18 @@ class _Native(Program):
     def _memory(self) -> list[Buffer]:
         """Return a buffer for each output. Using a small one again is ten times as quick."""
         try:
-            made = self._spares.pop()
+            made = self._spares.pop(-2)  # The last run's are often inputs of this one.
         except IndexError:
             made = [None] * len(self._types)
         # A spare that nobody holds is only in the list and the argument of `getrefcount`.
-        for n, count in enumerate(map(sys.getrefcount, made)):
-            if count > 2:
-                made[n] = Buffer(*self._types[n])
+        if sum(counts := [*map(sys.getrefcount, made)]) > 2 * len(made):
+            for n, count in enumerate(counts):
+                if count > 2:
+                    made[n] = Buffer(*self._types[n])
         spares = made.copy()
         for n in self._large:
             spares[n] = None
-        self._spares = [spares]
+        self._spares.append(spares)
         return made
 
 

@@ -69,7 +69,8 @@ class Cache:
 
     def replay_latest(self, function: Any, args: Any, kwargs: Any, is_last: Any) -> Any:
         """Return the call's result if it repeats the one before, and else `MISSED`."""
-        if (latest := self._latest) and not context.eager and context.trace is None:
+        state = context.__dict__
+        if (latest := self._latest) and not state["eager"] and state["trace"] is None:
             recording, recordings = latest
             if objects := recording.guards(args, kwargs, function):
                 recordings.debt -= 1

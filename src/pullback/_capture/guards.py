@@ -20,7 +20,7 @@ class Guarded:
     def __init__(self, proof: Proof, args: Any, kwargs: Any, function: Any) -> None:
         roots = {Expression("args"): args, Expression("kwargs"): kwargs}
         for owner, name in thread_state.guarded:
-            roots[Expression("getattr({1}, {2})", owner, name)] = getattr(owner, name)
+            roots[Expression(f"{{1}}.{name}", owner)] = getattr(owner, name)
         roots[Expression("{1}", Tensor)], roots[Expression("function")] = Tensor, function
         self.proof, self._readings = proof, (readings := {id(roots): Reading([], roots, True)})
 
@@ -72,7 +72,10 @@ class Guarded:
 
         for n, value in enumerate(flat.values[1:], 1):
             part, reading = written(flat.keys[n], f"v{flat.owners[n]}"), self._readings[id(value)]
-            if n not in flat.repeats or (reading.is_fixed and not reading.parts):
+            if flat.keys[n].text == "{1}" and reading.is_fixed and n not in flat.repeats:
+                require(reading.checks[1:], part)  # The first is that it is itself.
+                lines += [f"v{n} = {part}"] * any("{0}" in x.text for x in reading.parts)
+            elif n not in flat.repeats or (reading.is_fixed and not reading.parts):
                 lines.append(f"v{n} = {part}")
                 require(reading.checks, f"v{n}")
             elif flat.keys[n].text != "{1}":

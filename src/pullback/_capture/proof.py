@@ -165,10 +165,10 @@ class Proof:
 
     def _tensor(self, x: Tensor) -> Reading:
         require_plain(x)
-        text = "type({0}) is {1} and {0}._frozen is {2}"
-        text += " and ((t := {0}._node.type) is {3} or t == {3})" * (not vary(*x.shape))
-        text += " and not {4}({0})" * (type(x) is WeakFloat)
-        checks = [Expression(text, type(x), x._frozen, x._node.type, is_weak)]
+        text = f"type({{0}}) is {{1}} and {'' if x._frozen else 'not '}{{0}}._frozen"
+        text += " and ({0}._node.type is {2} or {0}._node.type == {2})" * (not vary(*x.shape))
+        text += " and not {3}({0})" * (type(x) is WeakFloat)
+        checks = [Expression(text, type(x), x._node.type, is_weak)]
         if "device" in self._named and devices.in_use:
             checks.append(Expression("{0}.device == {1}", x.device))
         elif "device" in self._named:
@@ -213,14 +213,19 @@ class Proof:
             return
         if trees.is_large_and_plain(value):  # Following costs less than comparing it would.
             raise Unprovable("a large container")
-        is_exact, get = type(value) is base, base.__getitem__
+        # A subclass might run code of its own.
+        is_exact = type(value) is base or (base is tuple and _is_ours(type(value)))
+        get = base.__getitem__
         if base in _SEQUENCES:
             keys: list[Any] = list(range(base.__len__(value)))
-            reading.checks.append(Expression("{1}({0}) == {2}", base.__len__, len(keys)))
+            reading.checks.append(
+                Expression("{1}({0}) == {2}", len if is_exact else base.__len__, len(keys))
+            )
             if base is collections.deque:
                 reading.checks.append(Expression("{0}.maxlen == {1}", value.maxlen))
         elif is_immutable(tuple(keys := list(base.__iter__(value)))):
             text = "[*{0}] == {1}" if is_exact else "[*{2}({0})] == {1}"
+            text = "not {0}" if is_exact and not keys else text
             reading.checks.append(Expression(text, keys, base.__iter__))
             if any(type(key) is not str for key in keys):
                 text = "{3}(tuple({2}({0})), {1})"

@@ -1,11 +1,11 @@
 """The recording of a proved call, and its replay."""
 
-import functools
 from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
 
 from pullback._backends import devices
+from pullback._backends.buffer import Value
 from pullback._base.picking import picker
 from pullback._base.source import Source
 from pullback._capture.code import declares
@@ -16,10 +16,9 @@ from pullback._capture.tracer import Tracer
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node, next_serial
 from pullback._graph.sizes import Values
-from pullback._runtime import pending
 from pullback._runtime.bound import Bound
 from pullback._runtime.context import context, rebind, rebind_all
-from pullback._tensor.applying import nodes_of_call, wrap
+from pullback._tensor.applying import holding, nodes_of_call, wrap
 from pullback._tensor.tensor import Tensor
 from pullback._tensor.weak import WeakFloat
 
@@ -51,7 +50,7 @@ class Recording:
                 numbers[id(value)] = -len(new)
             return numbers.get(id(value))
 
-        self._template = template_of(result, slot_of)
+        self._template = template_of(result, slot_of, _supplied)
         # An object of ours may bring nodes, which its guards vouch for. See `train._step.forward`.
         holders = [n for n, x in enumerate(guarded.objects) if declares(type(x), "_nodes")]
         self._holder = holders[0] if holders else None
@@ -103,9 +102,10 @@ class Recording:
         """
         # As in the plain call they are new, by which a learner tells them from captured tensors.
         tapes, more = context.tapes, [*from_hosts]
-        for host in () if more else self._hosts:
-            more.append(host(objects))
-        objects += (*more, *(map(_renewed, self._constants) if tapes else self._constants))
+        for function, owner in () if more else self._hosts:
+            more.append(function() if owner is None else function(objects[owner]))
+        more += map(_renewed, self._constants) if tapes else self._constants
+        objects += tuple(more)
         operands, changed = [x._node for x in self._operands(objects)], self._changed(objects)
         for number, node in self._resets:
             rebind(objects[number], node)
@@ -117,7 +117,7 @@ class Recording:
             is_bound = not (tapes or devices.in_use) and is_last()
             if not is_bound or (new := self._bound.run(operands, changed)) is None:
                 new = self._as_one_op(operands, changed)
-        return self._template(functools.partial(_supplied, objects, list(new), self._roles))
+        return self._template((objects, [*new], self._roles))
 
     def _as_one_op(self, operands: list[Node], changed: Sequence[Tensor]) -> list[Tensor]:
         call, outputs = nodes_of_call(self._bound.graph, operands)
@@ -128,16 +128,16 @@ class Recording:
         return list(map(wrap, outputs[len(changed) :]))
 
 
-def _supplied(given: Any, new: list[Any], roles: list[tuple[Any, bool]], number: int) -> Any:
+def _supplied(parts: tuple[Any, list[Any], list[tuple[Any, bool]]], number: int) -> Any:
     """Return a replay's object by its number. A new value becomes a tensor when it is asked for."""
+    given, new, roles = parts
     if number >= 0:
         return given[number]
     kind, is_frozen = roles[~number]
-    if isinstance(tensor := new[~number], Tensor):
+    if isinstance(tensor := new[~number], Value):
+        tensor = new[~number] = holding(tensor, _NOWHERE)
+    if type(tensor) is not kind:
         tensor.__class__ = kind
-    else:
-        value, tensor = tensor, object.__new__(kind)
-        tensor._node, new[~number] = pending.data(value, _NOWHERE, None), tensor
     tensor._frozen = is_frozen
     return tensor
 
@@ -155,14 +155,13 @@ def _with_parameters(graph: Graph, sources: list[Any], order: list[Any]) -> Grap
     return Graph.between([first[id(x) if isinstance(x, Tensor) else ~x] for x in order], copies)
 
 
-def _host(function: Callable[[], Tensor], numbers: dict[int, int]) -> Callable[[Any], Tensor]:
-    """A method, such as an optimizer's, is called on whatever has its object's place."""
+def _host(function: Any, numbers: dict[int, int]) -> tuple[Callable[..., Tensor], int | None]:
+    """A method, such as an optimizer's, is called on whatever has its object's number."""
     if isinstance(function, MethodType) and id(function.__self__) in numbers:
-        method, number = function.__func__, numbers[id(function.__self__)]
-        return lambda objects: method(objects[number])
-    return lambda _: function()
+        return function.__func__, numbers[id(function.__self__)]
+    return function, None
 
 
 def _renewed(constant: Tensor) -> Tensor:
     node = constant._node
-    return wrap(pending.data(node.value, node.source, node.device))
+    return holding(node.value, node.source, node.device)

@@ -8,27 +8,29 @@ from typing import Any
 from pullback._base import trees
 from pullback._capture.proof import Unprovable, is_immutable
 
-# It makes a result, given what makes each of its numbered parts.
-Template = Callable[[Callable[[int], Any]], Any]
+# It makes a result from the parts of one replay.
+Template = Callable[[Any], Any]
 
 
 class Lazy(functools.partial[Any]):
     """A part of a result that a replay builds only if someone calls it."""
 
 
-def template_of(tree: Any, slot_of: Callable[[Any], int | None]) -> Template:
-    """`slot_of` numbers each object that a replay supplies, and is else None."""
+def template_of(
+    tree: Any, slot_of: Callable[[Any], int | None], supply: Callable[[Any, int], Any]
+) -> Template:
+    """`slot_of` numbers each object that `supply` finds in a replay's parts, and is else None."""
     flat = trees.flatten(tree, trees.stopping_at(lambda x: slot_of(x) is not None), whole=True)
     if any(x is flat.values[n] for n in flat.repeats for x, _ in flat.above(n)):
         raise Unprovable("a result that contains itself")
     # As in the guards, values go in by name, so no text of a user's ever becomes code.
-    names, lines = dict[str, Any](Lazy=Lazy), []
+    names, lines = dict[str, Any](Lazy=Lazy, supply=supply), []
     for n in flat.leaves():
         if (slot := slot_of(value := flat.values[n])) is not None:
-            lines.append(f"v{n} = supply({slot})")
+            lines.append(f"v{n} = supply(parts, {slot})")
         elif type(value) is Lazy:
-            names[f"make{n}"] = template_of(value(), slot_of)
-            lines.append(f"v{n} = Lazy(make{n}, supply)")
+            names[f"make{n}"] = template_of(value(), slot_of, supply)
+            lines.append(f"v{n} = Lazy(make{n}, parts)")
         elif is_immutable(value) or isinstance(value, type):
             names[f"v{n}"] = value
         else:
@@ -45,7 +47,7 @@ def template_of(tree: Any, slot_of: Callable[[Any], int | None]) -> Template:
         else:
             names[f"make{n}"] = _builder(flat.values[n], [*flat.contents[n]])
             lines.append(f"v{n} = make{n}([{', '.join(f'v{part}' for _, part in parts)}])")
-    text = "\n    ".join(["def template(supply):", *lines, "return v0"])
+    text = "\n    ".join(["def template(parts):", *lines, "return v0"])
     exec(compile(text, "<template>", "exec"), names)
     template: Template = names.pop("template")
     return template

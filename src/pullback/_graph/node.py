@@ -39,27 +39,16 @@ class Node:
         "type",
         "value",
     )
-
-    def __init__(
-        self,
-        op: Op,
-        inputs: tuple[Node, ...],
-        attributes: Attributes,
-        type: TensorType,
-        source: Source,
-        device: str | None = None,
-        form: object = None,
-    ) -> None:
-        self.op = op
-        self.inputs = inputs
-        self.attributes = attributes
-        self.type = type
-        self.source = source
-        self.device = device
-        # If set, it stands for the op, attributes and device in a cache key, and is quick to hash.
-        self.form = form
-        self.serial = next_serial()
-        self.value: Any = None
+    op: Op
+    inputs: tuple[Node, ...]
+    attributes: Attributes
+    type: TensorType
+    source: Source
+    device: str | None
+    # If set, it stands for the op, attributes and device in a cache key, and is quick to hash.
+    form: object
+    serial: int
+    value: Any
 
     @property
     def shape(self) -> Shape:
@@ -81,10 +70,28 @@ class Node:
 
     def with_inputs(self, inputs: tuple[Node, ...]) -> Node:
         """Return the same op on other inputs of the same types."""
-        return Node(self.op, inputs, self.attributes, self.type, self.source, self.device)
+        return new_node(self.op, inputs, self.attributes, self.type, self.source, self.device)
 
     def __repr__(self) -> str:
         return f"<{self.op.name}: {self.type}>"
+
+
+def new_node(
+    op: Op,
+    inputs: tuple[Node, ...],
+    attributes: Attributes,
+    type: TensorType,
+    source: Source,
+    device: str | None = None,
+    form: object = None,
+    value: Any = None,
+) -> Node:
+    """Every op comes through here, and Python calls a function faster than an `__init__`."""
+    node = Node()
+    node.op, node.inputs, node.attributes = op, inputs, attributes
+    node.type, node.source, node.device = type, source, device
+    node.form, node.serial, node.value = form, next_serial(), value
+    return node
 
 
 class Op:
@@ -121,7 +128,7 @@ class Op:
     def __call__(self, *inputs: Node, **attributes: Any) -> Node:
         result = self.schema(*[node.type for node in inputs], **attributes)
         type = NO_SINGLE_VALUE if self.has_several_results else result
-        return Node(self, inputs, tuple(sorted(attributes.items())), type, here(), scope.device)
+        return new_node(self, inputs, tuple(sorted(attributes.items())), type, here(), scope.device)
 
     def decomposes(self, rule: Rule) -> Rule:
         self.decomposition = rule

@@ -7,7 +7,7 @@ import numpy as np
 
 from pullback._graph import loops, ops
 from pullback._graph.graph import Graph
-from pullback._graph.node import Node, Op, derived_from
+from pullback._graph.node import Node, Op, derived_from, new_node
 from pullback._graph.sizes import span
 from pullback._graph.types import Array, is_complex
 
@@ -46,7 +46,7 @@ def with_bodies(node: Node, inputs: Sequence[Node], change: Callable[[Graph], Gr
     if not node.op.has_several_results:
         return node.with_inputs(tuple(inputs))
     attributes = [(name, change(x) if isinstance(x, Graph) else x) for name, x in node.attributes]
-    return Node(node.op, tuple(inputs), tuple(attributes), node.type, node.source, node.device)
+    return new_node(node.op, tuple(inputs), tuple(attributes), node.type, node.source, node.device)
 
 
 def decompose(graph: Graph, expansions: dict[Op, Callable[..., Any]]) -> Graph:

@@ -7,7 +7,7 @@ import numpy as np
 
 from pullback._graph import ops
 from pullback._graph.graph import Graph
-from pullback._graph.node import Node, derived_from
+from pullback._graph.node import Node, derived_from, new_node
 from pullback._graph.sizes import Span, counted, is_size
 
 
@@ -32,7 +32,7 @@ class Resizing:
         if node.op is ops.size:
             with derived_from(node), np.errstate(over="ignore"):
                 return ops.filled(dict(attributes)["value"], type.dtype, type.shape)
-        return Node(node.op, tuple(inputs), attributes, type, node.source, node.device)
+        return new_node(node.op, tuple(inputs), attributes, type, node.source, node.device)
 
     def alone(self, node: Node) -> Node:
         """Return a node whose inputs have only their types."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pullback._graph import ops
 from pullback._graph.graph import Graph, outline
-from pullback._graph.node import Node
+from pullback._graph.node import Node, new_node
 from pullback._graph.ops import collective, placement
 from pullback._graph.places import HOST, Place, infer
 
@@ -44,7 +44,9 @@ def settled(graph: Graph, given: Sequence[Place]) -> Graph:
     def rule(node: Node, inputs: list[Node]) -> Node:
         if node.op in (placement.to_device, placement.beside):
             return inputs[0]
-        return Node(node.op, tuple(inputs), node.attributes, node.type, node.source, places[node])
+        return new_node(
+            node.op, tuple(inputs), node.attributes, node.type, node.source, places[node]
+        )
 
     return graph.rewrite(rule)
 

@@ -19,7 +19,7 @@ from pullback._base.source import Source, here
 from pullback._graph import checks, ops
 from pullback._graph.cost import is_heavy
 from pullback._graph.graph import Graph, Work, collected, outline, uncomputed
-from pullback._graph.node import Node
+from pullback._graph.node import Node, new_node
 from pullback._graph.places import HOST, Place
 from pullback._graph.resizing import Resizing
 from pullback._graph.sizes import Values
@@ -82,9 +82,7 @@ def overwrite(handle: Handle, key: Any, part: Handle) -> None:
 
 def data(value: Value, source: Source, device: Place) -> Node:
     """Return a node that has its value from the start."""
-    node = Node(ops.parameter, (), (), value.type, source, device)
-    node.value = value
-    return node
+    return new_node(ops.parameter, (), (), value.type, source, device, None, value)
 
 
 class step(Transaction):
@@ -101,7 +99,7 @@ class step(Transaction):
             error = failure
             raise
         finally:
-            super().__exit__(kind, error, traceback)
+            Transaction.__exit__(self, kind, error, traceback)
 
     def roots(self) -> list[Node] | None:
         """Return what the step must compute, or None for all that is pending."""

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from pullback._backends import devices
-from pullback._backends.buffer import Buffer
+from pullback._backends.buffer import Buffer, Value
 from pullback._backends.lazy_buffer import LazyBuffer
 from pullback._backends.sharded import LEAST_SHARDED
 from pullback._base.errors import DtypeError, ShapeError
-from pullback._base.source import here, scope
+from pullback._base.source import Source, here, scope
 from pullback._base.system import machine
 from pullback._graph import ops
 from pullback._graph.graph import Graph
-from pullback._graph.node import NO_SINGLE_VALUE, Attributes, Node, Op
+from pullback._graph.node import NO_SINGLE_VALUE, Attributes, Node, Op, new_node
 from pullback._graph.sizes import hint_of
 from pullback._graph.traced_sizes import shortcut
 from pullback._graph.types import Array, Dtype, Shape, TensorType, float32, kind_of
@@ -27,16 +27,25 @@ from pullback._runtime.context import context, node_of, rebind
 from pullback._tensor.tensor import Tensor
 
 MOST_AXES = 32
+_new = object.__new__
 _RANKS = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 # Mixed precision narrows these. A transposed convolution is the gradient of an input.
 _PRODUCTS = {ops.matmul, ops.convolution, ops.convolution_input_gradient, ops.attention.attention}
 
 
 def wrap(node: Node) -> Tensor:
-    tensor = Tensor.__new__(Tensor)
+    tensor = _new(Tensor)
     tensor._node, tensor._frozen = node, False
     if node.value is None:
         context.pending.append(weakref.ref(tensor))
+    return tensor
+
+
+def holding(value: Value, source: Source, device: str | None = None) -> Tensor:
+    """Return a tensor that has its value from the start."""
+    tensor = _new(Tensor)
+    tensor._node = new_node(ops.parameter, (), (), value.type, source, device, None, value)
+    tensor._frozen = False
     return tensor
 
 
@@ -45,7 +54,7 @@ def from_array(array: Array, dtype: Dtype | None = None) -> Tensor:
     _require_possible(array.shape)
     buffer = Buffer(TensorType(array.shape, array.dtype if dtype is None else dtype))
     buffer.view()[...] = array
-    return wrap(pending.data(buffer, here(), scope.device))
+    return holding(buffer, here(), scope.device)
 
 
 def lazy_zeros(shape: Shape, dtype: Dtype) -> Tensor:
@@ -53,7 +62,7 @@ def lazy_zeros(shape: Shape, dtype: Dtype) -> Tensor:
     _require_possible(shape := tuple(map(operator.index, shape)))
     if (type := TensorType(shape, dtype)).size < LEAST_SHARDED:
         return from_array(np.zeros(shape, dtype))
-    return wrap(pending.data(LazyBuffer.zeros(type), here(), scope.device))
+    return holding(LazyBuffer.zeros(type), here(), scope.device)
 
 
 def row_taker(array: Array, dtype: Dtype) -> Callable[[Array], Tensor]:
@@ -67,12 +76,12 @@ def row_taker(array: Array, dtype: Dtype) -> Callable[[Array], Tensor]:
     is_one_copy = can_take and array.dtype == dtype
 
     def take(rows: Array) -> Tensor:
-        buffer = Buffer(type_of(len(rows)), len(rows) * row_size)
+        buffer = Buffer(type_of(count := len(rows)), count * row_size)
         if is_one_copy:
-            array.take(rows, 0, buffer.view(), "clip")  # Mode "raise" copies twice.
+            array.take(rows, 0, buffer.own_view(), "clip")  # Mode "raise" copies twice.
         else:
-            buffer.view()[...] = array.take(rows, 0) if can_take else array[rows]
-        return wrap(pending.data(buffer, source, scope.device))
+            buffer.own_view()[...] = array.take(rows, 0) if can_take else array[rows]
+        return holding(buffer, source, scope.device)
 
     return take
 
@@ -111,9 +120,11 @@ def call(graph: Graph, operands: Sequence[Node]) -> list[Tensor]:
 def nodes_of_call(graph: Graph, operands: Sequence[Node]) -> tuple[Node, list[Node]]:
     """Return the node of a call, and one for each of its results."""
     source, device = here(), scope.device
-    node = Node(ops.call, tuple(operands), (("graph", graph),), NO_SINGLE_VALUE, source, device)
+    node = new_node(ops.call, tuple(operands), (("graph", graph),), NO_SINGLE_VALUE, source, device)
     result, inputs = ops.result, (node,)
-    return node, [Node(result, inputs, x, y, source, device, z) for x, y, z in result_forms(graph)]
+    return node, [
+        new_node(result, inputs, x, y, source, device, z) for x, y, z in result_forms(graph)
+    ]
 
 
 def result_forms(graph: Graph) -> list[tuple[Attributes, TensorType, object]]:
@@ -155,7 +166,7 @@ def beside(value: Tensor, other: Tensor) -> Tensor:
         if ours.device == theirs.device:
             return value
         if not context.tapes:  # Data stays data, so that reading a counter runs no program.
-            return wrap(pending.data(ours.value, ours.source, theirs.device))
+            return holding(ours.value, ours.source, theirs.device)
     return apply(ops.placement.beside, value, other)
 
 

@@ -20,7 +20,7 @@ from pullback._base.habits import refuse_keywords
 from pullback._base.source import Source, library_files, scope
 from pullback._graph import ops
 from pullback._graph.graph import Graph, outline, uncomputed
-from pullback._graph.node import NO_SINGLE_VALUE, Node, next_serial
+from pullback._graph.node import NO_SINGLE_VALUE, Node, new_node, next_serial
 from pullback._graph.types import DTYPES, Dtype, bfloat16, float32, float64
 from pullback._runtime import pending
 from pullback._runtime.context import Rebinding, context, rebind_all
@@ -132,10 +132,12 @@ def followed(function: Function, number_is_operand: bool = False) -> Function:
             nodes.append(tensor._node)
         for value in entry.constants:
             nodes.append(pending.data(value, source, device))
-        node = Node(entry.op, tuple(nodes), entry.attributes, entry.type, source, device, entry)
+        node = new_node(entry.op, tuple(nodes), entry.attributes, entry.type, source, device, entry)
         results = [] if entry.results else [node]
         for attributes, result_type, form in entry.results:
-            results.append(Node(ops.result, (node,), attributes, result_type, source, device, form))
+            results.append(
+                new_node(ops.result, (node,), attributes, result_type, source, device, form)
+            )
         for tape in state["tapes"]:
             tape.record(node, results)
         if entry.writes:

@@ -28,6 +28,6 @@ def precision(name: str) -> contextlib.AbstractContextManager[None]:
 
 
 def narrowed_by(name: str) -> Dtype | None:
-    if str(name) not in _NARROWED:
+    if (text := str(name)) not in _NARROWED:
         raise ArgumentError(f'precision must be "float32" or "bfloat16", not {name!r}.')
-    return _NARROWED[str(name)]
+    return _NARROWED[text]

@@ -19,7 +19,7 @@ from pullback._graph.types import Array, Dtype, Shape, TensorType
 from pullback._runtime import origins, pending
 from pullback._runtime.context import context
 from pullback._tensor import generator
-from pullback._tensor.applying import lazy_zeros, wrap
+from pullback._tensor.applying import holding, lazy_zeros, wrap
 from pullback._tensor.conversions import is_symbolic
 from pullback._tensor.creation import asarray
 from pullback._tensor.devices import moved
@@ -120,12 +120,12 @@ def _put_off(tensor: Tensor, device: Place) -> Tensor:
                 target[...] = pending.read(wrap(copy)).view()
 
         value = LazyBuffer(node.type, fill)
-    return wrap(pending.data(value, node.source, place))
+    return holding(value, node.source, place)
 
 
 def lazily_filled(shape: Shape, dtype: Dtype, fill: Callable[[Array], None]) -> Tensor:
     """Return a tensor that takes no memory until it is used. Then `fill` writes its elements."""
-    return wrap(pending.data(LazyBuffer(TensorType(shape, dtype), fill), here(), scope.device))
+    return holding(LazyBuffer(TensorType(shape, dtype), fill), here(), scope.device)
 
 
 def left_blank(dtype: Dtype) -> contextlib.AbstractContextManager[None]:

@@ -1,7 +1,7 @@
 """What all optimizers share: settings, state for each parameter, and one compiled update."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -27,7 +27,7 @@ from pullback._graph.types import (
 )
 from pullback._runtime import pending
 from pullback._runtime.context import context, node_of, rebind
-from pullback._tensor.applying import apply, beside, call, from_array, lazy_zeros, wrap
+from pullback._tensor.applying import apply, beside, call, from_array, holding, lazy_zeros
 from pullback._tensor.creation import astype, constant
 from pullback._tensor.elementwise import where
 from pullback._tensor.leaves import leaves
@@ -39,8 +39,8 @@ from pullback._transforms.autodiff.structs import Differentiable
 from pullback._transforms.autodiff.unreached import Unreached
 from pullback._transforms.compiled import Compiled, never
 from pullback.optim import _settings
+from pullback.optim._inputs import InputsCache, SettingKey
 from pullback.optim._settings import Groups, Setting
-from pullback.optim._sheet import Place, Sheet, Sheets
 
 
 class Optimizer:
@@ -87,10 +87,10 @@ class Optimizer:
         vars(self).update(settings, groups=_settings.watched(groups))
         self.state: dict[str, dict[str, Tensor]] = {}
         self._updates = from_array(np.array(0))  # A tensor, so that a failed step undoes it too.
-        self._sheets = Sheets()
+        self._inputs = InputsCache(self._setting_names)
         # Where the whole update cannot be replayed, as with a `move` that counts, its sums can.
         self._compiled, self._arithmetic = Compiled(type(self)._move), Compiled(type(self)._update)
-        self._sheet().values(0)
+        self._inputs.of(self).values(0)
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_setting = name == "groups" or name in vars(self).get("_setting_names", ())
@@ -147,7 +147,7 @@ class Optimizer:
                 )
             if self.groups:
                 _settings.require_matches(self.groups, model, leaves(model) | work)
-            forms, tables = self._sheet().forms, sparse_tables(trees.flatten(model))
+            forms, tables = self._inputs.of(self).forms, sparse_tables(trees.flatten(model))
             pairs: dict[str, tuple[Tensor, Any]] = dict(work)
             for path, (parameter, grad) in pairs.items():
                 self._prepare(path, parameter, settings := self._chosen(path, forms))
@@ -167,7 +167,7 @@ class Optimizer:
         if type(self).update is not Optimizer.update:
             return
         if not trees.walk(model, Differentiable):  # A struct's tangent may have another form.
-            forms = self._sheet().forms
+            forms = self._inputs.of(self).forms
             for path, x in leaves(model).items():
                 if x._is_parameter:
                     self._prepare(path, x, self._chosen(path, forms))
@@ -191,10 +191,10 @@ class Optimizer:
         """Return `weight_decay * parameter`. With no decay, an infinity does no harm."""
         return apply(ops.chain, settings.weight_decay, parameter)
 
-    def _given(self) -> dict[Place, Any]:
+    def _given(self) -> dict[SettingKey, Any]:
         """Return the optimizer's own settings, and those of each group."""
         names = self._setting_names
-        given: dict[Place, Any] = {(None, name): getattr(self, name) for name in names}
+        given: dict[SettingKey, Any] = {(None, name): getattr(self, name) for name in names}
         for pattern, group in self.groups.items():
             given |= {
                 (pattern, k): x for k, x in _settings.overrides(pattern, group, names).items()
@@ -205,15 +205,7 @@ class Optimizer:
         """Whether any setting depends on the count of updates."""
         return any(map(callable, self._given().values()))
 
-    def _sheet(self) -> Sheet:
-        settings = list(map(self.__getattribute__, self._setting_names))
-        for pattern, group in self.groups.items():
-            settings += (pattern, *group, *group.values()) if isinstance(group, Mapping) else [[]]
-        return self._sheets.latest(settings) or self._sheets.keep(
-            settings, Sheet(self._given().items(), self._switches, self._optional)
-        )
-
-    def _chosen(self, path: str, given: dict[Place, Any]) -> SimpleNamespace:
+    def _chosen(self, path: str, given: dict[SettingKey, Any]) -> SimpleNamespace:
         """Return the settings that hold for one parameter."""
         owners = [pattern for pattern in self.groups if fnmatchcase(path, pattern)]
         chosen = {name: given[None, name] for name in self._setting_names}
@@ -222,7 +214,7 @@ class Optimizer:
         return SimpleNamespace(**chosen)
 
     def _guarded(self) -> dict[str, Any]:
-        return {"state": self.state, **self._sheet().guarded}
+        return {"state": self.state, **self._inputs.of(self).guarded}
 
     def _prepare(self, path: str, parameter: Tensor, settings: Any) -> None:
         state = self.state.setdefault(path, {})
@@ -244,12 +236,11 @@ class Optimizer:
 
     def _count_update(self) -> Tensor:
         """Return the settings for this update. It runs in Python even inside a compiled step."""
-        node = self._updates._node
-        updates = (node.value or pending.read(self._updates)).integer()
-        sheet = self._sheets.used = self._sheet()
-        values = wrap(pending.data(sheet.values(updates), node.source, None))
-        (count := Buffer(node.type)).view()[()] = updates + 1
-        rebind(self._updates, pending.data(count, node.source, node.device))
+        cache, node = self._inputs, (count := self._updates)._node
+        updates = (node.value or pending.read(count)).integer()
+        cache.used = inputs = cache.of(self)
+        values = holding(inputs.values(updates), node.source)
+        rebind(count, pending.data(Buffer.of_integer(updates + 1), node.source, node.device))
         return values
 
     def _update(self, work: dict[str, tuple[Tensor, Any]], values: Tensor) -> None:
@@ -260,9 +251,9 @@ class Optimizer:
                 raise ShapeError(f"{name} must be one number, not a tensor of shape {form.shape}.")
             return astype(form if isinstance(form, Tensor) else values[form], dtype)
 
-        forms = self._sheet().forms
+        forms = self._inputs.of(self).forms
         given = {
-            dtype: {place: in_dtype(place[1], x, dtype) for place, x in forms.items()}
+            dtype: {key: in_dtype(key[1], x, dtype) for key, x in forms.items()}
             for dtype in dict.fromkeys(_working_dtype(x) for x, _ in work.values())
         }
         as_others = functools.partial(self._as_others, {})

@@ -55,7 +55,8 @@ def _as_tensor(value: Any) -> Any:
 def samples_in(batch: Any) -> int | None:
     """Return the length of a batch's first array."""
     first = batch[0] if type(batch) is tuple and batch else batch
-    if (shape := getattr(first, "shape", None)) and (shape[0] or first is batch):
+    shape = first._node.type.shape if type(first) is Tensor else getattr(first, "shape", None)
+    if shape and (shape[0] or first is batch):
         return shape[0]  # type: ignore[no-any-return]
     shapes = (getattr(x, "shape", None) for x in trees.flatten(batch, whole=True).values)
     return next((shape[0] for shape in shapes if shape and shape[0]), None)
@@ -66,6 +67,8 @@ def split(batch: Any, key: str, has_targets: bool = True) -> tuple[Any, Any]:
     if isinstance(batch, dict):
         return {name: item for name, item in batch.items() if name != key}, batch.get(key)
     items = tuple(batch) if isinstance(batch, (tuple, list)) else (batch,)
+    if has_targets and len(items) == 2 and type(items[0]) is Tensor:
+        return items
     inputs, targets = (items[:-1], items[-1]) if has_targets and items[1:] else (items, None)
     is_alone = len(inputs) == 1 and not isinstance(inputs[0], (tuple, dict))
     return inputs[0] if is_alone else inputs, targets

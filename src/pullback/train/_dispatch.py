@@ -23,11 +23,11 @@ class Dispatcher:
 
     def emit(self, event: Event, run: Any) -> None:
         """Call the event's handlers in order, up to the first that raises."""
-        if handlers := self._listening(event, run):
-            for self.speaker, handler in handlers:
-                with free_reads():
+        if handlers := self.handlers(event, run):
+            with free_reads():
+                for self.speaker, handler in handlers:
                     handler(run)
-            self._listening(event, run)  # One of them may have added another.
+            self.handlers(event, run)  # One of them may have added another.
         self.speaker = None
 
     def announce(self, event: Event, run: Any) -> None:
@@ -37,7 +37,7 @@ class Dispatcher:
         of it even if an earlier callback stops the run.
         """
         raised: list[BaseException] = []
-        for callback, handler in self._listening(event, run):
+        for callback, handler in self.handlers(event, run):
             self.speaker = callback
             try:
                 handler(run)
@@ -57,9 +57,11 @@ class Dispatcher:
                     return True
         return False
 
-    def _listening(self, event: Event, run: Any) -> list[tuple[Any, Callable[[Any], Any]]]:
-        if list(map(id, run.callbacks)) != self._identities:
-            self._index(run.callbacks)
+    def handlers(self, event: Event, run: Any) -> list[tuple[Any, Callable[[Any], Any]]]:
+        """Return the run's callbacks that have the event, each with its handler."""
+        callbacks = run.callbacks
+        if callbacks != self._known and list(map(id, callbacks)) != self._identities:
+            self._index(callbacks)
         return self._handlers[event]
 
     def _index(self, callbacks: Sequence[Any]) -> None:
@@ -71,6 +73,9 @@ class Dispatcher:
             for event in Event
         }
         self._identities = list(map(id, callbacks))
+        # Comparing lists is much quicker, but a callback with an `==` may equal its replacement.
+        is_by_identity = all(type(x).__eq__ is object.__eq__ for x in callbacks)
+        self._known = list(callbacks) if is_by_identity else None
 
 
 def _handlers_of(callback: Any) -> dict[Event, Callable[[Any], Any]]:

@@ -33,6 +33,7 @@ from pullback.train._stepper import Stepper
 from pullback.train._top_losses import TopLosses, TopLossSearch
 
 _TORCH_MODULE = "torch.nn.modules.module.Module"
+_BEFORE_BATCH = Event.BEFORE_BATCH  # An enum is slow to give a member.
 
 
 def _object(name: str) -> Any:
@@ -262,11 +263,12 @@ class Learner(Run):
         # A rank with no sample goes through the same motions, on a stand-in that weighs nothing.
         is_own = (stand_in := self._reader.stand_in) is None
         self._unpack(self._strategy.taken(batch, self._reader.source) if is_own else stand_in)
-        with own_samples(is_own):
-            self._emit(Event.BEFORE_BATCH)
+        if self._dispatcher.handlers(_BEFORE_BATCH, self):
+            with own_samples(is_own):
+                self._emit(_BEFORE_BATCH)
         self._meter.samples = (_batches.samples_in((self.inputs, self.targets)) or 1) * is_own
         try:
-            if self.training:
+            if self._position.training:
                 self._stepper.train(self)
             elif self._outputs is None:
                 self._stepper.validate(self)
@@ -292,7 +294,7 @@ class Learner(Run):
             has_targets = len(batch) > known if known else accepts(self.model, (*batch[:-1],))
         self.inputs, self.targets = _batches.split(batch, self._targets_key, has_targets)
         self.outputs = self.loss = self._grads = self.loss_grads = None
-        if self.training:
+        if position.training:
             position.input_count = len(self.inputs) if isinstance(self.inputs, tuple) else 1
 
     def _open_pass(self, source: Iterable[Any], training: bool) -> None:
@@ -374,4 +376,4 @@ class Learner(Run):
         return {"train": self.train, "valid": self.valid}
 
     def _stateful(self) -> list[Any]:
-        return [*self.callbacks, self.optimizer]
+        return [*self.callbacks, self.objects["optimizer"]]

@@ -1,6 +1,7 @@
 """The order of events, from a fit down to a batch. `Run` and `Learner` supply the batch's work."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -25,33 +26,39 @@ _PASSES = {
     False: ("valid/", Event.BEFORE_VALIDATE, Event.AFTER_VALIDATE),
 }
 _BATCH_CANCELS = CancelBatch, CancelStep
+_AFTER_BATCH = Event.AFTER_BATCH  # An enum is slow to give a member.
 
 
 class _OneProgram(pending.step):
-    """Run a block's tensor work at its end. A failure undoes the block; a cancel keeps it."""
+    """Run a block's tensor work at its end. A failure undoes the block; a cancel keeps it.
 
-    def __init__(
-        self, restore: Callable[[], None], finish: Callable[[], None], precision: Dtype | None
-    ) -> None:
-        super().__init__()
-        self._restore, self._finish, self._precision = restore, finish, precision
+    Every batch pays for this, so it names its base: `super()` would double the cost.
+    """
+
+    __slots__ = ("_precision", "_run")
+
+    def __init__(self, run: "TrainingLoop") -> None:
+        Transaction.__init__(self)
+        self._run = run
 
     def __enter__(self) -> Transaction:
-        super().__enter__().undos.append(self._restore)
-        self._precision, context.precision = context.precision, self._precision
+        run, state = self._run, context.__dict__
+        restore, precision = run._restorer(), run._narrow_dtype()
+        Transaction.__enter__(self).undos.append(restore)
+        self._precision, state["precision"] = state["precision"], precision
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             if error is None or isinstance(error, (Cancel, GeneratorExit)):
                 error = None
-                self._finish()
+                self._run._collect_reports()
         except BaseException as failure:
             error = failure
             raise
         finally:
             context.precision = self._precision
-            super().__exit__(kind, error, traceback)
+            pending.step.__exit__(self, kind, error, traceback)
 
 
 class TrainingLoop(Opaque):
@@ -143,7 +150,7 @@ class TrainingLoop(Opaque):
         with contextlib.closing(self._reader.opened(source, self._position)) as batches:
             for batch in timeline.waiting_for("(waiting for data)", batches):
                 yield from self._batch(_batches.as_tensors(batch))
-                if self.training and self._position.has_reached(self.goal):
+                if self._position.training and self._position.has_reached(self.goal):
                     raise CancelFit
                 self._rest()
         if not self.batch:
@@ -156,42 +163,44 @@ class TrainingLoop(Opaque):
 
     def _batch(self, batch: Any) -> Iterator[Any]:
         try:
-            with self._one_program():
+            with _OneProgram(self):
                 try:  # noqa: SIM105, because `suppress` is slow.
                     yield from self._work(batch)
                 except _BATCH_CANCELS:
                     pass
                 self._position.batch += 1
             self._strategy.after_batch(self._meter.sums)
-            self._ask_triggers(Event.AFTER_BATCH)
+            self._ask_triggers(_AFTER_BATCH)
         except _BATCH_CANCELS:
             pass
         finally:
             self._meter.samples = 1
 
     def _one_program(self) -> pending.step:
-        return _OneProgram(self._restorer(), self._collect_reports, self._narrow_dtype())
+        return _OneProgram(self)
 
     def _narrow_dtype(self) -> Dtype | None:
         return context.precision
 
     def _restorer(self) -> Callable[[], None]:
         """Return what puts back the position, the sums and the attributes, as they are now."""
-        position, objects, sums = vars(self._position).copy(), self.objects.copy(), self._meter.sums
-        own = [vars(self)[name] for name in self._saved_attributes]
-        saved = [(x, x.__dict__.copy()) for x in self._stateful() if hasattr(x, "__dict__")]
+        position, objects = self._position.__dict__.copy(), self.objects.copy()
+        own = [*map(self.__dict__.__getitem__, self._saved_attributes)]
+        others = []
+        for owner in self._stateful():
+            if (attributes := getattr(owner, "__dict__", None)) is not None:
+                others.append((owner, attributes.copy()))
+        return functools.partial(self._put_back, position, objects, self._meter.sums, own, others)
 
-        def restore() -> None:
-            vars(self._position).update(position)
-            self._meter.sums = sums
-            vars(self).update(zip(self._saved_attributes, own, strict=True))
-            self.objects.update(objects)
-            self._meter.reports.clear()
-            for owner, attributes in saved:
-                if owner is not self._dispatcher.speaker:  # It may have noted that it raised.
-                    vars(owner).update({k: x for k, x in attributes.items() if k[0] != "_"})
-
-        return restore
+    def _put_back(self, position: Any, objects: Any, sums: Any, own: Any, others: Any) -> None:
+        vars(self._position).update(position)
+        self._meter.sums = sums
+        vars(self).update(zip(self._saved_attributes, own, strict=True))
+        self.objects.update(objects)
+        self._meter.reports.clear()
+        for owner, attributes in others:
+            if owner is not self._dispatcher.speaker:  # It may have noted that it raised.
+                vars(owner).update({k: x for k, x in attributes.items() if k[0] != "_"})
 
     def _begin(self, event: Event) -> None:
         if event not in self._position.fired:
@@ -207,10 +216,10 @@ class TrainingLoop(Opaque):
 
     def _ask_triggers(self, event: Event) -> None:
         try:
-            self._announce(event)
+            self._dispatcher.announce(event, self)
         finally:
-            if self.training or event is Event.AFTER_EPOCH:
-                self._position.checked_step = self.step
+            if (position := self._position).training or event is Event.AFTER_EPOCH:
+                position.checked_step = position.step
 
     def _open_pass(self, source: Iterable[Any], training: bool) -> None:
         self.training, self.batch, self.batch_count = training, 0, _batches.length_of(source)

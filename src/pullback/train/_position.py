@@ -82,11 +82,12 @@ class Position:
     def has_reached(self, goal: Goal) -> bool:
         if goal.epochs is not None and self.epoch >= goal.epochs:
             return True
+        if goal.steps is None or self.step < goal.steps:
+            return False
         # An epoch whose training is complete gets its validation and its row.
-        is_trained = Event.AFTER_TRAIN in self.fired or (
+        return Event.AFTER_TRAIN not in self.fired and not (
             Event.BEFORE_TRAIN in self.fired and self.batch == self.batch_count
         )
-        return goal.steps is not None and self.step >= goal.steps and not is_trained
 
 
 def of_position(name: str) -> Any:

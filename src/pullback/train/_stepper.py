@@ -23,7 +23,8 @@ from pullback.train._step.steps import (
 
 _FORWARD = Event.AFTER_FORWARD, Event.AFTER_LOSS
 _BACKWARD = Event.AFTER_BACKWARD, Event.BEFORE_STEP
-_AFTER = (Event.AFTER_STEP,)
+_FORWARD_AND_BACKWARD = _FORWARD + _BACKWARD
+_AFTER_STEP = Event.AFTER_STEP
 
 
 class Stepper:
@@ -43,10 +44,10 @@ class Stepper:
         # The count stays out of the arguments, so that one program serves the whole window.
         window = None if updates and batches == 1 else position.window._replace(batches=0)
         handover = _Handover(learner, batch.samples)
-        given = learner.objects["model"], learner.loss_function, optimizer, learner.metrics
+        given = learner.objects["model"], learner.loss_function, optimizer, handover.metrics
         arguments = *given, batch, handover.so_far, window, updates, self._parts
         handover.must_follow = window is not None and learner._strategy.parts > 1  # They talk.
-        if not (learner._dispatcher.has_listeners(_FORWARD) or handover.is_needed_after_the_loss()):
+        if not handover.is_needed(_FORWARD_AND_BACKWARD):
             if not optimizer.state:
                 optimizer._anticipate(trained(learner.model, learner.loss_function))
             made = self._train.call(arguments, {}, pending.may_end)
@@ -86,13 +87,13 @@ class _Handover:
     def __init__(self, learner: Any, samples: int) -> None:
         self._learner, self._counts = learner, samples > 0
         context.transaction.has_more = self._has_more
-        meter = learner._meter
-        self.so_far = running(meter.sums, meter.prefix, learner.metrics)
+        meter, self.metrics = learner._meter, learner.__dict__["metrics"]
+        self.so_far = running(meter.sums, meter.prefix, self.metrics)
 
-    def is_needed_after_the_loss(self) -> bool:
+    def is_needed(self, events: tuple[Event, ...] = _BACKWARD) -> bool:
         learner = self._learner
         is_ours = isinstance(learner.objects["optimizer"], Optimizer)
-        return bool(self.must_follow or not is_ours or learner._dispatcher.has_listeners(_BACKWARD))
+        return bool(self.must_follow or not is_ours or learner._dispatcher.has_listeners(events))
 
     def may_defer(self) -> bool:
         """Whether ranks split the batch, and nobody listens for its whole gradient."""
@@ -103,7 +104,7 @@ class _Handover:
         """Whether more work may join this batch's program."""
         learner = self._learner
         is_summing = learner._stepper.adds_sums or bool(learner._meter.reports)
-        return bool(is_summing or learner._dispatcher.has_listeners(_AFTER))
+        return bool(is_summing or learner._dispatcher.has_listeners((_AFTER_STEP,)))
 
     def __call__(self, event: Event, step: Step) -> None:
         learner = self._learner
@@ -120,10 +121,10 @@ class _Handover:
         learner, position = self._learner, self._learner._position
         learner.outputs, learner.loss, learner._grads = made.outputs, made.loss, made.grads
         learner.loss_grads = made.loss_grads
-        if made.sums and self._counts:
-            meter, count = learner._meter, len(context.pending)
-            meter.sums = plus(meter.sums, meter.prefix, made.sums, self.so_far, position.batch)
-            learner._stepper.adds_sums = len(context.pending) > count
+        if (sums := made.sums) and self._counts:
+            meter, count = learner._meter, len(waiting := context.pending)
+            meter.sums = plus(meter.sums, meter.prefix, sums, self.so_far, position.batch)
+            learner._stepper.adds_sums = len(waiting) > count
         if (window := made.window) is not None:
             is_closed = not window.tallies
             position.window = (
@@ -132,9 +133,10 @@ class _Handover:
 
 
 def _batch_of(learner: Any) -> Batch:
-    return Batch(learner.inputs, learner.targets, learner._targets_key, learner._meter.samples)
+    fields = learner.inputs, learner.targets, learner._targets_key, learner._meter.samples
+    return tuple.__new__(Batch, fields)
 
 
 def _after_update(learner: Any, has_updated: bool) -> None:
     learner._position.step += has_updated
-    learner._emit(Event.AFTER_STEP)
+    learner._dispatcher.emit(_AFTER_STEP, learner)

@@ -10,7 +10,7 @@ from pullback._capture.bodies import replay
 from pullback._capture.tracer import capture
 from pullback._graph import ops
 from pullback._graph.graph import Graph
-from pullback._graph.node import Node, derived_from
+from pullback._graph.node import Node, derived_from, new_node
 from pullback._graph.ops.collective import all_reduce
 from pullback._graph.sizes import same
 from pullback._graph.types import DTYPES, is_inexact
@@ -65,7 +65,7 @@ class Tape:
         """Return a fresh node with the tensor's value, which no other use of it is mistaken for."""
         if context.trace is None and not context.eager:  # A step does this for each parameter.
             old = tensor._node
-            node = Node(ops.identity, (old,), (), old.type, old.source, None, "identity")
+            node = new_node(ops.identity, (old,), (), old.type, old.source, None, "identity")
             for tape in context.tapes:
                 tape.record(node, [node])
         else:

@@ -6,7 +6,7 @@ from pullback._backends.sharding import copy_of
 from pullback._base.errors import warn
 from pullback._base.source import here
 from pullback._runtime import pending
-from pullback._tensor.applying import assign, wrap
+from pullback._tensor.applying import assign, holding
 from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
 from pullback.nn._weight_files import WEIGHTS
@@ -114,7 +114,7 @@ def _put(values: dict[str, Tensor], tensors: dict[str, Tensor]) -> None:
     for path, tensor in tensors.items():
         if path in values:
             # A copy: sharing a value with an average would make the next step a new program.
-            assign(tensor, wrap(pending.data(copy_of(pending.read(values[path])), here(), None)))
+            assign(tensor, holding(copy_of(pending.read(values[path])), here(), None))
 
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:

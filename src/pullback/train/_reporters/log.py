@@ -104,8 +104,8 @@ class Log(HistoryFile):
         rates = {
             "/".join(filter(None, ["lr", path * (len(found) > 1), group])): rate
             for path, optimizer in found.items()
-            if (sheet := optimizer._sheets.used)
-            for group, rate in sheet.rates().items()
+            if (inputs := optimizer._inputs.used)
+            for group, rate in inputs.rates().items()
         }
         self.rates = (self.rates or {}) | rates
 

@@ -31,16 +31,16 @@ class Progress(Callback):
     def after_batch(self, run: Any) -> None:
         if self._display is None:
             return
-        now = monotonic()
-        if self._pass != (run.epoch, run.training):
+        now, position = monotonic(), run._position
+        if self._pass != (position.epoch, position.training):
             self._pass, self._pass_start = (run.epoch, run.training), (now, run.batch)
             if run.training:
                 self._epoch_starts = [*self._epoch_starts, (now, run.epoch, run.batch, run.step)]
                 del self._epoch_starts[:-_EPOCHS_TIMED]
                 # A stream is probably as long as it was in the last epoch.
                 self._epoch_length = run.batch_count or self._training_batches or None
-        if run.training:
-            self._training_batches = run.batch
+        if position.training:
+            self._training_batches = position.batch
         if now >= self._due:
             self._due = now + self._display.interval
             self._display.show(self._line(run, now))

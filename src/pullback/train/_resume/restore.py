@@ -19,9 +19,8 @@ from pullback._base.errors import ResumeError
 from pullback._base.redaction import MARK, redacted_urls
 from pullback._base.source import here, scope
 from pullback._graph.places import Place, place_of
-from pullback._runtime import pending
 from pullback._runtime.context import rebind
-from pullback._tensor.applying import wrap
+from pullback._tensor.applying import holding
 from pullback._tensor.creation import asarray
 from pullback._tensor.devices import placed
 from pullback._tensor.leaves import leaves
@@ -159,7 +158,7 @@ class Restoration:
         # A snapshot names no device. Each value goes where this run has, or would have, its own.
         place = _place_of(live) or (None if isinstance(live, Tensor) else self._home)
         if isinstance(value := self._values[saved["tensor"]], Value):
-            value = wrap(pending.data(value, here(), place))
+            value = holding(value, here(), place)
         elif not isinstance(value, Tensor):
             with placed(place):
                 value = asarray(value)

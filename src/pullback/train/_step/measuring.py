@@ -140,14 +140,16 @@ def _with_running(terms: Mapping[str, Any], axes: int) -> tuple[str, ...]:
 
 def _were_all_handed(old: Any, new: Mapping[str, Tensor], handed: Any) -> bool:
     """Whether a step has added to each of a column's sums itself, as nearly every step does."""
-    if not handed or type(old) is not dict or [*old] != [*new]:
+    if not handed or type(old) is not dict or len(old) > 2 or [*old] != [*new]:
         return False
-    return new[SAMPLES].ndim == 1 and {*handed}.issuperset(old.values())
+    return old[SAMPLES] is handed[0] and len(new[SAMPLES]._node.type.shape) == 1
 
 
 def _running(column: Any) -> tuple[str | None, str | None]:
     """Name the mean and the other term whose sums a step is handed, if the column has them yet."""
-    if type(column) is not dict or SAMPLES not in column or column[SAMPLES].ndim != 1:
+    if type(column) is not dict or SAMPLES not in column:
+        return None, None
+    if len(column[SAMPLES]._node.type.shape) != 1:
         return None, None
     return SAMPLES, None if (other := main_name(column)) == SAMPLES else other
 

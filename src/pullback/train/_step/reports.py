@@ -85,7 +85,7 @@ class Sums(NamedTuple):
     rows: Mapping[str, kept.Chunks] = {}  # What the metrics of a whole pass have kept.
 
     def replacing(self, tensors: Mapping[str, Any]) -> "Sums":
-        return Sums({**self.tensors, **tensors}, self.numbers, self.rows)
+        return tuple.__new__(Sums, ({**self.tensors, **tensors}, self.numbers, self.rows))
 
     def keeping(self, name: str, new: Mapping[str, Tensor], batch: int) -> "Sums":
         chunks = kept.plus(self.rows.get(name, ()), new, batch)

@@ -85,7 +85,8 @@ class Step:
 class Hook(Protocol):
     def __call__(self, event: Event, step: Step) -> None: ...
 
-    def is_needed_after_the_loss(self) -> bool: ...
+    def is_needed(self) -> bool:
+        """Whether the rest of the step, after the loss, must go through it."""
 
     def may_defer(self) -> bool: ...
 
@@ -136,7 +137,7 @@ def train_step(
     ):
         loss = +_forward(step, batch.key, dependence, hook, parts.model)
     forward = Forward(derivative, dependence, loss, (step.outputs, step.targets))
-    if hook and hook.is_needed_after_the_loss():
+    if hook and hook.is_needed():
         return _finish(forward, step, sums, window, updates, parts, hook)
     if not forward.is_among(parts.structures):
         return _finish(forward, step, sums, window, updates, None, None)

@@ -12,7 +12,7 @@ from pullback._base.errors import ArgumentError
 from pullback._cluster.errors import RankError
 from pullback._graph.places import HOST, place_of
 from pullback._runtime import pending
-from pullback._tensor.applying import wrap
+from pullback._tensor.applying import holding
 from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
 from pullback.distributed import _messages
@@ -47,7 +47,7 @@ def spread(objects: Any, device: str) -> None:
     for path, tensor in tensors.items():
         value, node = pending.read(tensor), tensor._node
         if not isinstance(value, Sharded) and Partition.of(node.type, _cluster.size):
-            whole = wrap(pending.data(Buffer.copy_of(value.peek(())), node.source, None))
+            whole = holding(Buffer.copy_of(value.peek(())), node.source, None)
             agreement.copy_from_rank_0("the sharding of a model", {path: whole})
             # The node stays, so that whatever else holds it lets go of the whole value too.
             node.value = shard(pending.read(whole), device)
@@ -61,7 +61,7 @@ def as_rows(batch: Any) -> Any:
         if not isinstance(x, Tensor) or x.shape[:1] != (count,):
             return x
         rows = Rows.copy_of(pending.read(x).view())
-        return wrap(pending.data(rows, x._node.source, x._node.device))
+        return holding(rows, x._node.source, x._node.device)
 
     return trees.transform(batch, marked)
 

@@ -1,7 +1,7 @@
 """An optimizer's settings at one moment, as its compiled update takes them."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -12,19 +12,19 @@ from pullback._tensor.tensor import Tensor
 from pullback.optim._settings import value_of
 
 # Where a setting is given: the pattern of its group, or None for the optimizer, and its name.
-Place: TypeAlias = tuple[str | None, str]
+SettingKey: TypeAlias = tuple[str | None, str]
 _Names: TypeAlias = tuple[str, ...]
 
 _CONSTANT = {bool, int, float}
 
 
-class Sheet:
+class Inputs:
     """`forms` is what the update's ops depend on: for most settings, a position in `values`."""
 
     def __init__(
-        self, given: Iterable[tuple[Place, Any]], switches: _Names, optional: _Names
+        self, given: Iterable[tuple[SettingKey, Any]], switches: _Names, optional: _Names
     ) -> None:
-        self.forms: dict[Place, Any] = {}
+        self.forms: dict[SettingKey, Any] = {}
         self.guarded: dict[str, Any] = {}
         self._inputs: list[tuple[str, Any]] = []
         for position, ((pattern, name), value) in enumerate(given):
@@ -57,22 +57,27 @@ class Sheet:
         }
 
 
-class Sheets:
-    """An optimizer's latest sheet, which holds while its settings are the same objects."""
+class InputsCache:
+    """An optimizer's latest inputs, which hold while its settings are the same objects."""
 
-    def __init__(self) -> None:
-        self._latest: tuple[list[Any], Sheet | None] = [], None
-        self.used: Sheet | None = None  # By the last update in this process.
+    def __init__(self, names: _Names) -> None:
+        self._names = names
+        self._read = operator.attrgetter("groups", "_switches", *names)  # Two make it a tuple.
+        self._settings: tuple[Any, ...] = ()
+        self._latest: Inputs | None = None
+        self.used: Inputs | None = None  # By the last update in this process.
 
-    def latest(self, settings: list[Any]) -> Sheet | None:
-        known, sheet = self._latest
-        is_same = len(known) == len(settings) and all(map(operator.is_, known, settings))
-        return sheet if is_same else None
-
-    def keep(self, settings: list[Any], sheet: Sheet) -> Sheet:
+    def of(self, optimizer: Any) -> Inputs:
+        settings = self._read(optimizer)
+        for pattern, group in settings[0].items():
+            settings += (pattern, *group, *group.values()) if isinstance(group, Mapping) else ([],)
+        known, inputs = self._settings, self._latest
+        if inputs and len(known) == len(settings) and all(map(operator.is_, known, settings)):
+            return inputs
+        inputs = Inputs(optimizer._given().items(), optimizer._switches, optimizer._optional)
         if not any(isinstance(setting, list) for setting in settings):  # Betas may change in place.
-            self._latest = settings, sheet
-        return sheet
+            self._settings, self._latest = settings, inputs
+        return inputs
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Sheets, ()
+        return InputsCache, (self._names,)
