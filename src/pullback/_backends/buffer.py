@@ -9,9 +9,9 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import math
-import struct
 import threading
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from pullback._base.system import machine, processes
 from pullback._graph.types import Array, TensorType, int64
 
 ALIGNMENT = 64
-_INTEGER = TensorType((), int64)
+_INTEGER, _WORDS = TensorType((), int64), {4: "i", 8: "q"}
 
 
 # Held while the links between nodes are walked or cut, and while a step fills its new values.
@@ -30,11 +30,13 @@ processes.hold_over_forks(launching)
 class Block:
     """Memory that starts on a cache line, so that no vector straddles two."""
 
-    __slots__ = ("address", "memory", "raw", "view", "view_type")
+    __slots__ = ("address", "memory", "view", "view_type", "word")
     view: Array
 
     def __init__(self, memory: Array, address: int) -> None:
-        self.memory, self.address, self.raw = memory, address, memory.data
+        self.memory, self.address = memory, address
+        # One signed integer is much quicker to reach like this than through NumPy.
+        self.word: Any = len(memory) in _WORDS and memory.data.cast(_WORDS[len(memory)])
         self.view_type: TensorType | None = None
 
     @staticmethod
@@ -143,7 +145,7 @@ class Buffer(Value):
     @staticmethod
     def of_integer(number: int) -> Buffer:
         buffer = Buffer(_INTEGER, 8)
-        struct.pack_into("q", buffer.block.raw, 0, number)
+        buffer.block.word[0] = number
         return buffer
 
     def view(self) -> Array:
@@ -156,8 +158,11 @@ class Buffer(Value):
         return block.view
 
     def integer(self) -> int:
-        number: int = struct.unpack_from(self.type.dtype.char, self.block.raw)[0]
-        return number
+        return (
+            word[0]
+            if (word := self.block.word) and self.type.dtype.kind == "i"
+            else int(self.view())
+        )
 
     def __del__(self, pool: _Pool = _pool) -> None:  # Globals may go before the last buffers do.
         try:

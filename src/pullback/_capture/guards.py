@@ -43,6 +43,7 @@ class Guarded:
             for n, value in enumerate(flat.values)
             if not (n in flat.repeats or readings[id(value)].is_fixed or flat.keys[n] is DECLARED)
         ]
+        self._positions.sort(key=lambda n: not isinstance(flat.values[n], Tensor))
         self.objects = [flat.values[n] for n in self._positions]
 
     def reaches(self, value: Any) -> bool:
@@ -70,39 +71,45 @@ class Guarded:
                     known.add(line)
                     lines.append(line)
 
+        texts = [""]  # By position, the variable or the expression that gives each value.
         for n, value in enumerate(flat.values[1:], 1):
-            part, reading = written(flat.keys[n], f"v{flat.owners[n]}"), self._readings[id(value)]
-            if flat.keys[n].text == "{1}" and reading.is_fixed and n not in flat.repeats:
-                require(reading.checks[1:], part)  # The first is that it is itself.
-                lines += [f"v{n} = {part}"] * any("{0}" in x.text for x in reading.parts)
-            elif n not in flat.repeats or (reading.is_fixed and not reading.parts):
+            key, reading = flat.keys[n], self._readings[id(value)]
+            texts.append(part := written(key, texts[flat.owners[n]]))
+            is_itself = key.text == "{1}"
+            if reading.is_fixed and not reading.parts:
+                require(reading.checks[is_itself:], part)
+            elif n in flat.repeats:
+                lines += [f"if {part} is not {texts[flat.repeats[n]]}: return"] * (not is_itself)
+            elif reading.is_fixed and is_itself:
+                require(reading.checks[1:], part)
+            else:
                 lines.append(f"v{n} = {part}")
-                require(reading.checks, f"v{n}")
-            elif flat.keys[n].text != "{1}":
-                lines.append(f"if {part} is not v{flat.repeats[n]}: return")
-        names = [f"v{n}" for n in self._positions]
+                texts[n] = f"v{n}"
+                require(reading.checks, texts[n])
+        names = [texts[n] for n in self._positions]
         for tensor in hidden:
             names.append(written(Expression("{1}", tensor), ""))
             require(self.proof.read(tensor).checks, names[-1])
-        apart = self._apart() + names[len(self._positions) :]
-        lines.append(f"if len({{{', '.join(apart)}}}) == {len(apart)}: return {', '.join(names)},")
+        tensors = sum(isinstance(x, Tensor) for x in self.objects)
+        others = [f"id({texts[n]})" for n in self._apart()] + names[len(self._positions) :]
+        lines.append(f"objects = {', '.join(names)},")
+        distinct = ", ".join([f"*objects[:{tensors}]", *others])
+        lines.append(f"if len({{{distinct}}}) == {tensors + len(others)}: return objects")
         body = "".join(f"\n        {line}" for line in lines)
         text = f"def guards(args, kwargs, function):\n    try:{body}\n    except Exception: pass"
         exec(compile(text, "<guards>", "exec"), constants)
         guards: Guards = constants.pop("guards")
         return guards
 
-    def _apart(self) -> list[str]:
-        """Name the objects that must all differ. Two containers do if tensors within them do."""
-        flat, above, names = self._flat, set[int](), []
-        for n in reversed(self._positions):
-            if is_tensor := isinstance(flat.values[n], Tensor):
-                names.append(f"v{n}")
-            elif n not in above and not isinstance(flat.values[n], tuple):
-                names.append(f"id(v{n})")
-            if is_tensor or n in above:
+    def _apart(self) -> list[int]:
+        """Return the containers that must all differ. Two do if the tensors within them do."""
+        flat, above, found = self._flat, set[int](), []
+        for n in sorted(self._positions, reverse=True):
+            if n in above or isinstance(flat.values[n], Tensor):
                 above.add(flat.owners[n])
-        return names
+            elif not isinstance(flat.values[n], tuple):
+                found.append(n)
+        return found
 
 
 def _path_to(value: Any, readings: dict[int, Reading]) -> str:

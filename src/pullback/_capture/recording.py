@@ -106,17 +106,19 @@ class Recording:
             more.append(function() if owner is None else function(objects[owner]))
         more += map(_renewed, self._constants) if tapes else self._constants
         objects += tuple(more)
-        operands, changed = [x._node for x in self._operands(objects)], self._changed(objects)
-        for number, node in self._resets:
-            rebind(objects[number], node)
+        operands, changed, nodes = self._operands(objects), self._changed(objects), []
+        if self._resets:  # The graph reads their old values.
+            operands, nodes = (), [x._node for x in operands]
+            for number, node in self._resets:
+                rebind(objects[number], node)
         if self._holder is not None:
-            operands += map(objects[self._holder]._nodes().__getitem__, self._taken)
+            nodes += map(objects[self._holder]._nodes().__getitem__, self._taken)
             objects[self._holder]._release()
         new: Any = ()
         if self.graph.outputs:
             is_bound = not (tapes or devices.in_use) and is_last()
-            if not is_bound or (new := self._bound.run(operands, changed)) is None:
-                new = self._as_one_op(operands, changed)
+            if not is_bound or (new := self._bound.run(operands, nodes, changed)) is None:
+                new = self._as_one_op([x._node for x in operands] + nodes, changed)
         return self._template((objects, [*new], self._roles))
 
     def _as_one_op(self, operands: list[Node], changed: Sequence[Tensor]) -> list[Tensor]:

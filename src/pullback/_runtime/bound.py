@@ -41,27 +41,32 @@ class Bound:
         """The graph at its values, which a run alone does not need."""
         return Resizing(self._values)(self._graph) if self._values else self._graph
 
-    def run(self, operands: list[Node], changed: Sequence[Handle]) -> Sequence[Value] | None:
-        """Run the graph with the step's pending work, and return its other outputs.
+    def run(
+        self, operands: Sequence[Handle], nodes: list[Node], changed: Sequence[Handle]
+    ) -> Sequence[Value] | None:
+        """Run the graph on `operands` and then `nodes`, with the step's pending work.
 
-        It empties `operands`, since an old value is overwritten only if nobody holds it. It does
-        nothing, and returns None, if an operand is pending work from before the step.
+        It returns the other outputs, and empties `nodes`, since an old value is overwritten only
+        if nobody holds it. If an operand is pending work from before the step, it returns None.
         """
-        step = context.transaction
+        state = context.__dict__
+        step = state["transaction"]
         with launching:
-            inputs, others = [node.value for node in operands], []
-            if context.pending:
+            inputs, others = [x._node.value for x in operands], []
+            if nodes:
+                inputs += [node.value for node in nodes]
+            if state["pending"]:
                 if (others := step.roots()) is None:
                     others = pending.held()
                 elif not all(inputs):
                     return None
             if others or not all(inputs):
-                program, inputs = self._with_pending(operands, others)
+                program, inputs = self._with_pending([x._node for x in operands] + nodes, others)
             else:
                 program = programs.compiled.find(self._form) or pending.compile_into(
                     programs.compiled, self._form, self._graph, self._pairs, None, self._values
                 )
-        operands.clear()
+        nodes.clear()
         step.failures = BaseException
         try:
             values, commit = program.start(inputs)
@@ -70,16 +75,17 @@ class Bound:
         with CommitPoint() as point, launching:
             # Those of `others` come last, and those of `changed` that have new memory first.
             end = len(values) - len(others)
-            for position, node in enumerate(others, end):
-                node.value, node.inputs = values[position], ()
             if others:
+                for position, node in enumerate(others, end):
+                    node.value, node.inputs = values[position], ()
                 shorten_journal(step.start)
             start = end - len(self._graph.outputs) + self._count
             new = dict(zip(program.fresh, values[:start], strict=False)) if start else {}
             if commit is not None:
                 elsewhere = _memory_for_held(program, changed, inputs)
-                point.late, new = commit(elsewhere), new | elsewhere
-            for output, value in new.items():
+                point.late = commit(elsewhere)
+                new |= elsewhere
+            for output, value in new.items() if new else ():
                 rebind(changed[output], pending.data(value, changed[output]._node.source, None))
         return values[start:end]
 

@@ -65,7 +65,8 @@ class Context(ThreadState):
         self.transaction: Any = None  # The innermost.
         self.in_step = False
         self.journal: list[Rebinding] = []
-        self.committed: Any = None  # Once the step has overwritten something: its held interrupts.
+        self.commit_point: Any = None  # The innermost, for which signals wait.
+        self.committed: Any = None  # The step's first, once it has overwritten something.
         self.tapes: tuple[Recorder, ...] = ()
         self.trace: Tracer | None = None
         self.inspector: Any = None  # It runs each eager op, and looks for NaNs.

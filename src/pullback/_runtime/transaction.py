@@ -1,6 +1,7 @@
 """The one transaction: a step that fails before its commit point has changed nothing."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps each call in slow enums.
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ from pullback._graph.node import next_serial
 from pullback._runtime.context import Rebinding, context
 
 Failures = type[BaseException] | tuple[type[BaseException], ...]
+_SIGINT = _signal.SIGINT
 
 
 class LateInterrupt(KeyboardInterrupt):
@@ -105,37 +107,51 @@ def prune_journal(done: Any = ()) -> None:
     ]
 
 
+class Patient:
+    """A signal's handler that waits while a step is past its commit point."""
+
+    def __init__(self, handler: Callable[..., Any]) -> None:
+        self.handler = handler
+
+    def __call__(self, *arguments: Any) -> None:
+        if (point := context.commit_point) is None:
+            self.handler(*arguments)
+        else:
+            point.waiting.append(functools.partial(self, *arguments))
+
+
 class CommitPoint:
     """The block overwrites old values, so from here to the end of the step Ctrl-C must wait."""
 
-    __slots__ = ("_caught", "_handler", "late")
+    __slots__ = ("_outer", "_replaced", "late", "waiting")
 
     def __enter__(self) -> "CommitPoint":
         self.late: BaseException | None = None  # What another signal's handler raised meanwhile.
-        self._caught: list[Any] = []
-        self._handler: Any = _signal.getsignal(_signal.SIGINT)
-        try:
-            if callable(self._handler):
-                _signal.signal(_signal.SIGINT, self._catch)
-        except ValueError:  # Only the main thread handles signals.
-            self._handler = None
+        self.waiting: list[Callable[[], None]] = []
+        self._replaced, handler = None, _signal.getsignal(_SIGINT)
+        if type(handler) is not Patient and callable(handler):
+            try:  # noqa: SIM105, because `suppress` is slow.
+                self._replaced = _signal.signal(_SIGINT, Patient(handler))
+            except ValueError:  # Only the main thread handles signals.
+                pass
+        state = context.__dict__
+        self._outer, state["commit_point"] = state["commit_point"], self
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is None and context.in_step and not context.committed:
-            context.committed = self
+        state = context.__dict__
+        if error is None and state["in_step"] and not state["committed"]:
+            state["committed"] = self
         else:
             self.deliver()
 
-    def _catch(self, *arguments: Any) -> None:
-        self._caught.append(arguments)
-
     def deliver(self) -> None:
-        if callable(self._handler):
-            _signal.signal(_signal.SIGINT, self._handler)
+        if self._replaced is not None:
+            _signal.signal(_SIGINT, self._replaced)
+        context.commit_point = self._outer
         try:
-            for arguments in self._caught:
-                self._handler(*arguments)
+            for handle in self.waiting:
+                handle()
         except KeyboardInterrupt:
             raise LateInterrupt from None
         if self.late is not None:

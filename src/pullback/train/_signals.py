@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 from pullback._base.system import signals
+from pullback._runtime.transaction import Patient
 
 
 class Signals:
@@ -17,6 +18,7 @@ class Signals:
         self.was_forced = False  # A second signal does not wait, so the state may be torn.
         self._previous: dict[int, Any] = {}
         self._process = os.getpid()
+        self._handler = Patient(self._receive)  # So that no step has to install one.
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
@@ -25,13 +27,13 @@ class Signals:
         if threading.current_thread() is threading.main_thread():
             for number in signals.STOPS:
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                    self._previous[number] = signal.signal(number, self._receive)
+                    self._previous[number] = signal.signal(number, self._handler)
         try:
             with signals.closing_as_a_signal() if self._previous else contextlib.nullcontext():
                 yield
         finally:
             for taken, handler in self._previous.items():
-                if signal.getsignal(taken) == self._receive:
+                if signal.getsignal(taken) is self._handler:
                     signal.signal(taken, handler)
         self.deliver()
 
