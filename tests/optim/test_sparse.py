@@ -9,7 +9,7 @@ import pytest
 
 import pullback as pb
 from pullback import data, nn, optim, train
-from pullback._backends import programs
+from pullback._backends.running import Native
 from tests.helpers import assert_close, assert_equal, values_of
 
 ROWS = 40
@@ -212,7 +212,7 @@ def test_a_run_that_stops_within_a_window_resumes_to_the_bit(tmp_path):
 
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_a_learners_step_makes_nothing_of_the_tables_size(accumulate, monkeypatch):
-    model, sizes, start = Net(rows=100_000), [], programs._Native.start
+    model, sizes, start = Net(rows=100_000), [], Native.start
     callbacks = [train.ClipGradients(1.0), train.StopOnNaN()]
     learner = learner_of(model, accumulate=accumulate, callbacks=callbacks)
     learner.fit(steps=1)
@@ -222,7 +222,7 @@ def test_a_learners_step_makes_nothing_of_the_tables_size(accumulate, monkeypatc
         sizes.extend([program.executable.arena_bytes, *(size for _, size in program._types)])
         return start(program, inputs)
 
-    monkeypatch.setattr(programs._Native, "start", noting)
+    monkeypatch.setattr(Native, "start", noting)
     learner.fit(steps=6)
     assert max(sizes) < 100_000 and model.table.weight._node.value.address == address
 

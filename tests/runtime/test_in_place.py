@@ -8,7 +8,7 @@ import pytest
 
 import pullback as pb
 from pullback import nn, optim
-from pullback._backends import programs
+from pullback._backends.running import Native
 from tests.helpers import assert_equal, counting, values_of
 
 Y = np.array([0, 1])
@@ -86,7 +86,7 @@ def test_a_failed_step_changes_nothing(training):
 @pytest.mark.parametrize("moment", ["before", "within"])
 def test_an_interrupted_step_is_undone_or_whole(training, monkeypatch, moment):
     step, (*state, optimizer) = training
-    before, start = values_of(state), programs._Native.start
+    before, start = values_of(state), Native.start
 
     def interrupted(self, inputs):
         values, commit = start(self, inputs)
@@ -95,7 +95,7 @@ def test_an_interrupted_step_is_undone_or_whole(training, monkeypatch, moment):
         return values, lambda elsewhere: (signal.raise_signal(signal.SIGINT), commit(elsewhere))[1]
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(programs._Native, "start", interrupted)
+        patch.setattr(Native, "start", interrupted)
         step(Y)
     changed = {after != before[path] for path, after in values_of(state).items()}
     assert (changed, optimizer.updates) == (({False}, 6) if moment == "before" else ({True}, 7))

@@ -303,3 +303,16 @@ def test_any_near_miss_of_an_event_is_an_error(base, name):
 
 def test_other_methods_of_a_callback_are_its_own_affair():
     type("Mine", (train.Callback,), dict.fromkeys(["alter_loss", "_after_loss", "step"], print))
+
+
+def test_a_callback_that_equals_the_one_it_replaces_is_heard():
+    heard = []
+
+    @dataclasses.dataclass
+    class Noting(train.Callback):
+        def after_batch(self, learner):
+            heard.append(self)
+            learner.callbacks[learner.callbacks.index(self)] = Noting()
+
+    toy.learner(callbacks=[Noting()]).fit(steps=3)
+    assert len(set(map(id, heard))) == 3

@@ -19,7 +19,7 @@ from pullback._base.system import machine, processes
 from pullback._graph.types import Array, TensorType, int64
 
 ALIGNMENT = 64
-_INTEGER, _WORDS = TensorType((), int64), {4: "i", 8: "q"}
+_INTEGER = TensorType((), int64)
 
 
 # Held while the links between nodes are walked or cut, and while a step fills its new values.
@@ -35,8 +35,8 @@ class Block:
 
     def __init__(self, memory: Array, address: int) -> None:
         self.memory, self.address = memory, address
-        # One signed integer is much quicker to reach like this than through NumPy.
-        self.word: Any = len(memory) in _WORDS and memory.data.cast(_WORDS[len(memory)])
+        # One int64 is much quicker to reach like this than through NumPy.
+        self.word: Any = memory.data.cast("q") if len(memory) == 8 else None
         self.view_type: TensorType | None = None
 
     @staticmethod
@@ -158,11 +158,8 @@ class Buffer(Value):
         return block.view
 
     def integer(self) -> int:
-        return (
-            word[0]
-            if (word := self.block.word) and self.type.dtype.kind == "i"
-            else int(self.view())
-        )
+        word = self.block.word
+        return word[0] if word and self.type.dtype.kind == "i" else int(self.view())
 
     def __del__(self, pool: _Pool = _pool) -> None:  # Globals may go before the last buffers do.
         try:

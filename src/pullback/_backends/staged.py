@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pullback import _cluster
 from pullback._backends import transfers
 from pullback._backends.buffer import Value
+from pullback._backends.running import Binding, Commit, Program, Shared
 from pullback._backends.sharded import Sharded
+from pullback._base.counters import totals
 from pullback._graph import stages
 from pullback._graph.graph import Graph, outline, uncomputed
 from pullback._graph.node import Node
@@ -195,3 +197,27 @@ def _on_xla(stage: stages.Stage, replaced: Mapping[int, int], placement: Placeme
     of_batch = {slot for slot, is_rows in enumerate(placement.rows) if is_rows}
     rows = [position for position, slot in enumerate(stage.reads) if slot in of_batch]
     return Partitioned(stage.graph, stage.device, successors, rows)
+
+
+class Placed(Program):
+    """A program whose executable is `Staged`."""
+
+    def __init__(
+        self, graph: Graph, places: Sequence[str | None], shared: Shared, binding: Binding
+    ) -> None:
+        super().__init__(graph, places)
+        self._shared, (self._reads, slots, checked, _) = shared, binding
+        self.executable: Staged = self._shared.executable
+        count = len(graph.outputs)
+        self._slots, self._bounds = slots[:count], [slots[count + n] - count for n in checked]
+
+    def start(self, inputs: list[Any]) -> tuple[Sequence[Value], Commit | None]:
+        totals.compiled_runs += 1
+        staged, inputs = self.executable, [inputs[n] for n in self._reads]
+        self._check_some(staged.early, staged.early_bounds(inputs))
+        outputs, launch = staged.start(inputs)
+        self._check_some(staged.late, outputs[len(self._slots) :])
+        return [outputs[slot] for slot in self._slots], (lambda _: launch()) if launch else None
+
+    def _check_some(self, slots: list[int], bounds: list[Value]) -> None:
+        self._check(list(map(dict(zip(slots, bounds, strict=True)).get, self._bounds)))

@@ -6,10 +6,12 @@ The second trace takes the first's path, so it has no effects either.
 
 import copy
 import functools
+import itertools
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from pullback._base import trees
 from pullback._capture.guards import Guarded
 from pullback._capture.proof import Proof, Unprovable
 from pullback._capture.recording import Recording
@@ -23,58 +25,54 @@ from pullback._graph.traced_sizes import TracedSizes
 from pullback._runtime.context import context
 from pullback._tensor.tensor import Tensor
 
-_DEPTH, _MOST_ITEMS = 5, 16
+_LEVELS, _MOST_ITEMS = 6, 16
 
 
-def _is_opened(x: Any, depth: int) -> bool:
-    is_plain = type(x) in (list, dict) or (isinstance(x, tuple) and not hasattr(x, "__dict__"))
-    return is_plain and depth > 0 and len(x) <= _MOST_ITEMS
+def _reader_of(kind: type) -> trees.Reader | None:
+    is_named_tuple = issubclass(kind, tuple) and hasattr(kind, "_fields")
+    if kind in (tuple, list, dict) or (is_named_tuple and not kind.__dictoffset__):
+        return lambda x: trees.children(x) if len(x) <= _MOST_ITEMS else None
+    return None
 
 
-def measured(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], list[int]]:
-    """Return the structure of a call's nearest tensors and integers, and its numbers.
+_small_containers = trees.Readers(_reader_of)
 
-    The tensors' sizes come first among those, and the structure starts with their count.
+
+class Measured:
+    """A call's nearest tensors and integers.
+
+    Its `numbers` are the `count` sizes of those tensors, and then the integers. The rest is its
+    `structure`.
     """
-    structure, sizes, integers = list[Any](), list[int](), list[int]()
 
-    def visit(x: Any, depth: int) -> None:
-        structure.append(kind := type(x))
-        if kind is Tensor:
-            shape, dtype = x._node.type
-            structure.append((dtype, *[size if size < 2 else None for size in shape]))
-            sizes.extend(shape)
-        elif kind is int:
-            integers.append(x)
-        elif _is_opened(x, depth):
-            structure.append(len(x))
-            for item in x.values() if kind is dict else x:
-                visit(item, depth - 1)
+    def __init__(self, args: Any, kwargs: Any) -> None:
+        self.args, self.kwargs = args, kwargs
+        self._flat = flat = trees.flatten((args, kwargs), _small_containers, levels=_LEVELS)
+        self._tensors = [n for n in flat.positions.values() if type(flat.values[n]) is Tensor]
+        self._integers = [n for n, x in enumerate(flat.values) if type(x) is int]
+        types = [flat.values[n]._node.type for n in self._tensors]
+        self.numbers = [size for each in types for size in each.shape]
+        self.count = len(self.numbers)
+        self.structure: Hashable = (
+            *map(type, flat.values),
+            *flat.owners,
+            *flat.repeats.items(),
+            *[(each.dtype, len(each.shape)) for each in types],
+            *[size if size < 2 else None for size in self.numbers],
+        )
+        self.numbers += [flat.values[n] for n in self._integers]
 
-    visit(args, _DEPTH)
-    visit(kwargs, _DEPTH)
-    return (len(sizes), *structure), sizes + integers
-
-
-def _with_sizes(x: Any, depth: int, sizes: dict[type, Iterator[Any]], made: dict[int, Any]) -> Any:
-    """Return what `measured` walks, with stand-ins for the parts whose sizes vary."""
-    if (kind := type(x)) is int:
-        return next(sizes[int])
-    if kind is Tensor:
-        if not vary(*(shape := tuple([next(sizes[Tensor]) for _ in x.shape]))):
-            return x
-        twin = made.setdefault(id(x), symbol(x._node.type._replace(shape=shape)))
-        twin._frozen = x._frozen
-        return twin
-    if not _is_opened(x, depth):
-        return x
-    old = list(x.values() if kind is dict else x)
-    new = [_with_sizes(item, depth - 1, sizes, made) for item in old]
-    if all(one is other or type(other) is int for one, other in zip(old, new, strict=True)):
-        return x
-    if kind is dict:
-        return made.setdefault(id(x), dict(zip(x, new, strict=True)))
-    return made.setdefault(id(x), new if kind is list else tuple.__new__(kind, new))
+    def with_sizes(self, sizes: Sequence[Any]) -> tuple[Any, Any]:
+        """Return the arguments and keywords, with stand-ins for the parts whose sizes vary."""
+        flat, left, new = self._flat, iter(sizes), dict[int, Any]()
+        for n in self._tensors:
+            tensor = flat.values[n]
+            if vary(*(shape := tuple(itertools.islice(left, tensor.ndim)))):
+                new[n] = symbol(tensor._node.type._replace(shape=shape))
+                new[n]._frozen = tensor._frozen
+        new |= {n: size for n, size in zip(self._integers, left, strict=True) if vary(size)}
+        call: tuple[Any, Any] = flat.copies(new, flat.holders(new)).get(0, flat.values[0])
+        return call
 
 
 class _Repeating(Tracer):
@@ -100,22 +98,20 @@ class AnySize:
 
     def __init__(
         self,
-        call: tuple[Any, Any, Any],
+        function: Any,
+        call: Measured,
         samples: Samples,
         proof: Proof,
         first: Tracer,
         known: Recording,
     ) -> None:
-        function, args, kwargs = call
-        self._structure, _ = measured(args, kwargs)
         self._guesses = guesses = Guesses(TracedSizes(), samples)
-        lengths = [guesses.size() for _ in range(self._structure[0])]
+        lengths = [guesses.size() for _ in range(call.count)]
         count = len(guesses.sizes.variables)
         integers = [guesses.size() for _ in samples[-1][len(lengths) :]]
         if len(guesses.sizes.variables) > count:  # Following takes it as an input, at no cost.
             raise Unprovable("an integer that varies, and is no size")
-        sizes, made = {Tensor: iter(lengths), int: iter(integers)}, dict[int, Any]()
-        args, kwargs = (_with_sizes(x, _DEPTH, sizes, made) for x in (args, kwargs))
+        args, kwargs = call.with_sizes(lengths + integers)
         guarded = Guarded(proof, args, kwargs, function)
         if guarded.reaches(type):
             raise Unprovable("`type`, which would tell a size from an integer")
@@ -134,18 +130,25 @@ class AnySize:
         if _outline(recording.graph) != _outline(known.graph):
             raise Unprovable("other ops for a size than for an integer")
 
-    def at(self, structure: Hashable, numbers: list[int]) -> Recording | None:
-        values = self._guesses.values_for(numbers) if structure == self._structure else None
+    def at(self, call: Measured) -> Recording | None:
+        """The call must have the structure of the first."""
+        values = self._guesses.values_for(call.numbers)
         if values is None or not values.meet_the_conditions():
             return None
         recording = copy.copy(self._recording)
         recording.take(values)
-        recording.guards = functools.partial(_guards, recording.guards, (structure, numbers))
+        recording.guards = functools.partial(
+            _guards, recording.guards, call.structure, call.numbers
+        )
         return recording
 
 
-def _guards(others: Any, sizes: Any, args: Any, kwargs: Any, function: Any) -> Any:
-    return others(args, kwargs, function) if measured(args, kwargs) == sizes else None
+def _guards(
+    others: Any, structure: Any, numbers: Any, args: Any, kwargs: Any, function: Any
+) -> Any:
+    call = Measured(args, kwargs)
+    is_same = call.numbers == numbers and call.structure == structure
+    return others(args, kwargs, function) if is_same else None
 
 
 def _outline(graph: Graph) -> list[Any]:

@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from pullback._backends import devices
 from pullback._base.counters import totals
 from pullback._base.settings import logger
-from pullback._capture.any_size import AnySize, measured
+from pullback._capture.any_size import AnySize, Measured
 from pullback._capture.code import Watch
 from pullback._capture.guards import Guarded
 from pullback._capture.proof import Proof, Unprovable
@@ -18,19 +18,18 @@ from pullback._graph.skeletons import Samples
 from pullback._runtime.context import context
 from pullback._tensor.tensor import Tensor
 
+Recorded = TypeVar("Recorded")
+
 MISSED: Any = object()
 _MOST_SIGNATURES, _MOST_RECORDINGS = 64, 8
 # So many traces of one signature may come in a row, and so many replays pay for another.
 _FREE_TRACES, _REPLAYS_A_TRACE = 3, 4
 
 
-class _Recordings(list[Recording]):
-    """Those of one signature. Traces that lead to no replays get ever rarer."""
+class _BackOff:
+    """Traces that lead to no replays get ever rarer. A replay lowers the `debt`."""
 
     debt = wait = 0
-
-    def add(self, recording: Recording) -> None:
-        self[:] = [recording, *self[: _MOST_RECORDINGS - 1]]
 
     def is_time_to_trace(self) -> bool:
         if self.wait > 0 and self.debt >= _FREE_TRACES * _REPLAYS_A_TRACE:
@@ -41,11 +40,21 @@ class _Recordings(list[Recording]):
         return True
 
 
-class _Sizes(_Recordings):
+class _Recordings(list[Recorded]):
+    """Those of one kind of call, from the newest."""
+
+    def __init__(self) -> None:
+        self.back_off = _BackOff()
+
+    def add(self, recording: Recorded) -> None:
+        self[:] = [recording, *self[: _MOST_RECORDINGS - 1]]
+
+
+class _Sizes:
     """The sizes that calls of one structure have had, and the recordings for any."""
 
     def __init__(self) -> None:
-        self.samples, self.general = Samples(), list[AnySize]()
+        self.samples, self.general = Samples(), _Recordings[AnySize]()
 
 
 class _Undone(NamedTuple):
@@ -61,19 +70,19 @@ class Cache:
 
     def __init__(self, assume_pure: bool) -> None:
         self.assume_pure = assume_pure
-        self._by_signature: dict[Hashable, _Recordings] = {}
+        self._by_signature: dict[Hashable, _Recordings[Recording]] = {}
         self._by_structure: dict[Hashable, _Sizes] = {}
         self._has_recorded = self._has_general = False
-        self._latest: tuple[Recording, _Recordings] | None = None
+        self._latest: tuple[Recording, _BackOff] | None = None
         self._watch: Watch | None = None  # Of the last traced call.
 
     def replay_latest(self, function: Any, args: Any, kwargs: Any, is_last: Any) -> Any:
         """Return the call's result if it repeats the one before, and else `MISSED`."""
         state = context.__dict__
         if (latest := self._latest) and not state["eager"] and state["trace"] is None:
-            recording, recordings = latest
+            recording, back_off = latest
             if objects := recording.guards(args, kwargs, function):
-                recordings.debt -= 1
+                back_off.debt -= 1
                 return recording.replay(objects, is_last)
         return MISSED
 
@@ -92,14 +101,15 @@ class Cache:
         recordings = self._recordings_for((*args, *kwargs.values()))
         for recording in recordings:
             if objects := recording.guards(args, kwargs, function):
-                self._latest, recordings.debt = (recording, recordings), recordings.debt - 1
+                self._latest = recording, recordings.back_off
+                recordings.back_off.debt -= 1
                 return recording.replay(objects, is_last)
         if self._has_general and (found := self._at_new_sizes(args, kwargs, function)):
             recordings.add(found[0])
             return found[0].replay(found[1], is_last)
         self._latest, outer, state["is_one_program"] = None, state["is_one_program"], True
         try:
-            if not recordings.is_time_to_trace():
+            if not recordings.back_off.is_time_to_trace():
                 return around(functools.partial(function, *args, **kwargs), False)
             result = around(
                 functools.partial(self._trace, recordings, function, args, kwargs), True
@@ -112,17 +122,17 @@ class Cache:
 
     def _at_new_sizes(self, args: Any, kwargs: Any, function: Any) -> tuple[Recording, Any] | None:
         """Return a recording that serves any size, and the objects that its guards return."""
-        structure, numbers = measured(args, kwargs)
-        if (sizes := self._by_structure.get(structure)) is None:
+        call = Measured(args, kwargs)
+        if (sizes := self._by_structure.get(call.structure)) is None:
             return None
         for general in sizes.general:
-            recording = general.at(structure, numbers)
+            recording = general.at(call)
             if recording and (objects := recording.guards(args, kwargs, function)):
-                sizes.debt -= _REPLAYS_A_TRACE
+                sizes.general.back_off.debt -= _REPLAYS_A_TRACE
                 return recording, objects
         return None
 
-    def _recordings_for(self, arguments: tuple[Any, ...]) -> _Recordings:
+    def _recordings_for(self, arguments: tuple[Any, ...]) -> _Recordings[Recording]:
         signature = _signature(arguments, depth=3)
         if (recordings := self._by_signature.get(signature)) is None:
             recordings = self._by_signature[signature] = _Recordings()
@@ -131,13 +141,17 @@ class Cache:
                 self._by_signature.pop(next(iter(self._by_signature)), None)
         return recordings
 
-    def _trace(self, recordings: _Recordings, function: Any, args: Any, kwargs: Any) -> Any:
+    def _trace(
+        self, recordings: _Recordings[Recording], function: Any, args: Any, kwargs: Any
+    ) -> Any:
         """Run the function, and record it if the last call's code proves that this one repeats."""
         before, is_refused, logged = None, False, len(context.journal)
-        structure, numbers = measured(args, kwargs)
+        call = Measured(args, kwargs)
         if len(self._by_structure) > _MOST_SIGNATURES:
             self._by_structure.clear()
-        (sizes := self._by_structure.setdefault(structure, _Sizes())).samples.note(numbers)
+        (sizes := self._by_structure.setdefault(call.structure, _Sizes())).samples.note(
+            call.numbers
+        )
         try:
             if self._watch and not self.assume_pure:
                 before = Guarded(Proof(self._watch, assumed=False), args, kwargs, function)
@@ -151,7 +165,8 @@ class Cache:
         with context.changed(trace=tracer):
             result = watch.run(function, args, kwargs)
         if is_refused and self._watch and watch.unexplained == self._watch.unexplained:
-            recordings.debt = max(recordings.debt, _FREE_TRACES * _REPLAYS_A_TRACE)
+            back_off = recordings.back_off
+            back_off.debt = max(back_off.debt, _FREE_TRACES * _REPLAYS_A_TRACE)
         self._watch = watch
         try:
             if self.assume_pure:
@@ -169,45 +184,43 @@ class Cache:
             return result
         totals.traces += bool(recordings)  # The first was counted with the signature.
         # A second size is a sign of more only if the first came once. A last batch is often short.
-        shapes = {tuple(sample[: structure[0]]) for sample in sizes.samples}
+        shapes = {tuple(sample[: call.count]) for sample in sizes.samples}
         have_varied = len(shapes) > 1 + self._has_recorded and not recordings
         may_vary = recording.is_of_arguments_alone and not (context.tapes or devices.in_use)
         self._has_recorded = True
-        if have_varied and may_vary and sizes.is_time_to_trace():
-            call = function, args, kwargs
-            if undone := self._generalised(call, sizes, tracer, recording, logged):
-                result, recording = undone, undone.recording
+        is_due = have_varied and may_vary and sizes.general.back_off.is_time_to_trace()
+        if undone := is_due and self._generalised(function, call, sizes, tracer, recording, logged):
+            result, recording = undone, undone.recording
         recordings.add(recording)
         return result
 
     def _generalised(
         self,
-        call: tuple[Any, Any, Any],
+        function: Any,
+        call: Measured,
         sizes: _Sizes,
         tracer: Tracer,
         known: Recording,
         logged: int,
     ) -> _Undone | None:
         """Record a traced call for any size, and undo it, so that its own sizes compile nothing."""
-        (function, args, kwargs), writes = call, tracer.writes()
+        writes = tracer.writes()
         assert self._watch
         tracer.undo()
         try:
             general = AnySize(
-                call, sizes.samples, Proof(self._watch, self.assume_pure), tracer, known
+                function, call, sizes.samples, Proof(self._watch, self.assume_pure), tracer, known
             )
-            recording = general.at(*measured(args, kwargs))
-            if not recording or not (objects := recording.guards(args, kwargs, function)):
+            recording = general.at(call)
+            if not recording or not (objects := recording.guards(call.args, call.kwargs, function)):
                 raise Unprovable("an argument that it also reaches in another way")
         except Unprovable as reason:
             logger.info("%s is traced for each size because of %s", _name(function), str(reason))
             for tensor, node in writes.items():
                 tensor._node = node
             return None
-        sizes.general[:], self._has_general = (
-            [general, *sizes.general[: _MOST_RECORDINGS - 1]],
-            True,
-        )
+        sizes.general.add(general)
+        self._has_general = True
         context.journal[logged:] = [x for x in context.journal[logged:] if x[0]() not in writes]
         return _Undone(recording, objects, [tensor for _, tensor in tracer.hosts])
 

@@ -106,9 +106,11 @@ class Recording:
             more.append(function() if owner is None else function(objects[owner]))
         more += map(_renewed, self._constants) if tapes else self._constants
         objects += tuple(more)
-        operands, changed, nodes = self._operands(objects), self._changed(objects), []
+        operands, changed = self._operands(objects), self._changed(objects)
+        nodes: list[Node] = []
         if self._resets:  # The graph reads their old values.
-            operands, nodes = (), [x._node for x in operands]
+            nodes += [x._node for x in operands]
+            operands = ()
             for number, node in self._resets:
                 rebind(objects[number], node)
         if self._holder is not None:

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 
 from pullback._backends import programs
 from pullback._backends.buffer import Buffer, Value, launching
-from pullback._backends.programs import Program
+from pullback._backends.running import FailedChecks, Program
 from pullback._graph import ops
 from pullback._graph.graph import Graph, collected, outline, uncomputed
 from pullback._graph.node import Node
@@ -70,7 +70,7 @@ class Bound:
         step.failures = BaseException
         try:
             values, commit = program.start(inputs)
-        except programs.FailedChecks as failed:
+        except FailedChecks as failed:
             raise pending.first_failure(program.nodes, failed) from None
         with CommitPoint() as point, launching:
             # Those of `others` come last, and those of `changed` that have new memory first.
@@ -79,6 +79,7 @@ class Bound:
                 for position, node in enumerate(others, end):
                     node.value, node.inputs = values[position], ()
                 shorten_journal(step.start)
+                pending.held()  # It forgets those, so that the end of the step finds no work.
             start = end - len(self._graph.outputs) + self._count
             new = dict(zip(program.fresh, values[:start], strict=False)) if start else {}
             if commit is not None:

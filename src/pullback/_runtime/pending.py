@@ -8,7 +8,7 @@ from typing import Any
 
 from pullback._backends import devices, programs, reference
 from pullback._backends.buffer import Buffer, Value, launching
-from pullback._backends.programs import Commit, Program
+from pullback._backends.running import Commit, FailedChecks, Pairs, Program
 from pullback._backends.sharded import Rows, Sharded
 from pullback._backends.staged import Placement
 from pullback._base.collector import without_collections
@@ -151,7 +151,7 @@ def evaluate(roots: Sequence[Node] | None, compiled: bool = False, is_final: boo
     program = found if isinstance(found, Program) else _added(work, key, pairs, placement, *found)
     try:
         values, commit = program.start(inputs)
-    except programs.FailedChecks as failed:
+    except FailedChecks as failed:
         numbered = list(work.numbers)
         nodes = [numbered[number] for number in program.order]
         every = list(checks.checks_in(nodes))
@@ -180,7 +180,7 @@ def compile_into(
     cache: programs.ProgramCache,
     key: Hashable,
     graph: Graph,
-    pairs: programs.Pairs,
+    pairs: Pairs,
     placement: Placement | None,
     values: Values | None = None,
 ) -> Program:
@@ -194,7 +194,7 @@ def compile_into(
     return program
 
 
-def first_failure(nodes: Sequence[Node], failed: programs.FailedChecks) -> Exception:
+def first_failure(nodes: Sequence[Node], failed: FailedChecks) -> Exception:
     first = min(failed.indices)
     return checks.failure(list(checks.checks_in(nodes))[first][0], failed.indices[first])
 
@@ -207,7 +207,7 @@ def escaped() -> TracingError:
 
 
 def _find(
-    work: Work, pairs: programs.Pairs, placement: Placement | None, compiled: bool
+    work: Work, pairs: Pairs, placement: Placement | None, compiled: bool
 ) -> tuple[Hashable, Program | tuple[list[Node], Graph, bool]]:
     """Return the key and its program, or else the nodes, their graph, and whether to compile it."""
     if context.eager:
@@ -230,7 +230,7 @@ def _find(
 def _added(
     work: Work,
     key: Hashable,
-    pairs: programs.Pairs,
+    pairs: Pairs,
     placement: Placement | None,
     nodes: list[Node],
     graph: Graph,

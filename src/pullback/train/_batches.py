@@ -57,7 +57,7 @@ def samples_in(batch: Any) -> int | None:
     first = batch[0] if type(batch) is tuple and batch else batch
     shape = first._node.type.shape if type(first) is Tensor else getattr(first, "shape", None)
     if shape and (shape[0] or first is batch):
-        return shape[0]  # type: ignore[no-any-return]
+        return shape[0]
     shapes = (getattr(x, "shape", None) for x in trees.flatten(batch, whole=True).values)
     return next((shape[0] for shape in shapes if shape and shape[0]), None)
 

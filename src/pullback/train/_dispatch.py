@@ -74,7 +74,7 @@ class Dispatcher:
         }
         self._identities = list(map(id, callbacks))
         # Comparing lists is much quicker, but a callback with an `==` may equal its replacement.
-        is_by_identity = all(type(x).__eq__ is object.__eq__ for x in callbacks)
+        is_by_identity = {type(x).__eq__ for x in callbacks} <= {object.__eq__}
         self._known = list(callbacks) if is_by_identity else None
 
 

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import pickle
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,9 +11,12 @@ import numpy as np
 
 from pullback._backends import disk_cache
 from pullback._backends.cpu import matrix_unit, object_files, threads
+from pullback._backends.cpu.executable import Executable
 from pullback._backends.cpu.schedule import Schedule
 from pullback._backends.cpu.target import host
+from pullback._backends.running import Binding, Native, Shared
 from pullback._base import settings
+from pullback._base.counters import totals
 from pullback._base.source import PACKAGE
 from pullback._graph.graph import Graph
 from pullback._graph.node import Op
@@ -30,13 +33,13 @@ class _NotPlain(Exception):
     """A graph holds something that its text does not describe, such as a Python function."""
 
 
-class Step(NamedTuple):
-    """A schedule, and `how` a program calls it. Those of one executable have one `identity`."""
+class _Step(NamedTuple):
+    """The steps of one executable have one `identity`."""
 
     identity: bytes
     schedule: Schedule
     overwrites: dict[int, int]
-    how: Any
+    binding: Binding
 
 
 def path_for(graph: Graph, pairs: Mapping[int, int]) -> Path | None:
@@ -51,14 +54,26 @@ def path_for(graph: Graph, pairs: Mapping[int, int]) -> Path | None:
     return settings.cache_folder() / "steps" / f"step_{_digest(key)}"
 
 
-def read(path: Path) -> Step | None:
-    """The file has a checksum, and the same owner as the machine code that it names."""
-    found = object_files.read(path)
-    return None if found is None else pickle.loads(found)
+def read(path: Path, graph: Graph, loaded: MutableMapping[Hashable, Shared]) -> Native | None:
+    """Return the stored program, if its code is there too. It shares a `loaded` executable."""
+    if (found := object_files.read(path)) is None:
+        return None
+    # The file has a checksum, and the same owner as the machine code that it names.
+    step: _Step = pickle.loads(found)
+    if (shared := loaded.get(step.identity)) is None:
+        if (executable := Executable.of(step.schedule, step.overwrites)) is None:
+            return None
+        shared = loaded[step.identity] = Shared(executable, [], [])
+        totals.compilations += 1
+    program = Native(graph, shared, step.binding)
+    program.is_from_disk = True
+    return program
 
 
-def write(path: Path, step: Step) -> None:
-    if not any(entry.host_call for entry in step.schedule.entries):
+def write(path: Path, program: Native, loaded: MutableMapping[Hashable, Shared]) -> None:
+    loaded[identity := program.shared.identity], code = program.shared, program.executable
+    if not any(entry.host_call for entry in code.schedule.entries):
+        step = _Step(identity, code.schedule, code.overwrites, program.binding)
         object_files.write(path, stored := pickle.dumps(step))
         chance = _TRIMS * disk_cache.on_disk(len(stored)) / _MOST_BYTES
         disk_cache.trim(path.parent, "step_*", _MOST_BYTES, chance)

@@ -24,8 +24,8 @@ from pullback._transforms.autodiff.unreached import Unreached
 class Differentiation:
     """Its `tape` records how the values made in the block depend on the tree's `parameters`."""
 
-    def __init__(self, tree: Any) -> None:
-        self.tape, self.tree, self.parameters = Tape(), tree, parameters_of(tree)
+    def __init__(self, tree: Any, find: Callable[[Any], dict[str, Tensor]] = parameters_of) -> None:
+        self.tape, self.tree, self.parameters = Tape(), tree, find(tree)
 
     def __enter__(self) -> Self:
         watch = self.tape.watch

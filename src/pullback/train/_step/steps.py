@@ -11,11 +11,13 @@ from pullback._base import trees
 from pullback._base.errors import ArgumentError
 from pullback._capture.template import Lazy
 from pullback._runtime import pending
+from pullback._runtime.context import context
+from pullback._tensor.leaves import tensors_in
 from pullback._tensor.sparse import sparse_tables
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.derivatives import as_objective
 from pullback._transforms.autodiff.differentiation import Differentiation
-from pullback._transforms.autodiff.structs import parameters_of
+from pullback._transforms.autodiff.structs import parameters_of, varying_readers
 from pullback._transforms.compiled import Compiled, never
 from pullback.distributed._reduction import combined_tree, reduced
 from pullback.distributed._shards import own_samples
@@ -101,6 +103,18 @@ class Parts:
         self.model = Compiled(call_model)
         self.gradient, self.finish = Compiled(gradient), Compiled(finish)
         self.structures: dict[Hashable, int] = {}  # Those of the forward passes so far.
+        self._flat: trees.Flat | None = None
+        self._tensors: dict[str, Tensor] = {}
+
+    def parameters_of(self, tree: Any) -> dict[str, Tensor]:
+        """Checking that a model is unchanged takes a third of the time of walking it."""
+        if context.trace is not None:
+            return parameters_of(tree)
+        flat = self._flat
+        if flat is None or flat.values[0] is not tree or flat.skipped or flat.changed():
+            flat = trees.flatten(tree, varying_readers)
+            self._flat, self._tensors = flat, flat.by_path(tensors_in(flat))
+        return {path: x for path, x in self._tensors.items() if x._is_parameter}
 
     def _guarded(self) -> dict[str, Any]:
         return {}
@@ -133,7 +147,7 @@ def train_step(
     with (
         own_samples(batch.samples),
         dependence.recording(),
-        Differentiation(step.trained) as derivative,
+        Differentiation(step.trained, parts.parameters_of) as derivative,
     ):
         loss = +_forward(step, batch.key, dependence, hook, parts.model)
     forward = Forward(derivative, dependence, loss, (step.outputs, step.targets))
