@@ -81,11 +81,11 @@ def frozen_heap():
 @pytest.fixture
 def followed_calls(monkeypatch):
     """The compiled functions whose Python has run, once for each such call."""
-    functions, decide = [], cache._Recordings.is_time_to_trace
+    functions, decide = [], cache._BackOff.is_time_to_trace
 
-    def noting(recordings):
+    def noting(back_off):
         functions.append(sys._getframe(1).f_locals["function"])
-        return decide(recordings)
+        return decide(back_off)
 
-    monkeypatch.setattr(cache._Recordings, "is_time_to_trace", noting)
+    monkeypatch.setattr(cache._BackOff, "is_time_to_trace", noting)
     return functions

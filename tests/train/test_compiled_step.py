@@ -14,6 +14,7 @@ from pullback import data, nn, optim, train
 from pullback.train._step.calls import call_model
 from pullback.train._step.steps import train_step, validation_step
 from tests.helpers import counting
+from tests.train.toy import scalar_learner
 from tests.train import toy
 
 
@@ -239,3 +240,19 @@ def test_a_learner_updates_its_weights_in_place(model, event):
     places = [x._node.value.view().ctypes.data for x in tensors]
     toy.fitted(learner, steps=16)
     assert [x._node.value.view().ctypes.data for x in tensors] == places
+
+
+def test_a_followed_step_trains_the_parameters_that_the_model_has_now():
+    def edit(event, learner):
+        if event == "after_loss":
+            learner.loss = learner.loss * 1.0
+        elif event == "before_batch" and learner.step == 5:
+            learner.model.w = pb.asarray(100.0)
+        elif event == "before_batch" and learner.step == 7:
+            learner.model.freeze()
+            learner.model.spare = pb.asarray(0.0)
+
+    learner = scalar_learner(*[[2.0]] * 9, callbacks=[edit])
+    with pytest.warns(UserWarning, match="does not depend"):
+        learner.fit(1)
+    assert float(learner.model.w) == 100 - 2 * 2

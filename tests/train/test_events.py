@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -314,5 +316,5 @@ def test_a_callback_that_equals_the_one_it_replaces_is_heard():
             heard.append(self)
             learner.callbacks[learner.callbacks.index(self)] = Noting()
 
-    toy.learner(callbacks=[Noting()]).fit(steps=3)
+    scalar_learner([1], [2], [3], callbacks=[Noting()]).fit(1)
     assert len(set(map(id, heard))) == 3
