@@ -14,8 +14,8 @@ from pullback import data, nn, optim, train
 from pullback.train._step.calls import call_model
 from pullback.train._step.steps import train_step, validation_step
 from tests.helpers import counting
-from tests.train.toy import scalar_learner
 from tests.train import toy
+from tests.train.toy import scalar_learner
 
 
 class Counting(nn.Module):
