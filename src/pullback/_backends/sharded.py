@@ -85,7 +85,7 @@ class Sharded(Value):
         return np.ascontiguousarray(whole[partition.slices(range(self.type.shape[partition.axis]))])
 
 
-class Rows(Buffer):
+class BatchField(Buffer):
     """A field of a batch. Every rank has it, and a sharded program gives each some of its rows."""
 
     __slots__ = ()

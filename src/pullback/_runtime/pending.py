@@ -9,7 +9,7 @@ from typing import Any
 from pullback._backends import devices, programs, reference
 from pullback._backends.buffer import Buffer, Value, launching
 from pullback._backends.running import Commit, FailedChecks, Pairs, Program
-from pullback._backends.sharded import Rows, Sharded
+from pullback._backends.sharded import BatchField, Sharded
 from pullback._backends.staged import Placement
 from pullback._base.collector import without_collections
 from pullback._base.counters import totals
@@ -63,8 +63,8 @@ def copy_if_ready(view: Node) -> None:
         if source is not None and type(source) is not Sharded:
             view.device = view.inputs[0].device or view.device
             origins.remember([view])
-            has_all_rows = type(source) is Rows and view.shape[0] == source.type.shape[0]
-            kind = Rows if has_all_rows else Buffer
+            has_all_rows = type(source) is BatchField and view.shape[0] == source.type.shape[0]
+            kind = BatchField if has_all_rows else Buffer
             view.value, view.inputs = kind.copy_of(reference.compute(view, [source.view()])), ()
 
 
@@ -251,7 +251,7 @@ def _placement(work: Work) -> Placement:
         return Placement(given)
     for node in work.inputs:
         if type(node.value) is Sharded:
-            rows = tuple([type(each.value) is Rows for each in work.inputs])
+            rows = tuple([type(each.value) is BatchField for each in work.inputs])
             return Placement(given, node.value.part.device, rows)
     return Placement(given, devices.default())
 

@@ -1,10 +1,9 @@
 """What can go wrong with data."""
 
-import importlib
-from typing import Any
+import functools
 
-from pullback._base.errors import MissingExtraError, PullbackError
-from pullback._base.extras import install_command
+from pullback._base.errors import PullbackError
+from pullback._base.extras import import_from_extra
 
 
 class DataError(PullbackError, ValueError):
@@ -23,12 +22,4 @@ class WorkerError(PullbackError, RuntimeError):
     """A worker process that died, or whose exception could not be sent back."""
 
 
-def import_extra(name: str, purpose: str) -> Any:
-    """Import a module of the extra `data` at its first use, which keeps `import pullback` light."""
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise MissingExtraError(
-            f"{purpose} needs {name.partition('.')[0]}, which cannot be imported: {error}.",
-            hint=f"Run: {install_command('data')}",
-        ) from None
+import_extra = functools.partial(import_from_extra, "data")

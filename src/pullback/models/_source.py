@@ -1,6 +1,5 @@
 """Where a checkpoint's files come from: a folder, or a repository on the Hugging Face hub."""
 
-import importlib
 import json
 import os
 import re
@@ -11,10 +10,9 @@ from pullback._base.errors import (
     ArgumentError,
     ArgumentTypeError,
     DamagedFileError,
-    MissingExtraError,
     StorageError,
 )
-from pullback._base.extras import install_command
+from pullback._base.extras import import_from_extra
 from pullback._storage.container import Location, MissingFileError
 from pullback._storage.folder import Folder
 from pullback.nn._weight_files import shards_in
@@ -25,13 +23,7 @@ _INDEX = f"{WEIGHTS}.index.json"
 
 
 def extra(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise MissingExtraError(
-            f"This needs {name}, which cannot be imported: {error}.",
-            hint=f"Run: {install_command('pretrained')}",
-        ) from None
+    return import_from_extra("pretrained", name, "This")
 
 
 class Repository:

@@ -12,7 +12,7 @@ from llvmlite import binding
 
 import pullback as pb
 from pullback._backends import cpu
-from pullback._backends.cpu import arranging, object_files
+from pullback._backends.cpu import object_files, pipeline
 from pullback._backends.cpu.code import ENTRY_POINT
 from pullback._backends.cpu.machine_code import Function
 from pullback._backends.cpu.target import Target
@@ -74,7 +74,7 @@ def test_pairs_of_whole_numbers_are_summed_exactly(rows, length, columns, tmp_pa
         "pullback._backends.cpu.executable.load",
         lambda texts, *_: dict.fromkeys(texts, Function(1, None)),
     )
-    monkeypatch.setattr(arranging, "in_chunks", lambda steps, *_: steps)
+    monkeypatch.setattr(pipeline, "in_chunks", lambda steps, *_: steps)
     executable = cpu.Executable(graph, GRAVITON_3)
     assert any("bfdot" in kernel.text for kernel in executable.emitted.kernels.values())
     found = np.frombuffer(emulated(executable, left, right, expected.nbytes, tmp_path), pb.bfloat16)

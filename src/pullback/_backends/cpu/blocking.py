@@ -32,7 +32,14 @@ from pullback._backends.cpu.kernel import (
 )
 from pullback._backends.cpu.small_products import Matrix
 from pullback._backends.cpu.target import Target
-from pullback._backends.cpu.tiles import TURNS_AHEAD, Axis, Contraction, best_tile, moved, turns
+from pullback._backends.cpu.tiles import (
+    ITERATIONS_AHEAD,
+    Axis,
+    Contraction,
+    best_tile,
+    moved,
+    trip_count,
+)
 from pullback._backends.cpu.transposes import transpose
 from pullback._graph.sizes import ceiling, is_size, typical
 
@@ -54,7 +61,9 @@ class BlockedContraction(Contraction):
     has_panels = False
 
     def slowdown_with(self, rows: tuple[Axis, ...], target: Target) -> float:
-        packing = (1 + _FETCH / typical(turns(rows))) / (1 + _FETCH / typical(turns(self.rows)))
+        packing = (1 + _FETCH / typical(trip_count(rows))) / (
+            1 + _FETCH / typical(trip_count(self.rows))
+        )
         return packing * super().slowdown_with(rows, target)
 
     def _kernel(self, target: Target) -> Kernel:
@@ -69,7 +78,7 @@ class BlockedContraction(Contraction):
 
 
 class _Block(NamedTuple):
-    """Part of the summed axes: a range of each, which together are `depth` turns from `first`."""
+    """Part of the summed axes: a range of each, in all `depth` iterations from `first`."""
 
     ranges: Sequence[tuple[Index, Index | None]]
     first: Index
@@ -82,15 +91,17 @@ class _BlockedEmitter:
         self.product, self.code, self.dtype = product, Code(target), product.out.dtype
         self.tile, self.summed, self.along = product.tile, product.summed, product.along
         is_plain = product.panel_stride == 1 and not any(product.conversions)
-        self.packs_right = is_size(rows := turns(product.rows)) or rows > _FEW_ROWS or not is_plain
+        self.packs_right = (
+            is_size(rows := trip_count(product.rows)) or rows > _FEW_ROWS or not is_plain
+        )
         self.packs_left = self.packs_right and self.summed[-1].left != 1 == self.along.left
         assert self.packs_left or not product.conversions[0]
         sizes = [axis.size for axis in self.summed]
         # `left` is packed again for each block of columns, so those are then shallow and wide.
         is_wide = typical(product.columns) * _DEPTH * self.dtype.itemsize > _BLOCK_BYTES
         depth = _DEPTH // 2 if self.packs_left and is_wide else _DEPTH
-        self.blocks = Blocks.of(sizes, depth if self.packs_right else TURNS_AHEAD)
-        # The turns that one turn of each summed axis stands for.
+        self.blocks = Blocks.of(sizes, depth if self.packs_right else ITERATIONS_AHEAD)
+        # The iterations that one iteration of each summed axis stands for.
         self.spans = [math.prod(sizes[n + 1 :]) for n in range(len(sizes))]
         self.depth = self.blocks.step * self.spans[self.blocks.depth]
         # A group of tiles has so many rows, and a unit takes it whole.
@@ -108,7 +119,7 @@ class _BlockedEmitter:
         if is_size(size):
             return _GROUP_ROWS
         count = math.ceil(size / _GROUP_ROWS)
-        if count > product.threads and turns([*product.batch, *product.rows]) == size:
+        if count > product.threads and trip_count([*product.batch, *product.rows]) == size:
             count += -count % product.threads  # Nothing else evens out the threads' shares.
         return size / count
 
@@ -121,17 +132,17 @@ class _BlockedEmitter:
         return self.cost(*map(typical, self.unit)) * self.tile.cycles * slowdown
 
     def cost(self, groups: int, panels: int) -> float:
-        product, total = self.product, typical(turns(self.groups))
+        product, total = self.product, typical(trip_count(self.groups))
         count = math.ceil(total / groups) * math.ceil(typical(self.panels) / panels)
-        rows = typical(turns(product.rows)) * groups / total
+        rows = typical(trip_count(product.rows)) * groups / total
         columns = min(panels * self.tile.width, typical(product.columns))
         # A short run of a row costs a wait for memory, as if it were longer.
         return product.rounds(count) * (rows * columns + _FETCH * (rows + columns + 64))
 
     def _unit(self) -> tuple[int, int]:
         """Return the groups and the panels of a unit. Larger ones fetch less, but share worse."""
-        product, width, total = self.product, self.tile.width, turns(self.groups)
-        row_bytes = _FEW_ROWS_BYTES / typical(turns(product.rows))
+        product, width, total = self.product, self.tile.width, trip_count(self.groups)
+        row_bytes = _FEW_ROWS_BYTES / typical(trip_count(product.rows))
         if self.packs_right:
             row_bytes = _BLOCK_BYTES / typical(self.depth)
         widest = max(1, int(row_bytes / (width * self.dtype.itemsize)))
@@ -144,7 +155,7 @@ class _BlockedEmitter:
 
     def kernel(self) -> Kernel:
         code, product, (groups, panels) = self.code, self.product, self.unit
-        counts = ceiling(turns(self.groups), groups), ceiling(self.panels, panels)
+        counts = ceiling(trip_count(self.groups), groups), ceiling(self.panels, panels)
         units = [*product.batch, *map(Axis, counts)]
         starts = [code.argument(number) for number in range(3)]
         with code.loop(code.begin, code.end) as unit:
@@ -159,14 +170,14 @@ class _BlockedEmitter:
             with code.loop(0, self.blocks.total) as number:
                 block = self._block(number)
                 near = self._packed_right(right, block, span, panels) if self.packs_right else right
-                stop = least((down + 1) * groups, turns(self.groups))
+                stop = least((down + 1) * groups, trip_count(self.groups))
                 with code.loop(down * groups, stop) as group:
                     indices = digits_of(group, [axis.size for axis in self.groups])
                     pointers = moved(code, [left, near, out], self.groups, indices, product.dtypes)
                     self._group(pointers, indices[-1], span, block)
             if self.sums_apart:
                 self._copy_panels(results, sums, span)
-        return Kernel.of(code, [], turns(units), product.cycles)
+        return Kernel.of(code, [], trip_count(units), product.cycles)
 
     def _block(self, number: Index) -> _Block:
         ranges = self.blocks.ranges(self.code, number)
@@ -178,17 +189,25 @@ class _BlockedEmitter:
         return _Block(ranges, first, (stop - start) * self.spans[self.blocks.depth], number > 0)
 
     @contextlib.contextmanager
-    def _turns(self, block: _Block, start: Value, operand: int) -> Iterator[tuple[Index, Matrix]]:
-        """Give each turn's number within the block, and where an operand has got to."""
+    def _iterations(
+        self, block: _Block, start: Value, operand: int
+    ) -> Iterator[tuple[Index, Matrix]]:
+        """Give each iteration's number within the block, and where an operand has got to."""
         with contextlib.ExitStack() as nest:
-            turn: Index = 0 - block.first
+            iteration: Index = 0 - block.first
             position: Index = 0
             for axis, span, (first, stop) in zip(
                 self.summed, self.spans, block.ranges, strict=True
             ):
                 index = first if stop is None else nest.enter_context(self.code.loop(first, stop))
-                turn, position = advance(turn, index, span), advance(position, index, axis[operand])
-            yield turn, self._operand(operand, start, self.summed[-1][operand]).moved(0, position)
+                iteration, position = (
+                    advance(iteration, index, span),
+                    advance(position, index, axis[operand]),
+                )
+            yield (
+                iteration,
+                self._operand(operand, start, self.summed[-1][operand]).moved(0, position),
+            )
 
     def _operand(self, number: int, start: Value, stride: int) -> Matrix:
         """`left` is number 1, as it is among the fields of an `Axis`."""
@@ -208,7 +227,7 @@ class _BlockedEmitter:
             summed = [Axis(self.depth, tile.rows, tile.width)]
         elif self.packs_right:
             pairs = zip(summed, self.spans, strict=True)
-            summed = [axis._replace(right=turns * tile.width) for axis, turns in pairs]
+            summed = [axis._replace(right=iterations * tile.width) for axis, iterations in pairs]
             right = code.at(right, block.first * -tile.width, dtype)
         if self.packs_right:
             between_panels *= self.depth + tile.lanes
@@ -232,14 +251,14 @@ class _BlockedEmitter:
             ))  # fmt: skip
 
     def _packed_left(self, left: Value, group: Index, block: _Block) -> Value:
-        """Copy to `(tile, turn, row within the tile)`."""
+        """Copy to `(tile, iteration, row within the tile)`."""
         height = self.tile.rows
         packed = self._scratch(self.group // height * self.depth, height)
 
         def copy(rows: int) -> None:
-            with self._turns(block, left, 1) as (turn, line):
-                self._prefetch(line.moved(TURNS_AHEAD), len(up_to(rows, self.group)))
-                place = packed.moved(turn)
+            with self._iterations(block, left, 1) as (iteration, line):
+                self._prefetch(line.moved(ITERATIONS_AHEAD), len(up_to(rows, self.group)))
+                place = packed.moved(iteration)
                 for n, (start, size) in enumerate(in_vectors(rows, self.group, height).items()):
                     self._copy(place.moved(n * self.depth), line.moved(0, start), height, size)
 
@@ -249,17 +268,19 @@ class _BlockedEmitter:
     def _packed_right(
         self, right: Value, block: _Block, span: tuple[Index, Index], panels: int
     ) -> Value:
-        """Copy to `(panel, turn, column within the panel)`, with spare turns before each panel."""
+        """Copy to `(panel, iteration, column within the panel)`, with spare iterations before each
+        panel.
+        """
         code, width, lanes = self.code, self.tile.width, self.tile.lanes
         columns, stride, apart = self.product.columns, self.product.panel_stride, self.depth + lanes
         packed = self._scratch(panels * apart, width).moved(lanes)
         if stride == 1:
-            with self._turns(block, right, 2) as (turn, line), code.loop(*span) as panel:
+            with self._iterations(block, right, 2) as (iteration, line), code.loop(*span) as panel:
                 place, source = (
-                    packed.moved((panel - span[0]) * apart + turn),
+                    packed.moved((panel - span[0]) * apart + iteration),
                     line.moved(0, panel * width),
                 )
-                self._prefetch(source.moved(TURNS_AHEAD), width)
+                self._prefetch(source.moved(ITERATIONS_AHEAD), width)
                 with_edge(
                     code, panel, columns, width, functools.partial(self._copy, place, source, width)
                 )
@@ -270,11 +291,11 @@ class _BlockedEmitter:
             start = panel * width + vector * lanes
             sources = [whole.moved(least(start + n, columns - 1)) for n in range(lanes)]
             with code.loop(0, quotient(block.depth + (lanes - 1), lanes)) as square:
-                turn = least(square * lanes, block.depth - lanes)  # The last one overlaps.
-                lines = [x.moved(0, turn) for x in sources]
+                iteration = least(square * lanes, block.depth - lanes)  # The last one overlaps.
+                lines = [x.moved(0, iteration) for x in sources]
                 for line in lines:
                     code.prefetch(line.moved(0, 2 * ALIGNMENT // line.dtype.itemsize).pointer)
-                place = packed.moved((panel - span[0]) * apart + turn, vector * lanes)
+                place = packed.moved((panel - span[0]) * apart + iteration, vector * lanes)
                 for number, value in enumerate(transpose([x.load(lanes) for x in lines])):
                     place.moved(number).store(value)
         return packed.pointer

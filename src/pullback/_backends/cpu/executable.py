@@ -13,11 +13,10 @@ import numpy as np
 from pullback._backends import reference
 from pullback._backends.buffer import Block, Buffer
 from pullback._backends.cpu import threads
-from pullback._backends.cpu.arranging import around_commit_point, arranged
 from pullback._backends.cpu.lowering import Lowering
 from pullback._backends.cpu.machine_code import Function, load, load_cached
 from pullback._backends.cpu.overwriting import Overwrites
-from pullback._backends.cpu.pieces import with_pieces_joined
+from pullback._backends.cpu.pipeline import around_commit_point, arranged
 from pullback._backends.cpu.regions import Phase, described
 from pullback._backends.cpu.rules import (
     attention,
@@ -41,6 +40,7 @@ from pullback._backends.cpu.target import Target
 from pullback._backends.cpu.terms import Storage
 from pullback._base import timeline
 from pullback._base.source import Source
+from pullback._graph.concatenation import with_pads_concatenated
 from pullback._graph.graph import Graph
 from pullback._graph.halves import widened
 from pullback._graph.loops import CONTROL
@@ -126,7 +126,7 @@ def lower(
     """Return the phases, and the storages of the inputs and then the outputs."""
     graph = with_products_of_bfloat16(as_pairs(graph), target)
     graph = simplify(decompose(_widened(graph), EXPANSIONS), reference.compute)
-    graph = attention.with_patches_read_apart(with_pieces_joined(graph))
+    graph = attention.with_patches_read_apart(with_pads_concatenated(graph))
     inputs = [Storage(node.type.size, node.dtype) for node in graph.parameters]
     lowering = Lowering(graph, [storage.whole() for storage in inputs], target, RULES)
     if not pairs:

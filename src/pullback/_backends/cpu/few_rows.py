@@ -10,7 +10,7 @@ from pullback._backends.cpu.code import Code, Index, Variable
 from pullback._backends.cpu.kernel import Kernel, digits_of, least, with_edge
 from pullback._backends.cpu.small_products import Matrix
 from pullback._backends.cpu.target import Target
-from pullback._backends.cpu.tiles import Axis, Contraction, Method, moved, turns
+from pullback._backends.cpu.tiles import Axis, Contraction, Method, moved, trip_count
 from pullback._backends.cpu.transposes import transpose
 from pullback._graph.sizes import ceiling, vary
 
@@ -19,7 +19,7 @@ _MOST_ROWS = 6  # With more, the sums and a square no longer fit in the register
 
 def suits(product: Contraction) -> bool:
     """`right` has no panels."""
-    rows = turns(product.rows)
+    rows = trip_count(product.rows)
     return (
         product.panel_stride != 1
         and len(product.summed) == 1
@@ -57,10 +57,10 @@ def kernel(product: Contraction, target: Target) -> Kernel:
                 code.prefetch(line.moved(lanes).pointer)  # For the next unit.
             square = transpose([line.load(lanes) for line in lines])
             lefts = [Matrix(left, dtype, summed.left).moved(first) for left, _, _ in rows]
-            for turn in range(skipped, lanes):
+            for iteration in range(skipped, lanes):
                 for numbers, total in zip(lefts, sums, strict=True):
-                    number = code.splat(numbers.moved(turn).load(), lanes)
-                    total.set(multiply_add(number, square[turn], total.get()))
+                    number = code.splat(numbers.moved(iteration).load(), lanes)
+                    total.set(multiply_add(number, square[iteration], total.get()))
 
         def store(count: int) -> None:
             for (_, _, out), total in zip(rows, sums, strict=True):
@@ -71,4 +71,4 @@ def kernel(product: Contraction, target: Target) -> Kernel:
         if rest := summed.size % lanes:
             add_square(summed.size - lanes, lanes - rest)
         with_edge(code, vector, columns, lanes, store)
-    return Kernel.of(code, [], turns(units), product.cycles)
+    return Kernel.of(code, [], trip_count(units), product.cycles)

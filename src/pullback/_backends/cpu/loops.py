@@ -80,9 +80,9 @@ class _NestState(NamedTuple):
     lanes_in_use: int
     totals: dict[Term, Variable]
 
-    def moved(self, level: Level, turn: Index) -> _NestState:
+    def moved(self, level: Level, iteration: Index) -> _NestState:
         strides = {layout: stride * level.lanes for layout, stride in level.strides.items()}
-        positions = {x: advance(at, turn, strides[x]) for x, at in self.positions.items()}
+        positions = {x: advance(at, iteration, strides[x]) for x, at in self.positions.items()}
         return self._replace(positions=positions)
 
 
@@ -99,7 +99,7 @@ class _LoopEmitter:
             bool(loop.totals)
             and typical(loop.size) >= _BEYOND_THE_CACHE
             and 0 < self.levels.index(self.vector) < self.parallel
-            and self.vector.turns != 1
+            and self.vector.iterations != 1
             and not self.levels[-1].is_unrolled
         )
         self.ranges: list[tuple[Index, Index | None]] = []
@@ -119,12 +119,16 @@ class _LoopEmitter:
     def write(self, begin: Index, end: Index | None) -> int:
         """Write the units from `begin` up to `end`, or to the last. Return how many there are."""
         code, parallel = self.code, self.levels[: self.parallel]
-        elements_a_turn = typical(self.loop.size) / typical(math.prod(x.turns for x in parallel))
-        blocks = Blocks.of([level.turns for level in parallel], _UNIT_ELEMENTS / elements_a_turn)
+        elements_an_iteration = typical(self.loop.size) / typical(
+            math.prod(x.iterations for x in parallel)
+        )
+        blocks = Blocks.of(
+            [level.iterations for level in parallel], _UNIT_ELEMENTS / elements_an_iteration
+        )
         start = self._arrive(0, _NestState(dict.fromkeys(self.vector.strides, 0), {}, 1, {}))
         with code.loop(begin, blocks.total if end is None else end) as unit:
             self.ranges = blocks.ranges(code, unit)
-            self.ranges += [(0, level.turns) for level in self.levels[self.parallel :]]
+            self.ranges += [(0, level.iterations) for level in self.levels[self.parallel :]]
             self._descend(0, [start])
         return blocks.total
 
@@ -143,37 +147,43 @@ class _LoopEmitter:
                     self._prefetch(state)
                 self._innermost(state)
         elif not (level := self.levels[depth]).is_unrolled:
-            self._turns(depth, states)
+            self._iterations(depth, states)
         elif level.is_serial:
-            for turn in range(level.size):
-                self._descend(depth + 1, [self._entered(depth, x, turn) for x in states])
+            for iteration in range(level.size):
+                self._descend(depth + 1, [self._entered(depth, x, iteration) for x in states])
         else:
-            turns = range(level.size)
-            self._descend(depth + 1, [self._entered(depth, x, n) for x in states for n in turns])
+            iterations = range(level.size)
+            self._descend(
+                depth + 1, [self._entered(depth, x, n) for x in states for n in iterations]
+            )
         for state in states if totals_here else ():
             for destination, total in state.totals.items():
                 self._store(destination, self._across_lanes(total.get()), state)
 
-    def _turns(self, depth: int, states: list[_NestState]) -> None:
+    def _iterations(self, depth: int, states: list[_NestState]) -> None:
         level, (start, stop) = self.levels[depth], self.ranges[depth]
-        with contextlib.nullcontext(start) if stop is None else self.code.loop(start, stop) as turn:
+        with (
+            contextlib.nullcontext(start)
+            if stop is None
+            else self.code.loop(start, stop) as iteration
+        ):
 
             def body(count: int) -> None:
                 inner = (
                     [x._replace(lanes_in_use=count) for x in states] if level.lanes > 1 else states
                 )
                 if level.block > 1:
-                    self._block(level, count, inner[0].moved(level, turn * level.block))
+                    self._block(level, count, inner[0].moved(level, iteration * level.block))
                 else:
-                    self._descend(depth + 1, [self._entered(depth, x, turn) for x in inner])
+                    self._descend(depth + 1, [self._entered(depth, x, iteration) for x in inner])
 
-            with_edge(self.code, turn, level.size, level.lanes * level.block, body)
+            with_edge(self.code, iteration, level.size, level.lanes * level.block, body)
 
-    def _entered(self, depth: int, state: _NestState, turn: Index) -> _NestState:
-        return self._arrive(depth + 1, state.moved(self.levels[depth], turn))
+    def _entered(self, depth: int, state: _NestState, iteration: Index) -> _NestState:
+        return self._arrive(depth + 1, state.moved(self.levels[depth], iteration))
 
     def _block(self, level: Level, count: int, state: _NestState) -> None:
-        """Emit `count` innermost turns. Transposing loaded rows is far faster than gathering."""
+        """Emit `count` innermost iterations. Transposing loaded rows is faster than gathering."""
         code, lanes, squares = self.code, self.vector.lanes, {}
         for term in transposed(self.loop, self.vector, level):
             (storage, layout), dtype = term.place, term.dtype
@@ -187,13 +197,15 @@ class _LoopEmitter:
             )
             for number, column in enumerate(transpose(rows)[: len(up_to(count, lanes))]):
                 code.store(column, code.at(square, number * lanes, dtype), lanes)
-        with code.loop(0, count) as turn:
+        with code.loop(0, count) as iteration:
             values = state.values | {
-                term: code.load(code.at(square, turn * lanes, term.dtype), term.dtype, lanes, lanes)
+                term: code.load(
+                    code.at(square, iteration * lanes, term.dtype), term.dtype, lanes, lanes
+                )
                 for term, square in squares.items()
             }
             inner = state._replace(values=values)
-            self._innermost(self._entered(len(self.levels) - 1, inner, turn))
+            self._innermost(self._entered(len(self.levels) - 1, inner, iteration))
 
     def _arrive(self, depth: int, state: _NestState) -> _NestState:
         state = state._replace(values=dict(state.values))
@@ -216,7 +228,7 @@ class _LoopEmitter:
         return elementwise.compute(code, term, [state.values[each] for each in term.inputs])
 
     def _prefetch(self, state: _NestState) -> None:
-        """Ask for what the next turn of the loop around the vectors will load here."""
+        """Ask for what the next iteration of the loop around the vectors will load here."""
         code, outer = self.code, self.levels[self.levels.index(self.vector) - 1]
         for term in [x for x in self.depths if x.is_load and self._stride(x.place[1]) == 1]:
             if (ahead := outer.strides[term.place[1]]) and self.levels[-1].strides[term.place[1]]:

@@ -19,7 +19,7 @@ from pullback._backends.cpu.kernel import Kernel, advance, digits_of, least, quo
 from pullback._backends.cpu.layout import Digit, Layout
 from pullback._backends.cpu.small_products import Matrix
 from pullback._backends.cpu.target import Target
-from pullback._backends.cpu.tiles import Axis, Contraction, Method, moved, turns
+from pullback._backends.cpu.tiles import Axis, Contraction, Method, moved, trip_count
 from pullback._backends.cpu.transposes import transpose
 from pullback._graph.sizes import ceiling, typical
 from pullback._graph.types import float32, int64, uint32
@@ -78,10 +78,14 @@ class MatrixContraction(Contraction):
 
     @property
     def cycles(self) -> float:
-        return 2 * typical(turns(self.batch)) * _cycles(self.method, *map(typical, self.sizes[1:]))
+        return (
+            2
+            * typical(trip_count(self.batch))
+            * _cycles(self.method, *map(typical, self.sizes[1:]))
+        )
 
     def slowdown_with(self, rows: tuple[Axis, ...], target: Target) -> float:
-        few, height, length, columns = map(typical, (turns(rows), *self.sizes[1:]))
+        few, height, length, columns = map(typical, (trip_count(rows), *self.sizes[1:]))
         whole, part = (_cycles(self.method, x, length, columns) for x in (height, few))
         return part * height / few / whole
 
@@ -216,7 +220,7 @@ class _MatrixUnitEmitter:
                     with code.when(block >= self.blocks - 1):
                         self._finish(sums, arrays, (top + strip) * _STRIP, start * _STRIP, width)
         self.tiles.release()
-        return Kernel.of(code, [], turns(units), product.cycles)
+        return Kernel.of(code, [], trip_count(units), product.cycles)
 
     def _pack(
         self,
@@ -234,25 +238,29 @@ class _MatrixUnitEmitter:
         with code.loop(0, steps) as step, code.loop(0, 2) as half:
             tiles = [self._tile(operand, to, step, piece, half) for piece in range(self.pieces)]
 
-            def along_the_lines(turn: Index) -> Value:
+            def along_the_lines(iteration: Index) -> Value:
                 offset = lines.offsets.moved(0, half * SIDE).load()
-                offset += summed.offsets.moved(0, turn).load()
+                offset += summed.offsets.moved(0, iteration).load()
                 within = self._before(strip * _STRIP + half * SIDE, lines.size)
-                return _fetched(start.moved(0, offset), within & (first + turn < summed.size))
+                return _fetched(start.moved(0, offset), within & (first + iteration < summed.size))
 
-            def along_the_sum(line: Index, turn: Index) -> Value:
+            def along_the_sum(line: Index, iteration: Index) -> Value:
                 corner = start.moved(0, lines.offsets.moved(0, line).load())
-                offsets = summed.offsets.moved(0, turn).load(1 if summed.is_in_vectors else SIDE)
-                return _fetched(corner.moved(0, offsets), self._before(first + turn, summed.size))
+                offsets = summed.offsets.moved(0, iteration).load(
+                    1 if summed.is_in_vectors else SIDE
+                )
+                return _fetched(
+                    corner.moved(0, offsets), self._before(first + iteration, summed.size)
+                )
 
             with code.loop(0, SIDE) as row:
                 low, high = (
                     self._split(
-                        along_the_lines(turn + row)
+                        along_the_lines(iteration + row)
                         if along_lines
-                        else along_the_sum(half * SIDE + row, turn)
+                        else along_the_sum(half * SIDE + row, iteration)
                     )
-                    for turn in (step * _STRIP, step * _STRIP + SIDE)
+                    for iteration in (step * _STRIP, step * _STRIP + SIDE)
                 )
                 for tile, one, other in zip(tiles, low, high, strict=True):
                     tile.moved(row).store(one >> 16 | other)
@@ -338,8 +346,8 @@ class _MatrixUnitEmitter:
         if stride != 1:
             right = right.moved(0, code.steps(SIDE, stride))
         total = Variable(code.constant(0, float32, SIDE))
-        with code.loop(0, self.length) as turn:
-            number = left.moved(0, self.left.summed.offset(turn)).load()
-            line = right.moved(0, self.right.summed.offset(turn)).load_where(within)
+        with code.loop(0, self.length) as iteration:
+            number = left.moved(0, self.left.summed.offset(iteration)).load()
+            line = right.moved(0, self.right.summed.offset(iteration)).load_where(within)
             total.set(code.multiply_add(number, line, total.get()))
         return total.get()

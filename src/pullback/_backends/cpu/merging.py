@@ -103,7 +103,7 @@ def _joined(first: FusedLoop, second: FusedLoop) -> FusedLoop | None:
 
 
 def _transposes(*loops: FusedLoop) -> bool:
-    """Whether a plain loop reads across memory. Beside a reduction it could not turn squares."""
+    """Whether a plain loop reads across memory. Beside a reduction it could not transpose."""
     plain, summed = (layouts(x.terms) for x in sorted(loops, key=lambda x: bool(x.serial)))
     return any(x.is_across and x not in summed for x in plain)
 

@@ -13,7 +13,7 @@ from pullback._graph.node import Node, Op
 from pullback._graph.sizes import ceiling, common_factor, is_size, typical
 
 # How much is unrolled at most, and the side of a tile of a transpose.
-_MOST_TURNS, _MOST_TERMS, _TILE = 16, 160, 128
+_MOST_ITERATIONS, _MOST_TERMS, _TILE = 16, 160, 128
 # The cycles of a long formula, and the lanes of the widest vectors.
 _LONG, _WIDEST = 20, 16
 
@@ -63,8 +63,8 @@ class FusedLoop:
 
 
 class Level(NamedTuple):
-    """One loop of the nest. Each turn does `lanes` of its `size` elements at once, or a `block` of
-    them one by one, having transposed a square of each input that lies along this loop.
+    """One loop of the nest. Each iteration does `lanes` of its `size` elements at once, or a
+    `block` of them one by one, having transposed a square of each input that lies along this loop.
 
     A serial one that `is_unrolled` is written out. A parallel one keeps a total for each element,
     and the serial loops advance all of those together.
@@ -78,7 +78,7 @@ class Level(NamedTuple):
     is_unrolled: bool = False
 
     @property
-    def turns(self) -> int:
+    def iterations(self) -> int:
         return 1 if self.is_unrolled else ceiling(self.size, self.lanes * self.block)
 
     def cut(self, size: int) -> list["Level"]:
@@ -111,9 +111,11 @@ def nest(loop: FusedLoop, target: Target) -> list[Level]:
 def _unrolled(
     parallel: list[Level], serial: list[Level], loop: FusedLoop, target: Target
 ) -> tuple[list[Level], list[Level]]:
-    """Write out the loops over a window's taps, whose few turns would cost more than their work."""
+    """Write out the loops over a window's taps, whose few iterations would cost more than their
+    work.
+    """
     terms = members(loop.terms)
-    room = min(_MOST_TURNS, _MOST_TERMS // len(terms))
+    room = min(_MOST_ITERATIONS, _MOST_TERMS // len(terms))
     if _is_at_most(serial[-1].size, room):
         count = max(n + 1 for n in range(len(serial)) if _is_at_most(_size(serial[~n:]), room))
         return parallel, [
@@ -151,8 +153,8 @@ def _vectorised(levels: list[Level], loop: FusedLoop, lanes: int) -> list[Level]
             weight for layout, weight in accesses if level.strides[layout] not in (0, 1)
         )
         size = typical(level.size)
-        a_turn = scattered * min(lanes, size) + len(terms) / 2
-        return a_turn * math.ceil(size / lanes) / size
+        an_iteration = scattered * min(lanes, size) + len(terms) / 2
+        return an_iteration * math.ceil(size / lanes) / size
 
     chosen = min(reversed(levels), key=cost)
     others = [level for level in levels if level is not chosen]
@@ -160,7 +162,7 @@ def _vectorised(levels: list[Level], loop: FusedLoop, lanes: int) -> list[Level]
     if loop.serial and len(terms) < 16:  # More totals at once hide the latency of each.
         lanes = max(lanes, math.gcd(4 * lanes, common_factor(chosen.size)))
     elif lanes < _WIDEST and is_long and all(chosen.strides[x] in (0, 1) for x, _ in accesses):
-        lanes *= 2  # The processor cannot look past so long a chain to the next turn's.
+        lanes *= 2  # The processor cannot look past so long a chain to the next iteration's.
     vector = chosen._replace(lanes=lanes_for(chosen.size, lanes))
     # In a transpose, finish the cache lines that a vector has touched before going on.
     across = [layout for layout, stride in chosen.strides.items() if abs(typical(stride)) >= 16]

@@ -18,7 +18,7 @@ _LONG_STRIDE = 512
 
 
 def operand(lowering: Lowering, x: Node, shape: Shape) -> Matrices:
-    """Store a large formula of a transpose in the order of memory: blocks are cheap to turn."""
+    """Store a large formula of a transpose in the order of memory: blocks transpose cheaply."""
     term, flipped = lowering.term(x), (shape[0], shape[2], shape[1])
     load, *rest = parts = members([term])
     if (

@@ -52,11 +52,11 @@ class Overwrites:
                 late.add(number)
                 in_place.update(step.written)
         # Each step that sinks runs just before the first that needs it.
-        turns = {number: number for number in late}
-        self._sink(steps, early, turns)
+        order = {number: number for number in late}
+        self._sink(steps, early, order)
         return (
-            [step for number, step in enumerate(steps) if number not in turns],
-            [steps[number] for number in sorted(turns, key=lambda n: (turns[n], n))],
+            [step for number, step in enumerate(steps) if number not in order],
+            [steps[number] for number in sorted(order, key=lambda n: (order[n], n))],
         )
 
     @property

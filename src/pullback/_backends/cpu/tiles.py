@@ -40,7 +40,7 @@ _MOST_ROWS, _LEAST_ROWS, _PANEL_BYTES = 96, 24, 128 * 1024
 _ENOUGH_UNITS = 32
 # Every tile's sides divide this.
 _EVEN = 20_160
-TURNS_AHEAD = 8
+ITERATIONS_AHEAD = 8
 # The multiplications in the unrolled loop of a tile whose `right` is packed.
 _UNROLLED = 48
 
@@ -55,7 +55,7 @@ class Method(enum.Enum):
 
 
 class Axis(NamedTuple):
-    """A loop, and how many elements one turn of it advances in each operand."""
+    """A loop, and how many elements one iteration of it advances in each operand."""
 
     size: int
     left: int = 0
@@ -64,7 +64,7 @@ class Axis(NamedTuple):
 
 
 class Tile(NamedTuple):
-    cycles: float  # For one turn of the summed axes, over all rows and columns.
+    cycles: float  # For one iteration of the summed axes, over all rows and columns.
     axis: int  # Which of the row axes it runs along.
     rows: int
     vectors: int
@@ -87,7 +87,7 @@ def best_tile(
     fixed = tuple(Axis(_EVEN if is_size(x.size) else x.size, common_factor(x.left)) for x in rows)
     width = _EVEN if is_size(columns) else columns
     tile = _best_tile(fixed, width, dtype, target, wide)
-    share = typical(turns(rows)) * typical(columns) / (turns(fixed) * width)
+    share = typical(trip_count(rows)) * typical(columns) / (trip_count(fixed) * width)
     return tile._replace(cycles=tile.cycles * share)
 
 
@@ -99,7 +99,7 @@ def _best_tile(
     row_count, vector_count = math.prod(axis.size for axis in rows), math.ceil(columns / lanes)
 
     def cycles(height: int, vectors: int) -> float:
-        # A turn waits for its multiplications, its loads, their latency, or the cache.
+        # An iteration waits for its multiplications, its loads, their latency, or the cache.
         return max(height * vectors, height + vectors, 8, 4 * vectors) + (height + vectors) / 4 + 1
 
     candidates = []
@@ -163,7 +163,7 @@ class Contraction:
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        return turns(self.batch), turns(self.rows), turns(self.summed), self.columns
+        return trip_count(self.batch), trip_count(self.rows), trip_count(self.summed), self.columns
 
     @property
     def across(self) -> list[Axis]:
@@ -178,7 +178,7 @@ class Contraction:
 
     @property
     def cycles(self) -> float:
-        return self.tile.cycles * typical(turns([*self.batch, *self.summed]))
+        return self.tile.cycles * typical(trip_count([*self.batch, *self.summed]))
 
     @property
     def along(self) -> Axis:
@@ -186,20 +186,25 @@ class Contraction:
         return self.rows[self.tile.axis]
 
     def rows_in_steps(self, step: int) -> list[Axis]:
-        """Return the axes of rows. The tile's comes last, and takes so many rows in a turn."""
+        """Return the axes of rows. The tile's comes last, and takes so many rows at a time."""
         (size, left, _, out), axis = self.along, self.tile.axis
         steps = Axis(ceiling(size, step), left * step, 0, out * step)
         return [*self.rows[:axis], *self.rows[axis + 1 :], steps]
 
     def rounds(self, units: int) -> float:
         """Return how many units' time it takes, with so many for each of the batch."""
-        units *= typical(turns(self.batch))
+        units *= typical(trip_count(self.batch))
         return math.ceil(units / self.threads) + 0.25 * (self.threads > 1)
 
     def slowdown_with(self, rows: tuple[Axis, ...], target: Target) -> float:
         """Return how many times as long each row takes, if it has only these at a time."""
         tile = best_tile(rows, self.columns, self.out.dtype, target, self.tile.vectors)
-        return tile.cycles * typical(turns(self.rows)) / typical(turns(rows)) / self.tile.cycles
+        return (
+            tile.cycles
+            * typical(trip_count(self.rows))
+            / typical(trip_count(rows))
+            / self.tile.cycles
+        )
 
     def emit(self, target: Target, known: dict[Hashable, Kernel]) -> Kernel:
         """Products of the same strides have one text, which is kept in `known`."""
@@ -214,10 +219,10 @@ class Contraction:
         code, tile, dtype = Code(target), self.tile, self.out.dtype
         along, tiles = self.along, self.rows_in_steps(tile.rows)
         panels = Axis(ceiling(self.columns, tile.width), 0, self.panel_stride, tile.width)
-        lines = typical(turns([*self.batch, *self.rows, panels]))
+        lines = typical(trip_count([*self.batch, *self.rows, panels]))
         height = min(_MOST_ROWS, max(lines / _ENOUGH_UNITS, _LEAST_ROWS if lines > 96 else 1))
-        height = _LEAST_ROWS * 2 if is_size(turns(tiles)) else height
-        row_blocks = Blocks.of([turns(tiles)], height / tile.rows)
+        height = _LEAST_ROWS * 2 if is_size(trip_count(tiles)) else height
+        row_blocks = Blocks.of([trip_count(tiles)], height / tile.rows)
         depth = _PANEL_BYTES / (tile.width * dtype.itemsize)
         summed_blocks = Blocks.of([axis.size for axis in self.summed], depth)
         units = [*self.batch, Axis(row_blocks.total), panels]
@@ -236,7 +241,7 @@ class Contraction:
                 with_edge(code, indices[-1], along.size, tile.rows, lambda rows: with_edge(
                     code, panel, self.columns, tile.width, lambda columns: emit(rows, columns)
                 ))  # fmt: skip
-        return Kernel.of(code, [], turns(units), self.cycles)
+        return Kernel.of(code, [], trip_count(units), self.cycles)
 
     def one_tile(
         self,
@@ -250,7 +255,7 @@ class Contraction:
     ) -> None:
         """Sum over `ranges` of the summed axes, starting from what `out` holds if it `resumes`.
 
-        If `right` `is_packed`, its turns lie end to end, and the next tile is to the right.
+        If `right` `is_packed`, its iterations lie end to end, and the next tile is to the right.
         """
         dtype, lanes, along = self.out.dtype, self.tile.lanes, self.along
         counts, lines = in_vectors(columns, self.tile.width, lanes), up_to(rows, self.tile.rows)
@@ -264,7 +269,7 @@ class Contraction:
             for (row, start), total in sums.items():
                 total.set(code.load(output(row, start), dtype, lanes, counts[start]))
 
-        def add_turn(left: Value, right: Value) -> None:
+        def add_iteration(left: Value, right: Value) -> None:
             vectors = {
                 start: code.load(code.at(right, start, dtype), dtype, lanes, count)
                 for start, count in counts.items()
@@ -295,26 +300,28 @@ class Contraction:
             for index, count in _unrolled_loop(code, first, stop, unrolled):
                 left, right = moved(code, operands, [inner], [index], [dtype] * 2)
                 self._prefetch(code, left, right, len(lines), count * lanes * len(counts))
-                for turn in range(count):
-                    add_turn(*moved(code, [left, right], [inner], [turn], [dtype] * 2))
+                for iteration in range(count):
+                    add_iteration(*moved(code, [left, right], [inner], [iteration], [dtype] * 2))
         for (row, start), total in sums.items():
             code.store(total.get(), output(row, start), counts[start])
 
     def _prefetch(self, code: Code, left: Value, right: Value, rows: int, columns: int) -> None:
-        """Ask for a later turn's operands, since hardware does not follow strides across pages."""
+        """Ask for a later iteration's operands, since hardware does not follow strides across
+        pages.
+        """
         inner, dtype = self.summed[-1], self.out.dtype
-        if typical(inner.size) <= 2 * TURNS_AHEAD:
+        if typical(inner.size) <= 2 * ITERATIONS_AHEAD:
             return
         line = ALIGNMENT // dtype.itemsize
         if abs(typical(inner.left)) >= 4 * line:
             last_row = (rows - 1) * self.along.left
-            code.prefetch(code.at(left, TURNS_AHEAD * inner.left + last_row, dtype))
+            code.prefetch(code.at(left, ITERATIONS_AHEAD * inner.left + last_row, dtype))
         for start in range(0, columns, line):
-            code.prefetch(code.at(right, TURNS_AHEAD * inner.right + start, dtype))
+            code.prefetch(code.at(right, ITERATIONS_AHEAD * inner.right + start, dtype))
 
 
 def _unrolled_loop(code: Code, start: Index, stop: Index, most: int) -> Iterator[tuple[Index, int]]:
-    """Yield, within each loop, an index and a count of turns: `most` while so many are left."""
+    """Yield, within each loop, an index and a trip count: `most` while so many are left."""
     if most == 1:
         with code.loop(start, stop) as index:
             yield index, 1
@@ -327,7 +334,7 @@ def _unrolled_loop(code: Code, start: Index, stop: Index, most: int) -> Iterator
         yield index, 1
 
 
-def turns(axes: Sequence[Axis]) -> int:
+def trip_count(axes: Sequence[Axis]) -> int:
     return math.prod(axis.size for axis in axes)
 
 

@@ -11,10 +11,10 @@ from jax import Array, lax
 from pullback._backends import reference
 from pullback._backends.xla import callbacks, tensor_cores
 from pullback._backends.xla.hardware import XlaTarget
-from pullback._backends.xla.joins import joined
 from pullback._backends.xla.rules import RULES, control
 from pullback._graph import ops
 from pullback._graph.accumulation import scatter_add_in_float64
+from pullback._graph.concatenation import with_pads_concatenated
 from pullback._graph.graph import Graph
 from pullback._graph.halves import widened
 from pullback._graph.node import Node, Op
@@ -32,7 +32,7 @@ def prepared(graph: Graph, target: XlaTarget) -> Graph:
     expansions: dict[Op, Callable[..., Any]] = dict.fromkeys(RULES, lambda *_, **__: None)
     expansions |= tensor_cores.expansions(target) | {ops.scatter_add: scatter_add_in_float64}
     graph = decompose(_throughout(graph, widened), expansions)
-    graph = _throughout(simplify(graph, reference.compute), joined)
+    graph = with_pads_concatenated(simplify(graph, reference.compute))
     return graph if target.kind == "xla-cpu" else _throughout(graph, tensor_cores.narrowed)
 
 

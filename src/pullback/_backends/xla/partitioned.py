@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding
 
 from pullback._backends.buffer import Value
 from pullback._backends.lazy_buffer import LazyBuffer
-from pullback._backends.sharded import Partition, Rows, Sharded
+from pullback._backends.sharded import BatchField, Partition, Sharded
 from pullback._backends.xla import hardware, lowering, memory, tensor_cores
 from pullback._backends.xla.executable import Launch
 from pullback._backends.xla.joint import Joint
@@ -137,7 +137,7 @@ def _require_common(purpose: str, values: list[Value]) -> None:
 
 def _checksum(value: Value) -> int:
     """It is 0 for what the learner has made equal, or a sharded program has."""
-    if isinstance(value, Rows | LazyBuffer) or value in _common:
+    if isinstance(value, BatchField | LazyBuffer) or value in _common:
         return 0
     return zlib.crc32(value.view().tobytes()) or 1
 

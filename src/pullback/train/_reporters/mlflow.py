@@ -11,7 +11,7 @@ from typing import Any
 from pullback._base.errors import ArgumentError, MissingExtraError, StorageError
 from pullback._base.extras import install_command
 from pullback._base.redaction import raise_from, redacted
-from pullback.train._reporters.scalars import Cursor, Scalars
+from pullback.train._reporters.scalars import ReadPosition, Scalars
 from pullback.train._reporters.tracker import Tracker
 
 _TAG = "pullback.run"
@@ -67,7 +67,7 @@ class MLflow(Tracker):
                 run = client.create_run(number, tags={_TAG: run_id}, run_name=name)
             self.run_id, self._latest = run.info.run_id, None
             if not run.data.metrics:
-                self._cursor = Cursor()  # It may be another store than the last time.
+                self._cursor = ReadPosition()  # It may be another store than the last time.
             if not run.data.params:
                 texts = {_key(name): str(x)[:_LONGEST_VALUE] for name, x in settings.items()}
                 client.log_batch(run.info.run_id, params=[Param(*x) for x in texts.items()])

@@ -13,7 +13,7 @@ Scalars = tuple[int, dict[str, float]]  # A step and its values. Only an epoch's
 
 
 @dataclasses.dataclass
-class Cursor:
+class ReadPosition:
     """The last epoch, and the last row within an epoch, that a reader has had."""
 
     epoch: int = 0

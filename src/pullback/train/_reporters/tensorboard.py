@@ -13,7 +13,7 @@ from pullback._base.errors import MissingExtraError
 from pullback._base.extras import install_command
 from pullback.train._reporters.history import LONGEST_LAG, HistoryFile
 from pullback.train._reporters.log import step_log
-from pullback.train._reporters.scalars import Cursor, Scalars
+from pullback.train._reporters.scalars import ReadPosition, Scalars
 
 _NAME = "tensorboard/events.out.tfevents.pullback"
 _HEAD, _TAIL = 12, 4  # A record is a length and an event, each followed by its checksum.
@@ -29,7 +29,8 @@ class TensorBoard(HistoryFile):
                 "TensorBoard events need the package tensorboardX.",
                 hint=f"Run: {install_command('tensorboard')}",
             )
-        self._written: tuple[Any, Cursor, int] = None, Cursor(), 0  # A folder, and the file's size.
+        # A folder, and the file's size.
+        self._written: tuple[Any, ReadPosition, int] = None, ReadPosition(), 0
 
     def before_fit(self, run: Any) -> None:
         super().before_fit(run)
@@ -39,10 +40,10 @@ class TensorBoard(HistoryFile):
         self._longest_pause = LONGEST_LAG if run.folder.local_path else math.inf
         log = step_log(run)
         last = run.step if log is None or log.last_step is None else log.last_step
-        self._start = Cursor(len(run.history), last)
+        self._start = ReadPosition(len(run.history), last)
         folder, cursor, _ = self._written
         if folder is not run.folder or cursor.epoch > self._start.epoch or cursor.step > last:
-            self._written = None, Cursor(), 0
+            self._written = None, ReadPosition(), 0
         self._try_to_write(run)
 
     def _write(self, run: Any) -> None:
@@ -72,12 +73,12 @@ def _record(row: Scalars) -> bytes:
     return b"".join(x + struct.pack("<I", masked_crc32c(x)) for x in (length, data))
 
 
-def _kept(data: bytes, end: Cursor) -> tuple[Cursor, int]:
+def _kept(data: bytes, end: ReadPosition) -> tuple[ReadPosition, int]:
     """Return how far a file goes without what a killed run wrote after `end`, and its size then."""
     from google.protobuf.message import DecodeError
     from tensorboardX.proto.event_pb2 import Event
 
-    file, cursor, size = io.BytesIO(data), Cursor(), 0
+    file, cursor, size = io.BytesIO(data), ReadPosition(), 0
     while len(head := file.read(_HEAD)) == _HEAD:
         length = int.from_bytes(head[:8], "little")
         if not 0 < length <= len(data) - size - _HEAD - _TAIL:

@@ -8,7 +8,7 @@ import weakref
 from typing import Any
 
 from pullback.train._reporters.history import LONGEST_LAG, HistoryFile
-from pullback.train._reporters.scalars import Cursor, Scalars
+from pullback.train._reporters.scalars import ReadPosition, Scalars
 from pullback.train._reporters.settings import plain_settings
 
 _ROWS_AT_A_TIME, _MOST_SETTINGS = 200, 200
@@ -86,9 +86,9 @@ class Tracker(HistoryFile):
     def _load(self, run: Any) -> None:
         if run.folder is not None and (saved := run.folder.read(self._file(run))):
             self._id, *place = json.loads(saved).values()
-            self._cursor = Cursor(*place)
+            self._cursor = ReadPosition(*place)
         elif run.folder is not None or not self._run or self._run() is not run:
-            self._id, self._cursor = secrets.token_hex(16), Cursor()
+            self._id, self._cursor = secrets.token_hex(16), ReadPosition()
             self._save(run)  # Before the tracker hears of it, so that a kill leaves no second run.
         self._run = weakref.ref(run)
 

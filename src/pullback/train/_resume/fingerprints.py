@@ -18,8 +18,8 @@ from pullback.train import _dependencies
 from pullback.train._backup import WHOLE, Backup, Slot
 from pullback.train._batches import length_of
 from pullback.train._reader import is_replayed
+from pullback.train._resume.side_effects import without_side_effects
 from pullback.train._resume.summaries import agree, has_non_finite, of_values, summary
-from pullback.train._resume.traceless import without_a_trace
 
 Fingerprint = dict[str, Any]
 
@@ -40,7 +40,7 @@ class SourceSample:
         with contextlib.suppress(Exception):
             self._sample(source)
 
-    def lasting(self) -> Fingerprint:
+    def unchanged_part(self) -> Fingerprint:
         """Return the fingerprint without what a stream has changed since, which is state."""
         if not self.is_stream:
             return self.fingerprint
@@ -77,7 +77,7 @@ class SourceSample:
         backup = Backup([samples, collate], _dependencies.EVERYTHING, tensors=True)
         if not (isinstance(samples, Arrays) or backup.is_complete(with_files=False)):
             return
-        with without_a_trace(backup):
+        with without_side_effects(backup):
             try:
                 fields |= self._fields(samples, collate, backup)
                 rows = np.array(_spread(len(samples), _PROBED_SAMPLES))

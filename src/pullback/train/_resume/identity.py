@@ -32,9 +32,9 @@ from pullback.train._resume import fingerprints, synthetic
 from pullback.train._resume.fingerprints import SourceSample
 from pullback.train._resume.roots import acting_roots, editing_callbacks, readable
 from pullback.train._resume.settings import is_incidental
+from pullback.train._resume.side_effects import without_side_effects
 from pullback.train._resume.state import RunState
 from pullback.train._resume.summaries import agree, summary
-from pullback.train._resume.traceless import without_a_trace
 from pullback.train._step.measuring import name_of
 from pullback.train._step.reports import listener
 
@@ -70,7 +70,7 @@ class RunIdentity:
         """If the data `may_differ` from its start, both count: a notebook goes on with either."""
         data = {}
         for name, source in self.sources.items():
-            found = [self._sampled[name].lasting()]
+            found = [self._sampled[name].unchanged_part()]
             if may_differ and not self._sampled[name].is_stream:
                 found.append(SourceSample(source).fingerprint)
             data[name] = {"is_common": self._is_common(source), "fingerprints": found}
@@ -200,7 +200,7 @@ class RunIdentity:
         is_small = sum(x.size for x in leaves(roots).values()) < _MOST_EAGER
         with (
             contextlib.suppress(Exception),  # A model that cannot take this batch has no probe.
-            without_a_trace(backup),
+            without_side_effects(backup),
             listener.changed(receive=None),
             context.changed(eager=context.eager or is_small, always_compile=False, precision=None),
         ):
@@ -263,7 +263,7 @@ def _schedules(run: TrainingLoop) -> dict[str, list[float]]:
     for path, optimizer in trees.walk(run.objects, Optimizer).items():
         for (group, name), setting in optimizer._given().items():
             if callable(setting) and not isinstance(setting, trees.Struct):
-                with without_a_trace(Backup([setting], _dependencies.EVERYTHING)):
+                with without_side_effects(Backup([setting], _dependencies.EVERYTHING)):
                     values = [_value(setting, updates) for updates in _UPDATES]
                 found[".".join(filter(None, [path, group and f"groups.{group}", name]))] = values
     return found

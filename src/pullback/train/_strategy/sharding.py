@@ -5,7 +5,7 @@ from typing import Any
 from pullback import _cluster
 from pullback._backends import devices
 from pullback._backends.buffer import Buffer
-from pullback._backends.sharded import Partition, Rows, Sharded
+from pullback._backends.sharded import BatchField, Partition, Sharded
 from pullback._backends.sharding import shard
 from pullback._base import trees
 from pullback._base.errors import ArgumentError
@@ -60,7 +60,7 @@ def as_rows(batch: Any) -> Any:
     def marked(x: Any) -> Any:
         if not isinstance(x, Tensor) or x.shape[:1] != (count,):
             return x
-        rows = Rows.copy_of(pending.read(x).view())
+        rows = BatchField.copy_of(pending.read(x).view())
         return holding(rows, x._node.source, x._node.device)
 
     return trees.transform(batch, marked)

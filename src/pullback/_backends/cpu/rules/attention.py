@@ -1,12 +1,12 @@
-"""Attention in blocks: arranging its operands for `attending`. The scores are never stored."""
+"""Arranging the operands of `attention_kernels`, which never store the scores."""
 
 import math
 import operator
 from collections.abc import Sequence
 from typing import Any
 
-from pullback._backends.cpu import attending, elementwise
-from pullback._backends.cpu.attending import (
+from pullback._backends.cpu import attention_kernels, elementwise
+from pullback._backends.cpu.attention_kernels import (
     AttentionOperands,
     Cotangents,
     PatchedRows,
@@ -253,7 +253,7 @@ def _forward_rule(lowering: Lowering, node: Node, **attributes: Any) -> list[Ter
             for x, (new, sources) in [(given.k, patches[:2]), (given.v, patches[2:])]
         )
         given = given._replace(k=k, v=v)
-    kernel = attending.forward(lowering.target, given, *results)
+    kernel = attention_kernels.forward(lowering.target, given, *results)
     return _added(lowering, "attention", kernel, given, results, (1, 1))
 
 
@@ -261,7 +261,7 @@ def _forward_rule(lowering: Lowering, node: Node, **attributes: Any) -> list[Ter
 def _backward_rule(lowering: Lowering, node: Node, **attributes: Any) -> list[Term]:
     (given, rest), results = _given(lowering, node, **attributes), _results(node)
     known = Cotangents(*(_stored(lowering, x) for x in rest))
-    kernel = attending.backward(lowering.target, given, known, *results)
+    kernel = attention_kernels.backward(lowering.target, given, known, *results)
     return _added(lowering, "attention's gradients", kernel, given, results, (3, 2))
 
 

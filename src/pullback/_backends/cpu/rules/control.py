@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 from pullback._backends.cpu import loops
-from pullback._backends.cpu.arranging import arranged
 from pullback._backends.cpu.code import Code, Value, Variable
 from pullback._backends.cpu.kernel import Kernel
 from pullback._backends.cpu.layout import Digit, Layout
 from pullback._backends.cpu.lowering import Lowering
 from pullback._backends.cpu.nests import FusedLoop
+from pullback._backends.cpu.pipeline import arranged
 from pullback._backends.cpu.regions import Jump, Phase, Region, Routine, Step
 from pullback._backends.cpu.row_updates import with_rows_in_place
 from pullback._backends.cpu.terms import Cursor, Storage, Term, storages

@@ -7,7 +7,7 @@ from pullback._graph.passes import with_bodies
 from pullback._graph.sizes import span
 
 
-def with_pieces_joined(graph: Graph) -> Graph:
+def with_pads_concatenated(graph: Graph) -> Graph:
     joined: set[Node] = set()
 
     def pieces(x: Node, axis: int) -> tuple[Node, ...]:
@@ -17,7 +17,7 @@ def with_pieces_joined(graph: Graph) -> Graph:
 
     def rule(node: Node, inputs: list[Node]) -> Node:
         if node.op is not ops.add or (axis := _touching_axis(*inputs)) is None:
-            return with_bodies(node, inputs, with_pieces_joined)
+            return with_bodies(node, inputs, with_pads_concatenated)
         low, high = sorted(inputs, key=lambda pad: pad["ranges"][axis].start)
         ranges = list(low["ranges"])
         ranges[axis] = span(ranges[axis].start, high["ranges"][axis].stop)

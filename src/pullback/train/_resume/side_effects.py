@@ -12,7 +12,7 @@ from pullback.train._backup import Backup
 
 
 @contextlib.contextmanager
-def without_a_trace(backup: Backup) -> Iterator[None]:
+def without_side_effects(backup: Backup) -> Iterator[None]:
     """Run the user's code in silence and with fixed random draws, and undo what it changes."""
     generators = _randomness.generators_of({}) | backup.generators
     level = logging.root.manager.disable
