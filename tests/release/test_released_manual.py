@@ -42,7 +42,7 @@ def release(tmp_path):
         (tmp_path / name).write_text(text)
     source = np.random.default_rng(0)
     np.savez(tmp_path / "samples.npz", x := source.normal(size=(200, 2)), (x[:, 0] > 0) * 1)
-    for number in range(10):
+    for number in range(44):  # The config drops a last batch of under 32.
         (folder := tmp_path / f"photos/class-{number % 2}").mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (48, 40), (200 * (number % 2), number, 0)).save(folder / f"{number}.jpg")
     return tmp_path
