@@ -11,7 +11,7 @@ from pullback._backends.running import Binding, Commit, Program, Shared
 from pullback._backends.sharded import Sharded
 from pullback._base.counters import totals
 from pullback._graph import stages
-from pullback._graph.graph import Graph, outline, uncomputed
+from pullback._graph.graph import Graph, subgraph, uncomputed
 from pullback._graph.node import Node
 from pullback._graph.places import HOST, Place
 from pullback._graph.types import is_inexact
@@ -66,7 +66,7 @@ class Staged:
         self.late = list(bounds)
         self._destinations = destinations
 
-        work = outline(uncomputed(early, set(graph.parameters)), early)
+        work = subgraph(uncomputed(early, set(graph.parameters)), early)
         self._checked = [graph.parameters.index(node) for node in work.inputs]
         self._check = _on_host(Graph(work)) if early else None
         graph = Graph.between(graph.parameters, graph.outputs[:count] + list(bounds.values()))

@@ -127,7 +127,7 @@ class AnySize:
         guarded.require_unchanged(recording.guards(args, kwargs, function))
         if any(type(answer) is not bool for answer in guesses.sizes.conditions.values()):
             raise Unprovable("a size that it needs as a plain integer, as `len` does")
-        if _outline(recording.graph) != _outline(known.graph):
+        if _structure(recording.graph) != _structure(known.graph):
             raise Unprovable("other ops for a size than for an integer")
 
     def at(self, call: Measured) -> Recording | None:
@@ -151,7 +151,7 @@ def _guards(
     return others(args, kwargs, function) if is_same else None
 
 
-def _outline(graph: Graph) -> list[Any]:
+def _structure(graph: Graph) -> list[Any]:
     """What a graph does to arrays at its hints. How it gets single numbers may differ."""
     resized = Resizing(hint_of)
     return [

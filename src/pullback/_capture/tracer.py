@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from pullback._base.errors import TracingError
 from pullback._base.source import Source, here
 from pullback._graph import ops
-from pullback._graph.graph import Graph, outline, uncomputed
+from pullback._graph.graph import Graph, subgraph, uncomputed
 from pullback._graph.node import Node, next_serial
 from pullback._graph.types import TensorType
 from pullback._runtime.context import context, node_of
@@ -84,7 +84,7 @@ class Tracer:
         nodes = uncomputed(everything, {*first, *owners})
         if any(node.op is ops.parameter for node in nodes):
             raise escaped()
-        inputs = outline(nodes, everything, first).inputs
+        inputs = subgraph(nodes, everything, first).inputs
         tensors = [owners[x] if x in owners else wrap(x) for x in inputs[len(first) :]]
         return [Graph.between(inputs, each) for each in outputs], tensors
 

@@ -1,4 +1,4 @@
-"""Graphs, and the outlines by which they are recognised without being built."""
+"""Graphs, and the subgraphs by which they are recognised without being built."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def uncomputed(roots: Iterable[Node], boundary: Container[Node] = ()) -> list[No
 class Subgraph(NamedTuple):
     """Some nodes, and what they read from outside.
 
-    Two outlines have equal keys when they compute the same function of their inputs. Values and
+    Two subgraphs have equal keys when they compute the same function of their inputs. Values and
     source lines are no part of the key.
     """
 
@@ -42,7 +42,9 @@ class Subgraph(NamedTuple):
     key: Hashable
 
 
-def outline(nodes: Sequence[Node], outputs: Sequence[Node], first: Sequence[Node] = ()) -> Subgraph:
+def subgraph(
+    nodes: Sequence[Node], outputs: Sequence[Node], first: Sequence[Node] = ()
+) -> Subgraph:
     """Describe `nodes`. Its inputs are `first`, then the others in order of use."""
     inputs = list(first)
     numbers = {node: ~position for position, node in enumerate(first)}
@@ -97,7 +99,7 @@ def collected(outputs: Sequence[Node]) -> Work:
 
 
 class _Structure:
-    """Stands for an outline's key, so that graphs hash and compare in constant time."""
+    """Stands for a subgraph's key, so that graphs hash and compare in constant time."""
 
 
 _structures: weakref.WeakValueDictionary[Hashable, _Structure] = weakref.WeakValueDictionary()
@@ -106,21 +108,21 @@ _structures: weakref.WeakValueDictionary[Hashable, _Structure] = weakref.WeakVal
 class Graph:
     """A pure function from `parameters` to `outputs`. Graphs of one structure are equal."""
 
-    def __init__(self, outline: Subgraph) -> None:
-        self.parameters = [parameter(type=node.type) for node in outline.inputs]
-        copies = dict(zip(outline.inputs, self.parameters, strict=True))
-        for node in outline.nodes:
+    def __init__(self, subgraph: Subgraph) -> None:
+        self.parameters = [parameter(type=node.type) for node in subgraph.inputs]
+        copies = dict(zip(subgraph.inputs, self.parameters, strict=True))
+        for node in subgraph.nodes:
             copies[node] = node.with_inputs(tuple([copies[operand] for operand in node.inputs]))
-        self.nodes = [copies[node] for node in outline.nodes]
-        self.outputs = [copies[node] for node in outline.outputs]
+        self.nodes = [copies[node] for node in subgraph.nodes]
+        self.outputs = [copies[node] for node in subgraph.outputs]
         # What transformations have made of this graph. It carries this graph's source lines.
         self.derived: dict[Hashable, Any] = {}
-        self._structure = _structures.setdefault(outline.key, _Structure())
+        self._structure = _structures.setdefault(subgraph.key, _Structure())
 
     @staticmethod
     def between(parameters: Sequence[Node], outputs: Sequence[Node]) -> Graph:
         """Return the graph of what `outputs` need, which leaves dead code behind."""
-        return Graph(outline(uncomputed(outputs, set(parameters)), outputs, parameters))
+        return Graph(subgraph(uncomputed(outputs, set(parameters)), outputs, parameters))
 
     def evaluate(
         self, arguments: Sequence[Any], rule: Callable[[Node, list[Any]], Any]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pullback._graph import ops
-from pullback._graph.graph import Graph, outline
+from pullback._graph.graph import Graph, subgraph
 from pullback._graph.node import Node, new_node
 from pullback._graph.ops import collective, placement
 from pullback._graph.places import HOST, Place, infer
@@ -93,7 +93,7 @@ def cut(
     stages = []
     for key, nodes in sorted(members.items()):
         nodes.reverse()
-        work = outline(nodes, [node for node in nodes if given_by.get(node) == key])
+        work = subgraph(nodes, [node for node in nodes if given_by.get(node) == key])
         reads, writes = ([slots[node] for node in each] for each in (work.inputs, work.outputs))
         device = key.device.removesuffix(_AMONG_RANKS)
         stages.append(Stage(device, Graph(work), reads, writes, device != key.device))

@@ -9,7 +9,7 @@ from pullback._backends import programs
 from pullback._backends.buffer import Buffer, Value, launching
 from pullback._backends.running import FailedChecks, Program
 from pullback._graph import ops
-from pullback._graph.graph import Graph, collected, outline, uncomputed
+from pullback._graph.graph import Graph, collected, subgraph, uncomputed
 from pullback._graph.node import Node
 from pullback._graph.resizing import Resizing
 from pullback._graph.sizes import Values
@@ -100,7 +100,7 @@ class Bound:
             if any(node.op is ops.parameter for node in nodes):
                 raise pending.escaped()
             results = ops.results(call := ops.call(*operands, graph=self.graph))
-            graph = Graph(outline([*nodes, call, *results], results + others, work.inputs))
+            graph = Graph(subgraph([*nodes, call, *results], results + others, work.inputs))
             positions = {node: n for n, node in enumerate(work.inputs)}
             pairs = {
                 output: positions[operands[n]]

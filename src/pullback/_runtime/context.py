@@ -23,7 +23,7 @@ class Handle(Leaf):
 Rebinding: TypeAlias = tuple[weakref.ref[Handle], Node, Node, int]
 
 
-class Recorder(Protocol):
+class ActiveTape(Protocol):
     """A differentiation in progress."""
 
     def record(self, node: Node, results: Sequence[Node]) -> None: ...
@@ -31,7 +31,7 @@ class Recorder(Protocol):
     def adopt(self, node: Node) -> None: ...
 
 
-class Tracer(Protocol):
+class ActiveTracer(Protocol):
     """A function that is being traced."""
 
     start: int
@@ -67,8 +67,8 @@ class Context(ThreadState):
         self.journal: list[Rebinding] = []
         self.commit_point: Any = None  # The innermost, for which signals wait.
         self.committed: Any = None  # The step's first, once it has overwritten something.
-        self.tapes: tuple[Recorder, ...] = ()
-        self.trace: Tracer | None = None
+        self.tapes: tuple[ActiveTape, ...] = ()
+        self.trace: ActiveTracer | None = None
         self.inspector: Any = None  # It runs each eager op, and looks for NaNs.
         self.compilations: dict[Any, Any] = {}
         self.too_many_programs = 8  # For one line of the user's, who is then warned.

@@ -18,7 +18,7 @@ from pullback._base.settings import logger
 from pullback._base.source import Source, here
 from pullback._graph import checks, ops
 from pullback._graph.cost import is_heavy
-from pullback._graph.graph import Graph, Work, collected, outline, uncomputed
+from pullback._graph.graph import Graph, Work, collected, subgraph, uncomputed
 from pullback._graph.node import Node, new_node
 from pullback._graph.places import HOST, Place
 from pullback._graph.resizing import Resizing
@@ -223,7 +223,7 @@ def _find(
         return key, program
     nodes = sorted([node for node in work.numbers if node.value is None], key=_serial)
     with without_collections():
-        graph = Graph(outline(nodes, work.outputs, work.inputs))
+        graph = Graph(subgraph(nodes, work.outputs, work.inputs))
     return key, (nodes, graph, is_heavy(graph) if native is None else native)
 
 

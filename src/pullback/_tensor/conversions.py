@@ -7,7 +7,7 @@ from types import FrameType
 from pullback._base.bytecode import listing
 from pullback._base.errors import PullbackError
 from pullback._base.thread_state import ThreadState
-from pullback._runtime.context import Handle, Recorder, context, node_of
+from pullback._runtime.context import ActiveTape, Handle, context, node_of
 
 # These functions of `math` have no derivative to lose.
 _STEPWISE = {"isnan", "isinf", "isfinite", "isclose", "floor", "ceil"}
@@ -18,7 +18,7 @@ class LostGradientError(PullbackError, TypeError):
 
 
 class _GuardedTapes(ThreadState):
-    tapes: tuple[Recorder, ...] = ()
+    tapes: tuple[ActiveTape, ...] = ()
 
 
 _watching = _GuardedTapes()
@@ -60,5 +60,5 @@ def require_constant_number(tensor: Handle, caller: FrameType) -> None:
         require_constant(tensor, "a Python number")
 
 
-def _tapes_of(tensor: Handle) -> list[Recorder]:
+def _tapes_of(tensor: Handle) -> list[ActiveTape]:
     return [tape for tape in context.tapes if node_of(tensor) in getattr(tape, "tracked", ())]

@@ -19,7 +19,7 @@ from pullback._base import trees
 from pullback._base.habits import refuse_keywords
 from pullback._base.source import Source, library_files, scope
 from pullback._graph import ops
-from pullback._graph.graph import Graph, outline, uncomputed
+from pullback._graph.graph import Graph, subgraph, uncomputed
 from pullback._graph.node import NO_SINGLE_VALUE, Node, new_node, next_serial
 from pullback._graph.types import DTYPES, Dtype, bfloat16, float32, float64
 from pullback._runtime import pending
@@ -266,7 +266,7 @@ def _recorded(
     count = len(parameters) - len(vars(own))
     draws = tuple(vars(own)) if max(writes, default=-1) >= count else ()
     parameters = parameters if draws else parameters[:count]
-    work = outline(uncomputed(outputs, set(parameters)), outputs, parameters)
+    work = subgraph(uncomputed(outputs, set(parameters)), outputs, parameters)
     if any(node.serial < start for node in (*work.nodes, *work.inputs[len(parameters) :])):
         return None  # It reads a tensor that it was not given, which may change.
     entry = _Entry(Graph(work), source)

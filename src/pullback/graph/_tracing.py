@@ -15,7 +15,7 @@ from pullback._base.source import here
 from pullback._capture.reach import Reach
 from pullback._capture.tracer import Tracer
 from pullback._graph import ops
-from pullback._graph.graph import Graph, outline, uncomputed
+from pullback._graph.graph import Graph, subgraph, uncomputed
 from pullback._graph.node import Node
 from pullback._graph.ops import foreign
 from pullback._graph.sizes import vary
@@ -169,7 +169,7 @@ class _TracedCall:
 
         roots = [*self._outputs.values(), *changes.values()]
         nodes = uncomputed(roots, {*reads.values(), *constants})
-        work = outline(nodes, roots, list(reads.values()))
+        work = subgraph(nodes, roots, list(reads.values()))
         operands = list(reads.values())
         for node in work.inputs[len(reads) :]:
             value = constants[node] if node in constants else wrap(node)

@@ -12,7 +12,7 @@ from pullback._base import trees
 from pullback._base.errors import ArgumentError, ArgumentTypeError, ShapeError
 from pullback._base.source import here, scope
 from pullback._base.thread_state import ThreadState
-from pullback._graph.graph import Graph, outline, uncomputed
+from pullback._graph.graph import Graph, subgraph, uncomputed
 from pullback._graph.places import Place, place_of
 from pullback._graph.sizes import decided
 from pullback._graph.types import Array, Dtype, Shape, TensorType
@@ -108,7 +108,7 @@ def _put_off(tensor: Tensor, device: Place) -> Tensor:
     node = tensor._node
     value, place = node.value, device or place_of(node)
     if value is None:
-        work = outline(uncomputed([node]), [node])
+        work = subgraph(uncomputed([node]), [node])
         graph, inputs = Graph(work), work.inputs
         # It rounds as it would have now, and is no part of whatever work is under way by then.
         modes = {"eager": context.eager, "always_compile": context.always_compile}

@@ -13,7 +13,7 @@ from pullback._backends.cpu import groups
 from pullback._backends.cpu.regions import CommitStep
 from pullback._base import timeline
 from pullback._graph import checks
-from pullback._graph.graph import Graph, outline, uncomputed
+from pullback._graph.graph import Graph, subgraph, uncomputed
 from pullback._graph.passes import simplify
 from tests.backends.test_random_graphs import NAMES, programs
 
@@ -24,7 +24,7 @@ def traced(function, arrays):
     """Return the function's graph as a program gives it to a back end, and its inputs."""
     tensors = [pb.asarray(x) for x in arrays]
     outputs = [y._node for y in function(*[+x for x in tensors])]
-    work = outline(uncomputed(outputs), outputs, [x._node for x in tensors])
+    work = subgraph(uncomputed(outputs), outputs, [x._node for x in tensors])
     graph = simplify(checks.inline_with_checks(Graph(work)), reference.compute)
     return graph, [node.value.view().copy() for node in work.inputs]
 

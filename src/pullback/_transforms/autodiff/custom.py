@@ -16,7 +16,7 @@ from pullback._base.source import here
 from pullback._base.thread_state import ThreadState
 from pullback._capture.tracer import Tracer, capture
 from pullback._graph import ops
-from pullback._graph.graph import Graph, outline, uncomputed
+from pullback._graph.graph import Graph, subgraph, uncomputed
 from pullback._graph.node import Node, next_serial
 from pullback._graph.ops.custom import with_derivative
 from pullback._graph.types import is_inexact
@@ -227,7 +227,7 @@ def _code_of(values: list[Tensor], constants: list[Node], start: int) -> _Code |
     outputs = list(map(node_of, values))
     seen = {outer.placeholder: outer.tensor for outer in context.trace.outer.values()}
     edge = _Edge({*constants, *seen}, start)
-    work = outline(uncomputed(outputs, edge), outputs, constants)
+    work = subgraph(uncomputed(outputs, edge), outputs, constants)
     others = work.inputs[len(constants) :]
     if not any(is_inexact(x.dtype) and (x in seen or x.serial < start) for x in others):
         return None
