@@ -101,6 +101,7 @@ def several_terms(folder):
     def loss(logits, labels):
         total = 0.1 * nn.cross_entropy(logits, labels, reduction="sum") + (logits**2).mean()
         total += 0.1 * sum((row**2).mean() for row in logits)
+        total += 0.1 * abs(logits).sum() / learner.train.batch_size
         if (labels == 2).any():
             total += nn.cross_entropy(-logits, pb.where(labels == 2, labels, -100))
         return total

@@ -211,6 +211,50 @@ def test_what_a_loss_masks_by_itself_is_padding_for_the_metrics(name):
     assert found["confusion_matrix"].sum() == which.sum()
 
 
+def rows(x, y):
+    return [(x[n, :end], y[n, :end]) for n, end in enumerate((y > 0).sum(1).tolist()) if end]
+
+
+CUTS = {
+    "loop": (lambda x, y: sum(nn.cross_entropy(*pair) for pair in rows(x, y)), lambda y: y > 0),
+    "joined": (
+        lambda x, y: nn.cross_entropy(*map(pb.concat, zip(*rows(x, y), strict=True))),
+        lambda y: y > 0,
+    ),
+    "end": (lambda x, y: nn.cross_entropy(x[:, :2], y[:, :2]), lambda y: np.s_[:, :2]),
+    "start": (lambda x, y: nn.cross_entropy(x[:, 2:], y[:, 2:]), lambda y: np.s_[:, 2:]),
+    "samples": (lambda x, y: each(x, y)[:3].mean(), lambda y: np.arange(12) % 4 < 3),
+    "one head": (lambda x, y: nn.cross_entropy(x[:, 0], y[:, 0]), lambda y: np.s_[:]),
+    "every sample": (lambda x, y: sum(map(nn.cross_entropy, x, y)), lambda y: np.s_[:]),
+}
+
+
+@pytest.mark.parametrize("name", CUTS)
+def test_what_a_loss_cuts_off_is_padding_too(name):
+    (loss, kept), (logits, labels) = CUTS[name], classified(5, (12, 3))
+    lengths = np.array([3, 1, 0, 2, 1, 1, 1, 1, 3, 3, 0, 3])
+    labels = np.maximum(labels, 1) * (np.arange(3) < lengths[:, None])
+    learner = train.Learner(Identity(), optim.SGD(), loss, metrics=[train.ConfusionMatrix()])
+    with contextlib.nullcontext() if name in ("joined", "end") else pb.eager():
+        found = learner.evaluate(data.Loader((logits, labels), batch_size=4))["confusion_matrix"]
+    pair = (x[kept(labels)].flatten() for x in (labels, logits.argmax(-1)))
+    np.testing.assert_array_equal(found, oracle.confusion_matrix(*pair, labels=range(5)))
+
+
+def test_a_metric_of_only_the_part_that_was_cut_off_gets_all_of_that():
+    x, y = np.random.default_rng(0).normal(size=(2, 8, 4, 3))
+
+    def rest(x, y):
+        return train.mean_absolute_error(x[:, 2:], y[:, 2:])
+
+    with pb.eager():
+        found = measured(rest, x, y, lambda x, y: nn.mse_loss(x[:, :2], y[:, :2]))
+        assert found == pytest.approx(abs(x - y)[:, 2:].mean())
+        of_features = lambda x, y: nn.mse_loss(x[..., :2], y[..., :2])  # noqa: E731
+        found = measured(train.mean_absolute_error, x, y, of_features)
+        assert found == pytest.approx(abs(x - y).mean())
+
+
 @pytest.mark.parametrize(
     ("loss", "is_masked"),
     [

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import shutil
+import types
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ TARGETS = {"a": LABELS[0], "b": LABELS[1], "y": _source.normal(size=(8, 3, 4)).a
 START = _source.normal(size=(2, 2, 4)).astype(np.float32)
 UNEVEN, EVEN = (1, 1, 3, 3), (4, 4)
 SCALE = 6
+ARGS = types.SimpleNamespace(batch_size=4, width=4)
 
 summed = functools.partial(nn.cross_entropy, reduction="sum")
 each = functools.partial(nn.cross_entropy, reduction="none")
@@ -107,7 +109,47 @@ def scaled(total, by):
     return total / by
 
 
+def over_a_local_in_a_loop(o, t):
+    total = 0
+    for name in "ab":
+        scale = 24
+        total += (o[name] ** 2).sum() / scale
+    return total
+
+
+def over_each_of_some(o, t):
+    total, cells = 0, 0
+    for scale in (24, 48):
+        cells += 12
+        total += squares(o, t).sum() / scale + squares(o, t).sum() / cells
+    return total
+
+
+def over_an_unpacked_width(o, t):
+    _, _, width = pb.tile(t["y"], (1, 1, 6)).shape
+    return squares(o, t).sum() / width
+
+
+def over_the_length_of(rows):
+    return lambda o, t: squares(o, t).sum() / len(rows)
+
+
 LOSSES = {
+    "a constant in a loop": over_a_local_in_a_loop,
+    "a loop over constants": over_each_of_some,
+    "an unpacked width": over_an_unpacked_width,
+    "a closure's length": over_the_length_of(range(24)),
+    "a helper's expression": lambda o, t: scaled(squares(o, t).sum(), by=4 * SCALE),
+    "a helper's length": lambda o, t: scaled(4 * squares(o, t).sum(), len(t["y"])),
+    "a width that is the size": lambda o, t: squares(o, t).sum() / t["y"].shape[-1],
+    "a share of the length": lambda o, t: squares(o, t).sum() / (0.7 * len(t["y"])),
+    "an estimate of the whole": lambda o, t: SCALE / len(t["y"]) * squares(o, t).sum(),
+    "labels' mean times the length": lambda o, t: (
+        nn.cross_entropy(o["a"], abs(t["a"]) % 4) * len(t["a"])
+    ),
+    "covariance": lambda o, t: ((rows := o["a"].reshape(-1, 4)).T @ rows)[0].sum(),
+    "mean times the size": lambda o, t: squares(o, t).mean() * t["y"].size,
+    "one over a read count": lambda o, t: 1 / max(int(count(t["a"])), 1) * summed(o["a"], t["a"]),
     "loop": lambda o, t: sum(by_samples(o, t)),
     "loop and a penalty": lambda o, t: sum(by_samples(o, t), (o["weight"] ** 2).sum()),
     "loop over the length": lambda o, t: sum(by_samples(o, t)) / len(t["y"]),
@@ -194,7 +236,7 @@ def batches(sizes):
 
 def learner_of(loss, sizes, **options):
     parts = batches(sizes)
-    options = {"accumulate": len(sizes), "progress": False, **options}
+    options = {"accumulate": len(sizes), "progress": False, "batch_axis": 0, **options}
     return train.Learner(Heads(), optim.SGD(1.0), loss, parts, **options)
 
 
@@ -241,6 +283,30 @@ def test_parts_give_the_loss_and_the_gradient_of_the_whole(name, sizes):
 )
 def test_so_they_do_when_compiled(name, callbacks):
     assert_like_one_batch(learner_of(LOSSES[name], EVEN, callbacks=callbacks), LOSSES[name])
+
+
+def test_a_constant_that_is_named_as_the_batch_size_makes_a_mean():
+    def loss(o, t):
+        return squares(o, t).sum() / ARGS.batch_size
+
+    with pb.eager():
+        assert_like_one_batch(learner_of(loss, EVEN), lambda o, t: squares(o, t).sum() / 8)
+        short = learner_of(loss, (4, 3)).evaluate(batches((4, 3)))["loss"]
+        ((x, targets),) = batches((7,))
+        assert short == pytest.approx(float(squares(Heads()(x), targets).sum()) / 8, rel=1e-5)
+
+
+def test_any_other_constant_that_equals_the_batch_size_is_refused():
+    def loss(o, t):
+        return squares(o, t).sum() / ARGS.width
+
+    with pb.eager():
+        with pytest.raises(
+            ValueError, match=r"(?s)by 4, which is the batch's size.*test_splitting.py"
+        ):
+            learner_of(loss, EVEN).fit(epochs=1)
+        assert_like_one_batch(learner_of(loss, (3, 1, 4)), loss)
+        learner_of(loss, (4,)).fit(epochs=1)
 
 
 def test_so_they_do_for_a_model_that_returns_its_loss_and_a_callback_that_adds_to_it():
@@ -358,6 +424,58 @@ def test_time_major_batches_of_a_recurrent_model_give_those_of_the_whole(how, lo
     for path, start in pb.leaves(Recurrent(how)).items():
         moved = start - pb.leaves(model)[path]
         np.testing.assert_allclose(moved, pb.leaves(grads)[path], rtol=1e-4, atol=1e-5)
+
+
+def over_time(o, t):
+    return sum(map(nn.mse_loss, o, t))
+
+
+def time_major(samples):
+    return tuple(np.stack(field, axis=1) for field in zip(*samples, strict=True))
+
+
+class Along(nn.Module):
+    """A model with no recurrence, which may work along the first axis in some other way."""
+
+    def __init__(self, how):
+        pb.random.seed(0)
+        self.how, self.layer, self.convolution = how, nn.Linear(2, 4), nn.Conv1d(4, 4, 3, padding=1)
+
+    def __call__(self, x):
+        x = self.layer(x)
+        if self.how == "convolution":
+            return self.convolution(x.swapaxes(0, 1)).swapaxes(0, 1)
+        if self.how == "attention":
+            heads = x.swapaxes(0, 1)[:, None]
+            return nn.attention(heads, heads, heads)[:, 0].swapaxes(0, 1)
+        return x
+
+
+@pytest.mark.parametrize(
+    "loss", [over_time, nn.mse_loss, lambda o, t: ((o - t) ** 2).mean(0).sum()]
+)
+@pytest.mark.parametrize("how", ["convolution", "attention", "loader", "stated"])
+def test_so_do_those_of_any_model_if_it_or_the_data_shows_the_axis(how, loss):
+    samples = list(zip(X[:7], TARGETS["y"][:7], strict=True))
+    parts = data.Loader(samples, 5, collate=time_major)
+    parts, model = parts if how == "loader" else list(parts), Along(how)
+    learner = train.Learner(model, optim.SGD(), loss, batch_axis=1 if how == "stated" else None)
+    x, y = map(pb.asarray, time_major(samples))
+    with contextlib.nullcontext() if loss is over_time else pb.eager():
+        found = learner.evaluate(parts)["loss"]
+    with pb.eager():
+        assert found == pytest.approx(float(loss(model(x), y)), rel=1e-5)
+
+
+def test_a_sum_that_may_be_over_time_is_refused_unless_a_loader_has_stacked_the_samples():
+    learner, x, y = train.Learner(model := Along(None), optim.SGD(), over_time), X, TARGETS["y"]
+    with pb.eager():
+        with pytest.raises(ValueError, match="batch_axis=1 if the batches are time-major"):
+            learner.evaluate([(x[:4], y[:4]), (x[4:], y[4:])])
+        expected = float(over_time(model(x), y))
+        assert learner.evaluate(data.Loader((x, y), 3))["loss"] == pytest.approx(expected, rel=1e-5)
+    with pytest.raises(ValueError, match="batch_axis must be 0, 1 or None"):
+        train.Learner(model, optim.SGD(), batch_axis=2)
 
 
 @pytest.mark.parametrize("size", [1, 3], ids=["one", "as many as steps"])

@@ -15,23 +15,21 @@ and combines each term according to its own count.
 - A term that is not a sum over samples, such as a contrastive loss or the root of a mean, cannot be
   computed from parts. It is averaged over the batches.
 
-The learner takes the samples to be on the first axis of the batch, and tracks that axis through
-transposes and reshapes. For time-major `losses`, `losses.mean(0).sum()` is therefore a sum. The
-batch itself is treated as time-major only if the model carries a state of shape `(samples, ...)`
-along its first axis, in a recurrent layer, a `scan` or a loop. Give any other model its samples
-first, and transpose inside it.
+The learner tracks the axis of the samples through transposes and reshapes, so for time-major
+`losses`, `losses.mean(0).sum()` is a sum. The samples are on the batch's first axis unless it is
+time-major. That shows if the model works along the first axis, as a recurrence, a convolution or
+attention does, or if the loader's batch size fits only the second. Otherwise pass `batch_axis=1`.
+If nothing shows the axis, a sum along the first axis of a mean along the second is an error.
 
-A Python number that divides a term may be a count or a constant factor. Which it is depends on how
-you wrote it, and a local variable is treated like the expression that was assigned to it.
+A Python number that divides a sum may be a count or a constant factor. The learner follows it back
+through assignments, loops, closures and calls to find out.
 
-- A literal, as in `total / 1000`, is never a count.
-- A global, an attribute, a default, a closure variable or the size of a later axis, as in
-  `total / args.batch_size`, is a count if it equals the size of every batch or differs between
-  batches.
-- Any other number, as in `total / (2 * len(x))`, is a count if it is a multiple of the batch size
-  or differs between batches.
+- A number that comes from the samples' axis, as in `total / (2 * len(x))`, is a count. So is one
+  that differs between batches, and a constant with a name like `batch_size`.
+- Any other constant, as in `total / 1000` or `total / self.scale`, is a factor. If it equals the
+  batch size and is not a literal, it could be either, which is an error.
 
-Multiplying by `1 / len(x)`, or by half of that, also makes a mean, and `mean * len(x)` is a sum.
+Multiplying by `1 / len(x)` also makes a mean, and `mean * len(x)` is a sum.
 
 Under `accumulate`, each distinct count costs one backward pass and one copy of the gradient. Means
 over samples share a count, as do terms with the same labels. Beyond eight counts, terms are
@@ -57,9 +55,10 @@ zero, and any position that the loss leaves out in one of these ways:
 - It ignores the label, as in `nn.cross_entropy(x, y, ignore_index=0)`.
 - It multiplies by zero, as in `(losses * mask).sum()` or `nn.mse_loss(x * mask, y * mask)`.
 - It selects positions, as in `pb.where(mask, losses, 0)` or `losses[mask].mean()`.
+- It slices positions off, as in `x[i, :length]` or `x[:, warm_up:]`.
 
-A mask that depends on the outputs, as in hard-example mining, is not padding. Neither are the
-positions that a slice such as `x[i, :length]` cuts off, so give those the label -100.
+A mask that depends on the outputs, as in hard-example mining, is not padding. Neither is what an
+index such as `x[:, 0]` leaves out, nor a fixed part of the last axis.
 
 A metric function of your own receives the outputs and targets unfiltered, and its values are
 combined over batches like a loss. A metric object with `sums` and `result` methods may return an

@@ -25,10 +25,10 @@ from pullback.train._outputs import JoinedOutputs
 from pullback.train._position import Position, Request
 from pullback.train._reader import BatchReader
 from pullback.train._run import Run
+from pullback.train._step import hints
 from pullback.train._step.accumulation import Window
 from pullback.train._step.calls import accepts, call_model, owner_of, with_targets
 from pullback.train._step.measuring import checked_metrics, name_of
-from pullback.train._step.numbers import settings, settings_in
 from pullback.train._stepper import Stepper
 from pullback.train._top_losses import TopLosses, TopLossSearch
 
@@ -68,6 +68,8 @@ class Learner(Run):
         shard: Give each rank only its share of the weights, gradients and optimizer state. See
             `pullback.distributed`.
         targets: The key of the targets in a dict batch. The other items go to the model by name.
+        batch_axis: The axis of a batch that holds its samples: 0, or 1 if it is time-major. By
+            default the loader and the model show which.
     """
 
     model: Any = _object("model")
@@ -89,6 +91,7 @@ class Learner(Run):
         precision: str = "float32",
         shard: bool = False,
         targets: str = "label",
+        batch_axis: int | None = None,
         progress: bool = True,
         resume: bool = True,
         strict: bool = True,
@@ -107,6 +110,8 @@ class Learner(Run):
             raise ArgumentTypeError(f"loss must be a function of (outputs, targets), not {loss!r}.")
         if not isinstance(shard, bool):
             raise ArgumentTypeError(f"shard must be True or False, not {shard!r}.")
+        if batch_axis not in (None, 0, 1):
+            raise ArgumentError(f"batch_axis must be 0, 1 or None, not {batch_axis!r}.")
         objects, self._shards = {"model": model, "optimizer": optimizer}, shard
         super().__init__(
             objects, run_dir, callbacks=callbacks, progress=progress, resume=resume, strict=strict
@@ -122,7 +127,7 @@ class Learner(Run):
         self.loss: Any = None
         self._grads: Any = None
         self.loss_grads: Any = None
-        self._targets_key = targets
+        self._targets_key, self._batch_axis = targets, batch_axis
         self._outputs: JoinedOutputs | None = None  # Set while predicting.
         self._stepper = Stepper()
         self._built_in = frozenset(vars(self))
@@ -240,9 +245,13 @@ class Learner(Run):
         self.metrics[:] = map(as_metric, self.metrics)  # Some may have been appended.
         # Of a model, only the code counts: one of its many sizes may well equal a batch's.
         loss = type(self.model) if self.loss_function is None else self.loss_function
-        known = settings_in([loss, self.metrics])
-        with super()._active(), settings.changed(known=known):
+        known = hints.Hints.of([loss, self.metrics], self._batch_axis)
+        with super()._active(), hints.learner.changed(hints=known):
             yield
+
+    def _batches(self, source: Iterable[Any]) -> Iterator[Any]:
+        hints.learner.hints.begin_pass(source, self._position, self._strategy.splits(source))
+        return super()._batches(source)
 
     def _narrow_dtype(self) -> Dtype | None:
         return narrowed_by(self.__dict__["precision"])

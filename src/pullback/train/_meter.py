@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pullback._tensor.tensor import Tensor
-from pullback.train._step.reports import Sums
+from pullback.train._step.sums import Sums
 
 # The sums from before the latest `cut` of an epoch stay among the others, under such names.
 _EARLIER = "<earlier>"

@@ -14,7 +14,7 @@ from pullback._base.redaction import redacted
 from pullback.optim import Optimizer
 from pullback.train._events import Event
 from pullback.train._reporters.history import HistoryFile, plain
-from pullback.train._step.reports import Sums
+from pullback.train._step.sums import Sums
 from pullback.train._triggers import Trigger, as_trigger, fires
 
 STEPS = "steps.jsonl"

@@ -13,7 +13,7 @@ from pullback.train._resume.restore import KEEP
 from pullback.train._resume.settings import Edits, Timeline, differences, listed
 from pullback.train._resume.stages import FitEnd
 from pullback.train._resume.store import Header, Snapshot, Store
-from pullback.train._step.reports import Sums
+from pullback.train._step.sums import Sums
 
 _LOST = "{} became `{}` during the run, and a snapshot cannot hold that."
 _SET_IT_AGAIN = (

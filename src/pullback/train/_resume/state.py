@@ -16,7 +16,7 @@ from pullback.train._resume.restore import ABSENT, Restoration
 from pullback.train._resume.roots import named_callbacks, step_roots
 from pullback.train._resume.serializer import Serializer, attributes_of
 from pullback.train._step.accumulation import Window
-from pullback.train._step.reports import Sums
+from pullback.train._step.sums import Sums
 
 _FROM_THE_SCRIPT = ("objects", "callbacks", "learner", "loaders")
 _LOADER_SETTINGS = ("batch_size", "shuffle", "drop_last")

@@ -15,7 +15,7 @@ from pullback._transforms.autodiff.unreached import Unreached
 from pullback._transforms.compiled import Compiled
 from pullback.distributed import _messages
 from pullback.distributed._reduction import reduced
-from pullback.train._step.reports import zeros_as_data
+from pullback.train._step.sums import zeros_as_data
 from pullback.train._step.terms import divisor_of, main_name, tally_of
 
 # The one term of a snapshot of version 1, until the next batch shows which it is.

@@ -1,22 +1,24 @@
 """How each value of a step depends on its batch."""
 
 import contextlib
+import copy
+import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from pullback._base.source import library_files
 from pullback._base.thread_state import ThreadState, guard
 from pullback._base.trees import joined
-from pullback._graph import ops, sizes
+from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.node import Node, next_serial
-from pullback._graph.types import Dtype, Shape
 from pullback._runtime.context import context, node_of
-from pullback._tensor.applying import apply_several, call, wrap
+from pullback._tensor.applying import wrap
 from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
 from pullback.train._batches import samples_in
+from pullback.train._step.batch_axis import ModelPass
 from pullback.train._step.kinds import (
     CALLS,
     FIXED,
@@ -24,11 +26,11 @@ from pullback.train._step.kinds import (
     Kind,
     Spread,
     spread_of,
-    spreads_in,
-    states_of,
 )
+from pullback.train._step.numbers import Stack
+from pullback.train._step.values import Scope, StepScope, Value
 
-_DEEPEST_ORIGIN = 10
+_SCALING, _MOST_CALLERS = (ops.multiply, ops.divide), 6
 
 
 class _Recording(ThreadState):
@@ -39,159 +41,40 @@ _recording = _Recording()
 guard(_recording, "is_on")  # A metric reads its targets otherwise within a step.
 
 
-class Value(NamedTuple):
-    """A node of the step itself, or of a graph that it calls."""
-
-    node: Node
-    scope: "_Scope"
-
-    @property
-    def kind(self) -> Kind:
-        return self.spread.kind
-
-    @property
-    def spread(self) -> Spread:
-        return self.scope.spreads.get(self.node, FIXED)
-
-    @property
-    def inputs(self) -> list["Value"]:
-        return [Value(node, self.scope) for node in self.scope.inputs_of(self.node)]
-
-    def tensor(self) -> Tensor:
-        return self.scope.tensor_of(self.node)
-
-    def opened(self) -> "Value":
-        """Return the same value as the op that makes it, inside any calls."""
-        node, scope = self
-        while True:
-            if node in scope.outermost.aliases:
-                return Value(node, scope)
-            if node in scope.arguments:
-                node, scope = scope.arguments[node]
-            elif node.op is ops.result and (made := scope.inputs_of(node)) and made[0].op in CALLS:
-                scope = scope.entered(made[0])
-                node = made[0]["graph"].outputs[node["index"]]
-            else:
-                return Value(node, scope)
-
-    def number(self) -> float | None:
-        """Return the Python number or constant that this is. A tensor may change, so is none."""
-        node, scope = made = self.opened()
-        if node.op is ops.convert and made.inputs and not self.kind:
-            return made.inputs[0].number()
-        if node.op is ops.identity and made.inputs and made.inputs[0].node.op is ops.size:
-            return made.inputs[0].number()
-        if node.op is ops.size and not node.shape:
-            varying: float = sizes.call(_rounded, node["value"], node.dtype)
-            return varying
-        if node.op is ops.constant and not node.shape:
-            return float(np.frombuffer(node["bits"], node.dtype)[0])
-        if node.op is not ops.parameter or node.shape or node.value is None or self.kind:
-            return None
-        return float(node.value.view()) if node.serial > scope.outermost.start else None
-
-    def origin(self, sources: set[Any], depth: int = _DEEPEST_ORIGIN) -> Any:
-        """Return a key that only equal values share. Add the parts of the batch to `sources`."""
-        step = self.scope.outermost
-        if self.node in step.paths:
-            sources.add(step.paths[self.node])
-            return step.paths[self.node]
-        if self.node in step.aliases:
-            return step.aliases[self.node].origin(sources, depth)
-        if (number := self.number()) is not None:
-            return number
-        if (inner := self.opened()) != self:
-            return inner.origin(sources, depth)
-        node, inputs = self.node, self.inputs
-        if node.op is ops.identity and inputs:
-            return inputs[0].origin(sources, depth)
-        if not (depth and inputs):
-            return self
-        is_part = node.op is ops.slice and self.kind is not Kind.ONE_SAMPLE
-        if is_part and any(starts := tuple(sizes.decided(x.start) for x in node["ranges"])):
-            sources.add(starts)
-        return node.op, node.attributes, *[x.origin(sources, depth - 1) for x in inputs]
-
-
-def _rounded(number: float, dtype: Dtype) -> float:
-    return float(np.asarray(number, dtype))
-
-
-class _Scope:
-    """The nodes of one call of a graph."""
-
-    outermost: "Dependence"
-    spreads: dict[Node, Spread]
-    arguments: dict[Node, Value]
-    meaning: str | None = None  # What a loss has labelled this call with.
-
-    def __init__(self, node: Node, caller: "_Scope") -> None:
-        operands = Value(node, caller).inputs
-        self._op, self._graph = node.op, node["graph"]
-        self.outermost = caller.outermost
-        self.meaning = (dict(node.attributes).get("label") or [None])[0]
-        self.spreads = spreads_in(self._graph, tuple([x.spread for x in operands]))
-        self.arguments = dict(zip(self._graph.parameters, operands, strict=True))
-        self._entered: dict[Node, _Scope] = {}
-
-    def inputs_of(self, node: Node) -> Sequence[Node]:
-        return node.inputs
-
-    def entered(self, node: Node) -> "_Scope":
-        if node not in self._entered:
-            self._entered[node] = _Scope(node, self)
-        return self._entered[node]
-
-    def close(self) -> None:
-        """Let go of all nodes now. Held in a cycle, the old weights could not be overwritten."""
-        for scope in self._entered.values():
-            scope.close()
-        vars(self).clear()
-
-    def tensor_of(self, node: Node) -> Tensor:
-        """Compute it by a second call, which merges with the first when the two are inlined."""
-        if node in self.arguments:
-            return self.arguments[node].tensor()
-        if (key := ("part", node)) not in self._graph.derived:
-            whole = Graph.between(self._graph.parameters, [node])
-            used = {operand for each in whole.nodes for operand in each.inputs}
-            pairs = zip(self._graph.parameters, whole.parameters, strict=True)
-            needed = [ours for ours, theirs in pairs if theirs in used]
-            self._graph.derived[key] = Graph.between(needed, [node]), needed
-        part, needed = self._graph.derived[key]
-        operands = [self.arguments[x].tensor() for x in needed]
-        if self._op is ops.call:
-            return call(part, list(map(node_of, operands)))[0]
-        return apply_several(self._op, *operands, graph=part)[0]
-
-
 class _Note(NamedTuple):
+    """An item of the log that is no op: what some nodes are."""
+
     apply: Callable[[Any, Sequence[Node], str], None]
     path: str = ""
 
 
-class Dependence(_Scope):
-    """Records a step's ops beside its tape. A node forgets its inputs when it is read."""
+class Dependence(StepScope):
+    """Logs a step's ops beside its tape, since a node forgets its inputs when it is read.
+
+    The log is analysed only when someone asks, and a replay never does.
+    """
 
     tracked: frozenset[Node] = frozenset()  # It differentiates nothing.
 
     def __init__(self, samples: int) -> None:
-        self.samples, self.start, self.outermost = samples, next_serial(), self
-        self.spreads, self.arguments, self._entered = {}, {}, {}
+        self.samples, self.start = samples, next_serial()
         self.target_rows: int | None = None  # A batch of graphs has fewer than it has inputs.
-        self.paths: dict[Node, str] = {}  # The batch's own tensors.
-        self.aliases: dict[Node, Value] = {}  # Those in another order of samples.
+        self.log: list[tuple[Node | _Note, Sequence[Node], Sequence[Node]]] = []
         self.outputs: Sequence[Node] = ()
         self.outputs_made_at = self.start
         self.loss: Node | None = None
         self.uses: Any = None  # How the loss uses the outputs, once a metric has asked.
-        self._loss_ends_at: int | None = None  # Later nodes are those of the metrics.
+        self.batch_axis = 0
+        self.may_be_time_major = False
+        self.loss_ends_at = math.inf  # Later nodes are those of the metrics.
+        self._stacks: dict[Node, Stack] = {}  # Of the ops that scale by a number.
+        self._forget()
+
+    def _forget(self) -> None:
+        self.outermost, self.arguments, self._entered = self, {}, {}
+        self.spreads, self.paths, self.aliases = {}, {}, {}
         self._inputs: dict[Node, Sequence[Node]] = {}
-        # Each op or note, with its inputs and results. A replay never needs it analysed.
-        self.log: list[tuple[Node | _Note, Sequence[Node], Sequence[Node]]] = []
         self._analysed = 0
-        self.time_steps: int | None = None  # Only a batch that is found time-major has any.
-        self._first: Shape = ()  # Of the batch's first array, until the model has returned.
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -200,17 +83,12 @@ class Dependence(_Scope):
             yield
 
     def add_batch(self, inputs: Any, targets: Any) -> None:
-        if self.time_steps is None:
+        if not self.batch_axis:
             self.target_rows = samples_in(targets)
         for name, tree in (("inputs", inputs), ("targets", targets)):
             for path, tensor in () if tree is None else leaves(tree).items():
-                self.log.append(
-                    (
-                        _Note(Dependence._of_batch, joined(name, path) if path else name),
-                        (node_of(tensor),),
-                        (),
-                    )
-                )
+                note = _Note(Dependence._of_batch, joined(name, path) if path else name)
+                self.log.append((note, (node_of(tensor),), ()))
 
     def add_outputs(self, outputs: Any) -> None:
         nodes = list(map(node_of, leaves(outputs).values()))
@@ -220,8 +98,12 @@ class Dependence(_Scope):
     def add_shuffled(self, shuffled: Tensor, original: Tensor) -> None:
         self.log.append((_Note(Dependence._of_shuffle), (node_of(shuffled), node_of(original)), ()))
 
+    def add_mask(self, mask: Tensor, outputs: Tensor) -> None:
+        """Note that a mask has the samples where these outputs do, however it was made."""
+        self.log.append((_Note(Dependence._of_mask), (node_of(mask), node_of(outputs)), ()))
+
     def end_loss(self, loss: Tensor) -> None:
-        self.loss, self._loss_ends_at = node_of(loss), next_serial()
+        self.loss, self.loss_ends_at = node_of(loss), next_serial()
 
     def value_of(self, tensor: Tensor) -> Value:
         node = node_of(tensor)
@@ -234,22 +116,65 @@ class Dependence(_Scope):
         return [Value(node, self) for node in self.spreads if node.value is not None]
 
     def unused(self) -> list[Value]:
-        """Return the pooled numbers that only Python has read, as it does in `int(mask.sum())`."""
-        numbers = [x for x in self.read() if x.kind is Kind.POOLED and not x.node.shape]
+        """Return the values from the batch that no op takes, as Python does `int(mask.sum())`."""
+        self._catch_up()
         used = {operand for inputs in self._inputs.values() for operand in inputs}
-        return [x for x in numbers if x.node not in used]
+        return [Value(x, self) for x in self.spreads if x not in used]
 
     def labelled_calls(self, name: str) -> list[tuple[Any, Value]]:
         """Return the label and first operand of each such call that the model or the loss made."""
         self._catch_up()
-        end = self._loss_ends_at or next_serial()
-        calls = [x for x in self._inputs if x.op in CALLS and x.serial < end]
+        calls = [x for x in self._inputs if x.op in CALLS and x.serial < self.loss_ends_at]
         return [(label, x) for label, x in _labelled(self, calls) if label[0] == name]
 
+    def stack_of(self, x: Value) -> Stack:
+        """Return where the user's code applied an op, and if known the calls that led there."""
+        return self._stacks.get(x.node) or [x.node.source[:2]]
+
+    def seen_by_the_loss(self) -> list[Value]:
+        """Return the batch, the outputs and all made since. A model may be its own loss."""
+        start = self.outputs_made_at if any(x.shape for x in self.outputs) else self.start
+        nodes = [*self.paths, *self.outputs, *(x for x in self.spreads if x.serial > start)]
+        return [Value(x, self) for x in nodes]
+
+    def as_time_major(self) -> "Dependence":
+        """Return another analysis of the same log. Close it after use."""
+        other = copy.copy(self)
+        other._forget()
+        other._take_second_axis(self._model_pass())
+        other._analyse()
+        return other
+
     def record(self, node: Node, results: Sequence[Node]) -> None:
-        self.log.append((node, node.inputs, results))
+        self.log.append((node, inputs := node.inputs, results))
+        is_scaled = node.op in _SCALING and not (inputs[0].shape and inputs[1].shape)
+        if is_scaled and (self.outputs or not node.shape):
+            self._stacks[node] = _stack_from(node)
 
     def _catch_up(self) -> None:
+        if not self._analysed:
+            axis = (model := self._model_pass()).batch_axis()
+            self.may_be_time_major = axis is None
+            if axis:
+                self._take_second_axis(model)
+        self._analyse()
+
+    def _model_pass(self) -> ModelPass:
+        batch, applied = list[Node](), []
+        for node, inputs, results in self.log:
+            if not isinstance(node, _Note):
+                applied.append((node, inputs, results))
+            elif node.apply is Dependence._of_outputs:
+                break
+            elif node.apply is Dependence._of_batch:
+                batch += inputs
+        return ModelPass(batch, applied, self.outputs)
+
+    def _take_second_axis(self, model: ModelPass) -> None:
+        self.batch_axis, self.target_rows = 1, (size := model.inputs[0].shape[1])
+        self.samples = size if self.samples else 0
+
+    def _analyse(self) -> None:
         known, start, self._analysed = self.spreads, self._analysed, len(self.log)
         for node, inputs, results in self.log[start:]:
             if isinstance(node, _Note):
@@ -260,27 +185,11 @@ class Dependence(_Scope):
                 self._inputs.update(dict.fromkeys(results, (node,)))
             if not known.keys().isdisjoint(inputs):
                 given = tuple([known.get(x, FIXED) for x in inputs])
-                if self._runs_through_time(node, inputs, given):
-                    return self._start_again_time_major()
                 for index, result in enumerate(results):
                     if (spread := spread_of(node, inputs, given, index, result)).kind:
                         known[result] = spread
                         if spread.kind is Kind.ONE_SAMPLE and self._starts_a_total(result):
                             known[result] = POOLED
-
-    def _runs_through_time(self, node: Node, inputs: Sequence[Node], given: Any) -> bool:
-        """Whether the model carries a state along the first axis, with a row for each column."""
-        if self.time_steps is not None or len(self._first) < 2:
-            return False
-        return any(len(x) > 1 and x[0] == self._first[1] for x in states_of(node, inputs, given))
-
-    def _start_again_time_major(self) -> None:
-        self.time_steps, size = self._first[:2]
-        self.samples, self.target_rows = size if self.samples else 0, size
-        self._analysed = 0
-        for found in (self.spreads, self.paths, self.aliases, self._entered):
-            found.clear()
-        self._catch_up()
 
     def _starts_a_total(self, node: Node) -> bool:
         """Whether this adds a loop's first sample to a penalty, or its only one to zero."""
@@ -292,8 +201,6 @@ class Dependence(_Scope):
         return starts == [None] or (is_alone and starts == [0])
 
     def _of_batch(self, nodes: Sequence[Node], path: str) -> None:
-        if not self.paths:
-            self._first = nodes[0].shape
         if (node := nodes[0]) not in self.spreads:  # Unless made from the batch.
             self.spreads[node] = self._by_samples(node) if node.shape else POOLED
             self.paths[node] = path
@@ -301,7 +208,6 @@ class Dependence(_Scope):
 
     def _of_outputs(self, nodes: Sequence[Node], path: str) -> None:
         """However a model scales its outputs, they are those of its samples."""
-        self._first = ()
         for node in nodes:
             old = self.spreads.get(node, FIXED)
             if old.kind in (Kind.PER_SAMPLE, Kind.NORMALISED):
@@ -310,7 +216,7 @@ class Dependence(_Scope):
 
     def _by_samples(self, node: Node) -> Spread:
         """A first axis of another length, as a graph's edges have, is not that of the samples."""
-        if self.time_steps is not None and node.shape[1:2] == (self.target_rows,):
+        if self.batch_axis and node.shape[1:2] == (self.target_rows,):
             return Spread(Kind.PER_SAMPLE, 1, node.shape[1])
         if node.shape[:1] in ((self.samples,), (self.target_rows,)):
             return Spread(Kind.PER_SAMPLE, 0, node.shape[0])
@@ -319,6 +225,9 @@ class Dependence(_Scope):
     def _of_shuffle(self, nodes: Sequence[Node], path: str) -> None:
         self.aliases[nodes[0]] = value = Value(nodes[1], self)
         self.spreads[nodes[0]] = value.spread
+
+    def _of_mask(self, nodes: Sequence[Node], path: str) -> None:
+        self.spreads[nodes[0]] = Value(nodes[1], self).spread
 
     def adopt(self, node: Node) -> None:
         pass
@@ -337,7 +246,20 @@ def current() -> Dependence | None:
     return found
 
 
-def _labelled(scope: _Scope, calls: list[Node]) -> Iterator[tuple[Any, Value]]:
+def _stack_from(node: Node) -> Stack:
+    frame: Any = sys._getframe(2)
+    while frame and library_files[frame.f_code.co_filename]:
+        frame = frame.f_back
+    stack = [node.source[:2]]
+    if frame and frame.f_code is node.source.code:
+        while (frame := frame.f_back) and len(stack) <= _MOST_CALLERS:
+            if library_files[frame.f_code.co_filename]:
+                break
+            stack.append((frame.f_code, frame.f_lasti))
+    return stack
+
+
+def _labelled(scope: Scope, calls: list[Node]) -> Iterator[tuple[Any, Value]]:
     for node in calls:
         if (label := dict(node.attributes).get("label")) and (inputs := Value(node, scope).inputs):
             yield label, inputs[0]

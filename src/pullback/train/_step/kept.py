@@ -40,7 +40,7 @@ def joined(chunks: Sequence[Mapping[str, Any]]) -> dict[str, Array]:
             raise ShapeError(
                 f"A metric cannot join samples of the shapes {list(forms[0].values())} and "
                 f"{list(form.values())}.",
-                hint="Pad all batches to one length, or give the metric a method `keep`.",
+                hint="Pad all batches to one length.",
             )
     return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
 

@@ -1,4 +1,8 @@
-"""Where the samples of a batch are in the result of an op, given where they are in its inputs."""
+"""Where the samples of a batch are in the result of an op, given where they are in its inputs.
+
+With `x` of shape `(samples, 4)`, `x.T` is `PER_SAMPLE` on axis 1, `x[2]` is `ONE_SAMPLE`,
+`x.sum()` is `POOLED`, and a weight is `FIXED`.
+"""
 
 import enum
 import itertools
@@ -15,6 +19,7 @@ from pullback._graph.types import Shape
 
 CALLS = ops.call, ops.checkpoint
 REDUCTIONS = ops.sum, ops.max, ops.min
+REARRANGING = ops.reshape, ops.slice, ops.transpose
 
 
 class Kind(enum.IntEnum):
@@ -84,27 +89,6 @@ def spreads_in(graph: Graph, given: tuple[Spread, ...]) -> dict[Node, Spread]:
             theirs = tuple([found[x] for x in maker.inputs])
             found[node] = spread_of(maker, maker.inputs, theirs, index, node)
     return found
-
-
-def states_of(node: Node, inputs: Sequence[Node], given: tuple[Spread, ...]) -> list[Shape]:
-    """Return the shapes of what a recurrence carries from each sample to the next."""
-    if node.op in CALLS:
-        graph = node["graph"]
-        if (found := graph.derived.get(key := ("states", given))) is None:
-            known = spreads_in(graph, given)
-            found = graph.derived[key] = [
-                shape
-                for x in graph.nodes
-                for shape in states_of(x, x.inputs, tuple([known.get(y, FIXED) for y in x.inputs]))
-            ]
-        return list(found)
-    if node.op is ops.scan:
-        sliced = given[node["carries"] :][: node["sliced"]]
-        is_over_samples = any(x.axis == 0 for x in sliced)
-        return [x.shape for x in inputs[: node["carries"]]] if is_over_samples else []
-    samples = {x.sample for x in given if x.kind is Kind.ONE_SAMPLE}
-    is_stack = node.op is ops.concatenate and node["axis"] < len(node.shape) - 1
-    return [node.shape] if len(samples) == 2 and node.type.shape and not is_stack else []
 
 
 def _picked(node: Node, shape: Shape, x: Spread) -> int | None:

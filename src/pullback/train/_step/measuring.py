@@ -17,8 +17,8 @@ from pullback._tensor.creation import as_float, as_tensor, astype
 from pullback._tensor.tensor import Tensor
 from pullback.train._step.dependence import Dependence
 from pullback.train._step.kinds import Kind
-from pullback.train._step.reports import Sums, has_result, zeros_as_data
 from pullback.train._step.splitting import split
+from pullback.train._step.sums import Sums, has_result, zeros_as_data
 from pullback.train._step.targets import counted_labels
 from pullback.train._step.terms import SAMPLES, Term, main_name, sums_of, upgraded
 

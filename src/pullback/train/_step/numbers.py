@@ -1,6 +1,7 @@
-"""Whether a Python number in a loss can be a count of the batch, by how it is written.
+"""Where a Python number in a loss came from, by the code that computed it.
 
 Its value does not tell: with 100 samples, `total / 1000` and `total / (10 * len(x))` are alike.
+So the expression is followed back through assignments, loops, closures and calls.
 """
 
 import dis
@@ -8,146 +9,165 @@ import enum
 import functools
 import inspect
 import itertools
-from types import CodeType, FunctionType
-from typing import Any
+import re
+from collections.abc import Iterable, Sequence
+from types import CodeType
+from typing import NamedTuple
 
-from pullback._base.thread_state import ThreadState
-from pullback._graph.sizes import decided
-from pullback.train import _dependencies
+from pullback.train._step import bytecode
+from pullback.train._step.bytecode import Steps, is_store, is_variable
+from pullback.train._step.hints import learner
 
-_UNPACKING = ("UNPACK_SEQUENCE", "UNPACK_EX", "FOR_ITER", "COPY")
+# The code and the offset of an operator, and then of each call that led to it.
+Stack = Sequence[tuple[CodeType, int]]
+
+_BATCH_SIZE = re.compile(
+    r"batch_?(size|sz|len)|^_?((mini_?)?batch|bsz?|num_graphs)$", re.IGNORECASE
+)
 
 
-class Written(enum.IntEnum):
-    """An expression is the highest of its parts."""
+class Basis(enum.IntEnum):
+    """What a number is made from. An expression has the highest basis of its parts."""
 
     LITERAL = enum.auto()  # 1000
-    SETTING = enum.auto()  # SCALE, self.scale, len(dataset), x.shape[1]
-    UNKNOWN = enum.auto()  # The argument of a function, or a variable that a loop counts up.
-    SIZE = enum.auto()  # len(x), x.shape[0], x.size
+    CONSTANT = enum.auto()  # SCALE, self.scale, len(dataset)
+    BATCH_SIZE = enum.auto()  # A constant whose name says so: args.batch_size
+    UNTRACED = enum.auto()  # An argument whose caller is not known.
+    DATA = enum.auto()  # A variable that a loop over the batch counts up.
+    SHAPE = enum.auto()  # len(x), x.shape[1], x.size
 
 
-class _Settings(ThreadState):
-    """What the loss and the metrics can reach before any batch, which so is no count of one."""
+class Provenance(NamedTuple):
+    """A number is `factor * size ** power`, as far as the code shows."""
 
-    known: frozenset[Any] = frozenset()
-
-
-settings = _Settings()
-
-
-def settings_in(functions: Any) -> frozenset[Any]:
-    """Return the numbers that some functions hold, and as `(code, name)` their own variables."""
-    flat, found = _dependencies.flatten(functions, _dependencies.DEPENDENCIES), set[Any]()
-    for value, owner, key in zip(flat.values, flat.owners, flat.keys, strict=True):
-        if type(value) is FunctionType and _dependencies.is_users(value.__module__):
-            codes = _dependencies.nested_code(value.__code__)
-            found.update(x for code in codes for x in code.co_consts if type(x) in (int, float))
-        elif type(value) in (int, float):
-            found.add(value)
-            if type(function := flat.values[owner]) is FunctionType:
-                found.add((function.__code__, key))
-    return frozenset(found)
+    basis: Basis
+    power: int = 0
+    factor: float = 1
+    axes: frozenset[int | None] = frozenset()  # Those of a shape that it reads. None is all.
 
 
-def how_written(code: CodeType, offset: int, position: int, number: float) -> Written:
-    """Look at the left (0) or right (1) operand of the operator at an offset."""
-    written, outer = _operand(code, offset, position)
-    if written > Written.SETTING or not outer:
-        return written
-    # Arguments and the variables of a closure are settings only if they were there before.
-    known = settings.known
-    if all((code, name) in known for name in outer) or (decided(number) in known and number > 2):
-        return Written.SETTING
-    return Written.UNKNOWN
+_LITERAL, _CONSTANT = Provenance(Basis.LITERAL), Provenance(Basis.CONSTANT)
+_UNTRACED, _DATA = Provenance(Basis.UNTRACED, 1), Provenance(Basis.DATA, 1)
 
 
-_Reading = tuple[Written, frozenset[str]]  # With the variables that come from outside the code.
-_UNKNOWN: _Reading = Written.UNKNOWN, frozenset()
+def provenance_of(stack: Stack, position: int) -> Provenance:
+    """Trace the left (0) or right (1) operand of an operator."""
+    operands = bytecode.operands(bytecode.up_to(*stack[0]))
+    return _Frame(stack, frozenset()).expression(operands[position] if operands else [])
 
 
-@functools.lru_cache(maxsize=1024)
-def _operand(code: CodeType, offset: int, position: int) -> _Reading:
-    steps = [step for step in _instructions(code) if step.offset <= offset]
-    if (operator := steps.pop()).opname != "BINARY_OP" or operator.is_jump_target:
-        return _UNKNOWN
-    for _ in range(2 - position):
-        if not (operand := _pop_expression(steps)):
-            return _UNKNOWN
-    return _expression(operand, code, frozenset())
+class _Frame(NamedTuple):
+    stack: Stack
+    seen: frozenset[str]  # The variables that are being traced already.
+
+    @property
+    def code(self) -> CodeType:
+        return self.stack[0][0]
+
+    def expression(self, steps: Steps) -> Provenance:
+        if not steps:
+            return _UNTRACED
+        last = steps[-1]
+        if len(steps) == 1 and type(last.argval) in (int, float) and last.opname == "LOAD_CONST":
+            return Provenance(Basis.LITERAL, factor=last.argval)
+        if len(steps) == 1 and is_variable(last):
+            return self.variable(last.argval)
+        if (operands := bytecode.operands(steps)) and all(operands):
+            return _combined(last.argrepr.rstrip("="), *map(self.expression, operands))
+        return self.mentioned_in(steps)
+
+    def mentioned_in(self, steps: Steps) -> Provenance:
+        """Any other expression, such as a call, may be made from all that it mentions."""
+        pairs = list(itertools.pairwise([*steps, bytecode.instructions(self.code)[-1]]))
+        axes = frozenset(axis for pair in pairs for axis in _axes_read(*pair))
+        if axes and self._may_be_of_the_batch(steps):
+            return Provenance(Basis.SHAPE, 1, axes=axes)
+        bare = (x.argval for x, after in pairs if is_variable(x) and after.opname != "LOAD_ATTR")
+        parts = [self.variable(name) for name in dict.fromkeys(bare)]
+        if names := [x.argval for x in steps if x.opcode in dis.hasname]:
+            parts.append(_named(names[-1]))
+        keys = (x.argval for x in steps if x.opname == "LOAD_CONST" and type(x.argval) is str)
+        return _highest([*parts, *map(_named, keys)])
+
+    def variable(self, name: str) -> Provenance:
+        """A variable is all that is assigned to it."""
+        if name in self.seen:
+            return _LITERAL
+        inner, whole = self._replace(seen=self.seen | {name}), bytecode.instructions(self.code)
+        parts = [
+            inner._assigned(n) for n, x in enumerate(whole) if is_store(x) and x.argval == name
+        ]
+        if name in (*inspect.getargs(self.code).args, *self.code.co_freevars):
+            parts.append(self._from_outside(name))
+        found = _highest(parts or [_UNTRACED])
+        is_named = found.basis <= Basis.CONSTANT and _BATCH_SIZE.search(name)
+        return Provenance(Basis.BATCH_SIZE, 1) if is_named else found
+
+    def _assigned(self, index: int) -> Provenance:
+        whole = bytecode.instructions(self.code)
+        store = whole[index]
+        before = list(itertools.dropwhile(is_store, whole[index::-1]))
+        if before[0].opname == "UNPACK_SEQUENCE" and before[1].argval == "shape":
+            return Provenance(Basis.SHAPE, 1, axes=frozenset([index - len(before)]))
+        steps = [] if store.is_jump_target else bytecode.pop_expression(whole[:index])
+        if steps:
+            found = self.expression(steps)
+        else:  # With branches, or as one of a tuple, it may be all that its statement mentions.
+            statement = [*itertools.takewhile(lambda x: not is_store(x), before)][::-1]
+            found = self.mentioned_in(statement)._replace(factor=1)
+        if steps and not any(is_variable(x) and x.argval == store.argval for x in steps):
+            return found
+        # A loop's counter is as large as the loop is long.
+        return _highest([found, *map(self._length, bytecode.loops_around(self.code, store.offset))])
+
+    def _length(self, iterable: Steps) -> Provenance:
+        if not iterable or any(x.opname == "LOAD_ATTR" for x in iterable):
+            return _DATA if not iterable or self._may_be_of_the_batch(iterable) else _CONSTANT
+        found = self.expression(iterable)
+        return _DATA if found.basis is Basis.UNTRACED else found._replace(factor=1)
+
+    def _from_outside(self, name: str) -> Provenance:
+        code, callers = self.code, self.stack[1:]
+        if name in code.co_freevars:
+            for n, (caller, _) in enumerate(callers):
+                if name in caller.co_cellvars:
+                    return _Frame(callers[n:], frozenset()).variable(name)
+        elif callers and (given := bytecode.argument(*callers[0], code, name)) is not None:
+            return _Frame(callers, frozenset()).expression(given) if given else _named(name)
+        return _named(name) if (code, name) in learner.hints.variables else _UNTRACED
+
+    def _may_be_of_the_batch(self, steps: Steps) -> bool:
+        names = {x.argval for x in steps if is_variable(x)} - {"self"}
+        return any((self.code, name) not in learner.hints.variables for name in names)
 
 
-@functools.lru_cache(maxsize=64)
-def _instructions(code: CodeType) -> list[dis.Instruction]:
-    return [x for step in dis.get_instructions(code) for x in _unfused(step)]
+def _named(name: str) -> Provenance:
+    if _BATCH_SIZE.search(name):
+        return Provenance(Basis.BATCH_SIZE, 1)
+    return Provenance(Basis.CONSTANT, factor=learner.hints.numbers_by_name.get(name) or 1)
 
 
-def _expression(steps: list[dis.Instruction], code: CodeType, seen: frozenset[str]) -> _Reading:
-    has_variable = any(_is_variable(step) and step.argval != "self" for step in steps)
-    pairs = list(itertools.pairwise([*steps, _instructions(code)[-1]]))
-    if has_variable and any(itertools.starmap(_reads_a_size, pairs)):
-        return Written.SIZE, frozenset()
-    bare = {x.argval for x, after in pairs if _is_variable(x) and after.opname != "LOAD_ATTR"}
-    has_name = any(step.opcode in dis.hasname for step in steps)
-    own: _Reading = Written.SETTING if has_name else Written.LITERAL, frozenset()
-    return _highest([own, *(_variable(name, code, seen | {name}) for name in bare - seen)])
+def _combined(symbol: str, left: Provenance, right: Provenance) -> Provenance:
+    found = _highest([left, right])
+    if symbol == "*":
+        return found._replace(power=left.power + right.power, factor=left.factor * right.factor)
+    if symbol in ("/", "//") and right.factor:
+        return found._replace(power=left.power - right.power, factor=left.factor / right.factor)
+    if symbol == "**" and right.factor == -1:
+        return found._replace(power=-left.power, factor=1 / (left.factor or 1))
+    return found
 
 
-def _variable(name: str, code: CodeType, seen: frozenset[str]) -> _Reading:
-    """A variable is all that is assigned to it."""
-    whole, parts = _instructions(code), list[_Reading]()
-    if name in (*inspect.getargs(code).args, *code.co_freevars):
-        parts.append((Written.SETTING, frozenset({name})))
-    loops = [(x.argval, x.offset) for x in whole if x.opcode in dis.hasjrel and x.argval < x.offset]
-    for n, store in enumerate(whole):
-        if not _is_store(store) or store.argval != name:
-            continue
-        if any(start <= store.offset <= end for start, end in loops):
-            return _UNKNOWN
-        if steps := [] if store.is_jump_target else _pop_expression(whole[:n]):
-            parts.append(_expression(steps, code, seen))
-            continue
-        # With branches, or as one of a tuple, it may be anything that its statement mentions.
-        before = itertools.dropwhile(_is_store, whole[n::-1])
-        steps = list(itertools.takewhile(lambda x: not _is_store(x), before))[::-1]
-        parts.append(min(_expression(steps, code, seen), _UNKNOWN, key=lambda x: x[0]))
-    return _highest(parts or [_UNKNOWN])
+def _highest(parts: Iterable[Provenance]) -> Provenance:
+    def higher(one: Provenance, other: Provenance) -> Provenance:
+        return max(other, one, key=lambda x: x.basis)._replace(axes=one.axes | other.axes)
+
+    return functools.reduce(higher, parts, _LITERAL)
 
 
-def _highest(parts: list[_Reading]) -> _Reading:
-    return max(x for x, _ in parts), frozenset().union(*(outer for _, outer in parts))
-
-
-def _is_store(step: dis.Instruction) -> bool:
-    return _is_variable(step) and step.opname.startswith("STORE_")
-
-
-def _unfused(step: dis.Instruction) -> list[dis.Instruction]:
-    """From Python 3.13 on, one instruction may name two variables."""
-    if not (_is_variable(step) and isinstance(step.argval, tuple)):
-        return [step]
-    verbs = [word for word in step.opname.split("_") if word in ("LOAD", "STORE")]
-    return [
-        step._replace(opname=f"{verb}_FAST", opcode=dis.opmap[f"{verb}_FAST"], argval=name)
-        for verb, name in zip(verbs, step.argval, strict=True)
-    ]
-
-
-def _pop_expression(steps: list[dis.Instruction]) -> list[dis.Instruction]:
-    """Take the last instructions that leave one value, or none if they have branches."""
-    taken, values = list[dis.Instruction](), 0
-    while steps and values < 1:
-        taken.insert(0, step := steps.pop())
-        values += dis.stack_effect(step.opcode, step.arg)
-    has_branch = any(step.opcode in dis.hasjrel or step.is_jump_target for step in taken[1:])
-    is_a_part = any(step.opname in _UNPACKING or _is_store(step) for step in taken)
-    return [] if has_branch or is_a_part or values != 1 else taken
-
-
-def _reads_a_size(step: dis.Instruction, after: dis.Instruction) -> bool:
-    is_later_axis = after.opname.startswith("LOAD_") and type(after.argval) is int and after.argval
-    return step.argval in ("len", "size") or (step.argval == "shape" and not is_later_axis)
-
-
-def _is_variable(step: dis.Instruction) -> bool:
-    return step.opcode in dis.haslocal or step.opcode in dis.hasfree
+def _axes_read(step: dis.Instruction, after: dis.Instruction) -> list[int | None]:
+    if step.argval == "shape":
+        return [
+            after.argval if after.opname == "LOAD_CONST" and type(after.argval) is int else None
+        ]
+    return [0] if step.argval == "len" else [None] if step.argval == "size" else []

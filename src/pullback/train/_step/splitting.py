@@ -1,8 +1,10 @@
-"""Finding the terms of a loss or a metric in its graph."""
+"""Taking a loss or a metric apart into terms, each with its own divisor.
+
+`cross_entropy(a, y) + 0.1 * errors.sum()` has two: a sum over a count of labels, and a plain sum.
+"""
 
 import collections
-import dataclasses
-import enum
+import contextlib
 import functools
 import itertools
 import math
@@ -13,40 +15,53 @@ from typing import Any
 
 import numpy as np
 
+from pullback._base.errors import ArgumentError
 from pullback._graph import ops
-from pullback._graph.ops import composite
-from pullback._graph.sizes import call, decided, is_size
+from pullback._graph.sizes import is_size
 from pullback._graph.types import float64
 from pullback._tensor.applying import apply, from_array
 from pullback._tensor.creation import constant
 from pullback._tensor.tensor import Tensor
-from pullback.train._step.dependence import Dependence, Value
-from pullback.train._step.kinds import Kind
-from pullback.train._step.numbers import Written, how_written
-from pullback.train._step.terms import SAMPLES, TOTAL, Term
+from pullback.distributed._shards import batch
+from pullback.train._step.dependence import Dependence
+from pullback.train._step.divisors import MEAN, NOT_SUMMED, SUM, Divisor, Form, Scalings, counted
+from pullback.train._step.hints import learner
+from pullback.train._step.kinds import REARRANGING, Kind
+from pullback.train._step.patterns import (
+    LINEAR,
+    count_in,
+    inverse_count,
+    is_power_of_a_norm,
+    own_sizes,
+    pools,
+)
+from pullback.train._step.terms import SAMPLES, Term
+from pullback.train._step.values import Value
 
-_DEEPEST, _DEEPEST_NORM = 100, 16
-_REARRANGING = ops.reshape, ops.slice, ops.transpose
-_LINEAR = ops.identity, ops.convert, ops.without_derivative, ops.negative, ops.sum, *_REARRANGING
-_GUARDS = ops.add, ops.maximum, ops.multiply, ops.divide, ops.where
-_ROUNDING = 1e-6
+_DEEPEST = 100
+# The addends of each term. Their tensors are made only once it is known that there are several.
+_Parts = dict[Divisor, list[Callable[[], Tensor]]]
 
 
 def split(value: Tensor, dependence: Dependence) -> dict[str, Term]:
     """Return terms that add up to `value`, by names that hold from one batch to the next."""
     whole = dependence.value_of(value)  # This settles which axis has the samples.
     terms, seen, splitter = {}, collections.Counter[str](), _Splitter(dependence)
-    for divisor, addends in splitter.parts(whole, 0).items():
-        name, weight = divisor.name, divisor.weight
-        if divisor.form is _Form.SAMPLES:
+    parts = splitter.parts(whole, 0)
+    if dependence.may_be_time_major and _has_a_sum(parts):
+        _require_a_sum_either_way(whole, dependence)
+    for divisor, addends in parts.items():
+        name, weight, total = divisor.name, divisor.weight, _added(addends)
+        if divisor.form is Form.SAMPLES:
             rows = splitter.rows_of_means
             is_over_targets = bool(rows) and all(x == dependence.target_rows for x in rows)
             weight = dependence.target_rows if is_over_targets else dependence.samples
-        elif divisor.form is not _Form.TOTAL:
+        elif divisor.form is not Form.TOTAL:
             seen[name] += 1
             name = str(2 + zlib.crc32(f"{name} {seen[name]}".encode()))
         weight = weight.tensor() if isinstance(weight, Value) else _as_input(weight)
-        terms[name] = Term(_added(addends), weight, divisor.has_doubt)
+        total = total * divisor.ranks if divisor.ranks > 1 else total
+        terms[name] = Term(total, weight, divisor.has_doubt)
     if SAMPLES not in terms:  # A term that only some batches have is a mean over all.
         terms[SAMPLES] = Term(constant(0, value.dtype, value.shape), _as_input(dependence.samples))
     return terms
@@ -56,83 +71,86 @@ def _as_input(number: float) -> Tensor:
     return constant(number, float64) if is_size(number) else from_array(np.array(number, float64))
 
 
-class _Form(enum.Enum):
-    PER_SAMPLE = enum.auto()  # Not summed yet.
-    TOTAL = enum.auto()
-    SAMPLES = enum.auto()  # A mean over the samples, or anything that is not understood.
-    COUNT = enum.auto()
-    NUMBER = enum.auto()  # Divided by a Python number, which may be a count.
-    FACTOR = enum.auto()  # Multiplied by one over the number of samples.
+def _has_a_sum(parts: _Parts) -> bool:
+    return any(divisor.has_doubt for divisor in parts)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Divisor:
-    """Parts with equal divisors make one term."""
-
-    form: _Form
-    key: Any = dataclasses.field(default=None, hash=False)  # Sizes in it must be compared.
-    name: str = dataclasses.field(default="", compare=False)
-    weight: Any = dataclasses.field(default=1, compare=False)
-    has_doubt: bool = dataclasses.field(default=False, compare=False)
-
-
-_PER_SAMPLE, _SAMPLES = _Divisor(_Form.PER_SAMPLE), _Divisor(_Form.SAMPLES, name=SAMPLES)
-_TOTAL = _Divisor(_Form.TOTAL, name=TOTAL, has_doubt=True)
-# Tensors are made only once it is known that there are several terms.
-_Parts = dict[_Divisor, list[Callable[[], Tensor]]]
+def _require_a_sum_either_way(whole: Value, dependence: Dependence) -> None:
+    if not (learner.hints.has_several_batches or batch.parts > 1):
+        return
+    with contextlib.closing(dependence.as_time_major()) as other:
+        if _has_a_sum(_Splitter(other).parts(Value(whole.node, other), 0)):
+            return
+    raise ArgumentError(
+        "This adds up along the batch's first axis and averages along its second, and neither the "
+        "data nor the model shows which of them holds the samples.",
+        source=whole.node.source,
+        hint="Pass batch_axis=0 to the Learner if the samples come first, or batch_axis=1 if the "
+        "batches are time-major.",
+    )
 
 
 class _Splitter:
+    """Walks back from the loss. A part with no addends stands for the whole value at hand."""
+
     def __init__(self, dependence: Dependence) -> None:
-        self._dependence, self._samples = dependence, max(dependence.samples, 1)
-        self._sizes = self._samples, dependence.target_rows or self._samples
+        self._samples, self._scalings = max(dependence.samples, 1), Scalings(dependence)
         self.rows_of_means: set[int] = set()
         self._found: dict[Value, _Parts] = {}
-        self._unused: list[Value] | None = None
 
     def parts(self, x: Value, depth: int) -> _Parts:
         if x not in self._found:
             is_understood = x.kind and depth < _DEEPEST
-            parts = self._parts(x, x.opened(), depth + 1) if is_understood else {_SAMPLES: []}
+            parts = self._parts(x, x.opened(), depth + 1) if is_understood else {MEAN: []}
             if not depth:  # What is per sample at the top is that of a batch of one.
-                parts = _regrouped(parts, lambda each: _SAMPLES if each is _PER_SAMPLE else each)
+                parts = _regrouped(parts, lambda each: MEAN if each is NOT_SUMMED else each)
             self._found[x] = {next(iter(parts)): [x.tensor]} if len(parts) == 1 else parts
         return self._found[x]
 
     def _parts(self, x: Value, made: Value, depth: int) -> _Parts:
+        """`made` is `x` as the op that makes it."""
         op, inputs = made.node.op, made.inputs
-        is_of_one = bool(inputs) and inputs[0].kind is Kind.ONE_SAMPLE
-        if op in (ops.multiply, ops.divide) and inputs:
-            if parts := self._scaled(made, inputs, depth):
-                return parts
-        elif op in _LINEAR and inputs:
-            if x.kind is Kind.POOLED or is_of_one or op not in _REARRANGING:
-                parts = _through(made, 0, self.parts(inputs[0], depth))
-                return _regrouped(parts, functools.partial(_summed, made))
-        elif op is ops.concatenate and inputs and (x.kind is Kind.POOLED or is_of_one):
-            parts = _merged([_placed(made, n, self.parts(y, depth)) for n, y in enumerate(inputs)])
-            return _regrouped(parts, functools.partial(_summed, made))
+        if inputs and (parts := self._linear(x, made, depth)):
+            return parts
         if x.kind is Kind.ONE_SAMPLE:
             if op is ops.add and inputs and inputs[0].number() == 0:
                 return self.parts(inputs[1], depth)
-            return {_TOTAL: []}  # Whatever it is, it is one addend of a total.
+            return {SUM: []}  # Whatever it is, it is one addend of a total.
         if op is ops.multiply and (divisor := self._normaliser(inputs, depth)):
             return {divisor: []}
-        if op is ops.matmul and made.node.type.size == 1 and _are_per_sample(inputs):
-            return {_TOTAL: []}  # A dot product.
-        if x.kind is not Kind.POOLED:
-            return {_SAMPLES if x.kind is Kind.NORMALISED else _PER_SAMPLE: []}
+        if op is ops.matmul and _contracts_the_samples(made):
+            return {SUM: []}
+        if x.kind is Kind.POOLED:
+            return self._pooled(made, depth)
+        return {MEAN if x.kind is Kind.NORMALISED else NOT_SUMMED: []}
+
+    def _linear(self, x: Value, made: Value, depth: int) -> _Parts | None:
+        """An op that is linear in its input applies to each part of that."""
+        op, inputs = made.node.op, made.inputs
+        if op in (ops.multiply, ops.divide):
+            return self._scaled(made, inputs, depth)
+        is_reduced = x.kind is Kind.POOLED or inputs[0].kind is Kind.ONE_SAMPLE
+        if op in LINEAR and (is_reduced or op not in REARRANGING):
+            parts = _through(made, 0, self.parts(inputs[0], depth))
+        elif op is ops.concatenate and is_reduced:
+            parts = _merged([_placed(made, n, self.parts(y, depth)) for n, y in enumerate(inputs)])
+        else:
+            return None
+        return _regrouped(parts, functools.partial(_summed, made))
+
+    def _pooled(self, made: Value, depth: int) -> _Parts:
+        op = made.node.op
         if op in (ops.add, ops.subtract) and _is_unbroadcast(made):
             return self._added(made, depth)
-        if op in (ops.multiply, ops.power) and _is_power_of_a_norm(made):
-            return {_TOTAL: []}
+        if op in (ops.multiply, ops.power) and is_power_of_a_norm(made):
+            return {SUM: []}
         # Any other function of one mean is weighted as that is. A `where` also keeps a sum.
-        varying = [each for each in inputs[op is ops.where :] if each.kind]
+        varying = [each for each in made.inputs[op is ops.where :] if each.kind]
         if len(varying) == 1 and varying[0].kind is Kind.POOLED and not varying[0].node.shape:
             first, *others = self.parts(varying[0], depth)
-            if not others and (op is ops.where or first.form is _Form.COUNT):
+            if not others and (op is ops.where or first.form is Form.COUNT):
                 return {first: []}
-        return {_SAMPLES: []}
+        return {MEAN: []}
 
     def _added(self, total: Value, depth: int) -> _Parts:
         rest = []
@@ -145,10 +163,10 @@ class _Splitter:
                 break
         each = [(self.parts(x, depth), sign) for x, sign in [(first, False), *reversed(rest)]]
         parts = _merged([_negated(parts) if is_negated else parts for parts, is_negated in each])
-        if _TOTAL not in parts:
+        if SUM not in parts:
             return parts
         # Beside a plain sum, a factor is the weight of a term, whatever its value.
-        return _regrouped(parts, lambda each: _TOTAL if each.form is _Form.FACTOR else each)
+        return _regrouped(parts, lambda each: SUM if each.form is Form.FACTOR else each)
 
     def _scaled(self, made: Value, inputs: list[Value], depth: int) -> _Parts | None:
         divides = made.node.op is ops.divide
@@ -160,180 +178,59 @@ class _Splitter:
         is_constant = other.opened().node.op in (ops.constant, ops.size)
         if divides and is_constant and (divisor := self._mean_of(x.opened(), other)):
             return {divisor: []}
-        if not divides and _inverse_count(x):
+        if not divides and inverse_count(x):
             position, x, other = 1 - position, other, x
-        count = _count_in(other) if divides else _inverse_count(other)
+        count = count_in(other) if divides else inverse_count(other)
         if other.kind and not count:
             return None
         parts = _through(made, position, self.parts(x, depth))
         if count:
-            is_plain = all(each.form is not _Form.COUNT for each in parts)
-            return {_counted(count) if is_plain else _SAMPLES: []}
+            is_plain = all(each.form is not Form.COUNT for each in parts)
+            return {counted(count) if is_plain else MEAN: []}
         number = None if is_constant and not is_pooled else other.number()
         if number is None or not 0 < number < math.inf:
             return parts
-        by = self._divided if divides else self._multiplied
-        written = how_written(*made.node.source[:2], 1 - position, number)
-        if number == self._dependence.time_steps:  # Then `len(x)` counts no samples.
-            written = min(written, Written.SETTING)
-        if divides and x.kind is Kind.ONE_SAMPLE and number != 1:
-            if number % self._samples:
-                return parts
-            if number in _own_sizes(x):  # It may be the sample's length, and not the batch's.
-                written = Written.LITERAL
-        return _regrouped(parts, functools.partial(by, number, written))
+        if not divides:
+            change = functools.partial(self._scalings.multiplied, made, 1 - position, number)
+            return _regrouped(parts, change)
+        is_of_one = x.kind is Kind.ONE_SAMPLE and number != 1
+        if is_of_one and number % self._samples:
+            return parts
+        is_own = is_of_one and number in own_sizes(x)  # The sample's length, and not the batch's.
+        return _regrouped(parts, lambda old: self._scalings.divided(made, number, old, is_own))
 
-    def _normaliser(self, factors: list[Value], depth: int) -> _Divisor | None:
+    def _normaliser(self, factors: list[Value], depth: int) -> Divisor | None:
         """Find the count in `losses * (mask / mask.sum())`."""
         kinds = [x.kind for x in factors]
         if sorted(kinds) != [Kind.PER_SAMPLE, Kind.NORMALISED]:
             return None
         first, *others = self.parts(factors[kinds.index(Kind.NORMALISED)], depth)
-        return first if first.form is _Form.COUNT and not others else None
+        return first if first.form is Form.COUNT and not others else None
 
-    def _mean_of(self, total: Value, size: Value) -> _Divisor | None:
+    def _mean_of(self, total: Value, size: Value) -> Divisor | None:
         """Recognise `mean`, which divides a sum over the samples by a constant."""
-        if total.node.op is not ops.sum or not _pools(total):
+        if total.node.op is not ops.sum or not pools(total):
             return None
         if (summed := total.inputs[0]).kind is Kind.SELECTED:
-            return _Divisor(_Form.COUNT, total, "selected", size.number())
+            return Divisor(Form.COUNT, total, name="selected", weight=size.number())
         self.rows_of_means.update(summed.node.shape[summed.spread.axis or 0 :][:1])
-        return _SAMPLES
-
-    def _divided(self, number: float, written: Written, old: _Divisor) -> _Divisor:
-        if old.form in (_Form.SAMPLES, _Form.COUNT):
-            return old
-        if written is not Written.LITERAL and (count := self._count_read_as(number)):
-            return _counted(count)
-        has_doubt = not self._counts_samples(number, written)
-        if old.form is _Form.NUMBER:
-            number, has_doubt = number * old.weight, has_doubt and old.has_doubt
-        return _Divisor(_Form.NUMBER, (number, has_doubt), "number", number, has_doubt)
-
-    def _counts_samples(self, number: float, written: Written) -> bool:
-        if written in (Written.LITERAL, Written.SETTING):
-            return written is Written.SETTING and number in self._sizes
-        units = (1, math.log(2)) if written is Written.SIZE else (1,)  # Nats or bits.
-        ratios = [number / size / unit for size in self._sizes for unit in units]
-        return bool(decided(call(_has_a_whole_number, *ratios)))
-
-    def _multiplied(self, number: float, written: Written, old: _Divisor) -> _Divisor:
-        if written in (Written.LITERAL, Written.SETTING):
-            return old
-        if old is _SAMPLES and written is Written.SIZE and number in self._sizes:
-            return _TOTAL
-        if written is Written.SIZE and number <= 1:
-            return self._divided(1 / number, written, old)
-        for size, share in itertools.product(self._sizes, (1, 2)):
-            if old in (_TOTAL, _PER_SAMPLE) and abs(number * share * size - 1) < _ROUNDING:
-                return _Divisor(_Form.FACTOR, share * size, "factor", share * size, size <= 2)
-        return old
-
-    def _count_read_as(self, number: float) -> Value | None:
-        """Find the count behind `int(mask.sum())`. Equal ones take turns."""
-        if self._unused is None:
-            self._unused = list(filter(_count_in, self._dependence.unused()))
-        for x in self._unused:
-            if (read := float(x.node.value.view())) == number or (read, number) == (0, 1):
-                self._unused = [*(each for each in self._unused if each is not x), x]
-                return x
-        return None
+        return MEAN
 
 
-def _has_a_whole_number(*numbers: float) -> bool:
-    return any(math.isclose(x, round(x), rel_tol=_ROUNDING / 8) for x in numbers)
-
-
-def _count_in(x: Value, depth: int = _DEEPEST) -> Value | None:
-    """Return the sum over the batch in a divisor, without what scales it or keeps it from zero."""
-    made = x.opened()
-    op, inputs = made.node.op, made.inputs
-    if not inputs or not depth:
-        return x if x.kind is Kind.POOLED and made.node in x.scope.outermost.paths else None
-    if op is ops.sum:
-        is_count = _pools(made) and inputs[0].kind is not Kind.NORMALISED
-        # A mask that NumPy has made is not known to come from the batch.
-        is_unknown = not x.kind and not x.node.shape
-        if is_count or is_unknown:
-            return x
-    elif op is ops.add and x.kind is Kind.POOLED and inputs[1].kind is Kind.ONE_SAMPLE:
-        return x  # A loop over the samples has added it up.
-    elif op is ops.add and all(each.kind for each in inputs):
-        return x if all(_count_in(each, depth // 2) for each in inputs) else None
-    elif op is ops.subtract and not inputs[0].kind:  # All but the padding.
-        return x if _count_in(inputs[1], depth - 1) else None
-    if op in _LINEAR:
-        found = _count_in(inputs[0], depth - 1)
-        return found and (found if x.node.shape == inputs[0].node.shape else x)
-    operands = inputs[op is ops.where :]
-    varying = [each for each in operands if each.kind]
-    if op in _GUARDS and len(varying) == 1 and (op is not ops.divide or operands[0].kind):
-        return _count_in(varying[0], depth - 1)
-    return None
-
-
-def _inverse_count(x: Value) -> Value | None:
-    """Return the count in `1 / count`."""
-    made = x.opened()
-    is_inverse = x.kind is Kind.POOLED and made.node.op is ops.divide and not made.node.shape
-    inputs = made.inputs if is_inverse else []
-    return _count_in(inputs[1]) if inputs and not inputs[0].kind else None
-
-
-def _counted(count: Value) -> _Divisor:
-    sources: set[Any] = set()
-    key = count.origin(sources)
-    return _Divisor(_Form.COUNT, key, str(sorted(map(str, sources))), count)
-
-
-def _summed(made: Value, divisor: _Divisor) -> _Divisor:
+def _summed(made: Value, divisor: Divisor) -> Divisor:
     op = made.node.op
     if isinstance(divisor.weight, Value) and divisor.weight.node.shape:
-        return divisor if op not in (ops.sum, ops.concatenate, *_REARRANGING) else _SAMPLES
-    if divisor is _TOTAL and made.kind >= Kind.PER_SAMPLE:
-        return _PER_SAMPLE  # A stack of single samples.
-    return _TOTAL if divisor is _PER_SAMPLE and op is ops.sum and _pools(made) else divisor
+        return divisor if op not in (ops.sum, ops.concatenate, *REARRANGING) else MEAN
+    if divisor is SUM and made.kind >= Kind.PER_SAMPLE:
+        return NOT_SUMMED  # A stack of single samples.
+    return SUM if divisor is NOT_SUMMED and op is ops.sum and pools(made) else divisor
 
 
-def _pools(reduction: Value) -> bool:
-    """Whether it goes over the samples."""
-    return reduction.kind is Kind.POOLED and any(x.kind > Kind.POOLED for x in reduction.inputs)
-
-
-def _is_power_of_a_norm(x: Value) -> bool:
-    """Whether this undoes the root of a sum over the samples, as `norm(x) ** 2` does."""
-    return math.isclose(_degree(x, False, _DEEPEST_NORM), 1, rel_tol=_ROUNDING)
-
-
-def _degree(x: Value, is_under_a_root: bool, depth: int) -> float:
-    """Return which power of such a sum this is, or NaN."""
-    made = x.opened()
-    op, inputs = made.node.op, made.inputs
-    if not x.kind:
-        return 0
-    if not (inputs and depth):
-        return math.nan
-    if _pools(made):  # Against overflow, a norm divides by the greatest element, and multiplies.
-        return 0 if op is ops.max else 1 if op is ops.sum and is_under_a_root else math.nan
-    if op in (ops.sqrt, composite.safe_sqrt, ops.power):
-        exponent = (inputs[1].number() or math.nan) if op is ops.power else 0.5
-        return exponent * _degree(inputs[0], is_under_a_root or exponent < 1, depth - 1)
-    if op in (ops.multiply, ops.where, *_LINEAR):
-        return sum(_degree(y, is_under_a_root, depth - 1) for y in inputs[op is ops.where :])
-    return math.nan
-
-
-def _own_sizes(x: Value) -> tuple[int, ...]:
-    """Return the sizes of the array that one sample's number is a sum of."""
-    while not (x := x.opened()).node.shape and (varying := [y for y in x.inputs if y.kind]):
-        if x.node.op is ops.divide:
-            return ()
-        x = varying[0]
-    return *x.node.shape, x.node.type.size
-
-
-def _are_per_sample(values: list[Value]) -> bool:
-    return {x.kind for x in values} == {Kind.PER_SAMPLE}
+def _contracts_the_samples(product: Value) -> bool:
+    """Whether it sums over them, as a dot product and `x.T @ x` do."""
+    if {x.kind for x in product.inputs} != {Kind.PER_SAMPLE}:
+        return False
+    return product.node.type.size == 1 or [x.spread.axis for x in product.inputs] == [1, 0]
 
 
 def _is_unbroadcast(x: Value) -> bool:
@@ -369,7 +266,7 @@ def _merged(several: list[_Parts]) -> _Parts:
     return found
 
 
-def _regrouped(parts: _Parts, change: Callable[[_Divisor], _Divisor]) -> _Parts:
+def _regrouped(parts: _Parts, change: Callable[[Divisor], Divisor]) -> _Parts:
     return _merged([{change(divisor): addends} for divisor, addends in parts.items()])
 
 

@@ -8,7 +8,8 @@ from pullback._tensor.creation import as_tensor
 from pullback._tensor.elementwise import equal, not_equal
 from pullback._tensor.tensor import Operand, Tensor
 from pullback.nn._targets import CLASS_NUMBERS, MULTI_HOT
-from pullback.train._step.dependence import Dependence, Value, current
+from pullback.train._step.dependence import Dependence, current
+from pullback.train._step.values import Value
 
 _RECASTING = ops.reshape, ops.convert, ops.identity, ops.without_derivative
 
@@ -21,11 +22,11 @@ def ignored_by_loss(labels: Tensor) -> Tensor | None:
     """Return which of these class numbers the loss has left out, if it has used them."""
     if (use := _use_of(labels, CLASS_NUMBERS)) is None:
         return None
-    details, theirs, origin = use
-    made = _before_recasting(theirs, origin)
+    details, theirs, key = use
+    made = _before_recasting(theirs, key)
     if made.node.op is ops.where and made.node.type.size == labels.size:
-        sources = (_before_recasting(x, origin).origin(set()) for x in made.inputs)
-        if origin in sources:  # The loss has put its `ignore_index` in itself.
+        sources = (_before_recasting(x, key).key() for x in made.inputs)
+        if key in sources:  # The loss has put its `ignore_index` in itself.
             labels = theirs.tensor().reshape(labels.shape)
     return equal(labels, details["ignore_index"])
 
@@ -45,9 +46,9 @@ def _maker_of(outputs: Tensor) -> Any:
     return dependence and _before_recasting(dependence.value_of(outputs)).node.op
 
 
-def _before_recasting(x: Value, origin: Any = None) -> Value:
-    """Go back through changes of shape and dtype, but not past the value of this origin."""
-    while (x := x.opened()).node.op in _RECASTING and x.inputs and x.origin(set()) != origin:
+def _before_recasting(x: Value, key: Any = None) -> Value:
+    """Go back through changes of shape and dtype, but not past the value of this key."""
+    while (x := x.opened()).node.op in _RECASTING and x.inputs and x.key() != key:
         x = x.inputs[0]
     return x
 
@@ -55,7 +56,7 @@ def _before_recasting(x: Value, origin: Any = None) -> Value:
 def counted_labels(dependence: Dependence) -> Tensor | None:
     """Return how many class numbers the loss has counted, unless it has several sets."""
     found = [(x, dict(label[1])) for label, x in dependence.labelled_calls(CLASS_NUMBERS)]
-    if len({x.origin(set()) for x, _ in found}) != 1:
+    if len({x.key() for x, _ in found}) != 1:
         return None
     labels, details = found[0]
     return not_equal(labels.tensor(), details["ignore_index"]).sum()
@@ -65,12 +66,11 @@ def _use_of(targets: Tensor, meaning: str) -> tuple[dict[str, Any], Value, Any] 
     """Find the loss's use of the same targets, or else of the same part of the batch."""
     if (dependence := current()) is None:
         return None
-    ours: set[Any] = set()
-    origin, best, found = dependence.value_of(targets).origin(ours), 0, None
+    value, best, found = dependence.value_of(targets), 0, None
+    key, ours = value.key(), value.sources()
     for (_, details), x in dependence.labelled_calls(meaning):
-        theirs: set[Any] = set()
-        is_same = x.origin(theirs) == origin
+        is_same, theirs = x.key() == key, x.sources()
         is_related = any(isinstance(source, str) for source in ours & theirs)
         if (likeness := 3 if is_same else is_related * (1 + (ours == theirs))) > best:
-            best, found = likeness, (dict(details), x, origin)
+            best, found = likeness, (dict(details), x, key)
     return found

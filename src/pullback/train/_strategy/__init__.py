@@ -10,7 +10,7 @@ from pullback._tensor.tensor import Tensor
 from pullback.distributed import _messages, _shards
 from pullback.distributed._whole import arrays_to_write
 from pullback.train._events import Event
-from pullback.train._step.reports import Sums
+from pullback.train._step.sums import Sums
 from pullback.train._strategy import agreement, sharding
 from pullback.train._strategy.agreement import Handler
 

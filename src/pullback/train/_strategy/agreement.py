@@ -18,7 +18,7 @@ from pullback.nn import Module
 from pullback.nn._deferred import Deferred
 from pullback.train._events import Cancel, CancelBatch, CancelEpoch, CancelFit, CancelStep, Event
 from pullback.train._step import kept
-from pullback.train._step.reports import Sums
+from pullback.train._step.sums import Sums
 
 _CANCELS = (CancelStep, CancelBatch, CancelEpoch, CancelFit)
 _LAST = (Event.AFTER_FIT, Event.ON_ERROR)  # Nothing is left to cancel, and a rank may be gone.
