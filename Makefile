@@ -4,7 +4,7 @@ BIN := .venv/bin
 JAX_VERSION := $(shell sed -n 's/^jaxlib==//p' constraints.txt)
 CUDA_COMPILER ?= build/cuda-compiler-$(JAX_VERSION)
 
-.PHONY: demo fashion test test-install test-released test-peers test-gpu-offline soak lint docs lock bytecode bench bench-layers bench-sizes bench-sparse bench-capture bench-transforms bench-gpu bench-step-log bench-training bench-pretrained test-pretrained
+.PHONY: demo fashion test test-install test-released test-peers test-gpu-offline test-windows soak lint docs lock bytecode bench bench-layers bench-sizes bench-sparse bench-capture bench-transforms bench-gpu bench-step-log bench-training bench-pretrained test-pretrained
 
 demo: .venv/with-data
 	$(BIN)/python examples/digits.py
@@ -35,6 +35,15 @@ $(CUDA_COMPILER)/installed: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(@D) \
 		jax-cuda13-pjrt==$(JAX_VERSION) jax-cuda13-plugin==$(JAX_VERSION) \
 		nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88
+	touch $@
+
+# It needs Wine and micromamba.
+test-windows: build/wine/installed
+	tests/wine/python -m pytest -n auto @tests/windows.args
+	tests/wine/demo
+
+build/wine/installed: pyproject.toml constraints.txt tests/wine/set-up
+	PYTHON="$(PYTHON)" tests/wine/set-up
 	touch $@
 
 # It downloads about 2 GB of real models.

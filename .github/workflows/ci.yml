@@ -28,3 +28,27 @@ jobs:
           cache: pip
           cache-dependency-path: constraints.txt
       - run: .ci/run
+
+  # These two jobs have never run. See docs/platforms.md.
+  other-systems:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { runner: windows-2025, tests: "@tests/windows.args" }
+          - { runner: macos-15, tests: tests }
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 45
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+          cache: pip
+          cache-dependency-path: constraints.txt
+      - run: python -m pip install --constraint constraints.txt --editable ".[dev]"
+      - run: python examples/digits.py
+      - run: python -m pytest -n auto "${{ matrix.tests }}"

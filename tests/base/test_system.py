@@ -19,7 +19,7 @@ PACKAGE = Path(pb.__file__).parent
 # What some system lacks, or does in another way.
 NOT_PORTABLE = re.compile(
     r"""sys\.platform|os\.name\b|os\.(fork|register_at_fork|kill|setsid|sched_|sysconf|get[ug]id)
-    |os\.(fsync|rename|replace|link|symlink|uname|pread|pwrite)|\b_at_fork|preexec_fn
+    |os\.(open\((?!os\.devnull)|fsync|rename|replace|link|symlink|uname|pread|pwrite)|\b_at_fork|preexec_fn
     |start_new_session|signal\.(alarm|setitimer|pthread_|SIG(?!INT\b|TERM\b|_))|MADV_|\.madvise
     |time\.(CLOCK_|clock_)|ctypes\.(CDLL|WinDLL|windll|c_u?long\b)|["']/(proc|sys|dev|tmp)\b
     |(import|from)\ (fcntl|resource|termios|pwd|pty|msvcrt|_winapi|winreg)\b""",

@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -46,6 +48,12 @@ def test_every_mode_gives_the_same_shape_and_range(tmp_path, image, options, col
     np.testing.assert_allclose(grey, luma, atol=1 / 255, strict=True)
 
 
+def test_classes_have_one_order_on_every_system(tmp_path):
+    for name in ("ant", "Zebra"):
+        save(Image.new("RGB", (2, 2)), tmp_path / name / "a.png")
+    assert data.ImageFolder(tmp_path).classes == ["Zebra", "ant"]
+
+
 @pytest.mark.usefixtures("start_method")
 def test_stray_files_are_ignored_and_extensions_have_any_case(tmp_path):
     for name in ["dog/b.JPG", "dog/more/a.png", "cat/c.Jfif", ".cache/d.png", "cover.png"]:
@@ -53,7 +61,8 @@ def test_stray_files_are_ignored_and_extensions_have_any_case(tmp_path):
     for name in ["dog/._b.JPG", "dog/Thumbs.db", "notes.txt"]:
         (tmp_path / name).write_text("stray")
     (tmp_path / "empty").mkdir()
-    (tmp_path / "dog" / "loop").symlink_to(tmp_path)
+    if os.name == "posix":  # On Windows, it takes a privilege.
+        (tmp_path / "dog" / "loop").symlink_to(tmp_path)
     folder = data.ImageFolder(tmp_path)
     assert folder.classes == ["cat", "dog"]
     ((images, labels),) = data.Loader(folder, 9, workers=1)

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 import pullback as pb
-from pullback import nn, train
+from pullback import nn
 from pullback._base.system import files
 from pullback._storage.container import Format
 from pullback._storage.folder import Folder
-from tests.train.toy import at, classifier, fitted, outcome, snapshots_in
+from pullback.train._resume.store import Store, name_of
+from tests.train.toy import at, classifier, fitted, outcome
 
 NOTE = Format("note", version=1)
 
@@ -31,12 +32,19 @@ def test_a_file_that_we_have_open_or_mapped_can_be_removed_and_its_name_used_aga
         assert set(os.listdir(tmp_path)) - {".lock"} == {"a"}
 
 
+@pytest.mark.parametrize("how", ["write", "write_from"])
+def test_no_byte_is_taken_for_a_line_break_or_the_end_of_a_text(tmp_path, how):
+    folder, data = Folder(tmp_path), b"one\r\ntwo\n\x1a"
+    folder.write("a", data) if how == "write" else folder.write_from("a", 0, data)
+    assert folder.read("a") == (tmp_path / "a").read_bytes() == data
+
+
 def test_a_folder_moves_with_a_file_that_we_have_open(tmp_path):
     folder = Folder(tmp_path)
-    folder.write("inner/a", b"one\r\ntwo\n\x1a")
+    folder.write("inner/a", b"1")
     with folder.fetch("inner/a") as file:
         folder.move_aside(["inner"], "earlier")
-        assert file.read() == folder.read("earlier-1/inner/a") == b"one\r\ntwo\n\x1a"
+        assert file.read() == folder.read("earlier-1/inner/a") == b"1"
     assert folder.names() == ["earlier-1"]
 
 
@@ -92,10 +100,15 @@ def test_a_write_waits_for_another_reader_and_then_says_why_it_failed(tmp_path, 
 @pytest.mark.windows
 def test_a_snapshot_that_another_program_holds_stops_no_run_and_goes_later(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "_PAUSES", [0])
-    learner = fitted(classifier(tmp_path, train.Snapshots(keep=1)), epochs=1)
-    (first,) = snapshots_in(tmp_path)
-    with first.open("rb"):
-        learner.fit(epochs=2)
-    assert first in snapshots_in(tmp_path)
-    learner.fit(epochs=3)
-    assert len(snapshots_in(tmp_path)) == 1
+    store = Store(Folder(tmp_path))
+    names = [name_of("run", number, number) for number in (1, 2, 3)]
+
+    def write(number):
+        store.write(names[number], {}, {}, stale=names[:number][-1:])
+        store.wait()
+        return store.names()
+
+    write(0)
+    with (tmp_path / "snapshots" / names[0]).open("rb"):
+        assert write(1) == names[:2]
+    assert write(2) == names[2:]

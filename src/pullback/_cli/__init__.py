@@ -9,6 +9,7 @@ from typing import Any
 import typer
 
 from pullback._base.errors import PullbackError, PullbackWarning
+from pullback._base.system import terminal
 from pullback._cli.compare import compare
 from pullback._cli.info import info
 from pullback._cli.inspect import inspect
@@ -32,6 +33,7 @@ def _describe() -> None:
 
 def main() -> None:
     """Run a command. A user's mistake gets a message and the exit code 1."""
+    terminal.print_utf8()
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

@@ -22,6 +22,8 @@ elif sys.platform == "darwin":
 
 UNFINISHED = ".unfinished"  # How the name of what a crash may leave behind ends.
 _IS_WINDOWS = sys.platform == "win32"
+# Opened as text for writing, a file on Windows loses its last byte if that is Ctrl-Z.
+_BINARY = getattr(os, "O_BINARY", 0)
 _PAUSES = [0.002 * 2**n for n in range(10)]  # Two seconds in all.
 
 _Result = TypeVar("_Result")
@@ -100,7 +102,7 @@ def remove(path: Path) -> None:
 
 def sync(path: Path, is_barrier: bool = False) -> None:
     """Send a file to its disk. Nothing that is written after a barrier gets there before it."""
-    _sync(patiently(lambda: os.open(path, os.O_RDWR)), is_barrier)
+    _sync(patiently(lambda: os.open(path, os.O_RDWR | _BINARY)), is_barrier)
 
 
 def _sync(descriptor: int, is_barrier: bool = False) -> None:

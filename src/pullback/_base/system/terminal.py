@@ -1,5 +1,6 @@
 """The terminal, and the encoding of what is printed."""
 
+import io
 import os
 import sys
 
@@ -11,6 +12,12 @@ def is_attached() -> bool:
     except OSError:
         return False
     return True
+
+
+def print_utf8() -> None:
+    """Have a pipe or a file get UTF-8 on Windows too, so that a printed config can be read back."""
+    if sys.platform == "win32" and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
 
 
 def encodable(text: str) -> str:
