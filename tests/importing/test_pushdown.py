@@ -136,6 +136,18 @@ def test_ops_that_mix_tokens_read_them_all(take):
     assert_as_eager(steps, ["y"], operands())
 
 
+def test_products_stay_in_half_precision():
+    steps = block(ATTENTIONS["both"], lambda x: x[:, -1])
+    with context.changed(products_in=pb.bfloat16):
+        pb.random.seed(0)
+        [whole, _] = run(steps, ["y", "s"], operands())
+        pb.random.seed(0)
+        [y] = run(steps, ["y"], operands())
+    assert {x.dtype for x in uncomputed([y._node]) if x.op is ops.matmul} == {pb.bfloat16}
+    assert rows_of_products([y])[2:] == [BATCH] * 3
+    np.testing.assert_allclose(y, whole, atol=0.05)
+
+
 def test_a_custom_derivative_is_kept():
     reversed_gradient = pb.custom_derivative(lambda x: x + 0)
     pb.derivative_of(reversed_gradient)(lambda x: (x + 0, lambda seed: -seed))

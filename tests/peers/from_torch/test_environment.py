@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import os
 import random
 import types
 
@@ -87,6 +88,13 @@ def test_the_config_of_a_transformer_may_change():
     model = pb.from_torch(module, example)
     module.config.return_dict = False
     assert type(model(**example)) is type(module(**example)) is tuple
+
+
+def test_an_environment_variable_may_change(monkeypatch):
+    module = Applying(lambda _, x: x * float(os.environ.get("A_GAIN", "1")))
+    model = pb.from_torch(module, (x := floats(2),))
+    monkeypatch.setenv("A_GAIN", "3")
+    assert_near(model(x), 3 * x)
 
 
 def test_an_attribute_of_a_part_cannot_be_set():

@@ -8,6 +8,7 @@ import collections
 import contextlib
 import enum
 import functools
+import os
 import pickle
 import random
 import sys
@@ -21,6 +22,7 @@ import torch
 
 from pullback._base import trees
 from pullback._capture.code import is_dunder, names_in
+from pullback._tensor.tensor import Tensor
 
 INTERNAL = {x for x in vars(torch.nn.Module()) if not x.startswith(("training", "_forward"))}
 # Their code keeps no state that changes a result. It is not read, so it may use any attribute.
@@ -29,6 +31,7 @@ _LIBRARIES = {"torch", "transformers", "numpy", "pullback"}
 _PLAIN_PACKAGES = {"argparse", "builtins", "collections", "functools", "types"}
 _CONTAINERS = (dict, list, collections.deque)
 _COMPUTED_NAMES = {"getattr", "vars", "asdict", "__dict__"}
+_VARIABLES = {"environ", "getenv"}
 _WRAPPED = "__func__", "__self__", "__wrapped__", "fget", "func", "args", "keywords"
 _MOST_DIGESTED = 2**14  # Elements, since every call of the model looks at them.
 
@@ -46,8 +49,8 @@ class Watched(NamedTuple):
             return {} if holder == CellType() else {"": holder.cell_contents}
         if isinstance(holder, list | collections.deque):
             return dict(enumerate(holder))
-        if isinstance(holder, dict | type):
-            items = holder if isinstance(holder, dict) else vars(holder)
+        if isinstance(holder, dict | type) or holder is os.environ:
+            items = vars(holder) if isinstance(holder, type) else holder
             return dict(items) if keys is None else {x: items[x] for x in keys if x in items}
         if keys is not None:  # Slots.
             return {x: getattr(holder, x) for x in keys if hasattr(holder, x)}
@@ -72,7 +75,7 @@ class Watched(NamedTuple):
         elif isinstance(holder, set):
             holder.clear()
             holder.update(contents[""])
-        elif not self.is_opaque:
+        elif not self.is_opaque and holder is not os.environ:
             trees.update(holder, self.contents(), contents)
 
 
@@ -158,6 +161,8 @@ class _Reachability:
             if type(value) not in trees.PLAIN and id(value) not in seen:
                 seen[id(value)] = value
                 queue += self._children(value, name)
+        if _VARIABLES & self.names:
+            self._place(os.environ, "os.environ", self.names)
 
     def _place(self, holder: Any, name: str, keys: Any = None) -> list[tuple[str, Any]]:
         self.places.append(place := Watched(holder, name, keys))
@@ -273,7 +278,7 @@ def _names_in(code: CodeType) -> tuple[set[str], set[str]]:
     global_names = {chain[0] for each in codes for chain in names_in(each).globals}
     names = {x for each in codes for x in (*each.co_names, *each.co_consts) if type(x) is str}
     attributes = {x for each in codes for x in names_in(each).attributes}
-    built_in = global_names & {"next", *_COMPUTED_NAMES}
+    built_in = global_names & {"next", *_COMPUTED_NAMES, *_VARIABLES}
     return global_names, (names - global_names) | attributes | built_in
 
 
@@ -297,6 +302,7 @@ def _tensor_digest(tensor: torch.Tensor) -> Any:
 
 _DIGESTS: list[tuple[Any, Callable[[Any], Any]]] = [
     (torch.Tensor, _tensor_digest),
+    (Tensor, lambda tensor: tensor._node.serial),
     (np.ndarray, _array_digest),
     (set, frozenset),
     (np.random.Generator, lambda source: repr(source.bit_generator.state)),
