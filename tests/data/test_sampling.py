@@ -29,9 +29,16 @@ def test_samples_are_drawn_in_proportion_to_their_weights_and_each_epoch_repeats
     assert first != second and rows(loader.batches(1, start=3)) == second[3:]
 
 
-@pytest.mark.parametrize("group_by", [len, LENGTHS, lambda sample: len(sample[0])])
-def test_grouped_batches_hold_each_sample_once_with_little_padding(group_by):
-    loader = data.Loader(RAGGED, 16, shuffle=True, group_by=group_by, collate=indices_of)
+@pytest.mark.parametrize("measure", [len, lambda sample: len(sample[0])])
+def test_a_function_groups_as_its_lengths_do(measure):
+    def batches(group_by):
+        return rows(data.Loader(RAGGED[:100], 8, True, 1, group_by=group_by, collate=indices_of))
+
+    assert batches(measure) == batches(LENGTHS[:100])
+
+
+def test_grouped_batches_hold_each_sample_once_with_little_padding():
+    loader = data.Loader(RAGGED, 16, shuffle=True, group_by=LENGTHS, collate=indices_of)
     first, second = rows(loader), rows(loader)
     assert sorted(np.concatenate(first)) == list(range(1003)) and len(first[-1]) == 1003 % 16
     longest = [LENGTHS[batch].max() for batch in first]

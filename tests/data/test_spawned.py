@@ -50,9 +50,14 @@ class Odd(Exception): pass
 @functools.cache
 def factorial(n): return n * factorial(n - 1) if n else 1
 
+class Doubling(pb.nn.Module):
+    def __init__(self): self.weight = pb.asarray(2.0)
+    def __call__(self, x): return self.weight * x
+
 @dataclasses.dataclass
 class Samples:
     side: Side = Side.RIGHT
+    model = Doubling()
     z = a = np.random.default_rng()
     lock, weights = threading.Lock(), pb.arange(4.0) * 2
     def __len__(self): return 4
@@ -61,7 +66,7 @@ class Samples:
     def __getitem__(self, n):
         with self.lock:
             noise = uniform(0, 1) + rand() + rng.random() + self.a.random() + pb.random.uniform()
-        return Pair(noise + self.weights[n], SCALE * factorial(n) + self.offset)
+        return Pair(self.model(noise + self.weights[n]), SCALE * factorial(n) + self.offset)
 
 method, source = Samples.__getitem__, data.map(Samples(), lambda pair: pair._replace(x=-pair.x))
 loaders = [data.Loader(source, 2, True, seed=1, workers=n) for n in (1, 0)]
@@ -70,6 +75,14 @@ for SCALE in (1, 10):
     assert ours == alone and Samples.__getitem__ is method
     print(sorted(y for batch in ours for y in batch[2]))
 print(*[type(x) is Pair for x in data.Loader(iter([Pair(1, 2)] * 2), 1, workers=1)])
+
+def counter(count=0):
+    def step(n):
+        nonlocal count
+        count += 1
+        return n and step(n - 1)
+    return lambda n: step(n) or count
+assert next(iter(data.Loader(data.map([2], counter()), 1, workers=1))).tolist() == [3]
 
 def fail(n):
     print("d\\xe9j\\xe0", n, end=";")
@@ -139,6 +152,22 @@ def test_changes_between_epochs_reach_the_workers_and_theirs_do_not_last(module,
     own.helper = lambda n: 6
     assert values(loader) == [[2, 6, 4, 1, 5, 1]]
     own.DATABASE.close()
+
+
+def test_closures_share_their_variables_and_their_modules_globals(module):
+    text = """
+        TOTAL = 0
+        def add(n):
+            global TOTAL
+            TOTAL += n
+        def make(count=0):
+            def step(n):
+                nonlocal count
+                count += 1
+                return n and step(n - 1)
+            return lambda: (add(5), step(2)) and [TOTAL, count]
+    """
+    assert in_a_worker(module("own_closures", text).make()) == [5, 3]
 
 
 def test_workers_run_the_code_that_is_loaded_whatever_is_on_disk(module):

@@ -14,7 +14,7 @@ import pickle
 import sys
 import threading
 from collections.abc import Callable
-from types import CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -30,6 +30,14 @@ from pullback.data._workers.shared_arrays import Memory, reduce_array
 Classes = dict[int, type]
 _Attribute = tuple[Any, str, Any]  # An owner, a name and a value.
 
+_FUNCTION_PARTS = (
+    "__name__",
+    "__qualname__",
+    "__module__",
+    "__defaults__",
+    "__kwdefaults__",
+    "__dict__",
+)
 _CACHED = type(functools.cache(len))
 _LOCKS: dict[type, Any] = {type(make()): make for make in (threading.Lock, threading.RLock)}
 
@@ -121,8 +129,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if len(entry) > 1 and entry[1] is None:  # No file has these lines.
                 self.sources[value.co_filename] = entry
             return marshal.loads, (marshal.dumps(value),)
-        if kind is object and (home := _home_of(value)):  # A sentinel keeps its identity.
+        if kind is object and (home := _as_global(value)):  # A sentinel keeps its identity.
             return getattr, home
+        if kind is CellType:  # It is filled last, as it may hold the function that it belongs to.
+            try:
+                return _cell, (), (None, {"cell_contents": value.cell_contents})
+            except ValueError:
+                return _cell, ()
         if kind in _LOCKS:
             return _LOCKS[kind], ()
         if kind is functools.cached_property:
@@ -137,8 +150,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                     return vars(torch)["from_numpy"], (value.numpy(),)
             self._follow(value)
         reduced = super().reducer_override(value)
-        if reduced is not NotImplemented and issubclass(kind, type):
+        if reduced is NotImplemented:
+            return reduced
+        if issubclass(kind, type):
             self.new_classes[id(value)] = value
+        elif kind is FunctionType and (module := _module_of(value)):
+            # cloudpickle would copy its globals: for a decorator's wrapper, a library's own state.
+            state = {name: getattr(value, name) for name in _FUNCTION_PARTS}
+            return _function, (value.__code__, module, value.__closure__), (None, state)
+        elif kind is FunctionType:  # It would also give each closure cells of its own.
+            make, (*arguments, _), *rest = reduced
+            return make, (*arguments, value.__closure__), *rest
         return reduced
 
     def _follow(self, value: Any) -> None:
@@ -205,7 +227,27 @@ def _is_state(value: Any, owner: Any) -> bool:
     return not hasattr(type(value), "__get__") and type(value) is not owner
 
 
-def _home_of(value: Any) -> tuple[ModuleType, str] | None:
+def _module_of(function: FunctionType) -> ModuleType | None:
+    """Return the module whose globals a function has, if a worker can import it."""
+    module = sys.modules.get(function.__globals__.get("__name__", ""))
+    if (
+        module is None
+        or module is sys.modules["__main__"]
+        or vars(module) is not function.__globals__
+    ):
+        return None
+    return module if module.__spec__ else None
+
+
+def _function(code: CodeType, module: ModuleType, closure: Any) -> FunctionType:
+    return FunctionType(code, vars(module), closure=closure)
+
+
+def _cell() -> CellType:
+    return CellType()
+
+
+def _as_global(value: Any) -> tuple[ModuleType, str] | None:
     modules = filter(is_users_module, list(sys.modules.values()))
     return next(((x, name) for x in modules for name in vars(x) if vars(x)[name] is value), None)
 

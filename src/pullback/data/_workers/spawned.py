@@ -89,7 +89,11 @@ def _epoch_message(loader: JobLoader, file: BufferFile) -> tuple[bytes, pickling
         data_set = pickling.dumps(loader, classes, buffers)
     except pickling.Unpicklable as error:
         paths = (path for path, value in reachable(loader.roots) if value is error.culprit)
-        path = next(paths, "a part of the data set").replace("._source", "")
+        path = (
+            next(paths, "a part of the data set")
+            .replace("._source", "")
+            .replace("._transform", ".transform")
+        )
         raise DataError(
             f"Cannot send {path}, a {type(error.culprit).__name__}, to a worker process: {error}.",
             hint="On this system workers get the data set by pickling. Open it in the worker, "
