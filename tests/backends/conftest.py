@@ -1,7 +1,12 @@
+import functools
+
 import pytest
 
 from pullback._backends import cpu, programs
+from pullback._backends.cpu import machine_code, object_files
 from pullback._backends.cpu.target import Target, host
+
+_unoptimised = functools.cache(functools.partial(object_files.new_emitter, level=0))
 
 
 def targets():
@@ -24,4 +29,8 @@ def target(request, monkeypatch):
     chosen = targets()[request.param]
     monkeypatch.setattr(cpu, "prepare", lambda graph, *pairs: cpu.Executable(graph, chosen, *pairs))
     monkeypatch.setattr(programs, "compiled", programs.ProgramCache(native=True))
+    # No processor runs these shapes, so they test our IR and not LLVM, which takes a third as long.
+    if request.param.endswith("-shaped"):
+        monkeypatch.setattr(object_files, "_emitter", _unoptimised)
+        monkeypatch.setattr(machine_code, "_MOST_PROCESSES", 1)
     return chosen

@@ -39,12 +39,12 @@ def object_code(text: str, machine: Machine) -> bytes:
         return bytes(emitter.emit_object(module))
 
 
-def new_emitter(machine: Machine) -> Any:
+def new_emitter(machine: Machine, level: int = 2) -> Any:
     binding.initialize_native_target()  # The others would take 10 MB.
     binding.initialize_native_asmprinter()
     triple, processor, features = machine
     target = binding.Target.from_triple(triple)
-    return target.create_target_machine(cpu=processor, features=features, jit=True)
+    return target.create_target_machine(cpu=processor, features=features, opt=level, jit=True)
 
 
 _emitter = functools.cache(new_emitter)
