@@ -27,7 +27,7 @@ from pullback._tensor.inspection import finfo
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.custom import custom_derivative, derivative_of
 from pullback._transforms.autodiff.derivatives import without_derivative
-from pullback._transforms.autodiff.rules.control import or_zeros
+from pullback._transforms.autodiff.table import at_positions
 from pullback._transforms.autodiff.tape import pulled_back
 from pullback._transforms.control import flat
 from pullback._transforms.control.branches import require_functions
@@ -119,7 +119,7 @@ def _(parameters: list[Tensor], start: list[Tensor], problem: _Problem) -> tuple
         def step(*adjoint: Tensor) -> list[Tensor]:
             found = pulled_back(problem.graph, inputs, adjoint, range(count))
             return [
-                x + y for x, y in zip(seeds, or_zeros(found, inputs, range(count)), strict=True)
+                x + y for x, y in zip(seeds, at_positions(found, inputs, range(count)), strict=True)
             ]
 
         body = capture(step, seeds, "A derivative rule")

@@ -29,8 +29,9 @@ from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.custom_rules import Derivative, Rule, Rules, known_value
 from pullback._transforms.autodiff.mirror import Mirror
-from pullback._transforms.autodiff.rules.custom import TRACED_ORDERS, filled
+from pullback._transforms.autodiff.rules.custom import TRACED_ORDERS
 from pullback._transforms.autodiff.structs import INEXACT, parameters_of
+from pullback._transforms.autodiff.table import with_zeros
 from pullback._transforms.autodiff.tape import Tape
 
 Parameters = ParamSpec("Parameters")
@@ -176,10 +177,10 @@ def _on_the_tapes(derivative: Derivative, value: Any, values: list[Tensor]) -> l
     kept, count = [+x for x in results], len(derivative.inputs)
 
     def backward(seeds: list[Tensor | None], wanted: list[int]) -> dict[int, Tensor]:
-        found = pullback(filled(seeds, kept))
+        found = pullback(with_zeros(seeds, kept))
         _require_linear(derivative.name, seeds, found)
         if through_code and wanted[-1] >= count:
-            by_node = through_code(filled(seeds, kept))
+            by_node = through_code(with_zeros(seeds, kept))
             found |= {n: by_node[x] for n, x in enumerate(captured, count) if x in by_node}
         return {n: found[n] for n in wanted if n in found}
 

@@ -7,10 +7,11 @@ from pullback._graph import ops
 from pullback._graph.node import derived_from
 from pullback._graph.types import float32
 from pullback._tensor.applying import apply, apply_several, beside
-from pullback._tensor.creation import astype, constant, zeros_like
+from pullback._tensor.creation import astype, constant
 from pullback._tensor.elementwise import sin
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.regions import Region
+from pullback._transforms.autodiff.table import at_positions
 from pullback._transforms.autodiff.tape import pulled_back, unlisted
 
 
@@ -48,7 +49,7 @@ class Downstream:
             range(len(self._starts)),
         )
         found = pulled_back(body.graph, self._starts + body.inputs, [*directions.values()], every)
-        return [found[n] if n in found else zeros_like(self._starts[n]) for n in every]
+        return at_positions(found, self._starts, every)
 
     def probed(self) -> list[Tensor]:
         """Return the starts' cotangents for generic seeds, which show what the region can tell."""
@@ -57,7 +58,7 @@ class Downstream:
     def _cotangents(self, starts: Sequence[Tensor], seeds: Sequence[Tensor]) -> list[Tensor]:
         inputs = [*starts, *self._body.inputs]
         found = pulled_back(self._body.graph, inputs, seeds, range(len(starts)))
-        return [found[n] if n in found else zeros_like(x) for n, x in enumerate(starts)]
+        return at_positions(found, starts, range(len(starts)))
 
 
 def generic(like: Tensor, number: int) -> Tensor:

@@ -15,7 +15,7 @@ from pullback._graph.ops import collective, composite, foreign, linalg
 from pullback._tensor.tensor import Tensor
 
 # From the results' seeds and the wanted inputs' positions, to cotangents by position.
-Rule = Callable[[list[Tensor | None], list[int]], dict[int, Tensor]]
+EntryRule = Callable[[list[Tensor | None], list[int]], dict[int, Tensor]]
 
 # Their slope is infinite or has a jump at one point, where a square of the result is smooth.
 ROOTS = frozenset(
@@ -48,7 +48,7 @@ class Entry(NamedTuple):
     node: Node
     inputs: tuple[Node, ...]  # A node forgets these when it is read, but its derivative needs them.
     results: Sequence[Node]
-    rule: Rule | None = None
+    rule: EntryRule | None = None
 
 
 class Region:

@@ -9,10 +9,16 @@ A joint rule serves an op with several results, or one whose cotangents share th
 cotangents by the positions of their inputs. It may leave out those that are zero or not `wanted`.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 from pullback._graph.node import Op, Rule
+from pullback._tensor.creation import zeros_like
+from pullback._tensor.tensor import Tensor
+
+Tensors: TypeAlias = Sequence[Tensor]
+Seeds: TypeAlias = Sequence[Tensor | None]
+Cotangents: TypeAlias = dict[int, Tensor]
 
 # For each op, the rules by input. An input without one, such as an index, has no derivative.
 RULES: dict[Op, dict[int | str | None, Callable[..., Any]]] = {}
@@ -39,3 +45,16 @@ def joint_vjp_of(op: Op) -> Callable[[Rule], Rule]:
 def without_slope(*ops: Op) -> None:
     """Declare that the derivative of these ops is zero wherever it exists."""
     RULES.update({op: {} for op in ops})
+
+
+def or_zeros(seed: Tensor | None, result: Tensor) -> Tensor:
+    return zeros_like(result) if seed is None else seed
+
+
+def with_zeros(seeds: Seeds, results: Tensors) -> list[Tensor]:
+    return [or_zeros(*pair) for pair in zip(seeds, results, strict=True)]
+
+
+def at_positions(found: Cotangents, like: Tensors, positions: Sequence[int]) -> list[Tensor]:
+    """Return some cotangents as a list, with zeros for those that are absent."""
+    return [or_zeros(found.get(n), like[n]) for n in positions]

@@ -19,7 +19,13 @@ from pullback._tensor.applying import apply, call, wrap
 from pullback._tensor.reduction import sum as sum_of
 from pullback._tensor.shape import reshape
 from pullback._tensor.tensor import Tensor
-from pullback._transforms.autodiff.regions import Entry, Region, Rule, hides_a_region, regions_in
+from pullback._transforms.autodiff.regions import (
+    Entry,
+    EntryRule,
+    Region,
+    hides_a_region,
+    regions_in,
+)
 from pullback._transforms.autodiff.table import JOINT, LIMITS, RULES
 
 
@@ -96,7 +102,7 @@ class Tape:
     def _passes(self, node: Node) -> bool:
         return self.is_of_seeds and node.op is ops.without_derivative
 
-    def record_rule(self, inputs: Sequence[Node], results: Sequence[Node], rule: Rule) -> None:
+    def record_rule(self, inputs: Sequence[Node], results: Sequence[Node], rule: EntryRule) -> None:
         """Record that `results` depend on `inputs` in a way that only `rule` knows."""
         self.tracked.update(results)
         self._has_only_graph_rules = False
@@ -249,7 +255,7 @@ def _through(
     entry: Entry, region: Region | None, seeds: list[Any], wanted: list[int]
 ) -> dict[int, Tensor]:
     if entry.rule is not None:
-        rule: Rule = entry.rule
+        rule: EntryRule = entry.rule
     elif region is not None:
         rule = functools.partial(_through_limit, entry, region)
     else:

@@ -9,20 +9,19 @@ from pullback._graph import ops
 from pullback._graph.graph import Graph
 from pullback._graph.types import int64, is_inexact
 from pullback._tensor.applying import apply, apply_several
-from pullback._tensor.creation import constant, zeros, zeros_like
+from pullback._tensor.creation import constant, zeros
 from pullback._tensor.elementwise import where
 from pullback._tensor.reduction import sum
 from pullback._tensor.tensor import Tensor
-from pullback._transforms.autodiff.table import joint_vjp_of, vjp_of
+from pullback._transforms.autodiff.table import (
+    Cotangents,
+    Seeds,
+    at_positions,
+    joint_vjp_of,
+    vjp_of,
+)
 from pullback._transforms.autodiff.tape import by_position, pulled_back
 from pullback._transforms.control import flat
-
-Seeds = Sequence[Tensor | None]
-Cotangents = dict[int, Tensor]
-
-
-def or_zeros(found: Cotangents, like: Sequence[Tensor], positions: Sequence[int]) -> list[Tensor]:
-    return [found[n] if n in found else zeros_like(like[n]) for n in positions]
 
 
 @vjp_of(ops.checked)
@@ -62,7 +61,9 @@ def _cond(
     def backward(branch: Graph) -> flat.Traced:
         return flat.traced(
             tracer,
-            lambda: or_zeros(pulled_back(branch, operands, seeds, positions), operands, positions),
+            lambda: at_positions(
+                pulled_back(branch, operands, seeds, positions), operands, positions
+            ),
         )
 
     cotangents = flat.cond(predicate, tracer, backward(if_true), backward(if_false))
@@ -130,7 +131,7 @@ def _while_loop(
         stacks = advance(stacks, _restart(step), step - 1)[1]
         state = kept(stacks, step - 1)
         found = pulled_back(body, state + constants, list(map(totals.get, range(count))), moving)
-        following = zip(moving, or_zeros(found, inputs, moving), strict=True)
+        following = zip(moving, at_positions(found, inputs, moving), strict=True)
         return [
             step > 1,
             step - 1,
@@ -141,5 +142,5 @@ def _while_loop(
     zero = constant(0, int64)
     stacks = [zeros((7 * _DIGITS + 1, *x.shape), dtype=x.dtype) for x in first]
     steps, stacks = advance(keep(stacks, zero, first), zero, None)
-    carries = [steps > 0, steps, *stacks, *or_zeros(by_position(seeds), inputs, moving)]
+    carries = [steps > 0, steps, *stacks, *at_positions(by_position(seeds), inputs, moving)]
     return dict(zip(moving, flat.TracedLoop(back, carries).while_true()[2 + count :], strict=True))

@@ -1,21 +1,14 @@
-from collections.abc import Sequence
-
 from pullback._base.errors import TracingError
 from pullback._graph.graph import Graph
 from pullback._graph.ops import custom
 from pullback._runtime.context import node_of
 from pullback._tensor.applying import call
-from pullback._tensor.creation import zeros_like
 from pullback._tensor.tensor import Tensor
-from pullback._transforms.autodiff.table import joint_vjp_of
+from pullback._transforms.autodiff.table import joint_vjp_of, with_zeros
 from pullback._transforms.autodiff.tape import pulled_back
 
 # Rules that call each other could be traced without end. A graph holds this many orders of them.
 TRACED_ORDERS = 3
-
-
-def filled(seeds: Sequence[Tensor | None], results: Sequence[Tensor]) -> list[Tensor]:
-    return [zeros_like(y) if seed is None else seed for seed, y in zip(seeds, results, strict=True)]
 
 
 @joint_vjp_of(custom.with_derivative)
@@ -41,6 +34,6 @@ def _with_derivative(
     captured = [n for n in wanted if n >= own.stop and graph.parameters[n] in read]
     found = pulled_back(graph, inputs, seeds, captured) if captured else {}
     if any(n in own for n in wanted):
-        operands = [*results, *filled(seeds, results), *inputs[own.stop :]]
+        operands = [*results, *with_zeros(seeds, results), *inputs[own.stop :]]
         found |= zip(own, call(rule, list(map(node_of, operands))), strict=True)
     return found

@@ -4,9 +4,8 @@ from typing import Any
 from pullback._base.errors import ArgumentTypeError
 from pullback._graph.ops import foreign as ops
 from pullback._tensor.applying import apply_several
-from pullback._tensor.creation import zeros_like
 from pullback._tensor.tensor import Tensor
-from pullback._transforms.autodiff.table import joint_vjp_of, vjp_of, without_slope
+from pullback._transforms.autodiff.table import joint_vjp_of, vjp_of, with_zeros, without_slope
 
 without_slope(ops.print)
 
@@ -31,12 +30,9 @@ def _python(
             f"The Python op {foreign} has no gradient.",
             hint="Give it one with `gradient=`, or pass its inputs through pb.without_derivative.",
         )
-    filled = [
-        zeros_like(y) if seed is None else seed for seed, y in zip(seeds, results, strict=True)
-    ]
     cotangents = apply_several(
         ops.python_gradient,
-        *[*filled, *results, *inputs],
+        *[*with_zeros(seeds, results), *results, *inputs],
         foreign=foreign,
         results=len(results),
         wanted=tuple(wanted),

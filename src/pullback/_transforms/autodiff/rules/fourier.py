@@ -7,8 +7,7 @@ from pullback._graph.ops import fourier
 from pullback._tensor.applying import apply, apply_several
 from pullback._tensor.elementwise import where
 from pullback._tensor.tensor import Tensor
-from pullback._transforms.autodiff.rules.linalg import Cotangents, Seeds, or_zeros
-from pullback._transforms.autodiff.table import joint_vjp_of
+from pullback._transforms.autodiff.table import Cotangents, Seeds, joint_vjp_of, or_zeros
 
 Tensors = Sequence[Tensor]
 

@@ -1,24 +1,24 @@
 """For complex matrices, symmetric means Hermitian."""
 
-from collections.abc import Sequence
-from typing import TypeAlias
-
 from pullback._graph import ops
 from pullback._graph.ops import linalg
 from pullback._graph.types import boolean, is_complex
 from pullback._tensor.applying import apply
-from pullback._tensor.creation import eye, zeros_like
+from pullback._tensor.creation import eye
 from pullback._tensor.elementwise import conj, imag, real, where
 from pullback._tensor.patterns import tril, triu
 from pullback._tensor.reduction import sum
 from pullback._tensor.shape import broadcast_to, concat
 from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.rules.elementwise import chain
-from pullback._transforms.autodiff.table import joint_vjp_of, vjp_of
-
-Seeds: TypeAlias = Sequence[Tensor | None]
-Tensors: TypeAlias = Sequence[Tensor]
-Cotangents: TypeAlias = dict[int, Tensor]
+from pullback._transforms.autodiff.table import (
+    Cotangents,
+    Seeds,
+    Tensors,
+    joint_vjp_of,
+    or_zeros,
+    vjp_of,
+)
 
 
 @joint_vjp_of(linalg.solve)
@@ -135,7 +135,3 @@ def adjoint(x: Tensor) -> Tensor:
 
 def symmetric(x: Tensor) -> Tensor:
     return (x + adjoint(x)) / 2
-
-
-def or_zeros(seed: Tensor | None, result: Tensor) -> Tensor:
-    return zeros_like(result) if seed is None else seed

@@ -18,12 +18,12 @@ from pullback._tensor.applying import apply, apply_several
 from pullback._tensor.creation import zeros_like
 from pullback._tensor.shape import reshape
 from pullback._tensor.tensor import Tensor
-from pullback._transforms.autodiff.rules.control import (
+from pullback._transforms.autodiff.table import (
     Cotangents,
     Seeds,
-    or_zeros,
+    at_positions,
+    joint_vjp_of,
 )
-from pullback._transforms.autodiff.table import joint_vjp_of
 from pullback._transforms.autodiff.tape import by_position, pulled_back
 
 # Computing these again costs less than keeping them.
@@ -61,7 +61,7 @@ def _scan(
     def iteration() -> dict[int, Node]:
         seeds = list(map(iteration_seeds.get, range(len(body.outputs))))
         found = pulled_back(body, arguments + inputs[varying:], seeds, {*floats, *wanted}, values)
-        found |= dict(zip(floats, or_zeros(found, arguments, floats), strict=True))
+        found |= dict(zip(floats, at_positions(found, arguments, floats), strict=True))
         return {position: node_of(cotangent) for position, cotangent in found.items()}
 
     found: dict[int, Node] = tracer.run(iteration)[0]
@@ -92,7 +92,7 @@ def _scan(
     parameters = [iteration_seeds[n]._node for n in floats] + totals
     parameters += [iteration_seeds[n]._node for n in seeded_rows] + kept
     (backward,), constants = tracer.graphs(parameters, outputs)
-    starts = or_zeros(given, inputs, floats) + [zeros_like(inputs[n]) for n in summed]
+    starts = at_positions(given, inputs, floats) + [zeros_like(inputs[n]) for n in summed]
     sequences = [given[n] for n in seeded_rows] + history
     made = iter(apply_several(
         ops.scan, *starts, *sequences, *constants,

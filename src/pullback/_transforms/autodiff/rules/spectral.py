@@ -21,16 +21,15 @@ from pullback._tensor.tensor import Tensor
 from pullback._transforms.autodiff.limits import Downstream, generic
 from pullback._transforms.autodiff.regions import Region
 from pullback._transforms.autodiff.rules.elementwise import chain
-from pullback._transforms.autodiff.rules.linalg import (
+from pullback._transforms.autodiff.rules.linalg import adjoint, reduced, symmetric
+from pullback._transforms.autodiff.table import (
+    LIMITS,
     Cotangents,
     Seeds,
     Tensors,
-    adjoint,
+    joint_vjp_of,
     or_zeros,
-    reduced,
-    symmetric,
 )
-from pullback._transforms.autodiff.table import LIMITS, joint_vjp_of
 from pullback._transforms.control import flat
 
 # Eigenvalues or singular values tie if they are this many roundings of the largest apart.
