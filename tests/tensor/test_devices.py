@@ -14,6 +14,8 @@ from pullback._backends import devices
 from pullback._backends.xla import memory
 from tests.helpers import assert_close, assert_equal, counting
 
+pytestmark = pytest.mark.usefixtures("quick_xla")
+
 FIRST, SECOND = "xla-cpu:0", "xla-cpu:1"
 both_ways = pytest.mark.parametrize("run", [lambda f: f, pb.compile], ids=["plain", "compiled"])
 
@@ -248,8 +250,6 @@ def test_an_installed_gpu_is_the_default_and_a_plugin_without_one_is_not(tmp_pat
 print("jax" in sys.modules, pb.ones(1).device)
 from pullback._backends import devices
 from pullback._backends.xla import hardware
-
-pytestmark = pytest.mark.usefixtures("quick_xla")
 hardware.count = lambda kind: 1
 devices.default.cache_clear()
 print(pb.ones(1).device)"""
