@@ -72,6 +72,9 @@ class Noise(train.Callback):
 for seed in (pb.random.seed, random.seed, np.random.seed):
     seed(0)
 samples = np.random.normal(size=(42, 4)).astype(np.float32), np.random.randint(0, 3, 42)
+# Snapshots by the clock fall anywhere, within an accumulation window too. They take most of the
+# time, so a start that is not to be killed has few.
+seconds = 1 if how == "never" else 0.004
 learner = train.Learner(
     nn.Sequential(nn.Linear(None, 8), nn.relu, nn.Dropout(0.25), nn.Linear(8, 3)),
     optim.Adam(lr=lambda updates: 0.05 * 0.98**updates),
@@ -80,8 +83,7 @@ learner = train.Learner(
     valid=data.Loader(samples, batch_size=21),
     metrics=[train.accuracy],
     accumulate=3,
-    # Snapshots by the clock fall anywhere, within an accumulation window too.
-    callbacks=[Noise(), killer, train.Snapshots(train.Every(steps=3, seconds=0.004), keep=2)],
+    callbacks=[Noise(), killer, train.Snapshots(train.Every(steps=3, seconds=seconds), keep=2)],
     run_dir=run_dir,
     progress=False,
 )
