@@ -1,7 +1,9 @@
 """A repeated step overwrites its state, and nobody can tell."""
 
 import copy
+import itertools
 import signal
+import types
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import pytest
 import pullback as pb
 from pullback import nn, optim
 from pullback._backends.running import Native
+from pullback._runtime import transaction
 from tests.helpers import assert_equal, counting, values_of
 
 Y = np.array([0, 1])
@@ -99,6 +102,25 @@ def test_an_interrupted_step_is_undone_or_whole(training, monkeypatch, moment):
         step(Y)
     changed = {after != before[path] for path, after in values_of(state).items()}
     assert (changed, optimizer.updates) == (({False}, 6) if moment == "before" else ({True}, 7))
+
+
+@pytest.mark.parametrize("swap", [1, 2])
+def test_ctrl_c_while_its_handler_is_swapped_leaves_the_next_one_working(training, swap):
+    (step, _), real, swaps = training, transaction._signal, itertools.count(1)
+
+    def interrupted(number, handler):
+        replaced = real.signal(number, handler)
+        if next(swaps) == swap:
+            signal.raise_signal(signal.SIGINT)
+        return replaced
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        stand_in = types.SimpleNamespace(signal=interrupted, getsignal=real.getsignal)
+        patch.setattr(transaction, "_signal", stand_in)
+        step(Y)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    with pytest.raises(KeyboardInterrupt):
+        transaction.Patient(signal.default_int_handler)(signal.SIGINT, None)
 
 
 def test_a_row_is_written_in_place_with_no_compilation():

@@ -128,14 +128,17 @@ class CommitPoint:
     def __enter__(self) -> "CommitPoint":
         self.late: BaseException | None = None  # What another signal's handler raised meanwhile.
         self.waiting: list[Callable[[], None]] = []
-        self._replaced, handler = None, _signal.getsignal(_SIGINT)
-        if type(handler) is not Patient and callable(handler):
-            try:  # noqa: SIM105, because `suppress` is slow.
-                self._replaced = _signal.signal(_SIGINT, Patient(handler))
-            except ValueError:  # Only the main thread handles signals.
-                pass
-        state = context.__dict__
+        self._replaced, state = None, context.__dict__
         self._outer, state["commit_point"] = state["commit_point"], self
+        try:
+            handler = _signal.getsignal(_SIGINT)
+            if type(handler) is not Patient and callable(handler):
+                self._replaced = _signal.signal(_SIGINT, Patient(handler))
+        except ValueError:  # Only the main thread handles signals.
+            pass
+        except BaseException:  # Ctrl-C came first.
+            state["commit_point"] = self._outer
+            raise
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -146,10 +149,12 @@ class CommitPoint:
             self.deliver()
 
     def deliver(self) -> None:
-        if self._replaced is not None:
-            _signal.signal(_SIGINT, self._replaced)
-        context.commit_point = self._outer
         try:
+            try:
+                if self._replaced is not None:
+                    _signal.signal(_SIGINT, self._replaced)
+            finally:  # That handler may raise at once, and later signals must not wait here.
+                context.commit_point = self._outer
             for handle in self.waiting:
                 handle()
         except KeyboardInterrupt:
