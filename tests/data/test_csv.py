@@ -272,6 +272,7 @@ def test_quotes_hold_delimiters_and_lines_and_names_are_only_text(read):
 def test_a_last_row_is_kept_unless_it_is_both_called_a_total_and_one(read):
     assert len(read(CLEAN + "6,-23.75,oak\n")) == len(read(CLEAN + "7,1,total\n")) == 4
     assert len(read(CLEAN + "6,-23.75,total\n", footer=0)) == 4
+    assert len(read("op,x\nsum,1\nmax,-1\nsum,2\nmin,-2\nsum,0\n")) == 5
 
 
 def test_a_curly_apostrophe_makes_a_category_that_looks_like_another(read):

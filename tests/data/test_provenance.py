@@ -79,6 +79,24 @@ def test_arrays_that_were_mended_by_hand_are_not_refused():
     check((x[:, [2, 0, 1]], np.array([0, 2])[y]), pair(TRAINING, RIGHT))
 
 
+def test_a_window_that_slides_over_the_columns_is_not_refused():
+    days = np.asarray(data.Table({f"day {n}": random.normal(size=50) for n in range(6)}))
+    with pytest.warns(pb.PullbackWarning, match="holds 'day 1' in this data.* window that slides"):
+        check((days[:, 1:5], days[:, 5]), (days[:, :4], days[:, 4]))
+    with pytest.raises(data.DataError, match="0 holds 'day 2' in this data"):
+        check(days[:, [2, 1, 3, 4]], days[:, :4])
+
+
+def test_categories_that_are_all_new_are_not_refused():
+    def labels(kinds):
+        return data.Table({"kind": random.choice(kinds, 150)}).encode("kind")["kind"] == 1
+
+    with pytest.warns(pb.PullbackWarning, match="no category in common"):
+        check(labels(["<=50K.", ">50K."]), labels(["<=50K", ">50K"]))
+    with pytest.raises(data.DataError, match="1 stands for 'cat' in this data, but for 'bee'"):
+        check(labels(["ant", "cat"]), labels(["ant", "bee"]))
+
+
 def test_the_codes_of_a_scaled_column_are_checked():
     def inputs(table):
         return (np.asarray(table) - 1) / 4

@@ -101,11 +101,25 @@ def _require_one_order(ours: list[list[_Candidate]], theirs: list[list[_Candidat
     in_both = set().union(*own) & set().union(*other)
     for place, (first, second) in enumerate(zip(own, other, strict=True)):
         if first and second and not first & second and (first <= in_both or second <= in_both):
-            raise DataError(
+            fault = (
                 f"Column {place} holds {min(first)!r} in this data, but {min(second)!r} in the "
-                "training data.",
-                hint=_ORDER_HINT,
+                "training data."
             )
+            if not _is_shifted(own, other):
+                raise DataError(fault, hint=_ORDER_HINT)
+            warn(f"{fault} That is right only for a window that slides over the columns.")
+            return
+
+
+def _is_shifted(ours: list[set[str]], theirs: list[set[str]]) -> bool:
+    """Whether the columns that both have are all the same number of places apart."""
+    own, other = (
+        {name: place for place, names in enumerate(each) if len(names) == 1 for name in names}
+        for each in (ours, theirs)
+    )
+    shifts = {own[name] - other[name] for name in own.keys() & other.keys()}
+    both_have_more = own.keys() - other.keys() and other.keys() - own.keys()
+    return bool(both_have_more) and len(shifts) == 1 and 0 not in shifts
 
 
 def _require_same_codes(
@@ -115,9 +129,18 @@ def _require_same_codes(
         if not (own and other and all(x.meanings for x in own + other)):
             continue
         used = np.unique(_rounded(array.reshape(len(array), -1)[:, place])).tolist()
-        clashes = [_clash(used, *pair) for pair in itertools.product(own, other)]
-        if all(clashes):
+        pairs = list(itertools.product(own, other))
+        if not all(clashes := [_clash(used, *pair) for pair in pairs]):
+            continue
+        if all(_share_a_category(*pair) for pair in pairs):
             raise DataError(clashes[0], hint=_CODES_HINT)
+        # They may be spelled in another way, or be new on purpose, as people to recognise are.
+        warn(f"{clashes[0]} The two have no category in common.")
+
+
+def _share_a_category(ours: _Candidate, theirs: _Candidate) -> bool:
+    own, other = (tuple(dict.fromkeys(x.meanings.values())) for x in (ours, theirs))
+    return any(place is not None for place in positions(own, other))
 
 
 def _clash(values: list[float], ours: _Candidate, theirs: _Candidate) -> str:

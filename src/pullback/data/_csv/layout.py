@@ -165,8 +165,9 @@ def _form(cell: str) -> str:
 
 def require_no_totals(columns: dict[str, Column]) -> None:
     """Refuse a last row that is labelled as a total, and has the sum of a column."""
-    last = [str(x.text[-1]) for x in columns.values() if x.text is not None]
-    if not any(map(_TOTAL.fullmatch, last)):
+    texts = [x.text for x in columns.values() if x.text is not None]
+    # A label that other rows have too is a category.
+    if not any(_TOTAL.fullmatch(str(x[-1])) and x[-1] not in x[:-1] for x in texts):
         return
     for name, column in columns.items():
         above = column.numbers[:-1][column.is_number[:-1]]
