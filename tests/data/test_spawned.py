@@ -1,5 +1,6 @@
 """Workers that are new interpreters give what forked ones, and no workers at all, give."""
 
+import dataclasses
 import importlib
 import os
 import sqlite3
@@ -14,7 +15,7 @@ import pytest
 import pullback as pb
 from pullback import data
 from pullback._base.system import processes
-from pullback.data._workers import spawned
+from pullback.data._workers import hashing, spawned
 
 
 @pytest.fixture(autouse=True)
@@ -168,6 +169,47 @@ def test_closures_share_their_variables_and_their_modules_globals(module):
             return lambda: (add(5), step(2)) and [TOTAL, count]
     """
     assert in_a_worker(module("own_closures", text).make()) == [5, 3]
+
+
+def test_a_module_that_a_function_imports_is_as_the_training_process_has_it(module):
+    module("own_size", "SIZE = 1").SIZE = 2
+    module("own_shift", "SHIFT = 1").SHIFT = 3
+    text = """
+        def load():
+            import own_size
+            from own_shift import SHIFT
+            return [own_size.SIZE, SHIFT]
+    """
+    assert in_a_worker(module("own_importer", text).load) == [2, 3]
+
+
+def test_sets_of_text_keep_their_order():
+    kinds = {f"kind {n}" for n in range(30)}
+    held = [kinds, frozenset((x, 1) for x in kinds), kinds]
+
+    def listed():
+        held[0].discard("kind 7"), held[0].add("new")
+        return repr([[x for x in each if x != "new"] for each in held] + ["new" in list(held[2])])
+
+    assert in_a_worker(listed) == listed()
+
+
+def test_a_hash_of_text_is_refused_unless_it_is_the_training_process_s(monkeypatch):
+    @dataclasses.dataclass(frozen=True)
+    class Key:
+        name: str
+
+    def in_use():
+        return [{Key("a"): 1}[Key("a")], hash((2, 3.5)) % 1000]
+
+    monkeypatch.setattr(hashing, "salt", lambda: 0)  # Whatever PYTHONHASHSEED the tests have.
+    assert in_a_worker(in_use) == in_use()
+    for function in hash, lambda word: hash((word, 1)) % 1000:
+        with pytest.raises(data.DataError, match=r"(?s)hash\(.*'ant'.*zlib.crc32"):
+            list(data.Loader(data.map(["ant"], function), 1, workers=1))
+    salt = int(in_a_worker(lambda: str(str.__hash__("pullback"))))
+    monkeypatch.setattr(hashing, "salt", lambda: salt)
+    assert int(in_a_worker(lambda: str(hash("pullback")))) == salt
 
 
 def test_workers_run_the_code_that_is_loaded_whatever_is_on_disk(module):

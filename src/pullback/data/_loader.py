@@ -56,8 +56,10 @@ class Loader:
     pickled, with its lambdas, a notebook's classes and the globals that your own code names. Arrays
     are shared through one temporary file, and memory-mapped ones through their own. An attribute
     that cannot be pickled, such as a database connection, is an error that names it. Installed
-    libraries are imported afresh, without what your script has set in them. Python's `hash` of a
-    string differs from the training process's, unless `PYTHONHASHSEED` is set.
+    libraries are imported afresh, without what your script has set in them. Python hashes text
+    differently in each process, unless it is started with `PYTHONHASHSEED`. So `hash` of a string
+    is an error in such a worker. A set that the data set holds keeps its order, but one that a
+    sample makes does not: use `sorted`.
 
     **Randomness.** For each sample, the loader seeds `pb.random` and the global generators of
     Python, NumPy and PyTorch. It also seeds any generator of those libraries that the data set, a

@@ -6,14 +6,17 @@ has in the training process.
 """
 
 import contextlib
+import dis
 import functools
+import importlib.util
 import io
+import itertools
 import linecache
 import marshal
 import pickle
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -22,6 +25,7 @@ import numpy as np
 
 from pullback._base.bytecode import names_in
 from pullback.data._reachable import global_generators
+from pullback.data._workers import hashing
 from pullback.data._workers.process_state import is_users_module, library_settings
 from pullback.data._workers.shared_arrays import Memory, reduce_array
 
@@ -38,6 +42,7 @@ _FUNCTION_PARTS = (
     "__kwdefaults__",
     "__dict__",
 )
+_SETS = {set, frozenset}
 _CACHED = type(functools.cache(len))
 _LOCKS: dict[type, Any] = {type(make()): make for make in (threading.Lock, threading.RLock)}
 
@@ -50,7 +55,8 @@ class Unpicklable(pickle.PicklingError):
 
 def dumps(value: Any, classes: Classes, buffers: list[pickle.PickleBuffer] | None = None) -> bytes:
     """Pickle a value and add to `classes`. With `buffers` it is a data set, which brings more."""
-    pickler = _Pickler(file := io.BytesIO(), classes, buffers)
+    kind = _Pickler if buffers is None else _DataSetPickler
+    pickler = kind(file := io.BytesIO(), classes, buffers)
     pickler.dump(value)
     if buffers is not None:
         pickler.waiting += library_settings()
@@ -91,6 +97,9 @@ class _Unpickler(pickle.Unpickler):
         if (module, name) == (__name__, _sent_class.__name__):
             return self.classes.__getitem__
         return super().find_class(module, name)
+
+    def persistent_load(self, stand_in: Any) -> Any:
+        return stand_in
 
 
 def _sent_class(key: int) -> type:
@@ -143,6 +152,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is _CACHED and (value.__module__ == "__main__" or "<" in value.__qualname__):
             return _cached, (value.__wrapped__, value.cache_parameters())
         if self._is_data_set:
+            if value is hash:  # As in `data.map(words, hash)`.
+                return getattr, (hashing, hashing.checked_hash.__name__)
             if kind in (np.ndarray, np.memmap):
                 return reduce_array(value, self._memories)
             if kind is getattr(torch := sys.modules.get("torch"), "Tensor", None):
@@ -195,6 +206,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if not is_users and home is not sys.modules["__main__"]:
             return
         self._names |= (names := names_in(function.__code__))
+        for name in _imported_by(function.__code__, function.__globals__.get("__package__")):
+            self._follow(sys.modules.get(name))
         for module in list(self._modules.values()):
             self._bring(module, names)
         if is_users:
@@ -210,6 +223,38 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self._seen.add((id(owner), name))
                 if _is_state(value := vars(owner)[name], owner):
                     self.waiting.append((owner, name, value))
+
+
+class _DataSetPickler(_Pickler):
+    def __init__(self, file: Any, classes: Classes, buffers: list[Any] | None) -> None:
+        super().__init__(file, classes, buffers)
+        self._sets: dict[int, tuple[Any, Any]] = {}  # Each is held, so that its id stays its own.
+
+    def persistent_id(self, value: Any) -> Any:
+        """No other hook is asked about a set."""
+        if type(value) not in _SETS:
+            return None
+        if id(value) not in self._sets:
+            self._sets[id(value)] = value, hashing.in_order(value)
+        return self._sets[id(value)][1]
+
+
+def _imported_by(code: CodeType, package: str | None) -> Iterator[str]:
+    """Yield the names of the modules that the `import` statements within some code may give."""
+    constants: list[Any] = [0, None]  # The level and the names come just before an import.
+    module = ""
+    for step in dis.get_instructions(code):
+        if step.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            constants = [constants[1], step.argval]
+        elif step.opname == "IMPORT_NAME":
+            with contextlib.suppress(ImportError):
+                module = importlib.util.resolve_name("." * constants[0] + step.argval, package)
+            yield from itertools.accumulate(module.split("."), "{}.{}".format)
+        elif step.opname == "IMPORT_FROM":
+            yield f"{module}.{step.argval}"
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _imported_by(inner, package)
 
 
 _WRAPPED: dict[type, tuple[str, ...]] = {

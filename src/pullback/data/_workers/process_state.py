@@ -19,11 +19,12 @@ from pullback._base.source import PACKAGE
 from pullback._cluster.launchers import JOINED
 from pullback._graph.places import HOST
 from pullback._tensor import dtypes
+from pullback.data._workers import hashing
 
 
 def worker_environment() -> dict[str, str]:
     """A worker computes on NumPy, knows its rank, and hashes text as the other workers do."""
-    variables = {"PYTHONHASHSEED": "0", **os.environ, "PULLBACK_DEVICE": HOST}
+    variables = {**os.environ, "PYTHONHASHSEED": hashing.workers_seed(), "PULLBACK_DEVICE": HOST}
     if _cluster.size > 1:
         variables.pop(JOINED, None)
     return variables
@@ -47,6 +48,12 @@ def is_users_module(module: Any) -> bool:
         return False
     path = object.__getattribute__(module, "__dict__").get("__file__")  # A lazy one stays so.
     return isinstance(path, str) and _is_users_file(path)
+
+
+def is_users_code(scope: dict[str, Any]) -> bool:
+    """Whether these are the globals of the main module or of another of the user's."""
+    name = scope.get("__name__", "")
+    return name == "__main__" or is_users_module(sys.modules.get(name))
 
 
 @functools.cache
@@ -75,6 +82,7 @@ class ProcessState:
     torch_float: str | None
     float_errors: Any
     warning_filters: list[Any]
+    salt: int
 
     @staticmethod
     def current() -> "ProcessState":
@@ -93,10 +101,12 @@ class ProcessState:
                 for action, message, categories, *place in warnings.filters
                 for category in (categories if isinstance(categories, tuple) else [categories])
             ],
+            hashing.salt(),
         )
 
     def adopt(self) -> None:
         os.chdir(self.folder)
+        hashing.watch_hash(hashing.salt(), is_users_code)  # Importing may do as it likes.
         sys.path[:], sys.argv[:] = self.path, self.arguments
         for name in os.environ.keys() - self.environment.keys():
             del os.environ[name]
@@ -111,6 +121,7 @@ class ProcessState:
 
     def adopt_for_libraries(self) -> None:
         """Do the rest, once the data set has imported what it needs."""
+        hashing.watch_hash(self.salt, is_users_code)
         if self.torch_float and (torch := sys.modules.get("torch")):
             torch.set_default_dtype(getattr(torch, self.torch_float))
         warnings.resetwarnings()
