@@ -1,6 +1,7 @@
 """A learner's step is replayed where it can be, followed where it must be, and never stale."""
 
 import contextlib
+import copy
 import functools
 import gc
 import os
@@ -256,3 +257,14 @@ def test_a_followed_step_trains_the_parameters_that_the_model_has_now():
     with pytest.warns(UserWarning, match="does not depend"):
         learner.fit(1)
     assert float(learner.model.w) == 100 - 2 * 2
+
+
+def test_a_deep_copy_of_a_learner_has_its_own_memory_and_trains_like_it():
+    learner = toy.fitted(toy.classifier(None), steps=15)
+    twin, grads = copy.deepcopy(learner), [np.array(x) for x in pb.leaves(learner.grads).values()]
+    pb.random.seed(3)  # Both draw their dropout from the one generator.
+    toy.fitted(learner, steps=20)
+    pb.random.seed(3)
+    for x, expected in zip(pb.leaves(twin.grads).values(), grads, strict=True):
+        assert (x + 0).tolist() == expected.tolist()
+    assert weights(toy.fitted(twin, steps=20)).tolist() == weights(learner).tolist()

@@ -161,6 +161,10 @@ class Buffer(Value):
         word = self.block.word
         return word[0] if word and self.type.dtype.kind == "i" else int(self.view())
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the attributes would have this one's address, and would end up in the pool."""
+        return Buffer.copy_of, (self.view(),)
+
     def __del__(self, pool: _Pool = _pool) -> None:  # Globals may go before the last buffers do.
         try:
             size = self._size
