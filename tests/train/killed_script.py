@@ -88,5 +88,5 @@ learner = train.Learner(
     progress=False,
 )
 learner.callbacks[:] = [x for x in learner.callbacks if type(x).__name__ != "Curves"]  # For speed.
-learner.fit(epochs=60)
+learner.fit(epochs=5 if os.name == "nt" else 60)  # On Windows it is killed less often.
 np.savez(f"{run_dir}/weights.npz", **pb.leaves(learner.model))

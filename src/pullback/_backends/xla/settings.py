@@ -79,7 +79,9 @@ def cached_on_disk(kind: str) -> Iterator[None]:
         finally:
             _change(previous)
         # JAX's own limit needs a lock package, and fails on entries that were written without it.
-        disk_cache.trim(folder, "*-cache", _MOST_CACHED_BYTES, chance=time.monotonic() - start)
+        disk_cache.trim(
+            folder, "*-cache", _MOST_CACHED_BYTES, time.monotonic() - start, by_reads=True
+        )
 
 
 @contextlib.contextmanager
