@@ -296,15 +296,14 @@ def test_a_constant_that_is_named_as_the_batch_size_makes_a_mean():
         assert short == pytest.approx(float(squares(Heads()(x), targets).sum()) / 8, rel=1e-5)
 
 
-def test_any_other_constant_that_equals_the_batch_size_is_refused():
+def test_any_other_constant_that_equals_the_batch_size_is_a_scale():
     def loss(o, t):
         return squares(o, t).sum() / ARGS.width
 
     with pb.eager():
-        with pytest.raises(
-            ValueError, match=r"(?s)by 4, which is the batch's size.*test_splitting.py"
-        ):
-            learner_of(loss, EVEN).fit(epochs=1)
+        with pytest.warns(match=r"(?s)by 4, which is also the batch's size.*test_splitting.py"):
+            assert_like_one_batch(learner_of(loss, EVEN), loss)
+        learner_of(loss, EVEN, accumulate=1).fit(epochs=1)
         assert_like_one_batch(learner_of(loss, (3, 1, 4)), loss)
         learner_of(loss, (4,)).fit(epochs=1)
 
@@ -467,13 +466,29 @@ def test_so_do_those_of_any_model_if_it_or_the_data_shows_the_axis(how, loss):
         assert found == pytest.approx(float(loss(model(x), y)), rel=1e-5)
 
 
-def test_a_sum_that_may_be_over_time_is_refused_unless_a_loader_has_stacked_the_samples():
-    learner, x, y = train.Learner(model := Along(None), optim.SGD(), over_time), X, TARGETS["y"]
+def test_a_time_major_batch_that_is_square_by_chance_is_like_those_before_it():
+    samples, model = list(zip(X, TARGETS["y"], strict=True)), Along(None)
+    loader = data.Loader(samples, 5, collate=time_major)  # The last has 3 samples of 3 steps.
+    x, y = map(pb.asarray, time_major(samples))
     with pb.eager():
-        with pytest.raises(ValueError, match="batch_axis=1 if the batches are time-major"):
-            learner.evaluate([(x[:4], y[:4]), (x[4:], y[4:])])
-        expected = float(over_time(model(x), y))
-        assert learner.evaluate(data.Loader((x, y), 3))["loss"] == pytest.approx(expected, rel=1e-5)
+        found = train.Learner(model, optim.SGD(), over_time).evaluate(loader)["loss"]
+        assert found == pytest.approx(float(over_time(model(x), y)), rel=1e-5)
+
+
+def test_a_sum_that_may_be_over_time_is_over_samples_and_warns_if_the_weights_depend_on_it():
+    model, x, y = Along(None), X, TARGETS["y"]
+    parts = [(x[:4], y[:4]), (x[4:], y[4:])]
+    learner = train.Learner(model, optim.SGD(0.0), over_time, parts, progress=False)
+    with pb.eager():
+        expected = pytest.approx(float(over_time(model(x), y)), rel=1e-5)
+        learner.fit(epochs=1)
+        learner.accumulate = 2
+        assert learner.evaluate(parts)["loss"] == expected
+        with pytest.warns(match="batch_axis=1 if the batches are time-major"):
+            learner.fit(epochs=2)
+        learner.train = data.Loader((x, y), 3)
+        learner.fit(epochs=3)
+    assert [row["train/loss"] for row in learner.history] == [expected] * 3
     with pytest.raises(ValueError, match="batch_axis must be 0, 1 or None"):
         train.Learner(model, optim.SGD(), batch_axis=2)
 

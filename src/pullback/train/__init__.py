@@ -19,17 +19,20 @@ The learner tracks the axis of the samples through transposes and reshapes, so f
 `losses`, `losses.mean(0).sum()` is a sum. The samples are on the batch's first axis unless it is
 time-major. That shows if the model works along the first axis, as a recurrence, a convolution or
 attention does, or if the loader's batch size fits only the second. Otherwise pass `batch_axis=1`.
-If nothing shows the axis, a sum along the first axis of a mean along the second is an error.
 
 A Python number that divides a sum may be a count or a constant factor. The learner follows it back
 through assignments, loops, closures and calls to find out.
 
 - A number that comes from the samples' axis, as in `total / (2 * len(x))`, is a count. So is one
-  that differs between batches, and a constant with a name like `batch_size`.
-- Any other constant, as in `total / 1000` or `total / self.scale`, is a factor. If it equals the
-  batch size and is not a literal, it could be either, which is an error.
+  that differs between batches, a constant with a name like `batch_size`, and one named `B`, `N` or
+  `M` that equals the batch size.
+- Any other constant, as in `total / 1000` or `total / self.scale`, is a factor.
 
 Multiplying by `1 / len(x)` also makes a mean, and `mean * len(x)` is a sum.
+
+Under `accumulate` or on several ranks, the learner warns of two sums that may be meant as means.
+One is divided by a factor that is not a literal and equals the batch size. The other is a sum along
+the first axis of a mean along the second, when nothing shows which axis holds the samples.
 
 Under `accumulate`, each distinct count costs one backward pass and one copy of the gradient. Means
 over samples share a count, as do terms with the same labels. Beyond eight counts, terms are

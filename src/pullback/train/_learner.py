@@ -250,7 +250,7 @@ class Learner(Run):
             yield
 
     def _batches(self, source: Iterable[Any]) -> Iterator[Any]:
-        hints.learner.hints.begin_pass(source, self._position, self._strategy.splits(source))
+        hints.learner.hints.begin_pass(source, self)
         return super()._batches(source)
 
     def _narrow_dtype(self) -> Dtype | None:

@@ -45,7 +45,9 @@ class ModelPass(NamedTuple):
         if not (sizes := hints.possible_sizes() or lengths):
             return None
         fits = [hint_of(size) in sizes for size in first.shape[:2]]
-        return None if all(fits) else int(fits[1])
+        if not all(fits):  # A batch may be square by chance.
+            hints.shown_axis = int(fits[1])
+        return hints.shown_axis
 
     def _output_axes(self, axis: int) -> set[int | None] | None:
         """Follow an axis of the batch to the outputs. Return None if an op works along it."""

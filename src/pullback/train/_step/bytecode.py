@@ -78,6 +78,11 @@ def is_store(step: dis.Instruction) -> bool:
     return is_variable(step) and step.opname.startswith("STORE_")
 
 
+def is_a_target(step: dis.Instruction) -> bool:
+    """From Python 3.13 on, the first `_` in `_, _, x = shape` is dropped, and not stored."""
+    return is_store(step) or step.opname == "POP_TOP"
+
+
 def _unfused(step: dis.Instruction) -> Steps:
     """From Python 3.13 on, one instruction may name two variables."""
     if not (is_variable(step) and isinstance(step.argval, tuple)):

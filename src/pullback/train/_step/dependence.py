@@ -19,6 +19,7 @@ from pullback._tensor.leaves import leaves
 from pullback._tensor.tensor import Tensor
 from pullback.train._batches import samples_in
 from pullback.train._step.batch_axis import ModelPass
+from pullback.train._step.hints import learner
 from pullback.train._step.kinds import (
     CALLS,
     FIXED,
@@ -104,6 +105,11 @@ class Dependence(StepScope):
 
     def end_loss(self, loss: Tensor) -> None:
         self.loss, self.loss_ends_at = node_of(loss), next_serial()
+
+    @property
+    def joins_gradients(self) -> bool:
+        """Whether the weights depend on how the value at hand is split. A metric comes later."""
+        return self.loss is None and learner.hints.joins_gradients
 
     def value_of(self, tensor: Tensor) -> Value:
         node = node_of(tensor)

@@ -5,7 +5,7 @@ import enum
 import math
 from typing import Any
 
-from pullback._base.errors import ArgumentError
+from pullback._base.errors import warn
 from pullback._graph.sizes import call, decided, hint_of
 from pullback.train._step.dependence import Dependence
 from pullback.train._step.hints import learner
@@ -109,7 +109,7 @@ class Scalings:
         if found.basis is Basis.BATCH_SIZE:
             return found.power > 0
         if found.basis is Basis.CONSTANT:
-            self._refuse_if_the_batch_size(op, number)
+            self._warn_if_the_batch_size(op, number)
             return False
         if found.basis is Basis.SHAPE and not self._reads_the_samples(op, number, found):
             return False
@@ -135,20 +135,21 @@ class Scalings:
             return has_samples
         if self._dependence.batch_axis in found.axes:
             return any(_is_near(size, hint_of(x)) for x in self._sizes)
-        self._refuse_if_the_batch_size(op, size)
+        self._warn_if_the_batch_size(op, size)
         return False
 
-    def _refuse_if_the_batch_size(self, op: Value, number: float) -> None:
+    def _warn_if_the_batch_size(self, op: Value, number: float) -> None:
         """A later batch, which may be short, can have such a size by chance."""
         hints, number = learner.hints, hint_of(number)
+        if not self._dependence.joins_gradients or hints.position.batch:
+            return
         sizes = *map(hint_of, self._sizes), hints.batch_size or 0
-        if hints.is_first_of_several and number > 1 and any(_is_near(number, x) for x in sizes):
-            raise ArgumentError(
-                f"This divides a sum over the batch by {number:g}, which is the batch's size. "
-                "It may be meant as a mean or as a scaled sum, which differ over several batches.",
-                source=op.node.source,
-                hint="For a mean, divide by len(targets), or by a variable named batch_size. For a "
-                "scale, divide by the literal number, or multiply by one over it.",
+        if number > 1 and any(_is_near(number, x) for x in sizes):
+            warn(
+                f"This divides a sum over the batch by {number:g}, which is also the batch's size. "
+                "It is taken for a scale, so the batches' gradients are added up. For their mean, "
+                "divide by len(targets). To confirm the scale, multiply by one over it.",
+                op.node.source,
             )
 
     def _count_read_as(self, number: float) -> Value | None:

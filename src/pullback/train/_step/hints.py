@@ -11,7 +11,7 @@ from typing import Any
 from pullback._base.thread_state import ThreadState
 from pullback.distributed._shards import batch
 from pullback.train import _dependencies
-from pullback.train._batches import length_of
+from pullback.train._batches import length_of, samples_in
 
 # Their functions stack samples along a new first axis.
 _STACKING = "pullback.data._collate", "torch.utils.data._utils.collate"
@@ -20,6 +20,7 @@ _STACKING = "pullback.data._collate", "torch.utils.data._utils.collate"
 @dataclasses.dataclass
 class Hints:
     batch_axis: int | None = None  # As the user has stated it.
+    shown_axis: int | None = None  # As the size of an earlier batch has shown it.
     # What the loss and the metrics can reach before any batch, and so is no count of one.
     variables: set[tuple[CodeType, str]] = dataclasses.field(default_factory=set)
     numbers: set[float] = dataclasses.field(default_factory=set)
@@ -28,6 +29,8 @@ class Hints:
     position: Any = None
     batch_size: int | None = None
     last_size: int | None = None
+    full_sizes: Collection[int | None] = ()  # Of its batches and of those for training.
+    accumulates: bool = False
     is_stacked: bool = False
     is_split: bool = False  # Whether a rank gets only a part of each batch.
 
@@ -47,10 +50,12 @@ class Hints:
                 hints.variables.add((function.__code__, key))
         return hints
 
-    def begin_pass(self, source: Any, position: Any, is_split: bool) -> None:
+    def begin_pass(self, source: Any, run: Any) -> None:
         """Ask a `Loader`, or PyTorch's `DataLoader`, how it makes batches."""
         size = getattr(source, "batch_size", None)
-        self.position, self.is_split = position, is_split
+        self.position, self.is_split = run._position, run._strategy.splits(source)
+        self.full_sizes = {_full_size(source), _full_size(run.train)} - {None}
+        self.accumulates, self.shown_axis = run.accumulate > 1, None
         self.batch_size = size if type(size) is int else None
         collate = getattr(source, "collate", getattr(source, "collate_fn", False))
         module = getattr(getattr(collate, "func", collate), "__module__", None)
@@ -81,12 +86,18 @@ class Hints:
         return self.last_size if may_be_last else self.batch_size
 
     @property
-    def has_several_batches(self) -> bool:
-        return self.position is not None and self.position.batch_count != 1
+    def joins_gradients(self) -> bool:
+        """Whether an update is made from several batches, or from several ranks' parts of one."""
+        if self.position is None or not self.position.training:
+            return False
+        return batch.parts > 1 or (self.accumulates and self.position.batch_count != 1)
 
-    @property
-    def is_first_of_several(self) -> bool:
-        return self.has_several_batches and not self.position.batch
+
+def _full_size(source: Any) -> int | None:
+    """Return the size of a loader's whole batches, or of the first in a list."""
+    if isinstance(source, list | tuple):
+        return samples_in(source[0]) if source else None
+    return size if type(size := getattr(source, "batch_size", None)) is int else None
 
 
 class _Current(ThreadState):

@@ -22,8 +22,10 @@ from pullback.train._step.hints import learner
 Stack = Sequence[tuple[CodeType, int]]
 
 _BATCH_SIZE = re.compile(
-    r"batch_?(size|sz|len)|^_?((mini_?)?batch|bsz?|num_graphs)$", re.IGNORECASE
+    r"(batch|mb)_?(size|sz|len)|(^|_)m?bsz?$|^_?((mini_?|micro_?)?batch|num_graphs)$", re.IGNORECASE
 )
+# These name a batch's size only if they have its value.
+_LETTERS = frozenset("BNMbnm")
 
 
 class Basis(enum.IntEnum):
@@ -106,7 +108,7 @@ class _Frame(NamedTuple):
     def _assigned(self, index: int) -> Provenance:
         whole = bytecode.instructions(self.code)
         store = whole[index]
-        before = list(itertools.dropwhile(is_store, whole[index::-1]))
+        before = list(itertools.dropwhile(bytecode.is_a_target, whole[index::-1]))
         if before[0].opname == "UNPACK_SEQUENCE" and before[1].argval == "shape":
             return Provenance(Basis.SHAPE, 1, axes=frozenset([index - len(before)]))
         steps = [] if store.is_jump_target else bytecode.pop_expression(whole[:index])
@@ -142,9 +144,11 @@ class _Frame(NamedTuple):
 
 
 def _named(name: str) -> Provenance:
-    if _BATCH_SIZE.search(name):
+    value = learner.hints.numbers_by_name.get(name)
+    is_its_letter = name in _LETTERS and value in learner.hints.full_sizes
+    if is_its_letter or _BATCH_SIZE.search(name):
         return Provenance(Basis.BATCH_SIZE, 1)
-    return Provenance(Basis.CONSTANT, factor=learner.hints.numbers_by_name.get(name) or 1)
+    return Provenance(Basis.CONSTANT, factor=value or 1)
 
 
 def _combined(symbol: str, left: Provenance, right: Provenance) -> Provenance:

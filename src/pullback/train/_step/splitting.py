@@ -15,17 +15,15 @@ from typing import Any
 
 import numpy as np
 
-from pullback._base.errors import ArgumentError
+from pullback._base.errors import warn
 from pullback._graph import ops
 from pullback._graph.sizes import is_size
 from pullback._graph.types import float64
 from pullback._tensor.applying import apply, from_array
 from pullback._tensor.creation import constant
 from pullback._tensor.tensor import Tensor
-from pullback.distributed._shards import batch
 from pullback.train._step.dependence import Dependence
 from pullback.train._step.divisors import MEAN, NOT_SUMMED, SUM, Divisor, Form, Scalings, counted
-from pullback.train._step.hints import learner
 from pullback.train._step.kinds import REARRANGING, Kind
 from pullback.train._step.patterns import (
     LINEAR,
@@ -48,8 +46,8 @@ def split(value: Tensor, dependence: Dependence) -> dict[str, Term]:
     whole = dependence.value_of(value)  # This settles which axis has the samples.
     terms, seen, splitter = {}, collections.Counter[str](), _Splitter(dependence)
     parts = splitter.parts(whole, 0)
-    if dependence.may_be_time_major and _has_a_sum(parts):
-        _require_a_sum_either_way(whole, dependence)
+    if dependence.may_be_time_major and dependence.joins_gradients and _has_a_sum(parts):
+        _warn_unless_a_sum_either_way(whole, dependence)
     for divisor, addends in parts.items():
         name, weight, total = divisor.name, divisor.weight, _added(addends)
         if divisor.form is Form.SAMPLES:
@@ -75,18 +73,15 @@ def _has_a_sum(parts: _Parts) -> bool:
     return any(divisor.has_doubt for divisor in parts)
 
 
-def _require_a_sum_either_way(whole: Value, dependence: Dependence) -> None:
-    if not (learner.hints.has_several_batches or batch.parts > 1):
-        return
+def _warn_unless_a_sum_either_way(whole: Value, dependence: Dependence) -> None:
     with contextlib.closing(dependence.as_time_major()) as other:
         if _has_a_sum(_Splitter(other).parts(Value(whole.node, other), 0)):
             return
-    raise ArgumentError(
-        "This adds up along the batch's first axis and averages along its second, and neither the "
-        "data nor the model shows which of them holds the samples.",
-        source=whole.node.source,
-        hint="Pass batch_axis=0 to the Learner if the samples come first, or batch_axis=1 if the "
-        "batches are time-major.",
+    warn(
+        "This adds up along the batch's first axis and averages along its second. The first is "
+        "taken to hold the samples, so the batches' gradients are added up. Pass batch_axis=0 to "
+        "the Learner to confirm that, or batch_axis=1 if the batches are time-major.",
+        whole.node.source,
     )
 
 
