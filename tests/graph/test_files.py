@@ -110,6 +110,15 @@ def test_a_cut_or_flipped_file_is_refused(path):
                 load(path)
 
 
+def test_a_file_has_version_2_if_it_holds_an_op_that_version_1_lacks(path):
+    trace(pb.compile(lambda x: x.std(-1)), X).save(path)
+    assert_close(load(path)(X), X.std(-1))
+    with pytest.raises(FormatError, match="version 2"):
+        Format("graph", 1).load(path)
+    trace(pb.sin, X).save(path)
+    Format("graph", 1).load(path)
+
+
 def test_a_file_of_another_kind_or_a_later_version_is_refused(path):
     with pytest.raises(FormatError, match="holds a graph, not a plan"):
         pb.plan.load(path)

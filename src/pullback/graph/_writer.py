@@ -24,6 +24,27 @@ from pullback.graph._size_tables import TableWriter
 from pullback.graph._sizes import FreeSizes
 from pullback.nn._buffer import Buffer
 
+_OPS_SINCE_VERSION_2 = frozenset(
+    [
+        "complex",
+        "real",
+        "imag",
+        "fft",
+        "rfft",
+        "irfft",
+        "eig",
+        "solve_triangular",
+        "safe_sqrt",
+        "erfc",
+        "erfinv",
+        "lgamma",
+        "polygamma",
+        "dropout_mask",
+        "top_positions",
+        "print",
+    ]
+)
+
 
 class _InternTable:
     """Entries in order of first use. Equal ones are kept once, whatever objects they came from."""
@@ -62,8 +83,10 @@ class ProgramWriter:
         return self._programs.add(entry)
 
     def save(self, format: Format, path: Location, **more: Any) -> None:
-        """Version 2 added free axes. A file without any keeps version 1, which more can read."""
-        format = format if self._tables else format._replace(version=1)
+        """Version 2 added free axes and ops. A file with neither keeps version 1."""
+        names = {node[0] for body, _ in self._bodies.entries for node in body["nodes"]}
+        if not self._tables and names.isdisjoint(_OPS_SINCE_VERSION_2):
+            format = format._replace(version=1)
         format.save(path, *self.finished(**more))
 
     def place(self, source: Any) -> int:
