@@ -33,6 +33,24 @@ def test_a_gradient_through_an_infinite_slope(function, point, expected):
         assert_close(found, expected)
 
 
+@pytest.mark.parametrize(
+    ("function", "point", "expected"),
+    [
+        (lambda x: (pb.sqrt(x) ** 2) ** 2, [0, 4], [2, 2]),
+        (lambda x: pb.sqrt(x) ** 4, [0, 4], [np.nan, 2]),
+        (lambda x: pb.cos(x**0.5), [0], [np.nan]),
+        (lambda x: pb.acos(x) ** 2, [1], [np.nan]),
+        (lambda x: pb.where(x > 0, pb.sqrt(x) ** 4, x * x), [0, 4], [2, 2]),
+        (lambda x: pb.where(x > 0, pb.sqrt(x), 0) ** 4, [-1, 0, 4], [0, 0, 2]),
+        (lambda x: pb.cos(pb.sqrt(x * x)), [0], [-1]),
+    ],
+)
+def test_a_second_derivative_through_an_infinite_slope_is_right_or_nan(function, point, expected):
+    with pb.eager():
+        found = pb.hessian(lambda x: function(x).sum(), pb.asarray(point, dtype=float))
+    np.testing.assert_allclose(found, np.diag(expected), atol=1e-6)
+
+
 def as_complex(x):
     return x[0] + 1j * x[1]
 
@@ -109,6 +127,17 @@ def test_a_matrix_function_has_its_gradient_where_eigenvalues_tie(form, ours, th
                 lambda x: (form(ours, x) * SEED).sum(), pb.asarray(x, dtype=pb.float64)
             )
         assert_close(found, frechet(theirs, x), 1e-7)
+
+
+@pytest.mark.parametrize("form", [transposed, singular])
+@pytest.mark.parametrize("gap", [3e-6, 3e-5])
+def test_so_it_has_where_they_are_too_close_for_float32(form, gap):
+    x = TURN * [1, 1 + gap, 3] @ TURN.T
+    with pb.eager():
+        found = pb.gradient(
+            lambda x: (form(pb.sqrt, x) * SEED).sum(), pb.asarray(x, dtype="float32")
+        )
+    np.testing.assert_allclose(found, frechet(scipy.linalg.sqrtm, x), atol=2e-4)
 
 
 def test_so_it_has_in_every_mode_and_across_a_call(gradient):

@@ -1,5 +1,6 @@
 """How the seeds of an op change with its results, which is the numerator in L'Hôpital's rule."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from pullback._capture.tracer import capture
@@ -55,10 +56,20 @@ class Downstream:
         """Return the starts' cotangents for generic seeds, which show what the region can tell."""
         return self._cotangents(self._starts, [generic(x, n) for n, x in enumerate(self._seeds)])
 
+    def matters(self, directions: Tensor) -> Tensor:
+        """Return where the first start has a cotangent, once all have moved a little this way."""
+        moved = [x + constant(2**-4, x.dtype) * directions for x in self._starts]
+        return self._cotangents(moved, self._seeds)[0] != 0
+
     def _cotangents(self, starts: Sequence[Tensor], seeds: Sequence[Tensor]) -> list[Tensor]:
         inputs = [*starts, *self._body.inputs]
         found = pulled_back(self._body.graph, inputs, seeds, range(len(starts)))
         return at_positions(found, starts, range(len(starts)))
+
+
+def unknown_slope(moved: Tensor) -> Tensor:
+    """Given a zero that has a slope, return one whose slope is NaN."""
+    return apply(ops.chain, moved, constant(math.nan, moved.dtype))
 
 
 def generic(like: Tensor, number: int) -> Tensor:

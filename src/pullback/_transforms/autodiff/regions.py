@@ -54,8 +54,11 @@ class Entry(NamedTuple):
 class Region:
     """Some entries, by their places on the tape, which depend on the nodes `starts`."""
 
-    def __init__(self, starts: Sequence[Node], entries: dict[int, Entry]) -> None:
+    def __init__(
+        self, starts: Sequence[Node], entries: dict[int, Entry], is_a_square: bool = False
+    ) -> None:
         self.starts, self.entries = starts, entries
+        self.is_a_square = is_a_square  # Whether all its ops are linear, but for one last product.
         self.nodes = [*starts, *(x for entry in entries.values() for x in entry.results)]
         self.seeds: dict[Node, Tensor] = {}  # What the rest of the tape gives its nodes.
 
@@ -110,7 +113,10 @@ def _region_of(first: Entry, entries: Sequence[Entry], readers: dict[Node, list[
             varying.update(entry.results)
             for later in {n for x in entry.results for n in readers.get(x, ())}:
                 heapq.heappush(waiting, later)
-    return Region(starts, _leading_to(curved, taken) if is_root else taken)
+    if not is_root:
+        return Region(starts, taken)
+    is_a_square = [taken[n].node.op for n in curved] in ([ops.multiply], [ops.matmul])
+    return Region(starts, _leading_to(curved, taken), is_a_square)
 
 
 def _degree(node: Node, varies: Sequence[bool]) -> int:

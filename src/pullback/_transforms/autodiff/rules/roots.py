@@ -10,10 +10,11 @@ from typing import Any
 from pullback._graph import ops
 from pullback._graph.node import Op
 from pullback._graph.ops import composite
+from pullback._tensor.applying import apply
 from pullback._tensor.creation import astype
 from pullback._tensor.elementwise import abs, isfinite, where
 from pullback._tensor.tensor import Tensor
-from pullback._transforms.autodiff.limits import Downstream
+from pullback._transforms.autodiff.limits import Downstream, unknown_slope
 from pullback._transforms.autodiff.regions import Region
 from pullback._transforms.autodiff.rules.elementwise import chain
 from pullback._transforms.autodiff.table import LIMITS
@@ -33,8 +34,11 @@ def _limit(op: Op, is_singular: Callable[..., Tensor], *of_each: Callable[..., T
     ) -> dict[int, Tensor]:
         (seed,), (y,) = seeds, results
         is_lost = is_singular(y, *inputs) & (seed == 0)
-        directions = dict.fromkeys(range(len(region.starts)), astype(is_lost, y.dtype))
-        drift = Downstream(region).drifts(directions)[0]
+        downstream, direction = Downstream(region), astype(is_lost, y.dtype)
+        drift = downstream.drifts(dict.fromkeys(range(len(region.starts)), direction))[0]
+        if not _has_the_right_slope(op, region):
+            unknown = unknown_slope(inputs[0] - apply(ops.without_derivative, inputs[0]))
+            drift = drift + where(downstream.matters(direction), unknown, 0)
         found = plain([where(is_lost, 0, seed)])
         for n in found.keys() & range(len(of_each)):
             limit = where(is_lost, of_each[n](drift, *inputs), 0)
@@ -42,6 +46,13 @@ def _limit(op: Op, is_singular: Callable[..., Tensor], *of_each: Callable[..., T
         return found
 
     LIMITS[op] = rule
+
+
+def _has_the_right_slope(op: Op, region: Region) -> bool:
+    """Whether the limit's derivative by the op's input is the true second derivative."""
+    if op in (ops.sqrt, ops.power):
+        return region.is_a_square and len(region.seeds) == 1
+    return op not in (ops.acos, ops.asin, ops.acosh)
 
 
 # The inverse function is flat there, so the drift is divided by its second derivative.

@@ -18,7 +18,7 @@ from pullback._tensor.elementwise import abs, conj, maximum, real, where
 from pullback._tensor.reduction import max, sum
 from pullback._tensor.shape import broadcast_to
 from pullback._tensor.tensor import Tensor
-from pullback._transforms.autodiff.limits import Downstream, generic
+from pullback._transforms.autodiff.limits import Downstream, generic, unknown_slope
 from pullback._transforms.autodiff.regions import Region
 from pullback._transforms.autodiff.rules.elementwise import chain
 from pullback._transforms.autodiff.rules.linalg import adjoint, reduced, symmetric
@@ -154,7 +154,7 @@ def _with_limits(
     if seeds[place] is None or [x is None for x in seeds].count(False) == 1 or not values.size:
         return plain(seeds)
     row, size = values[..., None, :], values.shape[-1]
-    ties = _is_lost(row - row.mT, values) & ~eye(size, dtype=boolean)
+    ties = (_is_lost(row - row.mT, values) | _are_close(values)) & ~eye(size, dtype=boolean)
     has_tie = (ties | _is_lost(row, values) if rule is _svd else ties).any()
 
     def at_a_tie() -> list[Tensor]:
@@ -162,7 +162,7 @@ def _with_limits(
         direction = astype(apply(ops.iota, shape=(1, size)) + 1, values.dtype)
         drifts = downstream.drifts({place: broadcast_to(direction[0], values.shape)})
         moved = generic(inputs[0], 0) * (inputs[0] - apply(ops.without_derivative, inputs[0]))
-        unknown = chain(sum(moved, axis=(-2, -1), keepdims=True), constant(math.nan, moved.dtype))
+        unknown = unknown_slope(sum(moved, axis=(-2, -1), keepdims=True))
         parting = _Parting(place, direction, drifts, downstream.probed(), unknown)
         return [rule(seeds, results, inputs, [0], parting, **attributes)[0]]
 
@@ -206,13 +206,23 @@ def _turn_at_ties(
     # The limit may lie beyond the region, so where the pull on a turn is no guide, it is NaN.
     is_unknown = ties & _are_ties(pulls(seeds), values)
     unknown = chain(astype(_of_pairs(strengths(seeds)), turn.dtype), constant(math.nan, turn.dtype))
-    return where(ties & is_blind, limit, where(is_unknown, unknown, turn))
+    # Close values may have a true and large turn, so the values' own pulls must not hide it.
+    probed = pulls(parting.probes)
+    is_smooth = _are_close(values) & (abs(_skew(probed)) <= _noise(max(abs(probed), axis=-2)))
+    has_limit = (ties & is_blind) | (is_smooth & ~is_diagonal)
+    return where(has_limit, limit, where(is_unknown, unknown, turn))
 
 
 def _are_ties(pulls: Tensor, values: Tensor) -> Tensor:
     """Values that are only close still tie if the pull on their turn is rounding too."""
     gaps, noise = values[..., None, :] - values[..., None], _noise(max(abs(pulls), axis=-2))
     return _is_lost(gaps, values) & ((gaps == 0) | (abs(_skew(pulls)) <= noise))
+
+
+def _are_close(values: Tensor) -> Tensor:
+    """Whether a quotient by the gap loses more to rounding than its limit is off."""
+    share = math.sqrt(_rounding(values) / values.shape[-1]) / 4
+    return abs(values[..., None, :] - values[..., None]) <= share * _of_pairs(abs(values))
 
 
 def _of_pairs(sizes: Tensor) -> Tensor:
