@@ -63,8 +63,8 @@ def test_every_case_passes_or_is_refused_at_load(cases):
     with pb.eager():
         assert [case.name for case, model in supported if not is_right(case, model)] == []
     assert len(supported) >= 1500
-    claim = re.search(r"([\d,]+) of the ([\d,]+) node cases\s+of onnx (\S+)", PAGE.read_text())
-    if onnx.__version__.startswith(claim[3]):
+    claim = re.search(r"([\d,]+) of the ([\d,]+) node cases\s+of onnx (\d+\.\d+)", PAGE.read_text())
+    if onnx.__version__.startswith(f"{claim[3]}."):
         assert claim.group(1, 2) == (f"{len(supported):,}", f"{len(cases):,}")
 
 
