@@ -286,7 +286,7 @@ def _is_same_leaf(old: Any, new: Any) -> bool:
     return type(old) is type(new) or (isinstance(old, Tensor) and isinstance(new, Tensor))
 
 
-def _array_digest(array: Any) -> int:
+def array_digest(array: Any) -> int:
     if not array.flags.writeable or array.dtype.hasobject or isinstance(array, np.memmap):
         return id(array)
     return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
@@ -299,7 +299,7 @@ def _generator_digest(generator: Any) -> str:
 
 
 _DIGESTS: list[tuple[Any, Callable[[Any], Any]]] = [
-    (np.ndarray, _array_digest),
+    (np.ndarray, array_digest),
     ((np.dtype, np.generic, enum.Enum, int, float, str, range, slice, itertools.count), repr),
     ((set, frozenset), lambda items: hash(frozenset(items))),
     (bytearray, bytes),

@@ -40,7 +40,10 @@ def from_torch(module: Any, example: tuple[Any, ...] | Mapping[str, Any]) -> "Co
     **State.** The modules and their attributes are copied. Globals, closures, classes and other
     objects, such as a config or a schedule, stay shared. When you change a value there that
     `forward` may read, the module is exported again, so keep one that changes often in a buffer. It
-    is an error for `forward` to keep state in them, or to use a random number of Python or NumPy.
+    is an error for `forward` to keep state in them, to use a random number of Python or NumPy, or
+    to let a clock decide its result. Each call reads all of the writeable NumPy arrays there, to
+    see whether they have changed. It does not notice a write through `.data` or NumPy to a tensor
+    of more than 65,536 elements.
 
     **What is preserved.** Attention, norms, convolutions, pooling and recurrent layers run on
     Pullback's own kernels. `detach`, `no_grad`, `.data`, an `autograd.Function`, in-place changes,

@@ -1,10 +1,15 @@
 """What a module reads and changes in globals, closures, classes and objects that are no modules."""
 
 import dataclasses
+import datetime
+import functools
+import io
 import itertools
 import os
 import random
+import time
 import types
+from time import monotonic
 
 import numpy as np
 import pytest
@@ -188,3 +193,101 @@ def test_a_draw_that_is_seeded_or_cannot_matter_is_allowed():
 
     model = pb.from_torch(Applying(forward), (x := floats(2),))
     assert_near(model(x), forward(None, x))
+
+
+def test_one_element_of_a_large_array_may_change():
+    table = np.ones(50_000, np.float32)
+    model = pb.from_torch(Applying(lambda _, x: x * float(table[7])), (x := floats(2),))
+    table[7] = 3
+    assert_near(model(x), 3 * x)
+
+
+@pytest.mark.parametrize("maxsize", [None, 8])
+def test_an_lru_cache_keeps_no_tensor_of_the_trace(maxsize):
+    table = functools.lru_cache(maxsize)(lambda n: torch.arange(n) + 1.0)
+    module = Applying(lambda _, x: x * table(2))
+    model, expected = pb.from_torch(module, (x := floats(2),)), x * torch.tensor([1, 2])
+    assert module(x).tolist() == expected.tolist()
+    assert_near(model.eval()(x), expected)
+
+
+def test_a_draw_that_an_lru_cache_would_keep_is_state():
+    projection = functools.cache(lambda: torch.randn(2))
+    with pytest.raises(pb.PullbackError, match="state between calls in projection,"):
+        pb.from_torch(Applying(lambda _, x: x * projection()), (floats(2),))
+
+
+def test_settings_behind_a_cached_getter_may_change():
+    settings = functools.cache(lambda: Schedule())
+    settings().rate = 2.0
+    model = pb.from_torch(Applying(lambda _, x: x * settings().rate), (x := floats(2),))
+    settings().rate = 3.0
+    assert_near(model(x), 3 * x)
+
+
+def test_a_hook_may_pass_features_on_through_another_object():
+    def forward(self, x):
+        return self.body(x) + self.saved.features + by_name["inner"]
+
+    def save(_, inputs, y):
+        saved.features = by_name["inner"] = y
+
+    saved, by_name = types.SimpleNamespace(features=None), {}
+    body = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Tanh())
+    body[0].register_forward_hook(save)
+    model = pb.from_torch(module := Applying(forward, body=body, saved=saved), (floats(3, 2),))
+    assert (saved.features, by_name) == (None, {})
+    assert_near(model(x := floats(4, 2)), module(x))
+
+
+@pytest.mark.parametrize("first", [None, torch.zeros(2)])
+def test_a_tensor_that_the_next_call_reads_is_state(first):
+    def forward(self, x):
+        previous, self.memory.last = self.memory.last, x
+        return x if previous is None else x - previous
+
+    memory = types.SimpleNamespace(last=first)
+    with pytest.raises(pb.PullbackError, match=r"state between calls in memory\.last,"):
+        pb.from_torch(Applying(forward, memory=memory), (floats(2),))
+    assert memory.last is first
+
+
+def test_a_delay_line_in_another_object_is_state():
+    def forward(_, x):
+        old, line.second, line.first = line.second, line.first, x
+        return x if old is None else old
+
+    line = types.SimpleNamespace(first=None, second=None)
+    with pytest.raises(pb.PullbackError, match=r"calls in line\.first, line\.second,"):
+        pb.from_torch(Applying(forward), (floats(2),))
+
+
+STARTED = monotonic()
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda _, x: x * (time.time() % 60),
+        lambda _, x: x if monotonic() < STARTED + 86_400 else -x,
+        lambda _, x: x * datetime.datetime.now().year,
+        lambda _, x: x * time.localtime().tm_year,
+        lambda _, x: x * int(time.strftime("%Y")),
+    ],
+)
+def test_a_result_that_depends_on_a_clock_is_an_error(forward):
+    with pytest.raises(pb.PullbackError, match="depends on a clock"):
+        pb.from_torch(Applying(forward), (floats(2),))
+    assert type(time.time) is type(monotonic) is type(len)
+
+
+def test_a_module_may_time_itself_and_write_a_log():
+    def forward(self, x):
+        start = time.perf_counter()
+        y = x.to(next(self.parameters()).dtype) * 2
+        print(f"{time.perf_counter() - start:.3f} s", file=log)
+        return y
+
+    log = io.StringIO()
+    model = pb.from_torch(Applying(forward, layer=torch.nn.Linear(1, 1)), (x := floats(2),))
+    assert_near(model(x), 2 * x)

@@ -1,5 +1,7 @@
 """What a module keeps outside of its parameters and buffers, and what its `train` changes."""
 
+import collections
+
 import pytest
 import torch
 
@@ -60,6 +62,26 @@ def queueing(self, x):
     return sum(self.state)
 
 
+def filling_a_bank(self, x):
+    self.state.append(x)
+    return x if len(self.state) < 50 else sum(self.state)
+
+
+def filling_a_tensor(self, x):
+    self.state = x if self.state is None else torch.cat([self.state, x])
+    return x if self.state.shape[0] < 50 else x + self.state.mean()
+
+
+def delaying(self, x):
+    old, self.state, self.last = self.state, getattr(self, "last", None), x
+    return x if old is None else old
+
+
+def shifting(self, x):
+    old, *self.state = *self.state, x
+    return x if old is None else old
+
+
 def counting_in_a_dict(self, x):
     self.state["calls"] += 1
     return x * self.state["calls"]
@@ -72,6 +94,8 @@ def counting_in_a_dict(self, x):
         *[(after_many_samples, 0), (beside_a_cache, 0), (at_one_call, {"calls": 0})],
         *[(remembering, None), (remembering, floats(2)), (cooling, floats(2))],
         *[(drawing_once, None), (queueing, []), (counting_in_a_dict, {"calls": 0})],
+        *[(filling_a_bank, []), (filling_a_bank, collections.deque(maxlen=50))],
+        *[(filling_a_tensor, None), (delaying, None), (shifting, [None] * 3)],
     ],
 )
 def test_state_outside_of_buffers_is_refused(forward, state):

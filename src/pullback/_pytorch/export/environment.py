@@ -6,22 +6,31 @@ by the module itself is state that no export can hold.
 
 import collections
 import contextlib
+import dis
 import enum
 import functools
+import gc
+import inspect
+import io
+import itertools
 import os
 import pickle
 import random
 import sys
-import zlib
+import time
 from collections.abc import Callable, Collection, Iterator
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils import _pytree
 
 from pullback._base import trees
 from pullback._capture.code import is_dunder, names_in
+from pullback._capture.reach import array_digest
+from pullback._pytorch.export.clocks import set_ahead
+from pullback._pytorch.tensors import OUR_DTYPES, array_of
 from pullback._tensor.tensor import Tensor
 
 INTERNAL = {x for x in vars(torch.nn.Module()) if not x.startswith(("training", "_forward"))}
@@ -33,7 +42,7 @@ _CONTAINERS = (dict, list, collections.deque)
 _COMPUTED_NAMES = {"getattr", "vars", "asdict", "__dict__"}
 _VARIABLES = {"environ", "getenv"}
 _WRAPPED = "__func__", "__self__", "__wrapped__", "fget", "func", "args", "keywords"
-_MOST_DIGESTED = 2**14  # Elements, since every call of the model looks at them.
+_MOST_DIGESTED = 2**16  # Elements of a tensor. A larger one is known by its version alone.
 
 
 class Watched(NamedTuple):
@@ -89,6 +98,9 @@ class Mutation(NamedTuple):
     def name(self) -> str:
         return self.place.name_of(self.key)
 
+    def assign(self, value: Any) -> None:
+        self.place.assign(self.place.contents() | {self.key: value})
+
 
 class Environment:
     """What a module's code reaches at one moment, beyond the attributes of its own modules."""
@@ -101,10 +113,19 @@ class Environment:
         self.own_containers = walk.own_containers
         # Taking an item leaves no sign on most iterators.
         self.iterators = walk.iterators if {"next", "__next__"} & walk.names else []
+        self.keys_read = walk.keys_read
         self._before = [(place, place.contents()) for place in walk.places]
+        self._lru_caches = [(name, x, by_id(gc.get_referents(x))) for name, x in walk.lru_caches]
+        self._names = walk.names
 
-    def values(self) -> list[Any]:
-        return [x for _, contents in self._before for x in contents.values()]
+    def tensors(self) -> list[tuple[str, Any]]:
+        """Return the values that are or hold tensors, with their names."""
+        return [
+            (place.name_of(key), x)
+            for place, contents in self._before
+            for key, x in contents.items()
+            if type(x) not in trees.PLAIN and by_id(x)
+        ]
 
     def before(self, place: Watched) -> trees.Children:
         return next(contents for each, contents in self._before if each is place)
@@ -119,20 +140,44 @@ class Environment:
             or (key in before) != (key in now)
         ]
 
+    def clocks(self) -> list[Mutation]:
+        """Return the changes that would set ahead each clock that the code can reach."""
+        later = set_ahead(self._names, _is_users)
+        return [
+            Mutation(place, key, x, later[id(x)])
+            for place, before in self._before
+            for key, x in before.items()
+            if id(x) in later
+        ]
+
+    def clear_lru_caches(self) -> dict[int, str]:
+        """Clear those that have taken tensors since, and return their names by the tensors' ids."""
+        taken: dict[int, str] = {}
+        for name, cache, before in self._lru_caches:
+            if new := by_id(gc.get_referents(cache)).keys() - before.keys():
+                taken |= dict.fromkeys(new, name)
+                cache.cache_clear()
+        return taken
+
     def restore(self) -> None:
+        self.clear_lru_caches()
         for place, before in self._before:
             if not trees.is_same(before, place.contents()):
                 place.assign(before)
 
 
 @contextlib.contextmanager
-def preserved(module: torch.nn.Module) -> Iterator[None]:
+def preserved(module: torch.nn.Module) -> Iterator[Environment]:
     """The user's objects come out of this block as they went in."""
     environment = Environment(module)
     try:
-        yield
+        yield environment
     finally:
         environment.restore()
+
+
+def by_id(value: Any) -> dict[int, torch.Tensor]:
+    return {id(x): x for x in _pytree.tree_leaves(value) if isinstance(x, torch.Tensor)}
 
 
 def _is_equal(old: Any, new: Any) -> bool:
@@ -150,9 +195,11 @@ class _Reachability:
     def __init__(self, module: torch.nn.Module) -> None:
         self._parts = {id(x): (path, x) for path, x in module.named_modules()}
         self.names = {"forward", "_parameters", "_buffers", "_modules"}
+        self.keys_read: set[str] = set()
 
     def run(self) -> None:
         self.places, self.iterators = list[Watched](), list[str]()
+        self.lru_caches: list[tuple[str, Any]] = []
         self.own_containers: set[int] = set()  # The ids of the modules' attributes.
         seen: dict[int, Any] = {}
         queue = collections.deque(self._parts.values())
@@ -175,7 +222,7 @@ class _Reachability:
         elif isinstance(value, FunctionType):
             yield from self._of_function(value, name)
         elif isinstance(value, ModuleType):
-            if _is_users(value.__name__):
+            if _is_users(value.__name__) or value is time:
                 yield from self._place(vars(value), value.__name__, self.names)
         elif isinstance(value, type):
             yield from self._of_class(value)
@@ -205,6 +252,7 @@ class _Reachability:
         if is_users:
             global_names, attributes = _names_in(code)
             self.names |= attributes
+            self.keys_read |= _keys_read_by(code)
             yield from self._place(function.__globals__, "", global_names)
             yield from self._place(vars(function), function.__name__, self.names)
             yield f"{function.__name__}.__defaults__", function.__defaults__
@@ -226,8 +274,11 @@ class _Reachability:
             yield from self._place(value, name)
         elif isinstance(value, tuple):
             yield from ((trees.joined(name, n), x) for n, x in enumerate(value))
-        elif isinstance(value, Iterator) and not _is_users(kind.__module__):
+        elif isinstance(value, Iterator) and not (_is_users(kind.__module__) or _is_log(value)):
             self.iterators.append(name)
+        elif isinstance(value, functools._lru_cache_wrapper):
+            self.lru_caches.append((name, value))
+            yield from [(f"{name}()", value())] if _holds_a_singleton(value) else ()
         package = _package(kind.__module__)
         if package in sys.stdlib_module_names - _PLAIN_PACKAGES:
             return
@@ -250,6 +301,20 @@ class _Reachability:
             return self.names
         attributes = getattr(value, "__dict__", {})
         return self.names | {key for key, x in attributes.items() if type(x) in trees.PLAIN}
+
+
+def _is_log(value: Any) -> bool:
+    return isinstance(value, io.IOBase) and (value.closed or value.writable())
+
+
+def _holds_a_singleton(cache: Any) -> bool:
+    """Whether it has been called and takes no arguments, as a getter of settings does."""
+    is_function = isinstance(cache.__wrapped__, FunctionType)
+    return (
+        is_function
+        and cache.cache_info().currsize == 1
+        and not inspect.signature(cache.__wrapped__, follow_wrapped=False).parameters
+    )
 
 
 def _package(module: Any) -> str:
@@ -282,13 +347,20 @@ def _names_in(code: CodeType) -> tuple[set[str], set[str]]:
     return global_names, (names - global_names) | attributes | built_in
 
 
+@functools.lru_cache(maxsize=4096)
+def _keys_read_by(code: CodeType) -> set[str]:
+    """Return the attributes that it loads, and the strings that it does not just store under."""
+    return {
+        x.argval
+        for each in _nested(code)
+        for x, following in itertools.pairwise(dis.get_instructions(each))
+        if x.opname in ("LOAD_ATTR", "LOAD_CONST") and type(x.argval) is str and x.argval
+        if x.opname == "LOAD_ATTR" or following.opname != "STORE_SUBSCR"
+    }
+
+
 def _imports_in(code: CodeType) -> set[str]:
     return {x for each in _nested(code) if not names_in(each).is_plain for x in each.co_names}
-
-
-def _array_digest(array: Any) -> int:
-    sample = array.flat[:: 1 + array.size // _MOST_DIGESTED]
-    return 0 if array.dtype.hasobject else zlib.crc32(sample.tobytes())
 
 
 def _tensor_digest(tensor: torch.Tensor) -> Any:
@@ -297,13 +369,14 @@ def _tensor_digest(tensor: torch.Tensor) -> Any:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not tensor.is_cpu:
         return version
     is_small = tensor.layout is torch.strided and tensor.numel() <= _MOST_DIGESTED
-    return (version, repr(tensor.tolist())) if is_small else version
+    is_readable = is_small and tensor.dtype in OUR_DTYPES
+    return (version, array_digest(array_of(tensor))) if is_readable else version
 
 
 _DIGESTS: list[tuple[Any, Callable[[Any], Any]]] = [
     (torch.Tensor, _tensor_digest),
     (Tensor, lambda tensor: tensor._node.serial),
-    (np.ndarray, _array_digest),
+    (np.ndarray, array_digest),
     (set, frozenset),
     (np.random.Generator, lambda source: repr(source.bit_generator.state)),
     (np.random.RandomState, lambda source: pickle.dumps(source.get_state(legacy=False))),

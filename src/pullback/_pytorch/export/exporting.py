@@ -10,7 +10,7 @@ import os
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ from pullback._capture.proof import is_immutable
 from pullback._graph.sizes import hint_of, is_size
 from pullback._graph.types import Shape, is_inexact
 from pullback._pytorch.arguments import Call
+from pullback._pytorch.export.clocks import clock_error
 from pullback._pytorch.export.conditions import Conditions
 from pullback._pytorch.export.draws import without_draws
 from pullback._pytorch.export.environment import Environment, preserved
@@ -32,6 +33,7 @@ from pullback._pytorch.export.gradients import keeping_gradients
 from pullback._pytorch.export.meta_module import MetaModule
 from pullback._pytorch.export.state import (
     Assignments,
+    outline,
     refuse_state,
     with_state,
     with_unknown_counts,
@@ -48,6 +50,7 @@ Shapes = tuple[Shape, ...]
 
 _lock = threading.RLock()  # An export changes PyTorch's global state.
 _MOST_MODULES = 3
+_MOST_REPEATS = 6
 
 
 def exported(
@@ -92,11 +95,13 @@ class _Observed:
     """What a trace learns besides its graph. See `Exported` and `Assignments`."""
 
     environment: Environment
+    carried: Collection[str]
     assignments: Assignments | None = None
     result: Any = None
     buffers: list[str] = dataclasses.field(default_factory=list)
     state: dict[str, Any] = dataclasses.field(default_factory=dict)
     set_up: list[str] = dataclasses.field(default_factory=list)
+    scratch: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 class _FlatModule(torch.nn.Module):
@@ -116,7 +121,8 @@ class _FlatModule(torch.nn.Module):
 
     def forward(self, tensors: list[torch.Tensor]) -> list[Any]:
         bound, outputs, seen = self._call.with_tensors(tensors), list[Any](), self._seen
-        seen.assignments = assignments = Assignments(self.module, tensors, seen.environment)
+        assignments = Assignments(self.module, tensors, seen.environment, seen.carried)
+        seen.assignments = assignments
         trained = [x for path, x in self.module.named_parameters() if path in self._trained]
         substitutes = Substitutes(is_timed=self._may_vary)
         with without_draws(), substitutes, assignments, keeping_gradients(trained):
@@ -163,41 +169,56 @@ def _exported(
     types = [(shape, x.dtype) for shape, x in zip(shapes, call.tensors, strict=True)]
     free = [dict.fromkeys(_free_axes(x, call) if may_vary else (), Dim.AUTO) for x in call.tensors]
 
-    def export(state: dict[str, Any]) -> tuple[ExportedProgram, _Observed]:
+    def export(
+        state: dict[str, Any], carried: Collection[str] = ()
+    ) -> tuple[ExportedProgram, _Observed]:
         blanks = [torch.empty(shape, dtype=TORCH_DTYPES[dtype]) for shape, dtype in types]
         module = with_state(meta.instance(modes), state)
         flat = _FlatModule(
-            module, meta.trained, call, seen := _Observed(Environment(module)), may_vary
+            module, meta.trained, call, seen := _Observed(Environment(module), carried), may_vary
         )
         dims = (free,) if any(free) else None
         with scope.changed(source=here()):  # Or our errors would name a line of PyTorch's.
             program = torch.export.export(flat, (blanks,), dynamic_shapes=dims, strict=False)
         assert seen.assignments is not None
-        seen.set_up = seen.assignments.set_up()
+        seen.set_up, seen.scratch = seen.assignments.left_behind()
         return program, seen
 
-    with preserved(meta.module):
+    with preserved(meta.module) as environment:
         program, seen = export({})
-        if seen.state or seen.set_up:
+        if seen.state or seen.set_up or seen.scratch:
             _require_repeatable(export, program, seen)
+        if clocks := environment.clocks():
+            for clock in clocks:
+                clock.assign(clock.new)
+            if _fingerprint(export(seen.state)[0]) != _fingerprint(program):
+                raise clock_error([x.name for x in clocks])
     return _supported(program), seen
 
 
 def _require_repeatable(
-    export: Callable[[dict[str, Any]], tuple[ExportedProgram, _Observed]],
+    export: Callable[[dict[str, Any], Collection[str]], tuple[ExportedProgram, _Observed]],
     program: ExportedProgram,
     first: _Observed,
 ) -> None:
-    """What a call has changed is harmless if later calls would do just the same."""
-    again, second = export(first.state)
-    refuse_state(second.set_up)
-    if _fingerprint(again) != _fingerprint(program):
-        refuse_state([*first.state, *first.set_up])
-    if counts := with_unknown_counts(first.state, second.state):
+    """What a call has changed is harmless if later calls would do just the same.
+
+    Repeat it until the state has settled, since a delay line takes some calls to fill.
+    """
+    state, scratch, counts = first.state, first.scratch, dict[str, Any]()
+    outlines: list[Any] = []
+    while (current := outline(state | scratch)) not in outlines:
+        outlines.append(current)
         try:
-            export(first.state | counts)
+            again, later = export(state, current.keys())
         except Exception:
             refuse_state(counts)
+            raise
+        refuse_state(later.set_up)
+        if _fingerprint(again) != _fingerprint(program) or len(outlines) > _MOST_REPEATS:
+            refuse_state([*state, *first.set_up, *scratch])
+        counts |= (found := with_unknown_counts(state, later.state))
+        state, scratch = state | later.state | found, scratch | later.scratch
 
 
 def _fingerprint(program: ExportedProgram) -> Any:

@@ -9,9 +9,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 
+from pullback._base import trees
 from pullback._base.errors import TracingError
 from pullback._pytorch.export.draws import drawing_error
-from pullback._pytorch.export.environment import INTERNAL, Environment
+from pullback._pytorch.export.environment import INTERNAL, Environment, Mutation, by_id
 
 _NUMBERS = (bool, int, float)
 _CONTAINERS = (list, dict, collections.deque)
@@ -21,11 +22,16 @@ _DRAWS = ("rand", "bernoulli", "normal", "uniform", "multinomial", "dropout", "e
 
 class Assignments(TorchFunctionMode):
     """Call the module inside this. It notes which tensors depend on the inputs' values or on draws,
-    and which are computed from a tensor in a plain attribute.
+    and which are computed from a tensor in a plain attribute. Those in the attributes that are
+    `carried` over from an earlier call depend on its inputs.
     """
 
     def __init__(
-        self, module: torch.nn.Module, inputs: Sequence[torch.Tensor], environment: Environment
+        self,
+        module: torch.nn.Module,
+        inputs: Sequence[torch.Tensor],
+        environment: Environment,
+        carried: Collection[str],
     ) -> None:
         super().__init__()
         self._varying = {id(x): x for x in inputs}
@@ -34,8 +40,13 @@ class Assignments(TorchFunctionMode):
             for path, part in module.named_modules()
         }
         self._environment = environment
-        self._kept = by_id([list(x.values()) for _, _, x in self._before.values()])
-        self._kept |= by_id(self._environment.values())
+        held = environment.tensors() + [
+            (trees.joined(path, name), x)
+            for path, (_, _, attributes) in self._before.items()
+            for name, x in attributes.items()
+        ]
+        self._kept = by_id([x for _, x in held])
+        self._varying |= by_id([x for name, x in held if name in carried])
         self._derived: dict[int, torch.Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -87,31 +98,43 @@ class Assignments(TorchFunctionMode):
         # A flag may say that something is set up, such as hooks, and the next call needs that too.
         return buffers, state and state | others
 
-    def set_up(self) -> list[str]:
-        """Return the names of what the call has changed in its environment, and leave only that.
+    def left_behind(self) -> tuple[list[str], dict[str, Any]]:
+        """Return the names of what the call has set up in its environment, and its scratch by name.
 
-        It may be a flag that is set once. Caches are undone, and what is surely state is an error.
+        The first may be a flag that is set once. Scratch is a tensor that the code both stores and
+        reads, as with a hook's features. Caches are undone, and what is surely state is an error.
         Ask after the trace, which would record a look at a tensor.
         """
         environment = self._environment
         refuse_state(environment.iterators)
-        changes = []
+        taken = environment.clear_lru_caches()
+        refuse_state({name for tensor, name in taken.items() if tensor in self._varying})
+        changes, scratch = [], []
         for change in environment.changes():
             if change.place.is_generator:
                 raise drawing_error(change.name)
             if id(change.place.holder) in environment.own_containers:  # `undone` has judged it.
                 change.place.assign(environment.before(change.place))
             elif any(self._is_state(*pair) for pair in _changes(change.new, change.old)):
-                refuse_state([change.name])
+                refuse_state([] if change.key in environment.keys_read else [change.name])
+                scratch.append(change)
             else:
                 changes.append(change)
+        set_up = self._set_up(changes)
+        specs = {x.name: _pytree.tree_map(_after_the_trace, x.new) for x in scratch}
+        for change in scratch:
+            change.assign(_filled(specs[change.name]))
+        return [x for x in set_up if x not in specs], specs
+
+    def _set_up(self, changes: list[Mutation]) -> list[str]:
+        environment = self._environment
         if any(by_id(x.new) for x in changes):
             refuse_state([x.name for x in changes if _has_counted(x.new, x.old)])
             environment.restore()
             return []
-        for place, key, _, new in changes:
-            if any(isinstance(x, torch.SymInt) for x in _pytree.tree_leaves(new)):
-                place.assign(place.contents() | {key: _pytree.tree_map(_after_the_trace, new)})
+        for change in changes:
+            if any(isinstance(x, torch.SymInt) for x in _pytree.tree_leaves(change.new)):
+                change.assign(_pytree.tree_map(_after_the_trace, change.new))
         return [x.name for x in environment.changes()]
 
     def _is_state(self, new: Any, old: Any) -> bool:
@@ -144,10 +167,6 @@ def _contents(part: torch.nn.Module) -> dict[str, Any]:
     }
 
 
-def by_id(value: Any) -> dict[int, torch.Tensor]:
-    return {id(x): x for x in _pytree.tree_leaves(value) if isinstance(x, torch.Tensor)}
-
-
 def _changes(new: Any, old: Any) -> list[tuple[Any, Any]]:
     """Pair each leaf that has changed with what was in its place."""
     if new is old:
@@ -175,7 +194,10 @@ class _TensorSpec:
 
 
 class _Count:
-    """Stands for a number that each call changes. It can be advanced or printed, and no more."""
+    """Stands for a number that each call changes, or a list that each adds to.
+
+    It can be advanced or printed, and no more.
+    """
 
     def _advance(self, _: Any) -> "_Count":
         return self
@@ -183,7 +205,7 @@ class _Count:
     def _read(self, *_: Any) -> NoReturn:
         raise TypeError("The result may depend on a count.")
 
-    __add__ = __radd__ = __sub__ = __mul__ = __rmul__ = __truediv__ = _advance
+    __add__ = __radd__ = __sub__ = __mul__ = __rmul__ = __truediv__ = append = extend = _advance
     __bool__ = __eq__ = __ne__ = _read
     __hash__ = object.__hash__
 
@@ -196,23 +218,42 @@ def with_unknown_counts(first: dict[str, Any], second: dict[str, Any]) -> dict[s
 
     No few trials could find the one call at which a count makes a difference.
     """
-    found = {}
-    for path in first.keys() & second.keys():
-        leaves, structure = _pytree.tree_flatten(first[path])
-        pairs = list(zip(leaves, _pytree.tree_leaves(second[path]), strict=False))
-        if counts := [n for n, (x, y) in enumerate(pairs) if type(x) in (int, float) and x != y]:
-            hidden = [_Count() if n in counts else x for n, x in enumerate(leaves)]
-            found[path] = structure.unflatten(hidden)
-    return found
+    hidden = {path: _hidden(x, second[path]) for path, x in first.items() if path in second}
+    return {path: x for path, x in hidden.items() if _Count in map(type, _pytree.tree_leaves(x))}
+
+
+def _hidden(first: Any, second: Any) -> Any:
+    if _pytree.tree_is_leaf(first):
+        is_count = type(first) in (int, float) and type(second) is not _Count and first != second
+        return _Count() if is_count else second
+    if type(first) is not type(second):
+        return second
+    (old, _), (new, structure) = (
+        _pytree.tree_flatten(x, lambda part: part is not first and part is not second)
+        for x in (first, second)
+    )
+    return structure.unflatten(list(map(_hidden, old, new))) if len(old) == len(new) else _Count()
+
+
+def outline(state: dict[str, Any]) -> Any:
+    """Return what Python code may learn of a state without reading a tensor."""
+
+    def of_leaf(x: Any) -> Any:
+        return x.shape if type(x) is _TensorSpec else repr(x) if type(x) in _NUMBERS else type(x)
+
+    return {name: list(map(of_leaf, _pytree.tree_leaves(x))) for name, x in state.items()}
 
 
 def with_state(module: torch.nn.Module, state: dict[str, Any]) -> torch.nn.Module:
     """Make a module as its first call left it, but for the values of the tensors."""
     for path, value in state.items():
         owner, _, name = path.rpartition(".")
-        value = _pytree.tree_map_only(_TensorSpec, _TensorSpec.filled, value)
-        setattr(module.get_submodule(owner), name, value)
+        setattr(module.get_submodule(owner), name, _filled(value))
     return module
+
+
+def _filled(value: Any) -> Any:
+    return _pytree.tree_map_only(_TensorSpec, _TensorSpec.filled, value)
 
 
 def _fits(new: Any, old: Any) -> bool:
