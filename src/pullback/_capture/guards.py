@@ -92,7 +92,9 @@ class Guarded:
             require(self.proof.read(tensor).checks, names[-1])
         tensors = sum(isinstance(x, Tensor) for x in self.objects)
         others = [f"id({texts[n]})" for n in self._apart()] + names[len(self._positions) :]
-        lines.append(f"objects = {', '.join(names)},")
+        # Python builds a longer tuple one item at a time.
+        parts = [f"*({', '.join(names[n : n + 30])},)" for n in range(0, len(names), 30)]
+        lines.append(f"objects = {', '.join(parts)},")
         distinct = ", ".join([f"*objects[:{tensors}]", *others])
         lines.append(f"if len({{{distinct}}}) == {tensors + len(others)}: return objects")
         body = "".join(f"\n        {line}" for line in lines)

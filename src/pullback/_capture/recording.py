@@ -6,7 +6,6 @@ from typing import Any
 
 from pullback._backends import devices
 from pullback._backends.buffer import Value
-from pullback._base.picking import picker
 from pullback._base.source import Source
 from pullback._capture.code import declares
 from pullback._capture.guards import Guarded
@@ -17,7 +16,7 @@ from pullback._graph.graph import Graph
 from pullback._graph.node import Node, next_serial
 from pullback._graph.sizes import Values
 from pullback._runtime.bound import Bound
-from pullback._runtime.context import context, rebind, rebind_all
+from pullback._runtime.context import Handle, context, rebind, rebind_all
 from pullback._tensor.applying import holding, nodes_of_call, wrap
 from pullback._tensor.tensor import Tensor
 from pullback._tensor.weak import WeakFloat
@@ -76,10 +75,9 @@ class Recording:
         self.graph = (
             _with_parameters(graph, sources, [*operands, *self._taken]) if self._taken else graph
         )
-        self._operands = picker(numbers[id(x)] for x in operands)
-        self._changed = picker(numbers[id(x)] for x in writes)
-        positions = {id(tensor): n for n, tensor in enumerate(operands)}
-        self._bound = Bound(self.graph, [positions.get(id(tensor)) for tensor in writes])
+        self._bound = Bound(
+            self.graph, *([numbers[id(x)] for x in xs] for xs in (operands, writes))
+        )
         self._roles = [(Tensor if type(x) is WeakFloat else type(x), x._frozen) for x in new]
 
     @property
@@ -106,30 +104,37 @@ class Recording:
             more.append(function() if owner is None else function(objects[owner]))
         more += map(_renewed, self._constants) if tapes else self._constants
         objects += tuple(more)
-        operands, changed = self._operands(objects), self._changed(objects)
         nodes: list[Node] = []
-        if self._resets:  # The graph reads their old values.
-            nodes += [x._node for x in operands]
-            operands = ()
-            for number, node in self._resets:
-                rebind(objects[number], node)
         if self._holder is not None:
             nodes += map(objects[self._holder]._nodes().__getitem__, self._taken)
             objects[self._holder]._release()
+        given = self._reset(objects) if self._resets else objects
         new: Any = ()
         if self.graph.outputs:
             is_bound = not (tapes or devices.in_use) and is_last()
-            if not is_bound or (new := self._bound.run(operands, nodes, changed)) is None:
-                new = self._as_one_op([x._node for x in operands] + nodes, changed)
+            if not is_bound or (new := self._bound.run(given, nodes)) is None:
+                new = self._as_one_op(given, nodes)
         return self._template((objects, [*new], self._roles))
 
-    def _as_one_op(self, operands: list[Node], changed: Sequence[Tensor]) -> list[Tensor]:
-        call, outputs = nodes_of_call(self._bound.graph, operands)
+    def _reset(self, objects: tuple[Any, ...]) -> Sequence[Any]:
+        """Set some tensors to their constants, and return the objects with their old values."""
+        given = list(objects)
+        for number, node in self._resets:
+            given[number] = Handle()  # It is no tensor, so that its node is no work to be kept.
+            given[number]._node = objects[number]._node
+            rebind(objects[number], node)
+        return given
+
+    def _as_one_op(self, objects: Sequence[Any], nodes: list[Node]) -> list[Tensor]:
+        bound = self._bound
+        call, outputs = nodes_of_call(
+            bound.graph, [objects[n]._node for n in bound.operands] + nodes
+        )
         for tape in context.tapes:
             tape.record(call, outputs)
-        rebind_all(changed, outputs)
+        rebind_all([objects[n] for n in bound.changed], outputs)
         context.compiled_until = next_serial()
-        return list(map(wrap, outputs[len(changed) :]))
+        return list(map(wrap, outputs[len(bound.changed) :]))
 
 
 def _supplied(parts: tuple[Any, list[Any], list[tuple[Any, bool]]], number: int) -> Any:

@@ -4,6 +4,7 @@ import copy
 import functools
 import sys
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 from pullback._backends import programs
 from pullback._backends.buffer import Buffer, Value, launching
@@ -14,19 +15,20 @@ from pullback._graph.node import Node
 from pullback._graph.resizing import Resizing
 from pullback._graph.sizes import Values
 from pullback._runtime import pending
-from pullback._runtime.context import Handle, context, rebind
+from pullback._runtime.context import context, rebind
 from pullback._runtime.transaction import CommitPoint, shorten_journal
 
 
 class Bound:
     """The graph's first outputs are the new values of the tensors that the step changes.
 
-    `replaced` gives for each of those the position of its old value among the inputs, or None.
+    `operands` and `changed` are positions among the objects of a run.
     """
 
-    def __init__(self, graph: Graph, replaced: Sequence[int | None]) -> None:
-        self._graph, self._count = graph, len(replaced)
-        self._pairs = {output: n for output, n in enumerate(replaced) if n is not None}
+    def __init__(self, graph: Graph, operands: list[int], changed: list[int]) -> None:
+        self._graph, self.operands, self.changed = graph, operands, changed
+        inputs = {number: n for n, number in enumerate(operands)}
+        self._pairs = {output: inputs[x] for output, x in enumerate(changed) if x in inputs}
         self._form: Hashable = object()
         self._values: Values | None = None
 
@@ -41,10 +43,8 @@ class Bound:
         """The graph at its values, which a run alone does not need."""
         return Resizing(self._values)(self._graph) if self._values else self._graph
 
-    def run(
-        self, operands: Sequence[Handle], nodes: list[Node], changed: Sequence[Handle]
-    ) -> Sequence[Value] | None:
-        """Run the graph on `operands` and then `nodes`, with the step's pending work.
+    def run(self, objects: Sequence[Any], nodes: list[Node]) -> Sequence[Value] | None:
+        """Run the graph on its operands and then `nodes`, with the step's pending work.
 
         It returns the other outputs, and empties `nodes`, since an old value is overwritten only
         if nobody holds it. If an operand is pending work from before the step, it returns None.
@@ -52,7 +52,7 @@ class Bound:
         state = context.__dict__
         step = state["transaction"]
         with launching:
-            inputs, others = [x._node.value for x in operands], []
+            inputs, others = [objects[n]._node.value for n in self.operands], []
             if nodes:
                 inputs += [node.value for node in nodes]
             if state["pending"]:
@@ -61,7 +61,8 @@ class Bound:
                 elif not all(inputs):
                     return None
             if others or not all(inputs):
-                program, inputs = self._with_pending([x._node for x in operands] + nodes, others)
+                nodes[:0] = [objects[n]._node for n in self.operands]
+                program, inputs = self._with_pending(nodes, others)
             else:
                 program = programs.compiled.find(self._form) or pending.compile_into(
                     programs.compiled, self._form, self._graph, self._pairs, None, self._values
@@ -80,14 +81,17 @@ class Bound:
                     node.value, node.inputs = values[position], ()
                 shorten_journal(step.start)
                 pending.held()  # It forgets those, so that the end of the step finds no work.
-            start = end - len(self._graph.outputs) + self._count
+            start = end - len(self._graph.outputs) + len(self.changed)
             new = dict(zip(program.fresh, values[:start], strict=False)) if start else {}
             if commit is not None:
-                elsewhere = _memory_for_held(program, changed, inputs)
+                elsewhere = _memory_for_held(
+                    program, [objects[n]._node for n in self.changed], inputs
+                )
                 point.late = commit(elsewhere)
                 new |= elsewhere
             for output, value in new.items() if new else ():
-                rebind(changed[output], pending.data(value, changed[output]._node.source, None))
+                tensor = objects[self.changed[output]]
+                rebind(tensor, pending.data(value, tensor._node.source, None))
         return values[start:end]
 
     def _with_pending(
@@ -111,12 +115,10 @@ class Bound:
         return program, [node.value for node in work.inputs]
 
 
-def _memory_for_held(
-    program: Program, changed: Sequence[Handle], inputs: list[Value]
-) -> dict[int, Buffer]:
+def _memory_for_held(program: Program, nodes: list[Node], inputs: list[Value]) -> dict[int, Buffer]:
     """A node that only its tensor holds stays, and its value changes where it is."""
     # Each count includes a list here and the argument of `getrefcount`, and a value's `inputs` too.
-    nodes, values, count = [x._node for x in changed], program.overwritten(inputs), sys.getrefcount
+    values, count = program.overwritten(inputs), sys.getrefcount
     if sum(map(count, nodes)) + sum(map(count, values)) == 3 * len(nodes) + 4 * len(values):
         return {}
     of_nodes, of_values = list(map(count, nodes)), list(map(count, values))

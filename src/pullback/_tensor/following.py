@@ -25,7 +25,7 @@ from pullback._graph.types import DTYPES, Dtype, bfloat16, float32, float64
 from pullback._runtime import pending
 from pullback._runtime.context import Rebinding, context, rebind_all
 from pullback._tensor import dtypes, generator
-from pullback._tensor.applying import result_forms
+from pullback._tensor.applying import result_forms, wrap
 from pullback._tensor.tensor import Tensor
 from pullback._tensor.weak import WeakFloat
 
@@ -56,12 +56,12 @@ class _Entry:
     )
     constants: list[Value]
     draws: tuple[str, ...]
-    is_tuple: bool
     writes: list[int]
 
-    def __init__(self, graph: Graph, source: Source) -> None:
-        first, self.source = graph.nodes[0], source
-        if graph.nodes == graph.outputs == [first] and list(first.inputs) == graph.parameters:
+    def __init__(self, graph: Graph, source: Source, is_tuple: bool) -> None:
+        first, self.source, self.is_tuple = graph.nodes[0], source, is_tuple
+        is_one_op = graph.nodes == graph.outputs == [first] and not is_tuple
+        if is_one_op and list(first.inputs) == graph.parameters:
             self.op, self.attributes, self.type = first.op, first.attributes, first.type
             self.results = []
         else:
@@ -133,26 +133,31 @@ def followed(function: Function, number_is_operand: bool = False) -> Function:
         for value in entry.constants:
             nodes.append(pending.data(value, source, device))
         node = new_node(entry.op, tuple(nodes), entry.attributes, entry.type, source, device, entry)
-        results = [] if entry.results else [node]
-        for attributes, result_type, form in entry.results:
-            results.append(
-                new_node(ops.result, (node,), attributes, result_type, source, device, form)
-            )
-        for tape in state["tapes"]:
-            tape.record(node, results)
-        if entry.writes:
-            rebind_all([given[n] for n in entry.writes], results)
-            results = results[len(entry.writes) :]
-        tensors, waiting = [], state["pending"]
-        for node in results:
-            tensors.append(tensor := new(Tensor))
-            tensor._node, tensor._frozen = node, False
-            waiting.append(reference(tensor))
-        if len(waiting) + state["waiting"] > pending.MOST_PENDING:
+        if entry.results:
+            result = _results_of(node, entry, given)
+        else:
+            for tape in state["tapes"]:
+                tape.record(node, [node])
+            result = new(Tensor)
+            result._node, result._frozen = node, False
+            state["pending"].append(reference(result))
+        if len(state["pending"]) + state["waiting"] > pending.MOST_PENDING:
             pending.barrier()
-        return tuple(tensors) if entry.is_tuple else tensor
+        return result
 
     return follow  # type: ignore[return-value]
+
+
+def _results_of(call: Node, entry: _Entry, given: list[Tensor]) -> Any:
+    """Make the changes of an entry that has several ops, and return its result."""
+    results, source, device = [], call.source, call.device
+    for attributes, type, form in entry.results:
+        results.append(new_node(ops.result, (call,), attributes, type, source, device, form))
+    for tape in context.tapes:
+        tape.record(call, results)
+    if entry.writes:
+        rebind_all([given[n] for n in entry.writes], results)
+    return tuple(map(wrap, results[len(entry.writes) :])) if entry.is_tuple else wrap(results[-1])
 
 
 def _describe(values: Iterable[Any], key: list[Any], tensors: list[Tensor], depth: int = 0) -> bool:
@@ -269,9 +274,9 @@ def _recorded(
     work = subgraph(uncomputed(outputs, set(parameters)), outputs, parameters)
     if any(node.serial < start for node in (*work.nodes, *work.inputs[len(parameters) :])):
         return None  # It reads a tensor that it was not given, which may change.
-    entry = _Entry(Graph(work), source)
+    entry = _Entry(Graph(work), source, is_tuple)
     entry.constants = [node.value for node in work.inputs[len(parameters) :]]
-    entry.draws, entry.is_tuple, entry.writes = draws, is_tuple, list(writes)
+    entry.draws, entry.writes = draws, list(writes)
     return entry
 
 

@@ -29,9 +29,12 @@ _KEPT = "<kept>"
 
 def running(sums: Sums, prefix: str, metrics: Sequence[Any]) -> Running:
     """Return the sums to hand to a step."""
-    found = {}
-    for name in ("loss", *[name_of(each) for each in metrics if not has_result(each)]):
-        mean, other = _running(column := sums.tensors.get(prefix + name, {}))
+    found, names = {}, ["loss"]
+    for metric in metrics:
+        if not has_result(metric):
+            names.append(name_of(metric))
+    for name in names:
+        mean, other = _running(column := sums.tensors.get(prefix + name))
         found[name] = (
             column[mean] if mean else from_array(_NOTHING),
             column[other] if other else from_array(_NOTHING),
