@@ -34,7 +34,7 @@ def running(sums: Sums, prefix: str, metrics: Sequence[Any]) -> Running:
         if not has_result(metric):
             names.append(name_of(metric))
     for name in names:
-        mean, other = _running(column := sums.tensors.get(prefix + name))
+        mean, other = _running(column := sums.tensors.get(prefix + name, {}))
         found[name] = (
             column[mean] if mean else from_array(_NOTHING),
             column[other] if other else from_array(_NOTHING),
