@@ -4,7 +4,6 @@ import sys
 
 assert sys.platform == "win32"  # It tells mypy which system to check the rest for.
 
-import _winapi
 import contextlib
 import ctypes
 import msvcrt
@@ -17,6 +16,7 @@ _RENAME_INFO_EX, _REPLACE_AS_POSIX = 22, 3
 _RELATION_CORE = 0
 _CLOSE_EVENT, _SHUTDOWN_EVENT = 2, 6
 _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
+_kernel.CreateFileW.restype = ctypes.c_ssize_t  # A handle, or -1.
 
 
 def _call(name: str, *arguments: object) -> None:
@@ -62,11 +62,13 @@ def spans_groups() -> bool:
 
 def open_shared(path: str, flags: int, access: int = _READ) -> int:
     """An opener for `open`, whose file may be renamed or deleted while it is open."""
-    try:
-        handle = _winapi.CreateFile(path, access, _SHARE_ALL, 0, _OPEN_EXISTING, 0, 0)
-    except OSError as error:
+    # Early releases of Python 3.11 have a `_winapi.CreateFile` that finds only ASCII names.
+    rights = ctypes.c_uint32(access)
+    handle = _kernel.CreateFileW(path, rights, _SHARE_ALL, None, _OPEN_EXISTING, 0, None)
+    if handle == -1:
+        error = ctypes.WinError(ctypes.get_last_error())
         error.filename = path
-        raise
+        raise error
     return msvcrt.open_osfhandle(handle, flags)
 
 
