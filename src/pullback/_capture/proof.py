@@ -177,6 +177,12 @@ class Proof:
 
     def _read(self, value: Any) -> Reading:
         kind = type(value)
+        if kind is int or kind is str:  # Such as a batch's size, which is often a new object.
+            return Reading(
+                [Expression("{0} is {1} or (type({0}) is {2} and {0} == {1})", value, kind)],
+                {},
+                True,
+            )
         if is_immutable(value):
             return Reading([Expression("{0} is {1} or {2}({0}, {1})", value, _is_same)], {}, True)
         if id(value) in _PURE or kind in _CONSTANT:
