@@ -24,7 +24,7 @@ Commit: TypeAlias = Callable[[Mapping[int, Buffer]], BaseException | None]
 # For some outputs, by position, the input whose memory it may take.
 Pairs: TypeAlias = Mapping[int, int]
 
-_MOST_TABLES, _LARGEST_SPARE = 16, 2**12
+_MOST_TABLES, _LARGEST_SPARE = 8, 2**12
 
 
 class FailedChecks(Exception):
@@ -62,7 +62,7 @@ class Program:
         """Those that hold a check. They speak of the lines that first made this graph."""
         return list(map(self._resized.alone, self._holders)) if self._resized else self._holders
 
-    def start(self, inputs: list[Any]) -> tuple[Sequence[Value], Commit | None]:
+    def start(self, inputs: list[Any]) -> tuple[list[Value], Commit | None]:
         """Do all that can fail, and return the fresh outputs. A commit may have to fill them."""
         raise NotImplementedError
 
@@ -80,7 +80,7 @@ class Interpreted(Program):
         super().__init__(graph, places)
         self.executable = reference.prepare(checks.inline_with_checks(graph))
 
-    def start(self, inputs: list[Any]) -> tuple[Sequence[Value], None]:
+    def start(self, inputs: list[Any]) -> tuple[list[Value], None]:
         totals.interpreted_runs += 1
         outputs, count = self.executable(inputs), len(self.fresh)
         self._check(outputs[count:])
@@ -133,17 +133,20 @@ class Native(Program):
         self._types = [(type, hint_of(type.nbytes)) for type in types]
         self._large = [n for n, (_, size) in enumerate(self._types) if size > _LARGEST_SPARE]
         self._spares: list[list[Any]] = []  # The small outputs of the last two runs.
-        self._tables: dict[tuple[int, ...], Any] = {}  # A steady loop takes turns among a few.
+        self._tables: list[tuple[list[int], Any]] = []  # A steady loop uses a few in turn.
 
-    def start(self, inputs: list[Any]) -> tuple[Sequence[Value], Commit | None]:
+    def start(self, inputs: list[Any]) -> tuple[list[Value], Commit | None]:
         totals.compiled_runs += 1
         executable, count = self.executable, len(self.fresh)
         made = self._memory()
-        addresses = tuple([buffer.address for buffer in inputs + made])
-        if (table := self._tables.get(addresses)) is None:
-            if len(self._tables) >= _MOST_TABLES:
-                self._tables.clear()
-            table = self._tables[addresses] = executable.bases(self._arguments(addresses))
+        addresses = [buffer.address for buffer in inputs]
+        addresses += [buffer.address for buffer in made]
+        for known, table in self._tables:  # noqa: B007
+            if known == addresses:
+                break
+        else:
+            table = executable.bases(self._arguments(addresses))
+            self._tables = [(addresses, table), *self._tables[: _MOST_TABLES - 1]]
         bases = table[:]
         arena = executable.compute(bases)
         if self._valid:

@@ -211,7 +211,7 @@ class Placed(Program):
         count = len(graph.outputs)
         self._slots, self._bounds = slots[:count], [slots[count + n] - count for n in checked]
 
-    def start(self, inputs: list[Any]) -> tuple[Sequence[Value], Commit | None]:
+    def start(self, inputs: list[Any]) -> tuple[list[Value], Commit | None]:
         totals.compiled_runs += 1
         staged, inputs = self.executable, [inputs[n] for n in self._reads]
         self._check_some(staged.early, staged.early_bounds(inputs))

@@ -14,16 +14,17 @@ def guard(owner: object, *names: str) -> None:
 
 class ThreadState(threading.local):
     def changed(self, **fields: Any) -> contextlib.AbstractContextManager[None]:
-        return _Override(self, fields)
+        override = _Override()
+        override._state, override._fields = self, fields
+        return override
 
 
-class _Override:  # A generator would take three times as long.
+class _Override:  # A generator, or even an `__init__`, would be much slower.
     __slots__ = ("_fields", "_previous", "_state")
 
+    _state: ThreadState
+    _fields: dict[str, Any]
     _previous: dict[str, Any]
-
-    def __init__(self, state: ThreadState, fields: dict[str, Any]) -> None:
-        self._state, self._fields = state, fields
 
     def __enter__(self) -> None:
         state, self._previous = self._state, (previous := {})

@@ -38,7 +38,7 @@ def waiting_for(name: str, items: Iterable[Item]) -> Iterator[Item]:
     """Yield the items, and note how long each took to come."""
     start = time.perf_counter()
     for item in items:
-        if profiles:
+        if profiles and start:
             note(TimeSpan(name, None, start, time.perf_counter() - start))
         yield item
-        start = time.perf_counter()
+        start = time.perf_counter() if profiles else 0.0

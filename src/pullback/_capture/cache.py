@@ -61,7 +61,7 @@ class _Undone(NamedTuple):
     """A traced call whose work is yet to be done, by a replay."""
 
     recording: Recording
-    objects: tuple[Any, ...]
+    objects: list[Any]
     from_hosts: list[Tensor]
 
 

@@ -9,7 +9,7 @@ from pullback._capture.proof import DECLARED, Expression, Proof, Reading, Unprov
 from pullback._tensor.tensor import Tensor
 
 # From a call's arguments, keywords and function to its objects, or to None if a guard fails.
-Guards = Callable[[Any, Any, Any], tuple[Any, ...] | None]
+Guards = Callable[[Any, Any, Any], list[Any] | None]
 
 _MOST_VALUES = 100_000
 
@@ -49,7 +49,7 @@ class Guarded:
     def reaches(self, value: Any) -> bool:
         return id(value) in self._readings
 
-    def require_unchanged(self, after: tuple[Any, ...] | None) -> None:
+    def require_unchanged(self, after: list[Any] | None) -> None:
         """Check what the guards have returned after the call that they were made for."""
         pairs = zip(self.objects, after or (), strict=False)
         if after is None or any(x is not y and not isinstance(x, tuple) for x, y in pairs):
@@ -92,9 +92,9 @@ class Guarded:
             require(self.proof.read(tensor).checks, names[-1])
         tensors = sum(isinstance(x, Tensor) for x in self.objects)
         others = [f"id({texts[n]})" for n in self._apart()] + names[len(self._positions) :]
-        # Python builds a longer tuple one item at a time.
+        # Python builds a longer sequence one item at a time.
         parts = [f"*({', '.join(names[n : n + 30])},)" for n in range(0, len(names), 30)]
-        lines.append(f"objects = {', '.join(parts)},")
+        lines.append(f"objects = [{', '.join(parts)}]")
         distinct = ", ".join([f"*objects[:{tensors}]", *others])
         lines.append(f"if len({{{distinct}}}) == {tensors + len(others)}: return objects")
         body = "".join(f"\n        {line}" for line in lines)

@@ -12,8 +12,9 @@ from pullback._capture.guards import Guarded
 from pullback._capture.proof import Unprovable, require_plain
 from pullback._capture.template import template_of
 from pullback._capture.tracer import Tracer
+from pullback._graph import ops
 from pullback._graph.graph import Graph
-from pullback._graph.node import Node, next_serial
+from pullback._graph.node import Node, new_node, next_serial
 from pullback._graph.sizes import Values
 from pullback._runtime.bound import Bound
 from pullback._runtime.context import Handle, context, rebind, rebind_all
@@ -90,33 +91,33 @@ class Recording:
 
     def replay(
         self,
-        objects: tuple[Any, ...],
+        objects: list[Any],
         is_last: Callable[[], bool],
         from_hosts: Sequence[Tensor] = (),
     ) -> Any:
         """Return the call's result. If it `is_last` in its step, it runs at once and in place.
 
-        `from_hosts` are the results of `from_host`, if this call has had them already.
+        It adds to `objects`. `from_hosts` are the results of `from_host`, if this call has had them already.
         """
         # As in the plain call they are new, by which a learner tells them from captured tensors.
-        tapes, more = context.tapes, [*from_hosts]
-        for function, owner in () if more else self._hosts:
-            more.append(function() if owner is None else function(objects[owner]))
-        more += map(_renewed, self._constants) if tapes else self._constants
-        objects += tuple(more)
+        tapes = context.tapes
+        objects += from_hosts
+        for function, owner in () if from_hosts else self._hosts:
+            objects.append(function() if owner is None else function(objects[owner]))
+        objects += map(_renewed, self._constants) if tapes else self._constants
         nodes: list[Node] = []
         if self._holder is not None:
             nodes += map(objects[self._holder]._nodes().__getitem__, self._taken)
             objects[self._holder]._release()
         given = self._reset(objects) if self._resets else objects
-        new: Any = ()
+        new: Any = []
         if self.graph.outputs:
             is_bound = not (tapes or devices.in_use) and is_last()
             if not is_bound or (new := self._bound.run(given, nodes)) is None:
                 new = self._as_one_op(given, nodes)
-        return self._template((objects, [*new], self._roles))
+        return self._template((objects, new, self._roles))
 
-    def _reset(self, objects: tuple[Any, ...]) -> Sequence[Any]:
+    def _reset(self, objects: list[Any]) -> Sequence[Any]:
         """Set some tensors to their constants, and return the objects with their old values."""
         given = list(objects)
         for number, node in self._resets:
@@ -144,14 +145,16 @@ def _supplied(parts: tuple[Any, list[Any], list[tuple[Any, bool]]], number: int)
         return given[number]
     kind, is_frozen = roles[~number]
     if isinstance(tensor := new[~number], Value):
-        tensor = new[~number] = holding(tensor, _NOWHERE)
-    if type(tensor) is not kind:
+        node = new_node(ops.parameter, (), (), tensor.type, _NOWHERE, None, None, tensor)
+        tensor = new[~number] = _new(kind)
+        tensor._node = node
+    else:
         tensor.__class__ = kind
     tensor._frozen = is_frozen
     return tensor
 
 
-_NOWHERE = Source(Recording.replay.__code__, 0)
+_NOWHERE, _new = Source(Recording.replay.__code__, 0), object.__new__
 
 
 def _with_parameters(graph: Graph, sources: list[Any], order: list[Any]) -> Graph:

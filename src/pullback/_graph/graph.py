@@ -82,7 +82,7 @@ def collected(outputs: Sequence[Node]) -> Work:
     """Walk from `outputs` back to computed values. Every step that is not bound pays for this."""
     order = list(dict.fromkeys(outputs))
     numbers = dict(zip(order, range(len(order)), strict=True))
-    key: list[Any] = [numbers[node] for node in outputs]
+    key: list[Any] = [*map(numbers.__getitem__, outputs)]
     inputs, add, count = [], key.append, len(order)
     for node in order:
         if node.value is not None:

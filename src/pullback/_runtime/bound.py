@@ -43,7 +43,7 @@ class Bound:
         """The graph at its values, which a run alone does not need."""
         return Resizing(self._values)(self._graph) if self._values else self._graph
 
-    def run(self, objects: Sequence[Any], nodes: list[Node]) -> Sequence[Value] | None:
+    def run(self, objects: Sequence[Any], nodes: list[Node]) -> list[Value] | None:
         """Run the graph on its operands and then `nodes`, with the step's pending work.
 
         It returns the other outputs, and empties `nodes`, since an old value is overwritten only

@@ -89,12 +89,13 @@ def node_of(handle: Handle) -> Node:
 
 def rebind(handle: Handle, node: Node) -> None:
     """Point a handle at another node, in a way that a failure can undo."""
-    if context.trace is not None:
-        context.trace.see(handle)
-    if node.value is None or context.in_step:
-        context.journal.append((weakref.ref(handle), handle._node, node, next_serial()))
+    state = context.__dict__
+    if state["trace"] is not None:
+        state["trace"].see(handle)
+    if node.value is None or state["in_step"]:
+        state["journal"].append((weakref.ref(handle), handle._node, node, next_serial()))
     if node.value is None:
-        context.pending.append(weakref.ref(handle))
+        state["pending"].append(weakref.ref(handle))
     handle._node = node
 
 

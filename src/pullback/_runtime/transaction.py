@@ -97,14 +97,12 @@ def shorten_journal(serial: int) -> None:
 
 def prune_journal(done: Any = ()) -> None:
     """Forget the changes that can no longer fail, since each holds on to an old value."""
-    context.journal[:] = [
-        entry
-        for entry in context.journal
-        if entry[2].value is None
-        and entry[2] not in done
-        and (handle := entry[0]()) is not None
-        and handle._node.value is None
-    ]
+    journal, kept = context.journal, []
+    for entry in journal:
+        is_pending = entry[2].value is None and entry[2] not in done
+        if is_pending and (handle := entry[0]()) is not None and handle._node.value is None:
+            kept.append(entry)
+    journal[:] = kept
 
 
 class Patient:

@@ -204,7 +204,8 @@ class Loader:
         if isinstance(source, Arrays) and source.are_numbers and self.collate is None:
             takers = [row_taker(array, dtype_of(array)) for array in source.fields().values()]
             join = source.joiner()
-            for rows in map(pick, self._rows(key, start)):
+            for rows in self._rows(key, start):
+                rows = pick(rows)
                 yield join([take(rows) for take in takers])
             return
         announce_epoch(source, epoch)

@@ -69,7 +69,7 @@ class InputsCache:
 
     def of(self, optimizer: Any) -> Inputs:
         settings = self._read(optimizer)
-        for pattern, group in settings[0].items():
+        for pattern, group in settings[0].items() if settings[0] else ():
             settings += (pattern, *group, *group.values()) if isinstance(group, Mapping) else ([],)
         known, inputs = self._settings, self._latest
         if inputs and len(known) == len(settings) and all(map(operator.is_, known, settings)):

@@ -11,8 +11,6 @@ from pullback._graph.types import kind_of
 from pullback._tensor.creation import asarray
 from pullback._tensor.tensor import Tensor
 
-_TENSORS = frozenset({Tensor})
-
 
 def is_loader(source: Any) -> bool:
     """Whether a source can seek, as a `Loader` does."""
@@ -40,8 +38,12 @@ def length_of(source: Any) -> int | None:
 
 def as_tensors(batch: Any) -> Any:
     """Turn a batch's arrays of numbers, PyTorch's among them, into tensors."""
-    if type(batch) is tuple and _TENSORS.issuperset(map(type, batch)):
-        return batch
+    if type(batch) is tuple:
+        for item in batch:
+            if type(item) is not Tensor:
+                break
+        else:
+            return batch
     return trees.transform(dict(batch) if isinstance(batch, Mapping) else batch, _as_tensor)
 
 

@@ -41,7 +41,8 @@ class Dispatcher:
             self.speaker = callback
             try:
                 handler(run)
-                run._collect_reports()  # For the callbacks that read, which come later.
+                if run._meter.reports:  # For the callbacks that read, which come later.
+                    run._collect_reports()
             except BaseException as error:
                 raised.append(error)
         self.speaker = None

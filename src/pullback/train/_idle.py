@@ -41,7 +41,8 @@ class FunctionHandler:
         """Whether a call now would only compare the event with constants, and return."""
         if self._compared is None or self._code is not self._function.__code__:
             return False
-        return all(self._value_of(chain) is value for chain, value in self._compared)
+        compared = self._compared
+        return not compared or all(self._value_of(chain) is value for chain, value in compared)
 
     def _watch(self, run: Any) -> None:
         code = self._code = self._function.__code__

@@ -106,16 +106,19 @@ class _Handover:
         is_summing = learner._stepper.adds_sums or bool(learner._meter.reports)
         return bool(is_summing or learner._dispatcher.has_listeners((_AFTER_STEP,)))
 
-    def __call__(self, event: Event, step: Step) -> None:
-        learner = self._learner
+    def __call__(self, event: Event, step: Step) -> bool:
+        learner, dispatcher = self._learner, self._learner._dispatcher
         self.keep(step)
         step.sums, step.window = {}, None
-        learner._emit(event)
-        step.model, step.loss_function = learner.model, learner.loss_function
-        step.optimizer, step.metrics = learner.optimizer, learner.metrics
+        if not (dispatcher.handlers(event, learner) and dispatcher.has_listeners((event,))):
+            return False
+        dispatcher.emit(event, learner)
+        step.model, step.loss_function = learner.objects["model"], learner.loss_function
+        step.optimizer, step.metrics = learner.objects["optimizer"], learner.metrics
         step.inputs, step.targets = learner.inputs, learner.targets
         step.outputs, step.loss, step.grads = learner.outputs, learner.loss, learner.grads
         step.loss_grads = learner.loss_grads
+        return True
 
     def keep(self, made: Made | Step) -> None:
         learner, position = self._learner, self._learner._position

@@ -118,7 +118,7 @@ def without_derivative(tree: Tree) -> Tree:
 
 def as_objective(value: Any) -> Tensor:
     """Check that a value is a scalar that can have a gradient."""
-    if not isinstance(value, Tensor | float | int | np.number):
+    if not isinstance(value, (Tensor, float, int, np.number)):
         raise ArgumentTypeError(
             f"A gradient needs a scalar tensor, but got a {type(value).__name__}.",
             hint="To return more beside it, use value_with_gradient(..., has_aux=True).",

@@ -69,10 +69,11 @@ class Tape:
 
     def watch(self, tensor: Tensor) -> Node:
         """Return a fresh node with the tensor's value, which no other use of it is mistaken for."""
-        if context.trace is None and not context.eager:  # A step does this for each parameter.
+        state = context.__dict__
+        if state["trace"] is None and not state["eager"]:  # A step does this for each parameter.
             old = tensor._node
             node = new_node(ops.identity, (old,), (), old.type, old.source, None, "identity")
-            for tape in context.tapes:
+            for tape in state["tapes"]:
                 tape.record(node, [node])
         else:
             node = apply(ops.identity, tensor)._node

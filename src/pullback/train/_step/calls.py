@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from types import FunctionType
 from typing import Any
 
 from pullback._runtime.context import context
@@ -33,6 +34,8 @@ def owner_of(loss: Any) -> Module | Differentiable | None:
 
     What is merely passed to a loss, such as class weights or a teacher, is not.
     """
+    if type(loss) is FunctionType:
+        return None
     if isinstance(loss, Module | Differentiable):
         return loss
     if isinstance(loss, functools.partial):

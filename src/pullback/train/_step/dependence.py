@@ -1,6 +1,5 @@
 """How each value of a step depends on its batch."""
 
-import contextlib
 import copy
 import math
 import sys
@@ -77,11 +76,13 @@ class Dependence(StepScope):
         self._inputs: dict[Node, Sequence[Node]] = {}
         self._analysed = 0
 
-    @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
-        self.entered_at = next_serial()
-        with context.changed(tapes=(*context.tapes, self)), _recording.changed(is_on=True):
-            yield
+    def __enter__(self) -> None:
+        """Log the ops of the block."""
+        self.entered_at, self._outer = next_serial(), (tapes := context.tapes, _recording.is_on)
+        context.tapes, _recording.is_on = (*tapes, self), True
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        context.tapes, _recording.is_on = self._outer
 
     def add_batch(self, inputs: Any, targets: Any) -> None:
         if not self.batch_axis:

@@ -51,7 +51,7 @@ def measure(
     so_far: Running,
 ) -> dict[str, dict[str, Tensor]]:
     """Return each column's sums for one batch. Those that have a running sum include it."""
-    with dependence.recording():
+    with dependence:
         found = {name_of(each): _parts(each, outputs, targets, dependence) for each in metrics}
     dependence.close()
     sums: dict[str, dict[str, Tensor]] = {}

@@ -85,7 +85,8 @@ class Step:
 
 
 class Hook(Protocol):
-    def __call__(self, event: Event, step: Step) -> None: ...
+    def __call__(self, event: Event, step: Step) -> bool:
+        """Return whether any callback has heard the event."""
 
     def is_needed(self) -> bool:
         """Whether the rest of the step, after the loss, must go through it."""
@@ -146,7 +147,7 @@ def train_step(
     dependence = Dependence(batch.samples)
     with (
         own_samples(batch.samples),
-        dependence.recording(),
+        dependence,
         Differentiation(step.trained, parts.parameters_of) as derivative,
     ):
         loss = +_forward(step, batch.key, dependence, hook, parts.model)
@@ -224,7 +225,7 @@ def gradient(
     """Return the sums, the loss and the gradient. For a window, also what has that by terms."""
     differentiation, dependence, loss = forward.differentiation, forward.dependence, forward.loss
     tape, samples = differentiation.tape, dependence.samples
-    with dependence.recording(), tape.recording():
+    with dependence, tape.recording():
         terms = split(loss, dependence)
         values: list[Any] = [+loss, {name: +term.value for name, term in terms.items()}]
     varying = [name for name, x in values[1].items() if x._node in tape.tracked]
@@ -246,7 +247,7 @@ def validation_step(
 ) -> Made:
     step = Step(model, loss_function, None, metrics, batch.inputs, batch.targets)
     dependence = Dependence(batch.samples)
-    with own_samples(batch.samples), dependence.recording():
+    with own_samples(batch.samples), dependence:
         terms = split(loss := _forward(step, batch.key, dependence, hook, call), dependence)
     dependence.end_loss(loss)
     found = measure(terms, step.metrics, step.outputs, step.targets, dependence, sums)
@@ -277,8 +278,7 @@ def _forward(
     elif step.targets is None and not accepts(step.model, inputs):
         raise _no_targets(inputs, key)  # They are likely among the inputs, by another name.
     step.outputs = call(step.model, inputs)
-    if hook:
-        hook(Event.AFTER_FORWARD, step)
+    if hook and hook(Event.AFTER_FORWARD, step):
         dependence.add_batch(None, step.targets)
     dependence.add_outputs(step.outputs)
     if returns_loss or step.loss_function is None:
