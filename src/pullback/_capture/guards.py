@@ -1,5 +1,6 @@
 """Guards: all that a proof has read, as one straight-line function."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from pullback._tensor.tensor import Tensor
 # From a call's arguments, keywords and function to its objects, or to None if a guard fails.
 Guards = Callable[[Any, Any, Any], list[Any] | None]
 
-_MOST_VALUES = 100_000
+_MOST_VALUES, _MOST_LOCALS = 100_000, 24
 
 
 class Guarded:
@@ -58,10 +59,12 @@ class Guarded:
     def guards(self, hidden: Sequence[Tensor]) -> Guards:
         """The `hidden` tensors, which no name leads to, follow the `objects` in the result."""
         flat, lines, known, constants = self._flat, list[str](), set[str](), dict[str, Any]()
+        uses = Counter[str]()
 
         def written(expression: Expression, variable: str) -> str:
             # Values go in by name, so no text of a user's ever becomes code.
             names = [f"c{id(constant)}" for constant in expression.constants]
+            uses.update(names)
             constants.update(zip(names, expression.constants, strict=True))
             return expression.text.format(variable, *names)
 
@@ -98,7 +101,10 @@ class Guarded:
         distinct = ", ".join([f"*objects[:{tensors}]", *others])
         lines.append(f"if len({{{distinct}}}) == {tensors + len(others)}: return objects")
         body = "".join(f"\n        {line}" for line in lines)
-        text = f"def guards(args, kwargs, function):\n    try:{body}\n    except Exception: pass"
+        # A local is quicker to load than a global.
+        common = "".join(f", {name}={name}" for name, _ in uses.most_common(_MOST_LOCALS))
+        text = f"def guards(args, kwargs, function, type=type{common}):\n    try:{body}"
+        text += "\n    except Exception: pass"
         exec(compile(text, "<guards>", "exec"), constants)
         guards: Guards = constants.pop("guards")
         return guards

@@ -97,7 +97,7 @@ class Recording:
     ) -> Any:
         """Return the call's result. If it `is_last` in its step, it runs at once and in place.
 
-        It adds to `objects`. `from_hosts` are the results of `from_host`, if this call has had them already.
+        It adds to `objects`. `from_hosts` are the results of `from_host`, if it has run already.
         """
         # As in the plain call they are new, by which a learner tells them from captured tensors.
         tapes = context.tapes
