@@ -84,7 +84,7 @@ class Interpreted(Program):
         totals.interpreted_runs += 1
         outputs, count = self.executable(inputs), len(self.fresh)
         self._check(outputs[count:])
-        return outputs[:count], None
+        return [*outputs[:count]], None
 
 
 class Shared:
@@ -165,7 +165,7 @@ class Native(Program):
 
         return made[:count], commit if self.overwrites else None
 
-    def _memory(self) -> list[Buffer]:
+    def _memory(self) -> list[Any]:
         """Return a buffer for each output. Using a small one again is ten times as quick."""
         try:
             made = self._spares.pop(-2)  # The last run's are often inputs of this one.
