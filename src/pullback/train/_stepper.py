@@ -59,7 +59,8 @@ class Stepper:
 
     def close_window(self, learner: Any) -> None:
         """Make the update of a window that the end of the data has cut short."""
-        step = Step(learner.model, learner.loss_function, window=learner._position.window)
+        step = Step(learner.model, learner.loss_function, learner.optimizer)
+        step.window = learner._position.window
         step.outputs, step.loss = learner.outputs, learner.loss
         _after_update(learner, update(step, _Handover(learner, 0)))
 
