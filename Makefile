@@ -4,7 +4,7 @@ BIN := .venv/bin
 JAX_VERSION := $(shell sed -n 's/^jaxlib==//p' constraints.txt)
 CUDA_COMPILER ?= build/cuda-compiler-$(JAX_VERSION)
 
-.PHONY: demo fashion test test-install test-released test-peers test-gpu-offline test-windows soak lint docs lock bytecode bench bench-layers bench-sizes bench-sparse bench-capture bench-transforms bench-gpu bench-step-log bench-training bench-pretrained test-pretrained
+.PHONY: demo fashion test test-distributed test-install test-released test-peers test-gpu-offline test-windows soak lint docs lock bytecode bench bench-layers bench-sizes bench-sparse bench-capture bench-transforms bench-gpu bench-step-log bench-training bench-pretrained test-pretrained
 
 demo: .venv/with-data
 	$(BIN)/python examples/digits.py
@@ -14,6 +14,10 @@ fashion: .venv/with-data
 
 test: .venv/with-dev bytecode
 	$(BIN)/pytest -n auto --dist worksteal
+
+# These launch jobs of several processes, which is slow on a few cores.
+test-distributed: .venv/with-dev bytecode
+	$(BIN)/pytest -n auto tests/distributed
 
 test-peers: .venv/with-peers bytecode
 	$(BIN)/pytest -n auto tests/peers
