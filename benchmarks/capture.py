@@ -115,7 +115,7 @@ def against(ours, workload, peers):
 def followed_op():
     """The slope between two lengths, with all that a call does for an op, running it included."""
 
-    def seconds(pairs):
+    def timer(pairs):
         calls, x, y = [], pb.asarray(np.ones(4, "f")), pb.asarray(np.full(4, 0.5, "f"))
 
         @pb.compile
@@ -125,9 +125,10 @@ def followed_op():
                 x = pb.tanh(x * y)
             return x
 
-        return median_seconds(lambda: function(x), 1000)
+        return lambda: median_seconds(lambda: function(x), 20)
 
-    return 1e6 * (seconds(150) - seconds(50)) / 200
+    long, short = timer(150), timer(50)  # They take turns, since the machine's speed drifts.
+    return 1e6 * statistics.median(long() - short() for _ in range(100)) / 200
 
 
 def peak_memory(has_folder):
