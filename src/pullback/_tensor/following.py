@@ -145,7 +145,14 @@ def followed(function: Function, number_is_operand: bool = False) -> Function:
             pending.barrier()
         return result
 
+    vars(follow)["number_is_operand"] = number_is_operand
     return follow  # type: ignore[return-value]
+
+
+def followed_like(function: Callable[..., Any], wrapper: Function) -> Function:
+    """Follow a wrapper of a followed function, so that a call which repeats skips both."""
+    number_is_operand = vars(function).get("number_is_operand")
+    return wrapper if number_is_operand is None else followed(wrapper, number_is_operand)
 
 
 def _results_of(call: Node, entry: _Entry, given: list[Tensor]) -> Any:

@@ -20,7 +20,7 @@ from pullback._tensor import (
     shape,
 )
 from pullback._tensor.applying import assign, wrap
-from pullback._tensor.following import followed
+from pullback._tensor.following import followed, followed_like
 from pullback._tensor.lost_writes import require_reader
 from pullback._tensor.sparse import dense
 from pullback._tensor.tensor import Operand, Tensor, functions
@@ -59,7 +59,7 @@ def _forward(function: _Function) -> _Method:
     def method(x: Tensor, y: Any) -> Any:
         return function(x, y) if isinstance(y, _OPERAND_TYPES) else NotImplemented
 
-    return method
+    return followed_like(function, method)
 
 
 def _reflected(function: _Function) -> _Method:
